@@ -1,0 +1,31 @@
+"""Autotuned Triton kernels for depthwise, grouped and transposed convolutions.
+
+The names in `__all__`, and those in `tconv.grad.__all__`, are the whole public interface.
+"""
+
+from tconv import grad
+from tconv.functional import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    output_shape,
+)
+from tconv.settings import configure, options
+from tconv.version import __version__
+
+__all__ = [
+    "__version__",
+    "configure",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "grad",
+    "options",
+    "output_shape",
+]

@@ -1,0 +1,3 @@
+from tconv.cli import app
+
+app(prog_name="tconv")

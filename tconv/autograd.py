@@ -1,0 +1,93 @@
+"""The one autograd Function. Each pass is bilinear, and its two gradients are the other two passes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from tconv import reference
+from tconv.dispatch import Site
+from tconv.problem import PASS_FOR, ROLES, Pass
+
+
+class Convolution(torch.autograd.Function):
+    """One pass of a site. Backward applies this Function again, which gives gradients of any order."""
+
+    # The classic signature: with `setup_context` a call costs the host about 40 us more.
+    @staticmethod
+    def forward(
+        ctx: Any, site: Site, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        ctx.site, ctx.kind = site, kind
+        ctx.save_for_backward(first, second)
+        if forward_ad._current_level >= 0:
+            ctx.save_for_forward(first, second)
+        return site.run(kind, first, second, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = dict(zip(ROLES[ctx.kind], (*ctx.saved_tensors, gradient), strict=True))
+        gradients: list[Tensor | None] = [None, None, None]
+        for position, role in enumerate(ROLES[ctx.kind][:2]):
+            if ctx.needs_input_grad[2 + position]:
+                kind = PASS_FOR[role]
+                gradients[position] = _derived(
+                    ctx.site, kind, tensors[ROLES[kind][0]], tensors[ROLES[kind][1]]
+                )
+        if ctx.needs_input_grad[4]:
+            gradients[2] = _sum_per_channel(gradient)
+        return None, None, *gradients
+
+    @staticmethod
+    def jvp(ctx: Any, _site: None, _kind: None, *tangents: Any) -> Tensor:
+        first, second = ctx.saved_tensors
+        from_first = _derived(ctx.site, ctx.kind, tangents[0], second, tangents[2])
+        return from_first + _derived(ctx.site, ctx.kind, first, tangents[1])
+
+
+def convolve(site: Site, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+    """The pass that the site was made for, by the cheapest route that gives all its gradients."""
+    kind = site.operation.kind
+    if (
+        not site.uses_kernels
+        or _torch_serves_all(site, first, second)
+        or not site.accepts(first, second, bias)
+    ):
+        return site.by_torch(first, second, bias)
+    return _apply(site, kind, first, second, bias)
+
+
+def _torch_serves_all(site: Site, first: Tensor, second: Tensor) -> bool:
+    """If so the Function would only add Python's cost, to the backward pass too."""
+    kind, won = site.operation.kind, site.torch_won
+    if kind not in won:
+        return False
+    operands = zip(ROLES[kind], (first, second), strict=False)
+    return not torch.is_grad_enabled() or all(
+        PASS_FOR[role] in won for role, t in operands if t.requires_grad
+    )
+
+
+def _derived(site: Site, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A pass that differentiation asks for. It keeps its operands' dtype, even inside autocast."""
+    if torch.is_autocast_enabled(site.where.type):
+        with torch.autocast(site.where.type, enabled=False):
+            return _derived(site, kind, first, second, bias)
+    if not site.accepts(first, second, bias):
+        return reference.bind(site.operation, kind)(first, second, bias)
+    return _apply(site, kind, first, second, bias)
+
+
+def _apply(site: Site, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+    wants_gradient = first.requires_grad or second.requires_grad or (bias is not None and bias.requires_grad)
+    if (wants_gradient and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+        return Convolution.apply(site, kind, first, second, bias)
+    return site.run(kind, first, second, bias)
+
+
+def _sum_per_channel(gradient: Tensor) -> Tensor:
+    axes = [0, *range(2, gradient.dim())]
+    if gradient.is_cuda:
+        return gradient.sum(axes)  # CUDA's reduction keeps float32 sums by itself.
+    return gradient.sum(axes, dtype=torch.promote_types(gradient.dtype, torch.float32)).to(gradient.dtype)

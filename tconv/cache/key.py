@@ -1,0 +1,110 @@
+"""What a cache entry is filed under, and how near two keys are."""
+
+import math
+from typing import NamedTuple
+
+from tconv.geometry import Shape
+from tconv.layout import Layout, is_channels_last
+from tconv.problem import Problem, dtype_name
+
+
+class Identity(NamedTuple):
+    """What must be equal for an entry to serve a problem. Every name is in forward terms."""
+
+    kind: str
+    dtype: str
+    precision: str
+    epilogue: str
+    groups: int
+    x_channels: int
+    y_channels: int
+    kernel: Shape
+    stride: Shape
+    dilation: Shape
+    plane: Shape
+    """The bucket of x's size in 2D and 3D. Empty in 1D."""
+
+
+class Bucket(NamedTuple):
+    """What may differ, when the problem has no entry of its own."""
+
+    batch: int
+    length: int
+    """The bucket of x's length in 1D, and otherwise 1."""
+    padding: Shape
+    symmetric: bool
+    """Whether torch takes the padding as it is. Where it must pad a copy, it is slower."""
+    x_layout: str
+    w_layout: str
+    y_layout: str
+
+    def distance(self, other: "Bucket") -> float:
+        """Doublings of batch and length. Another padding adds 2, and one other layout 100.
+
+        Two other layouts make another problem, on which the entry says nothing: infinity.
+        """
+        layouts = sum(getattr(self, name) != getattr(other, name) for name in self._fields[-3:])
+        if layouts > 1:
+            return math.inf
+        doublings = abs(math.log2(self.batch / other.batch)) + abs(math.log2(self.length / other.length))
+        same_padding = (self.padding, self.symmetric) == (other.padding, other.symmetric)
+        return doublings + (0 if same_padding else 2) + 100 * layouts
+
+
+class Key(NamedTuple):
+    identity: Identity
+    bucket: Bucket
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Key":
+        geometry = problem.geometry
+        size = tuple(_bucket(cells) for cells in geometry.x_size)
+        identity = Identity(
+            problem.kind,
+            dtype_name(problem.dtype),
+            "tf32" if problem.tf32 else "ieee",
+            "bias" if problem.bias else "none",
+            geometry.groups,
+            geometry.x_channels,
+            geometry.y_channels,
+            geometry.kernel,
+            geometry.stride,
+            geometry.dilation,
+            size if geometry.rank > 1 else (),
+        )
+        bucket = Bucket(
+            _bucket(geometry.batch),
+            size[0] if geometry.rank == 1 else 1,
+            geometry.padding,
+            geometry.padding_after == geometry.padding,
+            _layout_name(geometry.x_shape, problem.x),
+            _layout_name(geometry.w_shape, problem.w),
+            _layout_name(geometry.y_shape, problem.y),
+        )
+        return cls(identity, bucket)
+
+    def __str__(self) -> str:
+        identity, bucket = self
+        size, kernel, stride = (
+            "x".join(map(str, values))
+            for values in (identity.plane or (bucket.length,), identity.kernel, identity.stride)
+        )
+        return (
+            f"{identity.kind} {identity.dtype} {bucket.x_layout} batch<={bucket.batch} size<={size} "
+            f"channels={identity.x_channels}>{identity.y_channels} groups={identity.groups} "
+            f"kernel={kernel} stride={stride}"
+        )
+
+
+def _bucket(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def _layout_name(shape: Shape, layout: Layout) -> str:
+    if layout.is_dense(shape, channels_last=False):
+        name = "contiguous"
+    elif layout.is_dense(shape, channels_last=True):
+        name = "channels_last"
+    else:
+        name = "channels_last_view" if is_channels_last(shape, layout.strides) else "strided"
+    return name if layout.aligned else f"{name}_unaligned"

@@ -1,0 +1,135 @@
+"""From a public function's arguments to a site: autocast, checks, and the memo that skips the checks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tconv import autograd, reference, settings
+from tconv.dispatch import Site
+from tconv.errors import ArgumentError, UnsupportedError
+from tconv.geometry import Geometry
+from tconv.problem import ROLES, Operation, Pass, shape_of
+
+Describe = Callable[..., tuple[Pass, Geometry]]
+"""Checks the two operands' shapes and the other arguments, and says which pass they ask for."""
+
+_MOST_SITES = 4096
+_sites: dict[tuple[Any, ...], Site] = {}
+
+
+def call(
+    describe: Describe,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    arguments: tuple[Any, ...],
+    keep_layout: bool = False,
+) -> Tensor:
+    options = settings.current()
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return _traced(describe, first, second, bias, arguments, keep_layout)
+    key = (
+        describe,
+        first.shape,
+        first.stride(),
+        first.dtype,
+        first.device,
+        second.shape,
+        second.stride(),
+        second.dtype,
+        second.device,
+        None if bias is None else (bias.shape, bias.dtype, bias.device),
+        keep_layout,
+        options,
+    )
+    try:
+        site = _sites[key, arguments]
+    except (KeyError, TypeError):
+        site = _site(key, describe, first, second, bias, arguments, keep_layout)
+    return autograd.convolve(site, first, second, bias)
+
+
+def require_tensors(**named: Any) -> None:
+    for name, value in named.items():
+        if not isinstance(value, Tensor) and not (name == "bias" and value is None):
+            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+
+
+def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor as torch's autocast would hand it to a convolution."""
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
+
+
+def _site(
+    key: tuple[Any, ...],
+    describe: Describe,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    arguments: tuple[Any, ...],
+    keep_layout: bool,
+) -> Site:
+    """Reached by a first call, and by every call whose arguments hold a list."""
+    try:
+        full_key = (key, _frozen(arguments))
+        if site := _sites.get(full_key):
+            return site
+    except TypeError:  # Symbolic sizes, or an argument that the checks are about to refuse.
+        full_key = None
+    operation = _operation(describe, first, second, bias, arguments, keep_layout)
+    site = Site(operation, first.device, settings.current())
+    if full_key:
+        if len(_sites) >= _MOST_SITES:
+            _sites.pop(next(iter(_sites)), None)
+        _sites[full_key] = site
+    return site
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return tuple([_frozen(item) for item in value])
+    if isinstance(value, Tensor):
+        raise TypeError("a tensor hashes by identity, and its value may change")
+    return value
+
+
+def _operation(
+    describe: Describe,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    arguments: tuple[Any, ...],
+    keep_layout: bool,
+) -> Operation:
+    kind, geometry = describe(_shape(first), _shape(second), *arguments)
+    tensors = [first, second] if bias is None else [first, second, bias]
+    for quality in ("dtype", "device"):
+        found = [getattr(tensor, quality) for tensor in tensors]
+        if any(value != found[0] for value in found):
+            names = "input, weight and bias" if bias is not None else "the two operands"
+            raise ArgumentError(f"{names} must have one {quality}, not {', '.join(map(str, found))}")
+    channels = shape_of(geometry, ROLES[kind][2])[1]
+    if bias is not None and _shape(bias) != (channels,):
+        raise ArgumentError(
+            f"bias {list(bias.shape)} must have one value for each of {channels} output channels"
+        )
+    return Operation.of(kind, geometry, first.stride(), second.stride(), keep_layout)
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    # torch.jit.trace turns sizes into tensors.
+    return tuple([int(size) if isinstance(size, Tensor) else size for size in tensor.shape])
+
+
+def _traced(describe: Describe, first: Tensor, second: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    """A traced graph gets torch's operators, so `backend="triton"` runs outside the graph."""
+    if settings.current().backend == "triton":
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            raise UnsupportedError(
+                'backend="triton" cannot be traced or exported; "auto" gives torch\'s operators'
+            )
+        return torch.compiler.disable(call)(describe, first, second, bias, *rest)
+    operation = _operation(describe, first, second, bias, *rest)
+    return reference.bind(operation, operation.kind)(first, second, bias)

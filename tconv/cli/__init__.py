@@ -1,0 +1,15 @@
+"""The command line."""
+
+import typer
+
+from tconv.cli import cache, layers
+
+app = typer.Typer(
+    help="Tune Triton kernels for depthwise, grouped and transposed convolutions.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(layers.tune)
+app.command()(layers.inspect)
+app.add_typer(cache.app, name="cache")

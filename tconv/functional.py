@@ -1,0 +1,185 @@
+"""The six convolutions, with the signatures of `torch.nn.functional`, and `output_shape`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tconv import geometry as geometries
+from tconv.call import Describe, autocast, call, require_tensors
+from tconv.errors import ArgumentError
+from tconv.geometry import Geometry, Padding, PerAxis
+from tconv.problem import Pass
+
+
+def _forward(*arguments: Any) -> tuple[Pass, Geometry]:
+    return "fprop", geometries.convolution(*arguments)
+
+
+def _transposed(*arguments: Any) -> tuple[Pass, Geometry]:
+    return "dgrad", geometries.transposed_convolution(*arguments)
+
+
+def _layer(
+    rank: int,
+    describe: Describe,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    arguments: tuple[Any, ...],
+    keep_layout: bool,
+) -> Tensor:
+    if not (isinstance(input, Tensor) and isinstance(weight, Tensor) and isinstance(bias, Tensor | None)):
+        require_tensors(input=input, weight=weight, bias=bias)
+    axes = input.dim()
+    if weight.dim() != rank + 2 or axes not in (rank + 1, rank + 2):
+        raise ArgumentError(
+            f"a {rank}D convolution needs an input of {rank + 2} axes ({rank + 1} without a batch) and a "
+            f"weight of {rank + 2}, not input {list(input.shape)} and weight {list(weight.shape)}"
+        )
+    if torch._C._is_any_autocast_enabled():
+        device = input.device.type
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
+            input, weight = autocast(input, dtype), autocast(weight, dtype)
+            bias = None if bias is None else autocast(bias, dtype)
+    if axes == rank + 1:
+        return call(describe, input.unsqueeze(0), weight, bias, arguments, keep_layout).squeeze(0)
+    return call(describe, input, weight, bias, arguments, keep_layout)
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    keep_layout: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.conv1d`, for an input of [N, C, L].
+
+    `padding` also takes a `(before, after)` pair for each axis, "causal", and "same" at any stride.
+    `keep_layout` returns the input's layout instead of torch's.
+    """
+    return _layer(1, _forward, input, weight, bias, (stride, padding, dilation, groups), keep_layout)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    keep_layout: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.conv2d`, for an input of [N, C, H, W], with the extras of `conv1d`."""
+    return _layer(2, _forward, input, weight, bias, (stride, padding, dilation, groups), keep_layout)
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    keep_layout: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.conv3d`, for an input of [N, C, D, H, W], with the extras of `conv1d`."""
+    return _layer(3, _forward, input, weight, bias, (stride, padding, dilation, groups), keep_layout)
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    output_size: Sequence[int] | None = None,
+    keep_layout: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose1d`.
+
+    `padding` crops the output, and also takes a `(before, after)` pair for each axis, "valid", and
+    "same", which gives `input * stride`. `output_size` picks the size in place of `output_padding`.
+    """
+    arguments = (stride, padding, dilation, groups, output_padding, output_size)
+    return _layer(1, _transposed, input, weight, bias, arguments, keep_layout)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    output_size: Sequence[int] | None = None,
+    keep_layout: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose2d`, with the extras of `conv_transpose1d`."""
+    arguments = (stride, padding, dilation, groups, output_padding, output_size)
+    return _layer(2, _transposed, input, weight, bias, arguments, keep_layout)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    output_size: Sequence[int] | None = None,
+    keep_layout: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose3d`, with the extras of `conv_transpose1d`."""
+    arguments = (stride, padding, dilation, groups, output_padding, output_size)
+    return _layer(3, _transposed, input, weight, bias, arguments, keep_layout)
+
+
+def output_shape(
+    input_shape: Sequence[int],
+    weight_shape: Sequence[int],
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    transposed: bool = False,
+    output_padding: PerAxis = 0,
+) -> torch.Size:
+    """The shape that a convolution of these shapes returns, with the same checks and no tensors."""
+    input_shape = geometries.whole_shape("input_shape", input_shape)
+    weight_shape = geometries.whole_shape("weight_shape", weight_shape)
+    unbatched = len(input_shape) == len(weight_shape) - 1
+    geometry = geometries.either(
+        transposed,
+        (1, *input_shape) if unbatched else input_shape,
+        weight_shape,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        output_padding=output_padding,
+    )
+    shape = geometry.x_shape if transposed else geometry.y_shape
+    return torch.Size(shape[1:] if unbatched else shape)

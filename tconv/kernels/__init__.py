@@ -1,0 +1,28 @@
+"""The kernel families. Importing this package imports Triton."""
+
+from tconv.device import Device
+from tconv.kernels.depthwise import tile as depthwise_tile
+from tconv.kernels.depthwise import wgrad as depthwise_wgrad
+from tconv.kernels.family import Choice, Family
+from tconv.kernels.gemm import gather as gemm_gather
+from tconv.kernels.gemm import wgrad as gemm_wgrad
+from tconv.problem import Problem
+
+__all__: list[str] = []
+
+FAMILIES = (depthwise_tile.FAMILY, depthwise_wgrad.FAMILY, gemm_gather.FAMILY, gemm_wgrad.FAMILY)
+"""Most specialised first. The last two take every valid problem between them."""
+
+
+def families_for(problem: Problem) -> list[Family]:
+    return [family for family in FAMILIES if family.supports(problem)]
+
+
+def default_choice(problem: Problem, device: Device) -> Choice:
+    family = families_for(problem)[0]
+    return Choice(family, family.default(problem, device))
+
+
+def all_choices(problem: Problem, device: Device) -> list[Choice]:
+    families = families_for(problem)
+    return [Choice(family, config) for family in families for config in family.space(problem, device)]

@@ -1,0 +1,1 @@
+"""Implicit GEMM on tensor cores: the families that take every valid problem."""

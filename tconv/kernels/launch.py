@@ -1,0 +1,68 @@
+"""A kernel launch as plain data, so that one description is compiled, interpreted and estimated."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tconv.problem import Problem, Role
+
+FIRST, SECOND, BIAS, RESULT, WORKSPACE = range(5)
+"""The slots of the tensors that a plan runs on."""
+
+
+class Buffer(NamedTuple):
+    """A pointer argument. `elements` counts what it holds, not the span of its strides."""
+
+    slot: int
+    dtype: torch.dtype
+    aligned: bool
+    elements: int
+
+    @classmethod
+    def of(cls, problem: Problem, role: Role) -> "Buffer":
+        slot = (FIRST, SECOND, RESULT)[problem.roles.index(role)]
+        return cls(slot, problem.dtype, problem.layout(role).aligned, math.prod(problem.shape(role)))
+
+    @classmethod
+    def bias(cls, problem: Problem) -> "Buffer | None":
+        return cls(BIAS, problem.dtype, False, problem.shape(problem.roles[2])[1]) if problem.bias else None
+
+
+class Dynamic:
+    """An integer that the kernel gets at run time. Every other scalar is compiled in.
+
+    The compiler learns its type and a power of two that divides it, and nothing else. So a new
+    batch size or length reuses the binary, where Triton's JIT would specialise on 1 and on 16.
+    """
+
+    __slots__ = ("multiple_of", "type", "value")
+
+    def __init__(self, value: int, type: str = "i32", multiple_of: int = 1) -> None:
+        self.value, self.type, self.multiple_of = value, type, multiple_of
+
+
+class Launch(NamedTuple):
+    """One kernel on a grid of one axis, the only one that CUDA lets pass 65,535."""
+
+    kernel: Any
+    programs: int
+    buffers: Sequence[Buffer | None]
+    """The leading arguments."""
+    scalars: tuple[Any, ...]
+    """The others: constants, `Dynamic`s, and tuples or named tuples of these."""
+    warps: int
+    stages: int = 1
+    trips: float = 0
+    """For estimates: the mean trip count of the kernel's loop. A kernel has at most one."""
+    dot_multiply_adds: float = 0
+    """For estimates: the work of `tl.dot` in one trip of one program, padding included."""
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def next_power_of_2(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()

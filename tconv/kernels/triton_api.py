@@ -1,0 +1,278 @@
+"""Every use of Triton beyond its language: compiling for a target, launching, and interpreting.
+
+Much of this is Triton's private API. It is written against 3.6 and 3.8.
+"""
+
+import contextlib
+import dataclasses
+import os
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler.code_generator import ASTFunction
+from triton.runtime import interpreter
+from triton.runtime.cache import get_cache_manager
+from triton.runtime.jit import JITFunction
+
+from tconv.device import Device
+from tconv.errors import KernelError
+from tconv.kernels.launch import RESULT, WORKSPACE, Buffer, Dynamic, Launch
+from tconv.layout import VECTOR_BYTES, Layout
+
+_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+
+# The interpreter rewrites `triton.language` while it runs, so nothing may compile meanwhile.
+_language_lock = threading.RLock()
+
+# Never evicted: Triton unloads a binary that is collected, and a CUDA graph may still point to it.
+_binaries: dict[tuple[Any, ...], CompiledKernel] = {}
+
+
+def compile_launch(launch: Launch, device: Device, index: int | None = None) -> CompiledKernel:
+    """The binary for `device`, which need not be present. A GPU loads its own copy, by `index`."""
+    with _compiling():
+        return _compile(launch, device, index)
+
+
+def precompile(
+    launches: Sequence[Launch], device: Device, index: int | None, then: Callable[[Any], object]
+) -> None:
+    """Compiles on all cores, ahead of `compile_launch`, which is left to report failures."""
+
+    def attempt(launch: Launch) -> None:
+        with contextlib.suppress(KernelError):
+            then(_compile(launch, device, index))
+
+    with _compiling(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(attempt, launches))
+
+
+def launcher(launch: Launch, device: Device, index: int) -> Callable[[Sequence[Any]], None]:
+    """Loads the binary on the current GPU. The function takes the tensors by slot, on the current stream."""
+    try:
+        run = compile_launch(launch, device, index)[launch.programs, 1, 1]
+    except triton.OutOfResources as error:
+        raise KernelError(f"{launch.kernel.__name__} does not fit {device.name}: {error}") from error
+    slots = [None if buffer is None else buffer.slot for buffer in launch.buffers]
+    scalars = _map_leaves(launch.scalars, lambda leaf, _: leaf.value if isinstance(leaf, Dynamic) else leaf)
+    return lambda tensors: run(
+        *[slot if slot is None else tensors[slot].data_ptr() for slot in slots], *scalars
+    )
+
+
+def disassemble(binary: CompiledKernel) -> str:
+    """SASS with its resource usage, or AMDGCN with its metadata."""
+    if "amdgcn" in binary.asm:
+        return binary.asm["amdgcn"]
+    # The disassembler takes most of a second, so its output is kept beside the binary.
+    cache = get_cache_manager(binary.hash)
+    if path := cache.get_file("tconv.sass"):
+        return Path(path).read_text()
+    tools = triton.knobs.nvidia
+    environment = {**os.environ, "NVDISASM_PATH": str(Path(tools.nvdisasm.path).parent)}
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [tools.cuobjdump.path, "-sass", "-res-usage", file.name]
+        listing = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT, env=environment)
+    cache.put(listing, "tconv.sass", binary=False)
+    return listing
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    """Holds the language, and mends Triton 3.6, where a loop turns a nested tuple's constants into None.
+
+    It fills in a tuple argument's elements without updating the types of the tuples around it.
+    """
+
+    def retyped(value: Any) -> Any:
+        if not isinstance(value, tl.tuple):
+            return value
+        items = [retyped(item) for item in value]
+        return tl.tuple(items, tl.tuple_type([item.type for item in items], value.type.fields))
+
+    with _language_lock, contextlib.ExitStack() as undo:
+        if triton.__version__.startswith(("3.6.", "3.7.")):
+            stock = ASTFunction.deserialize
+            undo.enter_context(mock.patch.object(ASTFunction, "deserialize", lambda *a: retyped(stock(*a))))
+        yield
+
+
+def _compile(launch: Launch, device: Device, index: int | None) -> CompiledKernel:
+    constants: dict[tuple[int, ...], Any] = {}
+    hints: dict[tuple[int, ...], int] = {}
+
+    def declare(leaf: Any, path: tuple[int, ...]) -> str:
+        if isinstance(leaf, Buffer):
+            hints[path] = VECTOR_BYTES if leaf.aligned else leaf.dtype.itemsize
+            return "*" + _TYPES[leaf.dtype]
+        if isinstance(leaf, Dynamic):
+            hints[path] = leaf.multiple_of
+            return leaf.type
+        constants[path] = leaf
+        return "constexpr"
+
+    types = _map_leaves((*launch.buffers, *launch.scalars), declare)
+    options = {"num_warps": launch.warps, "num_stages": launch.stages}
+    key = (
+        launch.kernel.fn,
+        device.arch,
+        index,
+        types,
+        *constants.values(),
+        *hints.values(),
+        *options.values(),
+    )
+    if key not in _binaries:
+        signature = dict(zip(launch.kernel.arg_names, types, strict=True))
+        attributes = {path: [["tt.divisibility", hint]] for path, hint in hints.items() if hint > 1}
+        arch = device.arch if device.is_amd else int(device.arch.removeprefix("sm_"))
+        target = GPUTarget("hip" if device.is_amd else "cuda", arch, device.warp_size)
+        try:
+            binary = triton.compile(
+                ASTSource(launch.kernel, signature, constants, attributes), target, options
+            )
+        except (triton.TritonError, RuntimeError) as error:
+            raise KernelError(
+                f"{launch.kernel.__name__} does not compile for {device.arch}: {error}"
+            ) from error
+        _binaries[key] = binary
+    if (shared := _binaries[key].metadata.shared) > device.shared_bytes:
+        raise KernelError(
+            f"{shared} bytes of shared memory exceed the {device.shared_bytes} of {device.name}"
+        )
+    return _binaries[key]
+
+
+def _map_leaves(value: Any, change: Callable[[Any, tuple[int, ...]], Any], path: tuple[int, ...] = ()) -> Any:
+    if isinstance(value, Buffer) or not isinstance(value, tuple):
+        return change(value, path)
+    items = [_map_leaves(item, change, (*path, position)) for position, item in enumerate(value)]
+    return value._make(items) if hasattr(value, "_make") else tuple(items)
+
+
+def interpret(launch: Launch, tensors: Sequence[Any]) -> None:
+    """Runs a launch on CPU tensors, given by slot. An access outside them raises `KernelError`."""
+
+    def argument(leaf: Any, _: tuple[int, ...]) -> Any:
+        if isinstance(leaf, Buffer):
+            return _scalar(tensors[leaf.slot].data_ptr(), "*" + _TYPES[leaf.dtype])
+        return _scalar(leaf.value, leaf.type) if isinstance(leaf, Dynamic) else leaf
+
+    slots = [buffer.slot for buffer in launch.buffers if buffer is not None]
+    with _language_lock, _interpreting({slot: tensors[slot] for slot in slots}) as builder:
+        arguments = _map_leaves((*launch.buffers, *launch.scalars), argument)
+        builder.set_grid_dim(launch.programs, 1, 1)
+        for program in range(launch.programs):
+            builder.set_grid_idx(program, 0, 0)
+            launch.kernel(*arguments)
+
+
+def _scalar(value: int, type_name: str) -> tl.tensor:
+    dtype = tl.str_to_ty(type_name, None)
+    data = np.array([value], dtype=interpreter._get_np_dtype(dtype))
+    return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
+
+
+class _StrictBuilder(interpreter.InterpreterBuilder):
+    """Triton's interpreter with right bfloat16 and with bounds checks.
+
+    The stock one holds bfloat16 as uint16, computes on those integers, and truncates casts.
+    """
+
+    readable: list[range]
+    writable: list[range]
+
+    def create_masked_load(self, pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
+        mask = _checked_mask(pointers, mask, self.readable, "load")
+        return super().create_masked_load(pointers, mask, *rest, **named)
+
+    def create_masked_store(self, pointers: Any, values: Any, mask: Any, *rest: Any, **named: Any) -> Any:
+        mask = _checked_mask(pointers, mask, self.writable, "store")
+        return super().create_masked_store(pointers, values, mask, *rest, **named)
+
+    def cast_impl(self, source: Any, dtype: Any) -> Any:
+        source = _from_bfloat16(source)
+        if dtype.scalar != tl.bfloat16:
+            return super().cast_impl(source, dtype)
+        rounded = torch.from_numpy(np.array(source.data, dtype=np.float32)).bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def create_dot(self, left: Any, right: Any, *rest: Any) -> Any:
+        return super().create_dot(_from_bfloat16(left), _from_bfloat16(right), *rest)
+
+    def binary_op(self, left: Any, right: Any, operation: Any) -> Any:
+        if left.dtype.scalar.is_bf16():
+            raise KernelError("the interpreter has no bfloat16 arithmetic: widen the values first")
+        return super().binary_op(left, right, operation)
+
+
+def _from_bfloat16(handle: Any) -> Any:
+    if not handle.dtype.scalar.is_bf16():
+        return handle
+    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _checked_mask(pointers: Any, mask: Any, extents: list[range], access: str) -> Any:
+    live = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
+    addresses = pointers.data[live]
+    if addresses.size:
+        low, high = int(addresses.min()), int(addresses.max())
+        if not any(low in extent and high in extent for extent in extents):
+            raise KernelError(f"a {access} is out of bounds")
+    return interpreter.TensorHandle(live, tl.int1)
+
+
+def _extent(tensor: torch.Tensor) -> range:
+    return range(
+        tensor.data_ptr(), tensor.data_ptr() + Layout.of(tensor).span(tensor.shape) * tensor.itemsize
+    )
+
+
+_rewritten: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+def _call_interpreted(function: JITFunction, *arguments: Any, **named: Any) -> Any:
+    # Keyed on the Python function: a JITFunction cannot be hashed while the language is patched.
+    if function.fn not in _rewritten:
+        _rewritten[function.fn] = interpreter.InterpretedFunction(function.fn).rewrite()
+    return _rewritten[function.fn](*arguments, **named)
+
+
+@contextlib.contextmanager
+def _interpreting(tensors: dict[int, torch.Tensor]) -> Iterator[Any]:
+    """Makes jitted functions run as Python, without TRITON_INTERPRET, and undoes it all afterwards."""
+    builder = interpreter.interpreter_builder
+    state = {
+        "readable": [_extent(tensor) for tensor in tensors.values()],
+        "writable": [_extent(tensors[slot]) for slot in (RESULT, WORKSPACE) if slot in tensors],
+        # Its overflow checks assert nothing outside debug mode, and take half of the time.
+        "options": dataclasses.replace(builder.options, sanitize_overflow=False),
+    }
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, builder, "__class__", type(builder))
+        builder.__class__ = _StrictBuilder
+        undo.enter_context(mock.patch.dict(vars(builder), state))
+        undo.enter_context(mock.patch.object(JITFunction, "__call__", _call_interpreted))
+        undo.enter_context(np.errstate(all="ignore"))
+        language = interpreter._patch_lang(tl.standard.sum.fn)
+        undo.callback(language.restore)
+        for module in (tl, tl.math):
+            interpreter._patch_builtin(module, builder, language)
+        interpreter._patch_lang_core(tl, language)
+        # Triton 3.6 calls int() on an array of one element, which NumPy 2.5 refuses.
+        language.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+        yield builder

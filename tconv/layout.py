@@ -1,0 +1,72 @@
+"""How a tensor lies in memory, and the rules that pick the layout of a result."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from tconv.geometry import Shape
+
+VECTOR_BYTES = 16
+"""The widest load of a GPU thread, and so the only alignment that matters."""
+
+
+class Layout(NamedTuple):
+    """Strides in elements, and whether the first element is on a 16-byte boundary."""
+
+    strides: Shape
+    aligned: bool = True
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Layout":
+        return cls(tensor.stride(), tensor.data_ptr() % VECTOR_BYTES == 0)
+
+    def span(self, shape: Sequence[int]) -> int:
+        """Elements from the first of a non-empty tensor to its last."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(shape, self.strides, strict=True))
+
+    def is_dense(self, shape: Sequence[int], channels_last: bool) -> bool:
+        axes = zip(shape, self.strides, dense_strides(shape, channels_last), strict=True)
+        return all(size == 1 or stride == dense for size, stride, dense in axes)
+
+
+def dense_strides(shape: Sequence[int], channels_last: bool) -> Shape:
+    strides, step = [0] * len(shape), 1
+    for axis in _innermost_first(len(shape), channels_last):
+        strides[axis] = step
+        step = step * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def torch_sees_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether this operand makes torch's convolution on CUDA return channels-last. Never in 1D."""
+    if len(shape) < 4 or strides[1] == 0 or 0 in shape:
+        return False
+    reached = 0
+    for axis in _innermost_first(len(shape), channels_last=True):
+        # A sample of one element fits both layouts, and counts as contiguous.
+        if strides[axis] < reached or (axis == 0 and reached == strides[1]):
+            return False
+        reached = strides[axis] * shape[axis]
+    return True
+
+
+def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether a pixel's channels lie closer together than its neighbours, in any rank."""
+    pixel_strides = [stride for size, stride in zip(shape[2:], strides[2:], strict=True) if size > 1]
+    if shape[1] > 1 and pixel_strides:
+        return 0 < strides[1] < min(pixel_strides)
+    return torch_sees_channels_last(shape, strides)
+
+
+def with_layout(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
+    """`tensor` if it is dense in that layout, else a copy that is. Differentiable."""
+    if not channels_last:
+        return tensor.contiguous()
+    pixel_major = tensor.movedim(1, -1)
+    return tensor if pixel_major.is_contiguous() else pixel_major.contiguous().movedim(-1, 1)
+
+
+def _innermost_first(axes: int, channels_last: bool) -> list[int]:
+    spatial = list(range(axes - 1, 1, -1))
+    return [1, *spatial, 0] if channels_last else [*spatial, 1, 0]

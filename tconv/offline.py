@@ -1,0 +1,168 @@
+"""Tunes and inspects the layers of a workload, outside any model."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tconv import autograd, gpu, reference, settings
+from tconv.cache.entry import Entry
+from tconv.cache.key import Key
+from tconv.cache.store import Store
+from tconv.device import Device
+from tconv.dispatch import Site
+from tconv.kernels import all_choices, default_choice
+from tconv.kernels.family import Choice
+from tconv.kernels.plan import Plan
+from tconv.layout import Layout
+from tconv.problem import ROLES, Problem, shape_of
+from tconv.tuning import estimate
+from tconv.tuning.check import random_tensor, require_close
+from tconv.tuning.entries import choice_in, is_current
+from tconv.workload import PASSES, Layer
+
+_COMPILE_BATCH = 16
+
+
+def tune_pass(
+    layer: Layer,
+    pass_name: str,
+    where: Device | torch.device,
+    store: Store,
+    trials: int | None,
+    progress: Callable[[float], object],
+) -> tuple[Entry, int]:
+    """The entry for one pass, and the trials run for it now: none if the cache has one as thorough.
+
+    `where` is a GPU to measure on, or a target to estimate for. `progress` gets shares that add up to 1.
+    """
+    from tconv.tuning import tuner  # Imports Optuna.
+
+    problem = layer.problem(pass_name)
+    device = where if isinstance(where, Device) else gpu.describe(where)
+    trials = trials or (tuner.ESTIMATED_TRIALS if isinstance(where, Device) else tuner.MEASURED_TRIALS)
+    trials = min(trials, len(all_choices(problem, device)))
+    entry = store.exact(device.name, Key.of(problem))
+    usable = entry and is_current(entry) and (entry.family is None or choice_in(entry, problem, device))
+    if entry and usable and entry.trials >= trials:
+        progress(1)
+        return entry, 0
+
+    def advance(count: int) -> None:
+        progress(count / trials)
+
+    if isinstance(where, Device):
+        entry = tuner.tune_estimated(
+            problem,
+            device,
+            store,
+            lambda choice: check_shrunken(layer, pass_name, choice, device),
+            trials,
+            advance,
+        )
+    else:
+        entry = tuner.tune_measured(layer.operation, problem, where, store, trials, advance)
+    store.write(entry)
+    return entry, entry.trials
+
+
+def compiled_ahead(passes: Sequence[tuple[Layer, str]], device: Device) -> Iterator[tuple[Layer, str]]:
+    """Yields the passes, with their default configs compiled several at a time."""
+    for start in range(0, len(passes), _COMPILE_BATCH):
+        batch = passes[start : start + _COMPILE_BATCH]
+        problems = [layer.problem(pass_name) for layer, pass_name in batch]
+        estimate.prepare([(problem, default_choice(problem, device)) for problem in problems], device)
+        yield from batch
+
+
+def inspect_pass(
+    layer: Layer, pass_name: str, device: Device, dump_stem: Path | None = None
+) -> dict[str, Any]:
+    """The figures of a pass's default config, from its compiled code."""
+    problem = layer.problem(pass_name)
+    choice = default_choice(problem, device)
+    figures = estimate.estimate(problem, choice, device)
+    if dump_stem:
+        estimate.dump(problem, choice, device, dump_stem)
+    input_role, _, output_role = ROLES[layer.operation.kind]
+    elements = math.prod(problem.shape(output_role if pass_name == "forward" else input_role))
+    return {
+        "name": layer.name,
+        "pass": pass_name,
+        "family": choice.family.name,
+        "config": choice.config,
+        "kind": "estimated",
+        "target": device.arch,
+        "registers": figures.registers,
+        "spill_bytes": figures.spill_bytes,
+        "shared_bytes": figures.shared_bytes,
+        "instructions_per_element": figures.instructions / elements,
+        "floor_us": estimate.floor_us(problem, device),
+        "bound_us": figures.bound_us,
+    }
+
+
+def check_shrunken(layer: Layer, pass_name: str, choice: Choice, device: Device) -> None:
+    """Runs a choice in the interpreter, through autograd, on a small copy of the layer.
+
+    Raises KernelError if it is wrong.
+    """
+    layer = _shrunken(layer)
+    operation, wanted, cpu = layer.operation, layer.problem(pass_name), torch.device("cpu")
+    output_role = ROLES[operation.kind][2]
+    generator = torch.Generator().manual_seed(0)
+    layouts = (layer.input, layer.weight, operation.result_layout(output_role))
+    input, weight, gradient = (
+        random_tensor(shape_of(operation.geometry, role), layout, layer.dtype, generator)
+        for role, layout in zip(ROLES[operation.kind], layouts, strict=True)
+    )
+    bias = random_tensor(gradient.shape[1:2], Layout((1,)), layer.dtype, generator) if layer.bias else None
+
+    def result(run: reference.Run, dtype: torch.dtype) -> torch.Tensor:
+        operands = [tensor.detach().to(dtype) for tensor in (input, weight)]
+        position = PASSES.index(pass_name) - 1
+        operands[position].requires_grad_(position >= 0)
+        output = run(*operands, None if bias is None else bias.to(dtype))
+        return (
+            output if position < 0 else torch.autograd.grad(output, operands[position], gradient.to(dtype))[0]
+        )
+
+    def planner(problem: Problem) -> tuple[Plan | None, bool]:
+        return Plan(problem, choice, device, cpu) if problem.kind == wanted.kind else None, False
+
+    site = Site(operation, cpu, settings.Options("triton", None, ""), planner)
+    with torch.enable_grad():
+        got = result(functools.partial(autograd.convolve, site), layer.dtype)
+        require_close(wanted, got.detach(), result(site.by_torch, torch.float64).detach())
+
+
+def _shrunken(layer: Layer) -> Layer:
+    """The layer with fewer samples, cells, groups and channels, and the same remainders of each."""
+
+    def fewer(count: int, multiple: int) -> int:
+        return min(count, multiple + count % multiple)
+
+    geometry = layer.operation.geometry
+    groups = fewer(geometry.groups, 16 if geometry.x_width == geometry.y_width == 1 else 2)
+    y_size, x_size = [], []
+    for axis, size in enumerate(geometry.y_size):
+        # Dropping whole strides keeps the padding at both ends as it is.
+        spare_strides = (geometry.x_size[axis] - 1) // geometry.stride[axis]
+        dropped = min(size - fewer(size, (32, 8, 3)[geometry.rank - 1]), spare_strides)
+        y_size.append(size - dropped)
+        x_size.append(geometry.x_size[axis] - dropped * geometry.stride[axis])
+    geometry = geometry._replace(
+        batch=min(geometry.batch, 2),
+        groups=groups,
+        x_channels=groups * fewer(geometry.x_width, 128),
+        y_channels=groups * fewer(geometry.y_width, 128),
+        x_size=tuple(x_size),
+        y_size=tuple(y_size),
+    )
+    operation = layer.operation._replace(geometry=geometry)
+    input_role = ROLES[operation.kind][0]
+    input_layout = operation.result_layout(input_role)._replace(aligned=layer.input.aligned)
+    return layer._replace(operation=operation, input=input_layout, weight=operation.result_layout("w"))

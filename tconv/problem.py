@@ -1,0 +1,106 @@
+"""One pass of one convolution: the unit that is tuned, cached and launched."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+
+from tconv.geometry import Geometry, Shape
+from tconv.layout import Layout, dense_strides, is_channels_last, torch_sees_channels_last
+
+Pass = Literal["fprop", "dgrad", "wgrad"]
+Role = Literal["x", "w", "y"]
+
+DTYPES = {
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float32": torch.float32,
+    "float64": torch.float64,
+}
+
+ROLES: dict[Pass, tuple[Role, Role, Role]] = {
+    "fprop": ("x", "w", "y"),
+    "dgrad": ("y", "w", "x"),
+    "wgrad": ("x", "y", "w"),
+}
+"""Each pass's first operand, second operand and result. A gradient has the role of its tensor."""
+
+PASS_FOR: dict[Role, Pass] = {roles[2]: kind for kind, roles in ROLES.items()}
+"""The pass that computes each role from the other two."""
+
+
+def shape_of(geometry: Geometry, role: Role) -> Shape:
+    return getattr(geometry, f"{role}_shape")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def allows_tf32(dtype: torch.dtype) -> bool:
+    """Whether torch's own setting for convolutions lets this dtype use TF32 just now."""
+    return dtype is torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
+class Problem(NamedTuple):
+    """Everything that a kernel may depend on, short of the data."""
+
+    kind: Pass
+    geometry: Geometry
+    dtype: torch.dtype
+    x: Layout
+    w: Layout
+    y: Layout
+    bias: bool = False
+    tf32: bool = False
+
+    @property
+    def roles(self) -> tuple[Role, Role, Role]:
+        return ROLES[self.kind]
+
+    @property
+    def accumulator(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+    def shape(self, role: Role) -> Shape:
+        return shape_of(self.geometry, role)
+
+    def layout(self, role: Role) -> Layout:
+        return getattr(self, role)
+
+
+class Operation(NamedTuple):
+    """A call and all its gradients: the pass that was asked for, and each role's layout as a result."""
+
+    kind: Pass
+    geometry: Geometry
+    channels_last: tuple[Role, ...]
+
+    @classmethod
+    def of(
+        cls,
+        kind: Pass,
+        geometry: Geometry,
+        first_strides: Sequence[int],
+        second_strides: Sequence[int],
+        keep_layout: bool = False,
+    ) -> "Operation":
+        """The result lies as torch's does on CUDA, and each gradient as the tensor it belongs to."""
+        first, second, result = ROLES[kind]
+        operands = {first: first_strides, second: second_strides}
+        last = [role for role in operands if is_channels_last(shape_of(geometry, role), operands[role])]
+        like_torch = any(
+            torch_sees_channels_last(shape_of(geometry, role), operands[role]) for role in operands
+        )
+        if (first in last) if keep_layout else like_torch:
+            last.append(result)
+        return cls(kind, geometry, tuple(last))
+
+    def result_layout(self, role: Role) -> Layout:
+        return Layout(dense_strides(shape_of(self.geometry, role), role in self.channels_last))
+
+    def problem(self, kind: Pass, dtype: torch.dtype, first: Layout, second: Layout, bias: bool) -> Problem:
+        """One of the three passes, given its operands."""
+        layouts = dict(zip(ROLES[kind], (first, second, self.result_layout(ROLES[kind][2])), strict=True))
+        x, w, y = layouts["x"], layouts["w"], layouts["y"]
+        return Problem(kind, self.geometry, dtype, x, w, y, bias, allows_tf32(dtype))

@@ -1,0 +1,82 @@
+"""Compares a kernel's result with torch's in float64, on scratch tensors."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tconv import reference
+from tconv.errors import KernelError
+from tconv.geometry import Shape
+from tconv.layout import Layout
+from tconv.problem import Operation, Problem
+
+# Twice the result's own rounding for the 16-bit types; for the others, room for a long sum.
+_TOLERANCE = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-4, torch.float64: 1e-12}
+_TF32_TOLERANCE = 2**-7
+_CHUNK_ELEMENTS = 2**25
+
+
+def random_tensor(
+    shape: Shape, layout: Layout, dtype: torch.dtype, generator: torch.Generator, scale: float = 1.0
+) -> Tensor:
+    """Normal values with these strides and this alignment, drawn without touching torch's own seed."""
+    offset = 0 if layout.aligned else 1
+    storage = torch.empty(offset + layout.span(shape), dtype=dtype, device=generator.device)
+    return storage.normal_(0.0, scale, generator=generator).as_strided(shape, layout.strides, offset)
+
+
+def require_close(problem: Problem, result: Tensor, expected: Tensor) -> None:
+    """Holds every element to a share of its own size plus the typical one. NaN never passes."""
+    tolerance = _TF32_TOLERANCE if problem.tf32 else _TOLERANCE[problem.dtype]
+    typical = torch.linalg.vector_norm(expected) / math.sqrt(expected.numel())
+    wrong = 0
+    for got, wanted in zip(
+        *(tensor.split(_chunk(tensor.shape)) for tensor in (result, expected)), strict=True
+    ):
+        wrong += int((~((got - wanted).abs() <= tolerance * (wanted.abs() + typical))).sum())
+    if wrong:
+        raise KernelError(f"{wrong} of {result.numel()} values differ from torch's")
+
+
+class Scratch:
+    """Random operands laid out as a problem's are, and the result that they should give."""
+
+    def __init__(self, problem: Problem, where: torch.device) -> None:
+        first, second, result = problem.roles
+        generator = torch.Generator(where).manual_seed(0)
+        # Keeps the longest sum within float16, and the bias visible beside it.
+        terms = math.prod(problem.shape("y")) * math.prod(problem.shape("w")) // problem.geometry.y_channels
+        scale = max(terms / math.prod(problem.shape(result)), 1) ** -0.25
+        self.problem = problem
+        self.first, self.second = (
+            random_tensor(problem.shape(role), problem.layout(role), problem.dtype, generator, scale)
+            for role in (first, second)
+        )
+        channels = problem.shape(result)[1:2]
+        self.bias = random_tensor(channels, Layout((1,)), problem.dtype, generator) if problem.bias else None
+        self.expected = self._expected()
+
+    def _expected(self) -> Tensor:
+        """Works through the batch in parts, since a float64 copy is four times a 16-bit tensor."""
+        problem, geometry = self.problem, self.problem.geometry
+        shape = problem.shape(problem.roles[2])
+        is_wgrad = problem.kind == "wgrad"
+        expected = self.first.new_zeros(shape, dtype=torch.float64 if is_wgrad else problem.accumulator)
+        bias = None if self.bias is None else self.bias.double()
+        step = min(_chunk(geometry.x_shape), _chunk(geometry.y_shape))
+        for start in range(0, geometry.batch, step):
+            part = slice(start, start + step)
+            first = self.first[part].double()
+            run = reference.bind(
+                Operation(problem.kind, geometry._replace(batch=len(first)), ()), problem.kind
+            )
+            if is_wgrad:
+                expected += run(first, self.second[part].double(), None)
+            else:
+                expected[part] = run(first, self.second.double(), bias)
+        return expected
+
+
+def _chunk(shape: Shape) -> int:
+    return max(_CHUNK_ELEMENTS // math.prod(shape[1:]), 1)

@@ -1,0 +1,46 @@
+"""Between a choice of kernel and a cache entry, which knows kernels only by name."""
+
+from tconv.cache.entry import Entry
+from tconv.cache.key import Key
+from tconv.cache.store import Store
+from tconv.device import Device
+from tconv.kernels import FAMILIES, default_choice, families_for
+from tconv.kernels.family import Choice
+from tconv.problem import Problem
+from tconv.version import library_versions
+
+
+def entry_for(problem: Problem, device: Device, kind: str, choice: Choice | None, trials: int) -> Entry:
+    """An entry without figures, which `choice` wins if there is one."""
+    owner = device.name if kind == "measured" else device.arch
+    entry = Entry(owner, Key.of(problem), kind, "torch", None, None, None, trials, library_versions())
+    if choice is None:
+        return entry
+    family, config = choice
+    return entry._replace(winner="triton", family=family.name, revision=family.revision, config=config)
+
+
+def choice_in(entry: Entry, problem: Problem, device: Device) -> Choice | None:
+    """The entry's Triton config, if its family still offers it for this problem."""
+    for family in families_for(problem):
+        is_named = (family.name, family.revision) == (entry.family, entry.revision)
+        if is_named and entry.config in family.space(problem, device):
+            return Choice(family, entry.config)
+    return None
+
+
+def is_current(entry: Entry) -> bool:
+    """Whether the entry was made with these libraries, and with a family that still is as it was."""
+    known = [(None, None), *((family.name, family.revision) for family in FAMILIES)]
+    libraries = all(entry.versions.get(name) == library_versions()[name] for name in ("torch", "triton"))
+    return libraries and (entry.family, entry.revision) in known
+
+
+def first_choices(problem: Problem, device: Device, store: Store) -> list[Choice]:
+    """The configs most worth trying: the nearest estimate's, the nearest measured one's, the default."""
+    choices = []
+    for owner in (device.arch, device.name):
+        stored = (choice_in(entry, problem, device) for entry in store.neighbours(owner, Key.of(problem)))
+        choices.append(next(filter(None, stored), None))
+    choices.append(default_choice(problem, device))
+    return [choice for index, choice in enumerate(choices) if choice and choice not in choices[:index]]

@@ -1,0 +1,86 @@
+"""Lower bounds on time, from compiled code and a target's peak rates. None of this is a timing."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tconv.device import Device, rates
+from tconv.kernels import triton_api
+from tconv.kernels.family import Choice
+from tconv.kernels.launch import Launch
+from tconv.kernels.plan import launches_for, precompile
+from tconv.problem import Problem
+from tconv.tuning import disassembly
+
+
+class Estimate(NamedTuple):
+    """A plan's figures: the largest of its kernels' resources, and the sums of their work."""
+
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+    instructions: float
+    """Thread instructions."""
+    bound_us: float
+
+    @property
+    def score(self) -> float:
+        """The bound misses a spill's latency, so any spill adds half, and a large one more."""
+        return self.bound_us * (1.5 + self.spill_bytes / 256 if self.spill_bytes else 1.0)
+
+
+def floor_us(problem: Problem, device: Device) -> float:
+    """The time to move x, w and y once, or to do the layer's multiply-adds, whichever is longer."""
+    geometry, peak = problem.geometry, rates(device)
+    elements = sum(math.prod(problem.shape(role)) for role in problem.roles)
+    multiply_adds = math.prod(geometry.y_shape) * geometry.x_width * geometry.taps
+    is_depthwise = geometry.groups > 1 and min(geometry.x_width, geometry.y_width) == 1
+    rate = peak.float32_multiply_adds if is_depthwise else peak.tensor_multiply_adds
+    return max(elements * problem.dtype.itemsize / peak.memory_bytes, multiply_adds / rate)
+
+
+def prepare(work: Sequence[tuple[Problem, Choice]], device: Device) -> None:
+    """Does the slow part of several estimates side by side."""
+    precompile(work, device, then=triton_api.disassemble)
+
+
+def estimate(problem: Problem, choice: Choice, device: Device) -> Estimate:
+    """Compiles a choice for `device` and reads its figures. Raises KernelError if it does not compile."""
+    kernels = [estimate_launch(launch, device) for launch in launches_for(problem, choice, device)]
+    registers, spill_bytes, shared_bytes, instructions, bounds = zip(*kernels, strict=True)
+    return Estimate(max(registers), max(spill_bytes), max(shared_bytes), sum(instructions), sum(bounds))
+
+
+def estimate_launch(launch: Launch, device: Device) -> Estimate:
+    """One kernel. Its bound is the longest of its times for issue, memory, L1 and tensor cores."""
+    binary = triton_api.compile_launch(launch, device)
+    counts = disassembly.count(triton_api.disassemble(binary), binary.asm.get("ptx"), launch.trips)
+    peak = rates(device)
+    threads = launch.programs * launch.warps * device.warp_size
+    buffers = [buffer for buffer in launch.buffers if buffer]
+    tensor_work = launch.programs * launch.trips * launch.dot_multiply_adds if counts.uses_tensor_cores else 0
+    # On tensor cores TF32 runs at half the 16-bit rate, and float64 at a sixteenth or less.
+    tensor_rate = peak.tensor_multiply_adds / {2: 1, 4: 2, 8: 16}[buffers[0].dtype.itemsize]
+    on_sms_us = max(
+        counts.instructions * threads / peak.instructions,
+        counts.l1_bytes * threads / peak.l1_bytes,
+        tensor_work / tensor_rate,
+    )
+    memory_us = sum(buffer.elements * buffer.dtype.itemsize for buffer in buffers) / peak.memory_bytes
+    bound_us = max(memory_us, on_sms_us / min(launch.programs / device.sms, 1))
+    shared_bytes = binary.metadata.shared
+    return Estimate(
+        counts.registers, counts.spill_bytes, shared_bytes, counts.instructions * threads, bound_us
+    )
+
+
+def dump(problem: Problem, choice: Choice, device: Device, stem: Path) -> None:
+    """Saves each kernel's binary, disassembly and intermediate forms, in files that start with `stem`."""
+    for launch in launches_for(problem, choice, device):
+        binary = triton_api.compile_launch(launch, device)
+        forms = {form: binary.asm[form] for form in ("cubin", "hsaco", "ptx", "ttgir") if form in binary.asm}
+        forms["amdgcn" if device.is_amd else "sass"] = triton_api.disassemble(binary)
+        for form, content in forms.items():
+            path = stem.with_name(f"{stem.name}.{launch.kernel.__name__}.{form}")
+            path.write_bytes(content if isinstance(content, bytes) else content.encode())

@@ -1,0 +1,77 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import tconv
+from tconv.device import DEFAULT_TARGET, target
+from tconv.kernels import triton_api
+from tconv.kernels.plan import Plan
+from tests.fake_gpu import FakeGpu
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where kernel tests run: cpu (the interpreter) or cuda")
+    parser.addoption("--compile", action="store_true", help="also compile each launch that is interpreted")
+
+
+@pytest.fixture
+def device(request):
+    where = torch.device(request.config.getoption("--device"))
+    return torch.empty(0, device=where).device
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """Gives each test an empty cache, and so memos of its own, with a seed and with TF32 off."""
+    for name in ("TCONV_BACKEND", "TCONV_ON_MISS", "TCONV_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    monkeypatch.setattr(tconv.settings, "_process", None)
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    torch.manual_seed(0)
+    return tmp_path / "xdg" / "tconv"
+
+
+class Launched(list):
+    """The plans that ran, in order."""
+
+    @property
+    def kinds(self):
+        return [plan.problem.kind for plan in self]
+
+    @property
+    def kernels(self):
+        """The Triton function that each plan launched first."""
+        return [plan.launches[0].kernel.__name__ for plan in self]
+
+
+@pytest.fixture
+def launched(request, monkeypatch):
+    """Records every plan that runs, and has each start from outputs full of NaN."""
+    plans, run = Launched(), Plan.__call__
+
+    def recorded(plan, first, second, bias, poison=True):
+        if request.config.getoption("--compile") and plan.where.type == "cpu":
+            for launch in plan.launches:
+                triton_api.compile_launch(launch, target(DEFAULT_TARGET))
+        result = run(plan, first, second, bias, poison=True)
+        plans.append(plan)
+        return result
+
+    monkeypatch.setattr(Plan, "__call__", recorded)
+    return plans
+
+
+@pytest.fixture
+def triton_backend():
+    with tconv.options(backend="triton"):
+        yield
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch):
+    return FakeGpu(monkeypatch)

@@ -1,0 +1,108 @@
+"""The cases that every family is held to, and the means to make one family run them."""
+
+import contextlib
+import json
+import random
+from pathlib import Path
+from unittest import mock
+
+import tconv
+from tconv import policy, workload
+from tconv.kernels import FAMILIES
+from tconv.kernels.family import Choice
+from tests.oracle import Case, check
+
+CASES = {
+    "depthwise_3x3": Case((2, 24, 9, 10), (24, 1, 3, 3), padding=1, groups=24, dtype="bfloat16"),
+    "depthwise_3x3_stride2": Case(
+        (2, 16, 11, 9), (16, 1, 3, 3), stride=2, padding=1, groups=16, dtype="float16"
+    ),
+    "depthwise_nchw": Case((2, 3, 9, 14), (3, 1, 3, 5), padding=(1, 2), groups=3, layout="contiguous"),
+    "depthwise_causal": Case((2, 12, 37), (12, 1, 4), padding="causal", groups=12, dtype="bfloat16"),
+    "depthwise_3d": Case(
+        (1, 6, 4, 5, 7),
+        (6, 1, 2, 3, 2),
+        stride=(1, 2, 1),
+        padding=1,
+        dilation=(2, 1, 2),
+        groups=6,
+        dtype="float64",
+    ),
+    "depthwise_transposed": Case(
+        (2, 8, 5, 4), (8, 1, 4, 4), "conv_transpose", stride=2, padding=1, groups=8, dtype="bfloat16"
+    ),
+    "multiplier": Case((2, 3, 8, 7), (6, 1, 3, 3), padding="same", stride=2, groups=3, layout="contiguous"),
+    "narrow_groups": Case((2, 12, 7, 9), (24, 4, 3, 3), padding=1, groups=3, dtype="bfloat16"),
+    "wide_groups": Case((3, 128, 9, 8), (144, 64, 3, 2), stride=(2, 1), padding=1, groups=2, dtype="float16"),
+    "unet": Case((2, 64, 5, 6), (64, 32, 2, 2), "conv_transpose", stride=2, dtype="bfloat16"),
+    "vocoder": Case((2, 20, 21), (20, 9, 7), "conv_transpose", stride=3, padding=2, layout="contiguous"),
+    "transposed_3d": Case(
+        (1, 4, 3, 4, 3),
+        (4, 3, 3, 2, 3),
+        "conv_transpose",
+        stride=(2, 1, 4),
+        dilation=(1, 2, 2),
+        padding=[(1, 0), 0, 1],
+        output_padding=(1, 1, 0),
+        groups=2,
+        dtype="float64",
+    ),
+}
+
+EDGE_CASES = json.loads((Path(__file__).parents[1] / "data" / "edge_cases.json").read_text())
+
+
+def edge_case(record):
+    return Case(**{name: value for name, value in record.items() if name not in ("name", "what", "expect")})
+
+
+def problems(case, **changes):
+    """The three passes of a case."""
+    fields = {name: value for name, value in vars(case).items() if name != "twist"}
+    layer = workload.parse_layer({**fields, **changes})
+    return [layer.problem(name) for name in workload.PASSES]
+
+
+def pairs(cases):
+    """Each family, with the names of the cases of which it supports a pass."""
+    return [
+        (family.name, name)
+        for family in FAMILIES
+        for name, case in cases.items()
+        if any(family.supports(problem) for problem in problems(case))
+    ]
+
+
+def family_named(name):
+    return next(family for family in FAMILIES if family.name == name)
+
+
+@contextlib.contextmanager
+def only(family, seed=None):
+    """Has `family` serve the passes that it supports, and torch the others.
+
+    It takes its default config, or with a seed a random one. Yields the list of the choices made.
+    """
+    chosen = []
+
+    def decide(problem, device, store, on_miss):
+        if not family.supports(problem):
+            return policy.Decision(None, "not under test", lasting=False)
+        space = family.space(problem, device)
+        default = family.default(problem, device)
+        assert default in space
+        chosen.append(Choice(family, default if seed is None else random.Random(seed).choice(space)))
+        return policy.Decision(chosen[-1], "under test", lasting=False)
+
+    with mock.patch.object(policy, "_best_kernel", decide), tconv.options(backend="triton"):
+        yield chosen
+
+
+def check_family(family, case, device, launched, seed=None, **arguments):
+    """Checks a case, and that the family's kernel ran with the chosen config for each pass it supports."""
+    launched.clear()
+    with only(family, seed) as chosen:
+        check(case, device, **arguments)
+    assert [plan.choice for plan in launched] == chosen
+    assert launched.kernels == [family.name] * len(chosen)
+    return chosen
