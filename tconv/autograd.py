@@ -48,25 +48,10 @@ class Convolution(torch.autograd.Function):
 
 def convolve(site: Site, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
     """The pass that the site was made for, by the cheapest route that gives all its gradients."""
-    kind = site.operation.kind
-    if (
-        not site.uses_kernels
-        or _torch_serves_all(site, first, second)
-        or not site.accepts(first, second, bias)
-    ):
+    # Where torch has won, the Function would only add Python's cost, to the backward pass too.
+    if not site.uses_kernels or site.torch_serves_all(first, second) or not site.accepts(first, second, bias):
         return site.by_torch(first, second, bias)
-    return _apply(site, kind, first, second, bias)
-
-
-def _torch_serves_all(site: Site, first: Tensor, second: Tensor) -> bool:
-    """If so the Function would only add Python's cost, to the backward pass too."""
-    kind, won = site.operation.kind, site.torch_won
-    if kind not in won:
-        return False
-    operands = zip(ROLES[kind], (first, second), strict=False)
-    return not torch.is_grad_enabled() or all(
-        PASS_FOR[role] in won for role, t in operands if t.requires_grad
-    )
+    return _apply(site, site.operation.kind, first, second, bias)
 
 
 def _derived(site: Site, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 """The warm path from a call to its plans. Only a first call reaches the cache, or imports Triton."""
 
+import collections
 import functools
 import importlib.util
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from torch import Tensor
 from tconv import gpu, reference
 from tconv.errors import UnsupportedError
 from tconv.layout import VECTOR_BYTES, Layout
-from tconv.problem import DTYPES, ROLES, Operation, Pass, Problem, allows_tf32, shape_of
+from tconv.problem import DTYPES, PASS_FOR, ROLES, Operation, Pass, Problem, allows_tf32, shape_of
 from tconv.reference import Run
 from tconv.settings import Options
 
@@ -33,12 +34,11 @@ class Site:
     ):
         self.operation, self.where, self.backend = operation, where, options.backend
         self.by_torch = reference.bind(operation, operation.kind)
-        self.uses_kernels = options.backend == "triton" or (
-            options.backend == "auto" and gpu.is_gpu(where) and _has_triton()
-        )
-        self.torch_won: set[Pass] = set()
-        """The passes whose latest plan is torch's own operator, with nothing padded or cut."""
+        wanted = self.backend == "triton" or (self.backend == "auto" and gpu.is_gpu(where) and _has_triton())
+        # Without input channels there is nothing to compute, and torch returns no output channels.
+        self.uses_kernels = wanted and operation.geometry.x_channels > 0
         self._planner = planner or functools.partial(_ask_policy, operation, where, options)
+        self._torch_won: dict[tuple[bool, bool], set[Pass]] = collections.defaultdict(set)
         self._plans: dict[tuple[object, ...], Run] = {}
 
     def run(self, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
@@ -51,8 +51,7 @@ class Site:
             first.data_ptr() % VECTOR_BYTES == 0,
             second.data_ptr() % VECTOR_BYTES == 0,
             bias is None,
-            allows_tf32(first.dtype),
-            torch.are_deterministic_algorithms_enabled(),
+            _mode(first),
         )
         plan = self._plans.get(key) or self._plan(key, kind, first, second, bias is not None)
         return plan(first, second, bias if bias is None else bias.contiguous())
@@ -72,10 +71,19 @@ class Site:
             # With a padded copy torch would save other tensors than the Function does, and
             # checkpointing needs a recomputed call to save the same ones.
             if kernels is None and reference.is_native(geometry):
-                self.torch_won.add(kind)
+                self._torch_won[_mode(first)].add(kind)
             else:
-                self.torch_won.discard(kind)
+                self._torch_won[_mode(first)].discard(kind)
         return plan
+
+    def torch_serves_all(self, first: Tensor, second: Tensor) -> bool:
+        """Whether torch's own operator has won the call and every gradient that it will need."""
+        kind, won = self.operation.kind, self._torch_won[_mode(first)]
+        if kind not in won:
+            return False
+        operands = zip(ROLES[kind], (first, second), strict=False)
+        needed = (PASS_FOR[role] for role, operand in operands if operand.requires_grad)
+        return not torch.is_grad_enabled() or won.issuperset(needed)
 
     def accepts(self, *tensors: Tensor | None) -> bool:
         """Whether the kernels can take these tensors now. Under `backend="triton"`, True or an error."""
@@ -90,6 +98,11 @@ class Site:
         if obstacle:
             raise UnsupportedError(f'backend="triton" cannot serve {obstacle}; "auto" leaves that to torch')
         return True
+
+
+def _mode(operand: Tensor) -> tuple[bool, bool]:
+    """The switches of torch's that a plan depends on."""
+    return allows_tf32(operand.dtype), torch.are_deterministic_algorithms_enabled()
 
 
 def _obstacle(tensors: tuple[Tensor | None, ...]) -> str | None:

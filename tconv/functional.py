@@ -182,4 +182,6 @@ def output_shape(
         output_padding=output_padding,
     )
     shape = geometry.x_shape if transposed else geometry.y_shape
+    if geometry.x_channels == 0:
+        shape = (shape[0], 0, *shape[2:])  # As torch has it.
     return torch.Size(shape[1:] if unbatched else shape)

@@ -3,6 +3,7 @@
 import difflib
 import fnmatch
 import json
+import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -103,6 +104,12 @@ def parse_layer(record: Any, default_name: str = "layer") -> Layer:
 
     dtype = DTYPES[_one_of("dtype", record.get("dtype", "bfloat16"), DTYPES)]
     input_layout = _input_layout(record, input_shape, dtype)
+    extents = [math.prod(shape) for shape in (geometry.x_shape, geometry.y_shape, geometry.w_shape)]
+    if (
+        max(*extents, *geometry.covered, *geometry.stride, *geometry.dilation, input_layout.span(input_shape))
+        >= 2**48
+    ):
+        raise ArgumentError(f"input {list(input_shape)} with this geometry is larger than any memory")
     kind = PASS_FOR["x" if transposed else "y"]
     input_role, _, output_role = ROLES[kind]
     as_input = Operation.of(kind, geometry, input_layout.strides, dense_strides(weight_shape, False))
@@ -175,7 +182,4 @@ def _input_layout(record: dict[str, Any], shape: geometries.Shape, dtype: torch.
             f"input_strides {list(strides)} must have one stride for each axis of {list(shape)}"
         )
     (offset,) = geometries.whole_shape("offset", [record.get("offset", 0)])
-    layout = Layout(strides, offset * dtype.itemsize % VECTOR_BYTES == 0)
-    if max(layout.span(shape), *shape) >= 2**48:
-        raise ArgumentError(f"input {list(shape)} with strides {list(strides)} is larger than any memory")
-    return layout
+    return Layout(strides, offset * dtype.itemsize % VECTOR_BYTES == 0)

@@ -31,7 +31,7 @@ def cache(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
     monkeypatch.setattr(tconv.settings, "_process", None)
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
     torch.manual_seed(0)
     return tmp_path / "xdg" / "tconv"
 

@@ -23,7 +23,10 @@ class Counts(NamedTuple):
 
 
 def count(listing: str, ptx: str | None, trips: float) -> Counts:
-    """`trips` is the mean trip count of the kernel's one loop in the source. `ptx` is None for AMD."""
+    """`trips` is the mean trip count of the kernel's one loop in the source.
+
+    `ptx` is None for AMD. There nothing shows how far a short loop was unrolled, so it counts too high.
+    """
     if ptx is None:
         code, registers, spill_bytes = _read_amdgcn(listing)
     else:

@@ -8,7 +8,7 @@ from unittest import mock
 
 import tconv
 from tconv import policy, workload
-from tconv.kernels import FAMILIES
+from tconv.kernels import FAMILIES, default_choice
 from tconv.kernels.family import Choice
 from tests.oracle import Case, check
 
@@ -79,7 +79,7 @@ def family_named(name):
 
 @contextlib.contextmanager
 def only(family, seed=None):
-    """Has `family` serve the passes that it supports, and torch the others.
+    """Has `family` serve the passes that it supports, and the default kernels the others.
 
     It takes its default config, or with a seed a random one. Yields the list of the choices made.
     """
@@ -87,7 +87,7 @@ def only(family, seed=None):
 
     def decide(problem, device, store, on_miss):
         if not family.supports(problem):
-            return policy.Decision(None, "not under test", lasting=False)
+            return policy.Decision(default_choice(problem, device), "not under test", lasting=False)
         space = family.space(problem, device)
         default = family.default(problem, device)
         assert default in space
@@ -103,6 +103,7 @@ def check_family(family, case, device, launched, seed=None, **arguments):
     launched.clear()
     with only(family, seed) as chosen:
         check(case, device, **arguments)
-    assert [plan.choice for plan in launched] == chosen
-    assert launched.kernels == [family.name] * len(chosen)
+    assert sorted(launched.kinds) == ["dgrad", "fprop", "wgrad"]
+    assert [plan.choice for plan in launched if family.supports(plan.problem)] == chosen
+    assert launched.kernels == [plan.choice.family.name for plan in launched]
     return chosen

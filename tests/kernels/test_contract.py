@@ -30,7 +30,7 @@ def sample_case(family):
 def test_default_config_is_right_and_compiles(family, case, device, launched):
     assert check_family(family_named(family), CASES[case], device, launched)
     if device.type == "cpu":
-        for plan in launched:
+        for plan in (plan for plan in launched if plan.choice.family.name == family):
             assert all(triton_api.compile_launch(launch, target("sm_90")).kernel for launch in plan.launches)
 
 
@@ -92,17 +92,14 @@ def test_the_same_config_gives_the_same_bits(family, device, launched):
         outputs = [case.run(*tensors) for _ in range(2)]
         gradient = case.gradient_for(outputs[0])
         runs = [(output, *torch.autograd.grad(output, tensors, gradient)) for output in outputs]
-    assert set(launched.kernels) == {family}
-    ours = (
-        {"fprop": 0, "dgrad": 1, "wgrad": 2} if not case.transposed else {"dgrad": 0, "fprop": 1, "wgrad": 2}
-    )
-    assert all(torch.equal(runs[0][ours[kind]], runs[1][ours[kind]]) for kind in launched.kinds)
+    assert family in launched.kernels
+    assert all(map(torch.equal, *runs))
 
 
-def test_tf32_follows_torchs_setting(device, launched, triton_backend, monkeypatch):
+def test_tf32_follows_torchs_setting(device, launched, triton_backend):
     case = Case((2, 32, 6, 6), (32, 16, 3, 3), groups=2)
     check(case, device)
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32")
+    torch.backends.cudnn.conv.fp32_precision = "tf32"
     check(case, device, product_error=2**-9)
     assert [plan.problem.tf32 for plan in launched] == [False] * 3 + [True] * 3
     compiled = [triton_api.compile_launch(plan.launches[0], target("sm_90")) for plan in launched]

@@ -1,0 +1,163 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from tconv import gpu, offline, workload
+from tconv.cache.store import Store
+from tconv.cli import app
+from tconv.device import target
+from tconv.errors import KernelError
+from tconv.kernels import all_choices, default_choice
+from tconv.kernels.plan import Plan
+
+LAYER = {"name": "[red]up", "op": "conv_transpose", "input": [4, 32, 50], "weight": [32, 16, 4], "stride": 2}
+
+
+@pytest.fixture
+def layers(tmp_path):
+    path = tmp_path / "layers.json"
+    path.write_text(json.dumps([LAYER, LAYER | {"name": "again", "passes": ["forward"]}]))
+    return path
+
+
+def tconv(*arguments, status=0):
+    result = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def rows(*arguments):
+    return json.loads(tconv(*arguments, "--json").stdout)
+
+
+def test_tuning_without_a_gpu_estimates_once_and_then_reads_the_cache(layers, launched, cache):
+    command = ("tune", layers, "--trials", 2, "--target", "sm_90")
+    first = rows(*command)
+    assert [(row["name"], row["pass"], row["trials"]) for row in first] == [
+        ("[red]up", "forward", 2),
+        ("[red]up", "input_grad", 2),
+        ("[red]up", "weight_grad", 2),
+        ("again", "forward", 0),
+    ]
+    assert all(row["kind"] == "estimated" and "triton_us" not in row for row in first)
+    # Each winner ran in the interpreter.
+    assert [plan.choice.config for plan in launched] == [row["config"] for row in first[:3]]
+    assert rows(*command) == [row | {"trials": 0} for row in first]
+    table = tconv(*command).stdout
+    assert all(text in table for text in ("[red]up", "nothing was timed", "0 tuned, 4 read from the cache"))
+    assert [row["trials"] for row in rows(*command, "--only", "again", "--trials", 3)] == [3]
+    assert len(rows("cache", "show")) == 3
+
+
+def test_tuning_on_a_gpu_measures_and_may_name_torch(layers, fake_gpu):
+    fake_gpu.kernel_time = lambda plan: gpu.Timing(10.0 if plan.problem.kind == "wgrad" else 5000.0, 1.0)
+    found = rows("tune", layers, "--trials", 2)
+    assert [row["family"] for row in found] == ["torch", "torch", "gemm_wgrad", "torch"]
+    assert {(row["kind"], row["device"], row["torch_us"]) for row in found} == {
+        ("measured", "Fake GPU", 1000.0)
+    }
+    assert "Measured on Fake GPU" in tconv("tune", layers, "--trials", 2).stdout
+
+
+def test_a_winner_that_is_wrong_in_the_interpreter_is_not_stored(layers, monkeypatch, cache):
+    monkeypatch.setattr(Plan, "_run", lambda plan, tensors: tensors[3].zero_())
+    result = tconv("tune", layers, "--trials", 1, "--target", "sm_90", status=1)
+    assert "values differ from torch's" in result.stderr
+    assert not Store(cache).entries()
+
+
+@pytest.mark.parametrize("pass_name", workload.PASSES)
+@pytest.mark.parametrize("layer", workload.read(), ids=lambda layer: layer.name)
+def test_the_shrunken_check_runs_the_choice_and_sees_an_error(layer, pass_name, launched, monkeypatch):
+    choice = default_choice(layer.problem(pass_name), target("sm_90"))
+    offline.check_shrunken(layer, pass_name, choice, target("sm_90"))
+    assert [(plan.problem.kind, plan.choice) for plan in launched] == [
+        (layer.problem(pass_name).kind, choice)
+    ]
+    monkeypatch.setattr(Plan, "_run", lambda plan, tensors: tensors[3].zero_())
+    with pytest.raises(KernelError):
+        offline.check_shrunken(layer, pass_name, choice, target("sm_90"))
+
+
+WRITER = """
+import sys
+from tconv import kernels
+from tconv.cli import app
+from tconv.tuning import tuner
+tuner.first_choices = lambda problem, device, store: kernels.all_choices(problem, device)[:1]
+app(sys.argv[1:])
+"""
+READER = """
+import json, sys, torch, tconv
+from tconv.kernels import triton_api
+interpret = triton_api.interpret
+def spy(launch, tensors):
+    named = dict(zip(launch.kernel.arg_names, (*launch.buffers, *launch.scalars)))
+    blocks = {name.lower(): value for name, value in named.items() if name.startswith("BLOCK_")}
+    print(json.dumps({**blocks, "warps": launch.warps, "stages": launch.stages}))
+    interpret(launch, tensors)
+triton_api.interpret = spy
+x, w = torch.ones(1, 32, 9).bfloat16(), torch.ones(32, 16, 4).bfloat16()
+assert tconv.conv_transpose1d(x, w, stride=2)[0, 0].tolist() == [32] * 2 + [64] * 16 + [32] * 2
+assert "optuna" not in sys.modules
+"""
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_one_process_launches_the_config_that_another_stored(exported, layers, cache, tmp_path, monkeypatch):
+    command = ["tune", layers, "--only", "again", "--trials", "1", "--target", "sm_90", "--json"]
+    (row,) = json.loads(subprocess.check_output([sys.executable, "-c", WRITER, *command]))
+    problem = workload.read(layers)[0].problem("forward")
+    assert row["config"] == all_choices(problem, target("sm_90"))[0].config
+    assert row["config"] != default_choice(problem, target("sm_90")).config
+    if exported:
+        tconv("cache", "export", tmp_path / "tuned.json")
+        monkeypatch.setenv("TCONV_CACHE", str(tmp_path / "tuned.json"))
+    monkeypatch.setenv("TCONV_BACKEND", "triton")
+    monkeypatch.setenv("TCONV_ON_MISS", "error")
+    assert json.loads(subprocess.check_output([sys.executable, "-c", READER])) == row["config"]
+
+
+@pytest.mark.parametrize(
+    ("arch", "binary", "listing"), [("sm_90", "cubin", "sass"), ("gfx942", "hsaco", "amdgcn")]
+)
+def test_inspect_reports_and_dumps_the_compiled_code(arch, binary, listing, layers, tmp_path):
+    (row,) = rows("inspect", layers, "--only", "again", "--target", arch, "--dump", tmp_path / "dump")
+    assert (row["family"], row["kind"], row["spill_bytes"]) == ("gemm_gather", "estimated", 0)
+    assert min(row["registers"], row["shared_bytes"], row["instructions_per_element"]) > 0
+    assert row["bound_us"] >= row["floor_us"] > 0
+    assert (tmp_path / "dump" / f"again.forward.gemm_gather.{binary}").read_bytes().startswith(b"\x7fELF")
+    assert "gemm_gather" in (tmp_path / "dump" / f"again.forward.gemm_gather.{listing}").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["tune", "missing.json"], "missing.json: No such file"),
+        (["tune", "--trials", "0"], "--trials must be at least 1"),
+        (["tune", "--cache", "tests/data/exported_v1.json"], "read-only"),
+        (["inspect", "--target", "sm_1"], "target 'sm_1' is not one of sm_80"),
+        (["inspect", "--only", "nothing"], "no layer's name matches"),
+        (["cache", "export", "out.json"], "has no entries"),
+    ],
+)
+def test_bad_input_exits_with_status_2_and_one_line(arguments, message, request, monkeypatch):
+    monkeypatch.chdir(request.config.rootpath)
+    result = tconv(*arguments, status=2)
+    assert (result.stdout, result.stderr.count("\n")) == ("", 1)
+    assert message in result.stderr
+
+
+def test_export_does_not_overwrite_another_file(layers, request):
+    before = layers.read_text()
+    tconv("cache", "export", layers, "--cache", request.config.rootpath / "tests/data/cache_v1", status=2)
+    assert layers.read_text() == before
+
+
+def test_float32_layers_are_tuned_at_torchs_precision(tmp_path):
+    torch.backends.cudnn.conv.fp32_precision = "tf32"
+    assert workload.parse_layer(LAYER | {"dtype": "float32"}).problem("forward").tf32

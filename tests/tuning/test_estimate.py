@@ -1,0 +1,107 @@
+"""The counts and bounds, against kernels and layers whose figures are known."""
+
+import re
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from tconv.device import target
+from tconv.kernels import default_choice, triton_api
+from tconv.kernels.launch import FIRST, RESULT, Buffer, Dynamic, Launch
+from tconv.tuning import disassembly
+from tconv.tuning.estimate import Estimate, estimate, estimate_launch, floor_us
+from tests.kernels.contract import problems
+from tests.oracle import Case
+
+SM_90 = target("sm_90")
+
+
+@triton.jit
+def chain(source, result, trips, LINKS: tl.constexpr, THREADS: tl.constexpr):
+    """Each thread and trip: one load of 16 bytes, and 4 * LINKS multiply-adds."""
+    lanes = tl.arange(0, 4 * THREADS)
+    total = tl.zeros((4 * THREADS,), tl.float32)
+    for trip in range(trips):
+        values = tl.load(source + trip * 4 * THREADS + lanes)
+        for _ in tl.static_range(LINKS):
+            total = tl.fma(total, values, values)
+    tl.store(result + lanes, total)
+
+
+def chain_launch(trips, links, programs=1, threads=128, dynamic=True):
+    buffers = (Buffer(FIRST, torch.float32, True, 512), Buffer(RESULT, torch.float32, True, 512))
+    return Launch(
+        chain, programs, buffers, (Dynamic(trips) if dynamic else trips, links, threads), 4, trips=trips
+    )
+
+
+def counts(launch, device=SM_90):
+    binary = triton_api.compile_launch(launch, device)
+    return disassembly.count(triton_api.disassemble(binary), binary.asm.get("ptx"), launch.trips)
+
+
+@pytest.mark.parametrize(
+    ("arch", "trips", "links", "dynamic"),
+    [
+        *((arch, 1000, 2, True) for arch in ("sm_80", "sm_90", "sm_100")),  # ptxas unrolls these.
+        *((arch, 1000, 100, True) for arch in ("sm_80", "sm_90", "sm_100", "gfx942")),
+        *((arch, 3, 100, False) for arch in ("sm_90", "gfx942")),  # LLVM unrolls these in full.
+    ],
+)
+def test_a_loop_counts_by_its_trips(arch, trips, links, dynamic):
+    device = target(arch)
+    found = counts(chain_launch(trips, links, threads=4 * device.warp_size, dynamic=dynamic), device)
+    assert found.l1_bytes == 16 * trips + 16
+    # These two can pack two multiply-adds into one instruction.
+    fewest = 4 * links * trips / (2 if arch in ("sm_100", "gfx942") else 1)
+    assert fewest < found.instructions < 4 * links * trips + 20 * trips + 60
+    assert (found.spill_bytes, found.uses_tensor_cores) == (0, False)
+
+
+def test_a_kernel_without_a_loop_counts_its_listing():
+    launch = chain_launch(1, 10, dynamic=False)
+    listing = triton_api.disassemble(triton_api.compile_launch(launch, SM_90))
+    assert counts(launch).instructions == len(
+        re.findall(r"/\*[0-9a-f]{4}\*/", listing[: listing.rindex("EXIT")])
+    )
+
+
+@pytest.mark.parametrize(("programs", "busy_sms"), [(1320, 132), (33, 33)])
+def test_a_small_grid_gets_its_share_of_the_issue_rate(programs, busy_sms):
+    launch = chain_launch(1000, 100, programs)
+    expected = counts(launch).instructions * 128 * programs / (busy_sms * 128 * 1755)
+    assert estimate_launch(launch, SM_90).bound_us == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("weight", "groups", "expected"),
+    [
+        ((96, 1, 3, 3), 96, (2 * 64 * 96 * 56 * 56 + 96 * 9) * 2 / 3.0e6),
+        ((96, 1, 13, 13), 96, 64 * 96 * 56 * 56 * 169 / 29.7e6),
+        ((96, 96, 7, 7), 1, 2 * 64 * 96 * 56 * 56 * 96 * 49 / 989e6),
+    ],
+)
+def test_floors(weight, groups, expected):
+    for problem in problems(Case((64, 96, 56, 56), weight, padding="same", groups=groups, dtype="bfloat16")):
+        assert floor_us(problem, SM_90) == pytest.approx(expected, rel=2e-3)
+
+
+def test_padded_tiles_count_in_full_and_a_reduction_adds_its_time():
+    # 96 output channels a group fill three quarters of a tile of 128.
+    case = Case((64, 512, 32, 32), (192, 256, 3, 3), bias=False, padding=1, groups=2, dtype="bfloat16")
+    forward, _, wgrad = problems(case)
+    choice = default_choice(forward, SM_90)
+    padded = choice._replace(config=choice.config | {"block_n": 128})
+    assert estimate(forward, padded, SM_90).bound_us == pytest.approx(floor_us(forward, SM_90) * 4 / 3)
+    family, config = choice = default_choice(wgrad, SM_90)
+    gemm, reduction = (
+        estimate_launch(launch, SM_90).bound_us for launch in family.launches(wgrad, config, SM_90)
+    )
+    assert estimate(wgrad, choice, SM_90).bound_us == gemm + reduction
+
+
+def test_a_spill_is_seen_and_costs_score():
+    assert counts(chain_launch(100, 1, threads=128 * 64)).spill_bytes > 0
+    assert Estimate(255, 8, 0, 0, 10.0).score > Estimate(128, 0, 0, 0, 14.0).score == 14.0
