@@ -27,7 +27,6 @@ def call(
     arguments: tuple[Any, ...],
     keep_layout: bool = False,
 ) -> Tensor:
-    options = settings.current()
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return _traced(describe, first, second, bias, arguments, keep_layout)
     key = (
@@ -42,7 +41,7 @@ def call(
         second.device,
         None if bias is None else (bias.shape, bias.dtype, bias.device),
         keep_layout,
-        options,
+        settings.current(),
     )
     try:
         site = _sites[key, arguments]
@@ -125,7 +124,7 @@ def _shape(tensor: Tensor) -> tuple[int, ...]:
 
 def _traced(describe: Describe, first: Tensor, second: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     """A traced graph gets torch's operators, so `backend="triton"` runs outside the graph."""
-    if settings.current().backend == "triton":
+    if settings.wants_triton():
         if torch.jit.is_tracing() or torch.compiler.is_exporting():
             raise UnsupportedError(
                 'backend="triton" cannot be traced or exported; "auto" gives torch\'s operators'

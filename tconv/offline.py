@@ -125,7 +125,7 @@ def check_shrunken(layer: Layer, pass_name: str, choice: Choice, device: Device)
         operands = [tensor.detach().to(dtype) for tensor in (input, weight)]
         position = PASSES.index(pass_name) - 1
         operands[position].requires_grad_(position >= 0)
-        output = run(*operands, None if bias is None else bias.to(dtype))
+        output = run(operands[0], operands[1], None if bias is None else bias.to(dtype))
         return (
             output if position < 0 else torch.autograd.grad(output, operands[position], gradient.to(dtype))[0]
         )

@@ -57,6 +57,12 @@ def current() -> Options:
     return _process._replace(**changes) if changes else _process
 
 
+def wants_triton() -> bool:
+    """`current().backend == "triton"`, in a form that torch.compile can trace."""
+    backend = os.environ.get("TCONV_BACKEND") if _process is None else _process.backend
+    return getattr(_thread, "changes", {}).get("backend", backend) == "triton"
+
+
 def _from_environment() -> Options:
     given = {name: os.environ.get(f"TCONV_{name.upper()}") or None for name in Options._fields}
     user_folder = os.environ.get("XDG_CACHE_HOME") or "~/.cache"

@@ -27,7 +27,7 @@ def run(script, folder):
 
 
 def activate():
-    """Makes Triton's CUDA driver the active one, with torch's view of GPU 0 filled in. Returns the library."""
+    """Activates Triton's CUDA driver, with torch's view of GPU 0 filled in. Returns the library."""
     import torch
     import triton
     from triton.backends.nvidia.driver import CudaDriver
