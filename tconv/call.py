@@ -50,6 +50,10 @@ def call(
     return autograd.convolve(site, first, second, bias)
 
 
+# Unlike torch.compiler.disable, this does not import Dynamo, and with it Triton, until it is called.
+_call_outside_graph = torch._disable_dynamo(call)
+
+
 def require_tensors(**named: Any) -> None:
     for name, value in named.items():
         if not isinstance(value, Tensor) and not (name == "bias" and value is None):
@@ -129,6 +133,6 @@ def _traced(describe: Describe, first: Tensor, second: Tensor, bias: Tensor | No
             raise UnsupportedError(
                 'backend="triton" cannot be traced or exported; "auto" gives torch\'s operators'
             )
-        return torch.compiler.disable(call)(describe, first, second, bias, *rest)
+        return _call_outside_graph(describe, first, second, bias, *rest)
     operation = _operation(describe, first, second, bias, *rest)
     return reference.bind(operation, operation.kind)(first, second, bias)
