@@ -129,7 +129,7 @@ def _shape(tensor: Tensor) -> tuple[int, ...]:
 def _traced(describe: Describe, first: Tensor, second: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     """A traced graph gets torch's operators, so `backend="triton"` runs outside the graph."""
     if settings.wants_triton():
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        if not torch.compiler.is_dynamo_compiling():
             raise UnsupportedError(
                 'backend="triton" cannot be traced or exported; "auto" gives torch\'s operators'
             )
