@@ -1,5 +1,6 @@
 """How a tensor lies in memory, and the rules that pick the layout of a result."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,13 @@ class Layout(NamedTuple):
     def span(self, shape: Sequence[int]) -> int:
         """Elements from the first of a non-empty tensor to its last."""
         return 1 + sum((size - 1) * stride for size, stride in zip(shape, self.strides, strict=True))
+
+    def row_alignment(self, shape: Sequence[int], most: int) -> int:
+        """The largest divisor of `most` such that every row is a whole number of aligned runs that long."""
+        if self.strides[-1] != 1 or not self.aligned:
+            return 1
+        outer = [stride for size, stride in zip(shape[:-1], self.strides, strict=False) if size > 1]
+        return math.gcd(most, shape[-1], *outer)
 
     def is_dense(self, shape: Sequence[int], channels_last: bool) -> bool:
         axes = zip(shape, self.strides, dense_strides(shape, channels_last), strict=True)

@@ -52,6 +52,7 @@ class Problem(NamedTuple):
     w: Layout
     y: Layout
     bias: bool = False
+    """fprop and dgrad add one. wgrad also writes y's sum for each channel, to a tensor in its place."""
     tf32: bool = False
 
     @property
@@ -61,6 +62,10 @@ class Problem(NamedTuple):
     @property
     def accumulator(self) -> torch.dtype:
         return torch.promote_types(self.dtype, torch.float32)
+
+    @property
+    def bias_channels(self) -> int:
+        return self.geometry.x_channels if self.kind == "dgrad" else self.geometry.y_channels
 
     def shape(self, role: Role) -> Shape:
         return shape_of(self.geometry, role)

@@ -1,7 +1,7 @@
 """The kernel families. Importing this package imports Triton."""
 
 from tconv.device import Device
-from tconv.kernels.depthwise import tile as depthwise_tile
+from tconv.kernels.depthwise import banded, banded_wgrad, line, slide, tile
 from tconv.kernels.depthwise import wgrad as depthwise_wgrad
 from tconv.kernels.family import Choice, Family
 from tconv.kernels.gemm import gather as gemm_gather
@@ -10,7 +10,17 @@ from tconv.problem import Problem
 
 __all__: list[str] = []
 
-FAMILIES = (depthwise_tile.FAMILY, depthwise_wgrad.FAMILY, gemm_gather.FAMILY, gemm_wgrad.FAMILY)
+FAMILIES = (
+    banded.FAMILY,
+    banded_wgrad.FAMILY,
+    line.FAMILY,
+    line.WGRAD_FAMILY,
+    slide.FAMILY,
+    tile.FAMILY,
+    depthwise_wgrad.FAMILY,
+    gemm_gather.FAMILY,
+    gemm_wgrad.FAMILY,
+)
 """Most specialised first. The last two take every valid problem between them."""
 
 
@@ -19,7 +29,7 @@ def families_for(problem: Problem) -> list[Family]:
 
 
 def default_choice(problem: Problem, device: Device) -> Choice:
-    family = families_for(problem)[0]
+    family = next(family for family in FAMILIES if family.suits(problem) and family.supports(problem))
     return Choice(family, family.default(problem, device))
 
 

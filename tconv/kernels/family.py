@@ -25,6 +25,8 @@ class Family(NamedTuple):
     """A member of the space that is good untuned."""
     launches: Callable[[Problem, Config, Device], Sequence[Launch]]
     """The kernels that write every element of the result, in order. The problem is not empty."""
+    suits: Callable[[Problem], bool] = lambda problem: True
+    """Whether a problem that it supports should take its default, before the families listed later."""
 
 
 class Choice(NamedTuple):
@@ -38,3 +40,13 @@ class Choice(NamedTuple):
 def combinations(**values: Iterable[int]) -> Iterator[Config]:
     for row in itertools.product(*values.values()):
         yield dict(zip(values, row, strict=True))
+
+
+def nearest_config(space: list[Config], **wanted: int) -> Config:
+    """The member of the space with the wanted values, or with the fewest halvings from them."""
+
+    def distance(config: Config) -> float:
+        ratios = [config[name] / value for name, value in wanted.items()]
+        return sum(1 / ratio if ratio <= 1 else 2 * ratio for ratio in ratios)
+
+    return min(space, key=distance)

@@ -42,26 +42,38 @@ class Indexer:
     def number(self, value: int, multiple_of: int = 1) -> Dynamic:
         return Dynamic(value, "i64" if self.wide else "i32", multiple_of)
 
+    def constant(self, value: int) -> Any:
+        """A stride or offset to compile in, unless its products need 64 bits."""
+        return self.number(value) if self.wide else value
+
     def divisors(self, values: Sequence[int]) -> tuple[Divisor, ...]:
         return tuple(self._divisor(value) for value in values)
 
-    def view(self, role: Role) -> View:
-        """Compiles in the strides that no batch size or length changes."""
+    def view(self, role: Role, run: int = 1) -> View:
+        """Compiles in the strides that no batch size or length changes.
+
+        `run` divides the last size and the other strides, and so lets the compiler load rows in vectors.
+        """
         shape = self.problem.shape(role)
         pairs = zip(shape, self.problem.layout(role).strides, strict=True)
         # The stride of an axis of one cell is arbitrary, and must not spoil the alignment.
         strides = [stride if size > 1 else 0 for size, stride in pairs]
         if role == "w":
-            fixed: list[Any] = [self.number(stride) if self.wide else stride for stride in strides]
+            fixed = [self.constant(stride) for stride in strides]
             return View(shape[2:], fixed[0], fixed[1], tuple(fixed[2:]))
         pixel_major = strides[1] == 1
         common = math.gcd(strides[0], *strides[2:], VECTOR_BYTES // self.problem.dtype.itemsize)
-        values: list[Any] = [self.number(stride, common if pixel_major else 1) for stride in strides]
+        values: list[Any] = [self.number(stride, common if pixel_major else run) for stride in strides]
         if pixel_major:
             values[1] = 1
         if strides[-1] == 1 or (pixel_major and not self.wide):
             values[-1] = strides[-1]
-        return View(tuple(self.number(size) for size in shape[2:]), values[0], values[1], tuple(values[2:]))
+        return View(
+            (*map(self.number, shape[2:-1]), self.number(shape[-1], run)),
+            values[0],
+            values[1],
+            tuple(values[2:]),
+        )
 
     def _divisor(self, value: int) -> Divisor:
         if self.wide:

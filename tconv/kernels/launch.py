@@ -27,7 +27,13 @@ class Buffer(NamedTuple):
 
     @classmethod
     def bias(cls, problem: Problem) -> "Buffer | None":
-        return cls(BIAS, problem.dtype, False, problem.shape(problem.roles[2])[1]) if problem.bias else None
+        return cls(BIAS, problem.dtype, False, problem.bias_channels) if problem.bias else None
+
+    @classmethod
+    def of_convolution(cls, problem: Problem) -> "tuple[Buffer | None, ...]":
+        """The source, weight, bias and result of an fprop or dgrad."""
+        source, weight, result = (cls.of(problem, role) for role in problem.roles)
+        return source, weight, cls.bias(problem), result
 
 
 class Dynamic:
@@ -55,9 +61,13 @@ class Launch(NamedTuple):
     warps: int
     stages: int = 1
     trips: float = 0
-    """For estimates: the mean trip count of the kernel's loop. A kernel has at most one."""
+    """For estimates: the mean trip count of the kernel's loop. It has at most one, guards apart."""
     dot_multiply_adds: float = 0
     """For estimates: the work of `tl.dot` in one trip of one program, padding included."""
+    guarded: bool = False
+    """For estimates: the kernel ends in loops that only a NaN reaches."""
+    writes: tuple[int, ...] = (RESULT, WORKSPACE)
+    """The slots that the interpreter lets it store to."""
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

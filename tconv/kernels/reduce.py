@@ -12,7 +12,7 @@ import triton.language as tl
 
 from tconv.device import Device
 from tconv.kernels.indexing import Indexer, program_index, zero_sums
-from tconv.kernels.launch import WORKSPACE, Buffer, Launch, ceil_div
+from tconv.kernels.launch import BIAS, RESULT, WORKSPACE, Buffer, Launch, ceil_div
 from tconv.problem import Problem
 
 _WORKSPACE_BYTES = 32 * 2**20
@@ -24,9 +24,11 @@ _TILE = 512
 def reduce_splits(
     partials: tl.tensor,
     result: tl.tensor,
+    bias: tl.tensor,
     splits: tl.tensor,
     shape: tl.tuple,
     strides: tl.tuple,
+    WEIGHTS: tl.constexpr,
     ELEMENTS: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -40,11 +42,19 @@ def reduce_splits(
         sums += tl.load(
             partials + split * ELEMENTS + element[None, :], (split < splits) & is_element[None, :], 0.0
         )
-    offset = element * 0
+    total = tl.sum(sums, 0).to(result.dtype.element_ty)
+    offset, rest = element * 0, element
     for axis in tl.static_range(len(shape) - 1, -1, -1):
-        offset += element % shape[axis] * strides[axis]
-        element = element // shape[axis]
-    tl.store(result + offset, tl.sum(sums, 0).to(result.dtype.element_ty), is_element)
+        offset += rest % shape[axis] * strides[axis]
+        rest = rest // shape[axis]
+    tl.store(result + offset, total, element < WEIGHTS)
+    if bias is not None:
+        tl.store(bias + (element - WEIGHTS), total, is_element & (element >= WEIGHTS))
+
+
+def _slab(problem: Problem) -> int:
+    """The sums of one split: the weight's, then the bias's."""
+    return math.prod(problem.shape("w")) + (problem.bias_channels if problem.bias else 0)
 
 
 def split_steps(problem: Problem, device: Device, steps: int, programs: int, per_sm: int) -> tuple[int, int]:
@@ -55,28 +65,39 @@ def split_steps(problem: Problem, device: Device, steps: int, programs: int, per
     """
     operand_bytes = sum(math.prod(problem.shape(role)) for role in ("x", "y")) * problem.dtype.itemsize
     room = min(max(operand_bytes, _WORKSPACE_BYTES) // problem.accumulator.itemsize, 2**30)
-    wanted = min(device.sms * per_sm // programs, room // math.prod(problem.shape("w")))
+    wanted = min(device.sms * per_sm // programs, room // _slab(problem))
     each = ceil_div(steps, max(wanted, 1))
     return ceil_div(steps, each), each
 
 
 def partial_sums(problem: Problem, splits: int) -> Buffer:
-    return Buffer(WORKSPACE, problem.accumulator, True, splits * math.prod(problem.shape("w")))
+    return Buffer(WORKSPACE, problem.accumulator, True, splits * _slab(problem))
 
 
-def reduction(problem: Problem, splits: int, order: Sequence[int]) -> Launch:
-    """The launch that sums `partial_sums`, whose splits hold the weight's axes densely in `order`."""
-    indexer = Indexer(problem)
-    elements = math.prod(problem.shape("w"))
+def reduction(problem: Problem, splits: int, axes: Sequence[tuple[int, int]]) -> Launch:
+    """The launch that sums `partial_sums`. `axes` has the size of each axis of a slab's weights,
+    outermost first, and its stride in the gradient.
+    """
+    indexer, elements = Indexer(problem), _slab(problem)
     # Few elements mean many splits: the threads then spread over those.
-    block = 16 if elements < 2**14 else 128
-    shape = tuple(problem.shape("w")[axis] for axis in order)
-    strides = tuple(problem.w.strides[axis] for axis in order)
+    block_splits = 32 if elements < 2**12 else 8 if elements < 2**14 else 1
+    block = _TILE // block_splits
+    shape, strides = zip(*([(size, stride) for size, stride in axes if size > 1] or [(1, 1)]), strict=True)
     return Launch(
         reduce_splits,
         ceil_div(elements, block),
-        (partial_sums(problem, splits), Buffer.of(problem, "w")),
-        (indexer.number(splits), shape, strides, elements, _TILE // block, block, indexer.wide),
+        (partial_sums(problem, splits), Buffer.of(problem, "w"), Buffer.bias(problem)),
+        (
+            indexer.number(splits),
+            shape,
+            strides,
+            math.prod(shape),
+            elements,
+            block_splits,
+            block,
+            indexer.wide,
+        ),
         _WARPS,
-        trips=ceil_div(splits, _TILE // block),
+        trips=ceil_div(splits, block_splits),
+        writes=(RESULT, BIAS),
     )

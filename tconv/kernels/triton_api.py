@@ -6,6 +6,7 @@ Much of this is Triton's private API. It is written against 3.6 and 3.8.
 import contextlib
 import dataclasses
 import os
+import re
 import subprocess
 import tempfile
 import threading
@@ -28,7 +29,7 @@ from triton.runtime.jit import JITFunction
 
 from tconv.device import Device
 from tconv.errors import KernelError
-from tconv.kernels.launch import RESULT, WORKSPACE, Buffer, Dynamic, Launch
+from tconv.kernels.launch import Buffer, Dynamic, Launch
 from tconv.layout import VECTOR_BYTES, Layout
 
 _TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
@@ -76,19 +77,29 @@ def disassemble(binary: CompiledKernel) -> str:
     """SASS with its resource usage, or AMDGCN with its metadata."""
     if "amdgcn" in binary.asm:
         return binary.asm["amdgcn"]
-    # The disassembler takes most of a second, so its output is kept beside the binary.
-    cache = get_cache_manager(binary.hash)
-    if path := cache.get_file("tconv.sass"):
+    return _cuobjdump(binary, "-res-usage") + _cuobjdump(binary, "-sass")
+
+
+def _cuobjdump(binary: CompiledKernel, option: str) -> str:
+    # Disassembling takes most of a second, so the output is kept beside the binary.
+    cache, name = get_cache_manager(binary.hash), f"cuobjdump{option}.txt"
+    if path := cache.get_file(name):
         return Path(path).read_text()
     tools = triton.knobs.nvidia
     environment = {**os.environ, "NVDISASM_PATH": str(Path(tools.nvdisasm.path).parent)}
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        command = [tools.cuobjdump.path, "-sass", "-res-usage", file.name]
-        listing = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT, env=environment)
-    cache.put(listing, "tconv.sass", binary=False)
-    return listing
+        command = [tools.cuobjdump.path, option, file.name]
+        output = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT, env=environment)
+    cache.put(output, name, binary=False)
+    return output
+
+
+def _spills_below(binary: CompiledKernel, most_registers: int) -> bool:
+    """Left to itself, ptxas sometimes spills a few values to fit one more program on an SM."""
+    usage = re.search(r"REG:(\d+) STACK:(\d+)", _cuobjdump(binary, "-res-usage"))
+    return usage is not None and int(usage[1]) < most_registers and int(usage[2]) > 0
 
 
 @contextlib.contextmanager
@@ -141,11 +152,13 @@ def _compile(launch: Launch, device: Device, index: int | None) -> CompiledKerne
         attributes = {path: [["tt.divisibility", hint]] for path, hint in hints.items() if hint > 1}
         arch = device.arch if device.is_amd else int(device.arch.removeprefix("sm_"))
         target = GPUTarget("hip" if device.is_amd else "cuda", arch, device.warp_size)
+        source = ASTSource(launch.kernel, signature, constants, attributes)
         try:
-            binary = triton.compile(
-                ASTSource(launch.kernel, signature, constants, attributes), target, options
-            )
-        except (triton.TritonError, RuntimeError) as error:
+            binary = triton.compile(source, target, options)
+            most_registers = min(255, 2**16 // (launch.warps * device.warp_size))
+            if not device.is_amd and _spills_below(binary, most_registers):
+                binary = triton.compile(source, target, {**options, "maxnreg": most_registers})
+        except (triton.TritonError, RuntimeError, subprocess.CalledProcessError) as error:
             raise KernelError(
                 f"{launch.kernel.__name__} does not compile for {device.arch}: {error}"
             ) from error
@@ -173,7 +186,7 @@ def interpret(launch: Launch, tensors: Sequence[Any]) -> None:
         return _scalar(leaf.value, leaf.type) if isinstance(leaf, Dynamic) else leaf
 
     slots = [buffer.slot for buffer in launch.buffers if buffer is not None]
-    with _language_lock, _interpreting({slot: tensors[slot] for slot in slots}) as builder:
+    with _language_lock, _interpreting({slot: tensors[slot] for slot in slots}, launch.writes) as builder:
         arguments = _map_leaves((*launch.buffers, *launch.scalars), argument)
         builder.set_grid_dim(launch.programs, 1, 1)
         for program in range(launch.programs):
@@ -253,12 +266,12 @@ def _call_interpreted(function: JITFunction, *arguments: Any, **named: Any) -> A
 
 
 @contextlib.contextmanager
-def _interpreting(tensors: dict[int, torch.Tensor]) -> Iterator[Any]:
+def _interpreting(tensors: dict[int, torch.Tensor], writes: Sequence[int]) -> Iterator[Any]:
     """Makes jitted functions run as Python, without TRITON_INTERPRET, and undoes it all afterwards."""
     builder = interpreter.interpreter_builder
     state = {
         "readable": [_extent(tensor) for tensor in tensors.values()],
-        "writable": [_extent(tensors[slot]) for slot in (RESULT, WORKSPACE) if slot in tensors],
+        "writable": [_extent(tensors[slot]) for slot in writes if slot in tensors],
         # Its overflow checks assert nothing outside debug mode, and take half of the time.
         "options": dataclasses.replace(builder.options, sanitize_overflow=False),
     }

@@ -22,8 +22,10 @@ class Counts(NamedTuple):
     uses_tensor_cores: bool
 
 
-def count(listing: str, ptx: str | None, trips: float) -> Counts:
+def count(listing: str, ptx: str | None, trips: float, guarded: bool = False) -> Counts:
     """`trips` is the mean trip count of the kernel's one loop in the source.
+
+    If `guarded`, loops that only a NaN reaches follow the last dot, and are not counted.
 
     `ptx` is None for AMD. There nothing shows how far a short loop was unrolled, so it counts too high.
     """
@@ -31,14 +33,36 @@ def count(listing: str, ptx: str | None, trips: float) -> Counts:
         code, registers, spill_bytes = _read_amdgcn(listing)
     else:
         code, registers, spill_bytes = _read_sass(listing)
-    weights = _executions(code, trips, _loads_per_trip(ptx) if ptx else None)
+    if guarded:
+        code = _without_guard(code)
+    # A loop of dots is too long for ptxas to unroll.
+    weights = _executions(code, trips, _loads_per_trip(ptx) if ptx and not guarded else None)
     return Counts(
         registers,
         spill_bytes,
         sum(weights),
         sum(weight * instruction.l1_bytes for weight, instruction in zip(weights, code, strict=True)),
-        any(re.match(r"(H|HG|D|UTCH)MMA|v_mfma", instruction.name) for instruction in code),
+        any(map(_is_dot, code)),
     )
+
+
+def _is_dot(instruction: Instruction) -> bool:
+    return bool(re.match(r"(H|HG|D|UTCH)MMA|v_mfma", instruction.name))
+
+
+def _without_guard(code: list[Instruction]) -> list[Instruction]:
+    """Cuts the code at the last branch or exit that can bypass the first load after the dots' loop."""
+    last_dot = max(at for at, instruction in enumerate(code) if _is_dot(instruction))
+    ends = (at for at, (_, target, *_) in enumerate(code) if target is not None and target <= last_dot < at)
+    after = next(ends, last_dot)
+    loops = [
+        (target, at) for at, (_, target, *_) in enumerate(code) if target is not None and after < target <= at
+    ]
+    guard = min(start for start, end in loops if any(step.is_global_load for step in code[start:end]))
+    bypasses = (
+        at for at in range(guard, after, -1) if code[at].name == "EXIT" or (code[at].target or 0) > guard
+    )
+    return code[: next(bypasses, guard) + 1]
 
 
 def _executions(code: list[Instruction], trips: float, loads_per_trip: int | None) -> list[float]:

@@ -55,7 +55,9 @@ def estimate(problem: Problem, choice: Choice, device: Device) -> Estimate:
 def estimate_launch(launch: Launch, device: Device) -> Estimate:
     """One kernel. Its bound is the longest of its times for issue, memory, L1 and tensor cores."""
     binary = triton_api.compile_launch(launch, device)
-    counts = disassembly.count(triton_api.disassemble(binary), binary.asm.get("ptx"), launch.trips)
+    counts = disassembly.count(
+        triton_api.disassemble(binary), binary.asm.get("ptx"), launch.trips, launch.guarded
+    )
     peak = rates(device)
     threads = launch.programs * launch.warps * device.warp_size
     buffers = [buffer for buffer in launch.buffers if buffer]

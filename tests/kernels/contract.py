@@ -31,6 +31,21 @@ CASES = {
     "depthwise_transposed": Case(
         (2, 8, 5, 4), (8, 1, 4, 4), "conv_transpose", stride=2, padding=1, groups=8, dtype="bfloat16"
     ),
+    "depthwise_7x7": Case((2, 4, 10, 9), (4, 1, 7, 7), padding=3, groups=4, dtype="bfloat16"),
+    "aligned_rows": Case(
+        (2, 3, 12, 24), (3, 1, 3, 3), padding=1, groups=3, dtype="bfloat16", layout="contiguous"
+    ),
+    "aligned_rows_stride2": Case(
+        (2, 2, 10, 40), (2, 1, 5, 5), stride=2, padding=2, groups=2, dtype="float16", layout="contiguous"
+    ),
+    "odd_line": Case((2, 3, 301), (3, 1, 3), padding=16, dilation=16, groups=3, layout="contiguous"),
+    "large_filter": Case(
+        (2, 2, 11, 24), (2, 1, 9, 13), padding=(4, 6), groups=2, dtype="bfloat16", layout="contiguous"
+    ),
+    "long_filter": Case(
+        (2, 2, 139), (2, 1, 41), padding="causal", groups=2, dtype="float16", layout="contiguous"
+    ),
+    "transposed_multiplier": Case((2, 3, 5, 6), (3, 2, 3, 3), "conv_transpose", stride=2, groups=3),
     "multiplier": Case((2, 3, 8, 7), (6, 1, 3, 3), padding="same", stride=2, groups=3, layout="contiguous"),
     "narrow_groups": Case((2, 12, 7, 9), (24, 4, 3, 3), padding=1, groups=3, dtype="bfloat16"),
     "wide_groups": Case((3, 128, 9, 8), (144, 64, 3, 2), stride=(2, 1), padding=1, groups=2, dtype="float16"),

@@ -1,108 +1,215 @@
-"""Moves a thread's cells and filter from memory into tuples of [THREADS, VECTOR] tensors."""
+"""Moves a thread's cells and filter between memory and tuples of [THREADS, VECTOR] tensors."""
 
 import triton
 import triton.language as tl
 
 from tconv.kernels.depthwise.stencil import Block
-from tconv.kernels.indexing import View, inside, widen
+from tconv.kernels.depthwise.tiling import Filter, Threads
+from tconv.kernels.epilogue import store_result
+from tconv.kernels.indexing import View, inside, unravel, widen
 
 
 @triton.jit
-def locate_cells(
+def place_threads(program: tl.tensor, threads: Threads, tile_counts: tl.tuple) -> tl.tuple:
+    """Each thread's sample, first group and tile. Neighbours follow the axis that is adjacent in memory."""
+    VECTORS: tl.constexpr = threads.groups // threads.vector
+    thread = program * threads.size + tl.arange(0, threads.size)[:, None]
+    if threads.channels_first:
+        sample, tile = unravel(thread // VECTORS, tile_counts)
+        return sample, thread % VECTORS * threads.vector, tile
+    else:
+        plane, tile = unravel(thread, tile_counts)
+        return plane // VECTORS, plane % VECTORS * threads.vector, tile
+
+
+@triton.jit
+def corner_of(tile: tl.tuple, step: tl.tuple) -> tl.tuple:
+    corner: tl.tuple = ()
+    for a in tl.static_range(len(tile)):
+        corner += (tile[a] * step[a],)
+    return corner
+
+
+@triton.jit
+def cell_pointers(
+    tensor: tl.tensor, view: View, block: Block, sample: tl.tensor, groups: tl.tensor, corner: tl.tuple
+) -> tl.tuple:
+    """A pointer for each of a block's accesses."""
+    offset = sample * view.outer
+    for a in tl.static_range(len(corner)):
+        offset += corner[a] * view.spatial[a]
+    first = tensor + (offset + groups * block.lanes * view.channel)
+    pointers: tl.tuple = ()
+    for lane in tl.static_range(block.lanes):
+        pointers += (first + lane * view.channel,)
+    # The last axis goes last: its stride is a constant, so its offsets fold into the accesses.
+    for a in tl.static_range(len(corner)):
+        outer = pointers
+        pointers = ()
+        for row in tl.static_range(len(outer)):
+            for i in tl.static_range(len(block.offsets[a])):
+                pointers += (outer[row] + block.offsets[a][i] * view.spatial[a],)
+    return pointers
+
+
+@triton.jit
+def cell_masks(block: Block, corner: tl.tuple, size: tl.tuple, live: tl.tensor) -> tl.tuple:
+    """For each of a block's accesses, whether it lies within `size`."""
+    masks: tl.tuple = ()
+    for _ in tl.static_range(block.lanes):
+        masks += (live,)
+    for a in tl.static_range(len(corner)):
+        is_inside: tl.tuple = ()
+        for i in tl.static_range(len(block.offsets[a])):
+            if block.step[a] == 0:
+                is_inside += (live,)
+            else:
+                is_inside += (inside(corner[a] + block.offsets[a][i], size[a]),)
+        outer = masks
+        masks = ()
+        for row in tl.static_range(len(outer)):
+            for i in tl.static_range(len(is_inside)):
+                masks += (outer[row] & is_inside[i],)
+    return masks
+
+
+@triton.jit
+def load_block(
     tensor: tl.tensor,
     view: View,
     block: Block,
     sample: tl.tensor,
-    channels: tl.tensor,
+    groups: tl.tensor,
     tile: tl.tuple,
     live: tl.tensor,
 ) -> tl.tuple:
-    """The pointers and the masks of a block's cells, in row-major order."""
-    corner = sample * view.outer
-    for a in tl.static_range(len(tile)):
-        corner += tile[a] * block.step[a] * view.spatial[a]
-    pointers: tl.tuple = (tensor + (corner + channels * view.channel),)
-    masks: tl.tuple = (live,)
-    # The last axis goes last: its stride is a constant, so its offsets fold into the accesses.
-    for a in tl.static_range(len(tile)):
-        pointers, masks = _spread(
-            pointers, masks, tile[a] * block.step[a], block.offsets[a], view.size[a], view.spatial[a]
-        )
-    return pointers, masks
+    """A tile's runs as they lie in memory, with zeros for the padding."""
+    corner = corner_of(tile, block.step)
+    pointers = cell_pointers(tensor, view, block, sample, groups, corner)
+    return load_runs(pointers, cell_masks(block, corner, view.size, live), block.runs)
 
 
 @triton.jit
-def _spread(
-    pointers: tl.tuple,
-    masks: tl.tuple,
-    start: tl.tensor,
-    offsets: tl.tuple,
-    size: tl.tensor,
-    stride: tl.tensor,
-) -> tl.tuple:
-    """Each cell, repeated at each offset along one more axis."""
-    is_inside: tl.tuple = ()
-    for i in tl.static_range(len(offsets)):
-        is_inside += (inside(start + offsets[i], size),)
-    spread_pointers: tl.tuple = ()
-    spread_masks: tl.tuple = ()
-    for cell in tl.static_range(len(pointers)):
-        for i in tl.static_range(len(offsets)):
-            spread_pointers += (pointers[cell] + offsets[i] * stride,)
-            spread_masks += (masks[cell] & is_inside[i],)
-    return spread_pointers, spread_masks
+def load_runs(pointers: tl.tuple, masks: tl.tuple, runs: tl.tuple) -> tl.tuple:
+    loaded: tl.tuple = ()
+    for i in tl.static_range(len(pointers)):
+        loaded += (tl.load(_along_run(pointers[i], runs[i % len(runs)]), masks[i], 0.0),)
+    return loaded
 
 
 @triton.jit
-def load_cells(pointers: tl.tuple, masks: tl.tuple) -> tl.tuple:
-    """Widened values, with zeros for the padding."""
+def unpack_runs(loaded: tl.tuple, runs: tl.tuple) -> tl.tuple:
+    """Widened values, a tensor for each cell."""
     cells: tl.tuple = ()
-    for cell in tl.static_range(len(pointers)):
-        cells += (widen(tl.load(pointers[cell], masks[cell], 0.0)),)
+    for i in tl.static_range(len(loaded)):
+        if runs[i % len(runs)] == 1:
+            cells += (widen(loaded[i]),)
+        else:
+            cells += _split_columns(widen(loaded[i]))
     return cells
 
 
 @triton.jit
-def load_per_channel(first: tl.tensor, stride: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
-    """One value for each of a thread's channels, from [THREADS, 1] pointers to the first.
-
-    Loading them as one strided tensor would spread a row over several threads.
-    """
-    columns: tl.tuple = ()
-    for lane in tl.static_range(VECTOR):
-        columns += (widen(tl.load(first + lane * stride)),)
-    return _join_columns(columns, 0, 1, VECTOR)
+def store_block(
+    tensor: tl.tensor,
+    view: View,
+    block: Block,
+    sample: tl.tensor,
+    groups: tl.tensor,
+    tile: tl.tuple,
+    live: tl.tensor,
+    sums: tl.tuple,
+    biases: tl.tuple,
+) -> None:
+    """Sends a tile's sums through the epilogue, a run at a time."""
+    RUNS: tl.constexpr = len(block.runs)
+    ROW: tl.constexpr = len(sums) * RUNS
+    corner = corner_of(tile, block.step)
+    pointers = cell_pointers(tensor, view, block, sample, groups, corner)
+    masks = cell_masks(block, corner, view.size, live)
+    for i in tl.static_range(len(pointers)):
+        run: tl.tuple = ()
+        for lane in tl.static_range(block.runs[i % RUNS]):
+            run += (sums[i // RUNS * ROW // len(pointers) + block.offsets[len(tile) - 1][i % RUNS] + lane],)
+        values = _join_columns(run)
+        if biases is None:
+            store_result(_along_run(pointers[i], len(run)), values, masks[i], None)
+        else:
+            bias = biases[i * block.lanes // len(pointers)]
+            store_result(_along_run(pointers[i], len(run)), values, masks[i], bias)
 
 
 @triton.jit
-def load_filter(
-    weight: tl.tensor,
-    view: View,
-    tap_offsets: tl.tuple,
-    channel: tl.tensor,
-    VECTOR: tl.constexpr,
-    DENSE: tl.constexpr,
-) -> tl.tuple:
-    """The taps of the VECTOR channels from `channel` on."""
-    TAPS: tl.constexpr = len(tap_offsets)
+def add_products(sums: tl.tuple, left: tl.tuple, right: tl.tuple, terms: tl.tuple) -> tl.tuple:
+    """Adds `left[i] * right[j]` to each sum, for each (i, j) in its terms."""
+    added: tl.tuple = ()
+    for s in tl.static_range(len(terms)):
+        total = sums[s]
+        for t in tl.static_range(len(terms[s])):
+            total = tl.fma(left[terms[s][t][0]], right[terms[s][t][1]], total)
+        added += (total,)
+    return added
+
+
+@triton.jit
+def repeated(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    values: tl.tuple = ()
+    for _ in tl.static_range(COUNT):
+        values += (value,)
+    return values
+
+
+@triton.jit
+def load_biases(bias: tl.tensor, group: tl.tensor, LANES: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
+    biases: tl.tuple = ()
+    for lane in tl.static_range(LANES):
+        biases += (_load_per_group(bias + group * LANES + lane, LANES, VECTOR),)
+    return biases
+
+
+@triton.jit
+def load_filter(weight: tl.tensor, filter: Filter, group: tl.tensor, VECTOR: tl.constexpr) -> tl.tuple:
+    """The taps of the VECTOR groups from `group` on."""
+    TAPS: tl.constexpr = len(filter.offsets)
     taps: tl.tuple = ()
-    if DENSE:
+    if filter.dense and VECTOR > 1:
         # A thread's filters are one run in memory: load it in vectors, and transpose by renaming.
-        run = weight + channel * TAPS + tl.arange(0, VECTOR)[None, :]
-        columns: tl.tuple = ()
+        run = weight + group * TAPS + tl.arange(0, VECTOR)[None, :]
+        values: tl.tuple = ()
         for part in tl.static_range(TAPS):
-            columns += _split_columns(widen(tl.load(run + part * VECTOR)))
+            values += _split_columns(widen(tl.load(run + part * VECTOR)))
         for tap in tl.static_range(TAPS):
-            taps += (_join_columns(columns, tap, TAPS, VECTOR),)
+            columns: tl.tuple = ()
+            for lane in tl.static_range(VECTOR):
+                columns += (values[lane * TAPS + tap],)
+            taps += (_join_columns(columns),)
     else:
+        first = weight + group * filter.group_stride
         for tap in tl.static_range(TAPS):
-            taps += (load_per_channel(weight + channel * view.outer + tap_offsets[tap], view.outer, VECTOR),)
+            taps += (_load_per_group(first + filter.offsets[tap], filter.group_stride, VECTOR),)
     return taps
 
 
 @triton.jit
+def _load_per_group(first: tl.tensor, stride: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    # Loaded as one strided tensor, a row would be spread over several threads.
+    columns: tl.tuple = ()
+    for lane in tl.static_range(VECTOR):
+        columns += (widen(tl.load(first + lane * stride)),)
+    return _join_columns(columns)
+
+
+@triton.jit
+def _along_run(first: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    if RUN == 1:
+        return first
+    else:
+        return first + tl.arange(0, RUN)[None, :]
+
+
+@triton.jit
 def _split_columns(values: tl.tensor) -> tl.tuple:
-    """[THREADS, WIDTH] as WIDTH tensors of [THREADS, 1]."""
+    """[THREADS, WIDTH] as WIDTH tensors of [THREADS, 1]. Like joining, it only renames registers."""
     WIDTH: tl.constexpr = values.shape[1]
     if WIDTH == 1:
         return (values,)
@@ -117,13 +224,14 @@ def _split_columns(values: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _join_columns(
-    columns: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """`columns[FIRST::STEP]`, WIDTH of them, as one [THREADS, WIDTH] tensor."""
-    if WIDTH == 1:
-        return columns[FIRST]
+def _join_columns(columns: tl.tuple) -> tl.tensor:
+    if len(columns) == 1:
+        return columns[0]
     else:
-        even = _join_columns(columns, FIRST, 2 * STEP, WIDTH // 2)
-        odd = _join_columns(columns, FIRST + STEP, 2 * STEP, WIDTH // 2)
-        return tl.reshape(tl.join(even, odd), (even.shape[0], WIDTH))
+        evens: tl.tuple = ()
+        odds: tl.tuple = ()
+        for i in tl.static_range(len(columns) // 2):
+            evens += (columns[2 * i],)
+            odds += (columns[2 * i + 1],)
+        pairs = tl.join(_join_columns(evens), _join_columns(odds))
+        return tl.reshape(pairs, (pairs.shape[0], len(columns)))

@@ -3,138 +3,146 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tconv.geometry import Shape
-from tconv.kernels.family import Config, combinations
 from tconv.kernels.launch import ceil_div
-from tconv.layout import VECTOR_BYTES
-from tconv.problem import Problem
 
-# A thread's code is unrolled in full, and compile time grows with its loads times its length.
-_MOST_CELLS = 80
-_MOST_MULTIPLY_ADDS = 800
+Terms = tuple[tuple[tuple[int, int], ...], ...]
 
 
 class Block(NamedTuple):
-    """Cells of one tensor. Along axis a, tile i has the cells `i * step[a] + offsets[a]`."""
+    """A thread's cells of one tensor: `lanes` channels of a group, by `offsets` from a corner.
 
+    Cells count in row-major order. Along the last axis an offset starts a run of adjacent cells,
+    which is one access.
+    """
+
+    lanes: int
     step: Shape
+    """From one tile's corner to the next. 0 on an axis that one tile covers, which needs no mask."""
     offsets: tuple[Shape, ...]
+    runs: Shape
+
+    @property
+    def rows(self) -> int:
+        return self.lanes * math.prod(len(offsets) for offsets in self.offsets[:-1])
+
+    @property
+    def accesses(self) -> int:
+        return self.rows * len(self.runs)
 
     @property
     def cells(self) -> int:
-        return math.prod(len(offsets) for offsets in self.offsets)
+        return self.rows * sum(self.runs)
 
 
 class Stencil(NamedTuple):
-    """A tile of result cells and the window that it reads. Cells and taps count in row-major order."""
+    """A tile of result cells, and the window that it reads."""
 
     window: Block
     tile: Block
-    terms: tuple[tuple[tuple[int, int], ...], ...]
-    """For each cell of the tile, the (window cell, tap) pairs whose products it sums."""
+    terms: Terms
+    """For each sum, the (window cell, tap) pairs that it takes. Taps count through a group's filters."""
 
     @property
     def products(self) -> int:
         return sum(len(terms) for terms in self.terms)
 
 
-def is_plain_depthwise(problem: Problem) -> bool:
-    """One filter for each channel, small enough to unroll."""
-    geometry = problem.geometry
-    phases = math.prod(geometry.stride) if problem.kind == "dgrad" else 1
-    return geometry.x_width == geometry.y_width == 1 and max(geometry.taps, phases) <= 64
+class Axis(NamedTuple):
+    """One axis of a stencil. Those of a group's channels and of space multiply out alike."""
+
+    terms: Terms
+    """For each sum, its (source offset, tap) pairs."""
+    taps: int
+    source_step: int
+    result_step: int
+    result_offsets: Shape
 
 
-def has_adjacent_channels(problem: Problem) -> bool:
-    """Whether neighbouring threads should differ in channel rather than in pixel."""
-    return problem.geometry.groups > 1 and 1 in (problem.x.strides[1], problem.y.strides[1])
+def channel_axis(transposed: bool, x_width: int, y_width: int) -> Axis:
+    if transposed:
+        terms = tuple(tuple((y, y * x_width + x) for y in range(y_width)) for x in range(x_width))
+    else:
+        terms = tuple(tuple((x, y * x_width + x) for x in range(x_width)) for y in range(y_width))
+    return Axis(terms, x_width * y_width, len(terms[0]), len(terms), tuple(range(len(terms))))
 
 
-def stencil_for(problem: Problem, config: Config) -> Stencil:
-    """A tile is `tile_h` by `tile_w` cells of y. In dgrad it is all the phases of x that belong to them."""
-    geometry = problem.geometry
-    tile = (1, config["tile_h"], config["tile_w"])[-geometry.rank :]
-    axes = zip(tile, geometry.kernel, geometry.stride, geometry.dilation, geometry.padding, strict=True)
-    return _stencil(problem.kind == "dgrad", tuple(axes))
-
-
-def tile_counts(problem: Problem, stencil: Stencil) -> list[int]:
-    """Tiles along each spatial axis."""
-    size = problem.geometry.x_size if problem.kind == "dgrad" else problem.geometry.y_size
-    return [ceil_div(cells, step) for cells, step in zip(size, stencil.tile.step, strict=True)]
-
-
-def tile_space(problem: Problem) -> Iterator[Config]:
-    """The tiles and vectors that compile quickly and fit in registers. The smallest is always one."""
-    geometry = problem.geometry
-    widest = VECTOR_BYTES // problem.dtype.itemsize if has_adjacent_channels(problem) else 1
-    for config in combinations(
-        tile_h=(1, 2, 4, 7) if geometry.rank > 1 else (1,),
-        tile_w=(1, 2, 4, 7, 8) if geometry.rank > 1 else (1, 2, 4, 8, 16),
-        vector=[width for width in (1, 2, 4, 8) if width <= widest and geometry.groups % width == 0],
-    ):
-        stencil = stencil_for(problem, config)
-        if math.prod(config.values()) == 1 or (
-            max(stencil.window.cells, stencil.tile.cells) <= _MOST_CELLS
-            and stencil.products * config["vector"] <= _MOST_MULTIPLY_ADDS
-            and registers(problem, config) <= 200
-        ):
-            yield config
-
-
-def registers(problem: Problem, config: Config) -> float:
-    """A rough count of live values: one for each tap, and the operands' cells as they were loaded."""
-    stencil = stencil_for(problem, config)
-    cells = stencil.window.cells + (stencil.tile.cells if problem.kind == "wgrad" else 0)
-    loaded = max(config["vector"] * problem.dtype.itemsize / 4, 1)
-    return problem.geometry.taps * config["vector"] * problem.accumulator.itemsize / 4 + cells * loaded
-
-
-def best_tile(problem: Problem, most_registers: int) -> Config:
-    """The tile with the fewest instructions by a rough count, among those that leave room for more warps."""
-
-    def cost(config: Config) -> tuple[bool, float]:
-        stencil, vector = stencil_for(problem, config), config["vector"]
-        filter_cells = 0 if problem.kind == "wgrad" else problem.geometry.taps
-        accesses = stencil.window.cells + stencil.tile.cells + filter_cells
-        instructions = stencil.products * vector + accesses * (vector + 3) + 60
-        # In 1D the length changes from call to call, and must not change the binary.
-        tiles = (
-            math.prod(tile_counts(problem, stencil)) if problem.geometry.rank > 1 else 1 / config["tile_w"]
+def tile_axis(transposed: bool, tile: int, taps: int, stride: int, dilation: int, padding: int) -> Axis:
+    """`tile` cells of y, or in dgrad all the phases of x that belong to as many."""
+    if not transposed:
+        terms = tuple(
+            tuple((cell * stride - padding + k * dilation, k) for k in range(taps)) for cell in range(tile)
         )
-        return registers(problem, config) > most_registers, instructions * tiles / vector
+        return Axis(terms, taps, tile * stride, tile, tuple(range(tile)))
+    reached = [[(cell + padding - k * dilation, k) for k in range(taps)] for cell in range(tile * stride)]
+    terms = tuple(tuple((at // stride, k) for at, k in pairs if at % stride == 0) for pairs in reached)
+    return Axis(terms, taps, tile, tile * stride, tuple(range(tile * stride)))
 
-    return min(tile_space(problem), key=cost)
+
+def covering(axis: Axis, source_size: int, result_size: int) -> Axis:
+    """An axis that one tile covers: the padding is known, so its products are left out."""
+    terms = tuple(tuple(pair for pair in pairs if 0 <= pair[0] < source_size) for pairs in axis.terms)
+    return Axis(terms[:result_size], axis.taps, 0, 0, axis.result_offsets[:result_size])
 
 
-@functools.lru_cache(maxsize=4096)
-def _stencil(transposed: bool, axes: tuple[tuple[int, int, int, int, int], ...]) -> Stencil:
-    per_axis = [_axis_terms(transposed, *axis) for axis in axes]
-    offsets = [sorted({offset for terms in cells for offset, _ in terms}) for cells in per_axis]
-    window_cell = {cell: index for index, cell in enumerate(itertools.product(*offsets))}
-    tap = {cell: index for index, cell in enumerate(itertools.product(*(range(axis[1]) for axis in axes)))}
+def sliding_axis(transposed: bool, taps: int, stride: int, dilation: int, padding: int) -> Axis:
+    """An axis that a loop walks. Each trip reads the source's next step, once, and finishes the result's.
+
+    The sums are those of every step still in progress, the one that this trip finishes first.
+    """
+    pending = (taps - 1) * dilation // stride + 1
+    if transposed:
+        cells = range(pending * stride)
+        terms = tuple(
+            ((padding // stride, cell // dilation),)
+            if cell % dilation == 0 and cell // dilation < taps
+            else ()
+            for cell in cells
+        )
+        return Axis(terms, taps, 1, stride, tuple(phase - padding % stride for phase in range(stride)))
+    first = (pending - 1) * stride - padding
+    terms = tuple(
+        tuple((first + k * dilation % stride, k) for k in range(taps) if k * dilation // stride == age)
+        for age in reversed(range(pending))
+    )
+    return Axis(terms, taps, stride, 1, (0,))
+
+
+def tile_counts(block: Block, size: Sequence[int]) -> list[int]:
+    """How many tiles cover each spatial axis of the result."""
+    axes = zip(size, block.step, block.offsets, strict=True)
+    return [ceil_div(cells - offsets[0], step) if step else 1 for cells, step, offsets in axes]
+
+
+@functools.lru_cache(maxsize=1024)
+def multiply_out(axes: tuple[Axis, ...], source_run: int = 1, result_run: int = 1) -> Stencil:
+    """The stencil of a channel axis and the spatial ones, with runs of at most these aligned lengths."""
+    read = [sorted({offset for pairs in axis.terms for offset, _ in pairs}) or [0] for axis in axes]
+    window = _block(read, [axis.source_step for axis in axes], source_run)
+    tile = _block([axis.result_offsets for axis in axes], [axis.result_step for axis in axes], result_run)
+    runs = zip(window.offsets[-1], window.runs, strict=True)
+    read[-1] = [start + lane for start, run in runs for lane in range(run)]
+    cell_number = {cell: number for number, cell in enumerate(itertools.product(*read))}
+    taps = itertools.product(*(range(axis.taps) for axis in axes))
+    tap_number = {tap: number for number, tap in enumerate(taps)}
     terms = tuple(
         tuple(
-            (window_cell[tuple(offset for offset, _ in term)], tap[tuple(k for _, k in term)])
-            for term in itertools.product(*cell)
+            (cell_number[tuple(offset for offset, _ in term)], tap_number[tuple(k for _, k in term)])
+            for term in itertools.product(*pairs)
         )
-        for cell in itertools.product(*per_axis)
+        for pairs in itertools.product(*(axis.terms for axis in axes))
     )
-    window_step = tuple(tile if transposed else tile * stride for tile, _, stride, _, _ in axes)
-    tile = Block(
-        tuple(len(cells) for cells in per_axis), tuple(tuple(range(len(cells))) for cells in per_axis)
-    )
-    return Stencil(Block(window_step, tuple(map(tuple, offsets))), tile, terms)
+    return Stencil(window, tile, terms)
 
 
-def _axis_terms(
-    transposed: bool, tile: int, taps: int, stride: int, dilation: int, padding: int
-) -> list[list[tuple[int, int]]]:
-    """For each result cell along one axis, its (source offset, tap) pairs."""
-    if not transposed:
-        return [[(cell * stride - padding + k * dilation, k) for k in range(taps)] for cell in range(tile)]
-    reached = [[(cell + padding - k * dilation, k) for k in range(taps)] for cell in range(tile * stride)]
-    return [[(offset // stride, k) for offset, k in terms if offset % stride == 0] for terms in reached]
+def _block(offsets: Sequence[Sequence[int]], steps: list[int], longest_run: int) -> Block:
+    """Covers the last axis's offsets with the shortest aligned runs, one for each `longest_run` cells."""
+    starts, runs = [], []
+    for _, group in itertools.groupby(offsets[-1], lambda offset: offset // longest_run):
+        cells = list(group)
+        runs.append(1 << (cells[0] ^ cells[-1]).bit_length())
+        starts.append(cells[0] // runs[-1] * runs[-1])
+    return Block(len(offsets[0]), tuple(steps[1:]), (*map(tuple, offsets[1:-1]), tuple(starts)), tuple(runs))

@@ -17,8 +17,8 @@ import triton.language as tl
 
 from tconv.device import Device
 from tconv.kernels.epilogue import store_result
-from tconv.kernels.family import Config, Family
-from tconv.kernels.gemm.tiles import is_vectorised, multiply_add, nearest_tile, precision, tile_space
+from tconv.kernels.family import Config, Family, nearest_config
+from tconv.kernels.gemm.tiles import is_vectorised, multiply_add, precision, tile_space
 from tconv.kernels.indexing import Indexer, View, inside, program_index, unravel, widen, zero_sums
 from tconv.kernels.launch import Buffer, Launch, ceil_div
 from tconv.problem import Problem
@@ -215,11 +215,11 @@ def _default(problem: Problem, device: Device) -> Config:
         wanted = {"block_m": 128, "block_n": block_n, "block_k": block_k, "warps": 8 if block_n == 128 else 4}
     else:
         wanted = {"block_m": 64, "block_n": min(block_n, 64), "block_k": 32, "warps": 4}
-    return nearest_tile(_space(problem, device), **wanted, stages=3)
+    return nearest_config(_space(problem, device), **wanted, stages=3)
 
 
 def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
-    source, _, result = problem.roles
+    result = problem.roles[2]
     indexer, axes, shape = Indexer(problem), _axes(problem), _shape(problem)
     sizes = problem.shape(result)[2:]
     phase_size = [ceil_div(size, axis.phases) for size, axis in zip(sizes, axes, strict=True)]
@@ -229,12 +229,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         gemm_gather,
         tiles * shape.groups * shape.phases,
-        (
-            Buffer.of(problem, source),
-            Buffer.of(problem, "w"),
-            Buffer.bias(problem),
-            Buffer.of(problem, result),
-        ),
+        Buffer.of_convolution(problem),
         (
             *(indexer.view(role) for role in problem.roles),
             indexer.number(pixels),

@@ -19,16 +19,6 @@ def tile_space(problem: Problem, device: Device, m: int | None, n: int, k: int |
     return [config for config in space if _fits(problem, device, config)]
 
 
-def nearest_tile(space: list[Config], **wanted: int) -> Config:
-    """The member of the space with the wanted values, or with the fewest halvings from them."""
-
-    def distance(config: Config) -> float:
-        ratios = [config[name] / value for name, value in wanted.items()]
-        return sum(1 / ratio if ratio <= 1 else 2 * ratio for ratio in ratios)
-
-    return min(space, key=distance)
-
-
 def is_vectorised(problem: Problem) -> bool:
     """Whether both operands load along their channels. Others need a pointer for each element."""
     return all(problem.layout(role).strides[1] == 1 for role in problem.roles[:2])

@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 
 from tconv.device import Device
-from tconv.kernels.family import Config, Family
-from tconv.kernels.gemm.tiles import multiply_add, nearest_tile, precision, tile_space
-from tconv.kernels.indexing import Indexer, View, inside, program_index, unravel, zero_sums
+from tconv.kernels.family import Config, Family, nearest_config
+from tconv.kernels.gemm.tiles import multiply_add, precision, tile_space
+from tconv.kernels.indexing import Indexer, View, inside, program_index, unravel, widen, zero_sums
 from tconv.kernels.launch import Buffer, Launch, ceil_div, next_power_of_2
 from tconv.kernels.reduce import partial_sums, reduction, split_steps
 from tconv.layout import dense_strides
@@ -47,6 +47,7 @@ def gemm_wgrad(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
+    BIAS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     RANK: tl.constexpr = len(y_size)
@@ -77,6 +78,7 @@ def gemm_wgrad(
     y_pointers = y + (y_channel * y_view.channel)[:, None]
     lane = tl.arange(0, BLOCK_K).to(program.dtype)  # [K]
     sums = zero_sums((BLOCK_M, BLOCK_N), x)
+    bias_sums = zero_sums((BLOCK_M,), x)
     begin = split * split_pixels
     for start in range(begin, begin + tl.minimum(split_pixels, pixels - begin), BLOCK_K):
         is_pixel = start + lane < pixels
@@ -91,8 +93,13 @@ def gemm_wgrad(
         y_tile = tl.load(y_pointers + y_columns[None, :], is_row[:, None] & is_pixel[None, :], 0.0)  # [M, K]
         x_tile = tl.load(x_pointers + x_rows[:, None], x_mask, 0.0)  # [K, N]
         sums = multiply_add(y_tile, x_tile, sums, PRECISION)
+        if BIAS:
+            bias_sums += tl.sum(widen(y_tile), 1)
 
-    slab = slabs + split * (shape.groups * shape.y_width * shape.columns)
+    slab = slabs + split * (shape.groups * shape.y_width * (shape.columns + BIAS))
+    if BIAS:
+        is_first = is_row & (program % COLUMN_BLOCKS == 0)
+        tl.store(slab + shape.groups * shape.y_width * shape.columns + y_channel, bias_sums, is_first)
     pointers = slab + (y_channel * slab_view.outer)[:, None] + slab_columns[None, :]
     tl.store(pointers, sums.to(slabs.dtype.element_ty), is_row[:, None] & is_column[None, :])
 
@@ -112,7 +119,7 @@ def _default(problem: Problem, device: Device) -> Config:
     block_m = min(max(next_power_of_2(problem.geometry.y_width), 16), largest)
     block_n = min(max(next_power_of_2(_columns(problem)), 16), largest)
     large = block_m * block_n == 128 * 128
-    return nearest_tile(
+    return nearest_config(
         _space(problem, device),
         block_m=block_m,
         block_n=block_n,
@@ -130,12 +137,15 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     steps = ceil_div(pixels, block_k)
     tiles = geometry.groups * ceil_div(geometry.y_width, block_m) * ceil_div(_columns(problem), block_n)
     splits, steps_each = split_steps(problem, device, steps, tiles, config["programs_per_sm"])
-    if splits == 1:
+    if splits == 1 and not problem.bias:
         slabs, slab_view, second_stage = Buffer.of(problem, "w"), indexer.view("w"), []
     else:
         outer, _, *spatial = dense_strides(geometry.w_shape, channels_last=True)
         slabs, slab_view = partial_sums(problem, splits), View(geometry.kernel, outer, 1, tuple(spatial))
-        second_stage = [reduction(problem, splits, (0, *range(2, 2 + geometry.rank), 1))]
+        axes = [
+            (geometry.w_shape[axis], problem.w.strides[axis]) for axis in (0, *range(2, 2 + geometry.rank), 1)
+        ]
+        second_stage = [reduction(problem, splits, axes)]
     widths = (geometry.groups, geometry.x_width, geometry.y_width, _columns(problem))
     launch = Launch(
         gemm_wgrad,
@@ -151,6 +161,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
             Shape(*widths, geometry.stride, geometry.dilation, geometry.padding),
             *blocks,
             precision(problem, device),
+            int(problem.bias),
             indexer.wide,
         ),
         config["warps"],

@@ -1,0 +1,186 @@
+"""Depthwise wgrad of large filters on tensor cores; `bands` explains the idea.
+
+A program owns some taps of one filter row of one channel, and one split of the strips. It sums the
+outer products of each strip of y with its window of x, which is the gradient of the band. A tap's
+gradient is then the sum along its diagonal.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+from tconv.device import Device
+from tconv.kernels.depthwise import bands
+from tconv.kernels.depthwise.bands import Band, Rows, as_columns, has_nan, load_cells, locate_rows
+from tconv.kernels.family import Config, Family, combinations, nearest_config
+from tconv.kernels.indexing import Indexer, View, program_index, widen
+from tconv.kernels.launch import Buffer, Launch, ceil_div, next_power_of_2
+from tconv.kernels.reduce import partial_sums, reduction, split_steps
+from tconv.problem import Problem
+
+_MOST_TAPS = 32
+"""Of a row, in one program. A multiple of any alignment, so that the next program's window is aligned too."""
+
+
+@triton.jit
+def depthwise_banded_wgrad(
+    x: tl.tensor,
+    y: tl.tensor,
+    partials: tl.tensor,
+    x_view: View,
+    y_view: View,
+    rows: Rows,
+    split_rows: tl.tensor,
+    band: Band,
+    FILTER_ROWS: tl.constexpr,
+    TAPS: tl.constexpr,
+    STRIP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BIAS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    LAST: tl.constexpr = len(band.kernel) - 1
+    PIECES: tl.constexpr = (band.kernel[LAST] + TAPS - 1) // TAPS
+    FILTER: tl.constexpr = FILTER_ROWS * band.kernel[LAST]
+
+    # The programs of one channel read the same rows, and are neighbours so that they meet in L2.
+    program = program_index(WIDE)
+    first_tap = program % PIECES * TAPS
+    filter_row = program // PIECES % FILTER_ROWS
+    channel = program // PIECES // FILTER_ROWS % band.channels
+    split = program // PIECES // FILTER_ROWS // band.channels
+    x += channel // band.multiplier * x_view.channel
+    y += channel * y_view.channel
+    begin = split * split_rows
+    end = begin + tl.minimum(split_rows, rows.number - begin)
+
+    column = tl.arange(0, STRIP).to(program.dtype)
+    lane = first_tap * band.dilation[LAST] - band.lead + tl.arange(0, WINDOW)
+    sums = tl.zeros((STRIP, WINDOW), tl.float32)
+    bias_sums = tl.zeros((STRIP, BLOCK_K), tl.float32)
+    for start in range(begin, end, BLOCK_K):
+        row = start + tl.arange(0, BLOCK_K).to(program.dtype)
+        sample, corner, y_rows = locate_rows(row, rows, y_view, STRIP)
+        is_column = (row < end)[None, :] & (corner[LAST][None, :] + column[:, None] < y_view.size[LAST])
+        strips = tl.load(
+            y + (y_rows[None, :] + column[:, None] * y_view.spatial[LAST]), is_column, 0.0
+        )  # [STRIP, K]
+        is_row = (row < end)[:, None]
+        windows = load_cells(
+            x, x_view, band, sample[:, None], as_columns(corner), filter_row, lane[None, :], is_row
+        )
+        sums = tl.dot(strips, windows, sums)
+        if BIAS:
+            bias_sums += widen(strips)
+
+    tap = tl.arange(0, TAPS)
+    is_tap = first_tap + tap < band.kernel[LAST]
+    diagonal = tl.arange(0, STRIP)[:, None] * band.stride[LAST] + tap[None, :] * band.dilation[LAST]
+    diagonal += band.lead - band.padding[LAST]
+    is_held = is_tap[None, :] & (diagonal >= 0) & (diagonal < WINDOW)
+    diagonals = tl.where(is_held, tl.gather(sums, tl.where(is_held, diagonal, 0), 1), 0.0)
+    slab = partials + split * (band.channels * (FILTER + BIAS))
+    if BIAS:
+        is_first = (filter_row == 0) & (first_tap == 0)
+        tl.store(slab + band.channels * FILTER + channel, tl.sum(tl.sum(bias_sums, 1), 0), is_first)
+    taps = slab + channel * FILTER + filter_row * band.kernel[LAST] + first_tap
+    leaked = has_nan(diagonals)
+    tl.store(taps + tap, tl.sum(diagonals, 0), is_tap & ~leaked)
+    if leaked:
+        for k in range(tl.minimum(TAPS, band.kernel[LAST] - first_tap)):
+            tl.store(
+                taps + k,
+                _one_tap(x, y, x_view, y_view, rows, begin, end, band, filter_row, first_tap + k, STRIP),
+            )
+
+
+@triton.jit
+def _one_tap(
+    x: tl.tensor,
+    y: tl.tensor,
+    x_view: View,
+    y_view: View,
+    rows: Rows,
+    begin: tl.tensor,
+    end: tl.tensor,
+    band: Band,
+    filter_row: tl.tensor,
+    tap: tl.tensor,
+    STRIP: tl.constexpr,
+) -> tl.tensor:
+    """One tap's sum, without the zeros from beyond y's last column."""
+    LAST: tl.constexpr = len(band.kernel) - 1
+    column = tl.arange(0, STRIP).to(begin.dtype)[None, :]
+    sums = tl.zeros((16, STRIP), tl.float32)
+    for start in range(begin, end, 16):
+        row = start + tl.arange(0, 16).to(begin.dtype)[:, None]
+        sample, corner, y_rows = locate_rows(row, rows, y_view, STRIP)
+        is_column = (row < end) & (corner[LAST] + column < y_view.size[LAST])
+        along = column * band.stride[LAST] + tap * band.dilation[LAST] - band.padding[LAST]
+        cells = load_cells(x, x_view, band, sample, corner, filter_row, along, is_column)
+        sums += widen(cells) * widen(tl.load(y + (y_rows + column * y_view.spatial[LAST]), is_column, 0.0))
+    return tl.sum(tl.sum(sums, 1), 0)
+
+
+def _space(problem: Problem, device: Device) -> list[Config]:
+    space = combinations(
+        strip=(16, 32, 64), block_k=(32, 64), warps=(1, 2, 4), stages=(2, 3), warps_per_sm=(8, 16, 32)
+    )
+    return [
+        row
+        for row in space
+        if row["strip"] // 32 <= row["warps"] // 2 and row["block_k"] <= 32 * row["warps"]
+    ]
+
+
+def _default(problem: Problem, device: Device) -> Config:
+    geometry = problem.geometry
+    strip = 32 if geometry.rank == 1 else min(max(next_power_of_2(geometry.y_size[-1]), 16), 64)
+    block_k = 32 if strip < 64 else 64
+    return nearest_config(
+        _space(problem, device), strip=strip, block_k=block_k, warps=strip // 16, stages=3, warps_per_sm=16
+    )
+
+
+def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
+    geometry, indexer = problem.geometry, Indexer(problem)
+    strip, block_k, x_run = config["strip"], config["block_k"], bands.row_run(problem, "x")
+    row_taps, filter_rows = geometry.kernel[-1], math.prod(geometry.kernel[:-1])
+    taps = min(next_power_of_2(row_taps), _MOST_TAPS)
+    band = bands.band_for(problem, x_run, clamped=geometry.y_size[-1] <= strip and row_taps <= taps)
+    window = (
+        band.lead
+        - band.padding[-1]
+        + (strip - 1) * band.stride[-1]
+        + (min(taps, row_taps) - 1) * band.dilation[-1]
+        + 1
+    )
+    if band.lead == 0 and geometry.y_size[-1] <= strip:
+        window = min(window, geometry.x_size[-1])
+    window = max(next_power_of_2(window), 16)
+    rows, count = bands.rows_for(problem, indexer, "y", strip)
+    programs, steps = band.channels * filter_rows * ceil_div(row_taps, taps), ceil_div(count, block_k)
+    splits, each = split_steps(problem, device, steps, programs, config["warps_per_sm"] // config["warps"])
+    views = (indexer.view("x", x_run), indexer.view("y", bands.row_run(problem, "y")))
+    tile = (filter_rows, taps, strip, window, block_k)
+    launch = Launch(
+        depthwise_banded_wgrad,
+        programs * splits,
+        (Buffer.of(problem, "x"), Buffer.of(problem, "y"), partial_sums(problem, splits)),
+        (*views, rows, indexer.number(each * block_k), band, *tile, int(problem.bias), indexer.wide),
+        config["warps"],
+        config["stages"],
+        trips=steps / splits,
+        dot_multiply_adds=strip * window * block_k,
+        guarded=True,
+    )
+    return [launch, reduction(problem, splits, list(zip(geometry.w_shape, problem.w.strides, strict=True)))]
+
+
+def _supports(problem: Problem) -> bool:
+    return problem.kind == "wgrad" and bands.is_bandable(problem)
+
+
+FAMILY = Family("depthwise_banded_wgrad", 1, _supports, _space, _default, _launches, bands.suits_bands)

@@ -1,0 +1,205 @@
+"""Fits a stencil to a problem's layouts, and picks tiles by a rough count of their cost."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from tconv.kernels.depthwise import stencil as stencils
+from tconv.kernels.depthwise.stencil import Block, Stencil
+from tconv.kernels.family import Config, combinations
+from tconv.kernels.indexing import Indexer, View
+from tconv.kernels.launch import next_power_of_2
+from tconv.layout import VECTOR_BYTES
+from tconv.problem import Problem, Role
+
+# A thread's code is unrolled in full, and compile time grows with its accesses times its length.
+_MOST_ACCESSES = 130
+_MOST_PRODUCTS = 1000
+_MOST_ACCESSES_BY_PRODUCTS = 95_000
+
+
+class Threads(NamedTuple):
+    """How a program's threads share out groups and tiles."""
+
+    size: int
+    groups: int
+    vector: int
+    """Adjacent channels that one thread takes."""
+    channels_first: bool
+    """Whether neighbouring threads differ in channel, rather than in tile."""
+
+
+class Filter(NamedTuple):
+    """Where a group's taps lie in the weight."""
+
+    group_stride: Any
+    offsets: Any
+    dense: bool
+
+
+def group_taps(problem: Problem) -> int:
+    geometry = problem.geometry
+    return geometry.taps * geometry.x_width * geometry.y_width
+
+
+def is_depthwise(problem: Problem) -> bool:
+    """With or without a depth multiplier, on either side."""
+    return min(problem.geometry.x_width, problem.geometry.y_width) == 1
+
+
+def has_adjacent_channels(problem: Problem) -> bool:
+    return problem.geometry.groups > 1 and 1 in (problem.x.strides[1], problem.y.strides[1])
+
+
+def threads_for(problem: Problem, config: Config, warp_size: int) -> Threads:
+    count = config["warps"] * warp_size
+    return Threads(count, problem.geometry.groups, config["vector"], has_adjacent_channels(problem))
+
+
+def filter_for(problem: Problem, indexer: Indexer) -> Filter:
+    geometry = problem.geometry
+    cells = itertools.product(range(geometry.y_width), *map(range, geometry.w_shape[1:]))
+    offsets = [sum(at * stride for at, stride in zip(cell, problem.w.strides, strict=True)) for cell in cells]
+    stride = geometry.y_width * problem.w.strides[0] if geometry.groups > 1 else 0
+    dense = problem.w.is_dense(geometry.w_shape, channels_last=False)
+    return Filter(indexer.constant(stride), tuple(map(indexer.constant, offsets)), dense)
+
+
+def views(problem: Problem, indexer: Indexer, stencil: Stencil) -> tuple[View, View]:
+    """The window's tensor and the tile's, each known to be as aligned as its runs need."""
+    source, result = _roles(problem)
+    return indexer.view(source, max(stencil.window.runs)), indexer.view(result, max(stencil.tile.runs))
+
+
+def stencil_for(problem: Problem, config: Config, sliding: bool = False, exact: bool = True) -> Stencil:
+    """A config's stencil. Unless `exact`, it is the one for any aligned tensors in the problem's cache bucket."""
+    geometry, transposed = problem.geometry, problem.kind == "dgrad"
+    source, result = _roles(problem)
+    tile = (1, config.get("tile_h", 1), config["tile_w"])[-geometry.rank :]
+    axes = [stencils.channel_axis(transposed, geometry.x_width, geometry.y_width)]
+    for a, window in enumerate(
+        zip(geometry.kernel, geometry.stride, geometry.dilation, geometry.padding, strict=True)
+    ):
+        axis = stencils.tile_axis(transposed, tile[a], *window)
+        source_size, result_size = problem.shape(source)[2 + a], problem.shape(result)[2 + a]
+        if not exact:
+            source_size, result_size = _largest_sizes(problem, a)
+        if sliding and a == 0:
+            axis = stencils.sliding_axis(transposed, *window)
+        elif result_size <= axis.result_step:
+            if problem.kind == "wgrad" and a == 0 and geometry.kernel[0] == 1 < geometry.rank:
+                # This may be one slice of a filter. The window moves with it, so its padding is not known.
+                axis = stencils.tile_axis(transposed, result_size, *window)
+            else:
+                axis = stencils.covering(axis, source_size, result_size)
+        axes.append(axis)
+    source_step, result_step = axes[-1].source_step, axes[-1].result_step
+    if problem.kind == "wgrad" and exact and result_step:
+        # Its last tile steps back to end at the edge, and so starts wherever the size puts it.
+        source_step = math.gcd(result_step, geometry.y_size[-1]) * geometry.stride[-1]
+    runs = [_longest_run(problem, *pair, exact) for pair in ((source, source_step), (result, result_step))]
+    return stencils.multiply_out(tuple(axes), *runs)
+
+
+def tile_space(problem: Problem, sliding: bool = False) -> Iterator[Config]:
+    """The tiles and vectors that compile quickly and fit in registers."""
+    geometry = problem.geometry
+    is_plain = geometry.x_width == geometry.y_width == 1
+    widest = VECTOR_BYTES // problem.dtype.itemsize if is_plain and has_adjacent_channels(problem) else 1
+    has_rows = geometry.rank > (2 if sliding else 1)
+    phases = math.prod(geometry.stride) if problem.kind == "dgrad" else 1
+    for config in combinations(
+        tile_h=(1, 2, 4, 7, 8) if has_rows else (1,),
+        tile_w=(1, 2, 4, 7, 8, 16),
+        vector=[width for width in (1, 2, 4, 8) if width <= widest and geometry.groups % width == 0],
+    ):
+        cells = config["tile_h"] * config["tile_w"]
+        if cells * group_taps(problem) > 2 * _MOST_PRODUCTS or cells * phases * config["vector"] > 256:
+            continue
+        stencil = stencil_for(problem, config, sliding, exact=False)
+        accesses = stencil.window.accesses + stencil.tile.accesses
+        if (
+            accesses <= _MOST_ACCESSES
+            and stencil.products <= _MOST_PRODUCTS
+            and stencil.products * config["vector"] <= 2 * _MOST_PRODUCTS
+            and stencil.products * accesses <= _MOST_ACCESSES_BY_PRODUCTS
+            and _registers(problem, stencil, config["vector"], sliding) <= 190
+        ):
+            yield config
+
+
+def cheapest(problem: Problem, configs: Iterable[Config], sliding: bool = False) -> Config:
+    return min(configs, key=_cost_of(problem, sliding))
+
+
+def _roles(problem: Problem) -> tuple[Role, Role]:
+    return ("y", "x") if problem.kind == "dgrad" else ("x", "y")
+
+
+def _largest_sizes(problem: Problem, axis: int) -> tuple[int, int]:
+    """Bounds on the source's and the result's size, over the sizes that one cache entry serves."""
+    geometry = problem.geometry
+    x_size = next_power_of_2(geometry.x_size[axis]) if geometry.rank > 1 else 2**62
+    reach = (geometry.kernel[axis] - 1) * geometry.dilation[axis]
+    y_size = (x_size + max(2 * geometry.padding[axis] - reach, 0) - 1) // geometry.stride[axis] + 1
+    return (y_size, x_size) if problem.kind == "dgrad" else (x_size, y_size)
+
+
+def _longest_run(problem: Problem, role: Role, step: int, exact: bool) -> int:
+    """The most cells along the last axis that every tile can reach in one aligned access."""
+    if has_adjacent_channels(problem):
+        return 1
+    run = math.gcd(step, VECTOR_BYTES // problem.dtype.itemsize)
+    return problem.layout(role).row_alignment(problem.shape(role), run) if exact else run
+
+
+def _registers(problem: Problem, stencil: Stencil, vector: int, sliding: bool) -> float:
+    """The values that must be live at once: one for each tap, and the rows being worked on."""
+    held = len(stencil.terms) if sliding else stencil.tile.cells if problem.kind == "wgrad" else 0
+    row = sum(stencil.window.runs)
+    rows = stencil.window.rows if sliding else min(stencil.window.rows, 2)
+    widened = (group_taps(problem) + held + row) * vector * problem.accumulator.itemsize / 4
+    pointers = 2 * (rows + stencil.tile.rows) if sliding else 0
+    return (
+        widened + pointers + rows * _loaded_registers(problem, stencil.window, vector) / stencil.window.rows
+    )
+
+
+def _loaded_registers(problem: Problem, block: Block, vector: int) -> float:
+    return block.rows * sum(max(run * vector * problem.dtype.itemsize / 4, 1) for run in block.runs)
+
+
+def _cost_of(problem: Problem, sliding: bool) -> Callable[[Config], float]:
+    """Issue slots or L1 bytes for the whole problem, whichever are more, with a bias to small threads."""
+    geometry, itemsize = problem.geometry, problem.dtype.itemsize
+    result_size = problem.shape(_roles(problem)[1])[2:]
+
+    def cost(config: Config) -> float:
+        stencil, vector = stencil_for(problem, config, sliding), config["vector"]
+        taps = 0 if sliding or problem.kind == "wgrad" else group_taps(problem)
+        loaded = _loaded_registers(problem, stencil.window, vector)
+        instructions = stencil.products * vector + taps * (vector + 1) + loaded + (20 if sliding else 60)
+        l1_bytes = 4.0 * taps
+        for block in (stencil.window, stencil.tile):
+            instructions += block.cells * vector + 2 * block.accesses + 4 * block.rows
+            # An access takes some of L1's time for the bytes that lie between neighbouring threads,
+            # and a store that leaves gaps costs L2 as well.
+            pitch = vector if has_adjacent_channels(problem) else block.step[-1] or sum(block.runs)
+            gap_cost = 2 if block is stencil.tile and problem.kind != "wgrad" else 0.8
+            for run in block.runs:
+                own = max(run * vector * itemsize, 4)
+                l1_bytes += block.rows * (own + gap_cost * max(min(pitch * itemsize, 128) - own, 0))
+                instructions += block.rows * (run * vector * itemsize < 4)
+        if geometry.rank == 1:  # A length must not change the binary.
+            tiles = 1 / config["tile_w"]
+        else:
+            tiles = math.prod(stencils.tile_counts(stencil.tile, result_size))
+        # Loads that are all in flight together need their registers, and many warps hide latency.
+        crowding = max((group_taps(problem) * vector + loaded) / 128, 1) ** (
+            0.15 if group_taps(problem) > 32 else 1
+        )
+        length = 1 + (stencil.window.accesses + stencil.tile.accesses) / 600
+        return (max(instructions, l1_bytes) + 0.1 * l1_bytes) * crowding * length * tiles / vector
+
+    return cost
