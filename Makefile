@@ -3,7 +3,7 @@ PYTHON ?= python3
 OUT ?= gpu-check
 PYTEST := $(VENV)/bin/python -m pytest -q -n auto
 
-.PHONY: run test test-slow lint gpu-check
+.PHONY: run test test-slow lint budgets gpu-check
 
 run: $(VENV)/.installed
 	$(VENV)/bin/tconv tune
@@ -12,12 +12,15 @@ test: $(VENV)/.installed
 	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.installed
-	$(PYTEST) -m slow --compile
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+budgets: $(VENV)/.installed
+	$(VENV)/bin/python kernels/check_budgets.py
 
 # Installs nothing, so that it needs no network: it takes .venv if there is one, and else PYTHON.
 gpu-check:

@@ -29,14 +29,18 @@ class Convolution(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         tensors = dict(zip(ROLES[ctx.kind], (*ctx.saved_tensors, gradient), strict=True))
         gradients: list[Tensor | None] = [None, None, None]
+        site, wanted = ctx.site, ctx.needs_input_grad[2:]
+        # The fused bias gradient has no graph of its own, so it serves only where none is wanted.
+        fused = wanted[1] and wanted[2] and site.operation.fuses_bias_gradient and _is_plain_backward()
         for position, role in enumerate(ROLES[ctx.kind][:2]):
-            if ctx.needs_input_grad[2 + position]:
+            if wanted[position]:
                 kind = PASS_FOR[role]
-                gradients[position] = _derived(
-                    ctx.site, kind, tensors[ROLES[kind][0]], tensors[ROLES[kind][1]]
-                )
-        if ctx.needs_input_grad[4]:
-            gradients[2] = _sum_per_channel(gradient)
+                first, second = tensors[ROLES[kind][0]], tensors[ROLES[kind][1]]
+                if fused and role == "w" and site.accepts(first, second):
+                    gradients[2] = gradient.new_empty(gradient.shape[1])
+                gradients[position] = _derived(site, kind, first, second, gradients[2])
+        if wanted[2] and gradients[2] is None:
+            gradients[2] = reference.sum_per_channel(gradient)
         return None, None, *gradients
 
     @staticmethod
@@ -71,8 +75,5 @@ def _apply(site: Site, kind: Pass, first: Tensor, second: Tensor, bias: Tensor |
     return site.run(kind, first, second, bias)
 
 
-def _sum_per_channel(gradient: Tensor) -> Tensor:
-    axes = [0, *range(2, gradient.dim())]
-    if gradient.is_cuda:
-        return gradient.sum(axes)  # CUDA's reduction keeps float32 sums by itself.
-    return gradient.sum(axes, dtype=torch.promote_types(gradient.dtype, torch.float32)).to(gradient.dtype)
+def _is_plain_backward() -> bool:
+    return not torch.is_grad_enabled() and forward_ad._current_level < 0

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tconv import gpu, reference
 from tconv.errors import UnsupportedError
+from tconv.geometry import Shape
 from tconv.layout import VECTOR_BYTES, Layout
 from tconv.problem import DTYPES, PASS_FOR, ROLES, Operation, Pass, Problem, allows_tf32, shape_of
 from tconv.reference import Run
@@ -60,7 +61,7 @@ class Site:
         geometry, result = self.operation.geometry, ROLES[kind][2]
         if geometry.batch == 0:
             shape, strides = shape_of(geometry, result), self.operation.result_layout(result).strides
-            return lambda first, second, bias: first.new_empty_strided(shape, strides).zero_()
+            return functools.partial(_zeros, kind, shape, strides)
         problem = self.operation.problem(kind, first.dtype, Layout.of(first), Layout.of(second), bias)
         kernels, lasting = self._planner(problem)
         plan = kernels or reference.bind(self.operation, kind)
@@ -98,6 +99,15 @@ class Site:
         if obstacle:
             raise UnsupportedError(f'backend="triton" cannot serve {obstacle}; "auto" leaves that to torch')
         return True
+
+
+def _zeros(
+    kind: Pass, shape: Shape, strides: Shape, first: Tensor, second: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Any pass over an empty batch."""
+    if kind == "wgrad" and bias is not None:
+        bias.zero_()
+    return first.new_empty_strided(shape, strides).zero_()
 
 
 def _mode(operand: Tensor) -> tuple[bool, bool]:

@@ -101,6 +101,11 @@ class Operation(NamedTuple):
             last.append(result)
         return cls(kind, geometry, tuple(last))
 
+    @property
+    def fuses_bias_gradient(self) -> bool:
+        """Whether wgrad sums the bias's gradient on its way, since it reads the same tensor."""
+        return self.kind == "fprop" and self.geometry.x_width == 1
+
     def result_layout(self, role: Role) -> Layout:
         return Layout(dense_strides(shape_of(self.geometry, role), role in self.channels_last))
 

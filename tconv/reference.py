@@ -15,7 +15,7 @@ from tconv.layout import with_layout
 from tconv.problem import ROLES, Operation, Pass, Role, shape_of
 
 Run = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-"""A pass with its geometry bound: `(first, second, bias) -> result`."""
+"""A pass with its geometry bound: `(first, second, bias) -> result`. wgrad writes to its `bias`."""
 
 _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 _TRANSPOSES = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
@@ -38,6 +38,14 @@ def bind(operation: Operation, kind: Pass) -> Run:
 def is_native(geometry: Geometry) -> bool:
     """Whether torch's symmetric padding expresses the geometry, so that nothing is padded or cut."""
     return geometry.padding_after == geometry.padding
+
+
+def sum_per_channel(gradient: Tensor) -> Tensor:
+    """The gradient of a bias."""
+    axes = [0, *range(2, gradient.dim())]
+    if gradient.is_cuda:
+        return gradient.sum(axes)  # CUDA's reduction keeps float32 sums by itself.
+    return gradient.sum(axes, dtype=torch.promote_types(gradient.dtype, torch.float32)).to(gradient.dtype)
 
 
 def _fprop(geometry: Geometry) -> Run:
@@ -77,6 +85,8 @@ def _gradient(operation: Operation, role: Role) -> Run:
         # Only its shape and layout are read. A dense one saves torch from copying it.
         blank = first.new_empty_strided(shape, strides)
         if role == "w":
+            if bias is not None:
+                bias.copy_(sum_per_channel(second))
             x = first if native else _pad(first, geometry)
             return torch.ops.aten.convolution_backward(second, x, blank, None, *settings)[1]
         dx = torch.ops.aten.convolution_backward(first, blank, second, None, *settings)[0]

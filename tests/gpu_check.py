@@ -24,6 +24,7 @@ def steps(device, cache):
         "-v",
         "-n",
         workers,
+        "--dist=loadgroup",
         "--tb=short",
         "-m",
         "kernel and not slow",

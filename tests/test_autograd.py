@@ -1,5 +1,6 @@
 """Gradients of every order through the kernels, and what else users do around a Function."""
 
+import dataclasses
 import threading
 
 import pytest
@@ -7,14 +8,14 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import tconv
-from tconv.kernels import FAMILIES
-from tests.kernels.contract import family_named, only, pairs
+from tests.kernels.contract import CASES, family_named, only, pairs
 from tests.oracle import Case
 
 pytestmark = pytest.mark.kernel
 
 SMALL = {
     "depthwise": Case((1, 2, 5, 4), (2, 1, 3, 2), stride=2, padding=[(1, 0), 1], groups=2, dtype="float64"),
+    "line": Case((2, 2, 5), (2, 1, 3), padding="causal", groups=2, dtype="float64"),
     "transposed": Case(
         (2, 4, 3), (4, 3, 2), "conv_transpose", dilation=2, output_padding=1, groups=2, dtype="float64"
     ),
@@ -22,8 +23,9 @@ SMALL = {
 CASE = SMALL["depthwise"]
 
 
-def test_every_family_has_a_case_for_gradcheck():
-    assert {family for family, _ in pairs(SMALL)} == {family.name for family in FAMILIES}
+def test_every_family_that_takes_float64_has_a_case_for_gradcheck():
+    in_float64 = {name: dataclasses.replace(case, dtype="float64") for name, case in CASES.items()}
+    assert {family for family, _ in pairs(SMALL)} == {family for family, _ in pairs(in_float64)}
 
 
 @pytest.mark.parametrize(("family", "case"), pairs(SMALL))

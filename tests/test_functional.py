@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tconv
 from tests.kernels.contract import EDGE_CASES, edge_case
-from tests.kernels.test_contract import cases
 from tests.oracle import Case, check, lay_out
+from tests.strategies import cases
 
 
 @pytest.fixture(params=["torch", pytest.param("triton", marks=pytest.mark.kernel)])

@@ -1,7 +1,7 @@
 """The kernel families. Importing this package imports Triton."""
 
 from tconv.device import Device
-from tconv.kernels.depthwise import banded, banded_wgrad, line, slide, tile
+from tconv.kernels.depthwise import banded, banded_wgrad, line, plane, slide, tile
 from tconv.kernels.depthwise import wgrad as depthwise_wgrad
 from tconv.kernels.family import Choice, Family
 from tconv.kernels.gemm import gather as gemm_gather
@@ -11,6 +11,7 @@ from tconv.problem import Problem
 __all__: list[str] = []
 
 FAMILIES = (
+    plane.FAMILY,
     banded.FAMILY,
     banded_wgrad.FAMILY,
     line.FAMILY,

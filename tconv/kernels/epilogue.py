@@ -10,3 +10,13 @@ def store_result(pointers: tl.tensor, sums: tl.tensor, mask: tl.tensor, bias: tl
     if bias is not None:
         sums += bias
     tl.store(pointers, sums.to(pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def has_nan(sums: tl.tensor) -> tl.tensor:
+    """The guard of a kernel that multiplies by zeros of its own, through which a non-finite value leaks.
+
+    A leak always shows as a NaN. Infinities of both signs raise a harmless false alarm.
+    """
+    total = tl.sum(tl.sum(sums, 1), 0)
+    return total != total

@@ -70,6 +70,8 @@ class Plan:
             result.fill_(math.nan)
             if workspace is not None:
                 workspace.fill_(math.nan)
+            if bias is not None and self.problem.kind == "wgrad":
+                bias.fill_(math.nan)
         tensors = (first, second, bias, result, workspace)
         if self._interpreted:
             self._run(tensors)

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -122,7 +122,17 @@ def _compiling() -> Iterator[None]:
         yield
 
 
-def _compile(launch: Launch, device: Device, index: int | None) -> CompiledKernel:
+class Specialisation(NamedTuple):
+    """All that the compiler learns of a launch. Constants and hints go by their paths in the arguments."""
+
+    types: tuple[Any, ...]
+    constants: dict[tuple[int, ...], Any]
+    hints: dict[tuple[int, ...], int]
+    options: dict[str, int]
+    key: tuple[Any, ...]
+
+
+def specialisation(launch: Launch) -> Specialisation:
     constants: dict[tuple[int, ...], Any] = {}
     hints: dict[tuple[int, ...], int] = {}
 
@@ -138,15 +148,13 @@ def _compile(launch: Launch, device: Device, index: int | None) -> CompiledKerne
 
     types = _map_leaves((*launch.buffers, *launch.scalars), declare)
     options = {"num_warps": launch.warps, "num_stages": launch.stages}
-    key = (
-        launch.kernel.fn,
-        device.arch,
-        index,
-        types,
-        *constants.values(),
-        *hints.values(),
-        *options.values(),
-    )
+    key = (launch.kernel.fn, types, *constants.values(), *hints.values(), *options.values())
+    return Specialisation(types, constants, hints, options, key)
+
+
+def _compile(launch: Launch, device: Device, index: int | None) -> CompiledKernel:
+    types, constants, hints, options, key = specialisation(launch)
+    key = (device.arch, index, key)
     if key not in _binaries:
         signature = dict(zip(launch.kernel.arg_names, types, strict=True))
         attributes = {path: [["tt.divisibility", hint]] for path, hint in hints.items() if hint > 1}
@@ -230,7 +238,9 @@ class _StrictBuilder(interpreter.InterpreterBuilder):
     def binary_op(self, left: Any, right: Any, operation: Any) -> Any:
         if left.dtype.scalar.is_bf16():
             raise KernelError("the interpreter has no bfloat16 arithmetic: widen the values first")
-        return super().binary_op(left, right, operation)
+        result = super().binary_op(left, right, operation)
+        # The stock one gives a comparison its operands' type, and a broadcast then makes it a number.
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
 def _from_bfloat16(handle: Any) -> Any:

@@ -1,6 +1,7 @@
 """The cases that every family is held to, and the means to make one family run them."""
 
 import contextlib
+import functools
 import json
 import random
 from pathlib import Path
@@ -8,6 +9,7 @@ from unittest import mock
 
 import tconv
 from tconv import policy, workload
+from tconv.device import target
 from tconv.kernels import FAMILIES, default_choice
 from tconv.kernels.family import Choice
 from tests.oracle import Case, check
@@ -41,6 +43,9 @@ CASES = {
     "odd_line": Case((2, 3, 301), (3, 1, 3), padding=16, dilation=16, groups=3, layout="contiguous"),
     "large_filter": Case(
         (2, 2, 11, 24), (2, 1, 9, 13), padding=(4, 6), groups=2, dtype="bfloat16", layout="contiguous"
+    ),
+    "tiny_plane": Case(
+        (3, 2, 7, 6), (2, 1, 9, 9), padding=(4, 3), groups=2, dtype="bfloat16", layout="contiguous"
     ),
     "long_filter": Case(
         (2, 2, 139), (2, 1, 41), padding="causal", groups=2, dtype="float16", layout="contiguous"
@@ -88,6 +93,26 @@ def pairs(cases):
     ]
 
 
+@functools.cache
+def sample_case(family):
+    """The first 16-bit case, of several groups, in which a family is the default or else is supported."""
+    supported = [CASES[name] for owner, name in pairs(CASES) if owner == family]
+    usable = [case for case in supported if "16" in case.dtype and case.groups > 1]
+
+    def is_default(case):
+        return any(
+            default_choice(problem, target("sm_90")).family.name == family for problem in problems(case)
+        )
+
+    return next(filter(is_default, usable), usable[-1])
+
+
+def own_launch(family, launches):
+    """The launch of the kernel that bears the family's name, as opposed to those that prepare or reduce."""
+    (launch,) = (launch for launch in launches if launch.kernel.__name__ == family.name)
+    return launch
+
+
 def family_named(name):
     return next(family for family in FAMILIES if family.name == name)
 
@@ -120,5 +145,5 @@ def check_family(family, case, device, launched, seed=None, **arguments):
         check(case, device, **arguments)
     assert sorted(launched.kinds) == ["dgrad", "fprop", "wgrad"]
     assert [plan.choice for plan in launched if family.supports(plan.problem)] == chosen
-    assert launched.kernels == [plan.choice.family.name for plan in launched]
+    assert all(own_launch(plan.choice.family, plan.launches) for plan in launched)
     return chosen

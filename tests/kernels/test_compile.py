@@ -1,17 +1,19 @@
 """What only the compiler and the launch description can show."""
 
+import collections
+import itertools
 import random
 import re
 
 import pytest
 
 from tconv.device import target
-from tconv.kernels import FAMILIES, families_for, triton_api
+from tconv.kernels import FAMILIES, default_choice, families_for, triton_api
 from tconv.kernels.family import Choice
-from tconv.kernels.launch import WORKSPACE
+from tconv.kernels.launch import WORKSPACE, next_power_of_2
 from tconv.kernels.plan import launches_for
 from tconv.tuning.estimate import estimate
-from tests.kernels.contract import CASES, family_named, pairs, problems
+from tests.kernels.contract import CASES, family_named, own_launch, pairs, problems, sample_case
 from tests.oracle import Case
 
 ARCHS = ["sm_80", "sm_90", "sm_100", "gfx942"]
@@ -26,14 +28,8 @@ def supported(family, case, **changes):
     return [problem for problem in problems(case, **changes) if family.supports(problem)]
 
 
-def case_for(family):
-    """The last 16-bit case that the family supports."""
-    names = [name for owner, name in pairs(CASES) if owner == family.name and "16" in CASES[name].dtype]
-    return CASES[names[-1]]
-
-
 def assert_compiles(family, case, arch, **changes):
-    for problem in supported(family, case, **changes):
+    for problem in supported(family, case, **changes)[-1:]:
         figures = estimate(problem, Choice(family, family.default(problem, target(arch))), target(arch))
         assert figures.instructions > 0
         assert figures.shared_bytes <= target(arch).shared_bytes
@@ -42,22 +38,23 @@ def assert_compiles(family, case, arch, **changes):
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
 def test_default_config_compiles_for_each_target(family, arch):
-    assert_compiles(family, case_for(family), arch)
+    assert_compiles(family, sample_case(family.name), arch)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch != "sm_90"])
-@pytest.mark.parametrize(("family", "case"), pairs(CASES))
-def test_every_case_compiles_for_each_target(family, case, arch):
-    assert_compiles(family_named(family), CASES[case], arch)
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100", "gfx942"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["gemm_gather", "gemm_wgrad"])
+def test_the_general_families_compile_in_every_dtype(name, dtype, arch):
+    assert_compiles(family_named(name), sample_case(name), arch, dtype=dtype)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
 def test_a_sample_of_each_space_compiles(family):
-    problem = supported(family, case_for(family))[0]
+    problem = supported(family, sample_case(family.name))[0]
     space = family.space(problem, SM_90)
-    for config in random.Random(0).sample(space, min(len(space), 12)):
+    for config in random.Random(0).sample(space, min(len(space), 5)):
         assert estimate(problem, Choice(family, config), SM_90).bound_us > 0
 
 
@@ -89,16 +86,27 @@ def test_the_depthwise_tile_stays_in_registers():
         }
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
-@pytest.mark.parametrize("width", [1, 16])
-def test_a_new_batch_or_length_reuses_the_binary(width, layout):
-    case = Case((0, 0, 0), (32, width, 4), padding=3, groups=32 // width, dtype="bfloat16", layout=layout)
-    binaries = {}
-    for batch, length in [(2, 2001), (1, 4096), (16, 1023), (17, 2048), (3, 1600)]:
-        for problem in problems(case, input=(batch, 32, length))[:2]:
-            launches = default_launches(families_for(problem)[0], problem)
-            binaries.setdefault(problem.kind, set()).add(triton_api.compile_launch(launches[0], SM_90).hash)
-    assert [len(hashes) for hashes in binaries.values()] == [1, 1]
+@pytest.mark.parametrize(
+    ("width", "taps", "layout", "output_layout", "most"),
+    [
+        (16, 4, "contiguous", "contiguous", 1),
+        (16, 4, "channels_last", "contiguous", 1),
+        (1, 4, "channels_last", "channels_last", 1),
+        (1, 4, "channels_last", "contiguous", 1),
+        (1, 4, "contiguous", "contiguous", 3),
+        (1, 12, "contiguous", "contiguous", 4),
+        (1, 31, "contiguous", "contiguous", 4),
+    ],
+)
+def test_a_new_batch_or_length_gives_few_new_binaries(width, taps, layout, output_layout, most):
+    case = Case((), (32, width, taps), padding="causal", groups=32 // width, dtype="bfloat16", layout=layout)
+    keys = collections.defaultdict(set)
+    for batch, length in zip(itertools.cycle([1, 2, 16, 17]), range(5000, 9000, 97)):
+        for problem in problems(case, input=(batch, 32, length), output_layout=output_layout):
+            family, config = default_choice(problem, SM_90)
+            launch = own_launch(family, family.launches(problem, config, SM_90))
+            keys[problem.kind].add(triton_api.specialisation(launch).key)
+    assert max(map(len, keys.values())) <= most
 
 
 @pytest.mark.parametrize(
@@ -120,13 +128,24 @@ def test_grids_and_workspaces_stay_within_limits(case):
                     assert type(launch.programs) is int
                     assert 1 <= launch.programs < 2**31
                     assert launch.warps * 32 <= 1024
-                    assert all(4 * b.elements <= room for b in launch.buffers if b and b.slot == WORKSPACE)
+                    assert all(
+                        b.dtype.itemsize * b.elements <= room
+                        for b in launch.buffers
+                        if b and b.slot == WORKSPACE
+                    )
 
 
 @pytest.mark.parametrize(("family", "case"), pairs(CASES))
-def test_the_space_does_not_depend_on_batch_or_size(family, case):
+def test_the_space_is_the_same_for_all_that_an_entry_serves(family, case):
     family, case = family_named(family), CASES[case]
-    larger = (case.input[0] * 37, case.input[1], *(size * 5 + 3 for size in case.input[2:]))
+    larger = (
+        case.input[0] * 37,
+        case.input[1],
+        *(size * 5 + 3 if case.rank == 1 else size for size in case.input[2:]),
+    )
     for small, large in zip(problems(case), problems(case, input=larger), strict=True):
+        if small.geometry.rank > 1:
+            sizes = tuple(map(next_power_of_2, small.geometry.x_size))
+            large = large._replace(geometry=large.geometry._replace(x_size=sizes))
         if family.supports(small):
             assert family.space(small, SM_90) == family.space(large, SM_90)

@@ -12,7 +12,8 @@ from tconv.kernels.launch import RESULT, WORKSPACE, Dynamic
 from tconv.kernels.plan import Plan
 from tconv.layout import Layout
 from tests.kernels import stand_in_driver
-from tests.kernels.test_compile import case_for, supported
+from tests.kernels.contract import sample_case
+from tests.kernels.test_compile import supported
 
 
 def test_the_driver_receives_what_the_binary_declares(tmp_path):
@@ -23,7 +24,7 @@ def test_the_driver_receives_what_the_binary_declares(tmp_path):
 def launch_each_family():
     library = stand_in_driver.activate()
     for family in FAMILIES:
-        problem = supported(family, case_for(family))[0]
+        problem = supported(family, sample_case(family.name))[0]
         check_launch(library, family, problem)
         first = problem.roles[0]
         wide = Layout((2**32, *problem.layout(first).strides[1:]))
@@ -67,4 +68,4 @@ def check_launch(library, family, problem):
         shape = (ctypes.c_uint * 7 * 8).in_dll(library, "shapes")[number][:]
         assert shape == [launch.programs, 1, 1, 32 * launch.warps, 1, 1, binary.metadata.shared]
         assert (ctypes.c_uint64 * 8).in_dll(library, "streams")[number] == stand_in_driver.STREAM
-    print(plan.launches[0].kernel.__name__)
+    print(family.name)

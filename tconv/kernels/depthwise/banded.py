@@ -20,13 +20,12 @@ from tconv.kernels.depthwise.bands import (
     Band,
     Rows,
     filter_row_offset,
-    has_nan,
     load_cells,
     locate_rows,
     source_offset,
     step_down,
 )
-from tconv.kernels.epilogue import store_result
+from tconv.kernels.epilogue import has_nan, store_result
 from tconv.kernels.family import Config, Family, combinations, nearest_config
 from tconv.kernels.indexing import Indexer, View, inside, program_index, widen
 from tconv.kernels.launch import WORKSPACE, Buffer, Launch, ceil_div, next_power_of_2

@@ -168,10 +168,3 @@ def filter_row_offset(filter_row: tl.tensor, view: View) -> tl.tensor:
         offset += filter_row % view.size[a] * view.spatial[a]
         filter_row = filter_row // view.size[a]
     return offset
-
-
-@triton.jit
-def has_nan(values: tl.tensor) -> tl.tensor:
-    """Also true, harmlessly, for infinities of both signs."""
-    total = tl.sum(tl.sum(values, 1), 0)
-    return total != total
