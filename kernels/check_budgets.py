@@ -37,9 +37,21 @@ def _is_depthwise(record: Record) -> bool:
     return "depthwise" in record["class"]
 
 
+def _is_grouped(record: Record) -> bool:
+    return not _is_depthwise(record)
+
+
 SUITES = {
-    "reference": Suite("Reference layers", HERE / "reference_layers.json", _is_depthwise, {}),
+    "reference": Suite("Reference layers", HERE / "reference_layers.json", lambda record: True, {}),
     "depthwise": Suite("Real depthwise layers", REAL_LAYERS, _is_depthwise, {}, 1.3, 3.0),
+    "channels_last": Suite(
+        "Real grouped and transposed layers, channels-last",
+        REAL_LAYERS,
+        _is_grouped,
+        {"layout": "channels_last"},
+        1.5,
+    ),
+    "recorded": Suite("Real grouped and transposed layers, as recorded", REAL_LAYERS, _is_grouped, {}, 2.2),
 }
 
 

@@ -26,12 +26,21 @@ class Layout(NamedTuple):
         """Elements from the first of a non-empty tensor to its last."""
         return 1 + sum((size - 1) * stride for size, stride in zip(shape, self.strides, strict=True))
 
+    def run_along(self, shape: Sequence[int], axes: Sequence[int], most: int) -> int:
+        """The largest divisor of `most` such that the cells of `axes`, counted in row-major order, lie in
+        adjacent and aligned runs that long.
+        """
+        rest, adjacent = [axis for axis, size in enumerate(shape) if size > 1], 1
+        for axis in reversed([axis for axis in axes if axis in rest]):
+            if self.strides[axis] != adjacent:
+                break
+            adjacent *= shape[axis]
+            rest.remove(axis)
+        return math.gcd(most, adjacent, *(self.strides[axis] for axis in rest)) if self.aligned else 1
+
     def row_alignment(self, shape: Sequence[int], most: int) -> int:
-        """The largest divisor of `most` such that every row is a whole number of aligned runs that long."""
-        if self.strides[-1] != 1 or not self.aligned:
-            return 1
-        outer = [stride for size, stride in zip(shape[:-1], self.strides, strict=False) if size > 1]
-        return math.gcd(most, shape[-1], *outer)
+        """`run_along` the last axis."""
+        return self.run_along(shape, [len(shape) - 1], most)
 
     def is_dense(self, shape: Sequence[int], channels_last: bool) -> bool:
         axes = zip(shape, self.strides, dense_strides(shape, channels_last), strict=True)

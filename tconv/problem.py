@@ -104,7 +104,7 @@ class Operation(NamedTuple):
     @property
     def fuses_bias_gradient(self) -> bool:
         """Whether wgrad sums the bias's gradient on its way, since it reads the same tensor."""
-        return self.kind == "fprop" and self.geometry.x_width == 1
+        return self.kind == "fprop"
 
     def result_layout(self, role: Role) -> Layout:
         return Layout(dense_strides(shape_of(self.geometry, role), role in self.channels_last))

@@ -4,8 +4,9 @@ from tconv.device import Device
 from tconv.kernels.depthwise import banded, banded_wgrad, line, plane, slide, tile
 from tconv.kernels.depthwise import wgrad as depthwise_wgrad
 from tconv.kernels.family import Choice, Family
-from tconv.kernels.gemm import gather as gemm_gather
-from tconv.kernels.gemm import wgrad as gemm_wgrad
+from tconv.kernels.gemm import gather_family, wgrad_family
+from tconv.kernels.narrow import stream
+from tconv.kernels.narrow import wgrad as narrow_wgrad
 from tconv.problem import Problem
 
 __all__: list[str] = []
@@ -19,8 +20,10 @@ FAMILIES = (
     slide.FAMILY,
     tile.FAMILY,
     depthwise_wgrad.FAMILY,
-    gemm_gather.FAMILY,
-    gemm_wgrad.FAMILY,
+    stream.FAMILY,
+    narrow_wgrad.FAMILY,
+    gather_family.FAMILY,
+    wgrad_family.FAMILY,
 )
 """Most specialised first. The last two take every valid problem between them."""
 

@@ -27,6 +27,8 @@ class Family(NamedTuple):
     """The kernels that write every element of the result, in order. The problem is not empty."""
     suits: Callable[[Problem], bool] = lambda problem: True
     """Whether a problem that it supports should take its default, before the families listed later."""
+    layout_keys: tuple[str, ...] = ()
+    """The keys that choose copies of operands. A config that serves another layout may change these."""
 
 
 class Choice(NamedTuple):

@@ -142,6 +142,20 @@ def inside(position: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def in_runs(first: tl.tensor, second: tl.tensor, RUN: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+    """2D offsets `first + second`, which lie in aligned runs along AXIS. A division hides that.
+
+    With a RUN of 1 no vector is formed, and the claim of two adjacent cells only turns the threads
+    along AXIS, so that their accesses coalesce. The sum is made here: a claim on an argument is lost.
+    """
+    ADJACENT: tl.constexpr = RUN if RUN > 1 else 2
+    if AXIS == 0:
+        return tl.max_contiguous(tl.multiple_of(first + second, (RUN, 1)), (ADJACENT, 1))
+    else:
+        return tl.max_contiguous(tl.multiple_of(first + second, (1, RUN)), (1, ADJACENT))
+
+
+@triton.jit
 def widen(values: tl.tensor) -> tl.tensor:
     """Values in the type of their sums: float32, or float64 if they are."""
     if values.dtype != tl.float64:

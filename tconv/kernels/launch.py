@@ -8,8 +8,8 @@ import torch
 
 from tconv.problem import Problem, Role
 
-FIRST, SECOND, BIAS, RESULT, WORKSPACE = range(5)
-"""The slots of the tensors that a plan runs on."""
+FIRST, SECOND, BIAS, RESULT, WORKSPACE, FIRST_COPY, SECOND_COPY = range(7)
+"""The slots of the tensors that a plan runs on. From WORKSPACE on, the plan allocates them for one call."""
 
 
 class Buffer(NamedTuple):
@@ -68,6 +68,10 @@ class Launch(NamedTuple):
     """For estimates: the kernel ends in loops that only a NaN reaches."""
     writes: tuple[int, ...] = (RESULT, WORKSPACE)
     """The slots that the interpreter lets it store to."""
+
+
+def copy_slot(problem: Problem, role: Role) -> int:
+    return (FIRST_COPY, SECOND_COPY)[problem.roles.index(role)]
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

@@ -51,7 +51,8 @@ class Plan:
         self._interpreted = where.type == "cpu"
         self._result = problem.shape(problem.roles[2]), problem.layout(problem.roles[2]).strides
         buffers = [buffer for launch in self.launches for buffer in launch.buffers if buffer]
-        self._workspace = next((buffer for buffer in buffers if buffer.slot == WORKSPACE), None)
+        by_slot = {buffer.slot: buffer for buffer in buffers}
+        self._temporaries = [by_slot.get(slot) for slot in range(WORKSPACE, max(by_slot) + 1)]
         self._steps: list[Callable[[Sequence[Any]], None]]
         if self._interpreted:
             self._steps = [functools.partial(triton_api.interpret, launch) for launch in self.launches]
@@ -65,14 +66,14 @@ class Plan:
         With `poison`, and always in the interpreter, whatever the kernels leave unwritten is NaN.
         """
         result = first.new_empty_strided(*self._result)
-        workspace = self._workspace and first.new_empty(self._workspace.elements, dtype=self._workspace.dtype)
+        temporaries = [
+            buffer and first.new_empty(buffer.elements, dtype=buffer.dtype) for buffer in self._temporaries
+        ]
         if poison or self._interpreted:
-            result.fill_(math.nan)
-            if workspace is not None:
-                workspace.fill_(math.nan)
-            if bias is not None and self.problem.kind == "wgrad":
-                bias.fill_(math.nan)
-        tensors = (first, second, bias, result, workspace)
+            for output in (result, *temporaries, bias if self.problem.kind == "wgrad" else None):
+                if output is not None:
+                    output.fill_(math.nan)
+        tensors = (first, second, bias, result, *temporaries)
         if self._interpreted:
             self._run(tensors)
         else:

@@ -25,7 +25,7 @@ class Counts(NamedTuple):
 def count(listing: str, ptx: str | None, trips: float, guarded: bool = False) -> Counts:
     """`trips` is the mean trip count of the kernel's one loop in the source.
 
-    If `guarded`, loops that only a NaN reaches follow the last dot, and are not counted.
+    If `guarded`, loops that only a NaN reaches end the kernel, and are not counted.
 
     `ptx` is None for AMD. There nothing shows how far a short loop was unrolled, so it counts too high.
     """
@@ -51,16 +51,16 @@ def _is_dot(instruction: Instruction) -> bool:
 
 
 def _without_guard(code: list[Instruction]) -> list[Instruction]:
-    """Cuts the code at the last branch or exit that can bypass the first load after the dots' loop."""
-    last_dot = max(at for at, instruction in enumerate(code) if _is_dot(instruction))
-    ends = (at for at, (_, target, *_) in enumerate(code) if target is not None and target <= last_dot < at)
-    after = next(ends, last_dot)
+    """Cuts the code at the last branch or exit that bypasses the first loop after the test for a NaN."""
+    test = next(
+        at for at, step in enumerate(code) if re.match(r"[FD]SETP\.(NAN|NEU|NUM)|v_cmp_[uo]_f", step.name)
+    )
     loops = [
-        (target, at) for at, (_, target, *_) in enumerate(code) if target is not None and after < target <= at
+        (target, at) for at, (_, target, *_) in enumerate(code) if target is not None and test < target <= at
     ]
     guard = min(start for start, end in loops if any(step.is_global_load for step in code[start:end]))
     bypasses = (
-        at for at in range(guard, after, -1) if code[at].name == "EXIT" or (code[at].target or 0) > guard
+        at for at in range(guard - 1, test, -1) if code[at].name == "EXIT" or (code[at].target or 0) > guard
     )
     return code[: next(bypasses, guard) + 1]
 

@@ -53,6 +53,26 @@ CASES = {
     "transposed_multiplier": Case((2, 3, 5, 6), (3, 2, 3, 3), "conv_transpose", stride=2, groups=3),
     "multiplier": Case((2, 3, 8, 7), (6, 1, 3, 3), padding="same", stride=2, groups=3, layout="contiguous"),
     "narrow_groups": Case((2, 12, 7, 9), (24, 4, 3, 3), padding=1, groups=3, dtype="bfloat16"),
+    "narrow_stride2": Case(
+        (2, 40, 9, 8), (40, 8, 3, 3), stride=2, padding=1, groups=5, dtype="float16", layout="contiguous"
+    ),
+    "narrow_3d": Case((1, 8, 4, 5, 6), (8, 4, 3, 3, 3), padding=1, groups=2, dtype="bfloat16"),
+    "narrow_1d": Case(
+        (2, 16, 50), (32, 4, 7), stride=4, padding=3, groups=4, dtype="bfloat16", layout="contiguous"
+    ),
+    "width_24": Case((2, 48, 6, 7), (48, 24, 3, 3), padding=1, groups=2, dtype="bfloat16"),
+    "unet_nchw": Case(
+        (2, 32, 4, 8), (32, 16, 2, 2), "conv_transpose", stride=2, dtype="float16", layout="contiguous"
+    ),
+    "few_outputs": Case(
+        (2, 32, 5, 6),
+        (32, 3, 4, 4),
+        "conv_transpose",
+        stride=2,
+        padding=1,
+        dtype="bfloat16",
+        layout="contiguous",
+    ),
     "wide_groups": Case((3, 128, 9, 8), (144, 64, 3, 2), stride=(2, 1), padding=1, groups=2, dtype="float16"),
     "unet": Case((2, 64, 5, 6), (64, 32, 2, 2), "conv_transpose", stride=2, dtype="bfloat16"),
     "vocoder": Case((2, 20, 21), (20, 9, 7), "conv_transpose", stride=3, padding=2, layout="contiguous"),

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tconv.errors import KernelError
 from tconv.kernels import triton_api
-from tconv.kernels.indexing import Indexer, divide
+from tconv.kernels.indexing import Indexer, divide, in_runs
 from tconv.kernels.launch import FIRST, RESULT, Buffer, Launch
 from tests.kernels.contract import CASES, problems
 
@@ -28,7 +28,7 @@ def quotients(source, result, divisor, SIZE: tl.constexpr):
 
 def interpret(kernel, source, result, *scalars, slots=(FIRST, RESULT)):
     tensors = dict(zip(slots, (source, result), strict=True))
-    buffers = [Buffer(slot, tensor.dtype, True, len(tensor)) for slot, tensor in tensors.items()]
+    buffers = [Buffer(slot, tensor.dtype, False, len(tensor)) for slot, tensor in tensors.items()]
     triton_api.interpret(Launch(kernel, 1, buffers, (*scalars, len(source)), 1), tensors)
     return result
 
@@ -56,6 +56,19 @@ def test_an_access_out_of_bounds_is_caught_before_it_happens(read, write, access
 def test_a_store_to_an_operand_is_caught():
     with pytest.raises(KernelError, match="store is out of bounds"):
         interpret(copy, torch.ones(8), torch.zeros(8), 0, 0, False, slots=(RESULT, FIRST))
+
+
+@triton.jit
+def claims_runs(source, result, STEP: tl.constexpr, START: tl.constexpr, SIZE: tl.constexpr):
+    offsets = in_runs(START + tl.arange(0, 4)[:, None] * STEP, tl.zeros((1, 1), tl.int32), 2, 0)
+    tl.store(result + offsets, tl.load(source + offsets))
+
+
+def test_a_false_claim_of_aligned_runs_is_caught():
+    assert interpret(claims_runs, torch.ones(8), torch.zeros(8), 1, 2).tolist() == [0, 0, 1, 1, 1, 1, 0, 0]
+    for step, start in [(2, 0), (1, 1)]:
+        with pytest.raises(KernelError, match="aligned runs"):
+            interpret(claims_runs, torch.ones(8), torch.zeros(8), step, start)
 
 
 def test_triton_is_left_as_it_was():

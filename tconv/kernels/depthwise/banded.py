@@ -31,7 +31,6 @@ from tconv.kernels.indexing import Indexer, View, inside, program_index, widen
 from tconv.kernels.launch import WORKSPACE, Buffer, Launch, ceil_div, next_power_of_2
 from tconv.problem import Problem
 
-
 _COPIES = tl.constexpr(8)
 
 

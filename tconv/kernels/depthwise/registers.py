@@ -6,7 +6,7 @@ import triton.language as tl
 from tconv.kernels.depthwise.stencil import Block
 from tconv.kernels.depthwise.tiling import Filter, Threads
 from tconv.kernels.epilogue import store_result
-from tconv.kernels.indexing import View, inside, unravel, widen
+from tconv.kernels.indexing import View, in_runs, inside, unravel, widen
 
 
 @triton.jit
@@ -38,7 +38,10 @@ def cell_pointers(
     offset = sample * view.outer
     for a in tl.static_range(len(corner)):
         offset += corner[a] * view.spatial[a]
-    first = tensor + (offset + groups * block.lanes * view.channel)
+    if block.thread_axis < 0:
+        first = tensor + (offset + groups * block.lanes * view.channel)
+    else:
+        first = tensor + in_runs(offset, groups * view.channel, 1, block.thread_axis)
     pointers: tl.tuple = ()
     for lane in tl.static_range(block.lanes):
         pointers += (first + lane * view.channel,)

@@ -7,7 +7,6 @@ its halo. The next row is fetched a trip ahead, since few warps fit on an SM to 
 """
 
 import math
-from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -26,21 +25,11 @@ from tconv.kernels.depthwise.registers import (
 )
 from tconv.kernels.depthwise.stencil import Stencil, tile_counts
 from tconv.kernels.depthwise.tiling import Filter, Threads
+from tconv.kernels.depthwise.walk import Walk, band_of, lead_of, plan_walk, split_oldest_step, with_new_step
 from tconv.kernels.family import Config, Family
-from tconv.kernels.indexing import Divisor, Indexer, View, divide, program_index, zero_sums
+from tconv.kernels.indexing import Indexer, View, program_index, zero_sums
 from tconv.kernels.launch import Buffer, Launch, ceil_div
 from tconv.problem import Problem
-
-
-class Walk(NamedTuple):
-    """Trip t finishes step t of the result. A band starts `lead` trips early to fill its sums."""
-
-    steps: Any
-    band_steps: Any
-    band_programs: Divisor
-    lead: int
-    earliest: int
-    """Trips before this one would read only padding."""
 
 
 @triton.jit
@@ -63,13 +52,10 @@ def depthwise_slide(
     LANE_SUMS: tl.constexpr = len(stencil.terms) // stencil.tile.lanes
     STEP_SUMS: tl.constexpr = LANE_SUMS // (walk.lead + 1)
 
-    program = program_index(WIDE)
-    band = divide(program, walk.band_programs)
-    sample, group, tile = place_threads(program - band * walk.band_programs.value, threads, counts)
+    program, step, begin, trips = band_of(program_index(WIDE), walk)
+    sample, group, tile = place_threads(program, threads, counts)
     groups = group + tl.arange(0, threads.vector)[None, :]
     live = sample < batch
-    begin = band * walk.band_steps
-    step = tl.maximum(begin - walk.lead, tl.minimum(begin, walk.earliest))
 
     loaded = load_block(source, source_view, stencil.window, sample, groups, (step,) + tile, live)
     taps = load_filter(weight, filter, group, threads.vector)
@@ -77,16 +63,16 @@ def depthwise_slide(
         bias = load_biases(bias, group, stencil.tile.lanes, threads.vector)
     zeros = zero_sums((threads.size, threads.vector), source)
     carried = repeated(zeros, (LANE_SUMS - STEP_SUMS) * stencil.tile.lanes)
-    for _ in range(tl.minimum(begin + walk.band_steps, walk.steps) - step):
+    for _ in range(trips):
         window = unpack_runs(loaded, stencil.window.runs)
         loaded = load_block(source, source_view, stencil.window, sample, groups, (step + 1,) + tile, live)
         sums = add_products(
-            _with_new_step(carried, zeros, LANE_SUMS, STEP_SUMS, stencil.tile.lanes),
+            with_new_step(carried, zeros, LANE_SUMS, STEP_SUMS, stencil.tile.lanes),
             window,
             taps,
             stencil.terms,
         )
-        finished, carried = _split_oldest_step(sums, LANE_SUMS, STEP_SUMS)
+        finished, carried = split_oldest_step(sums, LANE_SUMS, STEP_SUMS)
         is_ours = live & (step >= begin)
         store_block(
             result, result_view, stencil.tile, sample, groups, (step,) + tile, is_ours, finished, bias
@@ -94,40 +80,11 @@ def depthwise_slide(
         step += 1
 
 
-@triton.jit
-def _with_new_step(
-    carried: tl.tuple, zeros: tl.tensor, LANE_SUMS: tl.constexpr, STEP_SUMS: tl.constexpr, LANES: tl.constexpr
-) -> tl.tuple:
-    sums: tl.tuple = ()
-    for lane in tl.static_range(LANES):
-        for i in tl.static_range(LANE_SUMS - STEP_SUMS):
-            sums += (carried[lane * (LANE_SUMS - STEP_SUMS) + i],)
-        sums += repeated(zeros, STEP_SUMS)
-    return sums
-
-
-@triton.jit
-def _split_oldest_step(sums: tl.tuple, LANE_SUMS: tl.constexpr, STEP_SUMS: tl.constexpr) -> tl.tuple:
-    oldest: tl.tuple = ()
-    others: tl.tuple = ()
-    for i in tl.static_range(len(sums)):
-        if i % LANE_SUMS < STEP_SUMS:
-            oldest += (sums[i],)
-        else:
-            others += (sums[i],)
-    return oldest, others
-
-
-def _lead(problem: Problem) -> int:
-    geometry = problem.geometry
-    return (geometry.kernel[0] - 1) * geometry.dilation[0] // geometry.stride[0]
-
-
 def _supports(problem: Problem) -> bool:
     return (
         problem.kind != "wgrad"
         and problem.geometry.rank > 1
-        and 0 < _lead(problem) <= 16
+        and 0 < lead_of(problem) <= 16
         and tiling.is_depthwise(problem)
         and any(tiling.tile_space(problem, sliding=True))
     )
@@ -154,23 +111,15 @@ def _default(problem: Problem, device: Device) -> Config:
 
 
 def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
-    indexer, batch, lead = Indexer(problem), problem.geometry.batch, _lead(problem)
+    indexer, batch = Indexer(problem), problem.geometry.batch
     stencil = tiling.stencil_for(problem, config, sliding=True)
     threads = tiling.threads_for(problem, config, device.warp_size)
     steps, *counts = tile_counts(stencil.tile, problem.shape(problem.roles[2])[2:])
     programs = ceil_div(batch * math.prod(counts) * threads.groups // threads.vector, threads.size)
-    # Bands add warps where there are too few, at the price of `lead` more trips each.
-    wanted = ceil_div(device.sms * config["warps_per_sm"], programs * config["warps"])
-    band_steps = max(ceil_div(steps, wanted), min(lead, steps))
-    earliest = -(stencil.window.offsets[0][-1] // stencil.window.step[0])
-    begins = range(0, steps, band_steps)
-    trips = steps + sum(begin - max(begin - lead, min(begin, earliest)) for begin in begins)
-    walk = Walk(
-        indexer.number(steps), indexer.number(band_steps), *indexer.divisors([programs]), lead, earliest
-    )
+    walk, bands, trips = plan_walk(problem, indexer, stencil, steps, programs, config, device)
     launch = Launch(
         depthwise_slide,
-        programs * len(begins),
+        programs * bands,
         Buffer.of_convolution(problem),
         (
             *tiling.views(problem, indexer, stencil),
@@ -183,7 +132,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
             indexer.wide,
         ),
         config["warps"],
-        trips=trips / len(begins),
+        trips=trips,
     )
     return [launch]
 

@@ -24,6 +24,8 @@ class Block(NamedTuple):
     """From one tile's corner to the next. 0 on an axis that one tile covers, which needs no mask."""
     offsets: tuple[Shape, ...]
     runs: Shape
+    thread_axis: int = -1
+    """Where a cell is a 2D tile whose pixels are adjacent in memory: the axis that they lie along."""
 
     @property
     def rows(self) -> int:
@@ -115,6 +117,15 @@ def tile_counts(block: Block, size: Sequence[int]) -> list[int]:
     """How many tiles cover each spatial axis of the result."""
     axes = zip(size, block.step, block.offsets, strict=True)
     return [ceil_div(cells - offsets[0], step) if step else 1 for cells, step, offsets in axes]
+
+
+def by_tap(stencil: Stencil, taps: int) -> Terms:
+    """The terms of wgrad: for each tap, its (window cell, tile cell) pairs."""
+    terms: list[list[tuple[int, int]]] = [[] for _ in range(taps)]
+    for tile_cell, pairs in enumerate(stencil.terms):
+        for window_cell, tap in pairs:
+            terms[tap].append((window_cell, tile_cell))
+    return tuple(map(tuple, terms))
 
 
 @functools.lru_cache(maxsize=1024)

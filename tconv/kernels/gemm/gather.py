@@ -1,31 +1,31 @@
 """fprop and dgrad as one implicit GEMM: result pixels by result channels, over (tap, source channel).
 
-A program owns BLOCK_M pixels and BLOCK_N channels of one group, whose sums stay in registers. Each
-step gathers BLOCK_K columns of the unfolded source straight from the tensor, with padding as a mask.
-Taps and channels share the K axis, so a narrow group pads its last step only.
+A program owns a tile of pixels by columns, whose sums stay in registers. Each step gathers some
+columns of the unfolded source straight from the tensor, with padding as a mask. Taps and channels
+share the K axis, so a group of any width pads its last step only.
 
 dgrad works by phase. The result cells that are equal modulo the stride see the same taps, so each
-phase is a dense convolution with a smaller filter, and no zero is ever stuffed in or multiplied.
-The phase is part of the grid. fprop is the case of one phase.
+phase is a dense convolution with a smaller filter, and no zero is ever stuffed in. The phase is part
+of the grid, or it is folded into the columns: then all phases share one load of the source, few
+result channels still fill a tile, and a filter as large as its stride is a plain GEMM.
+
+Narrow groups may be packed side by side, with a block-diagonal weight. Those zeros, and the ones that
+pad a folded phase with fewer taps, would leak a NaN. So a tile that holds one is done again, for one
+group and phase at a time.
 """
 
-import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from tconv.device import Device
-from tconv.kernels.epilogue import store_result
-from tconv.kernels.family import Config, Family, nearest_config
-from tconv.kernels.gemm.tiles import is_vectorised, multiply_add, precision, tile_space
-from tconv.kernels.indexing import Indexer, View, inside, program_index, unravel, widen, zero_sums
-from tconv.kernels.launch import Buffer, Launch, ceil_div
-from tconv.problem import Problem
+from tconv.kernels.epilogue import has_nan, store_result
+from tconv.kernels.gemm.tiles import multiply_add
+from tconv.kernels.indexing import View, in_runs, inside, program_index, unravel, widen, zero_sums
 
 
 class Axis(NamedTuple):
-    """One spatial axis. Step t of result cell `q * phases + phase` multiplies the source cell
+    """One spatial axis. Step t of result cell `q * phases + phase - crop` multiplies the source cell
     `q * cell_step + offset + t * source_step` by the tap `first + t * tap_step`; see `_phase_taps`.
     """
 
@@ -38,34 +38,33 @@ class Axis(NamedTuple):
     dilation: int
     inverse: int
     """Of the dilation modulo the stride, once their common factor is taken out of both."""
+    crop: int
 
 
 class Shape(NamedTuple):
-    groups: int
+    blocks: int
+    """Of `pack` groups each."""
+    pack: int
     source_width: int
     result_width: int
-    phases: int
     transposed: bool
+    grid_phases: int
+    folded_phases: int
+    guarded: bool
 
 
-@triton.jit
-def _phase_taps(phase: tl.tensor, axis: Axis, TRANSPOSED: tl.constexpr) -> tl.tuple:
-    """A phase's first tap, its number of taps, and the source offset of the first."""
-    if not TRANSPOSED:
-        return 0, axis.taps, -axis.padding
-    elif axis.phases == 1:
-        return 0, axis.taps, axis.padding
-    else:
-        # Tap k reaches the phase if k * dilation = phase + padding, modulo the stride.
-        COMMON: tl.constexpr = axis.phases // axis.tap_step
-        cell = phase + axis.padding
-        first = cell // COMMON % axis.tap_step * axis.inverse % axis.tap_step
-        offset = (cell - first * axis.dilation) // axis.phases
-        if COMMON == 1 and axis.taps % axis.tap_step == 0:
-            return first, axis.taps // axis.tap_step, offset
-        else:
-            count = (axis.taps - first + axis.tap_step - 1) // axis.tap_step
-            return first, tl.where(cell % COMMON == 0, count, 0), offset
+class Tile(NamedTuple):
+    m: int
+    n: int
+    k: int
+    precision: str
+    source_run: int
+    """The pixels that one access takes, or 0 if accesses run along the channels."""
+    result_run: int
+    phase_run: int
+    """The folded phases whose taps one access takes, where that beats the weight's channels."""
+    interleave: int
+    """The folded phases of the last axis that are stored as adjacent pixels."""
 
 
 @triton.jit
@@ -81,171 +80,243 @@ def gemm_gather(
     phase_size: tl.tuple,
     axes: tl.tuple,
     shape: Shape,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    PRECISION: tl.constexpr,
+    tile: Tile,
     WIDE: tl.constexpr,
 ) -> None:
-    RANK: tl.constexpr = len(axes)
-    CHANNEL_BLOCKS: tl.constexpr = (shape.result_width + BLOCK_N - 1) // BLOCK_N
+    COLUMN_BLOCKS: tl.constexpr = (
+        shape.pack * shape.result_width * shape.folded_phases + tile.n - 1
+    ) // tile.n
 
     # Programs that read the same pixels are neighbours in the grid, and so meet in L2.
     program = program_index(WIDE)
-    channel = program % CHANNEL_BLOCKS * BLOCK_N + tl.arange(0, BLOCK_N)  # [N]
-    group = program // CHANNEL_BLOCKS % shape.groups
-    phase = program // CHANNEL_BLOCKS // shape.groups % shape.phases
-    pixel = program // CHANNEL_BLOCKS // shape.groups // shape.phases * BLOCK_M + tl.arange(0, BLOCK_M)  # [M]
-    is_channel = channel < shape.result_width
+    first_column = program % COLUMN_BLOCKS * tile.n
+    block = program // COLUMN_BLOCKS % shape.blocks
+    phase = program // COLUMN_BLOCKS // shape.blocks % shape.grid_phases
+    first_pixel = program // COLUMN_BLOCKS // shape.blocks // shape.grid_phases * tile.m
+    place = (first_pixel, first_column, block, phase)
+
+    sums = _sum_tile(
+        source, weight, source_view, weight_view, pixels, phase_size, axes, shape, tile, place, None
+    )
+    leaked = has_nan(sums) if shape.guarded else tl.full((), False, tl.int1)
+    _store_tile(result, bias, result_view, pixels, phase_size, axes, shape, tile, place, sums, ~leaked, None)
+    if shape.guarded:  # noqa: SIM102 (known when compiling, unlike the next)
+        if leaked:
+            for part in range(shape.pack * shape.folded_phases):
+                exact = _sum_tile(
+                    source,
+                    weight,
+                    source_view,
+                    weight_view,
+                    pixels,
+                    phase_size,
+                    axes,
+                    shape,
+                    tile,
+                    place,
+                    part,
+                )
+                _store_tile(
+                    result,
+                    bias,
+                    result_view,
+                    pixels,
+                    phase_size,
+                    axes,
+                    shape,
+                    tile,
+                    place,
+                    exact,
+                    leaked,
+                    part,
+                )
+
+
+@triton.jit
+def _split_column(column: tl.tensor, grid_phase: tl.tensor, shape: Shape, tile: Tile) -> tl.tuple:
+    """A column's channel in its block, its phase, and whether it exists."""
+    CHANNELS: tl.constexpr = shape.pack * shape.result_width
+    exists = column < CHANNELS * shape.folded_phases
+    if shape.folded_phases == 1:
+        return column, grid_phase, exists
+    elif tile.result_run > 0:
+        return column // shape.folded_phases, column % shape.folded_phases, exists
+    else:
+        return column % CHANNELS, column // CHANNELS, exists
+
+
+@triton.jit
+def _phase_taps(phase: tl.tensor, axis: Axis, shape: Shape) -> tl.tuple:
+    """A phase's first tap, its number of taps, and the source offset of the first."""
+    if not shape.transposed:
+        return 0, axis.taps, -axis.padding
+    elif axis.phases == 1:
+        return 0, axis.taps, axis.padding
+    elif shape.folded_phases > 1:
+        # Counted from the padding's start, every phase reads the same cells.
+        return phase, (axis.taps + axis.phases - 1) // axis.phases, axis.padding // axis.phases
+    else:
+        # Tap k reaches the phase if k * dilation = phase + padding, modulo the stride.
+        COMMON: tl.constexpr = axis.phases // axis.tap_step
+        cell = phase + axis.padding
+        first = cell // COMMON % axis.tap_step * axis.inverse % axis.tap_step
+        offset = (cell - first * axis.dilation) // axis.phases
+        if COMMON == 1 and axis.taps % axis.tap_step == 0:
+            return first, axis.taps // axis.tap_step, offset
+        else:
+            count = (axis.taps - first + axis.tap_step - 1) // axis.tap_step
+            return first, tl.where(cell % COMMON == 0, count, 0), offset
+
+
+@triton.jit
+def _sum_tile(
+    source: tl.tensor,
+    weight: tl.tensor,
+    source_view: View,
+    weight_view: View,
+    pixels: tl.tensor,
+    phase_size: tl.tuple,
+    axes: tl.tuple,
+    shape: Shape,
+    tile: Tile,
+    place: tl.tuple,
+    part: tl.tensor,
+) -> tl.tensor:
+    """[M, N]. With a `part`, only the source cells that its group and folded phase really use are read."""
+    RANK: tl.constexpr = len(axes)
+    DEPTH: tl.constexpr = shape.pack * shape.source_width
+    first_pixel, first_column, block, grid_phase = place
+    pixel = first_pixel + tl.arange(0, tile.m)[:, None]
+    channel, phase, is_column = _split_column(
+        first_column + tl.arange(0, tile.n)[None, :], grid_phase, shape, tile
+    )
     sample, cell = unravel(pixel, phase_size)
 
-    source_rows = sample * source_view.outer + group * shape.source_width * source_view.channel
-    result_rows = sample * result_view.outer
+    source_rows = sample * source_view.outer + block * DEPTH * source_view.channel
     if shape.transposed:
-        weight_columns = group * shape.source_width * weight_view.outer + channel * weight_view.channel
+        in_group = channel % shape.result_width if shape.pack > 1 else channel
+        weight_columns = block * DEPTH * weight_view.outer + in_group * weight_view.channel
     else:
-        weight_columns = (group * shape.result_width + channel) * weight_view.outer
-    is_row = pixel < pixels
+        weight_columns = (block * shape.pack * shape.result_width + channel) * weight_view.outer
     corner: tl.tuple = ()
     counts: tl.tuple = ()
+    firsts: tl.tuple = ()
     taps = 1
     for a in tl.static_range(RANK - 1, -1, -1):
-        first, count, offset = _phase_taps(phase % axes[a].phases, axes[a], shape.transposed)
-        position = cell[a] * axes[a].phases + phase % axes[a].phases
+        first, count, offset = _phase_taps(phase % axes[a].phases, axes[a], shape)
         phase = phase // axes[a].phases
-        if axes[a].phases > 1:
-            is_row &= position < result_view.size[a]
-        result_rows += position * result_view.spatial[a]
         corner = (cell[a] * axes[a].cell_step + offset,) + corner
         source_rows += corner[0] * source_view.spatial[a]
         weight_columns += first * weight_view.spatial[a]
         counts = (count,) + counts
+        firsts = (first,) + firsts
         taps *= count
 
-    source_pointers = source + source_rows[:, None]
-    weight_pointers = weight + weight_columns[None, :]
-    lane = tl.arange(0, BLOCK_K).to(program.dtype)  # [K]
-    sums = zero_sums((BLOCK_M, BLOCK_N), source)
-    for step in range(tl.cdiv(taps * shape.source_width, BLOCK_K)):
-        if shape.source_width % BLOCK_K == 0:
+    lane = tl.arange(0, tile.k).to(block.dtype)
+    sums = zero_sums((tile.m, tile.n), source)
+    for step in tl.range(tl.cdiv(taps * DEPTH, tile.k), num_stages=None if part is None else 1):
+        if DEPTH % tile.k == 0:
             # A step lies within one tap, so the tap's arithmetic is scalar.
-            tap = tl.full((1,), step // (shape.source_width // BLOCK_K), program.dtype)
-            depth = step % (shape.source_width // BLOCK_K) * BLOCK_K + lane
-            source_mask = is_row[:, None]
-            weight_mask = is_channel[None, :]
+            tap = tl.full((1,), step // (DEPTH // tile.k), block.dtype)
+            depth = step % (DEPTH // tile.k) * tile.k + lane
+            source_mask = pixel < pixels
+            weight_mask = is_column
         else:
-            tap = (step * BLOCK_K + lane) // shape.source_width
-            depth = (step * BLOCK_K + lane) % shape.source_width
-            source_mask = is_row[:, None] & (tap < taps)[None, :]
-            weight_mask = is_channel[None, :] & (tap < taps)[:, None]
+            tap = (step * tile.k + lane) // DEPTH
+            depth = (step * tile.k + lane) % DEPTH
+            source_mask = (pixel < pixels) & (tap < taps)[None, :]
+            weight_mask = is_column & (tap < taps)[:, None]
         source_columns = depth * source_view.channel
         if shape.transposed:
             weight_rows = depth * weight_view.outer
         else:
-            weight_rows = depth * weight_view.channel
+            weight_rows = (depth % shape.source_width if shape.pack > 1 else depth) * weight_view.channel
+        if shape.pack > 1:
+            weight_mask &= (depth // shape.source_width)[:, None] == channel // shape.result_width
+        if part is not None:
+            source_mask &= (depth // shape.source_width == part % shape.pack)[None, :]
+            part_phase = part // shape.pack
         for a in tl.static_range(RANK - 1, -1, -1):
-            if a > 0:
-                along = tap % counts[a]
-                tap = tap // counts[a]
-            else:
-                along = tap
+            along = tap % counts[a] if a > 0 else tap
+            tap = tap // counts[a]
             shift = along * axes[a].source_step
-            source_mask &= inside(corner[a][:, None] + shift[None, :], source_view.size[a])
+            if tile.source_run <= 1:  # With longer runs each pixel reads its own cell.
+                source_mask &= inside(corner[a] + shift[None, :], source_view.size[a])
             source_columns += shift * source_view.spatial[a]
             weight_rows += along * axes[a].tap_step * weight_view.spatial[a]
-        source_tile = tl.load(source_pointers + source_columns[None, :], source_mask, 0.0)  # [M, K]
-        weight_tile = tl.load(weight_pointers + weight_rows[:, None], weight_mask, 0.0)  # [K, N]
-        sums = multiply_add(source_tile, weight_tile, sums, PRECISION)
-
-    channel += group * shape.result_width
-    if bias is not None:
-        bias = widen(tl.load(bias + channel, is_channel, 0.0))[None, :]
-    result_pointers = result + result_rows[:, None] + (channel * result_view.channel)[None, :]
-    store_result(result_pointers, sums, is_row[:, None] & is_channel[None, :], bias)
-
-
-def _axes(problem: Problem) -> tuple[Axis, ...]:
-    geometry = problem.geometry
-    axes = []
-    for taps, stride, dilation, padding in zip(
-        geometry.kernel, geometry.stride, geometry.dilation, geometry.padding, strict=True
-    ):
-        if problem.kind == "fprop":
-            axes.append(Axis(1, stride, dilation, 1, taps, padding, dilation, 0))
+            if shape.folded_phases > 1 and axes[a].taps % axes[a].phases != 0:
+                weight_mask &= firsts[a] + along[:, None] * axes[a].phases < axes[a].taps
+                if part is not None:
+                    source_mask &= (part_phase % axes[a].phases + along * axes[a].phases < axes[a].taps)[
+                        None, :
+                    ]
+            if part is not None:
+                part_phase = part_phase // axes[a].phases
+        if tile.source_run > 0:
+            offsets = in_runs(source_rows, source_columns[None, :], tile.source_run, 0)
+            source_tile = tl.load(source + offsets, source_mask, 0.0)
         else:
-            common = math.gcd(stride, dilation)
-            inverse = pow(dilation // common, -1, stride // common)
-            axes.append(
-                Axis(stride, 1, -dilation // common, stride // common, taps, padding, dilation, inverse)
-            )
-    return tuple(axes)
+            source_tile = tl.load(source + source_rows + source_columns[None, :], source_mask, 0.0)  # [M, K]
+        if tile.phase_run > 1:
+            taps_at = weight + in_runs(weight_rows[:, None], weight_columns, tile.phase_run, 1)
+        else:
+            taps_at = weight + weight_columns + weight_rows[:, None]
+        weight_tile = tl.load(taps_at, weight_mask, 0.0)  # [K, N]
+        sums = multiply_add(source_tile, weight_tile, sums, tile.precision)
+    return sums
 
 
-def _shape(problem: Problem) -> Shape:
-    geometry = problem.geometry
-    if problem.kind == "fprop":
-        return Shape(geometry.groups, geometry.x_width, geometry.y_width, 1, False)
-    return Shape(geometry.groups, geometry.y_width, geometry.x_width, math.prod(geometry.stride), True)
+@triton.jit
+def _store_tile(
+    result: tl.tensor,
+    bias: tl.tensor,
+    view: View,
+    pixels: tl.tensor,
+    phase_size: tl.tuple,
+    axes: tl.tuple,
+    shape: Shape,
+    tile: Tile,
+    place: tl.tuple,
+    sums: tl.tensor,
+    is_wanted: tl.tensor,
+    part: tl.tensor,
+) -> None:
+    """With a `part`, only that group's and folded phase's columns."""
+    LAST: tl.constexpr = len(axes) - 1
+    WEAVE: tl.constexpr = tile.interleave
+    first_pixel, first_column, block, grid_phase = place
+    if WEAVE > 1:
+        woven = tl.permute(tl.reshape(sums, (tile.m, tile.n // WEAVE, WEAVE)), (0, 2, 1))
+        sums = tl.reshape(woven, (tile.m * WEAVE, tile.n // WEAVE))
+    row = tl.arange(0, tile.m * WEAVE)[:, None]
+    column = first_column + tl.arange(0, tile.n // WEAVE)[None, :] * WEAVE
+    channel, phase, is_column = _split_column(column, grid_phase, shape, tile)
+    sample, cell = unravel(first_pixel + row // WEAVE, phase_size)
 
-
-def _mean_steps(problem: Problem, block_k: int) -> float:
-    """The loop's trips, averaged over the phases."""
-    # Along an axis `tap_step` phases share the taps as evenly as they can, and the others get none.
-    counts = [1]
-    for axis in _axes(problem):
-        shares = [
-            len(range(first, axis.taps, axis.tap_step)) for first in range(min(axis.tap_step, axis.taps))
-        ]
-        counts = [count * share for count in counts for share in shares]
-    shape = _shape(problem)
-    return sum(ceil_div(count * shape.source_width, block_k) for count in counts) / shape.phases
-
-
-def _space(problem: Problem, device: Device) -> list[Config]:
-    shape = _shape(problem)
-    depth = shape.source_width * math.prod(ceil_div(axis.taps, axis.tap_step) for axis in _axes(problem))
-    return tile_space(problem, device, None, shape.result_width, depth)
-
-
-def _default(problem: Problem, device: Device) -> Config:
-    shape = _shape(problem)
-    block_n = min(max(triton.next_power_of_2(shape.result_width), 16), 128)
-    if is_vectorised(problem) and problem.dtype.itemsize == 2:
-        block_k = 64 if shape.source_width % 64 == 0 else 32
-        wanted = {"block_m": 128, "block_n": block_n, "block_k": block_k, "warps": 8 if block_n == 128 else 4}
+    mask = (first_pixel + row // WEAVE < pixels) & is_column & is_wanted
+    if part is not None:
+        own_phase = phase + row % WEAVE if shape.folded_phases > 1 else 0
+        mask &= channel // shape.result_width + own_phase * shape.pack == part
+    channel += block * shape.pack * shape.result_width
+    rows = sample * view.outer
+    columns = channel * view.channel
+    for a in tl.static_range(LAST, -1, -1):
+        start = cell[a] * axes[a].phases - axes[a].crop
+        if a == LAST and WEAVE > 1:
+            start += row % WEAVE
+            mask &= inside(start, view.size[a])
+        elif axes[a].phases > 1:
+            columns += phase % axes[a].phases * view.spatial[a]
+            mask &= inside(start + phase % axes[a].phases, view.size[a])
+        rows += start * view.spatial[a]
+        phase = phase // axes[a].phases
+    if bias is not None:
+        bias = widen(tl.load(bias + channel, is_column, 0.0))
+    if tile.result_run > 0:
+        RUN: tl.constexpr = tile.result_run if part is None else 1
+        offsets = in_runs(rows, columns, RUN, 0)
+        if RUN > 1:
+            mask = tl.max_constancy(mask, (RUN, 1))
     else:
-        wanted = {"block_m": 64, "block_n": min(block_n, 64), "block_k": 32, "warps": 4}
-    return nearest_config(_space(problem, device), **wanted, stages=3)
-
-
-def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
-    result = problem.roles[2]
-    indexer, axes, shape = Indexer(problem), _axes(problem), _shape(problem)
-    sizes = problem.shape(result)[2:]
-    phase_size = [ceil_div(size, axis.phases) for size, axis in zip(sizes, axes, strict=True)]
-    pixels = problem.geometry.batch * math.prod(phase_size)
-    blocks = (config["block_m"], config["block_n"], config["block_k"])
-    tiles = ceil_div(pixels, config["block_m"]) * ceil_div(shape.result_width, config["block_n"])
-    launch = Launch(
-        gemm_gather,
-        tiles * shape.groups * shape.phases,
-        Buffer.of_convolution(problem),
-        (
-            *(indexer.view(role) for role in problem.roles),
-            indexer.number(pixels),
-            indexer.divisors(phase_size),
-            axes,
-            shape,
-            *blocks,
-            precision(problem, device),
-            indexer.wide,
-        ),
-        config["warps"],
-        config["stages"],
-        trips=_mean_steps(problem, config["block_k"]),
-        dot_multiply_adds=math.prod(blocks),
-    )
-    return [launch]
-
-
-FAMILY = Family("gemm_gather", 1, lambda problem: problem.kind != "wgrad", _space, _default, _launches)
+        offsets = rows + columns
+    store_result(result + offsets, sums, mask, bias)

@@ -1,4 +1,7 @@
-"""What the two implicit GEMMs share: the choice of tile sizes, and the dot itself."""
+"""What the two implicit GEMMs share: their tile sizes, a rough model of their cost, and the dot."""
+
+import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -6,28 +9,106 @@ import triton.language as tl
 from tconv.device import Device
 from tconv.kernels.family import Config, combinations
 from tconv.kernels.launch import next_power_of_2
-from tconv.problem import Problem
+from tconv.layout import VECTOR_BYTES
+from tconv.problem import Problem, Role
 
 _SIZES = (16, 32, 64, 128, 256)
+
+# An H100's figures for one SM and clock. They only rank configs, so they serve for every GPU.
+_ISSUED = _L1_BYTES = 128
+_DRAM_BYTES = 13
+_TENSOR_MULTIPLY_ADDS = 2048
+_LAUNCH_CLOCKS = 500
+_BARRIER_CLOCKS = 10
+
+
+class Work(NamedTuple):
+    """One GEMM launch. Each `run` is the cells that one access takes."""
+
+    programs: int
+    steps: float
+    left_run: int
+    right_run: int
+    result_run: int
+    extra_bytes: int = 0
+    index_instructions: float = 0
+    """In one step, beyond a few for each access."""
 
 
 def tile_space(problem: Problem, device: Device, m: int | None, n: int, k: int | None) -> list[Config]:
     """Tiles for a GEMM of `m` by `n` over `k`, where None stands for the axis of pixels."""
     space = combinations(
-        block_m=_sizes(m), block_n=_sizes(n), block_k=_sizes(k)[:4], warps=(1, 2, 4, 8), stages=(2, 3, 4)
+        block_m=_sizes(m), block_n=_sizes(n), block_k=_sizes(k)[:4], warps=(2, 4, 8), stages=(2, 3, 4)
     )
     return [config for config in space if _fits(problem, device, config)]
 
 
-def is_vectorised(problem: Problem) -> bool:
-    """Whether both operands load along their channels. Others need a pointer for each element."""
-    return all(problem.layout(role).strides[1] == 1 for role in problem.roles[:2])
+def default_stages(space: list[Config]) -> list[Config]:
+    """The cost model does not see latency, so it chooses among tiles that have room for three stages."""
+    return [config for config in space if config["stages"] == 3 and config["block_k"] <= 64]
+
+
+def channel_run(problem: Problem, role: Role, width: int, axis: int = 1) -> int:
+    """The cells that one access takes along a group's `width` channels."""
+    most = math.gcd(width, VECTOR_BYTES // problem.dtype.itemsize)
+    return problem.layout(role).run_along(problem.shape(role), [axis], most)
+
+
+def pixel_run(problem: Problem, role: Role) -> int:
+    """The cells that one access takes along the pixels, counted through whole planes."""
+    shape = problem.shape(role)
+    return problem.layout(role).run_along(shape, range(2, len(shape)), VECTOR_BYTES // problem.dtype.itemsize)
+
+
+def clocks(problem: Problem, device: Device, config: Config, work: Work, registers: int = 200) -> float:
+    """A rough time for one GEMM, to rank default configs by. It is infinite if the tile would spill."""
+    block_m, block_n, block_k = config["block_m"], config["block_n"], config["block_k"]
+    threads, itemsize = config["warps"] * device.warp_size, problem.dtype.itemsize
+    operands = ((block_m * block_k, work.left_run), (block_n * block_k, work.right_run))
+    accesses = sum(max(cells / run, threads) for cells, run in operands)
+    stores = block_m * block_n / work.result_run
+    sums = block_m * block_n * problem.accumulator.itemsize / 4
+    if (sums + max(4 * accesses, (2 if work.result_run > 2 else 3) * stores)) / threads > registers:
+        return math.inf
+    loaded = sum(cells * (itemsize if run * itemsize >= 4 else 8) for cells, run in operands)
+    multiply_adds = block_m * block_n * block_k
+    instructions = 10 * accesses + 45 * threads + work.index_instructions
+    if not _is_on_tensor_cores(problem, device):
+        instructions += 1.3 * multiply_adds
+    elif block_m < 16 * config["warps"] or config["warps"] < 4:  # Too small for wgmma.
+        instructions += multiply_adds / 32
+        loaded += (block_m + block_n) * block_k * itemsize * math.sqrt(config["warps"])
+    step = max(
+        instructions / _ISSUED, loaded / _L1_BYTES, multiply_adds * itemsize / 2 / _TENSOR_MULTIPLY_ADDS
+    )
+    # The units overlap imperfectly, and what a tile loads also comes through L2.
+    step += 0.15 * (instructions / _ISSUED + loaded / _L1_BYTES) + _BARRIER_CLOCKS
+    program = work.steps * step + (150 * threads + 2 * sums + 8 * stores) / _ISSUED
+    busy = program * (max(work.programs / device.sms, 1) + 0.05)
+    moved = sum(math.prod(problem.shape(role)) for role in problem.roles) * itemsize + work.extra_bytes
+    return max(busy, moved / _DRAM_BYTES / device.sms) + 0.1 * busy
+
+
+def pass_clocks(device: Device, moved_bytes: int) -> float:
+    """The same for a kernel that only moves memory."""
+    return moved_bytes / _DRAM_BYTES / device.sms + _LAUNCH_CLOCKS
+
+
+def copy_clocks(before: Problem, after: Problem, device: Device) -> float:
+    copied = [role for role in before.roles if before.layout(role) != after.layout(role)]
+    return sum(
+        pass_clocks(device, 2 * math.prod(before.shape(role)) * before.dtype.itemsize) for role in copied
+    )
 
 
 def precision(problem: Problem, device: Device) -> str:
     if problem.accumulator.itemsize == 8 and device.is_amd:
         return "scalar"  # Triton 3.6 cannot compile a float64 dot for AMD.
     return "tf32" if problem.tf32 and not device.is_amd else "ieee"
+
+
+def _is_on_tensor_cores(problem: Problem, device: Device) -> bool:
+    return problem.dtype.itemsize == 2 or precision(problem, device) == "tf32"
 
 
 def _sizes(extent: int | None) -> tuple[int, ...]:
@@ -40,12 +121,11 @@ def _fits(problem: Problem, device: Device, config: Config) -> bool:
     threads = config["warps"] * device.warp_size
     sums = config["block_m"] * config["block_n"]
     operands = (config["block_m"] + config["block_n"]) * config["block_k"]
-    on_tensor_cores = problem.dtype.itemsize == 2 or precision(problem, device) == "tf32"
-    most_sums = 128 if on_tensor_cores else 32
     return (
-        4 <= sums // threads <= most_sums
+        2 <= sums // threads <= (128 if _is_on_tensor_cores(problem, device) else 32)
+        and (sums // threads >= 4 or config["warps"] == 2)
         and operands // threads <= (128 if problem.dtype.itemsize == 2 else 64)
-        and operands * problem.dtype.itemsize * config["stages"] <= device.shared_bytes
+        and operands * problem.dtype.itemsize * config["stages"] + 1024 <= device.shared_bytes
         and sums * problem.dtype.itemsize <= device.shared_bytes
     )
 

@@ -1,10 +1,6 @@
-"""Every use of Triton beyond its language: compiling for a target, launching, and interpreting.
-
-Much of this is Triton's private API. It is written against 3.6 and 3.8.
-"""
+"""Compiles a launch for a GPU or a target, disassembles it, and loads it."""
 
 import contextlib
-import dataclasses
 import os
 import re
 import subprocess
@@ -16,26 +12,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.compiler.code_generator import ASTFunction
-from triton.runtime import interpreter
 from triton.runtime.cache import get_cache_manager
-from triton.runtime.jit import JITFunction
 
 from tconv.device import Device
 from tconv.errors import KernelError
 from tconv.kernels.launch import Buffer, Dynamic, Launch
-from tconv.layout import VECTOR_BYTES, Layout
+from tconv.layout import VECTOR_BYTES
 
-_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 
 # The interpreter rewrites `triton.language` while it runs, so nothing may compile meanwhile.
-_language_lock = threading.RLock()
+language_lock = threading.RLock()
 
 # Never evicted: Triton unloads a binary that is collected, and a CUDA graph may still point to it.
 _binaries: dict[tuple[Any, ...], CompiledKernel] = {}
@@ -67,7 +60,7 @@ def launcher(launch: Launch, device: Device, index: int) -> Callable[[Sequence[A
     except triton.OutOfResources as error:
         raise KernelError(f"{launch.kernel.__name__} does not fit {device.name}: {error}") from error
     slots = [None if buffer is None else buffer.slot for buffer in launch.buffers]
-    scalars = _map_leaves(launch.scalars, lambda leaf, _: leaf.value if isinstance(leaf, Dynamic) else leaf)
+    scalars = map_leaves(launch.scalars, lambda leaf, _: leaf.value if isinstance(leaf, Dynamic) else leaf)
     return lambda tensors: run(
         *[slot if slot is None else tensors[slot].data_ptr() for slot in slots], *scalars
     )
@@ -115,7 +108,7 @@ def _compiling() -> Iterator[None]:
         items = [retyped(item) for item in value]
         return tl.tuple(items, tl.tuple_type([item.type for item in items], value.type.fields))
 
-    with _language_lock, contextlib.ExitStack() as undo:
+    with language_lock, contextlib.ExitStack() as undo:
         if triton.__version__.startswith(("3.6.", "3.7.")):
             stock = ASTFunction.deserialize
             undo.enter_context(mock.patch.object(ASTFunction, "deserialize", lambda *a: retyped(stock(*a))))
@@ -139,14 +132,14 @@ def specialisation(launch: Launch) -> Specialisation:
     def declare(leaf: Any, path: tuple[int, ...]) -> str:
         if isinstance(leaf, Buffer):
             hints[path] = VECTOR_BYTES if leaf.aligned else leaf.dtype.itemsize
-            return "*" + _TYPES[leaf.dtype]
+            return "*" + TYPES[leaf.dtype]
         if isinstance(leaf, Dynamic):
             hints[path] = leaf.multiple_of
             return leaf.type
         constants[path] = leaf
         return "constexpr"
 
-    types = _map_leaves((*launch.buffers, *launch.scalars), declare)
+    types = map_leaves((*launch.buffers, *launch.scalars), declare)
     options = {"num_warps": launch.warps, "num_stages": launch.stages}
     key = (launch.kernel.fn, types, *constants.values(), *hints.values(), *options.values())
     return Specialisation(types, constants, hints, options, key)
@@ -178,124 +171,8 @@ def _compile(launch: Launch, device: Device, index: int | None) -> CompiledKerne
     return _binaries[key]
 
 
-def _map_leaves(value: Any, change: Callable[[Any, tuple[int, ...]], Any], path: tuple[int, ...] = ()) -> Any:
+def map_leaves(value: Any, change: Callable[[Any, tuple[int, ...]], Any], path: tuple[int, ...] = ()) -> Any:
     if isinstance(value, Buffer) or not isinstance(value, tuple):
         return change(value, path)
-    items = [_map_leaves(item, change, (*path, position)) for position, item in enumerate(value)]
+    items = [map_leaves(item, change, (*path, position)) for position, item in enumerate(value)]
     return value._make(items) if hasattr(value, "_make") else tuple(items)
-
-
-def interpret(launch: Launch, tensors: Sequence[Any]) -> None:
-    """Runs a launch on CPU tensors, given by slot. An access outside them raises `KernelError`."""
-
-    def argument(leaf: Any, _: tuple[int, ...]) -> Any:
-        if isinstance(leaf, Buffer):
-            return _scalar(tensors[leaf.slot].data_ptr(), "*" + _TYPES[leaf.dtype])
-        return _scalar(leaf.value, leaf.type) if isinstance(leaf, Dynamic) else leaf
-
-    slots = [buffer.slot for buffer in launch.buffers if buffer is not None]
-    with _language_lock, _interpreting({slot: tensors[slot] for slot in slots}, launch.writes) as builder:
-        arguments = _map_leaves((*launch.buffers, *launch.scalars), argument)
-        builder.set_grid_dim(launch.programs, 1, 1)
-        for program in range(launch.programs):
-            builder.set_grid_idx(program, 0, 0)
-            launch.kernel(*arguments)
-
-
-def _scalar(value: int, type_name: str) -> tl.tensor:
-    dtype = tl.str_to_ty(type_name, None)
-    data = np.array([value], dtype=interpreter._get_np_dtype(dtype))
-    return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
-
-
-class _StrictBuilder(interpreter.InterpreterBuilder):
-    """Triton's interpreter with right bfloat16 and with bounds checks.
-
-    The stock one holds bfloat16 as uint16, computes on those integers, and truncates casts.
-    """
-
-    readable: list[range]
-    writable: list[range]
-
-    def create_masked_load(self, pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
-        mask = _checked_mask(pointers, mask, self.readable, "load")
-        return super().create_masked_load(pointers, mask, *rest, **named)
-
-    def create_masked_store(self, pointers: Any, values: Any, mask: Any, *rest: Any, **named: Any) -> Any:
-        mask = _checked_mask(pointers, mask, self.writable, "store")
-        return super().create_masked_store(pointers, values, mask, *rest, **named)
-
-    def cast_impl(self, source: Any, dtype: Any) -> Any:
-        source = _from_bfloat16(source)
-        if dtype.scalar != tl.bfloat16:
-            return super().cast_impl(source, dtype)
-        rounded = torch.from_numpy(np.array(source.data, dtype=np.float32)).bfloat16()
-        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
-
-    def create_dot(self, left: Any, right: Any, *rest: Any) -> Any:
-        return super().create_dot(_from_bfloat16(left), _from_bfloat16(right), *rest)
-
-    def binary_op(self, left: Any, right: Any, operation: Any) -> Any:
-        if left.dtype.scalar.is_bf16():
-            raise KernelError("the interpreter has no bfloat16 arithmetic: widen the values first")
-        result = super().binary_op(left, right, operation)
-        # The stock one gives a comparison its operands' type, and a broadcast then makes it a number.
-        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
-
-
-def _from_bfloat16(handle: Any) -> Any:
-    if not handle.dtype.scalar.is_bf16():
-        return handle
-    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
-
-
-def _checked_mask(pointers: Any, mask: Any, extents: list[range], access: str) -> Any:
-    live = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
-    addresses = pointers.data[live]
-    if addresses.size:
-        low, high = int(addresses.min()), int(addresses.max())
-        if not any(low in extent and high in extent for extent in extents):
-            raise KernelError(f"a {access} is out of bounds")
-    return interpreter.TensorHandle(live, tl.int1)
-
-
-def _extent(tensor: torch.Tensor) -> range:
-    return range(
-        tensor.data_ptr(), tensor.data_ptr() + Layout.of(tensor).span(tensor.shape) * tensor.itemsize
-    )
-
-
-_rewritten: dict[Callable[..., Any], Callable[..., Any]] = {}
-
-
-def _call_interpreted(function: JITFunction, *arguments: Any, **named: Any) -> Any:
-    # Keyed on the Python function: a JITFunction cannot be hashed while the language is patched.
-    if function.fn not in _rewritten:
-        _rewritten[function.fn] = interpreter.InterpretedFunction(function.fn).rewrite()
-    return _rewritten[function.fn](*arguments, **named)
-
-
-@contextlib.contextmanager
-def _interpreting(tensors: dict[int, torch.Tensor], writes: Sequence[int]) -> Iterator[Any]:
-    """Makes jitted functions run as Python, without TRITON_INTERPRET, and undoes it all afterwards."""
-    builder = interpreter.interpreter_builder
-    state = {
-        "readable": [_extent(tensor) for tensor in tensors.values()],
-        "writable": [_extent(tensors[slot]) for slot in writes if slot in tensors],
-        # Its overflow checks assert nothing outside debug mode, and take half of the time.
-        "options": dataclasses.replace(builder.options, sanitize_overflow=False),
-    }
-    with contextlib.ExitStack() as undo:
-        undo.callback(setattr, builder, "__class__", type(builder))
-        builder.__class__ = _StrictBuilder
-        undo.enter_context(mock.patch.dict(vars(builder), state))
-        undo.enter_context(mock.patch.object(JITFunction, "__call__", _call_interpreted))
-        undo.enter_context(np.errstate(all="ignore"))
-        language = interpreter._patch_lang(tl.standard.sum.fn)
-        undo.callback(language.restore)
-        for module in (tl, tl.math):
-            interpreter._patch_builtin(module, builder, language)
-        interpreter._patch_lang_core(tl, language)
-        # Triton 3.6 calls int() on an array of one element, which NumPy 2.5 refuses.
-        language.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
-        yield builder

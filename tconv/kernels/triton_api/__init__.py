@@ -1,0 +1,12 @@
+"""Every use of Triton beyond its language. Much of it is private API, written against 3.6 and 3.8."""
+
+from tconv.kernels.triton_api.compiler import (
+    compile_launch,
+    disassemble,
+    launcher,
+    precompile,
+    specialisation,
+)
+from tconv.kernels.triton_api.interpreter import interpret
+
+__all__ = ["compile_launch", "disassemble", "interpret", "launcher", "precompile", "specialisation"]
