@@ -15,7 +15,7 @@ from tconv.kernels.indexing import Indexer, program_index, zero_sums
 from tconv.kernels.launch import BIAS, RESULT, WORKSPACE, Buffer, Launch, ceil_div
 from tconv.problem import Problem
 
-_WORKSPACE_BYTES = 32 * 2**20
+_WORKSPACE_BYTES = 32_000_000
 _WARPS = 4
 _TILE = 512
 
@@ -57,14 +57,16 @@ def _slab(problem: Problem) -> int:
     return math.prod(problem.shape("w")) + (problem.bias_channels if problem.bias else 0)
 
 
-def split_steps(problem: Problem, device: Device, steps: int, programs: int, per_sm: int) -> tuple[int, int]:
+def split_steps(
+    problem: Problem, device: Device, steps: int, programs: int, per_sm: int, copied_bytes: int = 0
+) -> tuple[int, int]:
     """Splits a sum of `steps` so that `programs` for each split come to `per_sm` on every SM.
 
-    Returns the splits and the steps in each. The workspace stays within the larger of the operands'
-    size and 32 MiB, and its offsets within 32 bits.
+    Returns the splits and the steps in each. With the plan's copies, the workspace stays within the
+    larger of the operands' size and 32 MB, unless one split is more. Its offsets stay within 32 bits.
     """
     operand_bytes = sum(math.prod(problem.shape(role)) for role in ("x", "y")) * problem.dtype.itemsize
-    room = min(max(operand_bytes, _WORKSPACE_BYTES) // problem.accumulator.itemsize, 2**30)
+    room = min((max(operand_bytes, _WORKSPACE_BYTES) - copied_bytes) // problem.accumulator.itemsize, 2**30)
     wanted = min(device.sms * per_sm // programs, room // _slab(problem))
     each = ceil_div(steps, max(wanted, 1))
     return ceil_div(steps, each), each

@@ -138,10 +138,11 @@ def family_named(name):
 
 
 @contextlib.contextmanager
-def only(family, seed=None):
+def only(family, seed=None, form=None):
     """Has `family` serve the passes that it supports, and the default kernels the others.
 
-    It takes its default config, or with a seed a random one. Yields the list of the choices made.
+    It takes its default config, or with a seed a random one, with the values in `form` where its
+    space has them. Yields the list of the choices made.
     """
     chosen = []
 
@@ -151,6 +152,7 @@ def only(family, seed=None):
         space = family.space(problem, device)
         default = family.default(problem, device)
         assert default in space
+        space = [config for config in space if (form or {}).items() <= config.items()] or space
         chosen.append(Choice(family, default if seed is None else random.Random(seed).choice(space)))
         return policy.Decision(chosen[-1], "under test", lasting=False)
 
@@ -158,10 +160,10 @@ def only(family, seed=None):
         yield chosen
 
 
-def check_family(family, case, device, launched, seed=None, **arguments):
+def check_family(family, case, device, launched, seed=None, form=None, **arguments):
     """Checks a case, and that the family's kernel ran with the chosen config for each pass it supports."""
     launched.clear()
-    with only(family, seed) as chosen:
+    with only(family, seed, form) as chosen:
         check(case, device, **arguments)
     assert sorted(launched.kinds) == ["dgrad", "fprop", "wgrad"]
     assert [plan.choice for plan in launched if family.supports(plan.problem)] == chosen

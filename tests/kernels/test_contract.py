@@ -17,6 +17,7 @@ from tests.kernels.contract import (
     edge_case,
     family_named,
     only,
+    own_launch,
     pairs,
     sample_case,
 )
@@ -68,12 +69,16 @@ def test_awkward_tensors(family, twist, device, launched):
 
 @pytest.mark.parametrize("family", FAMILY_NAMES)
 def test_a_non_finite_gradient_reaches_only_the_cells_under_its_window(family, device, launched):
-    case = sample_case(family)
+    assert_gradient_stays_in_place(family, sample_case(family), device, launched)
+
+
+def assert_gradient_stays_in_place(family, case, device, launched, *choice):
     tensors = case.tensors(device)
-    with only(family_named(family)):
+    launched.clear()
+    with only(family_named(family), *choice):
         output = case.run(*tensors)
         gradient = case.gradient_for(output)
-        gradient[(1, 1) + (0,) * case.rank] = math.inf
+        gradient[(0, 1) + (1,) * case.rank] = math.inf
         (input_gradient,) = torch.autograd.grad(output, tensors[0], gradient)
     assert_right(input_gradient, answers(case, tensors, gradient)[1])
     assert all(
@@ -133,13 +138,58 @@ def test_the_same_config_gives_the_same_bits(family, device, launched):
     assert all(map(torch.equal, *runs))
 
 
+FORMS = [
+    ("gemm_gather", "narrow_1d", {"pack": 4, "convert": 1, "repack": 1}),
+    ("gemm_gather", "narrow_1d", {"pack": 2, "fold": 1, "convert": 0}),
+    ("gemm_gather", "narrow_3d", {"pack": 2}),
+    ("gemm_gather", "narrow_stride2", {"fold": 1}),
+    ("gemm_gather", "vocoder", {"fold": 1, "repack": 0}),
+    ("gemm_gather", "unet", {"fold": 1}),
+    ("gemm_gather", "unet_nchw", {"fold": 1, "convert": 0, "repack": 0}),
+    ("gemm_gather", "unet_nchw", {"fold": 0, "convert": 1, "repack": 1}),
+    ("gemm_gather", "few_outputs", {"fold": 1}),
+    ("gemm_wgrad", "narrow_1d", {"pack": 2, "convert_x": 1, "convert_y": 1}),
+    ("gemm_wgrad", "narrow_3d", {"pack": 2}),
+    ("gemm_wgrad", "unet_nchw", {"convert_x": 0, "convert_y": 0}),
+]
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("family", "case", "form"), FORMS)
+def test_each_form_of_a_gemm_is_right_and_keeps_infinities_in_place(
+    family, case, form, compiled, device, launched
+):
+    case = CASES[case]
+    tensors = case.tensors(device)
+    chosen = check_family(family_named(family), case, device, launched, 1, form)
+    assert any(form.items() <= config.items() for _, config in chosen)
+    if compiled:
+        assert_compiled(family, launched)
+    tensors[0].data[(0, 1) + (2,) * case.rank] = math.inf
+    assert check_family(family_named(family), case, device, launched, 1, form, tensors=tensors)
+    assert_gradient_stays_in_place(family, case, device, launched, 1, form)
+
+
+def test_a_repacked_weight_is_not_kept(device, launched):
+    case = CASES["unet_nchw"]
+    tensors = case.tensors(device)
+    with only(family_named("gemm_gather"), 1, {"repack": 1}), torch.no_grad():
+        before = case.run(*tensors[:2])
+        tensors[1].data.neg_()
+        assert torch.equal(case.run(*tensors[:2]), -before)
+    assert launched.kernels == ["relayout", "relayout"]
+
+
 def test_tf32_follows_torchs_setting(device, launched, triton_backend):
     case = Case((2, 32, 6, 6), (32, 16, 3, 3), groups=2)
     check(case, device)
     torch.backends.cudnn.conv.fp32_precision = "tf32"
     check(case, device, product_error=2**-9)
     assert [plan.problem.tf32 for plan in launched] == [False] * 3 + [True] * 3
-    compiled = [triton_api.compile_launch(plan.launches[0], target("sm_90")) for plan in launched]
+    compiled = [
+        triton_api.compile_launch(own_launch(plan.choice.family, plan.launches), target("sm_90"))
+        for plan in launched
+    ]
     assert [".tf32" in binary.asm["ptx"] for binary in compiled] == [False] * 3 + [True] * 3
 
 

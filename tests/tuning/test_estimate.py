@@ -9,6 +9,7 @@ import triton.language as tl
 
 from tconv.device import target
 from tconv.kernels import default_choice, triton_api
+from tconv.kernels.epilogue import has_nan
 from tconv.kernels.launch import FIRST, RESULT, Buffer, Dynamic, Launch
 from tconv.tuning import disassembly
 from tconv.tuning.estimate import Estimate, estimate, estimate_launch, floor_us
@@ -100,6 +101,29 @@ def test_padded_tiles_count_in_full_and_a_reduction_adds_its_time():
         estimate_launch(launch, SM_90).bound_us for launch in family.launches(wgrad, config, SM_90)
     )
     assert estimate(wgrad, choice, SM_90).bound_us == gemm + reduction
+
+
+@triton.jit
+def guarded_chain(source, result, trips, LINKS: tl.constexpr, THREADS: tl.constexpr):
+    lanes = tl.arange(0, 4 * THREADS)[None, :]
+    total = tl.zeros((1, 4 * THREADS), tl.float32)
+    for trip in range(trips):
+        values = tl.load(source + trip * 4 * THREADS + lanes)
+        for _ in tl.static_range(LINKS):
+            total = tl.fma(total, values, values)
+    tl.store(result + lanes, total)
+    if has_nan(total):
+        for trip in range(trips):
+            values = tl.load(source + trip * 4 * THREADS + lanes) * tl.load(source + lanes + trip)
+            for _ in tl.static_range(2 * LINKS):
+                total = tl.fma(total, total, values)
+        tl.store(result + lanes, total)
+
+
+def test_a_branch_that_only_a_nan_takes_is_not_counted():
+    plain = estimate_launch(chain_launch(1000, 100), SM_90).instructions / 128
+    launch = chain_launch(1000, 100)._replace(kernel=guarded_chain, guarded=True)
+    assert estimate_launch(launch, SM_90).instructions / 128 == pytest.approx(plain, rel=0.01)
 
 
 def test_a_spill_is_seen_and_costs_score():

@@ -95,6 +95,7 @@ def sliding_axis(transposed: bool, taps: int, stride: int, dilation: int, paddin
 
     The sums are those of every step still in progress, the one that this trip finishes first.
     """
+    terms: Terms
     pending = (taps - 1) * dilation // stride + 1
     if transposed:
         cells = range(pending * stride)

@@ -20,6 +20,7 @@ _DRAM_BYTES = 13
 _TENSOR_MULTIPLY_ADDS = 2048
 _LAUNCH_CLOCKS = 500
 _BARRIER_CLOCKS = 10
+_SPILLING = 1e15
 
 
 class Work(NamedTuple):
@@ -61,7 +62,7 @@ def pixel_run(problem: Problem, role: Role) -> int:
 
 
 def clocks(problem: Problem, device: Device, config: Config, work: Work, registers: int = 200) -> float:
-    """A rough time for one GEMM, to rank default configs by. It is infinite if the tile would spill."""
+    """A rough time for one GEMM, to rank default configs by. A tile that may spill ranks last."""
     block_m, block_n, block_k = config["block_m"], config["block_n"], config["block_k"]
     threads, itemsize = config["warps"] * device.warp_size, problem.dtype.itemsize
     operands = ((block_m * block_k, work.left_run), (block_n * block_k, work.right_run))
@@ -69,8 +70,8 @@ def clocks(problem: Problem, device: Device, config: Config, work: Work, registe
     stores = block_m * block_n / work.result_run
     sums = block_m * block_n * problem.accumulator.itemsize / 4
     if (sums + max(4 * accesses, (2 if work.result_run > 2 else 3) * stores)) / threads > registers:
-        return math.inf
-    loaded = sum(cells * (itemsize if run * itemsize >= 4 else 8) for cells, run in operands)
+        return _SPILLING + sums / threads
+    loaded: float = sum(cells * (itemsize if run * itemsize >= 4 else 8) for cells, run in operands)
     multiply_adds = block_m * block_n * block_k
     instructions = 10 * accesses + 45 * threads + work.index_instructions
     if not _is_on_tensor_cores(problem, device):

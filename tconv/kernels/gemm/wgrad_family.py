@@ -38,7 +38,9 @@ def _split(problem: Problem, config: Config, device: Device) -> tuple[int, int, 
     rows, columns = pack * geometry.y_width, pack * geometry.x_width * geometry.taps
     count = geometry.groups // pack * ceil_div(rows, config["block_m"]) * ceil_div(columns, config["block_n"])
     steps = ceil_div(geometry.batch * math.prod(geometry.y_size), config["block_k"])
-    return count, steps, *split_steps(problem, device, steps, count, config["programs_per_sm"])
+    copied = sum(math.prod(problem.shape(role)) * config[f"convert_{role}"] for role in _CONVERTED)
+    per_sm, copied_bytes = config["programs_per_sm"], copied * problem.dtype.itemsize
+    return count, steps, *split_steps(problem, device, steps, count, per_sm, copied_bytes)
 
 
 def _forms(problem: Problem) -> list[Config]:
