@@ -169,7 +169,7 @@ def _best_tile(given: Problem, device: Device, form: Config) -> tuple[float, Con
         work = tiles.Work(gemm.programs(config), gemm.mean_steps(config), *runs(config["block_n"]))
         # A guard's second loop leaves few registers, and so does a bias or a result stored along its pixels.
         is_plain = not problem.bias and (is_adjacent(problem, result, 1) or shape.folded_phases > 1)
-        return tiles.clocks(problem, device, config, work, 70 if shape.guarded else 200 if is_plain else 140)
+        return tiles.clocks(problem, device, config, work, 60 if shape.guarded else 200 if is_plain else 140)
 
     best = min(tiles.default_stages(_tiles(given, device, form)), key=clocks)
     return clocks(best) + tiles.copy_clocks(given, problem, device), best
