@@ -40,12 +40,13 @@ def is_native(geometry: Geometry) -> bool:
     return geometry.padding_after == geometry.padding
 
 
-def sum_per_channel(gradient: Tensor) -> Tensor:
+def sum_per_channel(gradient: Tensor, out: Tensor | None = None) -> Tensor:
     """The gradient of a bias."""
     axes = [0, *range(2, gradient.dim())]
     if gradient.is_cuda:
-        return gradient.sum(axes)  # CUDA's reduction keeps float32 sums by itself.
-    return gradient.sum(axes, dtype=torch.promote_types(gradient.dtype, torch.float32)).to(gradient.dtype)
+        return torch.sum(gradient, axes, out=out)  # CUDA's reduction keeps float32 sums by itself.
+    sums = gradient.sum(axes, dtype=torch.promote_types(gradient.dtype, torch.float32))
+    return sums.to(gradient.dtype) if out is None else out.copy_(sums)
 
 
 def _fprop(geometry: Geometry) -> Run:
@@ -86,7 +87,7 @@ def _gradient(operation: Operation, role: Role) -> Run:
         blank = first.new_empty_strided(shape, strides)
         if role == "w":
             if bias is not None:
-                bias.copy_(sum_per_channel(second))
+                sum_per_channel(second, out=bias)
             x = first if native else _pad(first, geometry)
             return torch.ops.aten.convolution_backward(second, x, blank, None, *settings)[1]
         dx = torch.ops.aten.convolution_backward(first, blank, second, None, *settings)[0]
