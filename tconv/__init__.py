@@ -1,9 +1,9 @@
 """Autotuned Triton kernels for depthwise, grouped and transposed convolutions.
 
-The names in `__all__`, and those in `tconv.grad.__all__`, are the whole public interface.
+The names in `__all__`, and in that of `tconv.grad` and `tconv.tuning`, are the whole public interface.
 """
 
-from tconv import grad
+from tconv import grad, tuning
 from tconv.functional import (
     conv1d,
     conv2d,
@@ -28,4 +28,5 @@ __all__ = [
     "grad",
     "options",
     "output_shape",
+    "tuning",
 ]

@@ -63,4 +63,5 @@ def target(arch: str) -> Device:
 
 
 def rates(device: Device) -> Rates:
-    return _TARGETS[device.arch][1]
+    """A card that is no target gets the default one's: enough to rank its layers and find its spills."""
+    return _TARGETS.get(device.arch, _TARGETS[DEFAULT_TARGET])[1]

@@ -19,3 +19,7 @@ class CacheMissError(TconvError):
 
 class KernelError(TconvError):
     """A config that does not compile, does not fit the GPU, or gives wrong values."""
+
+
+class BusyError(TconvError):
+    """A study that another process is running."""

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ _FLUSH_BYTES = 256 * 2**20
 
 
 class Timing(NamedTuple):
-    """Medians for one call: on the device, and on the host until the call returns."""
+    """One call's times: on the device, and on the host until the call returns."""
 
     device_us: float
     host_us: float
@@ -28,6 +27,10 @@ def is_gpu(where: torch.device) -> bool:
 
 def current() -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+
+def on_this_host() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
 
 @functools.cache
@@ -52,29 +55,30 @@ def is_capturing(where: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def time_calls(calls: Sequence[Callable[[], object]], where: torch.device, rounds: int) -> list[Timing]:
-    """Times the calls in turns, so that a drifting clock treats them alike, each on a cold L2."""
+class Stopwatch:
+    """Times calls on the current GPU, each on a cold L2."""
+
+    def __init__(self, where: torch.device) -> None:
+        self._flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=where)
+        self._laps: list[tuple[torch.cuda.Event, torch.cuda.Event, float]] = []
+
+    def run(self, call: Callable[[], object]) -> None:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._flush.zero_()
+        start.record()
+        began = time.perf_counter()
+        call()
+        host_seconds = time.perf_counter() - began
+        end.record()
+        self._laps.append((start, end, host_seconds))
+
+    def read(self) -> list[Timing]:
+        """Waits for the device, and gives the times of every call so far."""
+        torch.cuda.synchronize()
+        return [Timing(start.elapsed_time(end) * 1e3, seconds * 1e6) for start, end, seconds in self._laps]
+
+
+@contextlib.contextmanager
+def stopwatch(where: torch.device) -> Iterator[Stopwatch]:
     with selected(where):
-        flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=where)
-        for call in (*calls, *calls):
-            call()
-        torch.cuda.synchronize()
-        samples: list[list[tuple[torch.cuda.Event, torch.cuda.Event, float]]] = [[] for _ in calls]
-        for _ in range(rounds):
-            for call, own in zip(calls, samples, strict=True):
-                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-                flush.zero_()
-                start.record()
-                began = time.perf_counter()
-                call()
-                host_seconds = time.perf_counter() - began
-                end.record()
-                own.append((start, end, host_seconds))
-        torch.cuda.synchronize()
-    return [
-        Timing(
-            statistics.median(start.elapsed_time(end) for start, end, _ in own) * 1e3,
-            statistics.median(seconds for _, _, seconds in own) * 1e6,
-        )
-        for own in samples
-    ]
+        yield Stopwatch(where)

@@ -1,72 +1,26 @@
-"""Tunes and inspects the layers of a workload, outside any model."""
+"""What a layer's kernels show without a GPU: their compiled figures, and their values on a small copy."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tconv import autograd, gpu, reference, settings
-from tconv.cache.entry import Entry
-from tconv.cache.key import Key
-from tconv.cache.store import Store
+from tconv import autograd, reference, settings
 from tconv.device import Device
 from tconv.dispatch import Site
-from tconv.kernels import all_choices, default_choice
+from tconv.kernels import default_choice
 from tconv.kernels.family import Choice
 from tconv.kernels.plan import Plan
 from tconv.layout import Layout
 from tconv.problem import ROLES, Problem, shape_of
 from tconv.tuning import estimate
 from tconv.tuning.check import random_tensor, require_close
-from tconv.tuning.entries import choice_in, is_current
 from tconv.workload import PASSES, Layer
 
 _COMPILE_BATCH = 16
-
-
-def tune_pass(
-    layer: Layer,
-    pass_name: str,
-    where: Device | torch.device,
-    store: Store,
-    trials: int | None,
-    progress: Callable[[float], object],
-) -> tuple[Entry, int]:
-    """The entry for one pass, and the trials run for it now: none if the cache has one as thorough.
-
-    `where` is a GPU to measure on, or a target to estimate for. `progress` gets shares that add up to 1.
-    """
-    from tconv.tuning import tuner  # Imports Optuna.
-
-    problem = layer.problem(pass_name)
-    device = where if isinstance(where, Device) else gpu.describe(where)
-    trials = trials or (tuner.ESTIMATED_TRIALS if isinstance(where, Device) else tuner.MEASURED_TRIALS)
-    trials = min(trials, len(all_choices(problem, device)))
-    entry = store.exact(device.name, Key.of(problem))
-    usable = entry and is_current(entry) and (entry.family is None or choice_in(entry, problem, device))
-    if entry and usable and entry.trials >= trials:
-        progress(1)
-        return entry, 0
-
-    def advance(count: int) -> None:
-        progress(count / trials)
-
-    if isinstance(where, Device):
-        entry = tuner.tune_estimated(
-            problem,
-            device,
-            store,
-            lambda choice: check_shrunken(layer, pass_name, choice, device),
-            trials,
-            advance,
-        )
-    else:
-        entry = tuner.tune_measured(layer.operation, problem, where, store, trials, advance)
-    store.write(entry)
-    return entry, entry.trials
 
 
 def compiled_ahead(passes: Sequence[tuple[Layer, str]], device: Device) -> Iterator[tuple[Layer, str]]:

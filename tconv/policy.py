@@ -1,6 +1,7 @@
 """Decides who serves a problem: from the cache, or else by the miss policy. Imports Triton."""
 
 import logging
+import subprocess
 import threading
 import warnings
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from tconv.cache.key import Key
 from tconv.cache.store import Store, open_store
 from tconv.device import DEFAULT_TARGET, Device, target
 from tconv.errors import CacheMissError, KernelError
-from tconv.kernels import default_choice
+from tconv.kernels import default_choice, families_for
 from tconv.kernels.family import Choice
 from tconv.kernels.plan import Plan
 from tconv.problem import Operation, Problem
@@ -36,10 +37,15 @@ class Decision(NamedTuple):
     """False if it holds for this call alone, because a race is due but cannot be run now."""
 
 
-# Spares a new length or batch size the look at the disk. Keys are buckets, so this stays small.
-_decisions: dict[tuple[Key, torch.device, Options, bool], Decision] = {}
+# Spares a new length or batch size the look at the disk. Keys are buckets, so these stay small.
+_decisions: dict[tuple[object, ...], Decision] = {}
+# What is known of one config on a layer, whatever its batch: why it failed, or None if it passed its check.
+_verdicts: dict[tuple[object, ...], str | None] = {}
 # Threads that miss together would otherwise time each other.
 _lock = threading.RLock()
+
+# Beside a KernelError: no C compiler for Triton's launcher, a full disk, a binary that the driver refuses.
+_CANNOT_BUILD = (RuntimeError, OSError, subprocess.CalledProcessError)
 
 
 def plan_for(
@@ -47,10 +53,12 @@ def plan_for(
 ) -> tuple[Plan | None, bool]:
     """The kernels to run, or None for torch, and whether the answer may be kept."""
     device = gpu.describe(where) if gpu.is_gpu(where) else target(DEFAULT_TARGET)
-    key = Key.of(problem)
-    memo_key = (key, where, options, torch.are_deterministic_algorithms_enabled())
+    # A key rounds sizes and names layouts loosely, so its problems may differ in the kernels that suit them.
+    key, families = Key.of(problem), tuple(family.name for family in families_for(problem))
+    memo_key = (key, families, where, options, torch.are_deterministic_algorithms_enabled())
     with _lock:
-        if (decision := _decisions.get(memo_key)) is None:
+        decision = _decisions.get(memo_key)
+        if decision is None or not _is_legal(decision.choice, problem, device):
             store = open_store(options.cache)
             on_miss = options.on_miss or ("torch" if store.read_only else "race")
             if options.backend == "triton":
@@ -60,15 +68,26 @@ def plan_for(
             log.info("%s: %s (%s)", key, decision.choice or "torch", decision.reason)
             if decision.lasting:
                 _decisions[memo_key] = decision
-        try:
-            plan = Plan(problem, decision.choice, device, where) if decision.choice else None
-        except KernelError as error:
-            if options.backend == "triton":
-                raise
-            _warn_torch_serves(key, str(error))
-            _decisions[memo_key] = Decision(None, "the cached config does not compile")
-            plan = None
-    return plan, decision.lasting
+        if decision.choice is None:
+            return None, decision.lasting
+        if options.backend == "triton":
+            return Plan(problem, decision.choice, device, where), decision.lasting
+        case = _case(key, decision.choice, where, open_store(options.cache))
+        if not _verdicts.get(case):
+            try:
+                return Plan(problem, decision.choice, device, where), decision.lasting
+            except _CANNOT_BUILD as error:
+                _verdicts[case] = f"its cached config does not compile: {error}"
+                _torch_serves(key, _verdicts[case])
+        return None, decision.lasting
+
+
+def _is_legal(choice: Choice | None, problem: Problem, device: Device) -> bool:
+    return choice is None or choice.config in choice.family.space(problem, device)
+
+
+def _case(key: Key, choice: Choice, where: torch.device, store: Store) -> tuple[object, ...]:
+    return key.identity, key.bucket._replace(batch=1, length=1), str(choice), where, store
 
 
 def _best_kernel(problem: Problem, device: Device, store: Store, on_miss: str) -> Decision:
@@ -93,29 +112,31 @@ def _winner(
     entry, choice = _nearest_measured(problem, device, store)
     is_near = entry is not None and key.bucket.distance(entry.key.bucket) <= _MOST_DOUBLINGS
     wants_race = on_miss in ("race", "tune") and not (entry and is_near and is_current(entry))
-    is_stale = entry is not None and choice is not None and not is_current(entry)
-    if (wants_race or is_stale) and gpu.is_capturing(where):
-        return Decision(
-            None if is_stale else choice, "nothing is checked or timed during graph capture", False
-        )
+    verdict_case = choice and _case(key, choice, where, store)
+    wants_check = entry and verdict_case and not is_current(entry) and verdict_case not in _verdicts
+    if (wants_race or wants_check) and gpu.is_capturing(where):
+        reason = "nothing is checked or timed during graph capture"
+        return Decision(None if wants_check else choice, reason, lasting=False)
     try:
         if wants_race and not torch.are_deterministic_algorithms_enabled():
             entry = _measure(operation, problem, where, store, search=on_miss == "tune" and not is_near)
-            store.put(entry)
             if entry.family is None:
-                _warn_torch_serves(key, entry.note)
+                return _torch_serves(key, entry.note)
             return Decision(
                 choice_in(entry, problem, device) if entry.winner == "triton" else None, "just measured"
             )
-        if choice and is_stale:
+        if choice and verdict_case and wants_check:
             with isolated(where):
                 track = Track(operation, problem, where)
-                if not track.checked_plan(choice):
-                    _warn_torch_serves(key, track.failures[0])
-                    return Decision(None, "the cached config failed its check with these libraries")
+                _verdicts[verdict_case] = None if track.checked_plan(choice) else track.failures[0]
+            if track.failures:
+                return _torch_serves(
+                    key, f"its cached config fails with these libraries: {track.failures[0]}"
+                )
     except torch.OutOfMemoryError:
-        _warn_torch_serves(key, "there is not enough free GPU memory to try a kernel")
-        return Decision(None, "out of memory")
+        return _torch_serves(key, "there is not enough free GPU memory to try a kernel")
+    except _CANNOT_BUILD as error:
+        return _torch_serves(key, f"no kernel could be tried: {error}")
     if entry:
         return Decision(choice, "measured entry" if entry.key == key else "nearest measured entry")
     if on_miss == "error":
@@ -137,13 +158,31 @@ def _nearest_measured(problem: Problem, device: Device, store: Store) -> tuple[E
 def _measure(
     operation: Operation, problem: Problem, where: torch.device, store: Store, search: bool
 ) -> Entry:
+    """Races or searches, and stores the entry, unless another process has stored a better founded one."""
+    device = gpu.describe(where)
     if search:
-        from tconv.tuning.tuner import tune_measured  # Imports Optuna.
+        from tconv.tuning.tuner import Measuring, Subject
 
-        return tune_measured(operation, problem, where, store)
-    choices = first_choices(problem, gpu.describe(where), store)
-    with isolated(where):
-        return Track(operation, problem, where).final(choices, len(choices))
+        # With no journal to own, ranks that miss together need not wait for each other.
+        with Measuring(where) as tuner:
+            entry = tuner.tune(Subject(operation, problem), store.entries(), tuner.default_trials)
+    else:
+        choices = first_choices(problem, device, store)
+        with isolated(where):
+            entry = Track(operation, problem, where).final(choices, len(choices))
+    held = store.exact(device.name, entry.key)
+    if held and held.family and held.kind == "measured" and is_current(held) and held.trials >= entry.trials:
+        if choice_in(held, problem, device):
+            return held
+        if held.trials > entry.trials and _suits_another(held, problem):
+            return entry
+    store.put(entry)
+    return entry
+
+
+def _suits_another(entry: Entry, problem: Problem) -> bool:
+    """Whether the entry's family does not take this problem, and so was tuned on another of the same key."""
+    return all(family.name != entry.family for family in families_for(problem))
 
 
 def _miss(key: Key, device: Device, store: Store) -> CacheMissError:
@@ -153,5 +192,7 @@ def _miss(key: Key, device: Device, store: Store) -> CacheMissError:
     )
 
 
-def _warn_torch_serves(key: Key, reason: str | None) -> None:
+def _torch_serves(key: Key, reason: str | None) -> Decision:
+    log.info("%s: torch (%s)", key, reason)
     warnings.warn(f"tconv leaves {key} to torch: {reason}", stacklevel=2)
+    return Decision(None, "no kernel can serve")

@@ -14,6 +14,11 @@ def library_versions() -> dict[str, str]:
     return {"tconv": __version__, "torch": str(torch.__version__), "triton": _triton_version()}
 
 
+def is_installed(versions: dict[str, str]) -> bool:
+    """Whether these are this process's versions of torch and Triton."""
+    return all(versions.get(name) == library_versions()[name] for name in ("torch", "triton"))
+
+
 def _triton_version() -> str:
     # PyTorch's nightly and ROCm builds ship Triton under other names.
     for distribution in ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm"):

@@ -1,25 +1,29 @@
 """Reads workloads: lists of layers to tune. docs/formats.md describes the format."""
 
-import difflib
 import fnmatch
 import json
 import math
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from tconv import geometry as geometries
+from tconv import spelling
 from tconv.errors import ArgumentError
 from tconv.layout import VECTOR_BYTES, Layout, dense_strides
 from tconv.problem import DTYPES, PASS_FOR, ROLES, Operation, Problem
+from tconv.spelling import meaning, shown
 
 FORMAT_VERSION = 1
 BUILT_IN = Path(__file__).with_name("builtin_workload.json")
-PASSES = ("forward", "input_grad", "weight_grad")
+PASSES = tuple(spelling.PASSES)
 
-_LAYOUTS = ("contiguous", "channels_last")
+# A large model has a few hundred layers, of 300 bytes each, and a pair of paddings lies 5 deep.
+MOST_BYTES = 8 * 2**20
+MOST_LAYERS = 10_000
+MOST_DEPTH = 16
+
 _LABELS = ("name", "class", "source")
 _GEOMETRY = ("stride", "padding", "dilation", "groups", "output_padding")
 _TENSORS = (
@@ -62,20 +66,19 @@ class Layer(NamedTuple):
 def read(path: Path = BUILT_IN, only: str | None = None) -> list[Layer]:
     """The layers of a file, or those whose names match the glob `only`."""
     try:
-        records = _records(json.loads(path.read_bytes(), object_pairs_hook=_without_repeats))
+        records = _records(_document(path))
     except OSError as error:
         raise ArgumentError(f"{path}: {error.strerror}") from None
     except ArgumentError as error:
         raise ArgumentError(f"{path}: {error}") from None
-    except (ValueError, RecursionError) as error:
-        raise ArgumentError(f"{path}: not valid JSON: {error}") from None
     layers = []
     for number, record in enumerate(records, 1):
         try:
             layers.append(parse_layer(record, f"layer{number}"))
         except ArgumentError as error:
             name = record.get("name") if isinstance(record, dict) else None
-            raise ArgumentError(f"{path}: layer {number}{f' ({name!r})' if name else ''}: {error}") from None
+            layer = f"layer {number} ({shown(name)})" if name else f"layer {number}"
+            raise ArgumentError(f"{path}: {layer}: {error!s:.400}") from None
     chosen = [
         layer for layer in layers if only in (None, layer.name) or fnmatch.fnmatchcase(layer.name, only or "")
     ]
@@ -88,7 +91,7 @@ def parse_layer(record: Any, default_name: str = "layer") -> Layer:
     if not isinstance(record, dict):
         raise ArgumentError("a layer must be an object with an input and a weight")
     for field in record:
-        _one_of("the field", field, _FIELDS)
+        spelling.require_field(field, _FIELDS)
     record = {field: value for field, value in record.items() if value is not None}
     for field in ("input", "weight"):
         if field not in record:
@@ -99,10 +102,12 @@ def parse_layer(record: Any, default_name: str = "layer") -> Layer:
     if 0 in input_shape:
         raise ArgumentError(f"input {list(input_shape)} is empty, so there is nothing to tune")
     arguments = {field: record[field] for field in _GEOMETRY if field in record}
-    transposed = _one_of("op", record.get("op", "conv"), ("conv", "conv_transpose")) == "conv_transpose"
+    if isinstance(arguments.get("padding"), str):
+        arguments["padding"] = meaning("padding", arguments["padding"], spelling.PADDINGS)
+    transposed = meaning("op", record.get("op", "conv"), spelling.operations(len(weight_shape) - 2)) != "conv"
     geometry = geometries.either(transposed, input_shape, weight_shape, **arguments)
 
-    dtype = DTYPES[_one_of("dtype", record.get("dtype", "bfloat16"), DTYPES)]
+    dtype = DTYPES[meaning("dtype", record.get("dtype", "bfloat16"), spelling.DTYPES)]
     input_layout = _input_layout(record, input_shape, dtype)
     extents = [math.prod(shape) for shape in (geometry.x_shape, geometry.y_shape, geometry.w_shape)]
     if (
@@ -131,47 +136,76 @@ def parse_layer(record: Any, default_name: str = "layer") -> Layer:
         raise ArgumentError(f"name must be text, not {name!r}")
     if not isinstance(bias, bool):
         raise ArgumentError(f"bias must be true or false, not {bias!r}")
+    passes = [passes] if isinstance(passes, str) else passes
     if not isinstance(passes, (list, tuple)) or not passes:
         raise ArgumentError(f"passes must be a list of some of {', '.join(PASSES)}, not {passes!r}")
-    passes = tuple(dict.fromkeys(_one_of("passes", item, PASSES) for item in passes))
+    passes = tuple(dict.fromkeys(meaning("passes", item, spelling.PASSES) for item in passes))
     return Layer(
         name, operation._replace(channels_last=tuple(last)), dtype, input_layout, weight_layout, bias, passes
     )
 
 
+def _document(path: Path) -> Any:
+    """The JSON in a file, in UTF-8, 16 or 32, with or without a byte-order mark."""
+    with path.open("rb") as file:
+        data = file.read(MOST_BYTES + 1)
+    if len(data) > MOST_BYTES:
+        raise ArgumentError(f"it is larger than the limit of {MOST_BYTES >> 20} MiB")
+    too_deep = ArgumentError(f"it is nested deeper than the limit of {MOST_DEPTH}")
+    try:
+        document = json.loads(data, object_pairs_hook=_without_repeats, parse_float=_number)
+    except RecursionError:
+        raise too_deep from None
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"byte {error.start} is not {error.encoding}; save it as UTF-8") from None
+    except ArgumentError:
+        raise
+    except ValueError as error:
+        raise ArgumentError(f"not valid JSON: {error}" if data.strip() else "it is empty") from None
+    level = [document] if isinstance(document, (list, dict)) else []
+    for _ in range(MOST_DEPTH):
+        inside = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [item for items in inside for item in items if isinstance(item, (list, dict))]
+    if level:
+        raise too_deep
+    return document
+
+
 def _records(document: Any) -> list[Any]:
     if isinstance(document, dict):
-        if document.get("version", FORMAT_VERSION) != FORMAT_VERSION:
-            raise ArgumentError(f"version is {document['version']!r}; this tconv reads {FORMAT_VERSION}")
-        if "input" in document or "weight" in document:
-            return [document]
+        if document.get("version", FORMAT_VERSION) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
+            raise ArgumentError(f"version is {shown(document['version'])}; this tconv reads {FORMAT_VERSION}")
+        if "layers" not in document and not document.keys().isdisjoint(_FIELDS):
+            return [{field: value for field, value in document.items() if field != "version"}]
         for field in document:
-            _one_of("the field", field, ("version", "layers"))
+            spelling.require_field(field, ("version", "layers"))
         document = document.get("layers")
+        # PowerShell writes a list of one as its element.
+        document = [document] if isinstance(document, dict) else document
     if not isinstance(document, list) or not document:
         raise ArgumentError("layers must be a list of one layer or more")
+    if len(document) > MOST_LAYERS:
+        raise ArgumentError(f"it has {len(document)} layers, more than the limit of {MOST_LAYERS}")
     return document
+
+
+def _number(text: str) -> float:
+    """Some tools write every number with a point, and 3.0 is a size all the same."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for field, value in pairs:
         if field in fields:
-            raise ArgumentError(f"the field {field!r} is given twice in one object")
+            raise ArgumentError(f"the field {shown(field)} is given twice in one object")
         fields[field] = value
     return fields
 
 
-def _one_of(field: str, value: Any, allowed: Collection[str]) -> str:
-    if isinstance(value, str) and value in allowed:
-        return value
-    close = difflib.get_close_matches(str(value), allowed, n=1)
-    advice = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(allowed)}"
-    raise ArgumentError(f"{field} {value!r} is unknown; {advice}")
-
-
 def _is_channels_last(record: dict[str, Any], field: str, default: bool) -> bool:
-    return _one_of(field, record[field], _LAYOUTS) == "channels_last" if field in record else default
+    return meaning(field, record[field], spelling.LAYOUTS) == "channels_last" if field in record else default
 
 
 def _input_layout(record: dict[str, Any], shape: geometries.Shape, dtype: torch.dtype) -> Layout:

@@ -6,7 +6,7 @@ import tconv
 from tconv.device import DEFAULT_TARGET, target
 from tconv.kernels import triton_api
 from tconv.kernels.plan import Plan
-from tests.fake_gpu import FakeGpu
+from tests.fake_gpu import FakeGpu, run_tasks_inline
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -27,7 +27,7 @@ def device(request):
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     """Gives each test an empty cache, and so memos of its own, with a seed and with TF32 off."""
-    for name in ("TCONV_BACKEND", "TCONV_ON_MISS", "TCONV_CACHE"):
+    for name in ("TCONV_BACKEND", "TCONV_ON_MISS", "TCONV_CACHE", "RANK", "WORLD_SIZE", "LOCAL_RANK"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
     monkeypatch.setattr(tconv.settings, "_process", None)
@@ -73,5 +73,10 @@ def triton_backend():
 
 
 @pytest.fixture
-def fake_gpu(monkeypatch):
+def inline_workers(monkeypatch):
+    run_tasks_inline(monkeypatch)
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch, inline_workers):
     return FakeGpu(monkeypatch)

@@ -1,14 +1,19 @@
 """Stands in for `tconv.gpu`, so that the race runs on CPU tensors with a clock that the test sets."""
 
+import contextlib
+
 import torch
 
-from tconv import gpu
+from tconv import gpu, reference
 from tconv.device import target
 from tconv.kernels.plan import Plan
+from tconv.problem import Operation
+from tconv.tuning import estimate, race, tasks, workers
 
 
 class FakeGpu:
     device = target("sm_90")._replace(name="Fake GPU")
+    """No card has this name, so its entries serve no real one."""
 
     def __init__(self, monkeypatch):
         self.capturing = False
@@ -16,17 +21,59 @@ class FakeGpu:
         """What was timed, in order: a choice, or None for torch."""
         self.torch_time = gpu.Timing(1000.0, 10.0)
         self.kernel_time = lambda plan: gpu.Timing(100.0, 10.0)
-        monkeypatch.setattr(gpu, "is_gpu", lambda where: True)
-        monkeypatch.setattr(gpu, "current", lambda: torch.device("cpu"))
-        monkeypatch.setattr(gpu, "describe", lambda where: self.device)
-        monkeypatch.setattr(gpu, "is_capturing", lambda where: self.capturing)
-        monkeypatch.setattr(gpu, "time_calls", self._time_calls)
-        monkeypatch.setattr("tconv.tuning.race.precompile", lambda *arguments: None)
+        self.spill_bytes = lambda choice: 0
+        self._patch = monkeypatch.setattr
+        self._patch(gpu, "is_gpu", lambda where: True)
+        self._patch(gpu, "current", lambda: torch.device("cpu"))
+        self._patch(gpu, "on_this_host", lambda: [torch.device("cpu", index) for index in range(2)])
+        self._patch(gpu, "describe", lambda where: self.device)
+        self._patch(gpu, "is_capturing", lambda where: self.capturing)
+        self._patch(gpu, "stopwatch", lambda where: contextlib.nullcontext(Stopwatch(self)))
+        self._patch(estimate, "estimate", self._figures)
 
-    def _time_calls(self, calls, where, rounds):
-        plans = [call.func if isinstance(call.func, Plan) else None for call in calls]
-        self.timed += [plan and plan.choice for plan in plans]
-        for call, plan in zip(calls, plans, strict=True):
+    def skip_the_interpreter(self, after=lambda plan, result: None):
+        """Has torch compute what the race's plans would, which is quicker. `after` may spoil the result."""
+
+        class TorchPlan(Plan):
+            def __call__(self, first, second, bias, poison=False):
+                operation = Operation(self.problem.kind, self.problem.geometry, ())
+                operands = (None if tensor is None else tensor.double() for tensor in (first, second, bias))
+                result = reference.bind(operation, self.problem.kind)(*operands).to(first.dtype)
+                after(self, result)
+                return result
+
+        self._patch(race, "Plan", TorchPlan)
+
+    def _figures(self, problem, choice, device):
+        return estimate.Estimate(32, self.spill_bytes(choice), 0, 1.0, 1.0)
+
+
+class Stopwatch:
+    """The first run of each call is cold, and takes a thousand times as long."""
+
+    def __init__(self, fake):
+        self._fake, self._calls, self._laps = fake, [], []
+
+    def run(self, call):
+        plan = call.func if isinstance(call.func, Plan) else None
+        timing = self._fake.kernel_time(plan) if plan else self._fake.torch_time
+        if call not in self._calls:
+            self._calls.append(call)
+            self._fake.timed.append(plan and plan.choice)
+            timing = gpu.Timing(*(1000 * time for time in timing))
             if plan is None:
                 call()
-        return [self.kernel_time(plan) if plan else self.torch_time for plan in plans]
+        self._laps.append(timing)
+
+    def read(self):
+        return self._laps
+
+
+def run_tasks_inline(monkeypatch):
+    """Has the tuner's tasks run in this process, where a test's patches hold."""
+
+    def inline(pool, function, work, seconds):
+        return ((position, workers.attempt(function, task)[0]) for position, task in enumerate(work))
+
+    monkeypatch.setattr(workers.Pool, "map", inline)
+    monkeypatch.setattr(tasks, "_tracks", {})

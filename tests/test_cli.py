@@ -4,15 +4,15 @@ import sys
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 from tconv import gpu, offline, workload
 from tconv.cache.store import Store
-from tconv.cli import app
+from tconv.cli.tune import seconds_in
 from tconv.device import target
 from tconv.errors import KernelError
 from tconv.kernels import all_choices, default_choice
 from tconv.kernels.plan import Plan
+from tests.commands import rows, tconv
 
 LAYER = {"name": "[red]up", "op": "conv_transpose", "input": [4, 32, 50], "weight": [32, 16, 4], "stride": 2}
 
@@ -24,17 +24,7 @@ def layers(tmp_path):
     return path
 
 
-def tconv(*arguments, status=0):
-    result = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
-
-
-def rows(*arguments):
-    return json.loads(tconv(*arguments, "--json").stdout)
-
-
-def test_tuning_without_a_gpu_estimates_once_and_then_reads_the_cache(layers, launched, cache):
+def test_tuning_without_a_gpu_estimates_once_and_then_reads_the_cache(layers, inline_workers, launched):
     command = ("tune", layers, "--trials", 2, "--target", "sm_90")
     first = rows(*command)
     assert [(row["name"], row["pass"], row["trials"]) for row in first] == [
@@ -45,11 +35,13 @@ def test_tuning_without_a_gpu_estimates_once_and_then_reads_the_cache(layers, la
     ]
     assert all(row["kind"] == "estimated" and "triton_us" not in row for row in first)
     # Each winner ran in the interpreter.
-    assert [plan.choice.config for plan in launched] == [row["config"] for row in first[:3]]
+    assert sorted(str(plan.choice.config) for plan in launched) == sorted(
+        str(row["config"]) for row in first[:3]
+    )
     assert rows(*command) == [row | {"trials": 0} for row in first]
     table = tconv(*command).stdout
     assert all(text in table for text in ("[red]up", "nothing was timed", "0 tuned, 4 read from the cache"))
-    assert [row["trials"] for row in rows(*command, "--only", "again", "--trials", 3)] == [3]
+    assert [row["trials"] for row in rows(*command, "--only", "again", "--trials", 3)] == [1]
     assert len(rows("cache", "show")) == 3
 
 
@@ -63,7 +55,7 @@ def test_tuning_on_a_gpu_measures_and_may_name_torch(layers, fake_gpu):
     assert "Measured on Fake GPU" in tconv("tune", layers, "--trials", 2).stdout
 
 
-def test_a_winner_that_is_wrong_in_the_interpreter_is_not_stored(layers, monkeypatch, cache):
+def test_a_winner_that_is_wrong_in_the_interpreter_is_not_stored(layers, inline_workers, monkeypatch, cache):
     monkeypatch.setattr(Plan, "_run", lambda plan, tensors: tensors[3].zero_())
     result = tconv("tune", layers, "--trials", 1, "--target", "sm_90", status=1)
     assert "values differ from torch's" in result.stderr
@@ -88,7 +80,7 @@ import sys
 from tconv import kernels
 from tconv.cli import app
 from tconv.tuning import tuner
-tuner.first_choices = lambda problem, device, store: kernels.all_choices(problem, device)[:1]
+tuner.starting_choices = lambda problem, device, *rest, **named: kernels.all_choices(problem, device)[:1]
 app(sys.argv[1:])
 """
 READER = """
@@ -140,6 +132,13 @@ def test_inspect_reports_and_dumps_the_compiled_code(arch, binary, listing, laye
         (["tune", "missing.json"], "missing.json: No such file"),
         (["tune", "--trials", "0"], "--trials must be at least 1"),
         (["tune", "--cache", "tests/data/exported_v1.json"], "read-only"),
+        (["tune", "--budget", "soon"], "--budget must be a time such as 90s"),
+        (["tune", "--timeout", "0"], "--timeout must be a time"),
+        (["tune", "--cache", "pyproject.toml/cache"], "cannot write to the cache"),
+        (["cache", "merge", "missing"], "the cache missing does not exist"),
+        (["cache", "merge", "pyproject.toml"], "is not a folder or an exported cache"),
+        (["cache", "merge", "tests/data/cache_v1", "--cache", "tests/data/exported_v1.json"], "read-only"),
+        (["cache", "prune", "--cache", "tests/data/exported_v1.json"], "read-only"),
         (["inspect", "--target", "sm_1"], "target 'sm_1' is not one of sm_80"),
         (["inspect", "--only", "nothing"], "no layer's name matches"),
         (["cache", "export", "out.json"], "has no entries"),
@@ -161,3 +160,26 @@ def test_export_does_not_overwrite_another_file(layers, request):
 def test_float32_layers_are_tuned_at_torchs_precision(tmp_path):
     torch.backends.cudnn.conv.fp32_precision = "tf32"
     assert workload.parse_layer(LAYER | {"dtype": "float32"}).problem("forward").tf32
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("90", 90), ("0.5s", 0.5), ("10m", 600), ("10 Min", 600), ("1h30m", 5400), ("8 hours", 28800)],
+)
+def test_durations(text, seconds):
+    assert seconds_in("--budget", text) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "-1", "0m", "1h30", "10ms", "inf", "nan", "1e9", "1.2.3", "9" * 400])
+def test_bad_durations(text):
+    with pytest.raises(ValueError, match="--budget must be a time"):
+        seconds_in("--budget", text)
+
+
+def test_names_print_as_plain_text(fake_gpu, tmp_path):
+    name = "[bold]a[/x] :smile: \x1b[2J\n\ud800"
+    (path := tmp_path / "w.json").write_text(json.dumps(LAYER | {"name": name, "passes": "forward"}))
+    result = tconv("tune", path, "--trials", 1)
+    assert r"[bold]a[/x] :smile: \x1b[2J\n\ud800" in result.stdout
+    assert "\x1b" not in result.stdout + result.stderr
+    assert rows("tune", path, "--trials", 1)[0]["name"] == name

@@ -1,20 +1,23 @@
 """Who serves a call on a GPU. A fake one runs the kernels in the interpreter, against a set clock."""
 
 import json
+import logging
 import math
+import threading
+import types
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import tconv
-from tconv import call, gpu, policy
+from tconv import call, gpu, kernels, policy
 from tconv.cache.entry import dump_export
 from tconv.cache.store import Store
 from tconv.device import target
 from tconv.errors import KernelError
-from tconv.kernels import all_choices, default_choice
-from tconv.kernels.plan import Plan
+from tconv.kernels import all_choices, default_choice, triton_api
+from tconv.kernels.plan import Plan, launches_for
 from tconv.tuning import race, tuner
 from tconv.tuning.entries import entry_for
 from tests.kernels.contract import problems
@@ -34,6 +37,7 @@ def restart():
     """Forgets what a new process would not know."""
     call._sites.clear()
     policy._decisions.clear()
+    policy._verdicts.clear()
     policy.open_store.cache_clear()
 
 
@@ -265,7 +269,7 @@ def test_after_an_upgrade_an_entry_is_checked_even_where_nothing_is_timed(fake_g
     assert not fake_gpu.timed
 
 
-@pytest.mark.parametrize("changes", [{"revision": 0}, {"family": "gone"}, {"config": {"tile_w": 10**9}}])
+@pytest.mark.parametrize("changes", [{"revision": 0}, {"family": "gone"}, {"config": {"warps": 10**9}}])
 def test_an_entry_that_names_no_legal_config_is_a_miss(changes, fake_gpu, cache):
     forward()
     rewrite(cache, **changes)
@@ -273,17 +277,115 @@ def test_an_entry_that_names_no_legal_config_is_a_miss(changes, fake_gpu, cache)
         forward()
 
 
-def test_a_cached_config_that_stops_compiling_falls_back_with_one_warning(fake_gpu, monkeypatch):
+@pytest.mark.parametrize(
+    "error", [KernelError("bad syntax"), RuntimeError("no C compiler"), OSError("disk full")]
+)
+def test_a_cached_config_that_stops_compiling_falls_back_with_one_warning(
+    error, fake_gpu, monkeypatch, cache
+):
+    attempts = []
+
     def fail(*arguments):
-        raise KernelError("it does not compile")
+        attempts.append(arguments)
+        raise error
 
     forward()
     restart()
     monkeypatch.setattr(policy, "Plan", fail)
-    with pytest.warns(UserWarning, match="does not compile") as caught:
+    with tconv.options(on_miss="torch"), pytest.warns(UserWarning, match=f"not compile: {error}") as caught:
+        for batch, length in ((4, 12), (4, 13), (64, 12), (1, 500)):
+            forward(batch, length)
+    assert (len(caught), len(attempts)) == (1, 1)
+
+
+def test_a_machine_that_cannot_build_kernels_trains_with_torch_and_stores_nothing(
+    fake_gpu, monkeypatch, cache
+):
+    def fail(*arguments):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(race, "Plan", fail)
+    with pytest.warns(UserWarning, match="C compiler"):
+        forward()
+    assert not stored(cache)
+
+
+def test_an_exported_entry_of_other_libraries_is_checked_once_for_all_sizes(
+    fake_gpu, launched, cache, tmp_path
+):
+    forward()
+    rewrite(cache, versions={"torch": "1.0", "triton": "1.0"})
+    (exported := tmp_path / "tuned.json").write_text(dump_export(stored(cache)))
+    launched.clear()
+    with tconv.options(cache=exported):
+        for batch in (1, 2, 9):
+            forward(batch)
+    assert [plan.problem.geometry.batch for plan in launched] == [1, 1, 2, 9]
+
+
+def test_threads_that_miss_together_race_once(fake_gpu, cache):
+    barrier, done = threading.Barrier(4), []
+
+    def step():
+        barrier.wait()
+        done.append(forward())
+
+    threads = [threading.Thread(target=step) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (len(done), len(fake_gpu.timed), len(stored(cache))) == (4, 2, 1)
+
+
+def test_a_race_yields_to_an_entry_that_another_process_tuned_meanwhile(fake_gpu, launched, cache):
+    choice = all_choices(FORWARD, fake_gpu.device)[0]
+    tuned = entry_for(FORWARD, fake_gpu.device, "measured", choice, 48)
+    fake_gpu.kernel_time = lambda plan: Store(cache).write(tuned) or gpu.Timing(100, 1)
+    forward()
+    assert (stored(cache), launched[-1].choice) == ([tuned], choice)
+
+
+def test_a_decision_does_not_carry_over_to_a_problem_that_its_family_refuses(fake_gpu, launched, monkeypatch):
+    general = kernels.families_for(FORWARD)[-1]
+    picky = general._replace(name="even", supports=lambda problem: problem.geometry.x_size[0] % 2 == 0)
+    monkeypatch.setattr(kernels, "FAMILIES", (picky, general))
+    with tconv.options(backend="triton"):
         forward(length=12)
         forward(length=13)
-    assert len(caught) == 1
+    assert [plan.choice.family for plan in launched] == [picky, general]
+
+
+def test_decisions_go_to_the_logger(fake_gpu, caplog):
+    with caplog.at_level(logging.INFO, "tconv"):
+        forward()
+        forward()
+        restart()
+        forward(batch=8)
+    choice = default_choice(FORWARD, fake_gpu.device)
+    assert [(record.name, record.getMessage().split(": ")[1]) for record in caplog.records] == [
+        ("tconv", f"{choice} (just measured)"),
+        ("tconv", f"{choice} (nearest measured entry)"),
+    ]
+
+
+def test_lengths_and_batches_cause_few_compiles(monkeypatch):
+    compiled = []
+    binary = types.SimpleNamespace(metadata=types.SimpleNamespace(shared=0))
+    monkeypatch.setattr(triton_api, "_binaries", {})
+    monkeypatch.setattr(triton_api.triton, "compile", lambda *arguments: compiled.append(1) or binary)
+    case, device = Case((4, 64, 12), (64, 1, 4), padding="causal", groups=64), target("sm_90")
+    choices = [default_choice(problem, device) for problem in problems(case)]
+
+    def compile_all(lengths):
+        for length in lengths:
+            sized = problems(case, input=(2 + length % 5, 64, length))
+            for problem, choice in zip(sized, choices, strict=True):
+                for launch in launches_for(problem, choice, device):
+                    triton_api.compile_launch(launch, device)
+        return len(compiled)
+
+    assert compile_all(range(100, 4000, 13)) <= 24
 
 
 def test_batched_gradients_go_to_torch(fake_gpu):

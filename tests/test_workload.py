@@ -53,10 +53,45 @@ def test_a_layer_gives_the_keys_that_its_call_looks_up(case, launched):
     assert [Key.of(plan.problem) for plan in launched] == [Key.of(problem) for problem in problems(case)]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_other_encodings(encoding, tmp_path):
-    (tmp_path / "w.json").write_text(json.dumps([LAYER], indent=1), encoding, newline="\r\n")
-    assert workload.read(tmp_path / "w.json") == read(tmp_path, LAYER)
+    layer = LAYER | {"name": "Zoë's 層"}
+    (tmp_path / "w.json").write_text(
+        json.dumps([layer], indent=1, ensure_ascii=False), encoding, newline="\r\n"
+    )
+    assert workload.read(tmp_path / "w.json") == read(tmp_path, [layer])
+
+
+@pytest.mark.parametrize("document", [LAYER, LAYER | {"version": 1}, {"layers": LAYER}])
+def test_one_layer_needs_no_list(document, tmp_path):
+    assert read(tmp_path, document) == read(tmp_path, [LAYER])
+
+
+@pytest.mark.parametrize(
+    ("field", "clean", "others"),
+    [
+        ("dtype", "bfloat16", ["bf16", "BF16", "torch.bfloat16", " bfloat16 "]),
+        ("dtype", "float16", ["fp16", "half", "torch.half"]),
+        ("dtype", "float32", ["fp32", "torch.float"]),
+        ("layout", "channels_last", ["NHWC", "nhwc", "torch.channels_last", "channels-last"]),
+        ("layout", "contiguous", ["NCHW", "torch.contiguous_format"]),
+        ("weight_layout", "channels_last", ["NHWC"]),
+        ("op", "conv_transpose", ["ConvTranspose2d", "conv_transpose2d"]),
+        ("padding", "same", ["SAME"]),
+        ("passes", ["input_grad"], ["input_grad", ["Input_Grad"]]),
+        ("stride", 2, [2.0, [2.0, 2]]),
+    ],
+)
+def test_other_spellings(field, clean, others, tmp_path):
+    layers = read(tmp_path, [LAYER | {field: value} for value in (clean, *others)])
+    assert layers == [workload.parse_layer(LAYER | {field: clean})] * len(layers)
+
+
+def test_a_huge_value_gives_a_short_message(tmp_path):
+    for changes in ({"x" * 10**6: 1}, {"name": "x" * 10**6, "dtype": "y" * 10**6}, {"input": [1] * 10**5}):
+        with pytest.raises(ValueError) as caught:
+            read(tmp_path, LAYER | changes)
+        assert len(str(caught.value)) < len(str(tmp_path)) + 600
 
 
 def test_only_takes_a_glob(tmp_path):
@@ -80,7 +115,11 @@ def test_only_takes_a_glob(tmp_path):
         ({"dtype": "int8"}, "dtype 'int8' is unknown"),
         ({"layout": ["x"]}, "layout ['x'] is unknown"),
         ({"passes": ["backward"]}, "passes 'backward' is unknown"),
-        ({"passes": "forward"}, "passes must be a list"),
+        ({"dtype": "bflaot16"}, "did you mean 'bfloat16'?"),
+        ({"Stride": 2}, "did you mean 'stride'?"),
+        ({"op": "conv3d"}, "op 'conv3d' is unknown"),
+        ({"stride": 1.5}, "stride must hold whole numbers"),
+        ({"passes": 3}, "passes must be a list"),
         ({"bias": "no"}, "bias must be true or false"),
         ({"output_padding": 1}, "output_padding 1 is only for a transposed"),
         ({"input_strides": [1, 2]}, "input_strides [1, 2] must have one stride for each axis"),
@@ -98,13 +137,18 @@ def test_a_bad_layer_is_named_with_its_file_and_field(changes, message, tmp_path
     ("document", "message"),
     [
         ("[{]", "not valid JSON"),
-        ("[" * 100_000, "not valid JSON"),
+        ("[" * 100_000, "nested deeper than the limit of 16"),
+        ("[" * 17 + "]" * 17, "nested deeper than the limit of 16"),
+        (" " * (8 * 2**20 + 1), "larger than the limit of 8 MiB"),
+        (json.dumps([0] * 10_001), "10001 layers, more than the limit of 10000"),
+        ("", "it is empty"),
+        ('{"layer": []}', "did you mean 'layers'"),
         ("[]", "one layer or more"),
         ("[3]", "layer 1: a layer must be an object"),
         ('[{"stride": 1, "stride": 2}]', "'stride' is given twice"),
         ('{"version": 2, "layers": []}', "version is 2; this tconv reads 1"),
     ],
-    ids=range(6),
+    ids=range(11),
 )
 def test_a_bad_file_is_named(document, message, tmp_path):
     with pytest.raises(ValueError, match=rf"my layers.json: .*{message}"):

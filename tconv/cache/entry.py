@@ -1,9 +1,11 @@
 """One result of tuning, and its form in a file."""
 
+import functools
 import json
-import math
 import types
 import typing
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tconv.cache.key import Bucket, Identity, Key
@@ -11,10 +13,16 @@ from tconv.cache.key import Bucket, Identity, Key
 FORMAT_VERSION = 1
 ENTRY_FORMAT = "tconv-cache-entry"
 EXPORT_FORMAT = "tconv-cache"
+# An entry takes about 1 KiB.
+_MOST_BYTES = {ENTRY_FORMAT: 2**20, EXPORT_FORMAT: 256 * 2**20}
 
 
 class FormatError(Exception):
     """The reason why a file is not an entry or an export."""
+
+
+class TornError(FormatError):
+    """A file that is not whole JSON, so that no release can read it."""
 
 
 class Entry(NamedTuple):
@@ -40,6 +48,13 @@ class Entry(NamedTuple):
     note: str | None = None
     """Why no config passed."""
 
+    @property
+    def winner_us(self) -> float | None:
+        """The winner's timing, or the bound of an estimate."""
+        if self.kind == "estimated":
+            return self.bound_us
+        return self.triton_us if self.winner == "triton" else self.torch_us
+
     def to_json(self) -> dict[str, Any]:
         fields = self._asdict()
         identity, bucket = fields.pop("key")
@@ -53,7 +68,7 @@ class Entry(NamedTuple):
         entry = _record(cls, {**fields, "key": key})
         if entry.kind not in ("measured", "estimated") or entry.winner not in ("triton", "torch"):
             raise FormatError("its kind or winner is unknown")
-        if min(key.bucket.batch, key.bucket.length) < 1 or max(key.bucket.batch, key.bucket.length) > 2**63:
+        if min(key.bucket.batch, key.bucket.length) < 1:
             raise FormatError("its batch or length is out of range")
         if (entry.family is None) != (entry.config is None) or (
             entry.winner == "triton" and not entry.family
@@ -72,17 +87,25 @@ def dump_export(entries: list[Entry]) -> str:
     return f'{{"format": "{EXPORT_FORMAT}", "version": {FORMAT_VERSION}, "entries": [\n{lines}\n]}}\n'
 
 
-def load_document(data: bytes, format_name: str) -> dict[str, Any]:
+def read_limited(path: Path, format_name: str) -> bytes:
+    if not path.is_file():  # Reading a pipe would block.
+        raise FormatError("it is not a plain file")
+    if path.stat().st_size > _MOST_BYTES[format_name]:
+        raise FormatError(f"it is larger than the limit of {_MOST_BYTES[format_name] >> 20} MiB")
+    return path.read_bytes()
+
+
+def parse_document(data: bytes, format_name: str) -> dict[str, Any]:
     """The JSON object in a file, if it is of this format and of a version that this release reads."""
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise FormatError(f"it is not whole JSON ({error})") from None
+        raise TornError(f"it is not whole JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != format_name:
         raise FormatError(f'it has no "format": "{format_name}"')
     if document.get("version") != FORMAT_VERSION:
         raise FormatError(
-            f"its format version is {document.get('version')!r}; this tconv reads {FORMAT_VERSION}"
+            f"its format version is {document.get('version')!r:.20}; this tconv reads {FORMAT_VERSION}"
         )
     return document
 
@@ -99,20 +122,24 @@ def _record(record_type: Any, fields: Any) -> Any:
     for name, annotation in record_type.__annotations__.items():
         value = fields.get(name)
         value = tuple(value) if isinstance(value, list) else value
-        if not _is_instance(value, annotation):
+        if not _test_for(annotation)(value):
             raise FormatError(f"its {name} is missing or of the wrong type")
         values.append(value)
     return record_type(*values)
 
 
-def _is_instance(value: Any, annotation: Any) -> bool:
+@functools.cache
+def _test_for(annotation: Any) -> Callable[[Any], bool]:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    tests = [_test_for(argument) for argument in arguments]
     if origin in (types.UnionType, typing.Union):
-        return any(_is_instance(value, option) for option in arguments)
+        return lambda value: any(test(value) for test in tests)
     if origin is tuple:
-        return type(value) is tuple and all(type(item) is arguments[0] for item in value)
+        return lambda value: type(value) is tuple and all(map(tests[0], value))
     if origin is dict:
-        return type(value) is dict and all(type(item) is arguments[1] for item in value.values())
+        return lambda value: type(value) is dict and all(map(tests[1], value.values()))
     if annotation is float:
-        return type(value) in (int, float) and 0 <= value < math.inf
-    return type(value) is annotation
+        return lambda value: type(value) in (int, float) and 0 <= value < 2**64
+    if annotation is int:
+        return lambda value: type(value) is int and abs(value) < 2**64
+    return lambda value: type(value) is annotation

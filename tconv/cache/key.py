@@ -7,6 +7,9 @@ from tconv.geometry import Shape
 from tconv.layout import Layout, is_channels_last
 from tconv.problem import Problem, dtype_name
 
+# Of a doubling in each of `Key._sizes`. What shapes a tile counts more than what sets the grid's size.
+_SIZE_WEIGHTS = (2, 2, 2, 2, 1, 1, 0.5)
+
 
 class Identity(NamedTuple):
     """What must be equal for an entry to serve a problem. Every name is in forward terms."""
@@ -82,6 +85,26 @@ class Key(NamedTuple):
             _layout_name(geometry.y_shape, problem.y),
         )
         return cls(identity, bucket)
+
+    def unlikeness(self, other: "Key") -> float:
+        """How poor a guide one problem's winner is to the other's search. Infinity for another pass."""
+        ours, theirs = self.identity, other.identity
+        if (ours.kind, len(ours.kernel)) != (theirs.kind, len(theirs.kernel)):
+            return math.inf
+        doublings = sum(
+            weight * abs(math.log2(max(a, 1) / max(b, 1)))
+            for weight, a, b in zip(_SIZE_WEIGHTS, self._sizes(), other._sizes(), strict=True)
+        )
+        traits = [(key.identity.dtype, key.identity.precision, *key.bucket[-3:]) for key in (self, other)]
+        return doublings + 4 * sum(a != b for a, b in zip(*traits, strict=True)) + (ours != theirs)
+
+    def _sizes(self) -> tuple[int, ...]:
+        identity, bucket = self
+        groups = max(identity.groups, 1)
+        shapes = (identity.kernel, identity.stride, identity.dilation)
+        pixels = math.prod((bucket.batch, bucket.length, *identity.plane))
+        widths = (identity.x_channels // groups, identity.y_channels // groups)
+        return tuple(min(size, 2**63) for size in (*widths, *map(math.prod, shapes), groups, pixels))
 
     def __str__(self) -> str:
         identity, bucket = self

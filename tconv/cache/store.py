@@ -8,13 +8,15 @@ import json
 import math
 import os
 import re
+import tempfile
 import uuid
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tconv.cache.entry import ENTRY_FORMAT, EXPORT_FORMAT, Entry, FormatError, dump_entry, load_document
+from tconv.cache.entry import ENTRY_FORMAT, Entry, FormatError, dump_entry, parse_document, read_limited
+from tconv.cache.exported import Export, Record, entry_in
 from tconv.cache.key import Identity, Key
 from tconv.errors import ArgumentError
 
@@ -31,14 +33,17 @@ class Store:
         self.read_only = os.path.isfile(path)  # noqa: PTH113 (pathlib raises under a folder that is locked)
         self._memory: dict[tuple[str, Identity], dict[Key, Entry]] = collections.defaultdict(dict)
         self._warned: set[object] = set()
-        if self.read_only:
-            self._load_export()
+        self._export = self._open_export() if self.read_only else None
 
     def neighbours(self, device: str, key: Key) -> list[Entry]:
         """The entries that may serve `key`, nearest first."""
-        entries = self._read_all(self._folder(device, key.identity), "*.json")
-        found = {entry.key: entry for entry in entries if (entry.device, entry.key[0]) == (device, key[0])}
-        found.update(self._memory.get((device, key.identity), {}))
+        identity = key.identity
+        if self._export:
+            entries = self._checked(self._export.near(device, identity))
+        else:
+            entries = self._read_all(self._folder(device, identity), "*.json")
+        found = {entry.key: entry for entry in entries if (entry.device, entry.key[0]) == (device, identity)}
+        found.update(self._memory.get((device, identity), {}))
         near = [entry for entry in found.values() if key.bucket.distance(entry.key.bucket) < math.inf]
         return sorted(near, key=lambda entry: (key.bucket.distance(entry.key.bucket), entry.key.bucket))
 
@@ -46,10 +51,12 @@ class Store:
         return next((entry for entry in self.neighbours(device, key) if entry.key == key), None)
 
     def entries(self) -> list[Entry]:
+        if self._export:
+            stored = self._checked(self._export.all())
+        else:
+            stored = self._read_all(self.path, "*/*/*.json")
         in_memory = [entry for group in self._memory.values() for entry in group.values()]
-        found = {
-            (entry.device, entry.key): entry for entry in self._read_all(self.path, "*/*/*.json") + in_memory
-        }
+        found = {(entry.device, entry.key): entry for entry in stored + in_memory}
         return [found[key] for key in sorted(found)]
 
     def put(self, entry: Entry) -> None:
@@ -64,20 +71,41 @@ class Store:
 
     def write(self, entry: Entry) -> None:
         """Stores an entry on disk, or raises OSError. A file that cannot be read is never replaced."""
-        folder = self._folder(entry.device, entry.key.identity)
-        folder.mkdir(parents=True, exist_ok=True)
-        stem = f"n{entry.key.bucket.batch}-{_digest(entry.key.bucket)}"
-        names = (folder / f"{stem}{f'-{number}' if number else ''}.json" for number in itertools.count())
-        write_whole(next(path for path in names if not path.exists() or self._read(path)), dump_entry(entry))
+        stem = self.stem(entry.device, entry.key)
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        names = (Path(f"{stem}{f'-{number}' if number else ''}.json") for number in itertools.count())
+        # Lookups take the last file of a key, so an earlier one that has been removed is not used again.
+        ours = [path for path in _sorted(stem.parent.glob(f"{stem.name}*.json")) if self._read(path)]
+        write_whole(
+            ours[-1] if ours else next(path for path in names if self._is_free(path)), dump_entry(entry)
+        )
+
+    def require_writable(self) -> None:
+        """For a command, which should fail before its work and not after."""
+        if self.read_only:
+            raise ArgumentError(f"the exported cache {self.path} is read-only; give --cache a folder")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()
+        except OSError as error:
+            raise ArgumentError(f"cannot write to the cache {self.path}: {error.strerror}") from None
+
+    def stem(self, device: str, key: Key) -> Path:
+        """The path of a key's entry and studies, short of their endings."""
+        return self._folder(device, key.identity) / f"n{key.bucket.batch}-{digest(key.bucket)}"
 
     def _folder(self, device: str, identity: Identity) -> Path:
         kernel = "x".join(map(str, identity.kernel))
         label = f"{identity.kind}-{identity.dtype}-c{identity.x_channels}-g{identity.groups}-k{kernel}"
-        return self.path / _file_name(device) / f"{_file_name(label)}-{_digest(identity)}"
+        return self.path / _device_folder(device) / f"{_file_name(label)}-{digest(identity)}"
+
+    def _is_free(self, path: Path) -> bool:
+        """Whether a path holds nothing, or an entry that another process has just written."""
+        return not os.path.lexists(path) or self._read(path) is not None
 
     def _read_all(self, folder: Path, pattern: str) -> list[Entry]:
         try:
-            paths = [] if self.read_only else sorted(folder.glob(pattern))
+            paths = _sorted(folder.glob(pattern))
         except OSError as error:
             self._warn_once("list", f"cannot read {folder} ({error})")
             return []
@@ -85,23 +113,28 @@ class Store:
 
     def _read(self, path: Path) -> Entry | None:
         try:
-            return Entry.from_json(load_document(path.read_bytes(), ENTRY_FORMAT))
+            return read_entry(path)
         except (OSError, FormatError) as error:
-            self._warn_once(path, f"ignoring {path}: {error}")
+            if os.path.lexists(path):  # Or else it has just been pruned.
+                self._warn_once(path, f"ignoring {path}: {error}")
             return None
 
-    def _load_export(self) -> None:
+    def _open_export(self) -> Export:
         try:
-            records = load_document(self.path.read_bytes(), EXPORT_FORMAT).get("entries")
-            if not isinstance(records, list):
-                raise FormatError("it has no list of entries")
+            export = Export(self.path)
         except (OSError, FormatError) as error:
             raise ArgumentError(f"cache {self.path} is not a folder or an exported cache: {error}") from None
-        for number, record in enumerate(records, 1):
+        self._checked(export.malformed)  # Warns, with the reason.
+        return export
+
+    def _checked(self, records: Iterable[Record]) -> list[Entry]:
+        entries = []
+        for number, content in records:
             try:
-                self.put(Entry.from_json(record))
+                entries.append(entry_in(content))
             except FormatError as error:
                 self._warn_once("entry", f"ignoring entry {number} of {self.path}: {error}")
+        return entries
 
     def _warn_once(self, subject: object, message: str) -> None:
         if subject not in self._warned:
@@ -118,19 +151,33 @@ def open_store(path: str) -> Store:
     return Store(Path(path))
 
 
+def read_entry(path: Path) -> Entry:
+    return Entry.from_json(parse_document(read_limited(path, ENTRY_FORMAT), ENTRY_FORMAT))
+
+
 def write_whole(path: Path, text: str) -> None:
     """Writes by rename, so that a reader sees the old file or the new one, and never a part."""
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        temporary.write_text(text, encoding="utf-8")
+        temporary.write_bytes(text.encode())
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
 
 
+def digest(values: Iterable[Any]) -> str:
+    return hashlib.sha256(json.dumps(list(values)).encode()).hexdigest()[:12]
+
+
+def _sorted(paths: Iterable[Path]) -> list[Path]:
+    return sorted(paths, key=str)
+
+
+def _device_folder(device: str) -> str:
+    """Readable, and different for each name: "A100 80GB" and "A100-80GB" must not share files."""
+    name = _file_name(device)
+    return name if name == device != "" else f"{name}-{digest([device])}"
+
+
 def _file_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "-", text)[:100]
-
-
-def _digest(values: Iterable[Any]) -> str:
-    return hashlib.sha256(json.dumps(list(values)).encode()).hexdigest()[:12]

@@ -2,7 +2,7 @@
 
 import typer
 
-from tconv.cli import cache, layers
+from tconv.cli import cache, layers, tune
 
 app = typer.Typer(
     help="Tune Triton kernels for depthwise, grouped and transposed convolutions.",
@@ -10,6 +10,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(layers.tune)
+app.command()(tune.tune)
 app.command()(layers.inspect)
 app.add_typer(cache.app, name="cache")

@@ -1,4 +1,4 @@
-"""The commands that work through a workload: `tune` and `inspect`."""
+"""`tconv inspect`, and what the commands that work through a workload share."""
 
 import importlib.util
 import re
@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from tconv import gpu, workload
+from tconv import workload
 from tconv.cache.entry import Entry
 from tconv.cli import output
-from tconv.device import DEFAULT_TARGET, Device, target
-from tconv.errors import ArgumentError, UnsupportedError
+from tconv.device import DEFAULT_TARGET, target
+from tconv.errors import UnsupportedError
 
 WorkloadArgument = Annotated[
     Path | None,
@@ -21,59 +21,7 @@ OnlyOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="Only the layers whose names match this glob.")
 ]
 
-_BOUND_NOTE = "bound_us is a lower bound read from compiled code. It is estimated: nothing was timed."
-
-
-def tune(
-    path: WorkloadArgument = None,
-    trials: Annotated[
-        int | None, typer.Option(help="Configs to try for each pass. Default: 48 on a GPU, 8 without.")
-    ] = None,
-    cache: output.CacheOption = None,
-    arch: Annotated[
-        str | None,
-        typer.Option(
-            "--target", help=f"Estimate for this target, as is done for {DEFAULT_TARGET} without a GPU."
-        ),
-    ] = None,
-    only: OnlyOption = None,
-    as_json: output.JsonOption = False,
-) -> None:
-    """Find the best config for each layer and pass, and store it in the cache."""
-    with output.plain_errors():
-        if trials is not None and trials < 1:
-            raise ArgumentError(f"--trials must be at least 1, not {trials}")
-        passes = _passes(path, only)
-        where = target(arch) if arch else gpu.current() or target(DEFAULT_TARGET)
-        store = output.store_at(cache)
-        if store.read_only:
-            raise ArgumentError(f"the exported cache {store.path} is read-only; give --cache a folder")
-        store.path.mkdir(parents=True, exist_ok=True)
-        from tconv import offline  # Imports Triton.
-
-        rows = []
-        with output.progress_bar() as bar:
-            task = bar.add_task("", total=len(passes))
-            for done, (layer, pass_name) in enumerate(passes, 1):
-                bar.update(task, description=output.printable(f"{layer.name} {pass_name}"))
-                entry, count = offline.tune_pass(
-                    layer, pass_name, where, store, trials, lambda share: bar.advance(task, share)
-                )
-                bar.update(task, completed=done)
-                rows.append({"name": layer.name, "pass": pass_name, **entry_row(entry), "trials": count})
-            bar.update(task, description="tuned")
-    if as_json:
-        output.print_json(rows)
-        return
-    if isinstance(where, Device):
-        title, figures, note = f"Estimated for {where.arch}, without a GPU", ["bound_us"], _BOUND_NOTE
-    else:
-        title, figures = f"Measured on {gpu.describe(where).name}", ["triton_us", "torch_us"]
-        note = "Times are medians on a cold L2: the device's, or the host's where that is longer."
-    columns = ["name", "pass", "family", "config", "kind", *figures, "trials"]
-    cached = sum(row["trials"] == 0 for row in rows)
-    summary = f"{len(rows) - cached} tuned, {cached} read from the cache at {store.path}"
-    output.print_table(title, columns, ([row[column] for column in columns] for row in rows), [note, summary])
+BOUND_NOTE = "bound_us is a lower bound read from compiled code. It is estimated: nothing was timed."
 
 
 def inspect(
@@ -89,7 +37,7 @@ def inspect(
 ) -> None:
     """Compile each pass's default config, and show what its code costs. Needs no GPU."""
     with output.plain_errors():
-        passes, device = _passes(path, only), target(arch)
+        passes, device = passes_of(path, only), target(arch)
         if dump:
             dump.mkdir(parents=True, exist_ok=True)
         from tconv import offline  # Imports Triton.
@@ -109,7 +57,7 @@ def inspect(
     columns = [column for column in rows[0] if column not in ("kind", "target")]
     headings = [column.replace("instructions_per_element", "instr/element") for column in columns]
     title = f"Default configs, estimated for {device.arch}"
-    output.print_table(title, headings, ([row[column] for column in columns] for row in rows), [_BOUND_NOTE])
+    output.print_table(title, headings, ([row[column] for column in columns] for row in rows), [BOUND_NOTE])
 
 
 def entry_row(entry: Entry) -> dict[str, Any]:
@@ -125,7 +73,7 @@ def entry_row(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _passes(path: Path | None, only: str | None) -> list[tuple[workload.Layer, str]]:
+def passes_of(path: Path | None, only: str | None) -> list[tuple[workload.Layer, str]]:
     layers = workload.read(path or workload.BUILT_IN, only)
     if importlib.util.find_spec("triton") is None:
         raise UnsupportedError("this command compiles kernels, and Triton is not installed")

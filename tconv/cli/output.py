@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,12 +27,22 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON list in
 
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
-    """Ends the command with one line: status 2 for bad input, and 1 for any other known failure."""
-    try:
-        yield
-    except (TconvError, OSError) as error:
-        print(f"tconv: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, (ArgumentError, OSError)) else 1) from None
+    """Ends the command with one line: status 2 for bad input, and 1 for any other known failure.
+
+    A warning is one line too.
+    """
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: say(str(message).removeprefix("tconv "))  # type: ignore[assignment]
+        try:
+            yield
+        except (TconvError, OSError) as error:
+            say(str(error))
+            raise typer.Exit(2 if isinstance(error, (ArgumentError, OSError)) else 1) from None
+
+
+def say(message: str) -> None:
+    """One line on standard error."""
+    sys.stderr.write(f"tconv: {printable(' '.join(message.splitlines()))}\n")
 
 
 def store_at(path: Path | None) -> Store:
@@ -41,21 +52,25 @@ def store_at(path: Path | None) -> Store:
 
 def printable(text: str) -> str:
     """Text from a file, with nothing in it that a terminal would act on."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+    plain = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return plain.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def progress_bar() -> Progress:
+def progress_bar(shown: bool = True) -> Progress:
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         TaskProgressColumn(),
         TimeElapsedColumn(),
     )
-    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False, disable=not shown)
 
 
 def print_json(rows: Sequence[dict[str, Any]]) -> None:
-    print("[\n" + ",\n".join(f"  {json.dumps(row)}" for row in rows) + "\n]")
+    # In one write, so that the lists of several ranks do not mix.
+    sys.stdout.write("[\n" + ",\n".join(f"  {json.dumps(row)}" for row in rows) + "\n]\n")
+    sys.stdout.flush()
 
 
 def print_table(

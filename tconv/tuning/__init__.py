@@ -1,3 +1,72 @@
-"""Checks, times, estimates and searches configs. Only `search` imports Optuna."""
+"""Checks, times, estimates and searches configs. `search` is public, and serves any kernel."""
 
-__all__: list[str] = []
+import math
+import operator
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tconv.errors import ArgumentError, KernelError
+
+__all__ = ["search"]
+
+
+class Result(NamedTuple):
+    config: dict[str, Any]
+    """The fastest candidate."""
+    time: float
+    """What `measure` gave for it."""
+    trials: int
+    """The candidates measured, failures and those resumed from `storage` included."""
+
+
+def search(
+    candidates: Iterable[Mapping[str, Any]],
+    measure: Callable[[dict[str, Any]], float],
+    *,
+    trials: int,
+    seed: int | None = None,
+    start: Iterable[Mapping[str, Any]] = (),
+    storage: str | os.PathLike[str] | None = None,
+) -> Result:
+    """Finds a fast config among `candidates` in `trials` measurements, none of them of the same config.
+
+    `candidates` are dicts, whose keys may differ between families. `measure(config)` returns a time, or
+    infinity for a config that fails. Those of `start` that are candidates go first. `storage` is an Optuna
+    journal file: trials that it holds are not run again, and count towards `trials`.
+
+    Raises RuntimeError if every config tried fails.
+    """
+    from tconv.tuning.grid import Grid
+    from tconv.tuning.study import Study  # Imports Optuna.
+
+    configs, starts = _configs("candidates", candidates), _configs("start", start)
+    if not configs:
+        raise ArgumentError("candidates is empty")
+    if isinstance(trials, bool) or not hasattr(trials, "__index__") or trials < 1:
+        raise ArgumentError(f"trials must be a whole number of at least 1, not {trials!r}")
+    grid = Grid(configs)
+    first = [index for config in starts if (index := grid.find(config)) is not None]
+    journal = None if storage is None else Path(storage).expanduser()
+    with Study(grid, operator.index(trials), first, journal, seed=seed) as study:
+        while asked := study.ask(1):
+            time = _time(measure(dict(configs[asked[0]])))
+            study.tell(asked[0], time, f"measure returned {time}")
+    if not (ranked := study.ranked()):
+        raise KernelError(f"all {len(study.times)} configs tried have failed")
+    return Result(dict(configs[ranked[0]]), study.times[ranked[0]], len(study.times))
+
+
+def _configs(name: str, given: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    configs = list(given)
+    for config in configs:
+        if not isinstance(config, Mapping) or not all(isinstance(key, str) for key in config):
+            raise ArgumentError(f"{name} must be a list of dicts with text for keys, but holds {config!r}")
+    return configs
+
+
+def _time(value: Any) -> float:
+    if not hasattr(value, "__float__") or float(value) == -math.inf:
+        raise ArgumentError(f"measure must return a time, or infinity for a failure, not {value!r}")
+    return float(value)

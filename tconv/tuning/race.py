@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -12,10 +11,11 @@ from tconv import gpu, reference
 from tconv.cache.entry import Entry
 from tconv.errors import KernelError
 from tconv.kernels.family import Choice
-from tconv.kernels.plan import Plan, precompile
+from tconv.kernels.plan import Plan
 from tconv.problem import Operation, Problem
 from tconv.tuning.check import Scratch, require_close
 from tconv.tuning.entries import entry_for
+from tconv.tuning.timing import time_calls
 
 log = logging.getLogger("tconv")
 
@@ -42,32 +42,32 @@ class Track:
     def checked_plan(self, choice: Choice) -> Plan | None:
         """The plan if it compiles, fits and is right. Otherwise the reason joins `failures`."""
         try:
-            plan = Plan(self.problem, choice, self.device, self.where)
-            require_close(self.problem, plan(*self._operands, poison=True), self._scratch.expected)
+            return self._require_right(choice)
         except KernelError as error:
             self.failures.append(f"{choice}: {error}")
             log.info("rejected %s", self.failures[-1])
             return None
-        return plan
 
-    def measure(self, choices: Sequence[Choice]) -> list[float]:
-        """A quick device time for each choice in microseconds, or infinity for one that fails."""
-        precompile([(self.problem, choice) for choice in choices], self.device, self.where.index)
-        plans = [self.checked_plan(choice) for choice in choices]
-        calls = [functools.partial(plan, *self._operands) for plan in plans if plan]
-        timings = iter(gpu.time_calls(calls, self.where, _TRIAL_ROUNDS))
-        return [next(timings).device_us if plan else math.inf for plan in plans]
+    def quick_time(self, choice: Choice) -> float:
+        """The device's time in microseconds. Raises KernelError, untimed, for a choice that fails."""
+        call = functools.partial(self._require_right(choice), *self._operands)
+        return time_calls([call], self.where, _TRIAL_ROUNDS)[0].device_us
+
+    def _require_right(self, choice: Choice) -> Plan:
+        plan = Plan(self.problem, choice, self.device, self.where)
+        require_close(self.problem, plan(*self._operands, poison=True), self._scratch.expected)
+        return plan
 
     def final(self, choices: Sequence[Choice], trials: int) -> Entry:
         """Times the choices that pass their check in turns with torch, and names the winner."""
         plans = [plan for choice in choices if (plan := self.checked_plan(choice))]
         calls = [self._rival, *(functools.partial(plan, *self._operands) for plan in plans)]
-        rival, *timings = gpu.time_calls(calls, self.where, _FINAL_ROUNDS)
+        rival, *timings = time_calls(calls, self.where, _FINAL_ROUNDS)
         # Host and device work side by side, so in a stream of calls the slower one sets the pace.
         torch_us = max(rival)
         if not plans:
             entry = entry_for(self.problem, self.device, "measured", None, trials)
-            return entry._replace(torch_us=torch_us, note=self.failures[0])
+            return entry._replace(torch_us=torch_us, note=self.failures[-1] if choices else None)
         times = [
             (max(timing.device_us, timing.host_us + _WRAPPER_US), timing.device_us) for timing in timings
         ]

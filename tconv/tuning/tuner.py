@@ -1,23 +1,29 @@
-"""The full search for one problem: by timings on a GPU, or by estimates for a target."""
+"""The full search for one problem: by timings on a GPU, or by estimates for a target.
 
+Whatever compiles or runs a config does so in another process, under a time limit.
+"""
+
+import abc
+import contextlib
 import logging
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
+from tconv import gpu
 from tconv.cache.entry import Entry
-from tconv.cache.store import Store
 from tconv.device import Device
 from tconv.errors import KernelError
 from tconv.kernels import all_choices
 from tconv.kernels.family import Choice
 from tconv.problem import Operation, Problem
-from tconv.tuning.entries import entry_for, first_choices
-from tconv.tuning.estimate import Estimate, estimate, prepare
-from tconv.tuning.race import Track, isolated
-from tconv.tuning.search import search_batches
+from tconv.tuning import tasks
+from tconv.tuning.entries import entry_for, starting_choices
+from tconv.tuning.workers import Failure, Pool
 
 log = logging.getLogger("tconv")
 
@@ -25,88 +31,172 @@ MEASURED_TRIALS = 48
 ESTIMATED_TRIALS = 8
 """Few, since a bound cannot tell the good configs apart: it only weeds out the bad ones."""
 
+TIMEOUT_SECONDS = 120.0
+
 _FINALISTS = 3
-
-Progress = Callable[[int], object]
-"""Told how many more trials have ended."""
-
-
-def tune_measured(
-    operation: Operation,
-    problem: Problem,
-    where: torch.device,
-    store: Store,
-    trials: int = MEASURED_TRIALS,
-    progress: Progress = lambda _: None,
-) -> Entry:
-    """Times checked configs, then races the best few against torch."""
-    with isolated(where):
-        track = Track(operation, problem, where)
-        ranked, count = _search(problem, track.device, store, track.measure, trials, progress)
-        return track.final(ranked[:_FINALISTS], count)
+# A float64 reference, a final and an interpreted check are each several trials' work.
+_LONG_TASK = 5
+# The search loses little by choosing this many configs before it hears of any.
+_MOST_COMPILERS = 8
+_SPILLS = "it spills"
 
 
-def tune_estimated(
-    problem: Problem,
-    device: Device,
-    store: Store,
-    check: Callable[[Choice], None],
-    trials: int,
-    progress: Progress,
-) -> Entry:
-    """Scores compiled configs by their bounds. The best one that passes `check` wins."""
-    estimates: dict[str, Estimate] = {}
-    failures = []
+class Subject(NamedTuple):
+    """What is tuned."""
 
-    def score(choice: Choice) -> float:
-        try:
-            estimates[str(choice)] = estimate(problem, choice, device)
-        except KernelError as error:
-            failures.append(f"{choice}: {error}")
-            log.info("rejected %s", failures[-1])
-            return math.inf
-        return estimates[str(choice)].score
-
-    def measure(choices: Sequence[Choice]) -> list[float]:
-        prepare([(problem, choice) for choice in choices], device)
-        return [score(choice) for choice in choices]
-
-    ranked, count = _search(problem, device, store, measure, trials, progress)
-    for choice in ranked:
-        try:
-            check(choice)
-        except KernelError as error:
-            failures.append(f"{choice}: {error}")
-            log.warning("rejected in the interpreter: %s", failures[-1])
-            continue
-        entry = entry_for(problem, device, "estimated", choice, count)
-        return entry._replace(bound_us=estimates[str(choice)].bound_us)
-    raise KernelError(f"none of {count} configs works for {device.arch}; {failures[0]}")
+    operation: Operation
+    problem: Problem
+    journal: Path | None = None
+    check: Callable[[Choice, Device], None] | None = None
+    """For estimates: raises KernelError for a wrong choice. It must pickle."""
 
 
-def _search(
-    problem: Problem,
-    device: Device,
-    store: Store,
-    measure: Callable[[Sequence[Choice]], list[float]],
-    trials: int,
-    progress: Progress,
-) -> tuple[list[Choice], int]:
-    """The choices that did not fail, best first and the earlier of two equals first, and the trials run."""
-    choices = all_choices(problem, device)
+class Tuner(contextlib.AbstractContextManager["Tuner"]):
+    """Holds the worker processes from one problem to the next."""
 
-    def measure_batch(indexes: list[int]) -> list[float]:
-        times = measure([choices[index] for index in indexes])
-        progress(len(times))
-        return times
+    default_trials: int
 
-    times = search_batches(
-        [{"family": choice.family.name, **choice.config} for choice in choices],
-        measure_batch,
-        trials=trials,
-        start=[choices.index(choice) for choice in first_choices(problem, device, store)],
-        # Enough to keep the cores compiling. The sampler loses little by asking for 8 at once.
-        batch=min(len(os.sched_getaffinity(0)), 8),
-    )
-    ranked = sorted((index for index in times if times[index] < math.inf), key=times.__getitem__)
-    return [choices[index] for index in ranked], len(times)
+    def __init__(self, device: Device, seconds: float) -> None:
+        self.device, self._seconds = device, seconds
+        cores = len(os.sched_getaffinity(0)) // max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
+        blind = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        self._compilers = Pool(min(max(cores, 1), _MOST_COMPILERS), blind)
+
+    def __exit__(self, *exception: Any) -> None:
+        self._compilers.close()
+
+    def tune(
+        self,
+        subject: Subject,
+        tuned: Iterable[Entry],
+        trials: int,
+        on_trial: Callable[[str | None], object] = lambda failure: None,
+        goes_on: Callable[[int], bool] = lambda done: True,
+    ) -> Entry:
+        """Brings the subject's study to `trials`, from the winners in `tuned`, and names its winner.
+
+        `on_trial` hears of each trial's end. `goes_on` is asked after each batch, with the trials so far.
+        Raises KernelError if there is no entry to give, and BusyError if another process has the study.
+        """
+        from tconv.tuning.study import Study  # Imports Optuna.
+
+        choices = all_choices(subject.problem, self.device)
+        start = starting_choices(subject.problem, self.device, tuned, winners=min(max(trials // 4, 1), 3))
+        candidates = [{"family": choice.family.name, **choice.config} for choice in choices]
+        with Study(candidates, trials, map(choices.index, start), subject.journal, isolated=True) as study:
+            while batch := study.ask(self._compilers.size):
+                for position, result in self._scores(subject, [choices[index] for index in batch]):
+                    index, failure = batch[position], None
+                    if isinstance(result, Failure):
+                        study.tell(index, math.inf, result.reason)
+                        failure = f"{choices[index]}: {result.reason}"
+                        log.info("rejected %s", failure)
+                    else:
+                        study.tell(index, result)
+                    on_trial(failure)
+                if not goes_on(len(study.times)):
+                    break
+            # A config that spills is better than none.
+            ranked = study.ranked() or [at for at, why in study.reasons.items() if why.startswith(_SPILLS)]
+
+            def strike(choice: Choice, reason: str) -> None:
+                study.overrule(choices.index(choice), reason)
+                log.warning("rejected a finalist, %s: %s", choice, reason)
+
+            entry = self._winner(subject, [choices[index] for index in ranked], len(study.times), strike)
+            if entry and entry.family:
+                return entry
+            # The fault is likely the machine's, so a later run starts afresh.
+            study.set_aside()
+            index, reason = next(iter(study.reasons.items()))
+            note = (
+                f"none of {len(study.times)} configs works on {self.device.name}; {choices[index]}: {reason}"
+            )
+            if entry is None:
+                raise KernelError(note)
+            return entry._replace(note=note)
+
+    @abc.abstractmethod
+    def _scores(self, subject: Subject, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
+        """Each choice's position and score, as they become known."""
+
+    @abc.abstractmethod
+    def _winner(
+        self, subject: Subject, ranked: Sequence[Choice], trials: int, strike: Callable[[Choice, str], None]
+    ) -> Entry | None:
+        """The entry. Each choice that fails at this last stage goes to `strike`."""
+
+    def _compile(
+        self, task: Callable[..., Any], problem: Problem, choices: Sequence[Choice]
+    ) -> Iterator[tuple[int, Any]]:
+        work = [(problem, tasks.named(choice), self.device) for choice in choices]
+        return self._compilers.map(task, work, self._seconds)
+
+
+class Measuring(Tuner):
+    """Times the configs that compile, do not spill and are right, then races the best few against torch."""
+
+    default_trials = MEASURED_TRIALS
+
+    def __init__(self, where: torch.device, seconds: float = TIMEOUT_SECONDS) -> None:
+        super().__init__(gpu.describe(where), seconds)
+        self._where, self._runner = where, Pool(1)
+
+    def __exit__(self, *exception: Any) -> None:
+        self._runner.close()
+        super().__exit__(*exception)
+
+    def _scores(self, subject: Subject, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
+        for position, spilled in self._compile(tasks.spill_bytes, subject.problem, choices):
+            if isinstance(spilled, Failure):
+                yield position, spilled
+            elif spilled:
+                yield position, Failure(f"{_SPILLS} {spilled} bytes")
+            else:
+                arguments = (self._course(subject), tasks.named(choices[position]))
+                yield position, self._runner.call(tasks.quick_time, *arguments, seconds=self._seconds)
+
+    def _winner(
+        self, subject: Subject, ranked: Sequence[Choice], trials: int, strike: Callable[[Choice, str], None]
+    ) -> Entry | None:
+        def final(choices: Sequence[Choice]) -> Any:
+            arguments = (self._course(subject), [tasks.named(choice) for choice in choices], trials)
+            return self._runner.call(tasks.final, *arguments, seconds=self._seconds * _LONG_TASK)
+
+        if len(ranked) > 1 and isinstance(entry := final(ranked[:_FINALISTS]), Entry) and entry.family:
+            return entry
+        # One of them spoils the final, so each gets one of its own.
+        for choice in ranked[: _FINALISTS + 1]:
+            if isinstance(entry := final([choice]), Entry) and entry.family:
+                return entry
+            strike(choice, entry.reason if isinstance(entry, Failure) else entry.note)
+        return entry if isinstance(entry := final([]), Entry) else None
+
+    def _course(self, subject: Subject) -> tasks.Course:
+        """Has the measuring process, which may be a new one, make its scratch tensors."""
+        course = tasks.Course.of(subject.operation, subject.problem, self._where)
+        if failure := self._runner.call(tasks.set_up, course, seconds=self._seconds * _LONG_TASK):
+            raise KernelError(f"cannot make its scratch tensors on {self.device.name}: {failure.reason}")
+        return course
+
+
+class Estimating(Tuner):
+    """Scores compiled configs by their bounds. The best one that passes the subject's check wins."""
+
+    default_trials = ESTIMATED_TRIALS
+
+    def _scores(self, subject: Subject, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
+        for position, figures in self._compile(tasks.figures, subject.problem, choices):
+            yield position, figures if isinstance(figures, Failure) else figures.score
+
+    def _winner(
+        self, subject: Subject, ranked: Sequence[Choice], trials: int, strike: Callable[[Choice, str], None]
+    ) -> Entry | None:
+        for choice in ranked:
+            arguments = (subject.check, subject.problem, tasks.named(choice), self.device)
+            bound = self._compilers.call(tasks.checked_bound, *arguments, seconds=self._seconds * _LONG_TASK)
+            if not isinstance(bound, Failure):
+                entry = entry_for(subject.problem, self.device, "estimated", choice, trials)
+                return entry._replace(bound_us=bound)
+            strike(choice, f"in the interpreter, {bound.reason}")
+        return None

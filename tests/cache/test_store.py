@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import math
+import os
 import shutil
 from pathlib import Path
 
@@ -83,6 +84,12 @@ def test_a_gradient_in_another_layout_is_a_far_neighbour():
         (lambda text: text.replace('"version": 1', '"version": 2'), "format version is 2"),
         (lambda text: text.replace('"trials": 8', '"trials": "8"'), "trials is missing or of the wrong type"),
         (lambda text: text.replace('"batch": 8', '"batch": 0'), "out of range"),
+        (
+            lambda text: text.replace('"bound_us": 1.5', '"bound_us": NaN'),
+            "bound_us is missing or of the wrong",
+        ),
+        (lambda text: "[" * 100_000, "not whole JSON"),
+        (lambda text: text + " " * 2**20, "larger than the limit of 1 MiB"),
     ],
 )
 def test_an_unreadable_entry_is_a_miss_with_one_warning_and_stays(damage, reason, cache):
@@ -110,7 +117,9 @@ def test_an_unwritable_folder_means_memory_only(tmp_path):
 
 def test_a_device_name_is_not_a_path(cache):
     Store(cache).put(entry()._replace(device="../../escape"))
-    assert [path.parts[-3] for path in cache.rglob("*.json")] == ["-escape"]
+    Store(cache).put(entry()._replace(device="../escape"))
+    assert [path.parts[-3][:8] for path in cache.rglob("*.json")] == ["-escape-"] * 2
+    assert len(Store(cache).entries()) == 2
 
 
 def test_an_export_does_not_depend_on_the_order_of_its_entries():
@@ -122,3 +131,46 @@ def test_a_file_that_is_no_export_and_a_missing_export_are_errors(tmp_path):
         open_store(str(DATA / "workload_v1.json"))
     with pytest.raises(ValueError, match=r"tuned\.json does not exist"):
         open_store(str(tmp_path / "tuned.json"))
+
+
+def test_a_bad_record_in_an_export_spoils_only_itself(tmp_path):
+    document = json.loads(dump_export([entry()]))
+    good = document["entries"][0]
+    document["entries"] += [3, {"device": [], "problem": good["problem"]}, good | {"config": {"warps": "4"}}]
+    (path := tmp_path / "tuned.json").write_text(json.dumps(document, indent=2), "utf-16", newline="\r\n")
+    with pytest.warns(UserWarning, match="ignoring entry 2") as caught:
+        store = Store(path)
+        assert [store.exact("sm_90", entry().key)] == store.entries() == [entry()]
+    assert len(caught) == 1
+
+
+def test_a_pipe_among_the_entries_does_not_block(cache):
+    Store(cache).put(entry())
+    os.mkfifo(next(cache.glob("*/*")) / "pipe.json")
+    with pytest.warns(UserWarning, match="not a plain file"):
+        assert Store(cache).exact("sm_90", entry().key) == entry()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("},\n{", "}, {", 1),
+        lambda text: text.replace('"groups": ', '"groups":', 1),
+        lambda text: text.replace(', "bucket"', ',\n"bucket"', 1),
+        lambda text: json.dumps(json.loads(text), sort_keys=True),
+    ],
+)
+def test_an_export_that_an_editor_has_saved_reads_the_same(edit, tmp_path):
+    entries = [entry(), entry(dtype="float16"), entry(stride=2)]
+    (path := tmp_path / "tuned.json").write_bytes(edit(dump_export(entries)).encode())
+    assert [Store(path).exact("sm_90", item.key) for item in entries] == entries
+
+
+def test_an_export_that_is_cut_short_or_newer_is_refused(tmp_path):
+    text = dump_export([entry(), entry(stride=2)])
+    for bad, reason in ((text[:-4], "not whole JSON"), (text.replace(": 1,", ": 2,", 1), "version is 2")):
+        (path := tmp_path / "tuned.json").write_text(bad)
+        with pytest.raises(ValueError, match=reason):
+            Store(path)

@@ -1,0 +1,164 @@
+"""`tconv tune`."""
+
+import contextlib
+import math
+import re
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import torch
+import typer
+
+from tconv import gpu
+from tconv.cli import layers, output
+from tconv.device import DEFAULT_TARGET, target
+from tconv.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from tconv.jobs import Job, Run
+
+_SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
+_AMOUNT = r"(\d+(?:\.\d*)?|\.\d+) *(?:(h)(?:ours?|rs?)?|(m)(?:inutes?|ins?)?|(s)(?:econds?|ecs?)?|$) *"
+
+
+def tune(
+    path: layers.WorkloadArgument = None,
+    trials: Annotated[
+        int | None,
+        typer.Option(
+            help="Configs to try for each pass. Default: 48 on a GPU, 8 without, all with --budget."
+        ),
+    ] = None,
+    budget: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Start no trial after this long, such as 90s, 10m or 7h30m."),
+    ] = None,
+    timeout: Annotated[
+        str, typer.Option(metavar="TIME", help="The limit on compiling one config, and on timing it.")
+    ] = "2m",
+    cache: output.CacheOption = None,
+    arch: Annotated[
+        str | None,
+        typer.Option(
+            "--target", help=f"Estimate for this target, as is done for {DEFAULT_TARGET} without a GPU."
+        ),
+    ] = None,
+    only: layers.OnlyOption = None,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Find the best config for each layer and pass, and store it in the cache. Run it again to resume."""
+    with output.plain_errors():
+        if trials is not None and trials < 1:
+            raise ArgumentError(f"--trials must be at least 1, not {trials}")
+        deadline = math.inf if budget is None else time.monotonic() + seconds_in("--budget", budget)
+        seconds = seconds_in("--timeout", timeout)
+        passes, store = layers.passes_of(path, only), output.store_at(cache)
+        from tconv import jobs  # Imports Triton.
+        from tconv.tuning.tuner import Estimating, Measuring
+
+        rank = jobs.Rank.from_environment()
+        where = None if arch else _own_gpu(rank.local)
+        tuner = Measuring(where, seconds) if where else Estimating(target(arch or DEFAULT_TARGET), seconds)
+        run = jobs.Run(jobs.share_of(passes, rank), tuner, store, trials, deadline)
+        has_work = any(job.is_open for job in run.jobs)
+        if has_work or store.read_only:
+            store.require_writable()
+        label = f"rank {rank.number} of {rank.world}: " if rank.world > 1 else ""
+        try:
+            if has_work:
+                with tuner, _progress(run, deadline, label) as report:
+                    run.work(*report)
+        except KeyboardInterrupt:
+            output.say("interrupted; the same command resumes from the last finished trial")
+            raise typer.Exit(130) from None
+    rows = []
+    for position, job in sorted((use, own) for own in run.jobs for use in own.uses):
+        study = jobs.journal_of(job, tuner.device, store)
+        layer, pass_name = passes[position]
+        named = {"name": layer.name, "pass": pass_name, **_outcome(job, is_first=position == job.uses[0])}
+        rows.append(named | {"study": str(study) if study.exists() else None})
+    if as_json:
+        output.print_json(rows)
+    else:
+        _print_table(rows, where, tuner.device.name, label, f"{_tally(run)} at {store.path}")
+    failed = [job for job in run.jobs if job.error]
+    for job in failed:
+        output.say(f"{job.layer.name} {job.pass_name}: {job.error}")
+    # torchrun answers one rank's failure by killing the others, in the middle of their work.
+    if failed and rank.world == 1:
+        raise typer.Exit(1)
+
+
+def seconds_in(option: str, text: str) -> float:
+    """A duration such as 90, 90s, 10min or 1h30m."""
+    spelling = text.strip().lower()
+    if re.fullmatch(f"(?:{_AMOUNT})+", spelling):
+        amounts = re.findall(_AMOUNT, spelling)
+        seconds = sum(float(number) * _SECONDS["".join(unit)] for number, *unit in amounts)
+        # "1h30" could be minutes or seconds.
+        if 0 < seconds <= 2**21 and (len(amounts) == 1 or any(amounts[-1][1:])):
+            return seconds
+    raise ArgumentError(f"{option} must be a time such as 90s, 10m or 1h30m, up to 24 days, not {text!r}")
+
+
+def _own_gpu(local_rank: int | None) -> torch.device | None:
+    if local_rank is None or not (gpus := gpu.on_this_host()):
+        return gpu.current()
+    if local_rank >= len(gpus):
+        raise ArgumentError(
+            f"LOCAL_RANK={local_rank} has no GPU of its own among {len(gpus)}, and ranks that share one "
+            "would time each other; lower --nproc-per-node"
+        )
+    return gpus[local_rank]
+
+
+@contextlib.contextmanager
+def _progress(run: "Run", deadline: float, label: str) -> Iterator[tuple[Any, Any]]:
+    """What to call after a trial and after a turn. A terminal gets a bar, and a log a line for each turn."""
+    began, due = time.monotonic(), sum(max(job.wanted - job.done, 0) for job in run.jobs)
+    with output.progress_bar(shown=not label) as bar:
+        task = bar.add_task("starting", total=1)
+
+        def on_trial(job: "Job") -> None:
+            shares = (
+                sum(job.trials for job in run.jobs) / due,
+                (time.monotonic() - began) / (deadline - began),
+            )
+            name = output.printable(f"{job.layer.name} {job.pass_name}")
+            bar.update(task, description=name, completed=min(max(shares), 0.99))
+
+        def on_turn(job: "Job") -> None:
+            if label or not sys.stderr.isatty():
+                output.say(f"{label}{job.layer.name} {job.pass_name}: {job.done} of {job.wanted} trials")
+
+        yield on_trial, on_turn
+        bar.update(task, description="done", completed=1)
+
+
+def _outcome(job: "Job", is_first: bool) -> dict[str, Any]:
+    """A repeated layer's trials count in its first row."""
+    winner = layers.entry_row(job.entry) if job.entry else dict.fromkeys(("family", "config", "kind"))
+    return {**winner, "trials": job.trials if is_first else 0, "failures": job.failures if is_first else []}
+
+
+def _tally(run: "Run") -> str:
+    tuned = sum(job.was_tuned for job in run.jobs)
+    rows = [job for job in run.jobs for _ in job.uses]
+    untuned = sum(job.entry is None for job in rows)
+    rest = f"{len(rows) - tuned - untuned} read from the cache"
+    return f"{tuned} tuned, {f'{untuned} left untuned, ' if untuned else ''}{rest}"
+
+
+def _print_table(
+    rows: list[dict[str, Any]], where: torch.device | None, device: str, label: str, summary: str
+) -> None:
+    if where is None:
+        title, figures, note = f"Estimated for {device}, without a GPU", ["bound_us"], layers.BOUND_NOTE
+    else:
+        title, figures = f"Measured on {device}", ["triton_us", "torch_us"]
+        note = "Times are medians on a cold L2: the device's, or the host's where that is longer."
+    columns = ["name", "pass", "family", "config", "kind", *figures, "trials"]
+    cells = ([*(row.get(column) for column in columns), len(row["failures"])] for row in rows)
+    output.print_table(label + title, [*columns, "failed"], cells, [note, summary])

@@ -1,0 +1,114 @@
+"""The measuring logic, against a clock that the test sets."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+
+from tconv import gpu
+from tconv.errors import KernelError
+from tconv.kernels import all_choices
+from tconv.tuning.timing import time_calls
+from tconv.tuning.tuner import Measuring, Subject
+from tconv.workload import parse_layer
+
+CPU = torch.device("cpu")
+LAYER = parse_layer({"input": [2, 32, 20], "weight": [32, 16, 3], "groups": 2})
+SUBJECT = Subject(LAYER.operation, LAYER.problem("forward"))
+
+
+class Scripted(list):
+    """A stopwatch for calls that return their own times."""
+
+    def run(self, call):
+        self.append(gpu.Timing(*call()))
+
+    def read(self):
+        return self
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    monkeypatch.setattr(gpu, "stopwatch", lambda where: contextlib.nullcontext(Scripted()))
+
+
+def test_warm_up_is_left_out_and_an_outlier_does_not_count(scripted):
+    laps = iter([(900, 900), (900, 900), (10, 3), (500, 1), (11, 2)])
+    assert time_calls([functools.partial(next, laps)], CPU, rounds=3) == [(11, 2)]
+
+
+def test_a_drifting_clock_treats_the_calls_alike(scripted):
+    ticks = iter(range(1000, 2000))
+    first, second = time_calls([lambda: (next(ticks), 1)] * 2, CPU, rounds=25)
+    assert second.device_us - first.device_us == 1
+
+
+def tune(trials=6):
+    failures = []
+    with Measuring(CPU) as tuner:
+        return tuner.tune(SUBJECT, [], trials, failures.append), list(filter(None, failures))
+
+
+def test_the_final_and_not_a_lucky_trial_names_the_winner(fake_gpu):
+    def time(plan):
+        is_final = None in fake_gpu.timed
+        place = [*fake_gpu.timed, plan.choice].index(plan.choice)
+        return gpu.Timing((300, 200, 250)[place] if is_final else 100 + place, 1)
+
+    fake_gpu.skip_the_interpreter()
+    fake_gpu.kernel_time = time
+    entry, _ = tune()
+    assert fake_gpu.timed[6:] == [None, *fake_gpu.timed[:3]]
+    assert (entry.config, entry.triton_us, entry.trials) == (fake_gpu.timed[1].config, 200, 6)
+
+
+@pytest.mark.parametrize(("time", "winner"), [(949, "triton"), (951, "torch")])
+def test_torch_keeps_its_margin_after_a_search(time, winner, fake_gpu):
+    fake_gpu.skip_the_interpreter()
+    fake_gpu.kernel_time = lambda plan: gpu.Timing(time, 1)
+    entry, _ = tune(2)
+    assert (entry.winner, entry.device) == (winner, "Fake GPU")
+
+
+def test_a_config_that_spills_or_is_wrong_is_never_timed(fake_gpu):
+    fake_gpu.skip_the_interpreter(lambda plan, result: result.add_(plan.choice.config["stages"] == 4))
+    fake_gpu.spill_bytes = lambda choice: 64 * (choice.config["stages"] == 2)
+    entry, failures = tune(20)
+    assert {choice.config["stages"] for choice in fake_gpu.timed if choice} == {3}
+    assert len(failures) + fake_gpu.timed.index(None) == entry.trials == 20
+    assert {failure.split()[-1] for failure in failures} == {"bytes", "torch's"}
+
+
+def test_where_every_config_spills_one_still_meets_torch(fake_gpu):
+    fake_gpu.skip_the_interpreter()
+    fake_gpu.spill_bytes = lambda choice: 8
+    entry, failures = tune(3)
+    assert (entry.winner, len(failures), fake_gpu.timed[0]) == ("triton", 3, None)
+
+
+def test_a_finalist_that_spoils_the_final_gives_way_to_the_next(fake_gpu):
+    def spoil(plan, result):
+        if len(fake_gpu.timed) >= 4 and plan.choice == fake_gpu.timed[0]:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    fake_gpu.skip_the_interpreter(spoil)
+    fake_gpu.kernel_time = lambda plan: gpu.Timing(100 + [*fake_gpu.timed, plan.choice].index(plan.choice), 1)
+    assert tune(4)[0].config == fake_gpu.timed[1].config
+
+
+def test_no_room_for_scratch_tensors_is_no_configs_fault(fake_gpu, monkeypatch, tmp_path):
+    def no_memory(*arguments):
+        raise torch.OutOfMemoryError("no room")
+
+    fake_gpu.skip_the_interpreter()
+    subject, choices = (
+        SUBJECT._replace(journal=tmp_path / "s.log"),
+        all_choices(SUBJECT.problem, fake_gpu.device),
+    )
+    with Measuring(CPU) as tuner:
+        with monkeypatch.context() as patch, pytest.raises(KernelError, match="no room"):
+            patch.setattr("tconv.tuning.race.Scratch", no_memory)
+            tuner.tune(subject, [], len(choices))
+        tuner.tune(subject, [], len(choices))
+    assert fake_gpu.timed.index(None) == len(choices)
