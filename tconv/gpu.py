@@ -50,6 +50,11 @@ def selected(where: torch.device) -> contextlib.AbstractContextManager[object]:
     )
 
 
+def adopt(where: torch.device) -> None:
+    """Makes a GPU the current one for good, so that a worker takes no memory on another rank's."""
+    torch.cuda.set_device(where)
+
+
 def is_capturing(where: torch.device) -> bool:
     with selected(where):
         return torch.cuda.is_current_stream_capturing()

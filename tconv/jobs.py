@@ -108,7 +108,7 @@ class Run:
         """`deadline` is by `time.monotonic`. With one, `trials` defaults to every config."""
         self.jobs, self._tuner, self._store, self._deadline = jobs, tuner, store, deadline
         for job in jobs:
-            configs = len(all_choices(job.problem, tuner.device))
+            configs = len({str(choice) for choice in all_choices(job.problem, tuner.device)})
             job.wanted = min(trials or (tuner.default_trials if deadline == math.inf else configs), configs)
             self._look_up(job)
 

@@ -160,8 +160,10 @@ def _document(path: Path) -> Any:
         raise ArgumentError(f"byte {error.start} is not {error.encoding}; save it as UTF-8") from None
     except ArgumentError:
         raise
-    except ValueError as error:
-        raise ArgumentError(f"not valid JSON: {error}" if data.strip() else "it is empty") from None
+    except json.JSONDecodeError as error:
+        raise ArgumentError(_syntax_fault(error)) from None
+    except ValueError as error:  # A number of thousands of digits.
+        raise ArgumentError(f"not valid JSON: {error}") from None
     level = [document] if isinstance(document, (list, dict)) else []
     for _ in range(MOST_DEPTH):
         inside = (value.values() if isinstance(value, dict) else value for value in level)
@@ -169,6 +171,19 @@ def _document(path: Path) -> Any:
     if level:
         raise too_deep
     return document
+
+
+def _syntax_fault(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not (before or after):
+        return "it is empty"
+    cause = error.msg
+    if after.startswith(("//", "/*", "#")):
+        cause = "JSON has no comments"
+    elif before.endswith(",") and after.startswith(("]", "}")):
+        cause = "a comma before the closing bracket"
+    found = shown(after[:20].splitlines()[0]) if after else "the end of the file"
+    return f"not valid JSON at line {error.lineno} column {error.colno}, {found}: {cause}"
 
 
 def _records(document: Any) -> list[Any]:

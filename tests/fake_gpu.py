@@ -26,6 +26,7 @@ class FakeGpu:
         self._patch(gpu, "is_gpu", lambda where: True)
         self._patch(gpu, "current", lambda: torch.device("cpu"))
         self._patch(gpu, "on_this_host", lambda: [torch.device("cpu", index) for index in range(2)])
+        self._patch(gpu, "adopt", lambda where: None)
         self._patch(gpu, "describe", lambda where: self.device)
         self._patch(gpu, "is_capturing", lambda where: self.capturing)
         self._patch(gpu, "stopwatch", lambda where: contextlib.nullcontext(Stopwatch(self)))

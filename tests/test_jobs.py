@@ -8,8 +8,10 @@ import pytest
 from tconv import gpu, jobs, workload
 from tconv.cache.store import Store
 from tconv.cli import tune
+from tconv.device import target
 from tconv.kernels import all_choices, default_choice
 from tconv.tuning.entries import entry_for, starting_choices
+from tconv.tuning.estimate import floor_us
 from tconv.tuning.study import Study
 from tests.commands import rows, tconv
 
@@ -145,3 +147,15 @@ def test_a_rank_without_a_place_is_refused(rank, local, message, fake_gpu, monke
     for name, value in {"RANK": rank, "WORLD_SIZE": "4", "LOCAL_RANK": local}.items():
         monkeypatch.setenv(name, value)
     assert message in tconv("tune", status=2).stderr
+
+
+def test_a_turn_goes_on_until_a_config_works(save, checked, fake_gpu):
+    tried = []
+    fake_gpu.skip_the_interpreter(lambda plan, result: tried.append(plan) or result.add_(len(tried) <= 10))
+    (row,) = rows("tune", save(layer("a")), "--trials", 12, "--budget", "1h")
+    assert (row["family"], row["trials"], len(row["failures"])) == ("gemm_gather", 12, 10)
+
+
+def test_a_card_that_is_no_target_has_rates_for_its_spill_check():
+    card = target("sm_90")._replace(name="New GPU", arch="sm_121")
+    assert floor_us(workload.parse_layer(layer("a")).problem("forward"), card) > 0

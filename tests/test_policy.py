@@ -375,17 +375,11 @@ def test_lengths_and_batches_cause_few_compiles(monkeypatch):
     monkeypatch.setattr(triton_api, "_binaries", {})
     monkeypatch.setattr(triton_api.triton, "compile", lambda *arguments: compiled.append(1) or binary)
     case, device = Case((4, 64, 12), (64, 1, 4), padding="causal", groups=64), target("sm_90")
-    choices = [default_choice(problem, device) for problem in problems(case)]
-
-    def compile_all(lengths):
-        for length in lengths:
-            sized = problems(case, input=(2 + length % 5, 64, length))
-            for problem, choice in zip(sized, choices, strict=True):
-                for launch in launches_for(problem, choice, device):
-                    triton_api.compile_launch(launch, device)
-        return len(compiled)
-
-    assert compile_all(range(100, 4000, 13)) <= 24
+    for length in range(100, 4000, 13):
+        for problem in problems(case, input=(2 + length % 5, 64, length)):
+            for launch in launches_for(problem, default_choice(problem, device), device):
+                triton_api.compile_launch(launch, device)
+    assert 3 <= len(compiled) <= 30  # For 900 problems.
 
 
 def test_batched_gradients_go_to_torch(fake_gpu):

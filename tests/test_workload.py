@@ -142,13 +142,16 @@ def test_a_bad_layer_is_named_with_its_file_and_field(changes, message, tmp_path
         (" " * (8 * 2**20 + 1), "larger than the limit of 8 MiB"),
         (json.dumps([0] * 10_001), "10001 layers, more than the limit of 10000"),
         ("", "it is empty"),
+        ("[\n// mine\n]", "line 2 column 1, '// mine': JSON has no comments"),
+        ('[{"stride": 1,}]', "comma before"),
+        ("```json", "line 1 column 1, '```json'"),
         ('{"layer": []}', "did you mean 'layers'"),
         ("[]", "one layer or more"),
         ("[3]", "layer 1: a layer must be an object"),
         ('[{"stride": 1, "stride": 2}]', "'stride' is given twice"),
         ('{"version": 2, "layers": []}', "version is 2; this tconv reads 1"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_a_bad_file_is_named(document, message, tmp_path):
     with pytest.raises(ValueError, match=rf"my layers.json: .*{message}"):

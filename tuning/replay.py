@@ -121,9 +121,8 @@ def main() -> None:
         costs[method] = max(sum(cost for _, cost in own) / len(own) for own in runs)
     curves["random"] = np.array([[drawn(table, seed, trials) for seed in range(1000)] for table in tables])
     print(f"Seeds {seeds[0]} to {seeds[-1]}. {os.cpu_count()} {platform.machine()} cores,", end=" ")
-    print(
-        f"Python {platform.python_version()},\ntconv {tconv.__version__}, Optuna {optuna.__version__}, NumPy {np.__version__}."
-    )
+    print(f"Python {platform.python_version()},")
+    print(f"tconv {tconv.__version__}, Optuna {optuna.__version__}, NumPy {np.__version__}.")
     report(tables, curves, costs)
     if given.plot:
         plot(tables, curves, given.plot)

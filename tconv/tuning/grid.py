@@ -32,9 +32,11 @@ class Axis:
 
     def distances(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """From each of some levels to each of others. Timings are jagged, so any change counts for much."""
-        changed = first[:, None] != second
-        apart = np.abs(self._places[first, None] - self._places[second])
-        return ((apart + changed + (self._is_power[first, None] != self._is_power[second])) / 2).astype("f4")
+        present = np.bincount(first, minlength=len(self._places)) > 0
+        rows = np.flatnonzero(present)[:, None]  # Few, where `first` may be thousands.
+        apart = np.abs(self._places[rows] - self._places[second])
+        table = (apart + (rows != second) + (self._is_power[rows] != self._is_power[second])) / 2
+        return table.astype("f4")[(np.cumsum(present) - 1)[first]]
 
 
 class Grid:

@@ -3,6 +3,8 @@
 Optuna's own samplers roam the whole box of parameters, most of which is illegal or already tried, and
 its GPSampler needs SciPy. This one scores untried candidates alone. tuning/replay.py is the judge of
 its constants.
+
+Products go through einsum, which stays on one thread. BLAS's threads triple the cost where cores are busy.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,7 +18,7 @@ _WEIGHT = 0.2
 _NOISE = 0.01
 _FIT_STEPS = 2
 # Bounds on what one choice costs, however large the space and however long the study.
-_MOST_OBSERVATIONS = 128
+_MOST_OBSERVATIONS = 90
 _RANDOM_RIVALS = 1000
 _LEADERS = 3
 
@@ -51,9 +53,10 @@ class Surrogate:
         # A pending trial's result is unknown, but the doubt round it is as good as gone.
         known = np.concatenate([seen, np.array(pending, dtype=int)])
         likeness = self._correlations(rivals, known)
-        expected = level + likeness[:, : len(seen)] @ coefficients.astype("f4")
+        expected = level + np.einsum("rs,s", likeness[:, : len(seen)], coefficients.astype("f4"))
         inverse = np.linalg.inv(self._correlations(known, known) + _NOISE * np.eye(len(known))).astype("f4")
-        doubt = np.sqrt(variance * np.maximum(1 - ((likeness @ inverse) * likeness).sum(axis=1), 1e-6))
+        explained = np.einsum("rk,rk->r", np.einsum("rs,sk->rk", likeness, inverse), likeness)
+        doubt = np.sqrt(variance * np.maximum(1 - explained, 1e-6))
         # Expected improvement, with a logistic curve in place of the normal one.
         promise = doubt * np.logaddexp(0, 1.7 * (expected - merits.max()) / doubt)
         return int(rivals[promise.argmax()])
@@ -64,8 +67,9 @@ class Surrogate:
             untried & (self._grid.changes_from(leader) <= (1 if place else 2))
             for place, leader in enumerate(leaders)
         ]
-        samples = (self._random.permutation(np.flatnonzero(group)) for group in (untried, *groups))
-        return np.unique(np.concatenate([sample[:_RANDOM_RIVALS] for sample in samples]))
+        members = (np.flatnonzero(group) for group in (untried, *groups))
+        samples = [self._random.choice(own, min(len(own), _RANDOM_RIVALS), replace=False) for own in members]
+        return np.unique(np.concatenate(samples))
 
     def _fit(self, seen: np.ndarray, merits: np.ndarray) -> tuple[float, np.ndarray, float]:
         """The process's mean, coefficients and variance, after moving the weights up their posterior.
@@ -73,10 +77,10 @@ class Surrogate:
         A few steps for each trial suffice, since the weights carry over to the next.
         """
         count, axes = len(seen), zip(self._grid.axes, self._grid.points[:, seen], strict=True)
-        distances = np.stack([axis.distances(levels, levels).ravel() for axis, levels in axes])
+        distances = np.stack([axis.distances(levels, levels).ravel() for axis, levels in axes], dtype=float)
         for step in range(_FIT_STEPS + 1):
             weights = _WEIGHT * np.exp(self._log_weights)
-            correlations = np.exp(-(weights @ distances)).reshape(count, count)
+            correlations = np.exp(-np.einsum("a,ap", weights, distances)).reshape(count, count)
             inverse = np.linalg.inv(correlations + _NOISE * np.eye(count))
             level = inverse.sum(axis=0) @ merits / inverse.sum()
             coefficients = inverse @ (merits - level)
@@ -84,7 +88,7 @@ class Surrogate:
             if step < _FIT_STEPS:
                 misfit = (np.outer(coefficients, coefficients) / variance - inverse) * correlations
                 # The second term is a standard normal prior on each log weight.
-                gradient = -0.5 * weights * (distances @ misfit.ravel()) - self._log_weights
+                gradient = -0.5 * weights * np.einsum("ap,p", distances, misfit.ravel()) - self._log_weights
                 self._log_weights += np.clip(0.15 * gradient, -0.3, 0.3)
         return level, coefficients, variance
 
@@ -92,6 +96,5 @@ class Surrogate:
         total = np.zeros((len(first), len(second)), dtype="f4")
         weights = (_WEIGHT * np.exp(self._log_weights)).tolist()
         for axis, levels, weight in zip(self._grid.axes, self._grid.points, weights, strict=True):
-            rows, row_of = np.unique(levels[first], return_inverse=True)
-            total += (weight * axis.distances(rows, levels[second]))[row_of]
+            total += weight * axis.distances(levels[first], levels[second])
         return np.exp(-total)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from tconv import gpu
 from tconv.cache.entry import Entry
 from tconv.device import Device
 from tconv.errors import KernelError
@@ -62,14 +63,15 @@ def spill_bytes(problem: Problem, kernel: Named, device: Device) -> int:
     """Compiles into Triton's cache on disk, where the measuring process then finds the binaries."""
     try:
         return figures(problem, kernel, device).spill_bytes
-    except subprocess.CalledProcessError:
-        return 0  # The disassembler does not know this GPU, so the timing must tell.
+    except (subprocess.CalledProcessError, AttributeError, LookupError, ValueError):
+        return 0  # It has compiled, for a GPU whose code we cannot read. The timing must tell.
 
 
 def set_up(course: Course) -> None:
     """Makes the scratch tensors, unless they are there. A failure here is no config's fault."""
     if course not in _tracks:
         _tracks.clear()
+        gpu.adopt(course.where)
         cudnn = torch.backends.cudnn
         cudnn.enabled, cudnn.benchmark = course.cudnn_enabled, course.cudnn_benchmark
         cudnn.conv.fp32_precision = "tf32" if course.problem.tf32 else "ieee"  # type: ignore[attr-defined]

@@ -94,7 +94,9 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
                     else:
                         study.tell(index, result)
                     on_trial(failure)
-                if not goes_on(len(study.times)):
+                # Trials that all failed are no place to pause, unless it seems that all will.
+                has_settled = study.ranked() or len(study.times) >= self.default_trials
+                if not goes_on(len(study.times) if has_settled else 0):
                     break
             # A config that spills is better than none.
             ranked = study.ranked() or [at for at, why in study.reasons.items() if why.startswith(_SPILLS)]
