@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from tconv import gpu
+from tconv.device import target
 from tconv.errors import KernelError
-from tconv.kernels import all_choices
+from tconv.kernels import all_choices, default_choice
+from tconv.tuning import tasks
 from tconv.tuning.timing import time_calls
 from tconv.tuning.tuner import Measuring, Subject
 from tconv.workload import parse_layer
@@ -112,3 +114,13 @@ def test_no_room_for_scratch_tensors_is_no_configs_fault(fake_gpu, monkeypatch, 
             tuner.tune(subject, [], len(choices))
         tuner.tune(subject, [], len(choices))
     assert fake_gpu.timed.index(None) == len(choices)
+
+
+@pytest.mark.slow
+def test_the_spill_check_reads_real_compiled_code():
+    """256 float32 sums for each thread cannot stay in its 255 registers."""
+    problem, device = SUBJECT.problem, target("sm_90")
+    name, config = tasks.named(default_choice(problem, device))
+    assert tasks.spill_bytes(problem, (name, config), device) == 0
+    greedy = {**config, "block_m": 256, "block_n": 32, "block_k": 16, "warps": 1, "stages": 2}
+    assert tasks.spill_bytes(problem, (name, greedy), device) > 0
