@@ -52,6 +52,7 @@ class Problem(NamedTuple):
     w: Layout
     y: Layout
     bias: bool = False
+    """fprop and dgrad add one. wgrad also writes y's sum for each channel, to a tensor in its place."""
     tf32: bool = False
 
     @property
@@ -61,6 +62,10 @@ class Problem(NamedTuple):
     @property
     def accumulator(self) -> torch.dtype:
         return torch.promote_types(self.dtype, torch.float32)
+
+    @property
+    def bias_channels(self) -> int:
+        return self.geometry.x_channels if self.kind == "dgrad" else self.geometry.y_channels
 
     def shape(self, role: Role) -> Shape:
         return shape_of(self.geometry, role)
@@ -95,6 +100,11 @@ class Operation(NamedTuple):
         if (first in last) if keep_layout else like_torch:
             last.append(result)
         return cls(kind, geometry, tuple(last))
+
+    @property
+    def fuses_bias_gradient(self) -> bool:
+        """Whether wgrad sums the bias's gradient on its way, since it reads the same tensor."""
+        return self.kind == "fprop" and self.geometry.x_width == 1
 
     def result_layout(self, role: Role) -> Layout:
         return Layout(dense_strides(shape_of(self.geometry, role), role in self.channels_last))
