@@ -18,7 +18,7 @@ from tconv.layout import Layout
 from tconv.problem import ROLES, Problem, shape_of
 from tconv.tuning import estimate
 from tconv.tuning.check import random_tensor, require_close
-from tconv.workload import PASSES, Layer
+from tconv.workload import Layer
 
 _COMPILE_BATCH = 16
 
@@ -75,22 +75,21 @@ def check_shrunken(layer: Layer, pass_name: str, choice: Choice, device: Device)
     )
     bias = random_tensor(gradient.shape[1:2], Layout((1,)), layer.dtype, generator) if layer.bias else None
 
-    def result(run: reference.Run, dtype: torch.dtype) -> torch.Tensor:
-        operands = [tensor.detach().to(dtype) for tensor in (input, weight)]
-        position = PASSES.index(pass_name) - 1
-        operands[position].requires_grad_(position >= 0)
-        output = run(operands[0], operands[1], None if bias is None else bias.to(dtype))
-        return (
-            output if position < 0 else torch.autograd.grad(output, operands[position], gradient.to(dtype))[0]
-        )
+    def results(run: reference.Run, dtype: torch.dtype) -> Sequence[torch.Tensor]:
+        operands: Any = [None if own is None else own.detach().to(dtype) for own in (input, weight, bias)]
+        positions = {"forward": [], "input_grad": [0], "weight_grad": [1, 2] if wanted.bias else [1]}
+        leaves = [operands[position].requires_grad_() for position in positions[pass_name]]
+        output = run(*operands)
+        return torch.autograd.grad(output, leaves, gradient.to(dtype)) if leaves else [output]
 
     def planner(problem: Problem) -> tuple[Plan | None, bool]:
         return Plan(problem, choice, device, cpu) if problem.kind == wanted.kind else None, False
 
     site = Site(operation, cpu, settings.Options("triton", None, ""), planner)
     with torch.enable_grad():
-        got = result(functools.partial(autograd.convolve, site), layer.dtype)
-        require_close(wanted, got.detach(), result(site.by_torch, torch.float64).detach())
+        ours = results(functools.partial(autograd.convolve, site), layer.dtype)
+        for got, expected in zip(ours, results(site.by_torch, torch.float64), strict=True):
+            require_close(wanted, got.detach(), expected.detach())
 
 
 def _shrunken(layer: Layer) -> Layer:

@@ -59,7 +59,8 @@ class Layer(NamedTuple):
         }
         kind = (self.operation.kind, PASS_FOR[input_role], PASS_FOR["w"])[PASSES.index(pass_name)]
         first, second, _ = ROLES[kind]
-        bias = self.bias and pass_name == "forward"
+        sums_bias = kind == "wgrad" and self.operation.fuses_bias_gradient
+        bias = self.bias and (pass_name == "forward" or sums_bias)
         return self.operation.problem(kind, self.dtype, layouts[first], layouts[second], bias)
 
 

@@ -38,8 +38,11 @@ class FakeGpu:
         class TorchPlan(Plan):
             def __call__(self, first, second, bias, poison=False):
                 operation = Operation(self.problem.kind, self.problem.geometry, ())
-                operands = (None if tensor is None else tensor.double() for tensor in (first, second, bias))
-                result = reference.bind(operation, self.problem.kind)(*operands).to(first.dtype)
+                wide_bias = None if bias is None else bias.double()
+                run = reference.bind(operation, self.problem.kind)
+                result = run(first.double(), second.double(), wide_bias).to(first.dtype)
+                if bias is not None:
+                    bias.copy_(wide_bias)  # A wgrad writes to it.
                 after(self, result)
                 return result
 

@@ -75,6 +75,15 @@ def test_the_shrunken_check_runs_the_choice_and_sees_an_error(layer, pass_name, 
         offline.check_shrunken(layer, pass_name, choice, target("sm_90"))
 
 
+def test_the_shrunken_check_sees_a_wrong_bias_gradient(monkeypatch):
+    layer = workload.parse_layer({"input": [2, 4, 9], "weight": [4, 1, 3], "groups": 4, "bias": True})
+    choice, run = default_choice(layer.problem("weight_grad"), target("sm_90")), Plan._run
+    offline.check_shrunken(layer, "weight_grad", choice, target("sm_90"))
+    monkeypatch.setattr(Plan, "_run", lambda plan, tensors: run(plan, tensors) or tensors[2].zero_())
+    with pytest.raises(KernelError, match="of 4 values"):
+        offline.check_shrunken(layer, "weight_grad", choice, target("sm_90"))
+
+
 WRITER = """
 import sys
 from tconv import kernels

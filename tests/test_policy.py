@@ -373,6 +373,7 @@ def test_lengths_and_batches_cause_few_compiles(monkeypatch):
     compiled = []
     binary = types.SimpleNamespace(metadata=types.SimpleNamespace(shared=0))
     monkeypatch.setattr(triton_api, "_binaries", {})
+    monkeypatch.setattr(triton_api, "_spills_below", lambda *arguments: False)
     monkeypatch.setattr(triton_api.triton, "compile", lambda *arguments: compiled.append(1) or binary)
     case, device = Case((4, 64, 12), (64, 1, 4), padding="causal", groups=64), target("sm_90")
     for length in range(100, 4000, 13):

@@ -53,9 +53,17 @@ class Scratch:
             random_tensor(problem.shape(role), problem.layout(role), problem.dtype, generator, scale)
             for role in (first, second)
         )
-        channels = problem.shape(result)[1:2]
+        channels = (problem.bias_channels,)
         self.bias = random_tensor(channels, Layout((1,)), problem.dtype, generator) if problem.bias else None
         self.expected = self._expected()
+
+    def require_right(self, run: reference.Run) -> None:
+        """Raises KernelError unless a pass gives the right result, and any bias gradient that is due."""
+        require_close(self.problem, run(self.first, self.second, self.bias), self.expected)
+        if self.bias is not None and self.problem.kind == "wgrad":
+            parts = self.second.split(_chunk(self.second.shape))
+            sums = torch.stack([reference.sum_per_channel(part.double()) for part in parts])
+            require_close(self.problem, self.bias, sums.sum(0))
 
     def _expected(self) -> Tensor:
         """Works through the batch in parts, since a float64 copy is four times a 16-bit tensor."""

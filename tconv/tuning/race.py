@@ -13,7 +13,7 @@ from tconv.errors import KernelError
 from tconv.kernels.family import Choice
 from tconv.kernels.plan import Plan
 from tconv.problem import Operation, Problem
-from tconv.tuning.check import Scratch, require_close
+from tconv.tuning.check import Scratch
 from tconv.tuning.entries import entry_for
 from tconv.tuning.timing import time_calls
 
@@ -55,7 +55,7 @@ class Track:
 
     def _require_right(self, choice: Choice) -> Plan:
         plan = Plan(self.problem, choice, self.device, self.where)
-        require_close(self.problem, plan(*self._operands, poison=True), self._scratch.expected)
+        self._scratch.require_right(functools.partial(plan, poison=True))
         return plan
 
     def final(self, choices: Sequence[Choice], trials: int) -> Entry:

@@ -3,9 +3,10 @@ import math
 import pytest
 import torch
 
+from tconv import reference
 from tconv.errors import KernelError
 from tconv.layout import Layout
-from tconv.problem import DTYPES
+from tconv.problem import DTYPES, Operation
 from tconv.tuning import check
 from tests.kernels.contract import problems
 from tests.oracle import Case
@@ -38,3 +39,13 @@ def test_rounding_passes_and_one_wrong_element_does_not(dtype, error):
     result[4, 7, 4, 4] += error
     with pytest.raises(KernelError, match="1 of 1000 values"):
         check.require_close(problem, result, expected)
+
+
+def test_a_wrong_bias_gradient_fails_the_check():
+    problem = problems(Case((5, 8, 9, 9), (8, 1, 3, 3), groups=8))[2]
+    scratch = check.Scratch(problem, CPU)
+    right = reference.bind(Operation("fprop", problem.geometry, ()), "wgrad")
+    scratch.require_right(right)
+    scratch.bias[3] += 1
+    with pytest.raises(KernelError, match="1 of 8 values"):
+        scratch.require_right(lambda first, second, bias: right(first, second, None))
