@@ -21,6 +21,8 @@ from tconv.tuning.check import random_tensor, require_close
 from tconv.workload import Layer
 
 _COMPILE_BATCH = 16
+# The groups, and the channels of each, that a shrunken copy keeps at least.
+_COPIES = ((2, 128), (2, 256), (16, 128), (64, 256))
 
 
 def compiled_ahead(passes: Sequence[tuple[Layer, str]], device: Device) -> Iterator[tuple[Layer, str]]:
@@ -64,7 +66,7 @@ def check_shrunken(layer: Layer, pass_name: str, choice: Choice, device: Device)
 
     Raises KernelError if it is wrong.
     """
-    layer = _shrunken(layer)
+    layer = _smallest_for(layer, pass_name, choice, device)
     operation, wanted, cpu = layer.operation, layer.problem(pass_name), torch.device("cpu")
     output_role = ROLES[operation.kind][2]
     generator = torch.Generator().manual_seed(0)
@@ -92,14 +94,23 @@ def check_shrunken(layer: Layer, pass_name: str, choice: Choice, device: Device)
             require_close(wanted, got.detach(), expected.detach())
 
 
-def _shrunken(layer: Layer) -> Layer:
+def _smallest_for(layer: Layer, pass_name: str, choice: Choice, device: Device) -> Layer:
+    """The smallest copy for which the choice is still legal: a config may span many groups or channels."""
+    for groups, width in _COPIES:
+        problem = (copy := _shrunken(layer, groups, width)).problem(pass_name)
+        if choice.family.supports(problem) and choice.config in choice.family.space(problem, device):
+            break
+    return copy
+
+
+def _shrunken(layer: Layer, least_groups: int, least_width: int) -> Layer:
     """The layer with fewer samples, cells, groups and channels, and the same remainders of each."""
 
     def fewer(count: int, multiple: int) -> int:
         return min(count, multiple + count % multiple)
 
     geometry = layer.operation.geometry
-    groups = fewer(geometry.groups, 16 if geometry.x_width == geometry.y_width == 1 else 2)
+    groups = fewer(geometry.groups, max(least_groups, 16 if geometry.x_width == geometry.y_width == 1 else 1))
     y_size, x_size = [], []
     for axis, size in enumerate(geometry.y_size):
         # Dropping whole strides keeps the padding at both ends as it is.
@@ -110,8 +121,8 @@ def _shrunken(layer: Layer) -> Layer:
     geometry = geometry._replace(
         batch=min(geometry.batch, 2),
         groups=groups,
-        x_channels=groups * fewer(geometry.x_width, 128),
-        y_channels=groups * fewer(geometry.y_width, 128),
+        x_channels=groups * fewer(geometry.x_width, least_width),
+        y_channels=groups * fewer(geometry.y_width, least_width),
         x_size=tuple(x_size),
         y_size=tuple(y_size),
     )

@@ -1,6 +1,7 @@
 """Decides who serves a problem: from the cache, or else by the miss policy. Imports Triton."""
 
 import logging
+import math
 import subprocess
 import threading
 import warnings
@@ -41,6 +42,7 @@ class Decision(NamedTuple):
 _decisions: dict[tuple[object, ...], Decision] = {}
 # What is known of one config on a layer, whatever its batch: why it failed, or None if it passed its check.
 _verdicts: dict[tuple[object, ...], str | None] = {}
+_legality: dict[tuple[object, ...], bool] = {}
 # Threads that miss together would otherwise time each other.
 _lock = threading.RLock()
 
@@ -58,7 +60,7 @@ def plan_for(
     memo_key = (key, families, where, options, torch.are_deterministic_algorithms_enabled())
     with _lock:
         decision = _decisions.get(memo_key)
-        if decision is None or not _is_legal(decision.choice, problem, device):
+        if decision is None or not _is_legal(decision.choice, key, problem, device):
             store = open_store(options.cache)
             on_miss = options.on_miss or ("torch" if store.read_only else "race")
             if options.backend == "triton":
@@ -82,8 +84,15 @@ def plan_for(
         return None, decision.lasting
 
 
-def _is_legal(choice: Choice | None, problem: Problem, device: Device) -> bool:
-    return choice is None or choice.config in choice.family.space(problem, device)
+def _is_legal(choice: Choice | None, key: Key, problem: Problem, device: Device) -> bool:
+    """Listing a space takes milliseconds, too long for every new length. Only alignments can change it."""
+    if choice is None:
+        return True
+    strides = (*problem.x.strides, *problem.w.strides, *problem.y.strides)
+    case = (key, str(choice), device, *((min(stride, 2), math.gcd(stride, 16)) for stride in strides))
+    if case not in _legality:
+        _legality[case] = choice.config in choice.family.space(problem, device)
+    return _legality[case]
 
 
 def _case(key: Key, choice: Choice, where: torch.device, store: Store) -> tuple[object, ...]:

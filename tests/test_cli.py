@@ -84,6 +84,16 @@ def test_the_shrunken_check_sees_a_wrong_bias_gradient(monkeypatch):
         offline.check_shrunken(layer, "weight_grad", choice, target("sm_90"))
 
 
+def test_every_config_is_legal_on_its_shrunken_copy(request):
+    device = target("sm_90")
+    for layer in workload.read(request.config.rootpath / "kernels/reference_layers.json"):
+        for pass_name in layer.passes:
+            choices = all_choices(layer.problem(pass_name), device)
+            for choice in (choices[0], choices[len(choices) // 2], choices[-1]):
+                problem = offline._smallest_for(layer, pass_name, choice, device).problem(pass_name)
+                assert choice.config in choice.family.space(problem, device)
+
+
 WRITER = """
 import sys
 from tconv import kernels
@@ -94,14 +104,9 @@ app(sys.argv[1:])
 """
 READER = """
 import json, sys, torch, tconv
-from tconv.kernels import triton_api
-interpret = triton_api.interpret
-def spy(launch, tensors):
-    named = dict(zip(launch.kernel.arg_names, (*launch.buffers, *launch.scalars)))
-    blocks = {name.lower(): value for name, value in named.items() if name.startswith("BLOCK_")}
-    print(json.dumps({**blocks, "warps": launch.warps, "stages": launch.stages}))
-    interpret(launch, tensors)
-triton_api.interpret = spy
+from tconv.kernels.plan import Plan
+run = Plan._run
+Plan._run = lambda plan, tensors: print(json.dumps(plan.choice.config)) or run(plan, tensors)
 x, w = torch.ones(1, 32, 9).bfloat16(), torch.ones(32, 16, 4).bfloat16()
 assert tconv.conv_transpose1d(x, w, stride=2)[0, 0].tolist() == [32] * 2 + [64] * 16 + [32] * 2
 assert "optuna" not in sys.modules

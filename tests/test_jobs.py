@@ -93,9 +93,11 @@ def test_a_search_starts_from_the_default_and_the_most_alike_problems_winners(fa
 
 
 def test_one_layers_winner_is_tried_on_the_next(save, checked, fake_gpu):
-    fake_gpu.kernel_time = lambda plan: gpu.Timing(900 - 10 * plan.choice.config["warps"] ** -1, 0)
-    first, _ = rows("tune", save(layer("first", channels=64), layer("second")), "--trials", 8)
-    default, winner = [plan for plan in checked if plan.problem.geometry.x_channels == 32][:2]
+    fake_gpu.kernel_time = lambda plan: gpu.Timing(
+        900 if plan.choice == default_choice(plan.problem, fake_gpu.device) else 800, 0
+    )
+    first, _ = rows("tune", save(layer("first", 256), layer("second")), "--trials", 8)
+    default, winner = [plan for plan in checked if plan.problem.geometry.x_size == (64,)][:2]
     assert default.choice == default_choice(default.problem, fake_gpu.device)
     assert winner.choice.config == first["config"] != default.choice.config
 

@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import threading
-import types
 
 import pytest
 import torch
@@ -356,6 +355,24 @@ def test_a_decision_does_not_carry_over_to_a_problem_that_its_family_refuses(fak
     assert [plan.choice.family for plan in launched] == [picky, general]
 
 
+def test_a_config_is_checked_against_the_space_of_each_alignment(fake_gpu, launched, monkeypatch):
+    general = kernels.families_for(FORWARD)[-1]
+    configs, listed = general.space(FORWARD, fake_gpu.device)[:2], []
+
+    def space(problem, device):
+        listed.append(problem)
+        return [configs[problem.geometry.x_size[0] % 2]]
+
+    picky = general._replace(space=space, default=lambda *arguments: space(*arguments)[0])
+    monkeypatch.setattr(kernels, "FAMILIES", (picky,))
+    with tconv.options(backend="triton"):
+        for length in (10, 11, 13, 15):
+            listed.clear()
+            forward(length=length)
+    assert [plan.choice.config for plan in launched] == [configs[0], *[configs[1]] * 3]
+    assert not listed
+
+
 def test_decisions_go_to_the_logger(fake_gpu, caplog):
     with caplog.at_level(logging.INFO, "tconv"):
         forward()
@@ -369,18 +386,14 @@ def test_decisions_go_to_the_logger(fake_gpu, caplog):
     ]
 
 
-def test_lengths_and_batches_cause_few_compiles(monkeypatch):
-    compiled = []
-    binary = types.SimpleNamespace(metadata=types.SimpleNamespace(shared=0))
-    monkeypatch.setattr(triton_api, "_binaries", {})
-    monkeypatch.setattr(triton_api, "_spills_below", lambda *arguments: False)
-    monkeypatch.setattr(triton_api.triton, "compile", lambda *arguments: compiled.append(1) or binary)
+def test_lengths_and_batches_cause_few_compiles():
     case, device = Case((4, 64, 12), (64, 1, 4), padding="causal", groups=64), target("sm_90")
+    binaries = set()
     for length in range(100, 4000, 13):
         for problem in problems(case, input=(2 + length % 5, 64, length)):
-            for launch in launches_for(problem, default_choice(problem, device), device):
-                triton_api.compile_launch(launch, device)
-    assert 3 <= len(compiled) <= 30  # For 900 problems.
+            launches = launches_for(problem, default_choice(problem, device), device)
+            binaries.update(triton_api.specialisation(launch).key for launch in launches)
+    assert 3 <= len(binaries) <= 30  # For 900 problems.
 
 
 def test_batched_gradients_go_to_torch(fake_gpu):
