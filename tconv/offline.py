@@ -1,72 +1,28 @@
-"""Tunes and inspects the layers of a workload, outside any model."""
+"""What a layer's kernels show without a GPU: their compiled figures, and their values on a small copy."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tconv import autograd, gpu, reference, settings
-from tconv.cache.entry import Entry
-from tconv.cache.key import Key
-from tconv.cache.store import Store
+from tconv import autograd, reference, settings
 from tconv.device import Device
 from tconv.dispatch import Site
-from tconv.kernels import all_choices, default_choice
+from tconv.kernels import default_choice
 from tconv.kernels.family import Choice
 from tconv.kernels.plan import Plan
 from tconv.layout import Layout
 from tconv.problem import ROLES, Problem, shape_of
 from tconv.tuning import estimate
 from tconv.tuning.check import random_tensor, require_close
-from tconv.tuning.entries import choice_in, is_current
-from tconv.workload import PASSES, Layer
+from tconv.workload import Layer
 
 _COMPILE_BATCH = 16
-
-
-def tune_pass(
-    layer: Layer,
-    pass_name: str,
-    where: Device | torch.device,
-    store: Store,
-    trials: int | None,
-    progress: Callable[[float], object],
-) -> tuple[Entry, int]:
-    """The entry for one pass, and the trials run for it now: none if the cache has one as thorough.
-
-    `where` is a GPU to measure on, or a target to estimate for. `progress` gets shares that add up to 1.
-    """
-    from tconv.tuning import tuner  # Imports Optuna.
-
-    problem = layer.problem(pass_name)
-    device = where if isinstance(where, Device) else gpu.describe(where)
-    trials = trials or (tuner.ESTIMATED_TRIALS if isinstance(where, Device) else tuner.MEASURED_TRIALS)
-    trials = min(trials, len(all_choices(problem, device)))
-    entry = store.exact(device.name, Key.of(problem))
-    usable = entry and is_current(entry) and (entry.family is None or choice_in(entry, problem, device))
-    if entry and usable and entry.trials >= trials:
-        progress(1)
-        return entry, 0
-
-    def advance(count: int) -> None:
-        progress(count / trials)
-
-    if isinstance(where, Device):
-        entry = tuner.tune_estimated(
-            problem,
-            device,
-            store,
-            lambda choice: check_shrunken(layer, pass_name, choice, device),
-            trials,
-            advance,
-        )
-    else:
-        entry = tuner.tune_measured(layer.operation, problem, where, store, trials, advance)
-    store.write(entry)
-    return entry, entry.trials
+# The groups, and the channels of each, that a shrunken copy keeps at least.
+_COPIES = ((2, 128), (2, 256), (16, 128), (64, 256))
 
 
 def compiled_ahead(passes: Sequence[tuple[Layer, str]], device: Device) -> Iterator[tuple[Layer, str]]:
@@ -110,7 +66,7 @@ def check_shrunken(layer: Layer, pass_name: str, choice: Choice, device: Device)
 
     Raises KernelError if it is wrong.
     """
-    layer = _shrunken(layer)
+    layer = _smallest_for(layer, pass_name, choice, device)
     operation, wanted, cpu = layer.operation, layer.problem(pass_name), torch.device("cpu")
     output_role = ROLES[operation.kind][2]
     generator = torch.Generator().manual_seed(0)
@@ -121,32 +77,40 @@ def check_shrunken(layer: Layer, pass_name: str, choice: Choice, device: Device)
     )
     bias = random_tensor(gradient.shape[1:2], Layout((1,)), layer.dtype, generator) if layer.bias else None
 
-    def result(run: reference.Run, dtype: torch.dtype) -> torch.Tensor:
-        operands = [tensor.detach().to(dtype) for tensor in (input, weight)]
-        position = PASSES.index(pass_name) - 1
-        operands[position].requires_grad_(position >= 0)
-        output = run(operands[0], operands[1], None if bias is None else bias.to(dtype))
-        return (
-            output if position < 0 else torch.autograd.grad(output, operands[position], gradient.to(dtype))[0]
-        )
+    def results(run: reference.Run, dtype: torch.dtype) -> Sequence[torch.Tensor]:
+        operands: Any = [None if own is None else own.detach().to(dtype) for own in (input, weight, bias)]
+        positions = {"forward": [], "input_grad": [0], "weight_grad": [1, 2] if wanted.bias else [1]}
+        leaves = [operands[position].requires_grad_() for position in positions[pass_name]]
+        output = run(*operands)
+        return torch.autograd.grad(output, leaves, gradient.to(dtype)) if leaves else [output]
 
     def planner(problem: Problem) -> tuple[Plan | None, bool]:
         return Plan(problem, choice, device, cpu) if problem.kind == wanted.kind else None, False
 
     site = Site(operation, cpu, settings.Options("triton", None, ""), planner)
     with torch.enable_grad():
-        got = result(functools.partial(autograd.convolve, site), layer.dtype)
-        require_close(wanted, got.detach(), result(site.by_torch, torch.float64).detach())
+        ours = results(functools.partial(autograd.convolve, site), layer.dtype)
+        for got, expected in zip(ours, results(site.by_torch, torch.float64), strict=True):
+            require_close(wanted, got.detach(), expected.detach())
 
 
-def _shrunken(layer: Layer) -> Layer:
+def _smallest_for(layer: Layer, pass_name: str, choice: Choice, device: Device) -> Layer:
+    """The smallest copy for which the choice is still legal: a config may span many groups or channels."""
+    for groups, width in _COPIES:
+        problem = (copy := _shrunken(layer, groups, width)).problem(pass_name)
+        if choice.family.supports(problem) and choice.config in choice.family.space(problem, device):
+            break
+    return copy
+
+
+def _shrunken(layer: Layer, least_groups: int, least_width: int) -> Layer:
     """The layer with fewer samples, cells, groups and channels, and the same remainders of each."""
 
     def fewer(count: int, multiple: int) -> int:
         return min(count, multiple + count % multiple)
 
     geometry = layer.operation.geometry
-    groups = fewer(geometry.groups, 16 if geometry.x_width == geometry.y_width == 1 else 2)
+    groups = fewer(geometry.groups, max(least_groups, 16 if geometry.x_width == geometry.y_width == 1 else 1))
     y_size, x_size = [], []
     for axis, size in enumerate(geometry.y_size):
         # Dropping whole strides keeps the padding at both ends as it is.
@@ -157,8 +121,8 @@ def _shrunken(layer: Layer) -> Layer:
     geometry = geometry._replace(
         batch=min(geometry.batch, 2),
         groups=groups,
-        x_channels=groups * fewer(geometry.x_width, 128),
-        y_channels=groups * fewer(geometry.y_width, 128),
+        x_channels=groups * fewer(geometry.x_width, least_width),
+        y_channels=groups * fewer(geometry.y_width, least_width),
         x_size=tuple(x_size),
         y_size=tuple(y_size),
     )
