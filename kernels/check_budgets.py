@@ -98,8 +98,9 @@ def report(suite: Suite, rows: list[Record], budgets: Record) -> Iterator[str]:
     yield f"\n## {suite.title}\n"
     if suite.most_mean is not None:
         worst = max(row["ratio"] for row in rows)
-        yield f"bound_us / floor_us: geometric mean {mean_ratio(rows):.2f} (goal {suite.most_mean}), worst {worst:.2f}.\n"
-    yield "| Layer | Pass | Family | Registers | Spill bytes | Instructions | Budget | floor_us | bound_us | Ratio |"
+        mean = f"{mean_ratio(rows):.2f} (goal {suite.most_mean})"
+        yield f"bound_us / floor_us: geometric mean {mean}, worst {worst:.2f}.\n"
+    yield "| Layer | Pass | Family | Registers | Spills | Instr. | Budget | floor_us | bound_us | Ratio |"
     yield "|---|---|---|--:|--:|--:|--:|--:|--:|--:|"
     for row in rows:
         budget = budgets.get(row["name"], {}).get(row["pass"], "")
@@ -120,9 +121,7 @@ def main() -> None:
     versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
     print("# Counts from compiled code\n")
     print(f"Default configs for sm_90, from `python kernels/check_budgets.py` with {versions}.")
-    print(
-        "**Nothing here is a timing.** docs/tuning.md defines the figures. Instructions are for each element."
-    )
+    print("**Nothing here is a timing.** docs/tuning.md defines the figures. Instr. is for each element.")
     failed = []
     with multiprocessing.get_context("spawn").Pool() as pool:
         for name in names:

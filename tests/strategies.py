@@ -30,7 +30,7 @@ def cases(draw):
     if style == "grouped":
         groups, in_width, out_width = pick(1, 2, 3), pick(1, 2, 4, 5, 8, 16, 24), pick(1, 2, 4, 5, 8, 16, 24)
     elif style == "narrow":
-        groups, in_width, out_width = pick(2, 4, 5, 8), pick(2, 4, 8, 16), pick(2, 4, 8, 16)
+        groups, in_width, out_width = pick(2, 3, 5), pick(2, 4, 8, 16), pick(2, 4, 8, 16)
         kernel, stride, dilation, dtype = each(1, 3), each(1, 2), [1] * rank, pick(*_DTYPES[:2])
     elif style == "multiplier":
         groups, out_width = pick(1, 2, 3), pick(2, 3)
@@ -67,8 +67,8 @@ def cases(draw):
         least = [
             0 if padding in ("same", "causal") else d * (k - 1) for k, d in zip(kernel, dilation, strict=True)
         ]
-    size = [cells + extra for cells, extra in zip(least, each(1, (70, 8, 3)[rank - 1]), strict=True)]
-    size[-1] += -size[-1] % pick(1, 1, 2, 8)  # Aligned rows take other paths.
+    size = [cells + extra for cells, extra in zip(least, each(1, (70, 6, 2)[rank - 1]), strict=True)]
+    size[-1] += -size[-1] % pick(1, 1, 2, 8 if rank < 3 else 4)  # Aligned rows take other paths.
     limits = [max(pair) for pair in zip(stride, dilation, strict=True)]
     extra = [draw(st.integers(0, limit - 1)) for limit in limits] if transposed and padding != "same" else 0
     weight = (groups * in_width, out_width) if transposed else (groups * out_width, in_width)

@@ -409,3 +409,15 @@ def test_an_unwritten_element_fails_the_check(fake_gpu, monkeypatch):
     monkeypatch.setattr(Plan, "_run", lambda plan, tensors: None)
     with pytest.warns(UserWarning, match=f"{math.prod(CASE.input)} of 192 values differ"):
         forward()
+
+
+def test_an_entry_serves_a_gradient_that_needs_no_conversion(cache, launched):
+    case = Case((2, 32, 6, 6), (32, 16, 3, 3), bias=False, groups=2, dtype="bfloat16", layout="contiguous")
+    dgrad, device = problems(case)[1], target("sm_90")
+    choice = next(choice for choice in all_choices(dgrad, device) if choice.config.get("convert"))
+    Store(cache).write(entry_for(dgrad, device, "estimated", choice, 8))
+    x, w = case.tensors("cpu")
+    with tconv.options(backend="triton"):
+        output = case.run(x, w.detach())
+    output.backward(torch.ones_like(output, memory_format=torch.channels_last))
+    assert launched[-1].choice == (choice.family, choice.config | {"convert": 0})

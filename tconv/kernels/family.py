@@ -28,7 +28,7 @@ class Family(NamedTuple):
     suits: Callable[[Problem], bool] = lambda problem: True
     """Whether a problem that it supports should take its default, before the families listed later."""
     layout_keys: tuple[str, ...] = ()
-    """The keys that choose copies of operands. A config that serves another layout may change these."""
+    """The keys that choose copies of operands. Each is 0 where its operand needs none."""
 
 
 class Choice(NamedTuple):

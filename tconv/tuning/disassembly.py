@@ -51,14 +51,16 @@ def _is_dot(instruction: Instruction) -> bool:
 
 
 def _without_guard(code: list[Instruction]) -> list[Instruction]:
-    """Cuts the code at the last branch or exit that bypasses the first loop after the test for a NaN."""
+    """Cuts the code at the last branch or exit that bypasses the work after the test for a NaN."""
     test = next(
         at for at, step in enumerate(code) if re.match(r"[FD]SETP\.(NAN|NEU|NUM)|v_cmp_[uo]_f", step.name)
     )
     loops = [
         (target, at) for at, (_, target, *_) in enumerate(code) if target is not None and test < target <= at
     ]
-    guard = min(start for start, end in loops if any(step.is_global_load for step in code[start:end]))
+    starts = [start for start, end in loops if any(step.is_global_load for step in code[start:end])]
+    # A short guard is unrolled in full, and then shows by its dots.
+    guard = min(starts + [at for at in range(test, len(code)) if _is_dot(code[at])])
     bypasses = (
         at for at in range(guard - 1, test, -1) if code[at].name == "EXIT" or (code[at].target or 0) > guard
     )

@@ -27,11 +27,16 @@ def entry_for(problem: Problem, device: Device, kind: str, choice: Choice | None
 
 
 def choice_in(entry: Entry, problem: Problem, device: Device) -> Choice | None:
-    """The entry's Triton config, if its family still offers it for this problem."""
+    """The entry's Triton config, if its family still offers it for this problem.
+
+    An entry made for another layout may ask for a copy that this problem has no need of, and loses it.
+    """
     for family in families_for(problem):
-        is_named = (family.name, family.revision) == (entry.family, entry.revision)
-        if is_named and entry.config in family.space(problem, device):
-            return Choice(family, entry.config)
+        if entry.config and (family.name, family.revision) == (entry.family, entry.revision):
+            space = family.space(problem, device)
+            needless = {key: 0 for key in family.layout_keys if not any(config[key] for config in space)}
+            if (config := entry.config | needless) in space:
+                return Choice(family, config)
     return None
 
 

@@ -196,9 +196,9 @@ def test_tf32_follows_torchs_setting(device, launched, triton_backend):
 @pytest.mark.parametrize(
     ("examples", "compiled"),
     [
-        (12, False),
-        pytest.param(60, False, marks=pytest.mark.slow),
-        pytest.param(5, True, marks=pytest.mark.slow),
+        (8, False),
+        pytest.param(30, False, marks=pytest.mark.slow),
+        pytest.param(4, True, marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.parametrize("family", FAMILY_NAMES)

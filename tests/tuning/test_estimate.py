@@ -10,6 +10,7 @@ import triton.language as tl
 from tconv.device import target
 from tconv.kernels import default_choice, triton_api
 from tconv.kernels.epilogue import has_nan
+from tconv.kernels.gemm.gather_family import FAMILY
 from tconv.kernels.launch import FIRST, RESULT, Buffer, Dynamic, Launch
 from tconv.tuning import disassembly
 from tconv.tuning.estimate import Estimate, estimate, estimate_launch, floor_us
@@ -124,6 +125,18 @@ def test_a_branch_that_only_a_nan_takes_is_not_counted():
     plain = estimate_launch(chain_launch(1000, 100), SM_90).instructions / 128
     launch = chain_launch(1000, 100)._replace(kernel=guarded_chain, guarded=True)
     assert estimate_launch(launch, SM_90).instructions / 128 == pytest.approx(plain, rel=0.01)
+
+
+def test_a_guard_that_is_unrolled_in_full_is_not_counted_either():
+    problem = problems(Case((64, 512, 14, 14), (512, 16, 3, 3), bias=False, groups=32, dtype="bfloat16"))[0]
+    tile = {"block_m": 64, "block_n": 16, "block_k": 16, "warps": 8, "stages": 2}
+    (launch,) = FAMILY.launches(problem, tile | {"convert": 0, "repack": 0, "fold": 0, "pack": 2}, SM_90)
+    listing = triton_api.disassemble(triton_api.compile_launch(launch, SM_90))
+    code, _, _ = disassembly._read_sass(listing)
+    kept = disassembly._without_guard(code)
+    stores = [sum(step.name.startswith("STG") for step in steps) for steps in (kept, code)]
+    assert 0 < stores[0] < stores[1]
+    assert kept[-1].name in ("EXIT", "BRA")
 
 
 def test_a_spill_is_seen_and_costs_score():

@@ -20,7 +20,7 @@ from tconv.kernels.launch import Buffer, Launch, ceil_div
 from tconv.kernels.reduce import partial_sums, reduction, split_steps
 from tconv.problem import Problem, Role
 
-_MOST_TAPS = 8
+_MOST_TAPS = 32
 
 
 class Tile(NamedTuple):
@@ -129,7 +129,9 @@ def _is_token_major(problem: Problem, role: Role) -> bool:
 
 
 def _suits(problem: Problem) -> bool:
-    """Wherever a register tile could not use vectors on both x and y."""
+    """Wherever a register tile could not use vectors on both x and y, while the taps are few."""
+    if problem.geometry.taps > 8:
+        return False
     if _is_token_major(problem, "x") or _is_token_major(problem, "y"):
         return _is_token_major(problem, "x") != _is_token_major(problem, "y")
     return any(size % 4 for size in problem.geometry.x_size + problem.geometry.y_size)
@@ -138,7 +140,7 @@ def _suits(problem: Problem) -> bool:
 def _space(problem: Problem, device: Device) -> list[Config]:
     # wgrad keeps a whole block of sums for each tap.
     copies = problem.geometry.taps + 1 if problem.kind == "wgrad" else 2
-    most = 128 * 4 // (copies * problem.accumulator.itemsize)
+    most = max(min(128 * 4 // (copies * problem.accumulator.itemsize), 512 // problem.geometry.taps), 4)
     splits = {"warps_per_sm": (8, 16, 32)} if problem.kind == "wgrad" else {}
     space = combinations(
         block_c=(1, 4, 16, 32, 64), block_l=(32, 64, 128, 256, 512, 1024), warps=(2, 4, 8), **splits

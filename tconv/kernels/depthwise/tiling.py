@@ -73,7 +73,7 @@ def views(problem: Problem, indexer: Indexer, stencil: Stencil) -> tuple[View, V
 
 
 def stencil_for(problem: Problem, config: Config, sliding: bool = False, exact: bool = True) -> Stencil:
-    """A config's stencil. Unless `exact`, it is the one for any aligned tensors in the problem's cache bucket."""
+    """A config's stencil. Unless `exact`, the one for any aligned tensors in the problem's bucket."""
     geometry, transposed = problem.geometry, problem.kind == "dgrad"
     source, result = _roles(problem)
     tile = (1, config.get("tile_h", 1), config["tile_w"])[-geometry.rank :]
