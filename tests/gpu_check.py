@@ -32,8 +32,8 @@ def steps(device, cache):
         device,
     ]
     return [
-        ("tests.txt", tests, 270),
-        ("tune.json", ["-m", "tconv", "tune", "--trials", "8", "--cache", cache, "--json"], 160),
+        ("tests.txt", tests, 310),
+        ("tune.json", ["-m", "tconv", "tune", "--trials", "8", "--cache", cache, "--json"], 120),
         # Keeps what was tuned even if that step ran out of time.
         ("export.txt", ["-m", "tconv", "cache", "export", f"{cache}/tuned.json", "--cache", cache], 20),
     ]

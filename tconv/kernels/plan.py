@@ -26,19 +26,6 @@ def launches_for(problem: Problem, choice: Choice, device: Device) -> Sequence[L
     return launches
 
 
-def precompile(
-    work: Sequence[tuple[Problem, Choice]],
-    device: Device,
-    index: int | None = None,
-    then: Callable[[Any], object] = id,
-) -> None:
-    """Compiles several choices side by side, and hands each binary to `then` on the same thread."""
-    launches = [
-        launch for problem, (family, config) in work for launch in family.launches(problem, config, device)
-    ]
-    triton_api.precompile(launches, device, index, then)
-
-
 class Plan:
     """Compiles and loads when it is made, so a call only allocates and launches.
 

@@ -9,7 +9,7 @@ from tconv.device import Device, rates
 from tconv.kernels import triton_api
 from tconv.kernels.family import Choice
 from tconv.kernels.launch import Launch
-from tconv.kernels.plan import launches_for, precompile
+from tconv.kernels.plan import launches_for
 from tconv.problem import Problem
 from tconv.tuning import disassembly
 
@@ -42,7 +42,7 @@ def floor_us(problem: Problem, device: Device) -> float:
 
 def prepare(work: Sequence[tuple[Problem, Choice]], device: Device) -> None:
     """Does the slow part of several estimates side by side."""
-    precompile(work, device, then=triton_api.disassemble)
+    triton_api.precompile([launch for pair in work for launch in launches_for(*pair, device)], device)
 
 
 def estimate(problem: Problem, choice: Choice, device: Device) -> Estimate:

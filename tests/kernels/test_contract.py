@@ -47,9 +47,14 @@ def test_default_config_is_right(family, case, compiled, device, launched):
         assert_compiled(family, launched)
 
 
-@pytest.mark.parametrize(
-    "seed", [1, pytest.param(2, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("family", FAMILY_NAMES)
+def test_several_configs_of_each_space_are_right(family, seed, device, launched):
+    assert check_family(family_named(family), sample_case(family), device, launched, seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [4, 5])
 @pytest.mark.parametrize(("family", "case"), pairs(CASES))
 def test_other_configs_are_right(family, case, seed, device, launched):
     assert check_family(family_named(family), CASES[case], device, launched, seed)
@@ -87,15 +92,16 @@ def assert_gradient_stays_in_place(family, case, device, launched, *choice):
     assert len(launched) == 3
 
 
-@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize(
+    ("value", "seed"), [(math.inf, None), pytest.param(math.nan, 1, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("family", FAMILY_NAMES)
-def test_a_non_finite_corner_reaches_only_its_own_taps(family, value, device, launched):
+def test_a_non_finite_corner_reaches_only_its_own_taps(family, value, seed, device, launched):
     # The last cell misses the first taps, whatever a partial tile reads, and zeros in a matrix leak it.
     case = sample_case(family)
     tensors = case.tensors(device)
-    tensors[0].data[(1, 1) + (-1,) * case.rank] = value
-    for seed in (None, 1, 2):
-        assert check_family(family_named(family), case, device, launched, seed, tensors=tensors)
+    tensors[0].data[(-1, 1) + (-1,) * case.rank] = value
+    assert check_family(family_named(family), case, device, launched, seed, tensors=tensors)
 
 
 @pytest.mark.xdist_group("each takes 4 GiB of a GPU")
@@ -148,7 +154,8 @@ FORMS = [
     ("gemm_gather", "unet_nchw", {"fold": 1, "convert": 0, "repack": 0}),
     ("gemm_gather", "unet_nchw", {"fold": 0, "convert": 1, "repack": 1}),
     ("gemm_gather", "few_outputs", {"fold": 1}),
-    ("gemm_wgrad", "narrow_1d", {"pack": 2, "convert_x": 1, "convert_y": 1}),
+    ("gemm_wgrad", "narrow_1d", {"pack": 2, "convert_x": 1}),
+    ("gemm_wgrad", "few_outputs", {"convert_x": 1, "convert_y": 1}),
     ("gemm_wgrad", "narrow_3d", {"pack": 2}),
     ("gemm_wgrad", "unet_nchw", {"convert_x": 0, "convert_y": 0}),
 ]

@@ -52,7 +52,9 @@ def _forms(problem: Problem) -> list[Config]:
         for role in _CONVERTED
     }
     packs = [pack for pack in (2, 4, 8) if geometry.groups % pack == 0 and pack * geometry.y_width <= 16]
-    return list(combinations(**copies, pack=(1, *packs) if geometry.x_width > 1 else (1,)))
+    forms = combinations(**copies, pack=(1, *packs) if geometry.x_width > 1 else (1,))
+    # Copies of both operands fill the workspace, and a bias gradient needs room for a split.
+    return [form for form in forms if not (problem.bias and form["convert_x"] and form["convert_y"])]
 
 
 def _tiles(problem: Problem, device: Device, form: Config) -> list[Config]:

@@ -177,10 +177,9 @@ def _suits(problem: Problem) -> bool:
 def _space(problem: Problem, device: Device) -> list[Config]:
     rest = list(combinations(stages=(2, 3, 4), warps_per_sm=(8, 16, 32)))
     stage_bytes = _stencil(problem).window.cells * 32 * 2
-    rows = ({**tile, **more} for tile in _tiles(problem) for more in rest)
-    return [
-        row for row in rows if stage_bytes * row["positions"] * row["stages"] <= device.shared_bytes * 3 // 4
-    ]
+    rows = [{**tile, **more} for tile in _tiles(problem) for more in rest]
+    room = device.shared_bytes * 3 // 4
+    return [row for row in rows if stage_bytes * row["positions"] * row["stages"] <= room] or rows[:1]
 
 
 def _default(problem: Problem, device: Device) -> Config:

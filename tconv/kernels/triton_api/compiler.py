@@ -40,14 +40,12 @@ def compile_launch(launch: Launch, device: Device, index: int | None = None) -> 
         return _compile(launch, device, index)
 
 
-def precompile(
-    launches: Sequence[Launch], device: Device, index: int | None, then: Callable[[Any], object]
-) -> None:
-    """Compiles on all cores, ahead of `compile_launch`, which is left to report failures."""
+def precompile(launches: Sequence[Launch], device: Device) -> None:
+    """Compiles and disassembles on all cores, ahead of `compile_launch`, which is left to report failures."""
 
     def attempt(launch: Launch) -> None:
         with contextlib.suppress(KernelError):
-            then(_compile(launch, device, index))
+            disassemble(_compile(launch, device, None))
 
     with _compiling(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(attempt, launches))
