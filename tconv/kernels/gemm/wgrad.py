@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from tconv.kernels.gemm.tiles import multiply_add
-from tconv.kernels.indexing import View, in_runs, inside, program_index, unravel, widen, zero_sums
+from tconv.kernels.indexing import View, in_runs, inside, program_index, unravel, zero_sums
 
 
 class Shape(NamedTuple):
@@ -83,7 +83,9 @@ def gemm_wgrad(
 
     lane = tl.arange(0, BLOCK_K).to(program.dtype)  # [K]
     sums = zero_sums((BLOCK_M, BLOCK_N), x)
-    bias_sums = zero_sums((BLOCK_M,), x)
+    # A dot with ones sums y where it lies, in shared memory. Wider operands would be rounded by it.
+    BY_DOT: tl.constexpr = x.dtype.element_ty.primitive_bitwidth == 16
+    bias_sums = zero_sums((BLOCK_M, 16 if BY_DOT else 1), x)
     begin = split * split_pixels
     for start in range(begin, begin + tl.minimum(split_pixels, pixels - begin), BLOCK_K):
         is_pixel = start + lane < pixels
@@ -104,12 +106,15 @@ def gemm_wgrad(
         )  # [M, K]
         x_tile = _load(x, x_columns[None, :], x_rows[:, None], x_mask, shape.x_run, 0)  # [K, N]
         sums = multiply_add(y_tile, x_tile, sums, PRECISION)
-        if BIAS:
-            bias_sums += tl.sum(widen(y_tile), 1)
+        if BIAS and BY_DOT:
+            bias_sums = tl.dot(y_tile, tl.full((BLOCK_K, 16), 1, tl.float32).to(y_tile.dtype), bias_sums)
+        elif BIAS:
+            bias_sums += tl.sum(y_tile, 1, keep_dims=True)
 
     slab = slabs + split * (WEIGHTS + BIAS * shape.blocks * ROWS)
     if BIAS:
-        tl.store(slab + WEIGHTS + y_channel, bias_sums, is_row & (program % COLUMN_BLOCKS == 0))
+        first = tl.where(tl.arange(0, bias_sums.shape[1])[None, :] == 0, bias_sums, 0.0)
+        tl.store(slab + WEIGHTS + y_channel, tl.sum(first, 1), is_row & (program % COLUMN_BLOCKS == 0))
     mask = is_row[:, None] & is_column[None, :]
     if shape.pack > 1:
         mask &= (row // shape.y_width)[:, None] == (column // shape.x_width % shape.pack)[None, :]

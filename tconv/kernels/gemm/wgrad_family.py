@@ -142,7 +142,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
         config["warps"],
         config["stages"],
         trips=steps / splits,
-        dot_multiply_adds=math.prod(blocks),
+        dot_multiply_adds=blocks[0] * (blocks[1] + 16 * problem.bias) * blocks[2],
     )
     return [*operands.copies, launch, *second_stage]
 
