@@ -3,8 +3,6 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import tconv
-from tconv.device import DEFAULT_TARGET, target
-from tconv.kernels import triton_api
 from tconv.kernels.plan import Plan
 from tests.fake_gpu import FakeGpu, run_tasks_inline
 
@@ -15,7 +13,6 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where kernel tests run: cpu (the interpreter) or cuda")
-    parser.addoption("--compile", action="store_true", help="also compile each launch that is interpreted")
 
 
 @pytest.fixture
@@ -50,14 +47,11 @@ class Launched(list):
 
 
 @pytest.fixture
-def launched(request, monkeypatch):
+def launched(monkeypatch):
     """Records every plan that runs, and has each start from outputs full of NaN."""
     plans, run = Launched(), Plan.__call__
 
     def recorded(plan, first, second, bias, poison=True):
-        if request.config.getoption("--compile") and plan.where.type == "cpu":
-            for launch in plan.launches:
-                triton_api.compile_launch(launch, target(DEFAULT_TARGET))
         result = run(plan, first, second, bias, poison=True)
         plans.append(plan)
         return result
