@@ -189,6 +189,10 @@ def whole_shape(name: str, shape: Any) -> Shape:
     return tuple([_whole(name, size, 0) for size in shape])
 
 
+def next_power_of_2(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
 def _reach(kernel: int, dilation: int) -> int:
     return (kernel - 1) * dilation + 1
 

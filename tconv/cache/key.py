@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from tconv.geometry import Shape
+from tconv.geometry import Shape, next_power_of_2
 from tconv.layout import Layout, is_channels_last
 from tconv.problem import Problem, dtype_name
 
@@ -61,7 +61,7 @@ class Key(NamedTuple):
     @classmethod
     def of(cls, problem: Problem) -> "Key":
         geometry = problem.geometry
-        size = tuple(_bucket(cells) for cells in geometry.x_size)
+        size = tuple(next_power_of_2(cells) for cells in geometry.x_size)
         identity = Identity(
             problem.kind,
             dtype_name(problem.dtype),
@@ -76,7 +76,7 @@ class Key(NamedTuple):
             size if geometry.rank > 1 else (),
         )
         bucket = Bucket(
-            _bucket(geometry.batch),
+            next_power_of_2(geometry.batch),
             size[0] if geometry.rank == 1 else 1,
             geometry.padding,
             geometry.padding_after == geometry.padding,
@@ -117,10 +117,6 @@ class Key(NamedTuple):
             f"channels={identity.x_channels}>{identity.y_channels} groups={identity.groups} "
             f"kernel={kernel} stride={stride}"
         )
-
-
-def _bucket(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
 
 
 def _layout_name(shape: Shape, layout: Layout) -> str:

@@ -10,8 +10,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from tconv.geometry import next_power_of_2
 from tconv.kernels.indexing import Indexer, in_runs, program_index, unravel
-from tconv.kernels.launch import Buffer, Launch, ceil_div, copy_slot, next_power_of_2
+from tconv.kernels.launch import Buffer, Launch, ceil_div, copy_slot
 from tconv.layout import VECTOR_BYTES, Layout
 from tconv.problem import Problem, Role
 

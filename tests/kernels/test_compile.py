@@ -11,9 +11,10 @@ import pytest
 
 from tconv import workload
 from tconv.device import target
+from tconv.geometry import next_power_of_2
 from tconv.kernels import FAMILIES, default_choice, families_for, triton_api
 from tconv.kernels.family import Choice
-from tconv.kernels.launch import WORKSPACE, next_power_of_2
+from tconv.kernels.launch import WORKSPACE
 from tconv.kernels.plan import launches_for
 from tconv.tuning.estimate import estimate
 from tests.kernels.contract import CASES, family_named, own_launch, pairs, problems, sample_case

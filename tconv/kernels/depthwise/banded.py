@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from tconv.device import Device
+from tconv.geometry import next_power_of_2
 from tconv.kernels.depthwise import bands
 from tconv.kernels.depthwise.bands import (
     Band,
@@ -28,7 +29,7 @@ from tconv.kernels.depthwise.bands import (
 from tconv.kernels.epilogue import has_nan, store_result
 from tconv.kernels.family import Config, Family, combinations, nearest_config
 from tconv.kernels.indexing import Indexer, View, inside, program_index, widen
-from tconv.kernels.launch import WORKSPACE, Buffer, Launch, ceil_div, next_power_of_2
+from tconv.kernels.launch import WORKSPACE, Buffer, Launch, ceil_div
 from tconv.problem import Problem
 
 _COPIES = tl.constexpr(8)

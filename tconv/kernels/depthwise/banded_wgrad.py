@@ -11,12 +11,13 @@ import triton
 import triton.language as tl
 
 from tconv.device import Device
+from tconv.geometry import next_power_of_2
 from tconv.kernels.depthwise import bands
 from tconv.kernels.depthwise.bands import Band, Rows, as_columns, load_cells, locate_rows
 from tconv.kernels.epilogue import has_nan
 from tconv.kernels.family import Config, Family, combinations, nearest_config
 from tconv.kernels.indexing import Indexer, View, program_index, widen
-from tconv.kernels.launch import Buffer, Launch, ceil_div, next_power_of_2
+from tconv.kernels.launch import Buffer, Launch, ceil_div
 from tconv.kernels.reduce import partial_sums, reduction, split_steps
 from tconv.problem import Problem
 

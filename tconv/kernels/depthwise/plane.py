@@ -12,11 +12,12 @@ import triton
 import triton.language as tl
 
 from tconv.device import Device
+from tconv.geometry import next_power_of_2
 from tconv.kernels.depthwise.bands import Band, band_for
 from tconv.kernels.epilogue import has_nan, store_result
 from tconv.kernels.family import Config, Family, combinations
 from tconv.kernels.indexing import Indexer, View, program_index, widen
-from tconv.kernels.launch import Buffer, Launch, ceil_div, next_power_of_2
+from tconv.kernels.launch import Buffer, Launch, ceil_div
 from tconv.problem import Problem
 
 _LONGEST_SIDE = 8

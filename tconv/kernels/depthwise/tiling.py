@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from tconv.geometry import next_power_of_2
 from tconv.kernels.depthwise import stencil as stencils
 from tconv.kernels.depthwise.stencil import Block, Stencil
 from tconv.kernels.family import Config, combinations
 from tconv.kernels.indexing import Indexer, View
-from tconv.kernels.launch import next_power_of_2
 from tconv.layout import VECTOR_BYTES
 from tconv.problem import Problem, Role
 
@@ -76,7 +76,7 @@ def stencil_for(problem: Problem, config: Config, sliding: bool = False, exact: 
     """A config's stencil. Unless `exact`, the one for any aligned tensors in the problem's bucket."""
     geometry, transposed = problem.geometry, problem.kind == "dgrad"
     source, result = _roles(problem)
-    tile = (1, config.get("tile_h", 1), config["tile_w"])[-geometry.rank :]
+    tile = (1, config["tile_h"], config["tile_w"])[-geometry.rank :]
     axes = [stencils.channel_axis(transposed, geometry.x_width, geometry.y_width)]
     for a, window in enumerate(
         zip(geometry.kernel, geometry.stride, geometry.dilation, geometry.padding, strict=True)

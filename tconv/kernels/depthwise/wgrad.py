@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from tconv.device import Device
+from tconv.geometry import next_power_of_2
 from tconv.kernels.depthwise import tiling
 from tconv.kernels.depthwise.registers import (
     add_products,
@@ -20,7 +21,7 @@ from tconv.kernels.depthwise.sweep import Slices, Sweep, load_gradients, load_wi
 from tconv.kernels.depthwise.tiling import Threads
 from tconv.kernels.family import Config, Family
 from tconv.kernels.indexing import Indexer, View, program_index, unravel, zero_sums
-from tconv.kernels.launch import Buffer, Launch, ceil_div, next_power_of_2
+from tconv.kernels.launch import Buffer, Launch, ceil_div
 from tconv.kernels.reduce import partial_sums, reduction
 from tconv.problem import Problem
 

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from tconv.device import Device
+from tconv.geometry import next_power_of_2
 from tconv.kernels.family import Config, combinations
-from tconv.kernels.launch import next_power_of_2
 from tconv.layout import VECTOR_BYTES
 from tconv.problem import Problem, Role
 

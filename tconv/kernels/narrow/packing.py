@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from tconv.geometry import next_power_of_2
 from tconv.kernels.depthwise.stencil import Axis, Stencil, channel_axis, multiply_out
-from tconv.kernels.launch import ceil_div, next_power_of_2
+from tconv.kernels.launch import ceil_div
 from tconv.problem import Problem
 
 _LEAST_SIDE = 16
