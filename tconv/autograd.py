@@ -1,4 +1,4 @@
-"""The one autograd Function. Each pass is bilinear, and its two gradients are the other two passes."""
+"""The autograd Function. Each pass is bilinear, and its two gradients are the other two passes."""
 
 from typing import Any
 
@@ -6,56 +6,110 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tconv import activation as activations
 from tconv import reference
-from tconv.dispatch import Site
+from tconv.dispatch import Site, Step
 from tconv.problem import PASS_FOR, ROLES, Pass
 
 
 class Convolution(torch.autograd.Function):
-    """One pass of a site. Backward applies this Function again, which gives gradients of any order."""
+    """One pass of a site. Backward applies this Function again, which gives gradients of any order.
+
+    An activation that needs its sums has them as a second output, through which its own derivative
+    is differentiated.
+    """
 
     # The classic signature: with `setup_context` a call costs the host about 40 us more.
     @staticmethod
-    def forward(
-        ctx: Any, site: Site, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        ctx.site, ctx.kind = site, kind
-        ctx.save_for_backward(first, second)
-        if forward_ad._current_level >= 0:
-            ctx.save_for_forward(first, second)
-        return site.run(kind, first, second, bias)
+    def forward(ctx: Any, step: Step, first: Tensor, second: Tensor, bias: Tensor | None, slope: Any) -> Any:
+        ctx.step = step
+        if not step.fused:
+            ctx.save_for_backward(first, second)
+            if forward_ad._current_level >= 0:
+                ctx.save_for_forward(first, second)
+            return step.run(first, second, bias)
+        sums = step.site.room_for_sums(first)
+        output = step.run(first, second, bias, slope, sums)
+        ctx.save_for_backward(first, second, output if sums is None else sums, slope)
+        ctx.set_materialize_grads(False)
+        return output, sums
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = dict(zip(ROLES[ctx.kind], (*ctx.saved_tensors, gradient), strict=True))
-        gradients: list[Tensor | None] = [None, None, None]
-        site, wanted = ctx.site, ctx.needs_input_grad[2:]
-        # The fused bias gradient has no graph of its own, so it serves only where none is wanted.
-        fused = wanted[1] and wanted[2] and site.operation.fuses_bias_gradient and _is_plain_backward()
-        for position, role in enumerate(ROLES[ctx.kind][:2]):
+    def backward(ctx: Any, gradient: Any, of_sums: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        step, wanted = ctx.step, ctx.needs_input_grad[1:]
+        site, roles, (first, second, *saved) = step.site, ROLES[step.kind], ctx.saved_tensors
+        gradients: list[Tensor | None] = [None, None, None, None]
+        # A sum that a kernel makes on its way has no graph, so it serves only where none is wanted.
+        is_plain = _is_plain_backward()
+        with_weight = wanted[1] and wanted[2] and site.operation.fuses_bias_gradient and is_plain
+        if step.fused and gradient is not None:
+            wants_sums = wanted[3] or (wanted[2] and not with_weight)
+            by_kernel = wants_sums and is_plain and of_sums is None
+            gradient, gradients[2], gradients[3] = _through_activation(step, gradient, by_kernel, *saved)
+        if of_sums is not None:
+            gradient = of_sums if gradient is None else gradient + of_sums
+        if gradient is None:
+            return None, *gradients
+        tensors = dict(zip(roles, (first, second, gradient), strict=True))
+        for position, role in enumerate(roles[:2]):
             if wanted[position]:
-                kind = PASS_FOR[role]
+                kind, sums = PASS_FOR[role], None
                 first, second = tensors[ROLES[kind][0]], tensors[ROLES[kind][1]]
-                if fused and role == "w" and site.accepts(first, second):
-                    gradients[2] = gradient.new_empty(gradient.shape[1])
-                gradients[position] = _derived(site, kind, first, second, gradients[2])
+                if with_weight and role == "w" and site.accepts(first, second):
+                    gradients[2] = sums = gradient.new_empty(gradient.shape[1])
+                gradients[position] = _derived(site, kind, first, second, sums)
         if wanted[2] and gradients[2] is None:
             gradients[2] = reference.sum_per_channel(gradient)
-        return None, None, *gradients
+        return None, *gradients
 
     @staticmethod
-    def jvp(ctx: Any, _site: None, _kind: None, *tangents: Any) -> Tensor:
-        first, second = ctx.saved_tensors
-        from_first = _derived(ctx.site, ctx.kind, tangents[0], second, tangents[2])
-        return from_first + _derived(ctx.site, ctx.kind, first, tangents[1])
+    def jvp(ctx: Any, _step: None, *tangents: Any) -> Tensor:
+        (first, second), (site, kind, *_) = ctx.saved_tensors, ctx.step
+        return _derived(site, kind, tangents[0], second, tangents[2]) + _derived(
+            site, kind, first, tangents[1]
+        )
 
 
-def convolve(site: Site, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
-    """The pass that the site was made for, by the cheapest route that gives all its gradients."""
+def convolve(
+    site: Site, first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None = None
+) -> Tensor:
+    """The call that the site was made for, by the cheapest route that gives all its gradients."""
     # Where torch has won, the Function would only add Python's cost, to the backward pass too.
-    if not site.uses_kernels or site.torch_serves_all(first, second) or not site.accepts(first, second, bias):
-        return site.by_torch(first, second, bias)
-    return _apply(site, site.operation.kind, first, second, bias)
+    if (
+        not site.uses_kernels
+        or site.torch_serves_all(first, second)
+        or not site.accepts(first, second, bias, slope)
+    ):
+        return site.by_torch(first, second, bias, slope)
+    kind, _, _, activation = site.operation
+    # Forward-mode differentiation is left to torch's activation.
+    step = site.step(kind, first, second, bias, activation is not None and forward_ad._current_level < 0)
+    if not step.fused:
+        return activations.activate(_apply(step, first, second, bias), activation, slope)
+    if torch.is_grad_enabled() and any(
+        own is not None and own.requires_grad for own in (first, second, bias, slope)
+    ):
+        return Convolution.apply(step, first, second, bias, slope)[0]
+    return step.run(first, second, bias, slope)
+
+
+def _through_activation(
+    step: Step, gradient: Tensor, by_kernel: bool, kept: Tensor, slope: Tensor | None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradients of the sums, the bias (or None, if it is still to be summed) and the slope.
+
+    With nothing to sum, torch's operator is one pass too, and costs the host less than the kernel.
+    """
+    site = step.site
+    if (
+        by_kernel
+        and site.accepts(gradient, kept)
+        and (plan := site.activation_gradient(step, gradient, kept))
+    ):
+        return plan(gradient, kept, slope)
+    activation: Any = site.operation.activation
+    through, of_slope = activations.differentiate(activation, gradient, kept, slope, not _is_plain_backward())
+    return through, None, of_slope
 
 
 def _derived(site: Site, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -65,14 +119,14 @@ def _derived(site: Site, kind: Pass, first: Tensor, second: Tensor, bias: Tensor
             return _derived(site, kind, first, second, bias)
     if not site.accepts(first, second, bias):
         return reference.bind(site.operation, kind)(first, second, bias)
-    return _apply(site, kind, first, second, bias)
+    return _apply(site.step(kind, first, second, bias), first, second, bias)
 
 
-def _apply(site: Site, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+def _apply(step: Step, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
     wants_gradient = first.requires_grad or second.requires_grad or (bias is not None and bias.requires_grad)
     if (wants_gradient and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
-        return Convolution.apply(site, kind, first, second, bias)
-    return site.run(kind, first, second, bias)
+        return Convolution.apply(step, first, second, bias, None)
+    return step.run(first, second, bias)
 
 
 def _is_plain_backward() -> bool:

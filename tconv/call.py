@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tconv import activation as activations
 from tconv import autograd, reference, settings
 from tconv.dispatch import Site
 from tconv.errors import ArgumentError, UnsupportedError
@@ -14,6 +15,9 @@ from tconv.problem import ROLES, Operation, Pass, shape_of
 
 Describe = Callable[..., tuple[Pass, Geometry]]
 """Checks the two operands' shapes and the other arguments, and says which pass they ask for."""
+
+watchers: list[Callable[[Operation, Tensor, Tensor, Tensor | None], None]] = []
+"""Each is told of every eager call, with its batched operands and bias as they are after autocast."""
 
 _MOST_SITES = 4096
 _sites: dict[tuple[Any, ...], Site] = {}
@@ -25,10 +29,13 @@ def call(
     second: Tensor,
     bias: Tensor | None,
     arguments: tuple[Any, ...],
+    activation: str | None = None,
+    slope: Any = None,
     keep_layout: bool = False,
 ) -> Tensor:
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return _traced(describe, first, second, bias, arguments, keep_layout)
+        return _traced(describe, first, second, bias, arguments, activation, slope, keep_layout)
+    slopes = slope if slope is not None and isinstance(slope, Tensor) else None
     key = (
         describe,
         first.shape,
@@ -40,14 +47,18 @@ def call(
         second.dtype,
         second.device,
         None if bias is None else (bias.shape, bias.dtype, bias.device),
+        activation,
+        slope if slopes is None else (slopes.shape, slopes.dtype, slopes.device),
         keep_layout,
         settings.current(),
     )
     try:
         site = _sites[key, arguments]
     except (KeyError, TypeError):
-        site = _site(key, describe, first, second, bias, arguments, keep_layout)
-    return autograd.convolve(site, first, second, bias)
+        site = _site(key, describe, first, second, bias, arguments, activation, slope, keep_layout)
+    for watcher in watchers:
+        watcher(site.operation, first, second, bias)
+    return autograd.convolve(site, first, second, bias, slopes)
 
 
 # Unlike torch.compiler.disable, this does not import Dynamo, and with it Triton, until it is called.
@@ -72,7 +83,7 @@ def _site(
     second: Tensor,
     bias: Tensor | None,
     arguments: tuple[Any, ...],
-    keep_layout: bool,
+    *rest: Any,
 ) -> Site:
     """Reached by a first call, and by every call whose arguments hold a list."""
     try:
@@ -81,8 +92,8 @@ def _site(
             return site
     except TypeError:  # Symbolic sizes, or an argument that the checks are about to refuse.
         full_key = None
-    operation = _operation(describe, first, second, bias, arguments, keep_layout)
-    site = Site(operation, first.device, settings.current())
+    operation = _operation(describe, first, second, bias, arguments, *rest)
+    site = Site(operation, first.device, settings.current(), as_written=first.is_complex())
     if full_key:
         if len(_sites) >= _MOST_SITES:
             _sites.pop(next(iter(_sites)), None)
@@ -104,21 +115,26 @@ def _operation(
     second: Tensor,
     bias: Tensor | None,
     arguments: tuple[Any, ...],
+    activation: Any,
+    slope: Any,
     keep_layout: bool,
 ) -> Operation:
     kind, geometry = describe(_shape(first), _shape(second), *arguments)
-    tensors = [first, second] if bias is None else [first, second, bias]
+    fused = activations.parse(activation, slope)
+    extras = {name: own for name, own in (("bias", bias), ("slope", slope)) if isinstance(own, Tensor)}
+    tensors = [first, second, *extras.values()]
     for quality in ("dtype", "device"):
         found = [getattr(tensor, quality) for tensor in tensors]
         if any(value != found[0] for value in found):
-            names = "input, weight and bias" if bias is not None else "the two operands"
+            *others, last = ["input", "weight", *extras]
+            names = f"{', '.join(others)} and {last}" if extras else "the two operands"
             raise ArgumentError(f"{names} must have one {quality}, not {', '.join(map(str, found))}")
     channels = shape_of(geometry, ROLES[kind][2])[1]
     if bias is not None and _shape(bias) != (channels,):
         raise ArgumentError(
             f"bias {list(bias.shape)} must have one value for each of {channels} output channels"
         )
-    return Operation.of(kind, geometry, first.stride(), second.stride(), keep_layout)
+    return Operation.of(kind, geometry, first.stride(), second.stride(), keep_layout, fused)
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:
@@ -135,4 +151,4 @@ def _traced(describe: Describe, first: Tensor, second: Tensor, bias: Tensor | No
             )
         return _call_outside_graph(describe, first, second, bias, *rest)
     operation = _operation(describe, first, second, bias, *rest)
-    return reference.bind(operation, operation.kind)(first, second, bias)
+    return reference.layer(operation, as_written=True)(first, second, bias, rest[2])

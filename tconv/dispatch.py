@@ -4,6 +4,7 @@ import collections
 import functools
 import importlib.util
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,16 @@ Planner = Callable[[Problem], tuple[Run | None, bool]]
 """Gives a problem's kernels, or None for torch, and whether that answer may be kept."""
 
 
+class Step(NamedTuple):
+    """A pass of a site, planned for its operands' strides and alignment."""
+
+    site: "Site"
+    kind: Pass
+    run: Callable[..., Tensor]
+    fused: bool = False
+    """Whether it applies the activation too, and so takes the arguments of a `Plan`."""
+
+
 class Site:
     """One kind of call, by its shapes, strides, dtype, device and options, with the plans of its passes.
 
@@ -31,19 +42,31 @@ class Site:
     """
 
     def __init__(
-        self, operation: Operation, where: torch.device, options: Options, planner: Planner | None = None
+        self,
+        operation: Operation,
+        where: torch.device,
+        options: Options,
+        planner: Planner | None = None,
+        as_written: bool = False,
     ):
         self.operation, self.where, self.backend = operation, where, options.backend
-        self.by_torch = reference.bind(operation, operation.kind)
+        self.by_torch = reference.layer(operation, as_written)
         wanted = self.backend == "triton" or (self.backend == "auto" and gpu.is_gpu(where) and _has_triton())
         # Without input channels there is nothing to compute, and torch returns no output channels.
         self.uses_kernels = wanted and operation.geometry.x_channels > 0
         self._planner = planner or functools.partial(_ask_policy, operation, where, options)
+        result = ROLES[operation.kind][2]
+        self._sums: Any = None
+        if operation.activation and operation.activation.needs_sums:
+            self._sums = shape_of(operation.geometry, result), operation.result_layout(result).strides
         self._torch_won: dict[tuple[bool, bool], set[Pass]] = collections.defaultdict(set)
-        self._plans: dict[tuple[object, ...], Run] = {}
+        self._plans: dict[tuple[object, ...], Step] = {}
+        self._gradients: dict[tuple[object, ...], Any] = {}
 
-    def run(self, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
-        """One pass, outside autograd."""
+    def step(
+        self, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None, fused: bool = False
+    ) -> Step:
+        """One pass, outside autograd. If torch wins one that should be `fused`, it comes unactivated."""
         # The binary is compiled for these alignments, and nothing checks them again at launch.
         key = (
             kind,
@@ -52,30 +75,52 @@ class Site:
             first.data_ptr() % VECTOR_BYTES == 0,
             second.data_ptr() % VECTOR_BYTES == 0,
             bias is None,
+            fused,
             _mode(first),
         )
-        plan = self._plans.get(key) or self._plan(key, kind, first, second, bias is not None)
-        return plan(first, second, bias if bias is None else bias.contiguous())
+        return self._plans.get(key) or self._plan(key, kind, first, second, bias is not None, fused)
 
-    def _plan(self, key: tuple[object, ...], kind: Pass, first: Tensor, second: Tensor, bias: bool) -> Run:
+    def _plan(
+        self, key: tuple[object, ...], kind: Pass, first: Tensor, second: Tensor, bias: bool, fused: bool
+    ) -> Step:
         geometry, result = self.operation.geometry, ROLES[kind][2]
         if geometry.batch == 0:
             shape, strides = shape_of(geometry, result), self.operation.result_layout(result).strides
-            return functools.partial(_zeros, kind, shape, strides)
-        problem = self.operation.problem(kind, first.dtype, Layout.of(first), Layout.of(second), bias)
+            return Step(self, kind, functools.partial(_zeros, kind, shape, strides))
+        problem = self.operation.problem(kind, first.dtype, Layout.of(first), Layout.of(second), bias, fused)
         kernels, lasting = self._planner(problem)
-        plan = kernels or reference.bind(self.operation, kind)
+        step = Step(
+            self, kind, kernels or reference.bind(self.operation, kind), fused and kernels is not None
+        )
         if lasting:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            self._plans[key] = plan
+            self._plans[key] = step
+        # A second derivative repeats the call's own pass without the activation, and says nothing of it.
+        if lasting and (fused or kind != self.operation.kind or not self.operation.activation):
             # With a padded copy torch would save other tensors than the Function does, and
             # checkpointing needs a recomputed call to save the same ones.
             if kernels is None and reference.is_native(geometry):
                 self._torch_won[_mode(first)].add(kind)
             else:
                 self._torch_won[_mode(first)].discard(kind)
-        return plan
+        return step
+
+    def room_for_sums(self, operand: Tensor) -> Tensor | None:
+        """A tensor like the result, if the activation's gradient needs the sums."""
+        return self._sums and operand.new_empty_strided(*self._sums)
+
+    def activation_gradient(self, fused: Step, gradient: Tensor, kept: Tensor) -> Any:
+        """The kernel for the backward pass of a fused step's activation, or None for torch's operators."""
+        # A hook on saved tensors may hand back a copy that lies otherwise.
+        key = (Layout.of(gradient), Layout.of(kept))
+        if key not in self._gradients:
+            from tconv import policy
+
+            if len(self._gradients) >= _MOST_PLANS:
+                self._gradients.clear()
+            self._gradients[key] = policy.gradient_plan_for(fused.run, *key, strict=self.backend == "triton")
+        return self._gradients[key]
 
     def torch_serves_all(self, first: Tensor, second: Tensor) -> bool:
         """Whether torch's own operator has won the call and every gradient that it will need."""

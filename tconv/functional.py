@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from tconv import geometry as geometries
+from tconv.activation import broadcast_prelu
 from tconv.call import Describe, autocast, call, require_tensors
 from tconv.errors import ArgumentError
 from tconv.geometry import Geometry, Padding, PerAxis
 from tconv.problem import Pass
+
+Slope = float | Tensor | None
 
 
 def _forward(*arguments: Any) -> tuple[Pass, Geometry]:
@@ -28,6 +31,8 @@ def _layer(
     weight: Tensor,
     bias: Tensor | None,
     arguments: tuple[Any, ...],
+    activation: str | None,
+    slope: Slope,
     keep_layout: bool,
 ) -> Tensor:
     if not (isinstance(input, Tensor) and isinstance(weight, Tensor) and isinstance(bias, Tensor | None)):
@@ -44,9 +49,27 @@ def _layer(
             dtype = torch.get_autocast_dtype(device)
             input, weight = autocast(input, dtype), autocast(weight, dtype)
             bias = None if bias is None else autocast(bias, dtype)
-    if axes == rank + 1:
-        return call(describe, input.unsqueeze(0), weight, bias, arguments, keep_layout).squeeze(0)
-    return call(describe, input, weight, bias, arguments, keep_layout)
+            slope = autocast(slope, dtype) if isinstance(slope, Tensor) else slope
+    if slope is not None and isinstance(slope, Tensor) and activation == "prelu":
+        groups = arguments[3] if describe is _transposed and isinstance(arguments[3], int) else 1
+        if not _is_per_channel(slope, rank, axes, weight.shape[1 if describe is _transposed else 0] * groups):
+            sums = _layer(rank, describe, input, weight, bias, arguments, None, None, keep_layout)
+            return broadcast_prelu(sums, slope)
+        slope = slope if slope.dim() == 1 else slope.reshape(-1)
+    if axes == rank + 2:
+        return call(describe, input, weight, bias, arguments, activation, slope, keep_layout)
+    return call(
+        describe, input.unsqueeze(0), weight, bias, arguments, activation, slope, keep_layout
+    ).squeeze(0)
+
+
+def _is_per_channel(slope: Tensor, rank: int, axes: int, channels: int) -> bool:
+    """Whether a slope has one value, or one for each channel: as a list, or along the channels' axis."""
+    if slope.dim() > axes or slope.numel() not in (1, channels):
+        return False
+    return (
+        slope.numel() == 1 or slope.dim() == 1 or (slope.dim() > rank and slope.shape[-rank - 1] == channels)
+    )
 
 
 def conv1d(
@@ -58,14 +81,20 @@ def conv1d(
     dilation: PerAxis = 1,
     groups: int = 1,
     *,
+    activation: str | None = None,
+    slope: Slope = None,
+    rounding: str = "floor",
     keep_layout: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.conv1d`, for an input of [N, C, L].
 
     `padding` also takes a `(before, after)` pair for each axis, "causal", and "same" at any stride.
+    `activation` names one to fuse, and `slope` is leaky ReLU's number or PReLU's tensor.
+    `rounding` is "floor", "round" or "ceil", for an output size that is not whole.
     `keep_layout` returns the input's layout instead of torch's.
     """
-    return _layer(1, _forward, input, weight, bias, (stride, padding, dilation, groups), keep_layout)
+    arguments = (stride, padding, dilation, groups, rounding)
+    return _layer(1, _forward, input, weight, bias, arguments, activation, slope, keep_layout)
 
 
 def conv2d(
@@ -77,10 +106,14 @@ def conv2d(
     dilation: PerAxis = 1,
     groups: int = 1,
     *,
+    activation: str | None = None,
+    slope: Slope = None,
+    rounding: str = "floor",
     keep_layout: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.conv2d`, for an input of [N, C, H, W], with the extras of `conv1d`."""
-    return _layer(2, _forward, input, weight, bias, (stride, padding, dilation, groups), keep_layout)
+    arguments = (stride, padding, dilation, groups, rounding)
+    return _layer(2, _forward, input, weight, bias, arguments, activation, slope, keep_layout)
 
 
 def conv3d(
@@ -92,10 +125,14 @@ def conv3d(
     dilation: PerAxis = 1,
     groups: int = 1,
     *,
+    activation: str | None = None,
+    slope: Slope = None,
+    rounding: str = "floor",
     keep_layout: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.conv3d`, for an input of [N, C, D, H, W], with the extras of `conv1d`."""
-    return _layer(3, _forward, input, weight, bias, (stride, padding, dilation, groups), keep_layout)
+    arguments = (stride, padding, dilation, groups, rounding)
+    return _layer(3, _forward, input, weight, bias, arguments, activation, slope, keep_layout)
 
 
 def conv_transpose1d(
@@ -109,15 +146,18 @@ def conv_transpose1d(
     dilation: PerAxis = 1,
     *,
     output_size: Sequence[int] | None = None,
+    activation: str | None = None,
+    slope: Slope = None,
     keep_layout: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose1d`.
 
     `padding` crops the output, and also takes a `(before, after)` pair for each axis, "valid", and
     "same", which gives `input * stride`. `output_size` picks the size in place of `output_padding`.
+    `activation`, `slope` and `keep_layout` are those of `conv1d`.
     """
     arguments = (stride, padding, dilation, groups, output_padding, output_size)
-    return _layer(1, _transposed, input, weight, bias, arguments, keep_layout)
+    return _layer(1, _transposed, input, weight, bias, arguments, activation, slope, keep_layout)
 
 
 def conv_transpose2d(
@@ -131,11 +171,13 @@ def conv_transpose2d(
     dilation: PerAxis = 1,
     *,
     output_size: Sequence[int] | None = None,
+    activation: str | None = None,
+    slope: Slope = None,
     keep_layout: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose2d`, with the extras of `conv_transpose1d`."""
     arguments = (stride, padding, dilation, groups, output_padding, output_size)
-    return _layer(2, _transposed, input, weight, bias, arguments, keep_layout)
+    return _layer(2, _transposed, input, weight, bias, arguments, activation, slope, keep_layout)
 
 
 def conv_transpose3d(
@@ -149,11 +191,13 @@ def conv_transpose3d(
     dilation: PerAxis = 1,
     *,
     output_size: Sequence[int] | None = None,
+    activation: str | None = None,
+    slope: Slope = None,
     keep_layout: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose3d`, with the extras of `conv_transpose1d`."""
     arguments = (stride, padding, dilation, groups, output_padding, output_size)
-    return _layer(3, _transposed, input, weight, bias, arguments, keep_layout)
+    return _layer(3, _transposed, input, weight, bias, arguments, activation, slope, keep_layout)
 
 
 def output_shape(
@@ -166,6 +210,7 @@ def output_shape(
     *,
     transposed: bool = False,
     output_padding: PerAxis = 0,
+    rounding: str = "floor",
 ) -> torch.Size:
     """The shape that a convolution of these shapes returns, with the same checks and no tensors."""
     input_shape = geometries.whole_shape("input_shape", input_shape)
@@ -180,6 +225,7 @@ def output_shape(
         dilation=dilation,
         groups=groups,
         output_padding=output_padding,
+        rounding=rounding,
     )
     shape = geometry.x_shape if transposed else geometry.y_shape
     if geometry.x_channels == 0:

@@ -88,6 +88,7 @@ def convolution(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
+    rounding: str = "floor",
 ) -> Geometry:
     """The geometry of `conv(input, weight)`, for a batched input."""
     batch, channels, size, kernel, stride, dilation, groups = _common(
@@ -101,12 +102,14 @@ def convolution(
     reach = [_reach(k, d) for k, d in zip(kernel, dilation, strict=True)]
     pairs = _padding_pairs(padding, size, reach, stride)
     padded = [n + before + after for n, (before, after) in zip(size, pairs, strict=True)]
-    if any(n < r for n, r in zip(padded, reach, strict=True)):
+    slack = [_slack(rounding, s) * (padding != "same") for s in stride]
+    if any(n + cells < r for n, cells, r in zip(padded, slack, reach, strict=True)):
         raise ArgumentError(
             f"weight {list(weight_shape)} with dilation {list(dilation)} spans {reach} cells, "
             f"more than the {padded} of input {list(input_shape)} with its padding"
         )
-    y_size = tuple([(n - r) // s + 1 for n, r, s in zip(padded, reach, stride, strict=True)])
+    axes = zip(padded, slack, reach, stride, strict=True)
+    y_size = tuple([(n + cells - r) // s + 1 for n, cells, r, s in axes])
     before = tuple([pair[0] for pair in pairs])
     return Geometry(batch, groups, channels, weight_shape[0], size, y_size, kernel, stride, dilation, before)
 
@@ -169,6 +172,8 @@ def transposed_convolution(
 def either(transposed: bool, input_shape: Shape, weight_shape: Shape, **arguments: Any) -> Geometry:
     """The geometry of a layer of either kind, given the arguments of a transposed one."""
     if transposed:
+        if (rounding := arguments.pop("rounding", "floor")) != "floor":
+            raise ArgumentError(f"rounding {rounding!r} has no meaning for a transposed convolution")
         return transposed_convolution(input_shape, weight_shape, **arguments)
     extra = arguments.pop("output_padding", 0)
     geometry = convolution(input_shape, weight_shape, **arguments)
@@ -195,6 +200,13 @@ def next_power_of_2(number: int) -> int:
 
 def _reach(kernel: int, dilation: int) -> int:
     return (kernel - 1) * dilation + 1
+
+
+def _slack(rounding: Any, stride: int) -> int:
+    """The cells by which the last window may overhang the padded input."""
+    if not isinstance(rounding, str) or rounding not in ("floor", "round", "ceil"):
+        raise ArgumentError(f'rounding {rounding!r} is not "floor", "round" or "ceil"')
+    return 0 if rounding == "floor" else stride // 2 if rounding == "round" else stride - 1
 
 
 def _common(

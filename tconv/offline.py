@@ -67,6 +67,10 @@ def check_shrunken(layer: Layer, pass_name: str, choice: Choice, device: Device)
     Raises KernelError if it is wrong.
     """
     layer = _smallest_for(layer, pass_name, choice, device)
+    if pass_name != "forward":
+        # A rounded sum may fall on the other side of a kink, and these passes' kernels do not activate.
+        bias = layer.problem(pass_name).bias
+        layer = layer._replace(operation=layer.operation._replace(activation=None), bias=bias)
     operation, wanted, cpu = layer.operation, layer.problem(pass_name), torch.device("cpu")
     output_role = ROLES[operation.kind][2]
     generator = torch.Generator().manual_seed(0)
@@ -75,10 +79,14 @@ def check_shrunken(layer: Layer, pass_name: str, choice: Choice, device: Device)
         random_tensor(shape_of(operation.geometry, role), layout, layer.dtype, generator)
         for role, layout in zip(ROLES[operation.kind], layouts, strict=True)
     )
-    bias = random_tensor(gradient.shape[1:2], Layout((1,)), layer.dtype, generator) if layer.bias else None
+    is_prelu = operation.activation is not None and operation.activation.name == "prelu"
+    extras = [
+        random_tensor(gradient.shape[1:2], Layout((1,)), layer.dtype, generator) if is_there else None
+        for is_there in (layer.bias, is_prelu)
+    ]
 
-    def results(run: reference.Run, dtype: torch.dtype) -> Sequence[torch.Tensor]:
-        operands: Any = [None if own is None else own.detach().to(dtype) for own in (input, weight, bias)]
+    def results(run: reference.Layer, dtype: torch.dtype) -> Sequence[torch.Tensor]:
+        operands: Any = [None if own is None else own.detach().to(dtype) for own in (input, weight, *extras)]
         positions = {"forward": [], "input_grad": [0], "weight_grad": [1, 2] if wanted.bias else [1]}
         leaves = [operands[position].requires_grad_() for position in positions[pass_name]]
         output = run(*operands)

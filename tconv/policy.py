@@ -5,7 +5,7 @@ import math
 import subprocess
 import threading
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,8 +16,10 @@ from tconv.cache.store import Store, open_store
 from tconv.device import DEFAULT_TARGET, Device, target
 from tconv.errors import CacheMissError, KernelError
 from tconv.kernels import default_choice, families_for
+from tconv.kernels.activation_gradient import GradientPlan
 from tconv.kernels.family import Choice
 from tconv.kernels.plan import Plan
+from tconv.layout import Layout
 from tconv.problem import Operation, Problem
 from tconv.settings import Options
 from tconv.tuning.entries import choice_in, first_choices, is_current
@@ -36,6 +38,8 @@ class Decision(NamedTuple):
     reason: str
     lasting: bool = True
     """False if it holds for this call alone, because a race is due but cannot be run now."""
+    entry: Entry | None = None
+    """What it rests on."""
 
 
 # Spares a new length or batch size the look at the disk. Keys are buckets, so these stay small.
@@ -50,11 +54,9 @@ _lock = threading.RLock()
 _CANNOT_BUILD = (RuntimeError, OSError, subprocess.CalledProcessError)
 
 
-def plan_for(
-    operation: Operation, problem: Problem, where: torch.device, options: Options
-) -> tuple[Plan | None, bool]:
-    """The kernels to run, or None for torch, and whether the answer may be kept."""
-    device = gpu.describe(where) if gpu.is_gpu(where) else target(DEFAULT_TARGET)
+def decision_for(operation: Operation, problem: Problem, where: torch.device, options: Options) -> Decision:
+    """Who serves a problem, and why. A miss is dealt with as the options say."""
+    device = _device(where)
     # A key rounds sizes and names layouts loosely, so its problems may differ in the kernels that suit them.
     key, families = Key.of(problem), tuple(family.name for family in families_for(problem))
     memo_key = (key, families, where, options, torch.are_deterministic_algorithms_enabled())
@@ -70,18 +72,49 @@ def plan_for(
             log.info("%s: %s (%s)", key, decision.choice or "torch", decision.reason)
             if decision.lasting:
                 _decisions[memo_key] = decision
-        if decision.choice is None:
-            return None, decision.lasting
-        if options.backend == "triton":
-            return Plan(problem, decision.choice, device, where), decision.lasting
-        case = _case(key, decision.choice, where, open_store(options.cache))
-        if not _verdicts.get(case):
-            try:
-                return Plan(problem, decision.choice, device, where), decision.lasting
-            except _CANNOT_BUILD as error:
-                _verdicts[case] = f"its cached config does not compile: {error}"
-                _torch_serves(key, _verdicts[case])
-        return None, decision.lasting
+        may_yield = decision.choice and options.backend != "triton"
+        if may_yield and (
+            fault := _verdicts.get(_case(key, decision.choice, where, open_store(options.cache)))
+        ):
+            return decision._replace(choice=None, reason=fault)
+        return decision
+
+
+def plan_for(
+    operation: Operation, problem: Problem, where: torch.device, options: Options
+) -> tuple[Plan | None, bool]:
+    """The kernels to run, or None for torch, and whether the answer may be kept."""
+    with _lock:
+        choice, _, lasting, _ = decision_for(operation, problem, where, options)
+        try:
+            return choice and Plan(problem, choice, _device(where), where), lasting
+        except _CANNOT_BUILD as error:
+            if options.backend == "triton":
+                raise
+            key, fault = Key.of(problem), f"its cached config does not compile: {error}"
+            _verdicts[_case(key, choice, where, open_store(options.cache))] = fault
+            _torch_serves(key, fault)
+            return None, lasting
+
+
+def gradient_plan_for(forward: Any, gradient: Layout, kept: Layout, strict: bool) -> GradientPlan | None:
+    """The backward pass of a plan's activation, which was checked with it. None leaves it to torch."""
+    problem = forward.problem
+    if kept != problem.layout(problem.roles[2]):
+        return None
+    try:
+        return GradientPlan(problem, gradient, _device(forward.where), forward.where)
+    except _CANNOT_BUILD as error:
+        if strict:
+            raise
+        warnings.warn(
+            f"tconv leaves the activation's gradient of {Key.of(problem)} to torch: {error}", stacklevel=2
+        )
+        return None
+
+
+def _device(where: torch.device) -> Device:
+    return gpu.describe(where) if gpu.is_gpu(where) else target(DEFAULT_TARGET)
 
 
 def _is_legal(choice: Choice | None, key: Key, problem: Problem, device: Device) -> bool:
@@ -95,7 +128,7 @@ def _is_legal(choice: Choice | None, key: Key, problem: Problem, device: Device)
     return _legality[case]
 
 
-def _case(key: Key, choice: Choice, where: torch.device, store: Store) -> tuple[object, ...]:
+def _case(key: Key, choice: Choice | None, where: torch.device, store: Store) -> tuple[object, ...]:
     return key.identity, key.bucket._replace(batch=1, length=1), str(choice), where, store
 
 
@@ -105,7 +138,7 @@ def _best_kernel(problem: Problem, device: Device, store: Store, on_miss: str) -
     for owner in dict.fromkeys((device.name, device.arch)):
         for entry in store.neighbours(owner, key):
             if choice := choice_in(entry, problem, device):
-                return Decision(choice, f"{entry.kind} entry")
+                return Decision(choice, f"{entry.kind} entry", entry=entry)
             if entry.family is None and entry.key == key and is_current(entry):
                 raise KernelError(f"no kernel passed its check for {key} on {device.name}: {entry.note}")
     if on_miss == "error":
@@ -131,9 +164,8 @@ def _winner(
             entry = _measure(operation, problem, where, store, search=on_miss == "tune" and not is_near)
             if entry.family is None:
                 return _torch_serves(key, entry.note)
-            return Decision(
-                choice_in(entry, problem, device) if entry.winner == "triton" else None, "just measured"
-            )
+            choice = choice_in(entry, problem, device) if entry.winner == "triton" else None
+            return Decision(choice, "just measured", entry=entry)
         if choice and verdict_case and wants_check:
             with isolated(where):
                 track = Track(operation, problem, where)
@@ -147,7 +179,9 @@ def _winner(
     except _CANNOT_BUILD as error:
         return _torch_serves(key, f"no kernel could be tried: {error}")
     if entry:
-        return Decision(choice, "measured entry" if entry.key == key else "nearest measured entry")
+        return Decision(
+            choice, "measured entry" if entry.key == key else "nearest measured entry", entry=entry
+        )
     if on_miss == "error":
         raise _miss(key, device, store)
     return Decision(None, "no entry, and nothing may be timed")
@@ -204,4 +238,4 @@ def _miss(key: Key, device: Device, store: Store) -> CacheMissError:
 def _torch_serves(key: Key, reason: str | None) -> Decision:
     log.info("%s: torch (%s)", key, reason)
     warnings.warn(f"tconv leaves {key} to torch: {reason}", stacklevel=2)
-    return Decision(None, "no kernel can serve")
+    return Decision(None, reason or "no kernel can serve")

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from tconv.activation import Activation
 from tconv.geometry import Geometry, Shape
 from tconv.layout import Layout, dense_strides, is_channels_last, torch_sees_channels_last
 
@@ -54,6 +55,8 @@ class Problem(NamedTuple):
     bias: bool = False
     """fprop and dgrad add one. wgrad also writes y's sum for each channel, to a tensor in its place."""
     tf32: bool = False
+    activation: Activation | None = None
+    """Only in a layer's forward pass."""
 
     @property
     def roles(self) -> tuple[Role, Role, Role]:
@@ -80,6 +83,7 @@ class Operation(NamedTuple):
     kind: Pass
     geometry: Geometry
     channels_last: tuple[Role, ...]
+    activation: Activation | None = None
 
     @classmethod
     def of(
@@ -89,6 +93,7 @@ class Operation(NamedTuple):
         first_strides: Sequence[int],
         second_strides: Sequence[int],
         keep_layout: bool = False,
+        activation: Activation | None = None,
     ) -> "Operation":
         """The result lies as torch's does on CUDA, and each gradient as the tensor it belongs to."""
         first, second, result = ROLES[kind]
@@ -99,18 +104,24 @@ class Operation(NamedTuple):
         )
         if (first in last) if keep_layout else like_torch:
             last.append(result)
-        return cls(kind, geometry, tuple(last))
+        return cls(kind, geometry, tuple(last), activation)
 
     @property
     def fuses_bias_gradient(self) -> bool:
-        """Whether wgrad sums the bias's gradient on its way, since it reads the same tensor."""
-        return self.kind == "fprop"
+        """Whether wgrad sums the bias's gradient on its way, since it reads the same tensor.
+
+        PReLU's own backward pass has a sum to make for the slope, and makes this one with it.
+        """
+        return self.kind == "fprop" and not (self.activation and self.activation.name == "prelu")
 
     def result_layout(self, role: Role) -> Layout:
         return Layout(dense_strides(shape_of(self.geometry, role), role in self.channels_last))
 
-    def problem(self, kind: Pass, dtype: torch.dtype, first: Layout, second: Layout, bias: bool) -> Problem:
-        """One of the three passes, given its operands."""
+    def problem(
+        self, kind: Pass, dtype: torch.dtype, first: Layout, second: Layout, bias: bool, fused: bool = False
+    ) -> Problem:
+        """One of the three passes, given its operands. If `fused`, it ends in the activation."""
         layouts = dict(zip(ROLES[kind], (first, second, self.result_layout(ROLES[kind][2])), strict=True))
         x, w, y = layouts["x"], layouts["w"], layouts["y"]
-        return Problem(kind, self.geometry, dtype, x, w, y, bias, allows_tf32(dtype))
+        activation = self.activation if fused else None
+        return Problem(kind, self.geometry, dtype, x, w, y, bias, allows_tf32(dtype), activation)

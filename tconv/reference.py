@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tconv.activation import activate
 from tconv.geometry import Geometry
 from tconv.layout import with_layout
 from tconv.problem import ROLES, Operation, Pass, Role, shape_of
@@ -17,22 +18,36 @@ from tconv.problem import ROLES, Operation, Pass, Role, shape_of
 Run = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """A pass with its geometry bound: `(first, second, bias) -> result`. wgrad writes to its `bias`."""
 
+Layer = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
+"""A whole call: `(first, second, bias, slope) -> activated result`."""
+
 _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 _TRANSPOSES = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 
 
-def bind(operation: Operation, kind: Pass) -> Run:
-    """One pass of `operation`. Its own result has the promised layout; gradients lie as torch leaves them."""
+def bind(operation: Operation, kind: Pass, as_written: bool = False) -> Run:
+    """One pass of `operation`, unactivated. Its own result has the promised layout; gradients lie as torch
+    leaves them.
+
+    It calls the operator that lies below `F.conv2d` and its kin, and so below what `tconv.enable` catches.
+    `as_written` calls those instead: graph tools look for them, and only they take complex numbers.
+    """
     if kind == "fprop":
-        run = _fprop(operation.geometry)
+        run = _fprop(operation.geometry, as_written)
     elif kind == "dgrad" and operation.kind == "dgrad":
-        run = _transposed(operation.geometry)
+        run = _transposed(operation.geometry, as_written)
     else:
         run = _gradient(operation, ROLES[kind][2])
     if kind != operation.kind:
         return run
     channels_last = ROLES[kind][2] in operation.channels_last
     return lambda first, second, bias: with_layout(run(first, second, bias), channels_last)
+
+
+def layer(operation: Operation, as_written: bool = False) -> Layer:
+    """The call as one would make it without tconv: the convolution, then the activation."""
+    run, activation = bind(operation, operation.kind, as_written), operation.activation
+    return lambda first, second, bias, slope: activate(run(first, second, bias), activation, slope)
 
 
 def is_native(geometry: Geometry) -> bool:
@@ -49,23 +64,37 @@ def sum_per_channel(gradient: Tensor, out: Tensor | None = None) -> Tensor:
     return sums.to(gradient.dtype) if out is None else out.copy_(sums)
 
 
-def _fprop(geometry: Geometry) -> Run:
-    convolve = _CONVOLUTIONS[geometry.rank - 1]
-    stride, padding, dilation, groups = geometry.stride, geometry.padding, geometry.dilation, geometry.groups
-    if is_native(geometry):
-        return lambda x, w, bias: convolve(x, w, bias, stride, padding, dilation, groups)
-    return lambda x, w, bias: convolve(_pad(x, geometry), w, bias, stride, 0, dilation, groups)
+def _operator(geometry: Geometry, transposed: bool, as_written: bool) -> Run:
+    """torch's convolution, with the geometry's padding if it is native, and else with none."""
+    stride, dilation, groups, zeros = (
+        geometry.stride,
+        geometry.dilation,
+        geometry.groups,
+        (0,) * geometry.rank,
+    )
+    padding = geometry.padding if is_native(geometry) else zeros
+    spare = geometry.spare if transposed and is_native(geometry) else zeros
+    function: Callable[..., Tensor] = torch.convolution
+    arguments: tuple[object, ...] = (stride, padding, dilation, transposed, spare, groups)
+    if as_written and transposed:
+        function, arguments = _TRANSPOSES[geometry.rank - 1], (stride, padding, spare, groups, dilation)
+    elif as_written:
+        function, arguments = _CONVOLUTIONS[geometry.rank - 1], (stride, padding, dilation, groups)
+    return lambda input, weight, bias: function(input, weight, bias, *arguments)
 
 
-def _transposed(geometry: Geometry) -> Run:
-    transpose = _TRANSPOSES[geometry.rank - 1]
-    stride, padding, dilation, groups = geometry.stride, geometry.padding, geometry.dilation, geometry.groups
+def _fprop(geometry: Geometry, as_written: bool) -> Run:
+    convolve = _operator(geometry, False, as_written)
+    return convolve if is_native(geometry) else lambda x, w, bias: convolve(_pad(x, geometry), w, bias)
+
+
+def _transposed(geometry: Geometry, as_written: bool) -> Run:
+    transpose = _operator(geometry, True, as_written)
     if is_native(geometry):
-        spare = geometry.spare
-        return lambda y, w, bias: transpose(y, w, bias, stride, padding, spare, groups, dilation)
+        return transpose
 
     def run(y: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-        x = _crop(transpose(y, w, None, stride, 0, 0, groups, dilation), geometry)
+        x = _crop(transpose(y, w, None), geometry)
         # Cropping can leave cells that no tap reaches, and they hold the bias too.
         return x if bias is None else x + bias.view(-1, *[1] * geometry.rank)
 

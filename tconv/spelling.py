@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from tconv import activation
 from tconv.errors import ArgumentError
 
 Vocabulary = Mapping[str, tuple[str, ...]]
@@ -22,6 +23,14 @@ LAYOUTS = {
 }
 PASSES = {"forward": (), "input_grad": (), "weight_grad": ()}
 PADDINGS = {"valid": (), "same": (), "causal": ()}
+
+ACTIVATIONS = {
+    **dict.fromkeys(activation.NAMES, ()),
+    "linear": ("none", "identity"),
+    "leaky_relu": ("leakyrelu",),
+    "silu": ("swish",),
+    "hardswish": ("hard_swish",),
+}
 
 _brief = reprlib.Repr()
 _brief.maxstring = 80

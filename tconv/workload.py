@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tconv import activation as activations
 from tconv import geometry as geometries
 from tconv import spelling
 from tconv.errors import ArgumentError
@@ -37,7 +38,7 @@ _TENSORS = (
     "input_strides",
     "offset",
 )
-_FIELDS = (*_LABELS, *_GEOMETRY, *_TENSORS, "op", "passes")
+_FIELDS = (*_LABELS, *_GEOMETRY, *_TENSORS, "op", "passes", "activation", "slope")
 
 
 class Layer(NamedTuple):
@@ -48,6 +49,8 @@ class Layer(NamedTuple):
     weight: Layout
     bias: bool
     passes: tuple[str, ...]
+    category: str | None = None
+    """The label `class`."""
 
     def problem(self, pass_name: str) -> Problem:
         """What a call of the layer looks up for one of its `PASSES`."""
@@ -60,8 +63,9 @@ class Layer(NamedTuple):
         kind = (self.operation.kind, PASS_FOR[input_role], PASS_FOR["w"])[PASSES.index(pass_name)]
         first, second, _ = ROLES[kind]
         sums_bias = kind == "wgrad" and self.operation.fuses_bias_gradient
-        bias = self.bias and (pass_name == "forward" or sums_bias)
-        return self.operation.problem(kind, self.dtype, layouts[first], layouts[second], bias)
+        is_forward = pass_name == "forward"
+        bias = self.bias and (is_forward or sums_bias)
+        return self.operation.problem(kind, self.dtype, layouts[first], layouts[second], bias, is_forward)
 
 
 def read(path: Path = BUILT_IN, only: str | None = None) -> list[Layer]:
@@ -141,9 +145,18 @@ def parse_layer(record: Any, default_name: str = "layer") -> Layer:
     if not isinstance(passes, (list, tuple)) or not passes:
         raise ArgumentError(f"passes must be a list of some of {', '.join(PASSES)}, not {passes!r}")
     passes = tuple(dict.fromkeys(meaning("passes", item, spelling.PASSES) for item in passes))
-    return Layer(
-        name, operation._replace(channels_last=tuple(last)), dtype, input_layout, weight_layout, bias, passes
-    )
+    operation = operation._replace(channels_last=tuple(last), activation=_activation(record))
+    category = str(record["class"]) if "class" in record else None
+    return Layer(name, operation, dtype, input_layout, weight_layout, bias, passes, category)
+
+
+def _activation(record: dict[str, Any]) -> activations.Activation | None:
+    name = meaning("activation", record.get("activation", "linear"), spelling.ACTIVATIONS)
+    if name != "prelu":
+        return activations.parse(name, record.get("slope"))
+    if "slope" in record:
+        raise ArgumentError('slope is only for "leaky_relu": the slopes of "prelu" are weights')
+    return activations.Activation(name)
 
 
 def _document(path: Path) -> Any:

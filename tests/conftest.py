@@ -51,8 +51,8 @@ def launched(monkeypatch):
     """Records every plan that runs, and has each start from outputs full of NaN."""
     plans, run = Launched(), Plan.__call__
 
-    def recorded(plan, first, second, bias, poison=True):
-        result = run(plan, first, second, bias, poison=True)
+    def recorded(plan, *operands, poison=True):
+        result = run(plan, *operands, poison=True)
         plans.append(plan)
         return result
 

@@ -66,7 +66,7 @@ class Key(NamedTuple):
             problem.kind,
             dtype_name(problem.dtype),
             "tf32" if problem.tf32 else "ieee",
-            "bias" if problem.bias else "none",
+            _epilogue_name(problem),
             geometry.groups,
             geometry.x_channels,
             geometry.y_channels,
@@ -116,7 +116,12 @@ class Key(NamedTuple):
             f"{identity.kind} {identity.dtype} {bucket.x_layout} batch<={bucket.batch} size<={size} "
             f"channels={identity.x_channels}>{identity.y_channels} groups={identity.groups} "
             f"kernel={kernel} stride={stride}"
-        )
+        ) + ("" if identity.epilogue == "none" else f" {identity.epilogue}")
+
+
+def _epilogue_name(problem: Problem) -> str:
+    steps = ["bias"] if problem.bias else []
+    return "+".join([*steps, problem.activation.name] if problem.activation else steps) or "none"
 
 
 def _layout_name(shape: Shape, layout: Layout) -> str:

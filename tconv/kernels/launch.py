@@ -8,7 +8,7 @@ import torch
 
 from tconv.problem import Problem, Role
 
-FIRST, SECOND, BIAS, RESULT, WORKSPACE, FIRST_COPY, SECOND_COPY = range(7)
+FIRST, SECOND, BIAS, SLOPE, RESULT, SIDE_RESULT, WORKSPACE, FIRST_COPY, SECOND_COPY = range(9)
 """The slots of the tensors that a plan runs on. From WORKSPACE on, the plan allocates them for one call."""
 
 
@@ -29,15 +29,9 @@ class Buffer(NamedTuple):
     def bias(cls, problem: Problem) -> "Buffer | None":
         return cls(BIAS, problem.dtype, False, problem.bias_channels) if problem.bias else None
 
-    @classmethod
-    def of_convolution(cls, problem: Problem) -> "tuple[Buffer | None, ...]":
-        """The source, weight, bias and result of an fprop or dgrad."""
-        source, weight, result = (cls.of(problem, role) for role in problem.roles)
-        return source, weight, cls.bias(problem), result
-
 
 class Dynamic:
-    """An integer that the kernel gets at run time. Every other scalar is compiled in.
+    """A number that the kernel gets at run time. Every other scalar is compiled in.
 
     The compiler learns its type and a power of two that divides it, and nothing else. So a new
     batch size or length reuses the binary, where Triton's JIT would specialise on 1 and on 16.
@@ -45,7 +39,7 @@ class Dynamic:
 
     __slots__ = ("multiple_of", "type", "value")
 
-    def __init__(self, value: int, type: str = "i32", multiple_of: int = 1) -> None:
+    def __init__(self, value: float, type: str = "i32", multiple_of: int = 1) -> None:
         self.value, self.type, self.multiple_of = value, type, multiple_of
 
 
@@ -54,8 +48,8 @@ class Launch(NamedTuple):
 
     kernel: Any
     programs: int
-    buffers: Sequence[Buffer | None]
-    """The leading arguments."""
+    pointers: Sequence[Any]
+    """The leading arguments: each a `Buffer`, None, or a flat named tuple with some in it."""
     scalars: tuple[Any, ...]
     """The others: constants, `Dynamic`s, and tuples or named tuples of these."""
     warps: int
@@ -66,8 +60,13 @@ class Launch(NamedTuple):
     """For estimates: the work of `tl.dot` in one trip of one program, padding included."""
     guarded: bool = False
     """For estimates: the kernel ends in loops that only a NaN reaches."""
-    writes: tuple[int, ...] = (RESULT, WORKSPACE)
+    writes: tuple[int, ...] = (RESULT, SIDE_RESULT, WORKSPACE)
     """The slots that the interpreter lets it store to."""
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        groups = [[item] if item is None or isinstance(item, Buffer) else item for item in self.pointers]
+        return [item for group in groups for item in group if isinstance(item, Buffer)]
 
 
 def copy_slot(problem: Problem, role: Role) -> int:

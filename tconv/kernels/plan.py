@@ -13,7 +13,7 @@ from tconv.device import Device
 from tconv.errors import KernelError
 from tconv.kernels import triton_api
 from tconv.kernels.family import Choice
-from tconv.kernels.launch import WORKSPACE, Launch
+from tconv.kernels.launch import FIRST, WORKSPACE, Launch
 from tconv.problem import Problem
 
 _MOST_PROGRAMS = 2**31 - 1
@@ -26,48 +26,65 @@ def launches_for(problem: Problem, choice: Choice, device: Device) -> Sequence[L
     return launches
 
 
-class Plan:
-    """Compiles and loads when it is made, so a call only allocates and launches.
+class Steps:
+    """Launches, compiled and loaded once. On the CPU they run in the interpreter, shaped for `device`."""
 
-    On CPU tensors the kernels run in the interpreter, shaped as they would be for `device`.
-    """
+    def __init__(self, launches: Sequence[Launch], device: Device, where: torch.device) -> None:
+        self._where, self._index, self._interpreted = where, where.index, where.type == "cpu"
+        by_slot = {buffer.slot: buffer for launch in launches for buffer in launch.buffers}
+        self._temporaries = [by_slot.get(slot) for slot in range(WORKSPACE, max(by_slot) + 1)]
+        self._written = {slot for launch in launches for slot in launch.writes if slot in by_slot}
+        self._steps: list[Callable[[Sequence[Any]], None]]
+        if self._interpreted:
+            self._steps = [functools.partial(triton_api.interpret, launch) for launch in launches]
+        else:
+            with gpu.selected(where):
+                self._steps = [triton_api.launcher(launch, device, where.index) for launch in launches]
+
+    def run(self, tensors: list[Any], poison: bool) -> None:
+        """Takes the tensors of the slots before WORKSPACE, and allocates the rest.
+
+        With `poison`, and always in the interpreter, whatever the kernels leave unwritten is NaN.
+        """
+        for buffer in self._temporaries:
+            tensors.append(buffer and tensors[FIRST].new_empty(buffer.elements, dtype=buffer.dtype))
+        if poison or self._interpreted:
+            for slot in self._written:
+                tensors[slot].fill_(math.nan)
+        if self._interpreted or torch.cuda.current_device() == self._index:
+            for step in self._steps:
+                step(tensors)
+        else:
+            with gpu.selected(self._where):
+                for step in self._steps:
+                    step(tensors)
+
+
+class Plan:
+    """Compiles and loads when it is made, so a call only allocates and launches."""
 
     def __init__(self, problem: Problem, choice: Choice, device: Device, where: torch.device) -> None:
         self.problem, self.choice, self.where = problem, choice, where
         self.launches = launches_for(problem, choice, device)
-        self._interpreted = where.type == "cpu"
-        self._result = problem.shape(problem.roles[2]), problem.layout(problem.roles[2]).strides
-        buffers = [buffer for launch in self.launches for buffer in launch.buffers if buffer]
-        by_slot = {buffer.slot: buffer for buffer in buffers}
-        self._temporaries = [by_slot.get(slot) for slot in range(WORKSPACE, max(by_slot) + 1)]
-        self._steps: list[Callable[[Sequence[Any]], None]]
-        if self._interpreted:
-            self._steps = [functools.partial(triton_api.interpret, launch) for launch in self.launches]
-        else:
-            with gpu.selected(where):
-                self._steps = [triton_api.launcher(launch, device, where.index) for launch in self.launches]
+        self._shape, self._strides = problem.shape(problem.roles[2]), problem.layout(problem.roles[2]).strides
+        self._steps = Steps(self.launches, device, where)
 
-    def __call__(self, first: Tensor, second: Tensor, bias: Tensor | None, poison: bool = False) -> Tensor:
-        """The result, for operands laid out as the problem says and a contiguous bias.
-
-        With `poison`, and always in the interpreter, whatever the kernels leave unwritten is NaN.
+    def __call__(
+        self,
+        first: Tensor,
+        second: Tensor,
+        bias: Tensor | None,
+        slope: Tensor | None = None,
+        sums: Tensor | None = None,
+        poison: bool = False,
+    ) -> Tensor:
+        """The result, for operands laid out as the problem says. `sums` lies like it, and gets the values
+        before an activation that `needs_sums`.
         """
-        result = first.new_empty_strided(*self._result)
-        temporaries = [
-            buffer and first.new_empty(buffer.elements, dtype=buffer.dtype) for buffer in self._temporaries
-        ]
-        if poison or self._interpreted:
-            for output in (result, *temporaries, bias if self.problem.kind == "wgrad" else None):
-                if output is not None:
-                    output.fill_(math.nan)
-        tensors = (first, second, bias, result, *temporaries)
-        if self._interpreted:
-            self._run(tensors)
-        else:
-            with gpu.selected(self.where):
-                self._run(tensors)
+        result = first.new_empty_strided(self._shape, self._strides)
+        if bias is not None:
+            bias = bias.contiguous()
+        if slope is not None:
+            slope = slope.contiguous()
+        self._steps.run([first, second, bias, slope, result, result if sums is None else sums], poison)
         return result
-
-    def _run(self, tensors: Sequence[Any]) -> None:
-        for step in self._steps:
-            step(tensors)

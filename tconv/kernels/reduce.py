@@ -12,7 +12,7 @@ import triton.language as tl
 
 from tconv.device import Device
 from tconv.kernels.indexing import Indexer, program_index, zero_sums
-from tconv.kernels.launch import BIAS, RESULT, WORKSPACE, Buffer, Launch, ceil_div
+from tconv.kernels.launch import WORKSPACE, Buffer, Launch, ceil_div
 from tconv.problem import Problem
 
 _WORKSPACE_BYTES = 32_000_000
@@ -80,7 +80,18 @@ def reduction(problem: Problem, splits: int, axes: Sequence[tuple[int, int]]) ->
     """The launch that sums `partial_sums`. `axes` has the size of each axis of a slab's weights,
     outermost first, and its stride in the gradient.
     """
-    indexer, elements = Indexer(problem), _slab(problem)
+    buffers = (partial_sums(problem, splits), Buffer.of(problem, "w"), Buffer.bias(problem))
+    return column_sums(Indexer(problem), buffers, splits, axes)
+
+
+def column_sums(
+    indexer: Indexer,
+    buffers: tuple[Buffer, Buffer, Buffer | None],
+    splits: int,
+    axes: Sequence[tuple[int, int]],
+) -> Launch:
+    """Adds up the `splits` rows of the first buffer: into the second along `axes`, then into the third."""
+    elements = buffers[0].elements // splits
     # Few elements mean many splits: the threads then spread over those.
     block_splits = 32 if elements < 2**12 else 8 if elements < 2**14 else 1
     block = _TILE // block_splits
@@ -88,7 +99,7 @@ def reduction(problem: Problem, splits: int, axes: Sequence[tuple[int, int]]) ->
     return Launch(
         reduce_splits,
         ceil_div(elements, block),
-        (partial_sums(problem, splits), Buffer.of(problem, "w"), Buffer.bias(problem)),
+        buffers,
         (
             indexer.number(splits),
             shape,
@@ -101,5 +112,5 @@ def reduction(problem: Problem, splits: int, axes: Sequence[tuple[int, int]]) ->
         ),
         _WARPS,
         trips=ceil_div(splits, block_splits),
-        writes=(RESULT, BIAS),
+        writes=tuple(buffer.slot for buffer in buffers[1:] if buffer),
     )

@@ -1,11 +1,14 @@
 """Compares a kernel's result with torch's in float64, on scratch tensors."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tconv import reference
+from tconv.activation import activate, differentiate
 from tconv.errors import KernelError
 from tconv.geometry import Shape
 from tconv.layout import Layout
@@ -56,14 +59,48 @@ class Scratch:
         channels = (problem.bias_channels,)
         self.bias = random_tensor(channels, Layout((1,)), problem.dtype, generator) if problem.bias else None
         self.expected = self._expected()
+        """Before any activation."""
+        self.slope = self.sums = None
+        if problem.activation and problem.activation.name == "prelu":
+            slopes = (1,) if problem.activation.shared else channels
+            self.slope = random_tensor(slopes, Layout((1,)), problem.dtype, generator)
+        if problem.activation and problem.activation.needs_sums:
+            self.sums = self.first.new_empty_strided(problem.shape(result), problem.layout(result).strides)
+        self.operands = (self.first, self.second, self.bias)
+        """The arguments of the problem's plan."""
+        if problem.activation:
+            self.operands += (self.slope, self.sums)  # type: ignore[assignment]
 
-    def require_right(self, run: reference.Run) -> None:
-        """Raises KernelError unless a pass gives the right result, and any bias gradient that is due."""
-        require_close(self.problem, run(self.first, self.second, self.bias), self.expected)
+    def require_right(self, run: Callable[..., Tensor]) -> None:
+        """Raises KernelError unless a pass's result is right, and any sums or bias gradient with it."""
+        slope = None if self.slope is None else self.slope.to(self.expected.dtype)
+        require_close(
+            self.problem, run(*self.operands), activate(self.expected, self.problem.activation, slope)
+        )
+        if self.sums is not None:
+            require_close(self.problem, self.sums, self.expected)
         if self.bias is not None and self.problem.kind == "wgrad":
             parts = self.second.split(_chunk(self.second.shape))
             sums = torch.stack([reference.sum_per_channel(part.double()) for part in parts])
             require_close(self.problem, self.bias, sums.sum(0))
+
+    def require_right_gradient(self, bind: Callable[[Problem], Callable[..., Sequence[Any]]]) -> None:
+        """The same for the backward pass of the activation, on two samples: the batch changes no binary."""
+        geometry, role = self.problem.geometry, self.problem.roles[2]
+        problem = self.problem._replace(geometry=geometry._replace(batch=min(geometry.batch, 2)))
+        activation: Any = problem.activation
+        generator = torch.Generator(self.first.device).manual_seed(1)
+        gradient, kept = (
+            random_tensor(problem.shape(role), problem.layout(role), problem.dtype, generator, scale)
+            for scale in (math.prod(problem.shape(role)) ** -0.25, 3.0)
+        )
+        kept = kept if activation.needs_sums else kept.copy_(activate(kept, activation))
+        slope = None if self.slope is None else self.slope.double()
+        through, of_slope = differentiate(activation, gradient.double(), kept.double(), slope, False)
+        expected = (through, reference.sum_per_channel(through), of_slope)
+        for got, wanted in zip(bind(problem)(gradient, kept, self.slope, poison=True), expected, strict=True):
+            if got is not None and wanted is not None:
+                require_close(problem, got, wanted)
 
     def _expected(self) -> Tensor:
         """Works through the batch in parts, since a float64 copy is four times a 16-bit tensor."""

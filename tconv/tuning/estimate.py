@@ -60,7 +60,7 @@ def estimate_launch(launch: Launch, device: Device) -> Estimate:
     )
     peak = rates(device)
     threads = launch.programs * launch.warps * device.warp_size
-    buffers = [buffer for buffer in launch.buffers if buffer]
+    buffers = launch.buffers
     tensor_work = launch.programs * launch.trips * launch.dot_multiply_adds if counts.uses_tensor_cores else 0
     # On tensor cores TF32 runs at half the 16-bit rate, and float64 at a sixteenth or less.
     tensor_rate = peak.tensor_multiply_adds / {2: 1, 4: 2, 8: 16}[buffers[0].dtype.itemsize]

@@ -10,6 +10,7 @@ import torch
 from tconv import gpu, reference
 from tconv.cache.entry import Entry
 from tconv.errors import KernelError
+from tconv.kernels.activation_gradient import GradientPlan
 from tconv.kernels.family import Choice
 from tconv.kernels.plan import Plan
 from tconv.problem import Operation, Problem
@@ -36,8 +37,10 @@ class Track:
         self.problem, self.where, self.device = problem, where, gpu.describe(where)
         self.failures: list[str] = []
         self._scratch = Scratch(problem, where)
-        self._operands = (self._scratch.first, self._scratch.second, self._scratch.bias)
-        self._rival = functools.partial(reference.bind(operation, problem.kind), *self._operands)
+        self._operands = self._scratch.operands
+        rival = reference.layer(operation) if problem.activation else reference.bind(operation, problem.kind)
+        self._rival = functools.partial(rival, *self._operands[:4])
+        self._gradient_is_due = bool(problem.activation) and (problem.bias or self._scratch.slope is not None)
 
     def checked_plan(self, choice: Choice) -> Plan | None:
         """The plan if it compiles, fits and is right. Otherwise the reason joins `failures`."""
@@ -56,6 +59,12 @@ class Track:
     def _require_right(self, choice: Choice) -> Plan:
         plan = Plan(self.problem, choice, self.device, self.where)
         self._scratch.require_right(functools.partial(plan, poison=True))
+        if self._gradient_is_due:
+            layout = self.problem.layout(self.problem.roles[2])
+            self._scratch.require_right_gradient(
+                lambda small: GradientPlan(small, layout, self.device, self.where)
+            )
+            self._gradient_is_due = False
         return plan
 
     def final(self, choices: Sequence[Choice], trials: int) -> Entry:

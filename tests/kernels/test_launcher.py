@@ -59,7 +59,7 @@ def check_launch(library, family, problem):
     received = (ctypes.c_uint64 * 128 * 8).in_dll(library, "parameters")
     addresses = {**dict(enumerate(tensor.data_ptr() for tensor in operands)), RESULT: result.data_ptr()}
     for number, (launch, binary) in enumerate(zip(plan.launches, binaries, strict=True)):
-        slots = [buffer.slot for buffer in launch.buffers if buffer]
+        slots = [buffer.slot for buffer in launch.buffers]
         if WORKSPACE in slots:
             addresses.setdefault(WORKSPACE, received[number][slots.index(WORKSPACE)])
         # Triton appends two pointers to scratch memory, which these kernels do not use.

@@ -26,7 +26,7 @@ from tconv.kernels.depthwise.bands import (
     source_offset,
     step_down,
 )
-from tconv.kernels.epilogue import has_nan, store_result
+from tconv.kernels.epilogue import Epilogue, has_nan, load_terms, pointers_of, store_result
 from tconv.kernels.family import Config, Family, combinations, nearest_config
 from tconv.kernels.indexing import Indexer, View, inside, program_index, widen
 from tconv.kernels.launch import WORKSPACE, Buffer, Launch, ceil_div
@@ -65,7 +65,7 @@ def expand_bands(
 def depthwise_banded(
     source: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
+    epilogue: Epilogue,
     result: tl.tensor,
     table: tl.tensor,
     source_view: View,
@@ -87,8 +87,7 @@ def depthwise_banded(
     source += channel // band.multiplier * source_view.channel
     weight += channel * weight_view.outer
     result += channel * result_view.channel
-    if bias is not None:
-        bias = widen(tl.load(bias + channel))
+    terms = load_terms(epilogue, channel, True)
 
     row = first_row + tl.arange(0, BLOCK_M)[:, None]
     sample, corner, result_rows = locate_rows(row, rows, result_view, BLOCK_N)
@@ -116,24 +115,23 @@ def depthwise_banded(
 
     leaked = has_nan(sums)
     is_stored = (row < rows.number) & (corner[LAST] + column < result_view.size[LAST]) & ~leaked
-    store_result(result + result_rows + column * result_view.spatial[LAST], sums, is_stored, bias)
+    store_result(result + result_rows + column * result_view.spatial[LAST], sums, is_stored, epilogue, terms)
     if leaked:
-        views = (source_view, weight_view, result_view)
+        tensors = (source, weight, result, source_view, weight_view, result_view)
         for part in range(0, BLOCK_M, 16):
-            _tap_by_tap(
-                source, weight, bias, result, *views, rows, band, first_row + part, shape.filter_rows, BLOCK_N
-            )
+            _tap_by_tap(*tensors, epilogue, terms, rows, band, first_row + part, shape.filter_rows, BLOCK_N)
 
 
 @triton.jit
 def _tap_by_tap(
     source: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
     result: tl.tensor,
     source_view: View,
     weight_view: View,
     result_view: View,
+    epilogue: Epilogue,
+    terms: tl.tuple,
     rows: Rows,
     band: Band,
     first_row: tl.tensor,
@@ -154,7 +152,9 @@ def _tap_by_tap(
         cells = load_cells(source, source_view, band, sample, corner, filter_row, along, is_result)
         value = tl.load(weight + filter_row_offset(filter_row, weight_view) + tap * weight_view.spatial[LAST])
         sums += widen(cells) * widen(value)
-    store_result(result + (result_rows + column * result_view.spatial[LAST]), sums, is_result, bias)
+    store_result(
+        result + (result_rows + column * result_view.spatial[LAST]), sums, is_result, epilogue, terms
+    )
 
 
 def _space(problem: Problem, device: Device) -> list[Config]:
@@ -216,7 +216,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         depthwise_banded,
         ceil_div(count, block_m) * band.channels,
-        (*Buffer.of_convolution(problem), table),
+        (*pointers_of(problem), table),
         (*views, rows, band, shape, chunks, *blocks, indexer.wide),
         config["warps"],
         config["stages"],

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from tconv.device import Device
 from tconv.kernels.depthwise.registers import repeated
-from tconv.kernels.epilogue import store_result
+from tconv.kernels.epilogue import Epilogue, load_terms, pointers_of, store_result
 from tconv.kernels.family import Config, Family, combinations, nearest_config
 from tconv.kernels.indexing import Divisor, Indexer, View, divide, inside, program_index, widen, zero_sums
 from tconv.kernels.launch import Buffer, Launch, ceil_div
@@ -57,7 +57,7 @@ def _positions(block: tl.tensor, tile: Tile) -> tl.tuple:
 def depthwise_line(
     source: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
+    epilogue: Epilogue,
     result: tl.tensor,
     source_view: View,
     weight_view: View,
@@ -73,12 +73,10 @@ def depthwise_line(
     for k in tl.static_range(len(shifts)):
         tap = tl.load(weight + channel * weight_view.outer + k * weight_view.spatial[0], is_channel, 0.0)
         sums += widen(_load_line(rows, source_view, position + shifts[k], is_channel)) * widen(tap)
-    if bias is not None:
-        bias = widen(tl.load(bias + channel, is_channel, 0.0))
+    terms = load_terms(epilogue, channel, is_channel)
     rows = result + (sample * result_view.outer + channel * result_view.channel)
-    store_result(
-        rows + position * result_view.spatial[0], sums, is_channel & (position < result_view.size[0]), bias
-    )
+    is_result = is_channel & (position < result_view.size[0])
+    store_result(rows + position * result_view.spatial[0], sums, is_result, epilogue, terms)
 
 
 @triton.jit
@@ -175,11 +173,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     blocks, views = geometry.batch * blocks_l, [indexer.view(role) for role in problem.roles]
     if problem.kind != "wgrad":
         scalars = (*views, shifts, tile, indexer.wide)
-        return [
-            Launch(
-                depthwise_line, blocks * blocks_c, Buffer.of_convolution(problem), scalars, config["warps"]
-            )
-        ]
+        return [Launch(depthwise_line, blocks * blocks_c, pointers_of(problem), scalars, config["warps"])]
     splits, each = split_steps(problem, device, blocks, blocks_c, config["warps_per_sm"] // config["warps"])
     launch = Launch(
         depthwise_line_wgrad,

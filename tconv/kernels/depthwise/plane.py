@@ -14,10 +14,10 @@ import triton.language as tl
 from tconv.device import Device
 from tconv.geometry import next_power_of_2
 from tconv.kernels.depthwise.bands import Band, band_for
-from tconv.kernels.epilogue import has_nan, store_result
+from tconv.kernels.epilogue import Epilogue, has_nan, load_terms, pointers_of, store_result
 from tconv.kernels.family import Config, Family, combinations
 from tconv.kernels.indexing import Indexer, View, program_index, widen
-from tconv.kernels.launch import Buffer, Launch, ceil_div
+from tconv.kernels.launch import Launch, ceil_div
 from tconv.problem import Problem
 
 _LONGEST_SIDE = 8
@@ -46,7 +46,7 @@ def _taps_between(
 def depthwise_plane(
     source: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
+    epilogue: Epilogue,
     result: tl.tensor,
     source_view: View,
     weight_view: View,
@@ -62,8 +62,7 @@ def depthwise_plane(
     sample = program // band.channels * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     planes = source + (channel * source_view.channel + sample * source_view.outer)
     weight += channel * weight_view.outer
-    if bias is not None:
-        bias = widen(tl.load(bias + channel))
+    terms = load_terms(epilogue, channel, True)
 
     cell = tl.arange(0, SIDE * SIDE).to(program.dtype)
     offsets, is_source = _locate(cell[None, :], source_view, SIDE)
@@ -74,7 +73,7 @@ def depthwise_plane(
     offsets, is_result = _locate(cell[None, :], result_view, SIDE)
     pointers = result + (channel * result_view.channel + sample * result_view.outer) + offsets
     leaked = has_nan(sums)
-    store_result(pointers, sums, (sample < batch) & is_result & ~leaked, bias)
+    store_result(pointers, sums, (sample < batch) & is_result & ~leaked, epilogue, terms)
     if leaked:
         exact = tl.zeros((BLOCK_M, SIDE * SIDE), tl.float32)
         for k in range(SIDE * SIDE):
@@ -82,7 +81,7 @@ def depthwise_plane(
             values = widen(tl.load(planes + offset, (sample < batch) & is_cell, 0.0))
             row, is_joined = _taps_between(tl.cast(k, program.dtype), cell[None, :], weight_view, band, SIDE)
             exact += tl.where(is_joined, values * widen(tl.load(weight + row, is_joined, 0.0)), 0.0)
-        store_result(pointers, exact, (sample < batch) & is_result, bias)
+        store_result(pointers, exact, (sample < batch) & is_result, epilogue, terms)
 
 
 def _supports(problem: Problem) -> bool:
@@ -112,7 +111,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         depthwise_plane,
         ceil_div(geometry.batch, config["block_m"]) * geometry.groups,
-        Buffer.of_convolution(problem),
+        pointers_of(problem),
         (*views, indexer.number(geometry.batch), band_for(problem, 1), side, config["block_m"], indexer.wide),
         config["warps"],
         trips=1,

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tconv.kernels.depthwise.stencil import Block
 from tconv.kernels.depthwise.tiling import Filter, Threads
-from tconv.kernels.epilogue import store_result
+from tconv.kernels.epilogue import Epilogue, load_terms, store_result
 from tconv.kernels.indexing import View, in_runs, inside, unravel, widen
 
 
@@ -122,9 +122,10 @@ def store_block(
     tile: tl.tuple,
     live: tl.tensor,
     sums: tl.tuple,
-    biases: tl.tuple,
+    epilogue: Epilogue,
+    terms: tl.tuple,
 ) -> None:
-    """Sends a tile's sums through the epilogue, a run at a time."""
+    """Sends a tile's sums through the epilogue, a run at a time. `terms` has those of each lane."""
     RUNS: tl.constexpr = len(block.runs)
     ROW: tl.constexpr = len(sums) * RUNS
     corner = corner_of(tile, block.step)
@@ -134,12 +135,8 @@ def store_block(
         run: tl.tuple = ()
         for lane in tl.static_range(block.runs[i % RUNS]):
             run += (sums[i // RUNS * ROW // len(pointers) + block.offsets[len(tile) - 1][i % RUNS] + lane],)
-        values = _join_columns(run)
-        if biases is None:
-            store_result(_along_run(pointers[i], len(run)), values, masks[i], None)
-        else:
-            bias = biases[i * block.lanes // len(pointers)]
-            store_result(_along_run(pointers[i], len(run)), values, masks[i], bias)
+        own = terms[i * block.lanes // len(pointers)]
+        store_result(_along_run(pointers[i], len(run)), _join_columns(run), masks[i], epilogue, own)
 
 
 @triton.jit
@@ -163,11 +160,20 @@ def repeated(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def load_biases(bias: tl.tensor, group: tl.tensor, LANES: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
-    biases: tl.tuple = ()
+def load_lane_terms(
+    epilogue: Epilogue, group: tl.tensor, LANES: tl.constexpr, VECTOR: tl.constexpr
+) -> tl.tuple:
+    """The epilogue's terms for each of a group's result channels, over the VECTOR groups from `group` on."""
+    lanes: tl.tuple = ()
     for lane in tl.static_range(LANES):
-        biases += (_load_per_group(bias + group * LANES + lane, LANES, VECTOR),)
-    return biases
+        biases: tl.tuple = ()
+        slopes: tl.tuple = ()
+        for column in tl.static_range(VECTOR):
+            bias, slope = load_terms(epilogue, (group + column) * LANES + lane, True)
+            biases += (bias,)
+            slopes += (slope,)
+        lanes += ((_join_columns(biases), _join_columns(slopes)),)
+    return lanes
 
 
 @triton.jit

@@ -15,9 +15,9 @@ from tconv.device import Device
 from tconv.kernels.depthwise import tiling
 from tconv.kernels.depthwise.registers import (
     add_products,
-    load_biases,
     load_block,
     load_filter,
+    load_lane_terms,
     place_threads,
     repeated,
     store_block,
@@ -26,9 +26,10 @@ from tconv.kernels.depthwise.registers import (
 from tconv.kernels.depthwise.stencil import Stencil, tile_counts
 from tconv.kernels.depthwise.tiling import Filter, Threads
 from tconv.kernels.depthwise.walk import Walk, band_of, lead_of, plan_walk, split_oldest_step, with_new_step
+from tconv.kernels.epilogue import Epilogue, pointers_of
 from tconv.kernels.family import Config, Family
 from tconv.kernels.indexing import Indexer, View, program_index, zero_sums
-from tconv.kernels.launch import Buffer, Launch, ceil_div
+from tconv.kernels.launch import Launch, ceil_div
 from tconv.problem import Problem
 
 
@@ -36,7 +37,7 @@ from tconv.problem import Problem
 def depthwise_slide(
     source: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
+    epilogue: Epilogue,
     result: tl.tensor,
     source_view: View,
     result_view: View,
@@ -59,8 +60,7 @@ def depthwise_slide(
 
     loaded = load_block(source, source_view, stencil.window, sample, groups, (step,) + tile, live)
     taps = load_filter(weight, filter, group, threads.vector)
-    if bias is not None:
-        bias = load_biases(bias, group, stencil.tile.lanes, threads.vector)
+    terms = load_lane_terms(epilogue, group, stencil.tile.lanes, threads.vector)
     zeros = zero_sums((threads.size, threads.vector), source)
     carried = repeated(zeros, (LANE_SUMS - STEP_SUMS) * stencil.tile.lanes)
     for _ in range(trips):
@@ -75,7 +75,16 @@ def depthwise_slide(
         finished, carried = split_oldest_step(sums, LANE_SUMS, STEP_SUMS)
         is_ours = live & (step >= begin)
         store_block(
-            result, result_view, stencil.tile, sample, groups, (step,) + tile, is_ours, finished, bias
+            result,
+            result_view,
+            stencil.tile,
+            sample,
+            groups,
+            (step,) + tile,
+            is_ours,
+            finished,
+            epilogue,
+            terms,
         )
         step += 1
 
@@ -120,7 +129,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         depthwise_slide,
         programs * bands,
-        Buffer.of_convolution(problem),
+        pointers_of(problem),
         (
             *tiling.views(problem, indexer, stencil),
             tiling.filter_for(problem, indexer),

@@ -18,9 +18,9 @@ from tconv.device import Device
 from tconv.kernels.depthwise import tiling
 from tconv.kernels.depthwise.registers import (
     add_products,
-    load_biases,
     load_block,
     load_filter,
+    load_lane_terms,
     place_threads,
     repeated,
     store_block,
@@ -28,9 +28,10 @@ from tconv.kernels.depthwise.registers import (
 )
 from tconv.kernels.depthwise.stencil import Stencil, tile_counts
 from tconv.kernels.depthwise.tiling import Filter, Threads
+from tconv.kernels.epilogue import Epilogue, pointers_of
 from tconv.kernels.family import Config, Family
 from tconv.kernels.indexing import Indexer, View, program_index, zero_sums
-from tconv.kernels.launch import Buffer, Launch, ceil_div
+from tconv.kernels.launch import Launch, ceil_div
 from tconv.problem import Problem
 
 
@@ -38,7 +39,7 @@ from tconv.problem import Problem
 def depthwise_tile(
     source: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
+    epilogue: Epilogue,
     result: tl.tensor,
     source_view: View,
     result_view: View,
@@ -55,11 +56,10 @@ def depthwise_tile(
 
     loaded = load_block(source, source_view, stencil.window, sample, groups, tile, live)
     taps = load_filter(weight, filter, group, threads.vector)
-    if bias is not None:
-        bias = load_biases(bias, group, stencil.tile.lanes, threads.vector)
+    terms = load_lane_terms(epilogue, group, stencil.tile.lanes, threads.vector)
     sums = repeated(zero_sums((threads.size, threads.vector), source), len(stencil.terms))
     sums = add_products(sums, unpack_runs(loaded, stencil.window.runs), taps, stencil.terms)
-    store_block(result, result_view, stencil.tile, sample, groups, tile, live, sums, bias)
+    store_block(result, result_view, stencil.tile, sample, groups, tile, live, sums, epilogue, terms)
 
 
 def _supports(problem: Problem) -> bool:
@@ -84,7 +84,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         depthwise_tile,
         ceil_div(batch * math.prod(counts) * threads.groups // threads.vector, threads.size),
-        Buffer.of_convolution(problem),
+        pointers_of(problem),
         (
             *tiling.views(problem, indexer, stencil),
             tiling.filter_for(problem, indexer),

@@ -19,9 +19,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tconv.kernels.epilogue import has_nan, store_result
+from tconv.kernels.epilogue import Epilogue, has_nan, load_terms, store_result
 from tconv.kernels.gemm.tiles import multiply_add
-from tconv.kernels.indexing import View, in_runs, inside, program_index, unravel, widen, zero_sums
+from tconv.kernels.indexing import View, in_runs, inside, program_index, unravel, zero_sums
 
 
 class Axis(NamedTuple):
@@ -71,7 +71,7 @@ class Tile(NamedTuple):
 def gemm_gather(
     source: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
+    epilogue: Epilogue,
     result: tl.tensor,
     source_view: View,
     weight_view: View,
@@ -99,7 +99,9 @@ def gemm_gather(
         source, weight, source_view, weight_view, pixels, phase_size, axes, shape, tile, place, None
     )
     leaked = has_nan(sums) if shape.guarded else tl.full((), False, tl.int1)
-    _store_tile(result, bias, result_view, pixels, phase_size, axes, shape, tile, place, sums, ~leaked, None)
+    _store_tile(
+        result, epilogue, result_view, pixels, phase_size, axes, shape, tile, place, sums, ~leaked, None
+    )
     if shape.guarded:  # noqa: SIM102 (known when compiling, unlike the next)
         if leaked:
             for part in range(shape.pack * shape.folded_phases):
@@ -118,7 +120,7 @@ def gemm_gather(
                 )
                 _store_tile(
                     result,
-                    bias,
+                    epilogue,
                     result_view,
                     pixels,
                     phase_size,
@@ -269,7 +271,7 @@ def _sum_tile(
 @triton.jit
 def _store_tile(
     result: tl.tensor,
-    bias: tl.tensor,
+    epilogue: Epilogue,
     view: View,
     pixels: tl.tensor,
     phase_size: tl.tuple,
@@ -310,8 +312,7 @@ def _store_tile(
             mask &= inside(start + phase % axes[a].phases, view.size[a])
         rows += start * view.spatial[a]
         phase = phase // axes[a].phases
-    if bias is not None:
-        bias = widen(tl.load(bias + channel, is_column, 0.0))
+    terms = load_terms(epilogue, channel, is_column)
     if tile.result_run > 0:
         RUN: tl.constexpr = tile.result_run if part is None else 1
         offsets = in_runs(rows, columns, RUN, 0)
@@ -319,4 +320,4 @@ def _store_tile(
             mask = tl.max_constancy(mask, (RUN, 1))
     else:
         offsets = rows + columns
-    store_result(result + offsets, sums, mask, bias)
+    store_result(result + offsets, sums, mask, epilogue, terms)

@@ -5,11 +5,12 @@ import math
 from typing import NamedTuple
 
 from tconv.device import Device
+from tconv.kernels.epilogue import epilogue_of
 from tconv.kernels.family import Config, Family, combinations
 from tconv.kernels.gemm import tiles
 from tconv.kernels.gemm.gather import Axis, Shape, Tile, gemm_gather
 from tconv.kernels.indexing import Indexer
-from tconv.kernels.launch import Buffer, Launch, ceil_div
+from tconv.kernels.launch import Launch, ceil_div
 from tconv.kernels.relayout import Operands, is_adjacent, with_adjacent
 from tconv.layout import VECTOR_BYTES
 from tconv.problem import Problem
@@ -167,8 +168,10 @@ def _best_tile(given: Problem, device: Device, form: Config) -> tuple[float, Con
 
     def clocks(config: Config) -> float:
         work = tiles.Work(gemm.programs(config), gemm.mean_steps(config), *runs(config["block_n"]))
-        # A guard's second loop leaves few registers, and so does a bias or a result stored along its pixels.
-        is_plain = not problem.bias and (is_adjacent(problem, result, 1) or shape.folded_phases > 1)
+        # A guard's second loop leaves few registers. So does an epilogue, or a store along the pixels.
+        is_plain = not (problem.bias or problem.activation) and (
+            is_adjacent(problem, result, 1) or shape.folded_phases > 1
+        )
         return tiles.clocks(problem, device, config, work, 60 if shape.guarded else 200 if is_plain else 140)
 
     best = min(tiles.default_stages(_tiles(given, device, form)), key=clocks)
@@ -188,7 +191,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         gemm_gather,
         gemm.programs(config),
-        (operands.buffer(source), operands.buffer("w"), Buffer.bias(problem), operands.buffer(result)),
+        (operands.buffer(source), operands.buffer("w"), epilogue_of(problem), operands.buffer(result)),
         (
             *(indexer.view(role) for role in problem.roles),
             indexer.number(gemm.pixels, max(tile.source_run, 1)),

@@ -20,10 +20,10 @@ from tconv.device import Device
 from tconv.kernels.depthwise.registers import load_block, repeated, store_block
 from tconv.kernels.depthwise.stencil import Stencil, sliding_axis, tile_axis, tile_counts
 from tconv.kernels.depthwise.walk import Walk, band_of, lead_of, plan_walk, split_oldest_step, with_new_step
-from tconv.kernels.epilogue import has_nan
+from tconv.kernels.epilogue import Epilogue, has_nan, load_terms, pointers_of
 from tconv.kernels.family import Config, Family, combinations, nearest_config
-from tconv.kernels.indexing import Indexer, View, program_index, unravel, widen
-from tconv.kernels.launch import Buffer, Launch, ceil_div
+from tconv.kernels.indexing import Indexer, View, program_index, unravel
+from tconv.kernels.launch import Launch, ceil_div
 from tconv.kernels.narrow.cells import add_dots, block_channels
 from tconv.kernels.narrow.packing import Side, has_packed_groups, is_narrow, packing_for, stencil_of
 from tconv.problem import Problem
@@ -42,7 +42,7 @@ class Shape(NamedTuple):
 def narrow_stream(
     source: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
+    epilogue: Epilogue,
     result: tl.tensor,
     source_view: View,
     weight_view: View,
@@ -63,13 +63,25 @@ def narrow_stream(
     taps = _load_taps(weight, weight_view, tap_offsets, block, shape)
     place = (block, sample, tile, sample < batch, first, begin, trips)
 
-    checksum = _walk(source, bias, result, source_view, result_view, taps, place, walk, stencil, shape, None)
+    checksum = _walk(
+        source, epilogue, result, source_view, result_view, taps, place, walk, stencil, shape, None
+    )
     if shape.groups > 1:  # noqa: SIM102 (known when compiling, unlike the next)
         if has_nan(checksum):
             tl.debug_barrier()
             for group in range(shape.groups):
                 _walk(
-                    source, bias, result, source_view, result_view, taps, place, walk, stencil, shape, group
+                    source,
+                    epilogue,
+                    result,
+                    source_view,
+                    result_view,
+                    taps,
+                    place,
+                    walk,
+                    stencil,
+                    shape,
+                    group,
                 )
 
 
@@ -94,7 +106,7 @@ def _load_taps(weight: tl.tensor, view: View, offsets: tl.tuple, block: tl.tenso
 @triton.jit
 def _walk(
     source: tl.tensor,
-    bias: tl.tensor,
+    epilogue: Epilogue,
     result: tl.tensor,
     source_view: View,
     result_view: View,
@@ -113,8 +125,7 @@ def _walk(
     result_lane = tl.arange(0, shape.result.padded)[None, :]
     sources, is_source = block_channels(block, source_lane, shape.source)
     results, is_result = block_channels(block, result_lane, shape.result)
-    if bias is not None:
-        bias = (widen(tl.load(bias + results, is_result, 0.0)),)
+    terms = (load_terms(epilogue, results, is_result),)
     if group is not None:
         is_source &= source_lane // shape.source.width == group
         is_result &= result_lane // shape.result.width == group
@@ -128,7 +139,9 @@ def _walk(
         sums = add_dots(with_new_step(carried, zeros, SUMS, STEP_SUMS, 1), window, taps, stencil.terms)
         finished, carried = split_oldest_step(sums, SUMS, STEP_SUMS)
         is_ours = live & is_result & (step + trip >= begin)
-        store_block(result, result_view, stencil.tile, sample, results, here, is_ours, finished, bias)
+        store_block(
+            result, result_view, stencil.tile, sample, results, here, is_ours, finished, epilogue, terms
+        )
         for i in tl.static_range(STEP_SUMS):
             checksum += finished[i]
     return checksum
@@ -207,7 +220,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         narrow_stream,
         programs * bands,
-        Buffer.of_convolution(problem),
+        pointers_of(problem),
         (
             *(indexer.view(role) for role in problem.roles),
             tuple(map(indexer.constant, offsets)),

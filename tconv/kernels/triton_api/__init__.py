@@ -3,10 +3,10 @@
 from tconv.kernels.triton_api.compiler import (
     compile_launch,
     disassemble,
-    launcher,
     precompile,
     specialisation,
 )
 from tconv.kernels.triton_api.interpreter import interpret
+from tconv.kernels.triton_api.loader import launcher
 
 __all__ = ["compile_launch", "disassemble", "interpret", "launcher", "precompile", "specialisation"]

@@ -1,4 +1,4 @@
-"""Compiles a launch for a GPU or a target, disassembles it, and loads it."""
+"""Compiles a launch for a GPU or a target, and disassembles it."""
 
 import contextlib
 import os
@@ -49,19 +49,6 @@ def precompile(launches: Sequence[Launch], device: Device) -> None:
 
     with _compiling(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(attempt, launches))
-
-
-def launcher(launch: Launch, device: Device, index: int) -> Callable[[Sequence[Any]], None]:
-    """Loads the binary on the current GPU. The function takes the tensors by slot, on the current stream."""
-    try:
-        run = compile_launch(launch, device, index)[launch.programs, 1, 1]
-    except triton.OutOfResources as error:
-        raise KernelError(f"{launch.kernel.__name__} does not fit {device.name}: {error}") from error
-    slots = [None if buffer is None else buffer.slot for buffer in launch.buffers]
-    scalars = map_leaves(launch.scalars, lambda leaf, _: leaf.value if isinstance(leaf, Dynamic) else leaf)
-    return lambda tensors: run(
-        *[slot if slot is None else tensors[slot].data_ptr() for slot in slots], *scalars
-    )
 
 
 def disassemble(binary: CompiledKernel) -> str:
@@ -137,7 +124,7 @@ def specialisation(launch: Launch) -> Specialisation:
         constants[path] = leaf
         return "constexpr"
 
-    types = map_leaves((*launch.buffers, *launch.scalars), declare)
+    types = map_leaves((*launch.pointers, *launch.scalars), declare)
     options = {"num_warps": launch.warps, "num_stages": launch.stages}
     key = (launch.kernel.fn, types, *constants.values(), *hints.values(), *options.values())
     return Specialisation(types, constants, hints, options, key)

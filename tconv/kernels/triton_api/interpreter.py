@@ -26,22 +26,22 @@ def interpret(launch: Launch, tensors: Sequence[Any]) -> None:
             if leaf.aligned and tensors[leaf.slot].data_ptr() % VECTOR_BYTES:
                 raise KernelError("a tensor is not as aligned as the kernel is compiled to assume")
             return _scalar(tensors[leaf.slot].data_ptr(), "*" + TYPES[leaf.dtype])
-        if isinstance(leaf, Dynamic) and leaf.value % leaf.multiple_of:
+        if isinstance(leaf, Dynamic) and leaf.multiple_of > 1 and leaf.value % leaf.multiple_of:
             raise KernelError(
                 f"{leaf.value} is not the multiple of {leaf.multiple_of} that the kernel assumes"
             )
         return _scalar(leaf.value, leaf.type) if isinstance(leaf, Dynamic) else leaf
 
-    slots = [buffer.slot for buffer in launch.buffers if buffer is not None]
+    slots = [buffer.slot for buffer in launch.buffers]
     with language_lock, _interpreting({slot: tensors[slot] for slot in slots}, launch.writes) as builder:
-        arguments = map_leaves((*launch.buffers, *launch.scalars), argument)
+        arguments = map_leaves((*launch.pointers, *launch.scalars), argument)
         builder.set_grid_dim(launch.programs, 1, 1)
         for program in range(launch.programs):
             builder.set_grid_idx(program, 0, 0)
             launch.kernel(*arguments)
 
 
-def _scalar(value: int, type_name: str) -> tl.tensor:
+def _scalar(value: float, type_name: str) -> tl.tensor:
     dtype = tl.str_to_ty(type_name, None)
     data = np.array([value], dtype=interpreter._get_np_dtype(dtype))
     return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)

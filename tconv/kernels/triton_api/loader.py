@@ -1,0 +1,45 @@
+"""Loads a binary on a GPU, and launches it at the least cost to the host."""
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import triton
+
+from tconv.device import Device
+from tconv.errors import KernelError
+from tconv.kernels.launch import Buffer, Dynamic, Launch
+from tconv.kernels.triton_api.compiler import TYPES, compile_launch, language_lock, map_leaves
+
+
+def launcher(launch: Launch, device: Device, index: int) -> Callable[[Sequence[Any]], None]:
+    """Loads the binary on the current GPU. The function takes the tensors by slot, on the current stream."""
+    leaves: list[Any] = []
+    map_leaves((*launch.pointers, *launch.scalars), lambda leaf, _: leaves.append(leaf))
+    arguments = [leaf for leaf in leaves if isinstance(leaf, (Buffer, Dynamic))]
+    # Triton's launcher walks every argument on every call, and a stencil holds hundreds of constants.
+    # So it is built for a flat signature of what the binary really takes.
+    kinds = ["*" + TYPES[leaf.dtype] if isinstance(leaf, Buffer) else leaf.type for leaf in arguments]
+    flat = types.SimpleNamespace(fn=launch.kernel, signature=dict(enumerate(kinds)), constants={})
+    binary = compile_launch(launch, device, index)
+    try:
+        with language_lock, mock.patch.object(binary, "src", flat):
+            run = binary.run
+    except triton.OutOfResources as error:
+        raise KernelError(f"{launch.kernel.__name__} does not fit {device.name}: {error}") from error
+
+    programs, stream = launch.programs, triton.runtime.driver.active.get_current_stream
+    # After the binary come its metadata and the hooks of Triton's own profiler, which are left out.
+    fixed = [programs, 1, 1, None, binary.function, binary.packed_metadata, None, None, None]
+    pointers = [(at, leaf.slot) for at, leaf in enumerate(arguments, len(fixed)) if isinstance(leaf, Buffer)]
+    fixed += [None if isinstance(leaf, Buffer) else leaf.value for leaf in arguments]
+
+    def step(tensors: Sequence[Any]) -> None:
+        values = fixed.copy()
+        values[3] = stream(index)
+        for at, slot in pointers:
+            values[at] = tensors[slot].data_ptr()
+        run(*values)
+
+    return step
