@@ -74,21 +74,13 @@ def convolve(
     site: Site, first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None = None
 ) -> Tensor:
     """The call that the site was made for, by the cheapest route that gives all its gradients."""
-    # Where torch has won, the Function would only add Python's cost, to the backward pass too.
-    if (
-        not site.uses_kernels
-        or site.torch_serves_all(first, second)
-        or not site.accepts(first, second, bias, slope)
-    ):
+    step = site.entrance(first, second, bias, slope) if site.uses_kernels else None
+    if step is None:
         return site.by_torch(first, second, bias, slope)
-    kind, _, _, activation = site.operation
-    # Forward-mode differentiation is left to torch's activation.
-    step = site.step(kind, first, second, bias, activation is not None and forward_ad._current_level < 0)
     if not step.fused:
-        return activations.activate(_apply(step, first, second, bias), activation, slope)
-    if torch.is_grad_enabled() and any(
-        own is not None and own.requires_grad for own in (first, second, bias, slope)
-    ):
+        sums, activation = _apply(step, first, second, bias), site.operation.activation
+        return sums if activation is None else activations.activate(sums, activation, slope)
+    if _wants_gradient(first, second, bias) or (slope is not None and _wants_gradient(slope, slope, None)):
         return Convolution.apply(step, first, second, bias, slope)[0]
     return step.run(first, second, bias, slope)
 
@@ -123,10 +115,14 @@ def _derived(site: Site, kind: Pass, first: Tensor, second: Tensor, bias: Tensor
 
 
 def _apply(step: Step, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
-    wants_gradient = first.requires_grad or second.requires_grad or (bias is not None and bias.requires_grad)
-    if (wants_gradient and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+    if _wants_gradient(first, second, bias) or forward_ad._current_level >= 0:
         return Convolution.apply(step, first, second, bias, None)
     return step.run(first, second, bias)
+
+
+def _wants_gradient(first: Tensor, second: Tensor, bias: Tensor | None) -> bool:
+    wanted = first.requires_grad or second.requires_grad or (bias is not None and bias.requires_grad)
+    return wanted and torch.is_grad_enabled()
 
 
 def _is_plain_backward() -> bool:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tconv import activation as activations
-from tconv import autograd, reference, settings
-from tconv.dispatch import Site
-from tconv.errors import ArgumentError, UnsupportedError
+from tconv import autograd, settings, traced
+from tconv.dispatch import Site, remember
+from tconv.errors import ArgumentError
 from tconv.geometry import Geometry
 from tconv.problem import ROLES, Operation, Pass, shape_of
 
@@ -19,7 +19,6 @@ Describe = Callable[..., tuple[Pass, Geometry]]
 watchers: list[Callable[[Operation, Tensor, Tensor, Tensor | None], None]] = []
 """Each is told of every eager call, with its batched operands and bias as they are after autocast."""
 
-_MOST_SITES = 4096
 _sites: dict[tuple[Any, ...], Site] = {}
 
 
@@ -33,8 +32,9 @@ def call(
     slope: Any = None,
     keep_layout: bool = False,
 ) -> Tensor:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return _traced(describe, first, second, bias, arguments, activation, slope, keep_layout)
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        operation = _operation(describe, first, second, bias, arguments, activation, slope, keep_layout)
+        return traced.convolve(operation, first, second, bias, slope)
     slopes = slope if slope is not None and isinstance(slope, Tensor) else None
     key = (
         describe,
@@ -59,10 +59,6 @@ def call(
     for watcher in watchers:
         watcher(site.operation, first, second, bias)
     return autograd.convolve(site, first, second, bias, slopes)
-
-
-# Unlike torch.compiler.disable, this does not import Dynamo, and with it Triton, until it is called.
-_call_outside_graph = torch._disable_dynamo(call)
 
 
 def require_tensors(**named: Any) -> None:
@@ -93,12 +89,8 @@ def _site(
     except TypeError:  # Symbolic sizes, or an argument that the checks are about to refuse.
         full_key = None
     operation = _operation(describe, first, second, bias, arguments, *rest)
-    site = Site(operation, first.device, settings.current(), as_written=first.is_complex())
-    if full_key:
-        if len(_sites) >= _MOST_SITES:
-            _sites.pop(next(iter(_sites)), None)
-        _sites[full_key] = site
-    return site
+    site = Site(operation, first.device, settings.current())
+    return remember(_sites, full_key, site) if full_key else site
 
 
 def _frozen(value: Any) -> Any:
@@ -140,15 +132,3 @@ def _operation(
 def _shape(tensor: Tensor) -> tuple[int, ...]:
     # torch.jit.trace turns sizes into tensors.
     return tuple([int(size) if isinstance(size, Tensor) else size for size in tensor.shape])
-
-
-def _traced(describe: Describe, first: Tensor, second: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    """A traced graph gets torch's operators, so `backend="triton"` runs outside the graph."""
-    if settings.wants_triton():
-        if not torch.compiler.is_dynamo_compiling():
-            raise UnsupportedError(
-                'backend="triton" cannot be traced or exported; "auto" gives torch\'s operators'
-            )
-        return _call_outside_graph(describe, first, second, bias, *rest)
-    operation = _operation(describe, first, second, bias, *rest)
-    return reference.layer(operation, as_written=True)(first, second, bias, rest[2])

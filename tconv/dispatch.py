@@ -1,15 +1,17 @@
 """The warm path from a call to its plans. Only a first call reaches the cache, or imports Triton."""
 
-import collections
 import functools
 import importlib.util
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tconv import gpu, reference
+from tconv.dynamo import runs_when_traced
 from tconv.errors import UnsupportedError
 from tconv.geometry import Shape
 from tconv.layout import VECTOR_BYTES, Layout
@@ -20,6 +22,13 @@ from tconv.settings import Options
 _KERNEL_DTYPES = frozenset(DTYPES.values())
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MOST_PLANS = 64
+_MOST_SITES = 4096
+_in_transform = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_storage = torch._C._has_storage
+
+Mode = tuple[bool, bool]
+"""The switches of torch's that a plan depends on: TF32, and deterministic algorithms."""
 
 Planner = Callable[[Problem], tuple[Run | None, bool]]
 """Gives a problem's kernels, or None for torch, and whether that answer may be kept."""
@@ -47,19 +56,19 @@ class Site:
         where: torch.device,
         options: Options,
         planner: Planner | None = None,
-        as_written: bool = False,
     ):
         self.operation, self.where, self.backend = operation, where, options.backend
-        self.by_torch = reference.layer(operation, as_written)
-        wanted = self.backend == "triton" or (self.backend == "auto" and gpu.is_gpu(where) and _has_triton())
-        # Without input channels there is nothing to compute, and torch returns no output channels.
-        self.uses_kernels = wanted and operation.geometry.x_channels > 0
+        self.by_torch = reference.layer(operation)
+        self.uses_kernels = wants_kernels(operation, where, self.backend)
+        self._activates = operation.activation is not None
         self._planner = planner or functools.partial(_ask_policy, operation, where, options)
         result = ROLES[operation.kind][2]
         self._sums: Any = None
         if operation.activation and operation.activation.needs_sums:
             self._sums = shape_of(operation.geometry, result), operation.result_layout(result).strides
-        self._torch_won: dict[tuple[bool, bool], set[Pass]] = collections.defaultdict(set)
+        self._torch_won: set[tuple[Mode, Pass]] = set()
+        self._torch_serves_all: set[tuple[object, ...]] = set()
+        """The modes, with whether each operand wants a gradient, in which torch has won every pass due."""
         self._plans: dict[tuple[object, ...], Step] = {}
         self._gradients: dict[tuple[object, ...], Any] = {}
 
@@ -100,10 +109,7 @@ class Site:
         if lasting and (fused or kind != self.operation.kind or not self.operation.activation):
             # With a padded copy torch would save other tensors than the Function does, and
             # checkpointing needs a recomputed call to save the same ones.
-            if kernels is None and reference.is_native(geometry):
-                self._torch_won[_mode(first)].add(kind)
-            else:
-                self._torch_won[_mode(first)].discard(kind)
+            self._note_winner(_mode(first), kind, kernels is None and reference.is_native(geometry))
         return step
 
     def room_for_sums(self, operand: Tensor) -> Tensor | None:
@@ -122,28 +128,93 @@ class Site:
             self._gradients[key] = policy.gradient_plan_for(fused.run, *key, strict=self.backend == "triton")
         return self._gradients[key]
 
-    def torch_serves_all(self, first: Tensor, second: Tensor) -> bool:
-        """Whether torch's own operator has won the call and every gradient that it will need."""
-        kind, won = self.operation.kind, self._torch_won[_mode(first)]
-        if kind not in won:
-            return False
-        operands = zip(ROLES[kind], (first, second), strict=False)
-        needed = (PASS_FOR[role] for role, operand in operands if operand.requires_grad)
-        return not torch.is_grad_enabled() or won.issuperset(needed)
+    def entrance(
+        self, first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None
+    ) -> Step | None:
+        """The step of the call itself, or None if torch should have it and its gradients.
+
+        Where torch has won, the Function would only add Python's cost, to the backward pass too.
+        """
+        has_graph = torch.is_grad_enabled()
+        mode = _mode(first)
+        if self._torch_serves_all and (
+            (mode, has_graph and first.requires_grad, has_graph and second.requires_grad)
+            in self._torch_serves_all
+        ):
+            return None
+        if not self.accepts(first, second, bias, slope):
+            return None
+        # Forward-mode differentiation is left to torch's activation.
+        fused = self._activates and forward_ad._current_level < 0
+        # The site's own key holds the strides.
+        key = (first.data_ptr() % VECTOR_BYTES == 0, second.data_ptr() % VECTOR_BYTES == 0, fused, mode)
+        return self._plans.get(key) or self._plan(
+            key, self.operation.kind, first, second, bias is not None, fused
+        )
 
     def accepts(self, *tensors: Tensor | None) -> bool:
         """Whether the kernels can take these tensors now. Under `backend="triton"`, True or an error."""
-        obstacle = _obstacle(tensors)
+        obstacle = "torch.func transforms" if _in_transform() else None
+        for tensor in tensors:
+            if tensor is None:
+                continue
+            if type(tensor) not in _PLAIN_TYPES:
+                obstacle = f"the tensor subclass {type(tensor).__name__}"
+            elif tensor.dtype not in _KERNEL_DTYPES:
+                obstacle = f"tensors of {tensor.dtype}"
+            elif not _has_storage(tensor) or tensor.is_neg() or tensor._is_zerotensor():
+                obstacle = (
+                    obstacle or "tensors whose values do not lie in memory (batched, lazily negated or zero)"
+                )
         if self.backend != "triton":
             # A dispatch mode expects to see torch's operators, and must not see a race's.
-            return obstacle is None and not torch._C._len_torch_dispatch_stack()
-        if not _has_triton():
-            obstacle = "a machine without Triton"
-        elif self.where.type != "cpu" and not gpu.is_gpu(self.where):
-            obstacle = f"tensors on {self.where}"
-        if obstacle:
-            raise UnsupportedError(f'backend="triton" cannot serve {obstacle}; "auto" leaves that to torch')
+            return obstacle is None and not _dispatch_modes()
+        if obstacle := obstacle or _lacks(self.where):
+            raise _unsupported(obstacle)
         return True
+
+    def _note_winner(self, mode: Mode, kind: Pass, is_torch: bool) -> None:
+        self._torch_won = self._torch_won | {(mode, kind)} if is_torch else self._torch_won - {(mode, kind)}
+        gradients = [PASS_FOR[role] for role in ROLES[self.operation.kind][:2]]
+        self._torch_serves_all = {
+            (mode, *wanted)
+            for mode, won in self._torch_won
+            for wanted in itertools.product((False, True), repeat=2)
+            if won == self.operation.kind
+            and all((mode, needed) in self._torch_won for needed in itertools.compress(gradients, wanted))
+        }
+
+
+def wants_kernels(operation: Operation, where: torch.device, backend: str) -> bool:
+    # Meta tensors hold nothing to compute, and without input channels torch returns no output channels.
+    if backend == "torch" or where.type == "meta" or operation.geometry.x_channels == 0:
+        return False
+    return backend == "triton" or (gpu.is_gpu(where) and _has_triton())
+
+
+def can_trace(tensors: tuple[Any, ...], backend: str) -> bool:
+    """`Site.accepts`, as far as a trace can know."""
+    obstacle = "torch.func transforms" if _in_transform() else _lacks(tensors[0].device)
+    if tensors[0].dtype not in _KERNEL_DTYPES:
+        obstacle = f"tensors of {tensors[0].dtype}"
+    for tensor in tensors:
+        if tensor is not None and type(tensor) not in _PLAIN_TYPES:
+            obstacle = f"the tensor subclass {type(tensor).__name__}"
+    if obstacle and backend == "triton":
+        raise _unsupported(obstacle)
+    return obstacle is None
+
+
+def remember(sites: dict[Any, Site], key: Any, site: Site) -> Site:
+    """Adds a site to a memo, which forgets its oldest one when it is full."""
+    if len(sites) >= _MOST_SITES:
+        sites.pop(next(iter(sites)), None)
+    sites[key] = site
+    return site
+
+
+def _unsupported(obstacle: str) -> UnsupportedError:
+    return UnsupportedError(f'backend="triton" cannot serve {obstacle}; "auto" leaves that to torch')
 
 
 def _zeros(
@@ -155,28 +226,24 @@ def _zeros(
     return first.new_empty_strided(shape, strides).zero_()
 
 
-def _mode(operand: Tensor) -> tuple[bool, bool]:
-    """The switches of torch's that a plan depends on."""
+def _mode(operand: Tensor) -> Mode:
     return allows_tf32(operand.dtype), torch.are_deterministic_algorithms_enabled()
 
 
-def _obstacle(tensors: tuple[Tensor | None, ...]) -> str | None:
-    if torch._C._are_functorch_transforms_active():
-        return "torch.func transforms"
-    for tensor in tensors:
-        if tensor is None:
-            continue
-        if type(tensor) not in _PLAIN_TYPES:
-            return f"the tensor subclass {type(tensor).__name__}"
-        if tensor.dtype not in _KERNEL_DTYPES:
-            return f"tensors of {tensor.dtype}"
-        if not torch._C._has_storage(tensor) or tensor.is_neg() or tensor._is_zerotensor():
-            return "tensors whose values do not lie in memory (batched, lazily negated or zero)"
-    return None
+def _lacks(where: torch.device) -> str | None:
+    """What keeps the kernels from any tensor on this device."""
+    if not _has_triton():
+        return "a machine without Triton"
+    return None if where.type == "cpu" or gpu.is_gpu(where) else f"tensors on {where}"
+
+
+@runs_when_traced
+def _has_triton() -> bool:
+    return _find_triton()
 
 
 @functools.cache
-def _has_triton() -> bool:
+def _find_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 

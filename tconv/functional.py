@@ -35,7 +35,11 @@ def _layer(
     slope: Slope,
     keep_layout: bool,
 ) -> Tensor:
-    if not (isinstance(input, Tensor) and isinstance(weight, Tensor) and isinstance(bias, Tensor | None)):
+    if not (
+        isinstance(input, Tensor)
+        and isinstance(weight, Tensor)
+        and (bias is None or isinstance(bias, Tensor))
+    ):
         require_tensors(input=input, weight=weight, bias=bias)
     axes = input.dim()
     if weight.dim() != rank + 2 or axes not in (rank + 1, rank + 2):

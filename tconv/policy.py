@@ -64,7 +64,7 @@ def decision_for(operation: Operation, problem: Problem, where: torch.device, op
         decision = _decisions.get(memo_key)
         if decision is None or not _is_legal(decision.choice, key, problem, device):
             store = open_store(options.cache)
-            on_miss = options.on_miss or ("torch" if store.read_only else "race")
+            on_miss = _on_miss(options, store)
             if options.backend == "triton":
                 decision = _best_kernel(problem, device, store, on_miss)
             else:
@@ -97,6 +97,15 @@ def plan_for(
             return None, lasting
 
 
+def has_torch_won(problem: Problem, where: torch.device, options: Options) -> bool:
+    """Whether a call would go to torch with no race. Only reads the cache."""
+    store = open_store(options.cache)
+    entry, choice = _nearest_measured(problem, gpu.describe(where), store)
+    if _on_miss(options, store) == "torch":
+        return choice is None
+    return entry is not None and choice is None and _is_near(entry, Key.of(problem)) and is_current(entry)
+
+
 def gradient_plan_for(forward: Any, gradient: Layout, kept: Layout, strict: bool) -> GradientPlan | None:
     """The backward pass of a plan's activation, which was checked with it. None leaves it to torch."""
     problem = forward.problem
@@ -111,6 +120,14 @@ def gradient_plan_for(forward: Any, gradient: Layout, kept: Layout, strict: bool
             f"tconv leaves the activation's gradient of {Key.of(problem)} to torch: {error}", stacklevel=2
         )
         return None
+
+
+def _on_miss(options: Options, store: Store) -> str:
+    return options.on_miss or ("torch" if store.read_only else "race")
+
+
+def _is_near(entry: Entry, key: Key) -> bool:
+    return key.bucket.distance(entry.key.bucket) <= _MOST_DOUBLINGS
 
 
 def _device(where: torch.device) -> Device:
@@ -152,7 +169,7 @@ def _winner(
     """For `backend="auto"`, where a kernel serves only after it has beaten torch on this model of GPU."""
     key, device = Key.of(problem), gpu.describe(where)
     entry, choice = _nearest_measured(problem, device, store)
-    is_near = entry is not None and key.bucket.distance(entry.key.bucket) <= _MOST_DOUBLINGS
+    is_near = entry is not None and _is_near(entry, key)
     wants_race = on_miss in ("race", "tune") and not (entry and is_near and is_current(entry))
     verdict_case = choice and _case(key, choice, where, store)
     wants_check = entry and verdict_case and not is_current(entry) and verdict_case not in _verdicts

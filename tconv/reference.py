@@ -41,12 +41,24 @@ def bind(operation: Operation, kind: Pass, as_written: bool = False) -> Run:
     if kind != operation.kind:
         return run
     channels_last = ROLES[kind][2] in operation.channels_last
-    return lambda first, second, bias: with_layout(run(first, second, bias), channels_last)
+    if as_written:
+        return lambda first, second, bias: with_layout(run(first, second, bias), channels_last)
+    strides = operation.result_layout(ROLES[kind][2]).strides
+
+    def laid_out(first: Tensor, second: Tensor, bias: Tensor | None, slope: None = None) -> Tensor:
+        if first.is_complex():
+            return bind(operation, kind, as_written=True)(first, second, bias)
+        result = run(first, second, bias)
+        return result if result.stride() == strides else with_layout(result, channels_last)
+
+    return laid_out
 
 
 def layer(operation: Operation, as_written: bool = False) -> Layer:
     """The call as one would make it without tconv: the convolution, then the activation."""
     run, activation = bind(operation, operation.kind, as_written), operation.activation
+    if activation is None and not as_written:
+        return run  # type: ignore[return-value]
     return lambda first, second, bias, slope: activate(run(first, second, bias), activation, slope)
 
 

@@ -1,12 +1,15 @@
 """The options: from a `with` block, else from `configure`, else from the environment."""
 
 import contextlib
+import functools
+import itertools
 import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tconv.dynamo import runs_when_traced
 from tconv.errors import ArgumentError
 
 _VALUES = {"backend": ("auto", "triton", "torch"), "on_miss": ("race", "tune", "torch", "error")}
@@ -19,8 +22,13 @@ class Options(NamedTuple):
     cache: str
 
 
+class _Block(threading.local):
+    changes: tuple[str | None, ...] = ()
+    """The options that this thread's `with` blocks set, in order. Empty outside any block."""
+
+
 _process: Options | None = None
-_thread = threading.local()
+_block = _Block()
 
 
 def configure(
@@ -33,7 +41,7 @@ def configure(
     """
     global _process
     changes = _checked({"backend": backend, "on_miss": on_miss, "cache": cache})
-    _process = (_process or _from_environment())._replace(**changes)
+    _process = _load()._replace(**changes)
 
 
 @contextlib.contextmanager
@@ -41,26 +49,41 @@ def options(
     *, backend: str | None = None, on_miss: str | None = None, cache: str | os.PathLike[str] | None = None
 ) -> Iterator[None]:
     """Sets the options of `configure` for this thread's calls in a block, and for their backward passes."""
-    outer = getattr(_thread, "changes", {})
-    _thread.changes = {**outer, **_checked({"backend": backend, "on_miss": on_miss, "cache": cache})}
+    outer, given = _block.changes, _checked({"backend": backend, "on_miss": on_miss, "cache": cache})
+    _block.changes = tuple(given.get(*pair) for pair in itertools.zip_longest(Options._fields, outer))
     try:
         yield
     finally:
-        _thread.changes = outer
+        _block.changes = outer
 
 
 def current() -> Options:
+    changes = _block.changes
+    return _remembered(_process or _load(), changes) if changes else _process or _load()
+
+
+def current_when_traced() -> Options:
+    """`current()` in a form that torch.compile guards, and so compiles again if it changes."""
+    _is_loaded()
+    return _changed(_process, _block.changes or (None, None, None))
+
+
+def _changed(process: Any, changes: tuple[Any, ...]) -> Options:
+    return Options(changes[0] or process[0], changes[1] or process[1], changes[2] or process[2])
+
+
+_remembered = functools.lru_cache(64)(_changed)
+
+
+def _load() -> Options:
     global _process
-    if _process is None:
-        _process = _from_environment()
-    changes = getattr(_thread, "changes", None)
-    return _process._replace(**changes) if changes else _process
+    _process = _process or _from_environment()
+    return _process
 
 
-def wants_triton() -> bool:
-    """`current().backend == "triton"`, in a form that torch.compile can trace."""
-    backend = os.environ.get("TCONV_BACKEND") if _process is None else _process.backend
-    return getattr(_thread, "changes", {}).get("backend", backend) == "triton"
+@runs_when_traced
+def _is_loaded() -> bool:
+    return bool(_load())
 
 
 def _from_environment() -> Options:

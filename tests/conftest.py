@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import tconv
+from tconv.kernels.activation_gradient import GradientPlan
 from tconv.kernels.plan import Plan
 from tests.fake_gpu import FakeGpu, run_tasks_inline
 
@@ -28,7 +29,7 @@ def cache(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
     monkeypatch.setattr(tconv.settings, "_process", None)
-    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(0)
     return tmp_path / "xdg" / "tconv"
 
@@ -57,6 +58,19 @@ def launched(monkeypatch):
         return result
 
     monkeypatch.setattr(Plan, "__call__", recorded)
+    return plans
+
+
+@pytest.fixture
+def differentiated(monkeypatch):
+    """Records every run of the kernel for an activation's gradient."""
+    plans, run = [], GradientPlan.__call__
+
+    def recorded(plan, *operands, poison=True):
+        plans.append(plan)
+        return run(plan, *operands, poison=True)
+
+    monkeypatch.setattr(GradientPlan, "__call__", recorded)
     return plans
 
 

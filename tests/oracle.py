@@ -8,6 +8,17 @@ import torch.nn.functional as F
 
 import tconv
 
+ACTIVATIONS = {
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "elu": F.elu,
+    "leaky_relu": F.leaky_relu,
+    "prelu": F.prelu,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "hardswish": F.hardswish,
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Case:
@@ -25,6 +36,8 @@ class Case:
     dtype: str = "float32"
     layout: str = "channels_last"
     twist: str | None = None
+    activation: str | None = None
+    """PReLU's slope is the last of the tensors, and needs a bias before it."""
 
     @property
     def rank(self):
@@ -38,8 +51,9 @@ class Case:
         value = getattr(self, name)
         return list(value) if isinstance(value, (list, tuple)) else [value] * self.rank
 
-    def run(self, input, weight, bias=None):
-        arguments = {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups")}
+    def run(self, input, weight, bias=None, slope=None):
+        names = ("stride", "padding", "dilation", "groups", "activation")
+        arguments = {name: getattr(self, name) for name in names} | {"slope": slope}
         if self.transposed:
             arguments["output_padding"] = self.output_padding
         return getattr(tconv, f"{self.op}{self.rank}d")(input, weight, bias, **arguments)
@@ -61,7 +75,11 @@ class Case:
                 pairs.append(tuple(padding) if isinstance(padding, (list, tuple)) else (padding, padding))
         return pairs
 
-    def reference(self, input, weight, bias=None):
+    def reference(self, input, weight, bias=None, *slope):
+        sums = self.sums(input, weight, bias)
+        return ACTIVATIONS[self.activation](sums, *slope) if self.activation else sums
+
+    def sums(self, input, weight, bias=None):
         """Torch's unpadded convolution, with the padding or cropping spelt out around it."""
         stride, dilation = self.each("stride"), self.each("dilation")
         convolve = getattr(F, f"{self.op}{self.rank}d")
@@ -100,7 +118,8 @@ class Case:
             weight = weight.permute(backwards).contiguous().permute(backwards)
         channels = self.weight[1] * self.groups if self.transposed else self.weight[0]
         bias = [torch.randn(channels).to(device, dtype)] if self.bias else []
-        return [tensor.requires_grad_() for tensor in (input, weight, *bias)]
+        slope = [(torch.rand(channels) - 0.5).to(device, dtype)] if self.activation == "prelu" else []
+        return [tensor.requires_grad_() for tensor in (input, weight, *bias, *slope)]
 
     def gradient_for(self, output):
         if self.twist == "expanded_grad":
@@ -118,12 +137,26 @@ def lay_out(tensor, channels_last):
 def answers(case, tensors, gradient):
     """The output and the gradients in float64, each with the sum of the sizes of its terms."""
 
-    def results(change):
-        leaves = [change(tensor.detach().cpu().double()).contiguous().requires_grad_() for tensor in tensors]
-        output = case.reference(*leaves)
-        return [output.detach(), *torch.autograd.grad(output, leaves, change(gradient.cpu().double()))]
+    def activated(*leaves):
+        sums, activate = case.sums(*leaves[:3]), ACTIVATIONS[case.activation]
+        # The derivative is taken where unfused torch takes it: at the rounded sums.
+        rounded = sums + (sums.to(gradient.dtype) - sums).detach().nan_to_num(0, 0, 0)
+        return activate(sums, *leaves[3:]), activate(rounded, *leaves[3:])
 
-    return list(zip(results(lambda tensor: tensor), results(torch.abs), strict=True))
+    def steepest(*leaves):
+        """No activation's derivative is larger than 1.5."""
+        slope = leaves[3].view(-1, *[1] * case.rank) if leaves[3:] else 0
+        return (case.sums(*leaves[:3]) * (1.5 + slope),) * 2
+
+    def results(change, function):
+        leaves = [change(tensor.detach().cpu().double()).contiguous().requires_grad_() for tensor in tensors]
+        output, differentiated = function(*leaves) if case.activation else (case.sums(*leaves),) * 2
+        return [
+            output.detach(),
+            *torch.autograd.grad(differentiated, leaves, change(gradient.cpu().double())),
+        ]
+
+    return list(zip(results(lambda tensor: tensor, activated), results(torch.abs, steepest), strict=True))
 
 
 def assert_right(got, answer, what="", product_error=0.0):
@@ -147,8 +180,10 @@ def check(case, device, tensors=None, product_error=0.0):
     output = case.run(*tensors)
     gradient = case.gradient_for(output)
     results = [output, *torch.autograd.grad(output, tensors, gradient)]
-    names = ("output", "input gradient", "weight gradient", "bias gradient")
+    names = ("output", "input gradient", "weight gradient", "bias gradient", "slope gradient")
     for got, answer, name in zip(results, answers(case, tensors, gradient), names, strict=False):
         assert got.dtype == tensors[0].dtype
-        assert_right(got, answer, f"{name} of {case}", product_error)
+        # An activation's own gradient is rounded once more, as it is in torch.
+        rounding = torch.finfo(got.dtype).eps / 2 if case.activation and name != "output" else 0
+        assert_right(got, answer, f"{name} of {case}", product_error + rounding)
     return output

@@ -85,4 +85,5 @@ def cases(draw):
         dtype,
         pick(*_LAYOUTS),
         pick(*_TWISTS),
+        pick(None, None, None, "relu", "silu"),
     )

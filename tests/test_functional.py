@@ -35,6 +35,36 @@ def test_stride_with_dilation_gives_65_cells(backend, device):
     assert tconv.output_shape(case.input, case.weight, 2, 0, 3, 2) == (1, 2, 65, 65)
 
 
+@pytest.mark.parametrize(
+    ("size", "stride", "padding", "floor", "round", "ceil"),
+    [
+        (9, 2, 0, 4, 4, 4),
+        (10, 2, 0, 4, 5, 5),
+        (10, 3, 0, 3, 3, 4),
+        (9, 3, 1, 3, 4, 4),
+        (8, 4, "same", 2, 2, 2),
+        (3, 5, 1, 1, 1, 2),
+    ],
+)
+def test_rounding_counts_missing_cells_as_padding(size, stride, padding, floor, round, ceil, backend, device):
+    tensors = x, w, bias = Case((2, 2, size), (2, 1, 3), groups=2, dtype="float64").tensors(device)
+    before = 0 if padding == "same" else padding
+    for rounding, cells in {"floor": floor, "round": round, "ceil": ceil}.items():
+        ours = tconv.conv1d(x, w, bias, stride, padding, groups=2, rounding=rounding)
+        theirs = F.conv1d(F.pad(x, (before, 9)), w, bias, stride, groups=2)[..., :cells]
+        torch.testing.assert_close(
+            *((y, torch.autograd.grad(y.sin().sum(), tensors)) for y in (ours, theirs))
+        )
+        assert tconv.output_shape(x.shape, w.shape, stride, padding, 1, 2, rounding=rounding) == (2, 2, cells)
+
+
+def test_bad_rounding_is_named():
+    with pytest.raises(ValueError, match='rounding \'up\' is not "floor", "round" or "ceil"'):
+        tconv.output_shape((1, 1, 5), (1, 1, 3), rounding="up")
+    with pytest.raises(ValueError, match="no meaning for a transposed"):
+        tconv.output_shape((1, 1, 5), (1, 1, 3), transposed=True, rounding="ceil")
+
+
 @pytest.mark.parametrize("case", by_name("match"))
 def test_edge_cases_on_the_fallback(case, launched):
     # Torch's CPU kernels keep some 16-bit sums in 16 bits, so this checks our geometry in float64.
@@ -269,30 +299,6 @@ def test_torch_func_goes_to_torch(fake_gpu):
     )
     torch.testing.assert_close(ours, theirs)
     assert not fake_gpu.timed
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_torch_compile_traces_the_fallback_whole(dynamic):
-    def model(x, w):
-        return tconv.conv_transpose2d(
-            tconv.conv2d(x, w, None, 2, [(1, 0), 1], groups=4), w, stride=2, groups=4
-        )
-
-    torch.compiler.reset()
-    compiled, w = (
-        torch.compile(model, fullgraph=True, dynamic=dynamic, backend="aot_eager"),
-        torch.randn(4, 1, 3, 3),
-    )
-    for size in (8, 11):
-        x = lay_out(torch.randn(2, 4, size, 9), True)
-        torch.testing.assert_close(compiled(x, w), model(x, w), check_stride=True)
-
-
-def test_the_triton_backend_runs_its_kernels_under_torch_compile(launched, triton_backend):
-    x, w = torch.randn(1, 2, 6), torch.randn(2, 1, 3)
-    compiled = torch.compile(lambda x: tconv.conv1d(x + 1, w, groups=2), backend="eager")
-    torch.testing.assert_close(compiled(x), F.conv1d(x + 1, w, groups=2))
-    assert launched.kinds == ["fprop"]
 
 
 def test_the_fallback_loads_neither_triton_nor_optuna():

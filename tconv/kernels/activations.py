@@ -1,5 +1,6 @@
 """The activations and their derivatives on widened values, with torch's results at kinks and for NaN."""
 
+import math
 from typing import Any, NamedTuple
 
 import triton
@@ -10,6 +11,7 @@ from tconv.kernels.launch import SLOPE, Buffer, Dynamic
 from tconv.problem import Problem
 
 _KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Function(NamedTuple):
@@ -73,7 +75,7 @@ def differentiate(gradient: tl.tensor, kept: tl.tensor, slope: tl.tensor, NAME: 
         gate = _sigmoid(kept)
         return gradient * gate * (1 + kept * (1 - gate))
     elif NAME == "gelu":
-        density = tl.exp(kept * kept * -0.5) * 0.3989422804014327  # 1 / sqrt(2 pi)
+        density = tl.exp2(kept * kept * -0.5 * _LOG2_E) * 0.3989422804014327  # 1 / sqrt(2 pi)
         return gradient * (_normal_cdf(kept) + kept * density)
     elif NAME == "hardswish":
         return tl.where(kept <= -3, 0.0, tl.where(kept < 3, gradient * (kept * (1 / 3) + 0.5), gradient))
@@ -84,13 +86,22 @@ def differentiate(gradient: tl.tensor, kept: tl.tensor, slope: tl.tensor, NAME: 
 @triton.jit
 def _sigmoid(values: tl.tensor) -> tl.tensor:
     """Five instructions. `exp` and a division would add six more, for denormals that cannot matter here."""
-    root = tl.rsqrt(1 + tl.exp2(values * -1.4426950408889634))  # log2(e)
+    root = tl.rsqrt(1 + tl.exp2(-values * _LOG2_E))
     return root * root
 
 
 @triton.jit
 def _normal_cdf(values: tl.tensor) -> tl.tensor:
-    return 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)  # 1 / sqrt(2)
+    if values.dtype == tl.float64:
+        cdf = 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)  # 1 / sqrt(2)
+    else:
+        # A minimax fit to log2 of the tail beyond |x|. It is off by 2e-8, and a third of erf's length.
+        size = tl.abs(values)
+        fit = ((-2.33492663e-6 * size + 3.37375635e-5) * size - 1.61292707e-4) * size - 1.91706081e-4
+        fit = (((fit * size + 7.1268682e-3) * size - 5.2533615e-2) * size - 0.459198281) * size - 1.15110604
+        tail = tl.exp2(fit * size - 1)
+        cdf = tl.where(values > 0, 1 - tail, tail)
+    return cdf
 
 
 @triton.jit
@@ -100,4 +111,4 @@ def _exp_minus_one(values: tl.tensor) -> tl.tensor:
     series = 1 + values * (1 / TERMS)
     for term in tl.static_range(TERMS - 1, 1, -1):
         series = 1 + series * values * (1 / term)
-    return tl.where(values > -0.25, series * values, tl.exp(values) - 1)
+    return tl.where(values > -0.25, series * values, tl.exp2(values * _LOG2_E) - 1)

@@ -38,3 +38,7 @@ def activate():
     driver.get_device_capability = lambda device: (9, 0)
     triton.runtime.driver.set_active(driver)
     return ctypes.CDLL("libcuda.so.1")
+
+
+def launch_counter(library):
+    return ctypes.c_int.in_dll(library, "launches")

@@ -139,12 +139,7 @@ def test_grids_and_workspaces_stay_within_limits(case):
                     type(launch.programs) is int and 1 <= launch.programs < 2**31 for launch in launches
                 )
                 assert all(launch.warps * 32 <= 1024 for launch in launches)
-                own = {
-                    buffer
-                    for launch in launches
-                    for buffer in launch.buffers
-                    if buffer and buffer.slot >= WORKSPACE
-                }
+                own = {buffer for launch in launches for buffer in launch.buffers if buffer.slot >= WORKSPACE}
                 assert (
                     problem.kind != "wgrad"
                     or sum(buffer.elements * buffer.dtype.itemsize for buffer in own) <= room

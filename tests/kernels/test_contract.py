@@ -21,7 +21,7 @@ from tests.kernels.contract import (
     pairs,
     sample_case,
 )
-from tests.oracle import Case, answers, assert_right, check
+from tests.oracle import ACTIVATIONS, Case, answers, assert_right, check
 from tests.strategies import cases
 
 pytestmark = pytest.mark.kernel
@@ -31,6 +31,7 @@ NON_EMPTY_EDGES = {name: case for name, case in EDGES.items() if case.input[0]}
 TWISTS = ("strided_input", "offset_input", "expanded_grad", "permuted_weight", "nan_in_one_group")
 QUICK_FAR_AXES = [("input", 0), ("weight", 0), ("gradient", -1)]
 FAMILY_NAMES = [family.name for family in FAMILIES]
+FORWARD_FAMILY_NAMES = [name for name in FAMILY_NAMES if "wgrad" not in name]
 
 
 def assert_compiled(family, launched):
@@ -69,6 +70,39 @@ def test_edge_cases(family, case, device, launched):
 @pytest.mark.parametrize("family", FAMILY_NAMES)
 def test_awkward_tensors(family, twist, device, launched):
     case = dataclasses.replace(sample_case(family), twist=twist)
+    assert check_family(family_named(family), case, device, launched)
+
+
+@pytest.mark.parametrize(
+    ("family", "activation", "compiled"),
+    [
+        # The epilogue is shared, so the quick suite has PReLU, which uses all of it, and one more.
+        pytest.param(
+            family, activation, compiled, marks=[] if is_quick and not compiled else pytest.mark.slow
+        )
+        for number, family in enumerate(FORWARD_FAMILY_NAMES)
+        for activation in ACTIVATIONS
+        for is_quick in [activation in ("prelu", [name for name in ACTIVATIONS if name != "prelu"][number])]
+        for compiled in ([False, True] if is_quick else [False])
+    ],
+)
+def test_activations(family, activation, compiled, device, launched):
+    case = dataclasses.replace(sample_case(family), activation=activation)
+    assert check_family(family_named(family), case, device, launched)
+    assert launched[0].choice.family.name == family
+    assert [plan.problem.activation and plan.problem.activation.name for plan in launched] == [
+        activation,
+        None,
+        None,
+    ]
+    if compiled:
+        assert_compiled(family, launched)
+
+
+@pytest.mark.parametrize("activation", ["relu", pytest.param("silu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", FORWARD_FAMILY_NAMES)
+def test_a_nan_survives_an_activation_and_stays_in_its_window(family, activation, device, launched):
+    case = dataclasses.replace(sample_case(family), activation=activation, twist="nan_in_one_group")
     assert check_family(family_named(family), case, device, launched)
 
 

@@ -49,7 +49,7 @@ def check_launch(library, family, problem):
     ]
     for row, bits in zip(sizes, declared, strict=False):
         row[: len(bits) + 1] = [*(int(count) // 8 for count in bits), 0]
-    launches = ctypes.c_int.in_dll(library, "launches")
+    launches = stand_in_driver.launch_counter(library)
     launches.value = 0
 
     operands = [torch.empty(8, dtype=problem.dtype) for _ in range(3)]

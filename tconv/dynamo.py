@@ -1,0 +1,27 @@
+"""What tconv needs from torch.compile's tracer, without importing it: that would load Triton."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def runs_when_traced(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`: the tracer calls the function, and keeps its answer."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@runs_when_traced
+def is_exporting() -> bool:
+    """Traced by torch 2.11, `torch.compiler.is_exporting` is true under torch.compile as well."""
+    return torch.compiler.is_exporting()
+
+
+def are_static(sizes: list[Any]) -> bool:
+    """Whether a trace knows these sizes. Asking does not tie it to them."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return all([has_static_value(size) for size in sizes])  # noqa: C419 (the tracer has no generators here)

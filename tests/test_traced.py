@@ -1,0 +1,209 @@
+"""torch.compile, the registered operator behind it, and torch.export."""
+
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import tconv
+from tconv import gpu
+from tconv.cache.store import Store
+from tests.oracle import Case
+
+pytestmark = pytest.mark.oldest
+
+DEPTHWISE = Case((2, 4, 7, 6), (4, 1, 3, 3), stride=2, padding=[(1, 0), 1], groups=4)
+TRANSPOSED = Case((2, 4, 5), (4, 3, 3), "conv_transpose", stride=2, padding=[(1, 0)], groups=2)
+CASES = [
+    DEPTHWISE,
+    dataclasses.replace(DEPTHWISE, activation="silu", layout="contiguous"),
+    dataclasses.replace(DEPTHWISE, activation="leaky_relu", bias=False),
+    dataclasses.replace(TRANSPOSED, activation="prelu"),
+]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def results(run, tensors):
+    output = run(*tensors)
+    return output, torch.autograd.grad(output.sin().sum(), tensors)
+
+
+def operators(counter):
+    return {str(node.target) for graph in counter.graphs for node in graph.graph.nodes}
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("case", CASES)
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_the_kernels_run_in_one_graph_forward_and_backward(case, dynamic, device, launched, triton_backend):
+    compiled = torch.compile(
+        lambda *tensors: case.run(*tensors), fullgraph=True, dynamic=dynamic, backend="aot_eager"
+    )
+    shapes = [(5, 4, *(11, 8)[: case.rank]), (2, 4, *(14, 9)[: case.rank])]
+    for shape in shapes[: 1 + dynamic]:
+        tensors = dataclasses.replace(case, input=shape).tensors(device)
+        launched.clear()
+        ours = results(compiled, tensors)
+        problems = [plan.problem for plan in launched]
+        torch.testing.assert_close(ours, results(case.reference, tensors), rtol=1e-4, atol=1e-4)
+        launched.clear()
+        assert ours[0].stride() == results(case.run, tensors)[0].stride()
+        assert len(problems) == 3
+        assert problems == [plan.problem for plan in launched]
+
+
+@pytest.mark.kernel
+def test_inductor(device, launched, triton_backend):
+    def model(x, w, bias):
+        x = tconv.conv2d(x * 2, w, bias, 2, "same", groups=4, activation="silu")
+        return tconv.conv_transpose2d(x + 1, w, bias, 2, groups=4).relu_()
+
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    for size in (9, 12):
+        tensors = dataclasses.replace(DEPTHWISE, input=(2, 4, size, 7)).tensors(device)
+        launched.clear()
+        ours = results(compiled, tensors)
+        assert len(launched) == 6
+        torch.testing.assert_close(ours, results(model, tensors), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch wins"])
+@pytest.mark.parametrize("case", CASES)
+def test_opcheck(case, backend, launched, request):
+    if backend == "triton":
+        tconv.configure(backend="triton")
+    else:
+        request.getfixturevalue("fake_gpu").kernel_time = lambda plan: gpu.Timing(1e6, 1.0)
+    calls = []
+
+    class Calls(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), named=None):
+            if function is torch.ops.tconv.convolution.default:
+                calls.append(arguments)
+            return function(*arguments, **(named or {}))
+
+    def watched(graph, inputs):
+        def run(*tensors):
+            with Calls():
+                return graph(*tensors)
+
+        return run
+
+    tensors = case.tensors("cpu")
+    output = torch.compile(lambda *tensors: case.run(*tensors), backend=watched, fullgraph=True)(*tensors)
+    with Calls():
+        output.sum().backward()
+    assert len(calls) == 3
+    for arguments in calls:
+        leaves = [own.detach().requires_grad_() if torch.is_tensor(own) else own for own in arguments]
+        # The forward call's check covers the compiled backward pass.
+        checks = ("test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
+        checks = checks if arguments is calls[0] else checks[:3]
+        assert set(
+            torch.library.opcheck(torch.ops.tconv.convolution, leaves, test_utils=checks).values()
+        ) == {"SUCCESS"}
+
+
+def test_the_operator_has_second_derivatives(launched, triton_backend):
+    case = Case((1, 2, 5), (2, 1, 2), groups=2, dtype="float64", activation="silu")
+    compiled = torch.compile(lambda *tensors: case.run(*tensors), backend="eager", fullgraph=True)
+    assert torch.autograd.gradgradcheck(compiled, case.tensors("cpu"), fast_mode=True)
+    assert set(launched.kinds) == {"fprop", "dgrad", "wgrad"}
+
+
+def test_a_change_of_options_is_followed_and_nothing_else_compiles_again(launched):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda *tensors: DEPTHWISE.run(*tensors), backend=counter, fullgraph=True)
+    tensors = DEPTHWISE.tensors("cpu")
+    for _ in range(2):
+        results(compiled, tensors)
+        assert not launched
+        with tconv.options(backend="triton"):
+            output = compiled(*tensors)
+        output.sum().backward()
+        assert launched.kinds == ["fprop", "dgrad", "wgrad"]
+        launched.clear()
+    assert counter.frame_count == 2
+
+
+def test_autocast(launched, triton_backend):
+    compiled = torch.compile(lambda *tensors: DEPTHWISE.run(*tensors), backend="aot_eager", fullgraph=True)
+    tensors = DEPTHWISE.tensors("cpu")
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, eager = (results(run, tensors) for run in (compiled, DEPTHWISE.run))
+    torch.testing.assert_close(ours, eager)
+    assert [plan.problem.dtype for plan in launched] == [torch.bfloat16] * 6
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_fallback_is_traced_as_torchs_operators(dynamic):
+    counter = CompileCounterWithBackend("aot_eager")
+    for case in CASES[1::2]:
+        compiled = torch.compile(case.run, fullgraph=True, dynamic=dynamic, backend=counter)
+        tensors = case.tensors("cpu")
+        torch.testing.assert_close(*(results(run, tensors) for run in (compiled, case.run)))
+    assert not [name for name in operators(counter) if "tconv" in name]
+
+
+@pytest.mark.parametrize("losers", [{"fprop", "dgrad"}, {"fprop", "dgrad", "wgrad"}])
+def test_a_layer_that_torch_has_won_is_traced_as_torchs(losers, fake_gpu, cache):
+    fake_gpu.kernel_time = lambda plan: gpu.Timing(1e6 if plan.problem.kind in losers else 1.0, 1.0)
+    case, seen = dataclasses.replace(DEPTHWISE, activation="silu"), []
+    tensors = case.tensors("cpu")
+    for _ in range(2):
+        torch.compiler.reset()
+        counter = CompileCounterWithBackend("aot_eager")
+        compiled = torch.compile(case.run, fullgraph=True, backend=counter)
+        torch.testing.assert_close(*(results(run, tensors) for run in (compiled, case.reference)))
+        seen.append("tconv.convolution" in operators(counter))
+    assert seen == [True, "wgrad" not in losers]
+    assert len(Store(cache).entries()) == 3
+
+
+def test_vmap_and_complex_numbers_are_traced_as_torchs(fake_gpu):
+    x, w = torch.randn(3, 1, 2, 6), torch.randn(2, 1, 3)
+
+    def model(x, w):
+        mapped = torch.vmap(lambda x: tconv.conv1d(x, w, groups=2))(x)
+        return mapped, tconv.conv1d(x[0] * 1j, w * 1j, groups=2)
+
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x, w), model(x, w))
+    assert not fake_gpu.timed
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(4, 1, 3, 3))
+
+    def forward(self, x):
+        x = tconv.conv2d(x, self.weight, padding=1, groups=4, activation="relu")
+        return tconv.conv_transpose2d(x, self.weight, stride=2, groups=4)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_gives_atens_convolutions(strict, triton_backend):
+    layer, x = Layer(), torch.randn(2, 4, 5, 5)
+    program = torch.export.export(layer, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}], strict=strict)
+    targets = [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
+    assert targets == ["aten.conv2d.default", "aten.relu.default", "aten.conv_transpose2d.input"]
+    x = torch.randn(3, 4, 5, 5)
+    torch.testing.assert_close(program.module()(x), layer(x))
+
+
+@pytest.mark.slow
+def test_an_exported_model_runs_without_tconv(tmp_path):
+    torch.export.save(torch.export.export(Layer(), (torch.randn(2, 4, 5, 5),)), tmp_path / "layer.pt2")
+    script = (
+        "import sys, torch; sys.modules['tconv'] = None; "
+        "print(*torch.export.load('layer.pt2').module()(torch.randn(2, 4, 5, 5)).shape)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "2 4 11 11\n"
