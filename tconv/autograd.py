@@ -70,18 +70,28 @@ class Convolution(torch.autograd.Function):
         )
 
 
+# `Convolution.apply`, less the Python that torch 2.11 puts around it for torch.func, which never gets here.
+_enter = super(torch.autograd.Function, Convolution).apply  # type: ignore[misc]
+
+
 def convolve(
     site: Site, first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None = None
 ) -> Tensor:
-    """The call that the site was made for, by the cheapest route that gives all its gradients."""
-    step = site.entrance(first, second, bias, slope) if site.uses_kernels else None
+    """The call that the site was made for, by the cheapest route that gives all its gradients.
+
+    The site `accepts` the tensors.
+    """
+    step = site.entrance(first, second, bias) if site.uses_kernels else None
     if step is None:
         return site.by_torch(first, second, bias, slope)
+    if not step.fused and site.operation.activation is not None:
+        return activations.activate(_apply(step, first, second, bias), site.operation.activation, slope)
     if not step.fused:
-        sums, activation = _apply(step, first, second, bias), site.operation.activation
-        return sums if activation is None else activations.activate(sums, activation, slope)
-    if _wants_gradient(first, second, bias) or (slope is not None and _wants_gradient(slope, slope, None)):
-        return Convolution.apply(step, first, second, bias, slope)[0]
+        return _apply(step, first, second, bias)
+    if torch.is_grad_enabled():
+        for tensor in (second, first, bias, slope):
+            if tensor is not None and tensor.requires_grad:
+                return _enter(step, first, second, bias, slope)[0]
     return step.run(first, second, bias, slope)
 
 
@@ -115,14 +125,10 @@ def _derived(site: Site, kind: Pass, first: Tensor, second: Tensor, bias: Tensor
 
 
 def _apply(step: Step, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
-    if _wants_gradient(first, second, bias) or forward_ad._current_level >= 0:
-        return Convolution.apply(step, first, second, bias, None)
+    wants_gradient = second.requires_grad or first.requires_grad or (bias is not None and bias.requires_grad)
+    if (wants_gradient and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+        return _enter(step, first, second, bias, None)
     return step.run(first, second, bias)
-
-
-def _wants_gradient(first: Tensor, second: Tensor, bias: Tensor | None) -> bool:
-    wanted = first.requires_grad or second.requires_grad or (bias is not None and bias.requires_grad)
-    return wanted and torch.is_grad_enabled()
 
 
 def _is_plain_backward() -> bool:

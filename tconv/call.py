@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tconv import activation as activations
-from tconv import autograd, settings, traced
+from tconv import autograd, dynamo, reference, settings, traced
 from tconv.dispatch import Site, remember
 from tconv.errors import ArgumentError
 from tconv.geometry import Geometry
@@ -20,6 +21,11 @@ watchers: list[Callable[[Operation, Tensor, Tensor, Tensor | None], None]] = []
 """Each is told of every eager call, with its batched operands and bias as they are after autocast."""
 
 _sites: dict[tuple[Any, ...], Site] = {}
+# Small layers are decided by the host's microseconds, and each question put to a tensor costs a quarter
+# of one. So a warm call asks one guard, in C++, whether its tensors and its thread's modes are as before.
+_shortcuts: dict[tuple[Any, ...], tuple[tuple[Callable[..., bool], Site], ...]] = {}
+_MOST_SHORTCUTS_A_KEY = 16
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 def call(
@@ -31,34 +37,52 @@ def call(
     activation: str | None = None,
     slope: Any = None,
     keep_layout: bool = False,
+    prepare: Callable[..., Tensor] | None = None,
 ) -> Tensor:
-    if torch.compiler.is_compiling() or torch._C._is_tracing():
-        operation = _operation(describe, first, second, bias, arguments, activation, slope, keep_layout)
-        return traced.convolve(operation, first, second, bias, slope)
-    slopes = slope if slope is not None and isinstance(slope, Tensor) else None
-    key = (
-        describe,
-        first.shape,
-        first.stride(),
-        first.dtype,
-        first.device,
-        second.shape,
-        second.stride(),
-        second.dtype,
-        second.device,
-        None if bias is None else (bias.shape, bias.dtype, bias.device),
-        activation,
-        slope if slopes is None else (slopes.shape, slopes.dtype, slopes.device),
-        keep_layout,
-        settings.current(),
-    )
-    try:
-        site = _sites[key, arguments]
-    except (KeyError, TypeError):
-        site = _site(key, describe, first, second, bias, arguments, activation, slope, keep_layout)
-    for watcher in watchers:
-        watcher(site.operation, first, second, bias)
-    return autograd.convolve(site, first, second, bias, slopes)
+    """`prepare` takes the same arguments, checks and converts them, and calls again. A call that is known
+    as it stands has no need of it.
+    """
+    key = site = None
+    if not is_dynamo_compiling() and not (prepare and _is_any_autocast_enabled()):
+        slopes = slope if slope is not None and isinstance(slope, Tensor) else None
+        tensors: tuple[Tensor, ...] = (first, second) if bias is None else (first, second, bias)
+        if slopes is not None:
+            tensors += (slopes,)
+        try:
+            number = slope if slopes is None else ()
+            key = (
+                arguments,
+                describe,
+                first.shape,
+                bias is None,
+                activation,
+                number,
+                keep_layout,
+                settings.current(),
+            )
+            for fits, known in _shortcuts.get(key, ()):
+                if fits(*tensors):
+                    site = known
+                    break
+        except (TypeError, AttributeError):  # A list, symbolic sizes, or what the checks will refuse.
+            key = None
+    if site is None:
+        given = (describe, first, second, bias, arguments, activation, slope, keep_layout)
+        if prepare:
+            return prepare(*given)
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return traced.convolve(_operation(*given), first, second, bias, slope)
+        site = _site(*given)
+        if site.uses_kernels and not site.accepts(*tensors):
+            _tell_watchers(site, first, second, bias)
+            return site.by_torch(first, second, bias, slopes)
+        if key:
+            _add_shortcut(key, tensors, site)
+    if watchers:
+        _tell_watchers(site, first, second, bias)
+    if site.uses_kernels:
+        return autograd.convolve(site, first, second, bias, slopes)
+    return site.by_torch(first, second, bias, slopes)
 
 
 def require_tensors(**named: Any) -> None:
@@ -67,13 +91,32 @@ def require_tensors(**named: Any) -> None:
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What autocast casts to on this tensor's device, if it is on."""
+    if not _is_any_autocast_enabled():
+        return None
+    device = tensor.device.type
+    # torch 2.11 cannot trace the question whether a device has autocast.
+    is_available = device in ("cuda", "cpu") or torch.amp.is_autocast_available(device)
+    return torch.get_autocast_dtype(device) if is_available and torch.is_autocast_enabled(device) else None
+
+
 def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """The tensor as torch's autocast would hand it to a convolution."""
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
 
 
+def _tell_watchers(site: Site, first: Tensor, second: Tensor, bias: Tensor | None) -> None:
+    for watcher in tuple(watchers):
+        watcher(site.operation, first, second, bias)
+
+
+def _add_shortcut(key: tuple[Any, ...], tensors: tuple[Tensor, ...], site: Site) -> None:
+    if fits := dynamo.guard_for(tensors):
+        remember(_shortcuts, key, ((fits, site), *_shortcuts.get(key, ()))[:_MOST_SHORTCUTS_A_KEY])
+
+
 def _site(
-    key: tuple[Any, ...],
     describe: Describe,
     first: Tensor,
     second: Tensor,
@@ -81,16 +124,22 @@ def _site(
     arguments: tuple[Any, ...],
     *rest: Any,
 ) -> Site:
-    """Reached by a first call, and by every call whose arguments hold a list."""
+    """The site of calls with these arguments, whatever their tensors' types and the thread's modes."""
     try:
-        full_key = (key, _frozen(arguments))
-        if site := _sites.get(full_key):
+        described = [
+            (own.shape, own.stride(), own.dtype, own.device) if isinstance(own, Tensor) else own
+            for own in (first, second, bias, *rest)
+        ]
+        key = (describe, *described, _frozen(arguments), settings.current())
+        if site := _sites.get(key):
             return site
-    except TypeError:  # Symbolic sizes, or an argument that the checks are about to refuse.
-        full_key = None
+    except TypeError:
+        key = None
     operation = _operation(describe, first, second, bias, arguments, *rest)
     site = Site(operation, first.device, settings.current())
-    return remember(_sites, full_key, site) if full_key else site
+    if first.is_complex():
+        site.by_torch = reference.layer(operation, as_written=True)
+    return remember(_sites, key, site) if key else site
 
 
 def _frozen(value: Any) -> Any:

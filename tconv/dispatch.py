@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ _in_transform = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_storage = torch._C._has_storage
 
+_Value = TypeVar("_Value")
 Mode = tuple[bool, bool]
 """The switches of torch's that a plan depends on: TF32, and deterministic algorithms."""
 
@@ -128,26 +129,24 @@ class Site:
             self._gradients[key] = policy.gradient_plan_for(fused.run, *key, strict=self.backend == "triton")
         return self._gradients[key]
 
-    def entrance(
-        self, first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None
-    ) -> Step | None:
+    def entrance(self, first: Tensor, second: Tensor, bias: Tensor | None) -> Step | None:
         """The step of the call itself, or None if torch should have it and its gradients.
 
         Where torch has won, the Function would only add Python's cost, to the backward pass too.
         """
-        has_graph = torch.is_grad_enabled()
         mode = _mode(first)
-        if self._torch_serves_all and (
-            (mode, has_graph and first.requires_grad, has_graph and second.requires_grad)
-            in self._torch_serves_all
-        ):
-            return None
-        if not self.accepts(first, second, bias, slope):
-            return None
+        if self._torch_serves_all:
+            has_graph = torch.is_grad_enabled()
+            if (
+                mode,
+                has_graph and first.requires_grad,
+                has_graph and second.requires_grad,
+            ) in self._torch_serves_all:
+                return None
         # Forward-mode differentiation is left to torch's activation.
         fused = self._activates and forward_ad._current_level < 0
         # The site's own key holds the strides.
-        key = (first.data_ptr() % VECTOR_BYTES == 0, second.data_ptr() % VECTOR_BYTES == 0, fused, mode)
+        key = (not first.data_ptr() % VECTOR_BYTES, not second.data_ptr() % VECTOR_BYTES, fused, mode)
         return self._plans.get(key) or self._plan(
             key, self.operation.kind, first, second, bias is not None, fused
         )
@@ -205,12 +204,12 @@ def can_trace(tensors: tuple[Any, ...], backend: str) -> bool:
     return obstacle is None
 
 
-def remember(sites: dict[Any, Site], key: Any, site: Site) -> Site:
-    """Adds a site to a memo, which forgets its oldest one when it is full."""
-    if len(sites) >= _MOST_SITES:
-        sites.pop(next(iter(sites)), None)
-    sites[key] = site
-    return site
+def remember(memo: dict[Any, _Value], key: Any, value: _Value) -> _Value:
+    """Adds to a memo of sites, which forgets its oldest key when it is full."""
+    if len(memo) >= _MOST_SITES:
+        memo.pop(next(iter(memo)), None)
+    memo[key] = value
+    return value
 
 
 def _unsupported(obstacle: str) -> UnsupportedError:

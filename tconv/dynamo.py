@@ -1,4 +1,4 @@
-"""What tconv needs from torch.compile's tracer, without importing it: that would load Triton."""
+"""What tconv needs from torch.compile's machinery, without importing its tracer: that would load Triton."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -18,6 +18,22 @@ def runs_when_traced(function: _Function) -> _Function:
 def is_exporting() -> bool:
     """Traced by torch 2.11, `torch.compiler.is_exporting` is true under torch.compile as well."""
     return torch.compiler.is_exporting()
+
+
+def guard_for(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool] | None:
+    """Tells whether others have these tensors' types, dtypes, devices, sizes, strides and dispatch keys.
+
+    The keys cover lazy negation and missing storage, and the thread's transforms, dispatch modes and tracer.
+    None if the guard cannot serve: for subclasses, for one tensor given twice, or if torch no longer has it.
+    """
+    if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors):
+        return None
+    try:
+        guards: Any = torch._C._dynamo.guards
+        fits = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        return fits if fits(*tensors) else None
+    except (AttributeError, TypeError):
+        return None
 
 
 def are_static(sizes: list[Any]) -> bool:

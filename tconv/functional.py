@@ -8,24 +8,23 @@ from torch import Tensor
 
 from tconv import geometry as geometries
 from tconv.activation import broadcast_prelu
-from tconv.call import Describe, autocast, call, require_tensors
+from tconv.call import Describe, autocast, autocast_dtype, call, require_tensors
 from tconv.errors import ArgumentError
-from tconv.geometry import Geometry, Padding, PerAxis
+from tconv.geometry import Geometry, Padding, PerAxis, Shape
 from tconv.problem import Pass
 
 Slope = float | Tensor | None
 
 
-def _forward(*arguments: Any) -> tuple[Pass, Geometry]:
-    return "fprop", geometries.convolution(*arguments)
+def _forward(input: Shape, weight: Shape, rank: int, *arguments: Any) -> tuple[Pass, Geometry]:
+    return "fprop", geometries.convolution(input, weight, *arguments)
 
 
-def _transposed(*arguments: Any) -> tuple[Pass, Geometry]:
-    return "dgrad", geometries.transposed_convolution(*arguments)
+def _transposed(input: Shape, weight: Shape, rank: int, *arguments: Any) -> tuple[Pass, Geometry]:
+    return "dgrad", geometries.transposed_convolution(input, weight, *arguments)
 
 
-def _layer(
-    rank: int,
+def _prepare(
     describe: Describe,
     input: Tensor,
     weight: Tensor,
@@ -35,29 +34,27 @@ def _layer(
     slope: Slope,
     keep_layout: bool,
 ) -> Tensor:
+    """Brings a call to the form that `call` keeps: batched, after autocast, and with a flat slope."""
     if not (
         isinstance(input, Tensor)
         and isinstance(weight, Tensor)
         and (bias is None or isinstance(bias, Tensor))
     ):
         require_tensors(input=input, weight=weight, bias=bias)
-    axes = input.dim()
+    rank, axes = arguments[0], input.dim()
     if weight.dim() != rank + 2 or axes not in (rank + 1, rank + 2):
         raise ArgumentError(
             f"a {rank}D convolution needs an input of {rank + 2} axes ({rank + 1} without a batch) and a "
             f"weight of {rank + 2}, not input {list(input.shape)} and weight {list(weight.shape)}"
         )
-    if torch._C._is_any_autocast_enabled():
-        device = input.device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            dtype = torch.get_autocast_dtype(device)
-            input, weight = autocast(input, dtype), autocast(weight, dtype)
-            bias = None if bias is None else autocast(bias, dtype)
-            slope = autocast(slope, dtype) if isinstance(slope, Tensor) else slope
+    if (dtype := autocast_dtype(input)) is not None:
+        input, weight = autocast(input, dtype), autocast(weight, dtype)
+        bias = None if bias is None else autocast(bias, dtype)
+        slope = autocast(slope, dtype) if isinstance(slope, Tensor) else slope
     if slope is not None and isinstance(slope, Tensor) and activation == "prelu":
-        groups = arguments[3] if describe is _transposed and isinstance(arguments[3], int) else 1
+        groups = arguments[4] if describe is _transposed and isinstance(arguments[4], int) else 1
         if not _is_per_channel(slope, rank, axes, weight.shape[1 if describe is _transposed else 0] * groups):
-            sums = _layer(rank, describe, input, weight, bias, arguments, None, None, keep_layout)
+            sums = _prepare(describe, input, weight, bias, arguments, None, None, keep_layout)
             return broadcast_prelu(sums, slope)
         slope = slope if slope.dim() == 1 else slope.reshape(-1)
     if axes == rank + 2:
@@ -97,8 +94,8 @@ def conv1d(
     `rounding` is "floor", "round" or "ceil", for an output size that is not whole.
     `keep_layout` returns the input's layout instead of torch's.
     """
-    arguments = (stride, padding, dilation, groups, rounding)
-    return _layer(1, _forward, input, weight, bias, arguments, activation, slope, keep_layout)
+    arguments = (1, stride, padding, dilation, groups, rounding)
+    return call(_forward, input, weight, bias, arguments, activation, slope, keep_layout, _prepare)
 
 
 def conv2d(
@@ -116,8 +113,8 @@ def conv2d(
     keep_layout: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.conv2d`, for an input of [N, C, H, W], with the extras of `conv1d`."""
-    arguments = (stride, padding, dilation, groups, rounding)
-    return _layer(2, _forward, input, weight, bias, arguments, activation, slope, keep_layout)
+    arguments = (2, stride, padding, dilation, groups, rounding)
+    return call(_forward, input, weight, bias, arguments, activation, slope, keep_layout, _prepare)
 
 
 def conv3d(
@@ -135,8 +132,8 @@ def conv3d(
     keep_layout: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.conv3d`, for an input of [N, C, D, H, W], with the extras of `conv1d`."""
-    arguments = (stride, padding, dilation, groups, rounding)
-    return _layer(3, _forward, input, weight, bias, arguments, activation, slope, keep_layout)
+    arguments = (3, stride, padding, dilation, groups, rounding)
+    return call(_forward, input, weight, bias, arguments, activation, slope, keep_layout, _prepare)
 
 
 def conv_transpose1d(
@@ -160,8 +157,8 @@ def conv_transpose1d(
     "same", which gives `input * stride`. `output_size` picks the size in place of `output_padding`.
     `activation`, `slope` and `keep_layout` are those of `conv1d`.
     """
-    arguments = (stride, padding, dilation, groups, output_padding, output_size)
-    return _layer(1, _transposed, input, weight, bias, arguments, activation, slope, keep_layout)
+    arguments = (1, stride, padding, dilation, groups, output_padding, output_size)
+    return call(_transposed, input, weight, bias, arguments, activation, slope, keep_layout, _prepare)
 
 
 def conv_transpose2d(
@@ -180,8 +177,8 @@ def conv_transpose2d(
     keep_layout: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose2d`, with the extras of `conv_transpose1d`."""
-    arguments = (stride, padding, dilation, groups, output_padding, output_size)
-    return _layer(2, _transposed, input, weight, bias, arguments, activation, slope, keep_layout)
+    arguments = (2, stride, padding, dilation, groups, output_padding, output_size)
+    return call(_transposed, input, weight, bias, arguments, activation, slope, keep_layout, _prepare)
 
 
 def conv_transpose3d(
@@ -200,8 +197,8 @@ def conv_transpose3d(
     keep_layout: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose3d`, with the extras of `conv_transpose1d`."""
-    arguments = (stride, padding, dilation, groups, output_padding, output_size)
-    return _layer(3, _transposed, input, weight, bias, arguments, activation, slope, keep_layout)
+    arguments = (3, stride, padding, dilation, groups, output_padding, output_size)
+    return call(_transposed, input, weight, bias, arguments, activation, slope, keep_layout, _prepare)
 
 
 def output_shape(

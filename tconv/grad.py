@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tconv import geometry as geometries
-from tconv.call import Describe, call, require_tensors
+from tconv.call import Describe, autocast_dtype, call, require_tensors
 from tconv.errors import ArgumentError
 from tconv.geometry import Geometry, Padding, PerAxis, Shape
 from tconv.problem import Pass
@@ -45,10 +45,9 @@ def _weight(input: Shape, gradient: Shape, rank: int, size: Any, *rest: Any) -> 
 def _gradient(describe: Describe, arguments: tuple[Any, ...], **operands: Tensor) -> Tensor:
     require_tensors(**operands)
     first, second = operands.values()
-    device = first.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    if autocast_dtype(first) is not None:
         # Like torch's own, these keep their operands' dtype.
-        with torch.autocast(device, enabled=False):
+        with torch.autocast(first.device.type, enabled=False):
             return call(describe, first, second, None, arguments)
     return call(describe, first, second, None, arguments)
 

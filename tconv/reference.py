@@ -5,6 +5,7 @@ All are differentiable.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -41,25 +42,26 @@ def bind(operation: Operation, kind: Pass, as_written: bool = False) -> Run:
     if kind != operation.kind:
         return run
     channels_last = ROLES[kind][2] in operation.channels_last
-    if as_written:
-        return lambda first, second, bias: with_layout(run(first, second, bias), channels_last)
-    strides = operation.result_layout(ROLES[kind][2]).strides
-
-    def laid_out(first: Tensor, second: Tensor, bias: Tensor | None, slope: None = None) -> Tensor:
-        if first.is_complex():
-            return bind(operation, kind, as_written=True)(first, second, bias)
-        result = run(first, second, bias)
-        return result if result.stride() == strides else with_layout(result, channels_last)
-
-    return laid_out
+    return lambda first, second, bias: with_layout(run(first, second, bias), channels_last)
 
 
 def layer(operation: Operation, as_written: bool = False) -> Layer:
     """The call as one would make it without tconv: the convolution, then the activation."""
-    run, activation = bind(operation, operation.kind, as_written), operation.activation
-    if activation is None and not as_written:
-        return run  # type: ignore[return-value]
-    return lambda first, second, bias, slope: activate(run(first, second, bias), activation, slope)
+    kind, geometry, channels_last, activation = operation
+    if as_written or kind == "wgrad" or not is_native(geometry):
+        run = bind(operation, kind, as_written)
+        return lambda first, second, bias, slope: activate(run(first, second, bias), activation, slope)
+    # The same in one frame, since this is all that tconv adds to a layer that it leaves to torch.
+    role, arguments = ROLES[kind][2], _arguments(geometry, kind == "dgrad")
+    strides, convolution = operation.result_layout(role).strides, torch.convolution
+
+    def directly(first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None) -> Tensor:
+        result = convolution(first, second, bias, *arguments)
+        if result.stride() != strides:
+            result = with_layout(result, role in channels_last)
+        return result if activation is None else activate(result, activation, slope)
+
+    return directly
 
 
 def is_native(geometry: Geometry) -> bool:
@@ -76,18 +78,16 @@ def sum_per_channel(gradient: Tensor, out: Tensor | None = None) -> Tensor:
     return sums.to(gradient.dtype) if out is None else out.copy_(sums)
 
 
+def _arguments(geometry: Geometry, transposed: bool) -> tuple[Any, ...]:
+    """Those of `torch.convolution`, with the geometry's padding if it is native, and else with none."""
+    zeros, native = (0,) * geometry.rank, is_native(geometry)
+    padding, spare = geometry.padding if native else zeros, geometry.spare if transposed and native else zeros
+    return geometry.stride, padding, geometry.dilation, transposed, spare, geometry.groups
+
+
 def _operator(geometry: Geometry, transposed: bool, as_written: bool) -> Run:
-    """torch's convolution, with the geometry's padding if it is native, and else with none."""
-    stride, dilation, groups, zeros = (
-        geometry.stride,
-        geometry.dilation,
-        geometry.groups,
-        (0,) * geometry.rank,
-    )
-    padding = geometry.padding if is_native(geometry) else zeros
-    spare = geometry.spare if transposed and is_native(geometry) else zeros
     function: Callable[..., Tensor] = torch.convolution
-    arguments: tuple[object, ...] = (stride, padding, dilation, transposed, spare, groups)
+    stride, padding, dilation, _, spare, groups = arguments = _arguments(geometry, transposed)
     if as_written and transposed:
         function, arguments = _TRANSPOSES[geometry.rank - 1], (stride, padding, spare, groups, dilation)
     elif as_written:

@@ -34,6 +34,7 @@ class Steps:
         by_slot = {buffer.slot: buffer for launch in launches for buffer in launch.buffers}
         self._temporaries = [by_slot.get(slot) for slot in range(WORKSPACE, max(by_slot) + 1)]
         self._written = {slot for launch in launches for slot in launch.writes if slot in by_slot}
+        self._is_one_launch = len(launches) == 1 and not (self._temporaries or self._interpreted)
         self._steps: list[Callable[[Sequence[Any]], None]]
         if self._interpreted:
             self._steps = [functools.partial(triton_api.interpret, launch) for launch in launches]
@@ -46,6 +47,8 @@ class Steps:
 
         With `poison`, and always in the interpreter, whatever the kernels leave unwritten is NaN.
         """
+        if self._is_one_launch and not poison and torch.cuda.current_device() == self._index:
+            return self._steps[0](tensors)
         for buffer in self._temporaries:
             tensors.append(buffer and tensors[FIRST].new_empty(buffer.elements, dtype=buffer.dtype))
         if poison or self._interpreted:

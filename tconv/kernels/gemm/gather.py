@@ -244,7 +244,7 @@ def _sum_tile(
             shift = along * axes[a].source_step
             if tile.source_run <= 1:  # With longer runs each pixel reads its own cell.
                 source_mask &= inside(corner[a] + shift[None, :], source_view.size[a])
-            source_columns += shift * source_view.spatial[a]
+                source_columns += shift * source_view.spatial[a]
             weight_rows += along * axes[a].tap_step * weight_view.spatial[a]
             if shape.folded_phases > 1 and axes[a].taps % axes[a].phases != 0:
                 weight_mask &= firsts[a] + along[:, None] * axes[a].phases < axes[a].taps
