@@ -163,6 +163,14 @@ def test_an_empty_batch_gives_an_empty_output():
     assert torch.equal(compat.conv_backprop_filter(x, filter.shape, y), torch.zeros_like(filter))
 
 
+@pytest.mark.parametrize("sequence", [list, torch.tensor])
+def test_a_shape_that_changes_in_place_is_read_again(sequence):
+    y, filter, size = randn(1, 3, 2), randn(3, 1, 2), sequence([5])
+    assert compat.conv_transpose(y, filter, size, 2, "same").shape == (1, 5, 1)
+    size[0] = 6
+    assert compat.conv_transpose(y, filter, size, 2, "same").shape == (1, 6, 1)
+
+
 def test_all_follow_autocast():
     x, filter = torch.randn(1, 4, 4, 2), torch.randn(2, 2, 2, 2)
     with torch.autocast("cpu", torch.bfloat16):
@@ -178,7 +186,7 @@ def test_a_model_compiles_as_one_graph():
     def model(x, filter):
         y = compat.conv(x, filter, [1, 2, 2, 1], "SAME", activation="relu").relu_()
         y = compat.conv_transpose(y, filter, x.shape, 2, "SAME")
-        return compat.matmul(y, y, transpose_b=True, bias=y[0, 0, :, 0], activation="gelu")
+        return compat.matmul(y, y, transpose_a=True, bias=y[0, 0, 0], activation="gelu")
 
     x, filter = torch.randn(2, 5, 4, 2), torch.randn(3, 3, 2, 4)
     torch.testing.assert_close(

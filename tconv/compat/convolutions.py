@@ -1,18 +1,22 @@
 """Convolutions and their gradients, with TensorFlow's arguments."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from tconv import geometry as geometries
+from tconv import functional
 from tconv import grad as gradients
-from tconv.compat.formats import Axes, written_shape
-from tconv.compat.layer import Layer
-from tconv.compat.operands import checked_operands
+from tconv.compat import layers
+from tconv.compat.formats import Axes, Format
+from tconv.compat.operands import aligned, checked_operands, per_channel
 from tconv.errors import ArgumentError
-from tconv.geometry import Padding, PerAxis, Shape
+from tconv.geometry import Padding, PerAxis
 
+_FORWARD = (functional.conv1d, functional.conv2d, functional.conv3d)
+_TRANSPOSED = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)
 _WEIGHT_GRADIENTS = (gradients.conv1d_weight, gradients.conv2d_weight, gradients.conv3d_weight)
+_ON_A_UNIT_AXIS = {"stride": 1, "dilation": 1, "padding": 0, "output_padding": 0, "output_size": 1}
 
 
 def conv(
@@ -34,10 +38,8 @@ def conv(
     [*kernel, in / groups, out]. The rank comes from the filter, and the groups from the two depths.
     """
     x, filter, bias, slope = checked_operands(x=x, filter=filter, bias=bias, slope=slope)
-    layer = Layer.of(filter.shape, strides, padding, dilations, data_format)
-    input = layer.format.split("x", x.shape)
-    layer, weight = layer.grouped_for(input).given(rounding=rounding), _weight(filter)
-    return layer.run(False, x, weight, _output(layer, input, weight.shape), bias, activation, slope)
+    layer, output = layers.forward(x.shape, filter.shape, rounding, strides, padding, dilations, data_format)
+    return _run(_FORWARD, layer, output, x, filter, bias, activation, slope)
 
 
 def depthwise_conv2d(
@@ -58,16 +60,10 @@ def depthwise_conv2d(
     `filter` is [height, width, channels, multiplier]. Channel c gives the outputs from `c * multiplier` on.
     """
     x, filter, bias, slope = checked_operands(x=x, filter=filter, bias=bias, slope=slope)
-    if filter.dim() != 4:
-        raise ArgumentError(f"filter {list(filter.shape)} must be [height, width, channels, multiplier]")
-    layer = Layer.of(filter.shape, strides, padding, dilations, data_format)
-    input = layer.format.split("x", x.shape)
-    _require_depth(layer, input, filter.shape[2])
-    layer, weight = (
-        layer.given(groups=input.channels, rounding=rounding),
-        _weight(filter.flatten(2).unsqueeze(2)),
+    layer, output = layers.depthwise(
+        x.shape, filter.shape, rounding, strides, padding, dilations, data_format
     )
-    return layer.run(False, x, weight, _output(layer, input, weight.shape), bias, activation, slope)
+    return _run(_FORWARD, layer, output, x, filter.flatten(2).unsqueeze(2), bias, activation, slope)
 
 
 def conv_transpose(
@@ -90,17 +86,10 @@ def conv_transpose(
     depth gives the groups. Without it there is one group, and `output_padding` may add to the size.
     """
     x, filter, bias, slope = checked_operands(x=x, filter=filter, bias=bias, slope=slope)
-    layer = Layer.of(filter.shape, strides, padding, dilations, data_format)
-    format, weight = layer.format, _weight(filter)
-    input, wanted = format.split("x", x.shape), None
-    _require_depth(layer, input, filter.shape[-1])
-    layer = layer.given(output_padding=geometries.per_axis("output_padding", output_padding, format.rank, 0))
-    if output_shape is not None:
-        wanted = format.written("output_shape", output_shape, input.batch, filter.shape[-2])
-        layer = layer.grouped_for(wanted).given(output_size=wanted.size)
-    geometry = layer.geometry(geometries.transposed_convolution, input, weight.shape, wanted)
-    output = format.split("the output", format.join(input.batch, geometry.x_channels, geometry.x_size))
-    return layer.run(True, x, weight, output, bias, activation, slope)
+    layer, output = layers.transposed(
+        x.shape, filter.shape, output_shape, output_padding, strides, padding, dilations, data_format
+    )
+    return _run(_TRANSPOSED, layer, output, x, filter, bias, activation, slope)
 
 
 def conv_backprop_input(
@@ -115,16 +104,10 @@ def conv_backprop_input(
 ) -> Tensor:
     """The gradient of `conv` with respect to an x of `input_shape`, given its output's. Differentiable."""
     grad, filter = checked_operands(grad=grad, filter=filter)
-    layer = Layer.of(filter.shape, strides, padding, dilations, data_format)
-    batch, weight = layer.format.split("grad", grad.shape).batch, _weight(filter)
-    input = layer.format.written("input_shape", input_shape, batch, filter.shape[-2])
-    layer = layer.grouped_for(input)
-    _require_gradient(layer, input, weight.shape, grad)
-    # Only a transposed convolution can be told to keep the layout, and it has no name for this padding.
-    if layer.arguments["padding"] == "causal":
-        axes = zip(filter.shape[:-2], layer.arguments["dilation"], strict=True)
-        layer = layer.given(padding=tuple([((taps - 1) * dilation, 0) for taps, dilation in axes]))
-    return layer.given(output_size=input.size).run(True, grad, weight, input)
+    layer, output = layers.input_gradient(
+        input_shape, filter.shape, grad.shape, strides, padding, dilations, data_format
+    )
+    return _run(_TRANSPOSED, layer, output, grad, filter)
 
 
 def conv_backprop_filter(
@@ -139,42 +122,72 @@ def conv_backprop_filter(
 ) -> Tensor:
     """The gradient of `conv` with respect to a filter of that shape, given its output's. Differentiable."""
     x, grad = checked_operands(x=x, grad=grad)
-    layer = Layer.of(written_shape("filter_shape", filter_shape), strides, padding, dilations, data_format)
-    format, (*kernel, width, depth) = layer.format, layer.filter_shape
-    input, weight_shape = format.split("x", x.shape), (depth, width, *kernel)
-    layer = layer.grouped_for(input)
-    _require_gradient(layer, input, weight_shape, grad)
-    function = _WEIGHT_GRADIENTS[format.rank - 1]
-    result = function(format.to_torch(x), weight_shape, format.to_torch(grad), **layer.arguments)
+    layer, _ = layers.filter_gradient(
+        x.shape, filter_shape, grad.shape, strides, padding, dilations, data_format
+    )
+    format, function = layer.format, _WEIGHT_GRADIENTS[layer.format.rank - 1]
+    result = function(format.to_torch(x), layer.weight_shape, format.to_torch(grad), **layer.arguments)
     return result.movedim((0, 1), (-1, -2)).contiguous()
+
+
+def _run(
+    functions: Sequence[Callable[..., Tensor]],
+    layer: layers.Layer,
+    output: Axes,
+    x: Tensor,
+    filter: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    slope: Any = None,
+) -> Tensor:
+    format, arguments = layer.format, layer.arguments
+    input, weight = format.to_torch(x), _weight(filter)
+    bias = None if bias is None else _bias(bias, output)
+    slope = _slope(slope, format, output) if activation == "prelu" and isinstance(slope, Tensor) else slope
+    # In 1D, strides cannot show that one channel or one cell is channels-last. In 2D they can.
+    is_lifted = format.rank == 1 and format.channels_last and 1 in input.shape[1:]
+    if is_lifted:
+        input, weight = input.mT.unsqueeze(1).movedim(-1, 1), weight.unsqueeze(2)
+        slope = slope.unsqueeze(2) if isinstance(slope, Tensor) and slope.dim() == 3 else slope
+        arguments = {
+            name: (_ON_A_UNIT_AXIS[name], *value) if isinstance(value, tuple) else value
+            for name, value in arguments.items()
+        }
+    function = functions[weight.dim() - 3]
+    result = function(input, weight, bias, activation=activation, slope=slope, keep_layout=True, **arguments)
+    return format.from_torch(result.squeeze(2) if is_lifted else result, output.batch)
 
 
 def _weight(filter: Tensor) -> Tensor:
     """The same view gives torch's weight for a convolution and for a transposed one."""
-    filters = filter.movedim(-1, 0)
-    # `view` gives a lone filter the stride of a channels-last one. Without that, torch's CPU backward fails.
-    return filters.view(filters.shape).movedim(-1, 1)
+    if filter.shape[-1] > 1:
+        return filter.movedim((-1, -2), (0, 1))
+    # A lone filter must have the strides of a channels-last one, or torch's backward pass fails on the CPU.
+    return filter.view(1, *filter.shape[:-1]).movedim(-1, 1)
 
 
-def _output(layer: Layer, input: Axes, weight_shape: Shape) -> Axes:
-    geometry = layer.geometry(geometries.convolution, input, weight_shape)
-    return layer.format.split(
-        "the output", layer.format.join(input.batch, geometry.y_channels, geometry.y_size)
-    )
-
-
-def _require_depth(layer: Layer, input: Axes, depth: int) -> None:
-    if input.channels != depth:
+def _bias(bias: Tensor, output: Axes) -> Tensor:
+    if bias.shape == (output.channels,):
+        return bias
+    if bias.dim() > 1 or bias.numel() != 1:
         raise ArgumentError(
-            f"{input.label} has depth {input.channels} as {layer.format.name}, "
-            f"but filter {list(layer.filter_shape)} takes {depth}"
+            f"bias {list(bias.shape)} must be a scalar, or [{output.channels}] for the channels of "
+            f"{output.label}"
         )
+    return bias.expand(output.channels)
 
 
-def _require_gradient(layer: Layer, input: Axes, weight_shape: Shape, grad: Tensor) -> None:
-    shape = _output(layer, input, weight_shape).shape
-    if grad.shape != shape:
-        raise ArgumentError(
-            f"grad {list(grad.shape)} must be {list(shape)}, the output of {input.label} "
-            f"and filter {list(layer.filter_shape)}"
-        )
+def _slope(slope: Tensor, format: Format, output: Axes) -> Tensor:
+    """PReLU's slope for the channels-first output. A vector lies along the channels in either format."""
+    if slope.shape == (output.channels,):
+        return slope
+    slope = aligned("slope", slope, output.shape)
+    if slope.numel() == 1:
+        return slope.view(1)
+    vector = per_channel(slope, output.shape, [len(output.shape) + format.channel_axis])
+    if vector is not None:
+        return vector
+    batch_axes = len(output.batch)
+    if any(size != 1 for size in slope.shape[:batch_axes]):
+        slope = slope.expand(*output.batch, *slope.shape[batch_axes:])
+    return format.to_torch(slope)

@@ -69,8 +69,9 @@ class Format(NamedTuple):
         batch, sample = shape[: -1 - self.rank], shape[-1 - self.rank :]
         return Axes(name, shape, batch, shape[self.channel_axis], self._spatial(sample))
 
-    def join(self, batch: Shape, channels: int, size: Sequence[int]) -> Shape:
-        return (*batch, *size, channels) if self.channels_last else (*batch, channels, *size)
+    def output(self, batch: Shape, channels: int, size: Shape) -> Axes:
+        shape = (*batch, *size, channels) if self.channels_last else (*batch, channels, *size)
+        return Axes("the output", shape, batch, channels, size)
 
     def written(self, name: str, value: Any, batch: Shape, channels: int) -> Axes:
         """A shape that the caller wrote out: in full, or its spatial sizes alone."""
@@ -91,7 +92,7 @@ class Format(NamedTuple):
         return tensor.movedim(-1, 1) if self.channels_last else tensor
 
     def from_torch(self, tensor: Tensor, batch: Shape) -> Tensor:
-        """The inverse. It copies only the result of an input that did not lie in its format's order."""
+        """The inverse. It copies only if the input's strides did not show its format."""
         tensor = (tensor.movedim(1, -1) if self.channels_last else tensor).contiguous()
         return tensor if len(batch) == 1 else tensor.view(*batch, *tensor.shape[1:])
 

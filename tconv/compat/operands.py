@@ -15,13 +15,14 @@ def checked_operands(**named: Any) -> list[Any]:
     """The tensors after autocast, all of one dtype and device. `bias` may be None, and `slope` a number."""
     require_tensors(**{name: value for name, value in named.items() if name != "slope"})
     tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
-    device = next(iter(tensors.values())).device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
-        tensors = {name: autocast(tensor, dtype) for name, tensor in tensors.items()}
+    if torch._C._is_any_autocast_enabled():
+        device = next(iter(tensors.values())).device.type
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
+            tensors = {name: autocast(tensor, dtype) for name, tensor in tensors.items()}
     for quality in ("device", "dtype"):
         found = [getattr(tensor, quality) for tensor in tensors.values()]
-        if any(value != found[0] for value in found):
+        if found.count(found[0]) < len(found):
             each = ", ".join(f"{name} has {value}" for name, value in zip(tensors, found, strict=True))
             raise ArgumentError(f"the tensors must have one {quality}, but {each}")
     return [tensors.get(name, value) for name, value in named.items()]
