@@ -54,6 +54,9 @@ SUITES = {
     "recorded": Suite("Real grouped and transposed layers, as recorded", REAL_LAYERS, _is_grouped, {}, 2.2),
 }
 
+EPILOGUE_LAYERS = ("dw3_cl", "g4_cl", "dw1d_token_major")
+EPILOGUE_BUDGETS = {"relu": 4, "silu": 15}
+
 
 def inspect(work: tuple[Record, str]) -> Record:
     row = offline.inspect_pass(workload.parse_layer(work[0]), work[1], target("sm_90"))
@@ -111,6 +114,37 @@ def report(suite: Suite, rows: list[Record], budgets: Record) -> Iterator[str]:
         )
 
 
+def epilogue_rows(pool: Any) -> list[Record]:
+    """What a bias and each activation add to some reference layers' forward passes."""
+    records = [r for r in json.loads(SUITES["reference"].path.read_text()) if r["name"] in EPILOGUE_LAYERS]
+    rows = []
+    for record in records:
+        fused = [(record | {"bias": True, "activation": name}, "forward") for name in EPILOGUE_BUDGETS]
+        plain, *others = pool.map(inspect, [(record | {"bias": False}, "forward"), *fused], chunksize=1)
+        for name, row in zip(EPILOGUE_BUDGETS, others, strict=True):
+            added = row["instructions_per_element"] - plain["instructions_per_element"]
+            rows.append(row | {"activation": name, "added": added})
+    return rows
+
+
+def epilogue_failures(rows: list[Record]) -> list[str]:
+    return [
+        f"{row['name']} with {row['activation']} adds {row['added']:.2f} and spills {row['spill_bytes']}"
+        for row in rows
+        if row["added"] > EPILOGUE_BUDGETS[row["activation"]] or row["spill_bytes"]
+    ]
+
+
+def epilogue_report(rows: list[Record]) -> Iterator[str]:
+    yield "\n## Bias and activation\n"
+    yield "| Layer | Activation | Registers | Spills | Added instr. | Budget |\n|---|---|--:|--:|--:|--:|"
+    for row in rows:
+        yield (
+            f"| {row['name']} | {row['activation']} | {row['registers']} | {row['spill_bytes']} "
+            f"| {row['added']:.1f} | {EPILOGUE_BUDGETS[row['activation']]} |"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", action="append", choices=SUITES, help="only this suite; may be repeated")
@@ -128,6 +162,10 @@ def main() -> None:
             rows = pool.map(inspect, passes_of(SUITES[name]), chunksize=1)
             print(*report(SUITES[name], rows, budgets), sep="\n", flush=True)
             failed += failures(name, rows, budgets, misses)
+            if name == "reference":
+                rows = epilogue_rows(pool)
+                print(*epilogue_report(rows), sep="\n", flush=True)
+                failed += epilogue_failures(rows)
     sys.exit("\n".join(failed) or 0)
 
 

@@ -1,6 +1,5 @@
 """The activations that a convolution can fuse: their names, and their values and gradients in torch."""
 
-import math
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from tconv.errors import ArgumentError
 NAMES = ("linear", "relu", "relu6", "elu", "leaky_relu", "prelu", "silu", "gelu", "hardswish")
 
 _DEFAULT_SLOPE = 0.01
+_LARGEST: Any = 3e38  # In float32.
 _WITHOUT_SLOPE: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "relu6": F.relu6,
@@ -53,11 +53,7 @@ def parse(name: Any, slope: Any = None) -> Activation | None:
         slope = _DEFAULT_SLOPE if slope is None else slope
         if isinstance(slope, Tensor):
             raise ArgumentError('"leaky_relu" needs a number as its slope; "prelu" takes a tensor')
-        if (
-            isinstance(slope, bool)
-            or not isinstance(slope, numbers.Real)
-            or not -math.inf < float(slope) < math.inf
-        ):
+        if isinstance(slope, bool) or not isinstance(slope, numbers.Real) or not -_LARGEST < slope < _LARGEST:
             raise ArgumentError(f"slope must be a finite number, not {slope!r}")
         return Activation(name, float(slope))
     if slope is not None:

@@ -130,7 +130,7 @@ def _site(
             (own.shape, own.stride(), own.dtype, own.device) if isinstance(own, Tensor) else own
             for own in (first, second, bias, *rest)
         ]
-        key = (describe, *described, _frozen(arguments), settings.current())
+        key = (describe, *described, frozen(arguments), settings.current())
         if site := _sites.get(key):
             return site
     except TypeError:
@@ -142,9 +142,10 @@ def _site(
     return remember(_sites, key, site) if key else site
 
 
-def _frozen(value: Any) -> Any:
+def frozen(value: Any) -> Any:
+    """An argument with tuples for its lists, fit for a memo's key."""
     if isinstance(value, (list, tuple)):
-        return tuple([_frozen(item) for item in value])
+        return tuple([frozen(item) for item in value])
     if isinstance(value, Tensor):
         raise TypeError("a tensor hashes by identity, and its value may change")
     return value

@@ -230,7 +230,7 @@ def _common(
 
 
 def _whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise ArgumentError(f"{name} must hold whole numbers, not {value!r}")
     number: Any = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
     if number < least:

@@ -22,13 +22,12 @@ class Options(NamedTuple):
     cache: str
 
 
-class _Block(threading.local):
-    changes: tuple[str | None, ...] = ()
-    """The options that this thread's `with` blocks set, in order. Empty outside any block."""
-
-
 _process: Options | None = None
-_block = _Block()
+# Within a `with` block, its `changes` are the options that the thread's blocks set, in order. Outside it has
+# none, so that code compiled on one thread fits all the others.
+_block = threading.local()
+# An item for each block open on any thread: quicker to ask than `_block`.
+_open_blocks: list[None] = []
 
 
 def configure(
@@ -49,23 +48,30 @@ def options(
     *, backend: str | None = None, on_miss: str | None = None, cache: str | os.PathLike[str] | None = None
 ) -> Iterator[None]:
     """Sets the options of `configure` for this thread's calls in a block, and for their backward passes."""
-    outer, given = _block.changes, _checked({"backend": backend, "on_miss": on_miss, "cache": cache})
+    given = _checked({"backend": backend, "on_miss": on_miss, "cache": cache})
+    outer = getattr(_block, "changes", ())
     _block.changes = tuple(given.get(*pair) for pair in itertools.zip_longest(Options._fields, outer))
+    _open_blocks.append(None)
     try:
         yield
     finally:
-        _block.changes = outer
+        _open_blocks.pop()
+        if outer:
+            _block.changes = outer
+        else:
+            vars(_block).pop("changes", None)
 
 
 def current() -> Options:
-    changes = _block.changes
-    return _remembered(_process or _load(), changes) if changes else _process or _load()
+    if _open_blocks and (changes := getattr(_block, "changes", None)):
+        return _remembered(_process or _load(), changes)
+    return _process or _load()
 
 
 def current_when_traced() -> Options:
     """`current()` in a form that torch.compile guards, and so compiles again if it changes."""
     _is_loaded()
-    return _changed(_process, _block.changes or (None, None, None))
+    return _changed(_process, getattr(_block, "changes", (None, None, None)))
 
 
 def _changed(process: Any, changes: tuple[Any, ...]) -> Options:

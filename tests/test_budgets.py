@@ -51,3 +51,19 @@ def test_every_budget_is_checked():
     budgets = json.loads((FOLDER / "instruction_budgets.json").read_text())
     checked = {(record["name"], name) for record, name in script["passes_of"](script["SUITES"]["reference"])}
     assert checked == {(layer, name) for layer, passes in budgets.items() for name in passes}
+
+
+def test_an_epilogue_over_its_budget_or_with_a_spill_fails():
+    rows = [
+        {"name": "a", "activation": activation, "added": added, "spill_bytes": spill_bytes}
+        for activation, added, spill_bytes in [
+            ("relu", 4, 0),
+            ("relu", 4.1, 0),
+            ("silu", 15, 0),
+            ("silu", 9, 8),
+        ]
+    ]
+    assert script["epilogue_failures"](rows) == [
+        "a with relu adds 4.10 and spills 0",
+        "a with silu adds 9.00 and spills 8",
+    ]

@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -131,6 +132,8 @@ def test_a_change_of_options_is_followed_and_nothing_else_compiles_again(launche
         output.sum().backward()
         assert launched.kinds == ["fprop", "dgrad", "wgrad"]
         launched.clear()
+        with ThreadPoolExecutor(1) as other_thread:
+            other_thread.submit(compiled, *tensors).result()
     assert counter.frame_count == 2
 
 
@@ -143,7 +146,7 @@ def test_autocast(launched, triton_backend):
     assert [plan.problem.dtype for plan in launched] == [torch.bfloat16] * 6
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_fallback_is_traced_as_torchs_operators(dynamic):
     counter = CompileCounterWithBackend("aot_eager")
     for case in CASES[1::2]:

@@ -156,3 +156,34 @@ def test_a_bad_layer_is_named_with_its_file_and_field(changes, message, tmp_path
 def test_a_bad_file_is_named(document, message, tmp_path):
     with pytest.raises(ValueError, match=rf"my layers.json: .*{message}"):
         read(tmp_path, document)
+
+
+@pytest.mark.parametrize(
+    ("fields", "epilogues"),
+    [
+        ({"activation": "ReLU"}, ["relu", "none", "none"]),
+        ({"activation": "swish", "bias": True}, ["bias+silu", "none", "bias"]),
+        ({"activation": "prelu", "bias": True}, ["bias+prelu", "none", "none"]),
+        ({"activation": "LeakyReLU", "slope": 0.2}, ["leaky_relu", "none", "none"]),
+        ({"activation": "linear"}, ["none", "none", "none"]),
+    ],
+)
+def test_an_activation_belongs_to_the_forward_pass(fields, epilogues):
+    layer = workload.parse_layer({"input": [1, 2, 5], "weight": [2, 2, 3], **fields})
+    assert [Key.of(layer.problem(name)).identity.epilogue for name in workload.PASSES] == epilogues
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"activation": "gleu"}, "did you mean"),
+        ({"activation": "tanh"}, "choose from linear, relu"),
+        ({"activation": "leaky_relu", "slope": "0.2"}, "finite number"),
+        ({"activation": "leaky_relu", "slope": 10**400}, "finite number"),
+        ({"activation": "prelu", "slope": 0.2}, "only for"),
+        ({"slope": 0.2}, "only for"),
+    ],
+)
+def test_a_bad_activation_is_named(fields, message):
+    with pytest.raises(ValueError, match=message):
+        workload.parse_layer({"input": [1, 2, 5], "weight": [2, 2, 3], **fields})

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tconv import geometry as geometries
-from tconv.call import _frozen
+from tconv.call import frozen
 from tconv.compat.formats import Axes, Format, written_shape
 from tconv.errors import ArgumentError
 from tconv.geometry import Geometry, Shape
@@ -54,7 +54,7 @@ def _remembered(describe: Describe) -> Describe:
         if torch.compiler.is_compiling():
             return describe(*arguments)
         try:
-            return cached(*_frozen(arguments))
+            return cached(*frozen(arguments))
         except TypeError:  # Sizes that are symbolic, or held in a tensor or an array.
             return describe(*arguments)
 

@@ -3,10 +3,9 @@
 from collections.abc import Container
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from tconv.call import autocast, require_tensors
+from tconv.call import autocast, autocast_dtype, require_tensors
 from tconv.errors import ArgumentError
 from tconv.geometry import Shape
 
@@ -15,11 +14,8 @@ def checked_operands(**named: Any) -> list[Any]:
     """The tensors after autocast, all of one dtype and device. `bias` may be None, and `slope` a number."""
     require_tensors(**{name: value for name, value in named.items() if name != "slope"})
     tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
-    if torch._C._is_any_autocast_enabled():
-        device = next(iter(tensors.values())).device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            dtype = torch.get_autocast_dtype(device)
-            tensors = {name: autocast(tensor, dtype) for name, tensor in tensors.items()}
+    if (dtype := autocast_dtype(next(iter(tensors.values())))) is not None:
+        tensors = {name: autocast(tensor, dtype) for name, tensor in tensors.items()}
     for quality in ("device", "dtype"):
         found = [getattr(tensor, quality) for tensor in tensors.values()]
         if found.count(found[0]) < len(found):

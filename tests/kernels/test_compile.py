@@ -1,6 +1,7 @@
 """What only the compiler and the launch description can show."""
 
 import collections
+import dataclasses
 import itertools
 import math
 import random
@@ -12,13 +13,13 @@ import pytest
 from tconv import workload
 from tconv.device import target
 from tconv.geometry import next_power_of_2
-from tconv.kernels import FAMILIES, default_choice, families_for, triton_api
+from tconv.kernels import FAMILIES, activation_gradient, default_choice, families_for, triton_api
 from tconv.kernels.family import Choice
 from tconv.kernels.launch import WORKSPACE
 from tconv.kernels.plan import launches_for
-from tconv.tuning.estimate import estimate
+from tconv.tuning.estimate import estimate, estimate_launch
 from tests.kernels.contract import CASES, family_named, own_launch, pairs, problems, sample_case
-from tests.oracle import Case
+from tests.oracle import ACTIVATIONS, Case
 
 ARCHS = ["sm_80", "sm_90", "sm_100", "gfx942", pytest.param("sm_89", marks=pytest.mark.slow)]
 SM_90 = target("sm_90")
@@ -183,3 +184,39 @@ def test_the_space_is_the_same_for_all_that_an_entry_serves(family, case):
             large = large._replace(geometry=large.geometry._replace(x_size=sizes))
         if family.supports(small):
             assert family.space(small, SM_90) == family.space(large, SM_90)
+
+
+def activated(case, activation, **changes):
+    return problems(dataclasses.replace(case, activation=activation), **changes)[0]
+
+
+@pytest.mark.parametrize(
+    ("activation", "dtype", "arch"),
+    [
+        pytest.param(activation, dtype, arch, marks=marks)
+        for activation in ACTIVATIONS
+        for dtype, arch in [
+            ("bfloat16", "sm_90"),
+            ("float64", "sm_80"),
+            ("float16", "gfx942"),
+            ("float32", "sm_100"),
+        ]
+        for marks in [pytest.mark.oldest if arch == "sm_90" else pytest.mark.slow]
+    ],
+)
+def test_each_activation_and_its_gradient_compile(activation, dtype, arch):
+    problem = activated(Case((2, 8, 9), (8, 1, 2), groups=8, dtype=dtype), activation)
+    launches = default_launches(family_named("depthwise_line"), problem, target(arch))
+    launches += activation_gradient.launches_for(problem, problem.y, target(arch))
+    assert all(estimate_launch(launch, target(arch)).spill_bytes == 0 for launch in launches)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_an_activations_gradient_moves_vectors(layout):
+    case = Case((32, 96, 56, 56), (96, 1, 3, 3), padding=1, groups=96, dtype="bfloat16", layout=layout)
+    problem = activated(case, "silu")
+    launch = activation_gradient.launches_for(problem, problem.y, SM_90)[0]
+    listing = triton_api.disassemble(triton_api.compile_launch(launch, SM_90))
+    assert set(re.findall(r"LDG\.\S+", listing)) == {"LDG.E.128"}
+    assert "STG.E.128" in listing
+    assert estimate_launch(launch, SM_90).instructions < 25 * math.prod(case.input)

@@ -48,6 +48,14 @@ def test_default_config_is_right(family, case, compiled, device, launched):
         assert_compiled(family, launched)
 
 
+@pytest.mark.oldest
+@pytest.mark.parametrize("family", FAMILY_NAMES)
+def test_each_family_both_interprets_and_compiles(family, device, launched):
+    case = dataclasses.replace(sample_case(family), activation="silu")
+    assert check_family(family_named(family), case, device, launched)
+    assert_compiled(family, launched)
+
+
 @pytest.mark.parametrize("seed", [1, 2, 3])
 @pytest.mark.parametrize("family", FAMILY_NAMES)
 def test_several_configs_of_each_space_are_right(family, seed, device, launched):
