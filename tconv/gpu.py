@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import subprocess
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from tconv.device import Device
 
 # Several times any GPU's L2. Writing it also outlasts a launch, so the events see no host time.
 _FLUSH_BYTES = 256 * 2**20
+# No GPU's clock is faster, so a wait that is counted in these is never too short.
+_CYCLES_PER_US = 3000
 
 
 class Timing(NamedTuple):
@@ -43,6 +46,23 @@ def describe(where: torch.device) -> Device:
     return Device(card.name, arch, card.multi_processor_count, shared_bytes, card.warp_size)
 
 
+def software() -> dict[str, str]:
+    """The versions of the driver, and of the GPU libraries that torch has loaded."""
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        driver = subprocess.run(query, capture_output=True, text=True, check=True, timeout=20).stdout.split()[
+            0
+        ]
+    except (OSError, subprocess.SubprocessError, IndexError):
+        driver = "unknown"
+    runtime, library = ("rocm", "miopen") if torch.version.hip else ("cuda", "cudnn")
+    return {
+        "driver": driver,
+        runtime: str(torch.version.hip or torch.version.cuda),
+        library: str(torch.backends.cudnn.version()),
+    }
+
+
 def selected(where: torch.device) -> contextlib.AbstractContextManager[object]:
     """Makes a GPU the current one, which is where Triton loads and launches."""
     return (
@@ -60,15 +80,31 @@ def is_capturing(where: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-class Stopwatch:
-    """Times calls on the current GPU, each on a cold L2."""
+def peak_bytes(where: torch.device, call: Callable[[], object]) -> int:
+    """The most memory that a call holds at once, its results included."""
+    torch.cuda.reset_peak_memory_stats(where)
+    before = torch.cuda.memory_allocated(where)
+    call()
+    return torch.cuda.max_memory_allocated(where) - before
 
-    def __init__(self, where: torch.device) -> None:
+
+class Stopwatch:
+    """Times calls on the current GPU, each on a cold L2.
+
+    With a head start, the GPU idles that long before each call. A call of many launches is then queued
+    whole before its first kernel starts, and neither of its two times includes a wait for the other side.
+    """
+
+    def __init__(self, where: torch.device, head_start_us: float) -> None:
+        self._idle_cycles = round(head_start_us * _CYCLES_PER_US)
         self._flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=where)
         self._laps: list[tuple[torch.cuda.Event, torch.cuda.Event, float]] = []
 
     def run(self, call: Callable[[], object]) -> None:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        if self._idle_cycles:
+            torch.cuda.synchronize()
+            torch.cuda._sleep(self._idle_cycles)
         self._flush.zero_()
         start.record()
         began = time.perf_counter()
@@ -84,6 +120,6 @@ class Stopwatch:
 
 
 @contextlib.contextmanager
-def stopwatch(where: torch.device) -> Iterator[Stopwatch]:
+def stopwatch(where: torch.device, head_start_us: float = 0) -> Iterator[Stopwatch]:
     with selected(where):
-        yield Stopwatch(where)
+        yield Stopwatch(where, head_start_us)

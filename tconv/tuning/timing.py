@@ -1,24 +1,67 @@
-"""How calls are timed. The clock is the GPU's, or one that a test puts in its place."""
+"""How calls are timed. The clock is the GPU's, the host's for CPU tensors, or one that a test sets."""
 
+import contextlib
 import statistics
+import time
 from collections.abc import Callable, Sequence
 
 import torch
 
 from tconv import gpu
 
+Call = Callable[[], object]
+Setting = Callable[[], contextlib.AbstractContextManager[object]]
+"""What must hold while a call runs. Entering and leaving it is not timed."""
+
 # The first calls load code, grow the allocator's pool and let cuDNN pick its algorithm.
 _WARM_UP_ROUNDS = 2
 
 
-def time_calls(calls: Sequence[Callable[[], object]], where: torch.device, rounds: int) -> list[gpu.Timing]:
-    """Each call's medians. The calls take turns, so that a drifting clock treats them alike."""
+class HostStopwatch:
+    """Times calls on CPU tensors, which have ended when they return."""
+
+    def __init__(self) -> None:
+        self._laps: list[gpu.Timing] = []
+
+    def run(self, call: Call) -> None:
+        began = time.perf_counter()
+        call()
+        elapsed_us = (time.perf_counter() - began) * 1e6
+        self._laps.append(gpu.Timing(elapsed_us, elapsed_us))
+
+    def read(self) -> list[gpu.Timing]:
+        return self._laps
+
+
+def time_calls(calls: Sequence[Call], where: torch.device, rounds: int) -> list[gpu.Timing]:
+    """Each call's medians on a GPU."""
     with gpu.stopwatch(where) as watch:
-        for _ in range(_WARM_UP_ROUNDS + rounds):
-            for call in calls:
+        laps = _take_turns(watch, calls, [contextlib.nullcontext] * len(calls), rounds)
+    return [gpu.Timing(*map(statistics.median, zip(*own, strict=True))) for own in laps]
+
+
+def sample_calls(
+    calls: Sequence[Call],
+    where: torch.device,
+    rounds: int,
+    head_start_us: float,
+    settings: Sequence[Setting] = (),
+) -> list[list[gpu.Timing]]:
+    """Each call's times in every round, on a GPU or the CPU."""
+    settings = settings or [contextlib.nullcontext] * len(calls)
+    if not gpu.is_gpu(where):
+        return _take_turns(HostStopwatch(), calls, settings, rounds)
+    with gpu.stopwatch(where, head_start_us) as watch:
+        return _take_turns(watch, calls, settings, rounds)
+
+
+def _take_turns(
+    watch: gpu.Stopwatch | HostStopwatch, calls: Sequence[Call], settings: Sequence[Setting], rounds: int
+) -> list[list[gpu.Timing]]:
+    """The calls take turns, so that a drifting clock treats them alike."""
+    for _ in range(_WARM_UP_ROUNDS + rounds):
+        for call, setting in zip(calls, settings, strict=True):
+            with setting():
                 watch.run(call)
-        samples = watch.read()[_WARM_UP_ROUNDS * len(calls) :]
-    return [
-        gpu.Timing(*map(statistics.median, zip(*samples[position :: len(calls)], strict=True)))
-        for position in range(len(calls))
-    ]
+    laps = watch.read()[_WARM_UP_ROUNDS * len(calls) :]
+    return [laps[position :: len(calls)] for position in range(len(calls))]
