@@ -4,7 +4,9 @@ import contextlib
 
 import torch
 
-from tconv import gpu, reference
+from tconv import gpu, policy, reference
+from tconv.activation import activate
+from tconv.bench import roofline
 from tconv.device import target
 from tconv.kernels.plan import Plan
 from tconv.problem import Operation
@@ -21,6 +23,10 @@ class FakeGpu:
         """What was timed, in order: a choice, or None for torch."""
         self.torch_time = gpu.Timing(1000.0, 10.0)
         self.kernel_time = lambda plan: gpu.Timing(100.0, 10.0)
+        self.call_time = lambda call: self.torch_time
+        """For whatever is not a bare plan: the race's rival, and all that the benchmark times."""
+        self.peak_bytes = lambda call: 2**20
+        self.head_starts = []
         self.spill_bytes = lambda choice: 0
         self._patch = monkeypatch.setattr
         self._patch(gpu, "is_gpu", lambda where: True)
@@ -29,24 +35,37 @@ class FakeGpu:
         self._patch(gpu, "adopt", lambda where: None)
         self._patch(gpu, "describe", lambda where: self.device)
         self._patch(gpu, "is_capturing", lambda where: self.capturing)
-        self._patch(gpu, "stopwatch", lambda where: contextlib.nullcontext(Stopwatch(self)))
+        self._patch(gpu, "software", lambda: {"driver": "1.2.3"})
+        self._patch(gpu, "peak_bytes", lambda where, call: self.peak_bytes(call))
+        self._patch(gpu, "stopwatch", self._stopwatch)
+        self._patch(roofline, "_SIZES", {True: (2**12, 16)})
         self._patch(estimate, "estimate", self._figures)
 
-    def skip_the_interpreter(self, after=lambda plan, result: None):
+    def skip_the_interpreter(self, after=lambda plan, result: None, in_calls_too=False):
         """Has torch compute what the race's plans would, which is quicker. `after` may spoil the result."""
 
         class TorchPlan(Plan):
-            def __call__(self, first, second, bias, poison=False):
+            def __call__(self, first, second, bias, slope=None, sums=None, poison=False):
                 operation = Operation(self.problem.kind, self.problem.geometry, ())
                 wide_bias = None if bias is None else bias.double()
                 run = reference.bind(operation, self.problem.kind)
-                result = run(first.double(), second.double(), wide_bias).to(first.dtype)
-                if bias is not None:
-                    bias.copy_(wide_bias)  # A wgrad writes to it.
+                wide = run(first.double(), second.double(), wide_bias)
+                if sums is not None:
+                    sums.copy_(wide)
+                if bias is not None and self.problem.kind == "wgrad":
+                    bias.copy_(wide_bias)
+                wide = activate(wide, self.problem.activation, None if slope is None else slope.double())
+                strides = self.problem.layout(self.problem.roles[2]).strides
+                result = first.new_empty_strided(wide.shape, strides).copy_(wide)
                 after(self, result)
                 return result
 
-        self._patch(race, "Plan", TorchPlan)
+        for module in (race, policy) if in_calls_too else (race,):
+            self._patch(module, "Plan", TorchPlan)
+
+    def _stopwatch(self, where, head_start_us=0):
+        self.head_starts.append(head_start_us)
+        return contextlib.nullcontext(Stopwatch(self))
 
     def _figures(self, problem, choice, device):
         return estimate.Estimate(32, self.spill_bytes(choice), 0, 1.0, 1.0)
@@ -59,8 +78,8 @@ class Stopwatch:
         self._fake, self._calls, self._laps = fake, [], []
 
     def run(self, call):
-        plan = call.func if isinstance(call.func, Plan) else None
-        timing = self._fake.kernel_time(plan) if plan else self._fake.torch_time
+        plan = call.func if isinstance(getattr(call, "func", None), Plan) else None
+        timing = self._fake.kernel_time(plan) if plan else self._fake.call_time(call)
         if call not in self._calls:
             self._calls.append(call)
             self._fake.timed.append(plan and plan.choice)

@@ -2,7 +2,7 @@
 
 import typer
 
-from tconv.cli import cache, layers, tune
+from tconv.cli import bench, cache, doctor, layers, tune
 
 app = typer.Typer(
     help="Tune Triton kernels for depthwise, grouped and transposed convolutions.",
@@ -12,4 +12,6 @@ app = typer.Typer(
 )
 app.command()(tune.tune)
 app.command()(layers.inspect)
+app.command()(bench.bench)
+app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")

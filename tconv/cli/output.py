@@ -57,14 +57,20 @@ def printable(text: str) -> str:
     return plain.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def progress_bar(shown: bool = True) -> Progress:
+def progress_bar(shown: bool = True, animated: bool = True) -> Progress:
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         TaskProgressColumn(),
         TimeElapsedColumn(),
     )
-    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False, disable=not shown)
+    return Progress(
+        *columns,
+        console=Console(stderr=True),
+        auto_refresh=animated,
+        redirect_stdout=False,
+        disable=not shown,
+    )
 
 
 def print_json(rows: Sequence[dict[str, Any]]) -> None:

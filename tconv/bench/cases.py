@@ -1,0 +1,71 @@
+"""What a run measures: each layer's passes, and the kernels that enter for each."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from tconv import gpu
+from tconv.cache.key import Key
+from tconv.cache.store import Store
+from tconv.device import Device
+from tconv.problem import Problem
+from tconv.workload import Layer
+
+FORWARD_BACKWARD = "forward_backward"
+
+
+class Kernel(NamedTuple):
+    """The config that serves one pass."""
+
+    family: str
+    config: dict[str, int]
+    trials: int
+    """Those of the search that found it, and 0 for a default."""
+
+
+class Case(NamedTuple):
+    """One row of the results, before it is measured."""
+
+    layer: Layer
+    pass_name: str
+    kernels: dict[str, dict[str, Kernel]]
+    """Under "default", and "tuned" if the cache has them all: a kernel for each pass. Empty on a CPU."""
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return self.layer.passes if self.pass_name == FORWARD_BACKWARD else (self.pass_name,)
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [self.layer.problem(pass_name) for pass_name in self.passes]
+
+
+def cases_for(layers: Sequence[Layer], where: torch.device, store: Store) -> list[Case]:
+    cases = []
+    for layer in layers:
+        found = _kernels(layer, gpu.describe(where), store) if gpu.is_gpu(where) else {}
+        trains = "forward" in layer.passes and len(layer.passes) > 1
+        for pass_name in (*layer.passes, FORWARD_BACKWARD) if trains else layer.passes:
+            case = Case(layer, pass_name, {})
+            for entrant, kernels in found.items():
+                if kernels.keys() >= set(case.passes):
+                    case.kernels[entrant] = {name: kernels[name] for name in case.passes}
+            cases.append(case)
+    return cases
+
+
+def _kernels(layer: Layer, device: Device, store: Store) -> dict[str, dict[str, Kernel]]:
+    """What `backend="triton"` runs with an empty cache, and with the layer's own measured entries."""
+    from tconv.kernels import default_choice  # Imports Triton.
+    from tconv.tuning.entries import choice_in
+
+    default, tuned = {}, {}
+    for pass_name in layer.passes:
+        problem = layer.problem(pass_name)
+        family, config = default_choice(problem, device)
+        default[pass_name] = Kernel(family.name, config, 0)
+        entry = store.exact(device.name, Key.of(problem))
+        if entry and entry.kind == "measured" and (choice := choice_in(entry, problem, device)):
+            tuned[pass_name] = Kernel(choice.family.name, choice.config, entry.trials)
+    return {"default": default, "tuned": tuned}

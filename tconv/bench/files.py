@@ -1,0 +1,103 @@
+"""A run as JSON. The rows hold their ratios for the reader's sake; only what was measured is read back."""
+
+import itertools
+import json
+import types
+import typing
+from pathlib import Path
+from typing import Any
+
+from tconv.bench.results import Results, Row
+from tconv.cache.store import write_whole
+from tconv.errors import ArgumentError
+
+FORMAT, FORMAT_VERSION = "tconv-bench", 1
+
+# Keys that Python does not allow as names.
+_KEYS = {"pass_name": "pass", "category": "class"}
+_MOST_BYTES = 256 * 2**20
+
+
+def row_json(row: Row) -> dict[str, Any]:
+    entrant, rival = row.entrant, row.rival()
+    kernel = row.kernels.get(entrant or "", {}).get(row.pass_name)
+
+    def median(contender: str | None, clock: str) -> float | None:
+        return time.median if (time := row.time(contender, clock)) else None
+
+    return {
+        "name": row.name,
+        "pass": row.pass_name,
+        "entrant": entrant,
+        "family": kernel and kernel.family,
+        "config": kernel and kernel.config,
+        "rival": rival,
+        "tconv_us": median(entrant, "device_us"),
+        "torch_us": median(rival, "device_us"),
+        "speedup": row.speedup(entrant),
+        "default_speedup": row.speedup("default"),
+        "tconv_eager_us": median(entrant, "eager_us"),
+        "torch_eager_us": median(row.rival("eager_us"), "eager_us"),
+        "eager_speedup": row.speedup(entrant, "eager_us"),
+        "roofline_share": row.roofline_share(entrant),
+        **_plain(row),
+    }
+
+
+def write(results: Results, path: Path) -> None:
+    """One row a line."""
+    head = {"format": FORMAT, "version": FORMAT_VERSION, **_plain(results._replace(rows=[]))}
+    rows = ",\n".join(json.dumps(row_json(row)) for row in results.rows)
+    write_whole(path, json.dumps(head, indent=1).removesuffix("]\n}") + f"\n{rows}\n]}}\n")
+
+
+def read(path: Path) -> Results:
+    """Raises ArgumentError, with the field at fault, for a file that is not a run."""
+    try:
+        if not path.is_file() or path.stat().st_size > _MOST_BYTES:
+            raise ValueError(f"it is not a file of up to {_MOST_BYTES >> 20} MiB")
+        document = json.loads(path.read_bytes())
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise ValueError("it is not the bench.json that `tconv bench --out DIR` writes")
+        if (version := document.get("version")) != FORMAT_VERSION:
+            raise ValueError(f"its format version is {version!r:.20}; this tconv reads {FORMAT_VERSION}")
+        return _typed(Results, document, "")
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ArgumentError(f"{path}: it is not whole JSON ({error})") from None
+    except ValueError as error:
+        raise ArgumentError(f"{path}: {error}") from None
+
+
+def set_aside(path: Path) -> Path:
+    """Moves a file to the first free name of bench-1.json, bench-2.json and so on."""
+    names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        return {_KEYS.get(name, name): _plain(item) for name, item in value._asdict().items()}
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    return value
+
+
+def _typed(annotation: Any, value: Any, place: str) -> Any:
+    """The inverse of `_plain`. Every float of a run is a time or a rate, and so is positive."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (types.UnionType, typing.Union):
+        return None if value is None else _typed(arguments[0], value, place)
+    if origin is list and isinstance(value, list):
+        return [_typed(arguments[0], item, f"{place}[{index}]") for index, item in enumerate(value)]
+    if origin is dict and isinstance(value, dict):
+        return {name: _typed(arguments[1], item, f"{place}.{name}") for name, item in value.items()}
+    if hasattr(annotation, "_fields") and isinstance(value, dict):
+        fields = {_KEYS.get(name, name): hint for name, hint in typing.get_type_hints(annotation).items()}
+        return annotation(*(_typed(hint, value.get(key), f"{place}.{key}") for key, hint in fields.items()))
+    if annotation is float and type(value) in (int, float) and 1e-30 < value < 1e30:
+        return float(value)
+    if annotation is int and type(value) is int and 0 <= value < 2**128:
+        return value
+    if annotation is str and type(value) is str:
+        return value
+    raise ValueError(f"{place.removeprefix('.')} is missing, or cannot be {value!r:.40}")

@@ -1,0 +1,132 @@
+"""Checks and times one case. On a GPU this runs in a worker process."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tconv import gpu
+from tconv.bench import contenders
+from tconv.bench.cases import Case
+from tconv.bench.contenders import Contender, Tensors
+from tconv.bench.results import Figures
+from tconv.errors import KernelError
+from tconv.tuning.timing import sample_calls
+
+_MOST_ROUNDS, _FEWEST_ROUNDS = 25, 5
+# Slow cases get fewer rounds, to stay within about this long.
+_CASE_US = 2e6
+_PILOT_ROUNDS = 3
+_LEAST_HEAD_START_US = 200
+# A pilot's slowest call on the host may be one that waits for the device, which no head start mends.
+_MOST_HEAD_START_US = 5000
+# Of the whole result's norm. It finds a call that computes something else, and lets pass the few
+# cells that rounding puts on the other side of an activation's kink.
+_AGREEMENT = 0.1
+
+
+class Conditions(NamedTuple):
+    where: torch.device
+    cache: str
+    compiles: bool
+    """Whether torch.compile is among the rivals."""
+
+
+class Outcome(NamedTuple):
+    figures: dict[str, Figures]
+    failures: dict[str, str]
+    """Why each contender that was not timed was left out."""
+
+
+def measure(case: Case, conditions: Conditions) -> Outcome:
+    """Times, in turns, the contenders that are right."""
+    where = conditions.where
+    if gpu.is_gpu(where):
+        gpu.adopt(where)
+    failures = _wrong_kernels(case, where) if case.kernels else {}
+    with torch.enable_grad(), _cudnn_at_its_best():
+        field = _field(case, conditions, failures)
+        figures = dict(zip((contender.name for contender in field), _figures(field, where), strict=True))
+    return Outcome(figures, failures)
+
+
+def _wrong_kernels(case: Case, where: torch.device) -> dict[str, str]:
+    """Holds each kernel to the check of a race: every element against float64, from an output full of NaN."""
+    from tconv.tuning import race, tasks  # Imports Triton.
+
+    failures: dict[str, str] = {}
+    for pass_name, problem in zip(case.passes, case.problems, strict=True):
+        track = None
+        for entrant, kernels in case.kernels.items():
+            with race.isolated(where):
+                track = track or race.Track(case.layer.operation, problem, where)
+                if not track.checked_plan(tasks.choice_of(problem, kernels[pass_name][:2])):
+                    failures.setdefault(entrant, f"{pass_name} by {track.failures[-1]}")
+                    track = None  # A wrong kernel may have written over the scratch tensors.
+    return failures
+
+
+def _field(case: Case, conditions: Conditions, failures: dict[str, str]) -> list[Contender]:
+    """The contenders whose whole call agrees with plain torch's. The others join `failures`."""
+    makers: dict[str, Callable[[str, Case, Tensors], Contender]] = {}
+    for entrant in case.kernels:
+        # os.devnull is a cache with no entries.
+        cache = conditions.cache if entrant == "tuned" else os.devnull
+        makers[entrant] = functools.partial(contenders.ours, backend="triton", cache=cache)
+    if not case.kernels:
+        makers["fallback"] = functools.partial(contenders.ours, backend="auto", cache=os.devnull)
+    makers["torch_other_layout"] = contenders.OtherLayout
+    if conditions.compiles:
+        makers["torch_compile"] = contenders.compiled_torch
+
+    tensors = Tensors.random(case.layer, conditions.where)
+    field = [contenders.plain_torch("torch", case, tensors)]
+    expected = field[0]()
+    for name, make in makers.items():
+        if name not in failures:
+            try:
+                contender = make(name, case, tensors)
+                with contender.setting():
+                    _require_agreement(contender(), expected)
+                field.append(contender)
+            # An error that has spoilt the GPU's context comes again at the next call, and ends the case.
+            except RuntimeError as error:
+                failures[name] = str(error).strip()[:500] or type(error).__name__
+    return field
+
+
+def _require_agreement(results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    for got, wanted in zip(results, expected, strict=True):
+        norm = functools.partial(
+            torch.linalg.vector_norm, dtype=torch.promote_types(got.dtype, torch.float32)
+        )
+        error, size = float(norm(got - wanted)), float(norm(wanted))
+        if not error <= _AGREEMENT * size:
+            raise KernelError(f"its result is {error:.3g} from torch's, whose norm is {size:.3g}")
+
+
+def _figures(field: Sequence[Contender], where: torch.device) -> Iterator[Figures]:
+    """A short pilot sets the head start and the rounds, and is then dropped."""
+    sample = functools.partial(sample_calls, field, where, settings=[each.setting for each in field])
+    pilot = [Figures.of(laps, None) for laps in sample(_PILOT_ROUNDS, _LEAST_HEAD_START_US)]
+    head_start_us = 2 * max(figures.host_us for figures in pilot) + _LEAST_HEAD_START_US
+    rounds = int(_CASE_US / sum(figures.eager_us.median for figures in pilot))
+    samples = sample(min(max(rounds, _FEWEST_ROUNDS), _MOST_ROUNDS), min(head_start_us, _MOST_HEAD_START_US))
+    for contender, laps in zip(field, samples, strict=True):
+        with contender.setting():
+            peak_bytes = gpu.peak_bytes(where, contender) if gpu.is_gpu(where) else None
+        yield Figures.of(laps, peak_bytes)
+
+
+@contextlib.contextmanager
+def _cudnn_at_its_best() -> Iterator[None]:
+    """Left off for the float64 check, where cuDNN's trials would take long and decide nothing."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before

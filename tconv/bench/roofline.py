@@ -1,0 +1,64 @@
+"""The ceilings of a device, measured on it, and the least work that a pass must do."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+
+from tconv import gpu
+from tconv.bench.results import Roofline
+from tconv.problem import DTYPES, Problem, dtype_name
+from tconv.tuning.timing import sample_calls
+
+# Whether it is a GPU: the bytes of the copy, and the side of the matrices. Both fill the chip, and
+# the copy is far larger than any cache.
+_SIZES = {True: (2**29, 8192), False: (2**28, 1024)}
+_ROUNDS = 5
+_HEAD_START_US = 200
+
+
+def arithmetic(problem: Problem, where: torch.device) -> str:
+    """The matmul whose rate bounds a pass. A depthwise layer has no sum over channels for tensor cores."""
+    geometry = problem.geometry
+    if geometry.groups > 1 and min(geometry.x_width, geometry.y_width) == 1:
+        return dtype_name(problem.accumulator)
+    return "tf32" if problem.tf32 and gpu.is_gpu(where) else dtype_name(problem.dtype)
+
+
+def bytes_moved(problem: Problem) -> int:
+    """x, w and y, once each."""
+    return sum(math.prod(problem.shape(role)) for role in problem.roles) * problem.dtype.itemsize
+
+
+def multiply_adds(problem: Problem) -> int:
+    geometry = problem.geometry
+    return math.prod(geometry.y_shape) * geometry.x_width * geometry.taps
+
+
+def measure(where: torch.device, arithmetics: Iterable[str]) -> Roofline:
+    """Times a large copy, and a large matmul in each arithmetic. Zeros would run faster than real data."""
+    if gpu.is_gpu(where):
+        gpu.adopt(where)
+    copy_bytes, side = _SIZES[gpu.is_gpu(where)]
+    draw = functools.partial(torch.randn, device=where, generator=torch.Generator(where).manual_seed(0))
+    source = draw(copy_bytes // 4, dtype=torch.float32)
+    copy_us = _least_us(functools.partial(torch.empty_like(source).copy_, source), where)
+    del source
+    rates, matmul = {}, torch.backends.cuda.matmul
+    precision = matmul.fp32_precision
+    try:
+        for name in arithmetics:
+            matmul.fp32_precision = "tf32" if name == "tf32" else "ieee"
+            # Most GPUs take seconds for a float64 matmul of the full size.
+            size = side // 2 if name == "float64" else side
+            first, second = draw(2, size, size, dtype=DTYPES.get(name, torch.float32))
+            rates[name] = size**3 / _least_us(functools.partial(torch.mm, first, second.T), where)
+    finally:
+        matmul.fp32_precision = precision
+    return Roofline(2 * copy_bytes / copy_us, rates)
+
+
+def _least_us(call: Callable[[], object], where: torch.device) -> float:
+    (laps,) = sample_calls([call], where, _ROUNDS, _HEAD_START_US)
+    return min(lap.device_us for lap in laps)

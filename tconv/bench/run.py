@@ -1,0 +1,131 @@
+"""Works through the cases of a run. On a GPU, a kernel that hangs or crashes costs only its own row."""
+
+import contextlib
+import datetime
+import os
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tconv import gpu
+from tconv.bench import roofline
+from tconv.bench.cases import Case
+from tconv.bench.measure import Conditions, Outcome, measure
+from tconv.bench.results import Results, Roofline, Row
+from tconv.cache.store import digest
+from tconv.errors import TconvError
+from tconv.problem import ROLES, allows_tf32, dtype_name
+from tconv.tuning.workers import Failure, Pool, attempt
+from tconv.version import library_versions
+
+_MOST_COMPILERS = 16
+# Cases compiled ahead for each compiler. Nothing compiles while a case is timed: it would slow the host.
+_CASES_AHEAD = 3
+
+
+class Run(contextlib.AbstractContextManager["Run"]):
+    """Holds the worker processes. On a CPU there are none, since they need Triton."""
+
+    def __init__(self, cases: Sequence[Case], conditions: Conditions, seconds: float) -> None:
+        """`seconds` is the limit on one case."""
+        self._cases, self._conditions, self._seconds = cases, conditions, seconds
+        where = conditions.where
+        self._on_gpu = gpu.is_gpu(where)
+        self._device = gpu.describe(where).name if self._on_gpu else _processor()
+        self._environment = environment(where)
+        self.fingerprint = digest([self._device, self._environment, conditions.compiles, *map(repr, cases)])
+        blind = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        cores = len(os.sched_getaffinity(0)) if self._on_gpu else 1
+        self._compilers, self._runner = Pool(min(cores, _MOST_COMPILERS), blind), Pool(1)
+
+    def __exit__(self, *exception: Any) -> None:
+        self._runner.close()
+        self._compilers.close()
+
+    def begin(self, command: str) -> Results:
+        """Results with the roofline, and no rows yet."""
+        where = self._conditions.where
+        needed = sorted({roofline.arithmetic(case.problems[0], where) for case in self._cases})
+        ceilings = self._call(roofline.measure, where, needed)
+        if isinstance(ceilings, Failure):
+            raise TconvError(f"cannot measure the roofline of {self._device}: {ceilings.reason}")
+        today = datetime.datetime.now(datetime.timezone.utc).date().isoformat()
+        machine = ("gpu" if self._on_gpu else "cpu", self._device, self._environment)
+        return Results(command, today, *machine, self.fingerprint, len(self._cases), ceilings, [])
+
+    def remaining_rows(self, results: Results) -> Iterator[Row]:
+        cases, step = self._cases[len(results.rows) :], self._compilers.size * _CASES_AHEAD
+        for start in range(0, len(cases), step):
+            if self._on_gpu:
+                self._compile(cases[start : start + step])
+            for case in cases[start : start + step]:
+                outcome = self._call(measure, case, self._conditions)
+                if isinstance(outcome, Failure):
+                    outcome = Outcome({}, {"all": outcome.reason})
+                elif outcome.failures:
+                    self._runner.close()  # A wrong kernel may have written anywhere.
+                yield _row(case, outcome, results.roofline, self._conditions.where)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if self._on_gpu:
+            return self._runner.call(function, *arguments, seconds=self._seconds)
+        return attempt(function, arguments)[0]
+
+    def _compile(self, cases: Sequence[Case]) -> None:
+        """Fills Triton's cache on disk. A kernel that fails here is reported by its check."""
+        from tconv.tuning import tasks  # Imports Triton.
+
+        device = gpu.describe(self._conditions.where)
+        work = {
+            (problem, repr(kernel[:2])): (problem, kernel[:2], device)
+            for case in cases
+            for kernels in case.kernels.values()
+            for problem, kernel in zip(case.problems, kernels.values(), strict=True)
+        }
+        list(self._compilers.map(tasks.spill_bytes, list(work.values()), self._seconds))
+
+
+def environment(where: torch.device) -> dict[str, str]:
+    versions = {**library_versions(), "python": platform.python_version()}
+    if not gpu.is_gpu(where):
+        del versions["triton"]
+        return {**versions, "threads": str(torch.get_num_threads())}
+    tf32 = "allowed" if allows_tf32(torch.float32) else "off"
+    return {
+        "arch": gpu.describe(where).arch,
+        **gpu.software(),
+        **versions,
+        "tf32": tf32,
+        "host": _processor(),
+    }
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _row(case: Case, outcome: Outcome, ceilings: Roofline, where: torch.device) -> Row:
+    layer, problems = case.layer, case.problems
+    bytes_moved = sum(map(roofline.bytes_moved, problems))
+    multiply_adds = sum(map(roofline.multiply_adds, problems))
+    rate = ceilings.multiply_adds_per_us[roofline.arithmetic(problems[0], where)]
+    is_last = ROLES[layer.operation.kind][0] in layer.operation.channels_last
+    return Row(
+        layer.name,
+        case.pass_name,
+        layer.category,
+        dtype_name(layer.dtype),
+        "channels_last" if is_last else "contiguous",
+        bytes_moved,
+        multiply_adds,
+        max(bytes_moved / ceilings.bytes_per_us, multiply_adds / rate),
+        case.kernels,
+        *outcome,
+    )

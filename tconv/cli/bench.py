@@ -1,0 +1,165 @@
+"""`tconv bench`."""
+
+import contextlib
+import math
+import re
+import shlex
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from tconv import gpu, workload
+from tconv.bench import files, report, tables
+from tconv.bench.cases import cases_for
+from tconv.bench.measure import Conditions
+from tconv.bench.results import Results
+from tconv.bench.run import Run
+from tconv.cli import layers, output
+from tconv.cli.tune import seconds_in
+from tconv.errors import ArgumentError, UnsupportedError
+
+_NO_GPU = (
+    "cannot time Triton kernels, since torch sees no GPU. `tconv inspect` shows what their compiled code "
+    "costs, and `tconv bench --device cpu` times the fallback"
+)
+
+
+def bench(
+    path: layers.WorkloadArgument = None,
+    cache: output.CacheOption = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Save JSON, a report and plots here. An unfinished run resumes."),
+    ] = None,
+    device: Annotated[
+        str, typer.Option(metavar="NAME", help="cuda, cuda:N, or cpu to time the fallback.")
+    ] = "cuda",
+    compiles: Annotated[bool, typer.Option("--compile", help="Add torch.compile to the rivals.")] = False,
+    budget: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Start no row after this long, such as 90s or 10m.")
+    ] = None,
+    timeout: Annotated[str, typer.Option(metavar="TIME", help="The limit on one row on a GPU.")] = "10m",
+    render: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Time nothing, and draw a saved run's report again.")
+    ] = None,
+    only: layers.OnlyOption = None,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Check and time each layer and pass against PyTorch at its best. Losses are shown too."""
+    with output.plain_errors():
+        if render:
+            if path or cache or only or budget or compiles or device != "cuda":
+                raise ArgumentError("--render times nothing, so it goes only with --out and --json")
+            results = files.read(render)
+            _write_report(results, _writable(out or render.parent) / f"{render.stem}.md")
+            _print(results, as_json)
+            return
+        deadline = math.inf if budget is None else time.monotonic() + seconds_in("--budget", budget)
+        seconds, store = seconds_in("--timeout", timeout), output.store_at(cache)
+        chosen, where = workload.read(path or workload.BUILT_IN, only), _device(device)
+        if device != "cpu":
+            layers.passes_of(path, only)  # Fails without Triton.
+        file = out and _writable(out) / "bench.json"
+        conditions = Conditions(where, str(store.path), compiles)
+        with Run(cases_for(chosen, where, store), conditions, seconds) as run:
+            earlier = _unfinished(file, run.fingerprint) if file else None
+            results = earlier or run.begin(_command(path, device, only, compiles))
+            if file and file.exists() and not earlier:
+                output.say(f"the earlier {file} is now {files.set_aside(file)}")
+            was_interrupted = _measure(run, results, file, deadline)
+        _print(results, as_json)
+        if file:
+            _write_report(results, file.with_suffix(".md"))
+    for failure in (failures := tables.failures(results)):
+        output.say(failure)
+    if not results.is_finished:
+        resuming = "the same command resumes" if file else "with --out DIR, a run can be resumed"
+        output.say(f"stopped after {len(results.rows)} of {results.planned_rows} rows; {resuming}")
+    if was_interrupted or failures:
+        raise typer.Exit(130 if was_interrupted else 1)
+
+
+def _device(name: str) -> torch.device:
+    if name == "cpu":
+        return torch.device("cpu")
+    if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)):
+        raise ArgumentError(f"--device must be cuda, cuda:N or cpu, not {name!r}")
+    if (where := gpu.current()) is None:
+        raise UnsupportedError(_NO_GPU)
+    if match[1] is None:
+        return where
+    if int(match[1]) >= len(gpus := gpu.on_this_host()):
+        raise ArgumentError(f"--device {name} is not among this machine's {len(gpus)} GPUs")
+    return gpus[int(match[1])]
+
+
+def _writable(folder: Path) -> Path:
+    """A command should fail before its work, and not after."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ArgumentError(f"cannot write to the folder {folder}: {error.strerror}") from None
+    return folder
+
+
+def _unfinished(file: Path, fingerprint: str) -> Results | None:
+    with contextlib.suppress(ArgumentError):
+        saved = files.read(file)
+        if saved.fingerprint == fingerprint and not saved.is_finished:
+            output.say(f"resuming {file} after {len(saved.rows)} of {saved.planned_rows} rows")
+            return saved
+    return None
+
+
+def _command(path: Path | None, device: str, only: str | None, compiles: bool) -> str:
+    """What decides the rows. A report is made to be shared, so it names no folder of this machine."""
+    words = ["tconv", "bench", *([path.name if path.is_absolute() else str(path)] if path else [])]
+    words += ["--device", device] if device != "cuda" else []
+    words += ["--only", only] if only else []
+    return shlex.join([*words, *(["--compile"] if compiles else [])])
+
+
+def _measure(run: Run, results: Results, file: Path | None, deadline: float) -> bool:
+    """Adds rows to the results, at least one, and saves after each. Returns whether Ctrl-C stopped it."""
+    # Drawn only between rows: a thread that redraws it would disturb the host's times.
+    with output.progress_bar(animated=False) as bar:
+        task = bar.add_task("starting", total=results.planned_rows, completed=len(results.rows))
+        try:
+            for row in run.remaining_rows(results):
+                results.rows.append(row)
+                if file:
+                    files.write(results, file)
+                name = output.printable(f"{row.name} {row.pass_name}")
+                bar.update(task, description=name, advance=1, refresh=True)
+                if not sys.stderr.isatty():
+                    output.say(f"{name}: row {len(results.rows)} of {results.planned_rows}")
+                if time.monotonic() >= deadline:
+                    break
+        except KeyboardInterrupt:
+            if file:
+                files.write(results, file)
+            return True
+    return False
+
+
+def _write_report(results: Results, page: Path) -> None:
+    report.write(results, page)
+    hint = "" if report.can_plot() else "; for its plots, `pip install matplotlib` and use --render"
+    output.say(f"wrote {page}{hint}")
+
+
+def _print(results: Results, as_json: bool) -> None:
+    if as_json:
+        machine = {"kind": results.kind, "device": results.device}
+        output.print_json([files.row_json(row) | machine for row in results.rows])
+        return
+    rows, classes = tables.by_row(results), tables.by_class(results)
+    output.print_table(*rows._replace(title=tables.title(results)))
+    print()
+    output.print_table(*classes._replace(notes=[*classes.notes, *tables.caveats(results)]))

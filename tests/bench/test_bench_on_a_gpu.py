@@ -1,0 +1,293 @@
+"""`tconv bench` on the fake GPU, whose clock the tests set."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tconv import gpu, workload
+from tconv.bench import files
+from tconv.cache.store import Store
+from tconv.kernels import all_choices, default_choice
+from tconv.tuning import tasks
+from tconv.tuning.entries import entry_for
+from tconv.tuning.workers import Failure, Pool
+from tests.commands import rows, tconv
+
+DEPTHWISE = {
+    "name": "a",
+    "class": "thin",
+    "input": [2, 8, 16],
+    "weight": [8, 1, 3],
+    "groups": 8,
+    "bias": True,
+}
+UP = {
+    "name": "b",
+    "class": "up",
+    "op": "conv_transpose",
+    "input": [2, 16, 6],
+    "weight": [16, 16, 2],
+    "stride": 2,
+}
+PASSES = ["forward", "input_grad", "weight_grad", "forward_backward"]
+TIMES = {
+    "default": gpu.Timing(200.0, 30.0),
+    "tuned": gpu.Timing(100.0, 160.0),
+    "torch": gpu.Timing(400.0, 20.0),
+    "torch_other_layout": gpu.Timing(300.0, 500.0),
+}
+
+
+@pytest.fixture
+def layers(tmp_path):
+    def write(*records):
+        (tmp_path / "layers.json").write_text(json.dumps(records))
+        return tmp_path / "layers.json"
+
+    return write
+
+
+@pytest.fixture
+def card(fake_gpu):
+    """What has no name is the roofline's copy or matmul."""
+    fake_gpu.call_time = lambda call: TIMES.get(getattr(call, "name", None), gpu.Timing(8.0, 1.0))
+    return fake_gpu
+
+
+@pytest.fixture
+def quick_card(card):
+    card.skip_the_interpreter(in_calls_too=True)
+    return card
+
+
+def tune(record, passes, card, cache):
+    """Stores a config other than the default for each pass, as having lost to torch."""
+    chosen = {}
+    for pass_name in passes:
+        problem = workload.parse_layer(record).problem(pass_name)
+        others = all_choices(problem, card.device)
+        chosen[pass_name] = next(
+            choice for choice in others if choice != default_choice(problem, card.device)
+        )
+        entry = entry_for(problem, card.device, "measured", chosen[pass_name], 48)
+        Store(cache).write(entry._replace(winner="torch"))
+    return chosen
+
+
+def test_the_kernels_that_are_timed_are_those_that_a_row_names(layers, card, cache, launched):
+    tuned, ran = tune(DEPTHWISE, PASSES[:3], card, cache), []
+
+    def peak(call):
+        launched.clear()
+        call()
+        ran.append((call.name, [str(plan.choice) for plan in launched]))
+        return 2**20
+
+    card.peak_bytes = peak
+    found = rows("bench", layers(DEPTHWISE))
+    assert [row["pass"] for row in found] == PASSES
+    for row in found:
+        for name in ("torch", "default", "tuned", "torch_other_layout"):
+            kernels = row["kernels"].get(name, {}).values()
+            named = [
+                " ".join([own["family"], *map("{0[0]}={0[1]}".format, own["config"].items())])
+                for own in kernels
+            ]
+            assert ran.pop(0) == (name, named)
+    assert [row["config"] for row in found[:3]] == [choice.config for choice in tuned.values()]
+    assert list(found[3]["kernels"]["tuned"]) == PASSES[:3]
+
+
+def test_each_clock_has_its_own_best_rival_and_the_roofline_is_the_measured_one(layers, quick_card, cache):
+    tune(DEPTHWISE, ["forward"], quick_card, cache)
+    quick_card.peak_bytes = lambda call: len(call.name)
+    forward, gradient, _, both = rows("bench", layers(DEPTHWISE))
+    assert (forward["entrant"], forward["rival"], forward["kind"]) == ("tuned", "torch_other_layout", "gpu")
+    assert (forward["speedup"], forward["default_speedup"], forward["eager_speedup"]) == (3, 1.5, 400 / 160)
+    assert (gradient["entrant"], gradient["speedup"], both["entrant"]) == ("default", 1.5, "default")
+    assert forward["contenders"]["tuned"] == {
+        "device_us": {"low": 100, "median": 100, "high": 100},
+        "eager_us": {"low": 160, "median": 160, "high": 160},
+        "host_us": 160,
+        "rounds": 25,
+        "peak_bytes": 5,
+    }
+    # The fake's copy is of 4096 bytes, and its matmul of 16 cubed, in 8 us each.
+    assert (forward["bytes_moved"], forward["multiply_adds"]) == (2 * (256 + 24 + 224), 224 * 3)
+    assert forward["roofline_share"] == pytest.approx(672 / 512 / 100)
+    assert both["floor_us"] == pytest.approx(3 * forward["floor_us"])
+    assert quick_card.head_starts[-1] >= 2 * 500
+
+
+def test_contenders_take_turns_with_cudnn_searching_and_slow_ones_get_fewer_rounds(layers, quick_card):
+    order = []
+
+    def time(call):
+        if hasattr(call, "name"):
+            order.append((call.name, torch.backends.cudnn.benchmark))
+        return gpu.Timing(1e6, 1.0)
+
+    quick_card.call_time = time
+    (row,) = rows("bench", layers(DEPTHWISE | {"passes": "forward"}))
+    assert order == [("torch", True), ("default", True), ("torch_other_layout", True)] * (len(order) // 3)
+    assert (row["contenders"]["torch"]["rounds"], torch.backends.cudnn.benchmark) == (5, False)
+
+
+def test_the_means_keep_the_losses(layers, quick_card):
+    speeds = iter([75.0, 1200.0, 150.0])
+
+    def time(call):
+        if getattr(call, "name", None) != "default":
+            return gpu.Timing(300.0, 1.0)
+        call.own_time = getattr(call, "own_time", None) or next(speeds)
+        return gpu.Timing(call.own_time, 1.0)
+
+    quick_card.call_time = time
+    records = [record | {"passes": "forward"} for record in (DEPTHWISE, DEPTHWISE, UP)]
+    lines = [line.split() for line in tconv("bench", layers(*records)).stdout.splitlines()]
+    means = {line[0]: line[2:7] for line in lines if line[:1] in (["thin"], ["up"], ["all"])}
+    assert means == {
+        "thin": ["2", "1", "0", "1.00", "0.25"],
+        "up": ["1", "0", "0", "2.00", "2.00"],
+        "all": ["3", "1", "0", f"{2 ** (1 / 3):.2f}", "0.25"],
+    }
+    assert lines[0] == ["GPU", "timing", "on", "Fake", "GPU"]
+    assert "only a default config" in " ".join(lines[-1])
+
+
+def test_a_kernel_with_one_wrong_value_is_never_timed(layers, card, tmp_path):
+    def spoil(plan, result):
+        if plan.problem.kind == "wgrad":
+            result[0, 0, 0] += 0.1
+
+    card.skip_the_interpreter(spoil, in_calls_too=True)
+    result = tconv("bench", layers(DEPTHWISE), "--json", "--out", tmp_path / "out", status=1)
+    found = json.loads(result.stdout)
+    assert [row["speedup"] for row in found] == [1.5, 1.5, None, None]
+    assert all("default" not in row["contenders"] and row["torch_us"] for row in found[2:])
+    assert "a weight_grad, default: weight_grad by " in result.stderr
+    assert "1 of 24 values differ" in (tmp_path / "out" / "bench.md").read_text()
+
+
+def test_a_whole_call_that_disagrees_with_torch_is_never_timed(layers, quick_card, monkeypatch):
+    monkeypatch.setattr("tconv.reference.sum_per_channel", lambda gradient: gradient[0, :, 0] * math.nan)
+    (row,) = rows("bench", layers(UP | {"bias": True, "passes": "weight_grad"}), status=1)
+    assert list(row["contenders"]) == ["torch", "torch_other_layout"]
+    assert "nan from torch's" in row["failures"]["default"]
+
+
+def test_a_crash_costs_one_row_and_kernels_are_compiled_before_any_is_timed(layers, quick_card, monkeypatch):
+    call, compiled = Pool.call, []
+
+    def crash(pool, function, *arguments, seconds):
+        if getattr(arguments[0], "pass_name", None) == "input_grad":
+            assert (seconds, len(compiled)) == (90, 3)
+            return Failure("its process died (Segmentation fault)")
+        return call(pool, function, *arguments, seconds=seconds)
+
+    monkeypatch.setattr(Pool, "call", crash)
+    monkeypatch.setattr(tasks, "spill_bytes", lambda *task: compiled.append(task))
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: {0, 1})
+    found = rows("bench", layers(DEPTHWISE), "--timeout", "90s", status=1)
+    assert [row["speedup"] for row in found] == [1.5, None, 1.5, 1.5]
+    assert found[1]["failures"] == {"all": "its process died (Segmentation fault)"}
+
+
+def test_an_interrupted_run_keeps_its_rows_and_resumes(layers, quick_card, tmp_path, monkeypatch):
+    monkeypatch.setattr("tconv.bench.report.can_plot", lambda: False)
+    command, file, measured = ("bench", layers(DEPTHWISE), "--out", tmp_path), tmp_path / "bench.json", []
+
+    def peak(call):
+        if call.name == "torch":
+            measured.append(len(files.read(file).rows) if file.exists() else 0)
+            if measured == [0, 1, 2]:
+                raise KeyboardInterrupt
+        return 0
+
+    quick_card.peak_bytes = peak
+    result = tconv(*command, status=130)
+    assert "stopped after 2 of 4 rows; the same command resumes" in result.stderr
+    assert "Unfinished: it has 2 of 4 rows" in (tmp_path / "bench.md").read_text()
+    assert len(rows(*command, "--budget", "0.001s")) == 3
+    assert [row["pass"] for row in rows(*command)] == PASSES
+    assert measured == [0, 1, 2, 2, 3]
+    assert files.read(file).environment["driver"] == "1.2.3"
+    assert "Unfinished" not in (tmp_path / "bench.md").read_text()
+
+
+@pytest.mark.parametrize("change", ["finished", "other layers", "newly tuned", "other GPU", "not a run"])
+def test_a_run_that_cannot_be_resumed_is_kept_under_another_name(
+    change, layers, quick_card, tmp_path, cache, monkeypatch
+):
+    monkeypatch.setattr("tconv.bench.report.can_plot", lambda: False)
+    record = DEPTHWISE | {"passes": PASSES[1:3]}
+    command = ("bench", layers(record), "--out", tmp_path)
+    rows(*command, *([] if change == "finished" else ["--budget", "0.001s"]))
+    if change == "other layers":
+        layers(record | {"bias": False})
+    elif change == "newly tuned":
+        tune(record, ["input_grad"], quick_card, cache)
+    elif change == "other GPU":
+        quick_card.device = quick_card.device._replace(name="Another")
+    elif change == "not a run":
+        (tmp_path / "bench.json").write_text("notes")
+    earlier = (tmp_path / "bench.json").read_text()
+    assert len(rows(*command, "--budget", "0.001s")) == 1
+    assert (tmp_path / "bench-1.json").read_text() == earlier
+
+
+@pytest.mark.parametrize(
+    ("record", "activation"),
+    [(DEPTHWISE, {"activation": "prelu"}), (UP, {"activation": "leaky_relu", "slope": 0.5})],
+)
+def test_an_activation_is_fused_into_our_kernel(record, activation, layers, card, launched):
+    found = rows("bench", layers(record | activation | {"passes": ["forward", "weight_grad"]}))
+    assert all(row["speedup"] == 1.5 for row in found)
+    forward = [plan.problem for plan in launched if plan.problem.kind != "wgrad"]
+    assert {problem.activation.name for problem in forward} == {activation["activation"]}
+
+
+def test_a_gpu_is_picked_by_its_number(layers, quick_card, monkeypatch):
+    adopted = set()
+    monkeypatch.setattr(gpu, "adopt", adopted.add)
+    rows("bench", layers(UP | {"passes": "forward"}), "--device", "cuda:1")
+    assert adopted == {torch.device("cpu", 1)}
+    assert "not among this machine's 2 GPUs" in tconv("bench", "--device", "cuda:2", status=2).stderr
+
+
+def test_a_gpu_run_is_drawn_again_from_its_json(layers, quick_card, cache, tmp_path):
+    pytest.importorskip("matplotlib")
+    tune(DEPTHWISE, ["forward"], quick_card, cache)
+    odd = UP | {"name": "$x^{ | <b>\n漢", "passes": "forward", "output_layout": "channels_last"}
+    first = rows(
+        "bench", layers(DEPTHWISE | {"passes": "forward"}, odd), "--out", tmp_path / "first", status=1
+    )
+    assert "no call returns this output_layout" in first[1]["failures"]["default"]
+    assert rows("bench", "--render", tmp_path / "first" / "bench.json", "--out", tmp_path / "again") == first
+    for name in ("bench.md", "bench_speedup.png", "bench_roofline.png"):
+        assert (tmp_path / "again" / name).read_bytes() == (tmp_path / "first" / name).read_bytes()
+    page = (tmp_path / "again" / "bench.md").read_text()
+    assert r"| $x^{ \| \<b> 漢 | forward |" in page
+    assert "![speedup](bench_speedup.png)" in page
+    assert str(tmp_path) not in page + (tmp_path / "first" / "bench.json").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("crash", "Segmentation fault"), ("illegal access", "illegal memory")]
+)
+def test_a_real_worker_that_fails_is_replaced(fault, reason, layers, fake_gpu, tmp_path):
+    record = DEPTHWISE | {"passes": ["weight_grad", "input_grad"]}
+    choice = default_choice(workload.parse_layer(record).problem("weight_grad"), fake_gpu.device)
+    rig = {"RIG_LOG": str(tmp_path / "log"), "RIG_FAULTS": json.dumps({str(choice): fault})}
+    command = [sys.executable, "-m", "tests.rigged", "bench", layers(record), "--json"]
+    done = subprocess.run(command, env=os.environ | rig, cwd=Path(__file__).parents[2], capture_output=True)
+    failed, timed = json.loads(done.stdout)
+    assert reason in failed["failures"]["all"]
+    assert (timed["failures"], timed["tconv_us"], done.returncode) == ({}, 1000, 1)
