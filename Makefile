@@ -1,9 +1,11 @@
 VENV := .venv
 PYTHON ?= python3
-OUT ?= gpu-check
+OLDEST := .venv-oldest
 PYTEST := $(VENV)/bin/python -m pytest -q -n auto
+# The GPU checks install nothing, so that they need no network: they take .venv if there is one.
+GPU_CHECK := $(if $(wildcard $(VENV)/.installed),$(VENV)/bin/python,$(PYTHON)) -m tests.gpu_check
 
-.PHONY: run test test-slow lint budgets gpu-check
+.PHONY: run test test-slow test-models test-oldest lint budgets gpu-check gpu-check-all
 
 run: $(VENV)/.installed
 	$(VENV)/bin/tconv tune
@@ -14,6 +16,12 @@ test: $(VENV)/.installed
 test-slow: $(VENV)/.installed
 	$(PYTEST) -m slow
 
+test-models: $(VENV)/.installed
+	$(PYTEST) -m slow tests/models
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/python -m pytest -q -n auto -m oldest
+
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
@@ -22,11 +30,20 @@ lint: $(VENV)/.installed
 budgets: $(VENV)/.installed
 	$(VENV)/bin/python kernels/check_budgets.py
 
-# Installs nothing, so that it needs no network: it takes .venv if there is one, and else PYTHON.
 gpu-check:
-	$(if $(wildcard $(VENV)/.installed),$(VENV)/bin/python,$(PYTHON)) -m tests.gpu_check "$(OUT)"
+	$(GPU_CHECK) "$(or $(OUT),$@)"
+
+# One piece of the run over all real layers. Repeat it until it says that the folder is complete.
+gpu-check-all:
+	$(GPU_CHECK) --all "$(or $(OUT),$@)"
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(OLDEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet torch==2.11.0 optuna==4.0.0 --editable . \
+		pytest pytest-xdist hypothesis expecttest
 	touch $@

@@ -1,23 +1,134 @@
+import itertools
 import json
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
-from tconv import gpu
-from tests import gpu_check
+from tconv import gpu, workload
+from tconv.cache.store import Store
+from tests import commands, gpu_check, gpu_estimates
+from tests.gpu_check import Step
+
+LAYER = {
+    "name": "a",
+    "input": [2, 8, 16],
+    "weight": [8, 1, 3],
+    "groups": 8,
+    "passes": ["forward", "input_grad"],
+}
 
 
-def test_the_time_limits_add_up_to_under_8_minutes():
-    assert sum(seconds for _, _, seconds in gpu_check.steps("cuda", "cache")) <= 450
+def report_in(folder):
+    return json.loads((folder / "run.json").read_text())
+
+
+@pytest.fixture
+def small_run(fake_gpu, monkeypatch, tmp_path):
+    """Runs each step's real command in this process, on one small layer."""
+    layers = tmp_path / "layers.json"
+    layers.write_text(json.dumps([LAYER]))
+    monkeypatch.setattr(gpu_check, "REAL_LAYERS", layers)
+    monkeypatch.setattr(workload, "BUILT_IN", layers)
+    monkeypatch.setattr(gpu_check, "one_of_each_class", lambda: [LAYER])
+    monkeypatch.setattr(gpu_check, "QUICK_TRIALS", 3)
+    monkeypatch.setattr(gpu_check, "FULL_TRIALS", 3)
+    monkeypatch.setattr("tconv.bench.report.can_plot", lambda: False)
+    fake_gpu.skip_the_interpreter(in_calls_too=True)
+
+    def in_process(arguments, output, log, seconds):
+        _, module, *rest = arguments
+        if module == "tconv":
+            result = commands.tconv(*rest)
+            output.write(result.stdout)
+            log.write(result.stderr)
+        elif module == "tests.gpu_estimates":
+            output.write(json.dumps(list(gpu_estimates.rows(*rest))))
+        else:
+            output.write(f"{gpu_check.ROOT}/tests/a.py and {sys.prefix}/b.py\n3 passed\n")
+        return 0
+
+    monkeypatch.setattr(gpu_check, "run_process", in_process)
+
+
+def test_every_step_ends_within_8_minutes_even_if_all_hang(tmp_path):
+    for steps in (gpu_check.quick_steps("cuda", tmp_path, tmp_path), *gpu_check.full_phases(tmp_path)):
+        ends = [0, *(step.ends_by for step in steps)]
+        assert all(later - earlier > gpu_check.GRACE_SECONDS for earlier, later in itertools.pairwise(ends))
+        assert ends[-1] + gpu_check.GRACE_SECONDS <= 8 * 60 - 15
+
+
+def test_the_benchmark_has_each_class_in_both_layouts():
+    layers = [workload.parse_layer(record) for record in gpu_check.one_of_each_class()]
+    classes = {layer.category for layer in workload.read(gpu_check.REAL_LAYERS)}
+    found = sorted((layer.category, layer.input.strides[1] == 1) for layer in layers)
+    assert found == sorted((name, is_last) for name in classes for is_last in (False, True))
+
+
+def test_the_steps_leave_a_folder_that_is_fit_for_results(small_run, tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    (folder / "notes").touch()
+    assert gpu_check.main(folder) == 0
+    steps = report_in(folder)["steps"]
+    assert [step["name"] for step in steps] == [
+        "kernel tests",
+        "benchmark",
+        "tuning",
+        "graph capture",
+        "estimates",
+    ]
+    names = sorted(path.name for path in folder.iterdir())
+    assert names == ["README.md", "bench.json", "bench.md", "log.txt", "notes", "run.json", "tuned.json"]
+    text = "".join(path.read_text() for path in folder.iterdir())
+    assert not any(str(path) in text for path in (tmp_path, gpu_check.ROOT, Path(sys.prefix)))
+    assert len(Store(folder / "tuned.json").entries()) == 2
+    for row in steps[-1]["estimates"]:
+        assert [(trial["measured_us"], trial["bound_us"]) for trial in row["trials"]] == [(100, 1)] * 3
+    readme = (folder / "README.md").read_text()
+    assert readme.startswith("# GPU timings on Fake GPU")
+    assert "| a | input_grad | 3 | 100.00 | 100.00 | 100.00 | 1.00 |" in readme
+    assert "| 3 passed |" in readme
+    assert readme.count("| 3 | 100.00 | 1000.00 |") == 2
+    with pytest.raises(SystemExit, match="Give another"):
+        gpu_check.main(folder)
+
+
+def test_the_full_run_goes_on_from_its_folder_alone(small_run, fake_gpu, tmp_path, monkeypatch):
+    folder, phases = tmp_path / "out", []
+    for is_short in (True, False, True, False, False, False):
+        with monkeypatch.context() as patch:
+            if is_short:
+                patch.setattr(gpu_check, "budget", lambda seconds: 0.0001)
+            assert gpu_check.main(folder, everything=True) == 0
+        if len(phases) == 3:  # The last piece runs on a machine that got only the folder's files.
+            shutil.rmtree(folder / "cache")
+        phases.append(report_in(folder)["phase"])
+    assert phases == [0, 1, 1, 2, 3, 3]
+    assert (folder / "README.md").read_text().count("| 3 | 100.00 | 100.00 | 100.00 | 1.00 |") == 2
+    assert not (folder / "cache").exists()
+    assert [row["entrant"] for row in json.loads((folder / "bench.json").read_text())["rows"]] == [
+        "tuned"
+    ] * 3
+    fake_gpu.device = fake_gpu.device._replace(name="Another")
+    with pytest.raises(SystemExit, match="cannot resume"):
+        gpu_check.main(folder, everything=True)
 
 
 def test_a_step_that_fails_or_hangs_does_not_stop_the_next(fake_gpu, monkeypatch, tmp_path):
-    scripts = {"a": "print('so far'); import time; time.sleep(60)", "b": "exit(3)", "c": "print('done')"}
-    steps = [(name, ["-c", script], 2 if name == "a" else 60) for name, script in scripts.items()]
-    monkeypatch.setattr(gpu_check, "steps", lambda *arguments: steps)
+    scripts = {
+        "hangs": "import time\ntry: time.sleep(60)\nfinally: print('so far')",
+        "fails": "exit(3)",
+        "reads": f"print('fails' in open({str(tmp_path / 'README.md')!r}).read())",
+    }
+    steps = [
+        Step(name, lambda seconds, script=script: ["-c", script], 2 if name == "hangs" else 60)
+        for name, script in scripts.items()
+    ]
+    monkeypatch.setattr(gpu_check, "quick_steps", lambda *arguments: steps)
     assert gpu_check.main(tmp_path) == 1
-    report = json.loads((tmp_path / "run.json").read_text())
-    assert [step["status"] for step in report["steps"].values()] == ["timed out", 3, 0]
-    assert (report["device"]["name"], (tmp_path / "c").read_text()) == ("Fake GPU", "done\n")
+    found = [(step["status"], step["last_line"]) for step in report_in(tmp_path)["steps"]]
+    assert found == [("timed out", "so far"), (3, ""), (0, "True")]
 
 
 def test_without_a_gpu_it_says_so(monkeypatch, tmp_path):

@@ -1,0 +1,63 @@
+"""The README.md of a gpu-check folder."""
+
+import statistics
+
+from tconv.bench.report import markdown_table
+from tconv.bench.tables import Table
+from tconv.cache.store import Store
+
+
+def readme(report, folder):
+    environment = ", ".join(f"{name} {value}" for name, value in report["environment"].items())
+    steps = report["steps"]
+    parts = [
+        f"# GPU timings on {report['device']}",
+        f"    {report['command']}",
+        f"{report['date']}: {environment}.",
+    ]
+    if (folder / "bench.md").exists():
+        parts.append("[bench.md](bench.md) has the benchmark.")
+    lines = [[step["name"], str(step["status"]), str(step["seconds"]), step["last_line"]] for step in steps]
+    note = "Status 0 is a pass. log.txt has each step's output."
+    tables = [Table("Steps", ["step", "status", "seconds", "last line"], lines, [note])]
+    tables += [
+        tuning(folder / "tuned.json"),
+        estimates(row for step in steps for row in step.get("estimates", [])),
+    ]
+    return "\n\n".join([*parts, *(markdown_table(table) for table in tables if table.rows)]) + "\n"
+
+
+def tuning(exported):
+    lines = [
+        [
+            str(entry.key),
+            entry.family if entry.winner == "triton" else "torch",
+            str(entry.trials),
+            *map(number, (entry.triton_us, entry.torch_us)),
+        ]
+        for entry in (Store(exported).entries() if exported.exists() else [])
+    ]
+    note = "The final of each search, against PyTorch in the given layout. tuned.json has the entries."
+    return Table("Tuning", ["problem", "winner", "trials", "triton us", "torch us"], lines, [note])
+
+
+def estimates(rows):
+    """A pass that several pieces have tuned counts by its latest row."""
+    lines = []
+    for row in {(row["name"], row["pass"]): row for row in rows}.values():
+        pairs = [(trial["bound_us"], trial["measured_us"]) for trial in row["trials"] if trial["bound_us"]]
+        if pairs:
+            ratios = [measured / bound for bound, measured in pairs]
+            regret = min(pairs, key=lambda pair: pair[0])[1] / min(measured for _, measured in pairs)
+            figures = (min(ratios), statistics.median(ratios), max(ratios), regret)
+            lines.append([row["name"], row["pass"], str(len(pairs)), *map(number, figures)])
+    note = (
+        "Measured time over the bound from compiled code, among the configs that were timed. The last column "
+        "is the time of the config with the lowest bound, over the best time. run.json has every config."
+    )
+    headings = ["name", "pass", "configs", "least", "median", "most", "lowest bound's time"]
+    return Table("Estimated against measured", headings, lines, [note])
+
+
+def number(value):
+    return None if value is None else f"{value:.2f}"
