@@ -8,6 +8,8 @@ import torch
 
 from tconv import gpu
 
+pytestmark = pytest.mark.oldest
+
 CPU = torch.device("cpu")
 
 

@@ -1,6 +1,7 @@
 """How calls are timed. The clock is the GPU's, the host's for CPU tensors, or one that a test sets."""
 
 import contextlib
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -34,9 +35,9 @@ class HostStopwatch:
 
 
 def time_calls(calls: Sequence[Call], where: torch.device, rounds: int) -> list[gpu.Timing]:
-    """Each call's medians on a GPU."""
+    """Each call's medians on a GPU. The calls take turns, so that a drifting clock treats them alike."""
     with gpu.stopwatch(where) as watch:
-        laps = _take_turns(watch, calls, [contextlib.nullcontext] * len(calls), rounds)
+        laps = _take_turns(watch, calls, [range(len(calls))] * (_WARM_UP_ROUNDS + rounds))
     return [gpu.Timing(*map(statistics.median, zip(*own, strict=True))) for own in laps]
 
 
@@ -47,21 +48,30 @@ def sample_calls(
     head_start_us: float,
     settings: Sequence[Setting] = (),
 ) -> list[list[gpu.Timing]]:
-    """Each call's times in every round, on a GPU or the CPU."""
-    settings = settings or [contextlib.nullcontext] * len(calls)
+    """Each call's times in every round, on a GPU or the CPU.
+
+    Each round has an order of its own: a call leaves the host's caches and heap warm for one that is like it.
+    """
+    draw = random.Random(0).sample
+    orders = [draw(range(len(calls)), len(calls)) for _ in range(_WARM_UP_ROUNDS + rounds)]
     if not gpu.is_gpu(where):
-        return _take_turns(HostStopwatch(), calls, settings, rounds)
+        return _take_turns(HostStopwatch(), calls, orders, settings)
     with gpu.stopwatch(where, head_start_us) as watch:
-        return _take_turns(watch, calls, settings, rounds)
+        return _take_turns(watch, calls, orders, settings)
 
 
 def _take_turns(
-    watch: gpu.Stopwatch | HostStopwatch, calls: Sequence[Call], settings: Sequence[Setting], rounds: int
+    watch: gpu.Stopwatch | HostStopwatch,
+    calls: Sequence[Call],
+    orders: Sequence[Sequence[int]],
+    settings: Sequence[Setting] = (),
 ) -> list[list[gpu.Timing]]:
-    """The calls take turns, so that a drifting clock treats them alike."""
-    for _ in range(_WARM_UP_ROUNDS + rounds):
-        for call, setting in zip(calls, settings, strict=True):
-            with setting():
-                watch.run(call)
-    laps = watch.read()[_WARM_UP_ROUNDS * len(calls) :]
-    return [laps[position :: len(calls)] for position in range(len(calls))]
+    """Runs a round for each order, and gives each call's laps after the warm-up."""
+    turns = [position for order in orders for position in order]
+    for position in turns:
+        with settings[position]() if settings else contextlib.nullcontext():
+            watch.run(calls[position])
+    laps: list[list[gpu.Timing]] = [[] for _ in calls]
+    for position, lap in zip(turns, watch.read(), strict=True):
+        laps[position].append(lap)
+    return [own[_WARM_UP_ROUNDS:] for own in laps]

@@ -104,6 +104,7 @@ def test_the_kernels_that_are_timed_are_those_that_a_row_names(layers, card, cac
     assert list(found[3]["kernels"]["tuned"]) == PASSES[:3]
 
 
+@pytest.mark.oldest
 def test_each_clock_has_its_own_best_rival_and_the_roofline_is_the_measured_one(layers, quick_card, cache):
     tune(DEPTHWISE, ["forward"], quick_card, cache)
     quick_card.peak_bytes = lambda call: len(call.name)
@@ -125,7 +126,7 @@ def test_each_clock_has_its_own_best_rival_and_the_roofline_is_the_measured_one(
     assert quick_card.head_starts[-1] >= 2 * 500
 
 
-def test_contenders_take_turns_with_cudnn_searching_and_slow_ones_get_fewer_rounds(layers, quick_card):
+def test_the_order_of_turns_varies_cudnn_searches_and_slow_calls_get_fewer_rounds(layers, quick_card):
     order = []
 
     def time(call):
@@ -135,7 +136,11 @@ def test_contenders_take_turns_with_cudnn_searching_and_slow_ones_get_fewer_roun
 
     quick_card.call_time = time
     (row,) = rows("bench", layers(DEPTHWISE | {"passes": "forward"}))
-    assert order == [("torch", True), ("default", True), ("torch_other_layout", True)] * (len(order) // 3)
+    rounds = {tuple(order[start : start + 3]) for start in range(0, len(order), 3)}
+    assert len(rounds) > 2
+    assert all(
+        set(own) == {("torch", True), ("default", True), ("torch_other_layout", True)} for own in rounds
+    )
     assert (row["contenders"]["torch"]["rounds"], torch.backends.cudnn.benchmark) == (5, False)
 
 
