@@ -51,6 +51,16 @@ class Geometry(NamedTuple):
         return self.y_channels // self.groups
 
     @property
+    def is_depthwise(self) -> bool:
+        """With a depth multiplier or without. A layer of one group is dense, however few its channels."""
+        return self.groups > 1 and min(self.x_width, self.y_width) == 1
+
+    @property
+    def multiply_adds(self) -> int:
+        """Of any one pass."""
+        return math.prod(self.y_shape) * self.x_width * self.taps
+
+    @property
     def x_shape(self) -> Shape:
         return (self.batch, self.x_channels, *self.x_size)
 

@@ -50,9 +50,8 @@ def software() -> dict[str, str]:
     """The versions of the driver, and of the GPU libraries that torch has loaded."""
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     try:
-        driver = subprocess.run(query, capture_output=True, text=True, check=True, timeout=20).stdout.split()[
-            0
-        ]
+        answer = subprocess.run(query, capture_output=True, text=True, check=True, timeout=20)
+        driver = answer.stdout.split()[0]
     except (OSError, subprocess.SubprocessError, IndexError):
         driver = "unknown"
     runtime, library = ("rocm", "miopen") if torch.version.hip else ("cuda", "cudnn")

@@ -1,5 +1,6 @@
 """One pass of one convolution: the unit that is tuned, cached and launched."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -70,6 +71,11 @@ class Problem(NamedTuple):
     @property
     def bias_channels(self) -> int:
         return self.geometry.x_channels if self.kind == "dgrad" else self.geometry.y_channels
+
+    @property
+    def least_bytes(self) -> int:
+        """Those of x, w and y, once each."""
+        return sum(math.prod(self.shape(role)) for role in self.roles) * self.dtype.itemsize
 
     def shape(self, role: Role) -> Shape:
         return shape_of(self.geometry, role)

@@ -11,7 +11,8 @@ from tconv.cli.tune import seconds_in
 from tconv.device import target
 from tconv.errors import KernelError
 from tconv.kernels import all_choices, default_choice
-from tconv.kernels.plan import Plan
+from tconv.kernels.launch import BIAS, RESULT
+from tconv.kernels.plan import Steps
 from tests.commands import rows, tconv
 
 LAYER = {"name": "[red]up", "op": "conv_transpose", "input": [4, 32, 50], "weight": [32, 16, 4], "stride": 2}
@@ -56,7 +57,7 @@ def test_tuning_on_a_gpu_measures_and_may_name_torch(layers, fake_gpu):
 
 
 def test_a_winner_that_is_wrong_in_the_interpreter_is_not_stored(layers, inline_workers, monkeypatch, cache):
-    monkeypatch.setattr(Plan, "_run", lambda plan, tensors: tensors[3].zero_())
+    monkeypatch.setattr(Steps, "run", lambda steps, tensors, poison: tensors[RESULT].zero_())
     result = tconv("tune", layers, "--trials", 1, "--target", "sm_90", status=1)
     assert "values differ from torch's" in result.stderr
     assert not Store(cache).entries()
@@ -70,16 +71,16 @@ def test_the_shrunken_check_runs_the_choice_and_sees_an_error(layer, pass_name, 
     assert [(plan.problem.kind, plan.choice) for plan in launched] == [
         (layer.problem(pass_name).kind, choice)
     ]
-    monkeypatch.setattr(Plan, "_run", lambda plan, tensors: tensors[3].zero_())
+    monkeypatch.setattr(Steps, "run", lambda steps, tensors, poison: tensors[RESULT].zero_())
     with pytest.raises(KernelError):
         offline.check_shrunken(layer, pass_name, choice, target("sm_90"))
 
 
 def test_the_shrunken_check_sees_a_wrong_bias_gradient(monkeypatch):
     layer = workload.parse_layer({"input": [2, 4, 9], "weight": [4, 1, 3], "groups": 4, "bias": True})
-    choice, run = default_choice(layer.problem("weight_grad"), target("sm_90")), Plan._run
+    choice, run = default_choice(layer.problem("weight_grad"), target("sm_90")), Steps.run
     offline.check_shrunken(layer, "weight_grad", choice, target("sm_90"))
-    monkeypatch.setattr(Plan, "_run", lambda plan, tensors: run(plan, tensors) or tensors[2].zero_())
+    monkeypatch.setattr(Steps, "run", lambda *given: run(*given) or given[1][BIAS].zero_())
     with pytest.raises(KernelError, match="of 4 values"):
         offline.check_shrunken(layer, "weight_grad", choice, target("sm_90"))
 
@@ -105,8 +106,8 @@ app(sys.argv[1:])
 READER = """
 import json, sys, torch, tconv
 from tconv.kernels.plan import Plan
-run = Plan._run
-Plan._run = lambda plan, tensors: print(json.dumps(plan.choice.config)) or run(plan, tensors)
+run = Plan.__call__
+Plan.__call__ = lambda plan, *tensors: print(json.dumps(plan.choice.config)) or run(plan, *tensors)
 x, w = torch.ones(1, 32, 9).bfloat16(), torch.ones(32, 16, 4).bfloat16()
 assert tconv.conv_transpose1d(x, w, stride=2)[0, 0].tolist() == [32] * 2 + [64] * 16 + [32] * 2
 assert "optuna" not in sys.modules

@@ -35,6 +35,7 @@ def forward(batch=4, length=12):
 def restart():
     """Forgets what a new process would not know."""
     call._sites.clear()
+    call._shortcuts.clear()
     policy._decisions.clear()
     policy._verdicts.clear()
     policy.open_store.cache_clear()
@@ -406,7 +407,7 @@ def test_batched_gradients_go_to_torch(fake_gpu):
 
 
 def test_an_unwritten_element_fails_the_check(fake_gpu, monkeypatch):
-    monkeypatch.setattr(Plan, "_run", lambda plan, tensors: None)
+    monkeypatch.setattr(triton_api, "interpret", lambda launch, tensors: None)
     with pytest.warns(UserWarning, match=f"{math.prod(CASE.input)} of 192 values differ"):
         forward()
 

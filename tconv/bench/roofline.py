@@ -1,7 +1,6 @@
-"""The ceilings of a device, measured on it, and the least work that a pass must do."""
+"""The ceilings of a device, measured on it."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable
 
 import torch
@@ -20,20 +19,9 @@ _HEAD_START_US = 200
 
 def arithmetic(problem: Problem, where: torch.device) -> str:
     """The matmul whose rate bounds a pass. A depthwise layer has no sum over channels for tensor cores."""
-    geometry = problem.geometry
-    if geometry.groups > 1 and min(geometry.x_width, geometry.y_width) == 1:
+    if problem.geometry.is_depthwise:
         return dtype_name(problem.accumulator)
     return "tf32" if problem.tf32 and gpu.is_gpu(where) else dtype_name(problem.dtype)
-
-
-def bytes_moved(problem: Problem) -> int:
-    """x, w and y, once each."""
-    return sum(math.prod(problem.shape(role)) for role in problem.roles) * problem.dtype.itemsize
-
-
-def multiply_adds(problem: Problem) -> int:
-    geometry = problem.geometry
-    return math.prod(geometry.y_shape) * geometry.x_width * geometry.taps
 
 
 def measure(where: torch.device, arithmetics: Iterable[str]) -> Roofline:

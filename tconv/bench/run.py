@@ -18,7 +18,7 @@ from tconv.bench.results import Results, Roofline, Row
 from tconv.cache.store import digest
 from tconv.errors import TconvError
 from tconv.problem import ROLES, allows_tf32, dtype_name
-from tconv.tuning.workers import Failure, Pool, attempt
+from tconv.tuning.workers import FOR_COMPILERS, Failure, Pool, attempt
 from tconv.version import library_versions
 
 _MOST_COMPILERS = 16
@@ -37,9 +37,8 @@ class Run(contextlib.AbstractContextManager["Run"]):
         self._device = gpu.describe(where).name if self._on_gpu else _processor()
         self._environment = environment(where)
         self.fingerprint = digest([self._device, self._environment, conditions.compiles, *map(repr, cases)])
-        blind = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         cores = len(os.sched_getaffinity(0)) if self._on_gpu else 1
-        self._compilers, self._runner = Pool(min(cores, _MOST_COMPILERS), blind), Pool(1)
+        self._compilers, self._runner = Pool(min(cores, _MOST_COMPILERS), FOR_COMPILERS), Pool(1)
 
     def __exit__(self, *exception: Any) -> None:
         self._runner.close()
@@ -113,8 +112,8 @@ def _processor() -> str:
 
 def _row(case: Case, outcome: Outcome, ceilings: Roofline, where: torch.device) -> Row:
     layer, problems = case.layer, case.problems
-    bytes_moved = sum(map(roofline.bytes_moved, problems))
-    multiply_adds = sum(map(roofline.multiply_adds, problems))
+    bytes_moved = sum(problem.least_bytes for problem in problems)
+    multiply_adds = sum(problem.geometry.multiply_adds for problem in problems)
     rate = ceilings.multiply_adds_per_us[roofline.arithmetic(problems[0], where)]
     is_last = ROLES[layer.operation.kind][0] in layer.operation.channels_last
     return Row(

@@ -1,6 +1,5 @@
 """Lower bounds on time, from compiled code and a target's peak rates. None of this is a timing."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -33,11 +32,8 @@ class Estimate(NamedTuple):
 def floor_us(problem: Problem, device: Device) -> float:
     """The time to move x, w and y once, or to do the layer's multiply-adds, whichever is longer."""
     geometry, peak = problem.geometry, rates(device)
-    elements = sum(math.prod(problem.shape(role)) for role in problem.roles)
-    multiply_adds = math.prod(geometry.y_shape) * geometry.x_width * geometry.taps
-    is_depthwise = geometry.groups > 1 and min(geometry.x_width, geometry.y_width) == 1
-    rate = peak.float32_multiply_adds if is_depthwise else peak.tensor_multiply_adds
-    return max(elements * problem.dtype.itemsize / peak.memory_bytes, multiply_adds / rate)
+    rate = peak.float32_multiply_adds if geometry.is_depthwise else peak.tensor_multiply_adds
+    return max(problem.least_bytes / peak.memory_bytes, geometry.multiply_adds / rate)
 
 
 def prepare(work: Sequence[tuple[Problem, Choice]], device: Device) -> None:

@@ -23,7 +23,7 @@ from tconv.kernels.family import Choice
 from tconv.problem import Operation, Problem
 from tconv.tuning import tasks
 from tconv.tuning.entries import entry_for, starting_choices
-from tconv.tuning.workers import Failure, Pool
+from tconv.tuning.workers import FOR_COMPILERS, Failure, Pool
 
 log = logging.getLogger("tconv")
 
@@ -59,8 +59,7 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
     def __init__(self, device: Device, seconds: float) -> None:
         self.device, self._seconds = device, seconds
         cores = len(os.sched_getaffinity(0)) // max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
-        blind = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-        self._compilers = Pool(min(max(cores, 1), _MOST_COMPILERS), blind)
+        self._compilers = Pool(min(max(cores, 1), _MOST_COMPILERS), FOR_COMPILERS)
 
     def __exit__(self, *exception: Any) -> None:
         self._compilers.close()

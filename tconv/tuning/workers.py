@@ -20,6 +20,9 @@ from typing import Any, NamedTuple
 
 from tconv.errors import KernelError, TconvError
 
+FOR_COMPILERS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+"""The environment of workers that only compile: one core each, and no memory on a GPU."""
+
 _PROGRAM = "from tconv.tuning import tasks, workers; workers.serve(int(sys.argv[1]))"
 _START_SECONDS = 600
 # A process keeps every binary that it compiles or loads, which adds up over a night.

@@ -66,6 +66,7 @@ def test_the_public_call_looks_up_the_layers_own_problems(record, monkeypatch):
 
     monkeypatch.setattr(Site, "__init__", spying)
     monkeypatch.setattr("tconv.call._sites", {})
+    monkeypatch.setattr("tconv.call._shortcuts", {})
     case = Case(layer, "forward", {})
     ours = contenders.ours("default", case, contenders.Tensors.random(layer, CPU), "triton", "unused")
     with ours.setting():
