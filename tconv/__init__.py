@@ -1,9 +1,10 @@
 """Autotuned Triton kernels for depthwise, grouped and transposed convolutions.
 
-The names in `__all__`, and in that of `tconv.grad` and `tconv.tuning`, are the whole public interface.
+The names in `__all__`, and in those of `tconv.grad`, `tconv.nn` and `tconv.tuning`, are the whole public
+interface.
 """
 
-from tconv import grad, tuning
+from tconv import grad, nn, tuning
 from tconv.functional import (
     conv1d,
     conv2d,
@@ -13,6 +14,10 @@ from tconv.functional import (
     conv_transpose3d,
     output_shape,
 )
+from tconv.models.conversion import convert, revert
+from tconv.models.explanation import explain
+from tconv.models.interception import disable, enable
+from tconv.models.recording import record
 from tconv.settings import configure, options
 from tconv.version import __version__
 
@@ -25,8 +30,15 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "convert",
+    "disable",
+    "enable",
+    "explain",
     "grad",
+    "nn",
     "options",
     "output_shape",
+    "record",
+    "revert",
     "tuning",
 ]

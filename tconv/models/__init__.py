@@ -1,0 +1,1 @@
+"""Tools for whole models: `convert`, `enable`, `record` and `explain`."""

@@ -1,0 +1,134 @@
+"""`convert` and `revert`.
+
+Both change a layer's class and nothing else. The module stays the same object, so its parameters, its
+hooks and whatever refers to them, such as an optimizer or DDP, are untouched.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.utils import parametrize
+
+from tconv import nn
+from tconv.models.report import Report, labelled_modules
+
+_OURS: dict[type, type] = {getattr(torch.nn, name): getattr(nn, name) for name in nn.__all__}
+_TORCHS = {ours: torchs for torchs, ours in _OURS.items()}
+_LAZY = {getattr(torch.nn, f"Lazy{name}") for name in nn.__all__}
+_ADVICE = "tconv.enable() reaches it"
+
+
+class Outcome(NamedTuple):
+    layer: str
+    kind: str
+    outcome: str
+    reason: str | None = None
+
+
+def convert(model: torch.nn.Module) -> Report[Outcome]:
+    """Has tconv compute a model's depthwise, grouped and transposed layers, in place.
+
+    Returns a report to print: the layers that it took, and those that it skipped and why.
+    """
+    rows, dense = [], []
+    for name, module in labelled_modules(model):
+        if _is_scripted_layer(module):
+            rows.append(Outcome(name, "scripted", "skipped", "TorchScript has compiled it"))
+        elif not isinstance(module, _ConvNd):
+            continue
+        elif is_ours(module):
+            rows.append(Outcome(name, _kind(module), "already converted"))
+        elif _kind(module) == "dense":
+            dense.append(name)
+        elif reason := obstacle(module):
+            rows.append(Outcome(name, _kind(module), "skipped", reason))
+        else:
+            _rebase(module, _OURS[_base(module)])
+            rows.append(Outcome(name, _kind(module), "converted"))
+    notes = [f"Dense, and so left to torch: {_some(dense)}"] if dense else []
+    return Report(rows, [*notes, f"{_tally(rows, 'converted')}, {len(dense)} dense"])
+
+
+def revert(model: torch.nn.Module) -> Report[Outcome]:
+    """Makes each `tconv.nn` layer torch's again, in place, unless that would change its result."""
+    rows = []
+    for name, module in labelled_modules(model):
+        if not is_ours(module):
+            continue
+        if _base(module) not in _TORCHS:
+            reason = f"{_base(module).__name__} is a subclass"
+        elif activation := getattr(module, "_activation", None):
+            reason = f"torch's layer has no activation={activation!r}"
+        else:
+            reason = None
+            _rebase(module, _TORCHS[_base(module)])
+        rows.append(Outcome(name, _kind(module), "skipped" if reason else "reverted", reason))
+    return Report(rows, [_tally(rows, "reverted")])
+
+
+def is_ours(module: torch.nn.Module) -> bool:
+    return issubclass(_base(module), nn._Layer)
+
+
+def _base(module: Any) -> type:
+    """The class that computes the layer: the one below its parametrizations, or a lazy layer's next."""
+    own = parametrize.type_before_parametrizations(module) if _has_generated_class(module) else type(module)
+    return module.cls_to_become if own in _LAZY else own
+
+
+def _has_generated_class(module: torch.nn.Module) -> bool:
+    """Whether the module's class is the one that a parametrization made, with nothing stacked on it."""
+    return parametrize.is_parametrized(module) and len(type(module).__bases__) == 1
+
+
+def _rebase(module: Any, base: type) -> None:
+    if type(module) in _LAZY:
+        # Its first call replaces its class with this one.
+        module.cls_to_become = base
+        if base in _OURS:
+            del module.cls_to_become
+        return
+    vars(module).pop("cls_to_become", None)
+    if _has_generated_class(module):
+        # That class holds the properties that compute the weight. Deep copies share it, so it is not edited.
+        base = type(f"Parametrized{base.__name__}", (base,), dict(vars(type(module))))
+    module.__class__ = base
+
+
+def obstacle(module: torch.nn.Module) -> str | None:
+    """Why `convert` cannot take one of torch's layers."""
+    base = _base(module)
+    if any(parent.__name__ == "FSDPModule" for parent in base.__mro__):
+        return "fully_shard has wrapped it; convert before sharding"
+    if base not in _OURS:
+        if not issubclass(base, tuple(_OURS)):
+            return f"{base.__module__}.{base.__name__} is not one of torch.nn's convolutions"
+        return f"{base.__name__} is a subclass, and may compute something else; {_ADVICE}"
+    for method in ("forward", "_conv_forward"):
+        if method in vars(module):
+            return f"its {method} has been replaced; {_ADVICE}"
+    return None
+
+
+def _is_scripted_layer(module: torch.nn.Module) -> bool:
+    name = getattr(module, "original_name", None) if isinstance(module, torch.jit.ScriptModule) else None
+    return name in nn.__all__
+
+
+def _kind(module: Any) -> str:
+    if module.transposed:
+        return "transposed"
+    if module.groups == 1:
+        return "dense"
+    return "depthwise" if module.groups == module.in_channels else "grouped"
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _tally(rows: list[Outcome], done: str) -> str:
+    outcomes = [row.outcome for row in rows]
+    kinds = dict.fromkeys([done, *outcomes, "skipped"])
+    return ", ".join(f"{outcomes.count(kind)} {kind}" for kind in kinds)

@@ -1,0 +1,147 @@
+"""`enable` and `disable`: Python kernels for `aten::conv1d` and its kin, in torch's dispatcher.
+
+There they catch every alias of `F.conv1d`, on every thread and in a checkpoint's recomputation, after
+autocast. The fallback calls `aten::convolution`, which lies below them, so it cannot recurse.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tconv import call, functional, settings
+from tconv.problem import DTYPES
+
+# Inference mode skips the autograd keys and reaches BackendSelect. A kernel at the CPU or CUDA key would
+# serve there too, but would stop torch.export and torch.compile from decomposing the operator.
+_KEYS = ("AutogradCPU", "AutogradCUDA", "BackendSelect")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_KERNEL_DTYPES = frozenset(DTYPES.values())
+
+_lock = threading.Lock()
+_enabled = False
+_watches = 0
+_library: torch.library.Library | None = None
+# The dispatcher frees a kernel as it is removed, while another thread may be waiting for the GIL inside it.
+_kept_alive: list[object] = []
+_eager = contextlib.ExitStack()
+_thread = threading.local()
+
+
+def enable() -> None:
+    """Has tconv compute every depthwise, grouped or transposed `torch.nn.functional` call in the process."""
+    global _enabled
+    with _lock:
+        _enabled = True
+        _settle()
+
+
+def disable() -> None:
+    """Undoes `enable`. Converted layers stay converted."""
+    global _enabled
+    with _lock:
+        _enabled = False
+        _settle()
+
+
+@contextlib.contextmanager
+def watching(watcher: Callable[..., None]) -> Iterator[None]:
+    """Shows a watcher tconv's calls on every thread, and the calls that `enable` would take.
+
+    Torch still computes the latter. Compiled code runs eagerly meanwhile, or its calls could not be seen.
+    """
+    global _watches
+    with _lock:
+        if not _watches:
+            _eager.enter_context(torch.compiler.set_stance("force_eager"))
+        _watches += 1
+        call.watchers.append(watcher)
+        _settle()
+    try:
+        yield
+    finally:
+        with _lock:
+            call.watchers.remove(watcher)
+            _watches -= 1
+            _settle()
+            if not _watches:
+                _eager.close()
+
+
+def is_only_watched() -> bool:
+    """For a watcher: whether the call at hand is one that would not have reached tconv unwatched."""
+    return getattr(_thread, "only_watched", False)
+
+
+def _settle() -> None:
+    """Leaves the kernels registered only while they are needed, since dense calls pay for them too."""
+    global _library
+    if _enabled or _watches:
+        _library = _library or _register()
+    elif _library:
+        _library._destroy()
+        _library = None
+
+
+def _register() -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")
+    for rank in (1, 2, 3):
+        plain, transposed = f"conv{rank}d", f"conv_transpose{rank}d"
+        overloads = (
+            (plain, "default"),
+            (plain, "padding"),
+            (transposed, "default" if rank == 1 else "input"),
+        )
+        for name, overload in overloads:
+            operator = getattr(getattr(torch.ops.aten, name), overload)
+            # Or else Dynamo would compile the kernel, where a graph break has left a call to eager code.
+            kernel = torch.compiler.disable(_kernel(operator, getattr(functional, name), name == transposed))
+            for key in _KEYS:
+                library.impl(operator, kernel, key)
+                _kept_alive.append(torch.library.get_kernel(operator, key))
+    return library
+
+
+def _kernel(operator: Any, function: Callable[..., Tensor], transposed: bool) -> Callable[..., Tensor]:
+    def kernel(*arguments: Any) -> Tensor:
+        # The dispatcher leaves out trailing arguments that have their defaults. The seventh is groups.
+        is_dense = not transposed and (len(arguments) < 7 or arguments[6] == 1)
+        if is_dense or not _is_plain_call(*arguments):
+            return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments)
+        hashable = [tuple(argument) if type(argument) is list else argument for argument in arguments]
+        if _enabled:
+            return function(*hashable)
+        _thread.only_watched = True
+        try:
+            with settings.options(backend="torch"):
+                return function(*hashable)
+        finally:
+            _thread.only_watched = False
+
+    return kernel
+
+
+def _is_plain_call(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = (1,), padding: Any = 0, *_: Any
+) -> bool:
+    """Whether real tensors are being convolved eagerly, with a padding that torch accepts too."""
+    if (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+    ):
+        return False
+    if isinstance(padding, str) and padding != "valid" and (padding != "same" or set(stride) != {1}):
+        return False
+    return all(
+        type(tensor) in _PLAIN_TYPES
+        and tensor.dtype in _KERNEL_DTYPES
+        and tensor.layout is torch.strided
+        and (tensor.is_cuda or tensor.is_cpu)
+        and not torch._is_functional_tensor(tensor)
+        for tensor in ((input, weight) if bias is None else (input, weight, bias))
+    )

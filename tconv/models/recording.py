@@ -1,0 +1,135 @@
+"""`record`: the layers of a real step, as a workload for `tconv tune`."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import json
+import os
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from tconv import workload
+from tconv.cache.key import Key
+from tconv.cache.store import write_whole
+from tconv.errors import ArgumentError
+from tconv.models import layers
+from tconv.models.interception import watching
+from tconv.problem import Operation
+from tconv.workload import Layer
+
+
+@contextlib.contextmanager
+def record(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Writes the convolutions that the process runs in a block to a workload file, each distinct one once.
+
+    It sees tconv's own calls, and torch's depthwise, grouped and transposed ones. If the block raises, the
+    layers so far are written all the same, but never over an earlier file.
+    """
+    target, recorder = _writable(path), _Recorder()
+    try:
+        with watching(recorder.watch):
+            yield
+    except BaseException:
+        if seen := recorder.close():
+            _save_partial(target, seen)
+        raise
+    if seen := recorder.close():
+        write_whole(target, _dump(seen))
+    else:
+        warnings.warn(
+            f"tconv.record wrote nothing to {target}: no depthwise, grouped or transposed convolution ran "
+            "on real tensors outside torch.func",
+            stacklevel=3,
+        )
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._passes: dict[Layer, set[str]] = collections.defaultdict(set)
+        self._hooks = WeakTensorKeyDictionary()
+
+    def watch(self, operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None) -> None:
+        if not layers.is_tunable(operation, first, second):
+            return
+        with self._lock:
+            for layer in layers.layers_of(operation, first, second, bias):
+                self._add(layer)
+                if (bare := layers.bare(layer)) != layer:
+                    self._await_second_order(first, bare)
+                    self._await_second_order(second, bare)
+
+    def close(self) -> list[Layer]:
+        """The layers in the order of their first calls, each with a name of its own."""
+        with self._lock:
+            for hooks in list(self._hooks.values()):
+                for hook in hooks.values():
+                    hook.remove()
+            seen = [
+                layer._replace(passes=tuple(name for name in workload.PASSES if name in passes))
+                for layer, passes in self._passes.items()
+            ]
+        if len(seen) > workload.MOST_LAYERS:
+            # Lengths and batch sizes that vary. Those of one bucket are tuned as one anyway.
+            seen = list({(Key.of(layer.problem("forward")), layer.passes): layer for layer in seen}.values())
+        counts: collections.Counter[str] = collections.Counter()
+        for position, layer in enumerate(seen):
+            name = layers.short_name(layer)
+            counts[name] += 1
+            seen[position] = layer._replace(name=name if counts[name] == 1 else f"{name}_{counts[name]}")
+        return seen
+
+    def _add(self, layer: Layer) -> None:
+        with self._lock:
+            self._passes[layer._replace(passes=())].update(layer.passes)
+
+    def _await_second_order(self, operand: Tensor, bare: Layer) -> None:
+        """A backward pass with `create_graph`, and its own gradients, run the passes of the bare layer."""
+        if torch.is_grad_enabled() and operand.requires_grad:
+            hooks = self._hooks.setdefault(operand, {})
+            if bare not in hooks:
+                hooks[bare] = operand.register_hook(functools.partial(self._on_gradient, bare))
+
+    def _on_gradient(self, bare: Layer, gradient: Tensor) -> None:
+        if torch.is_grad_enabled():
+            self._add(bare)
+
+
+def _writable(path: str | os.PathLike[str]) -> Path:
+    """Checks the path before the step is spent on it. The block may change the working folder."""
+    if not isinstance(path, (str, os.PathLike)):
+        raise ArgumentError(f"record needs the path of a file to write, not a {type(path).__name__}")
+    target = Path(path).expanduser().resolve()
+    try:
+        if target.exists() and not target.is_file():
+            raise ArgumentError(f"cannot record to {target}: it is a folder or a device, not a file")
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise ArgumentError(f"cannot record to {target}: {error.strerror}") from None
+    return target
+
+
+def _save_partial(target: Path, seen: list[Layer]) -> None:
+    """Nothing here may hide the block's own exception."""
+    others = (target.with_stem(f"{target.stem}.partial{number or ''}") for number in itertools.count())
+    try:
+        free = next(path for path in itertools.chain([target], others) if not path.exists())
+        write_whole(free, _dump(seen))
+        outcome = f"the layers so far are in {free}"
+    except OSError as error:
+        outcome = f"the layers so far could not be written: {error}"
+    with contextlib.suppress(UserWarning):  # Where warnings are errors.
+        warnings.warn(f"tconv.record's block raised; {outcome}", stacklevel=4)
+
+
+def _dump(seen: list[Layer]) -> str:
+    lines = ",\n".join(f"  {json.dumps(layers.to_json(layer))}" for layer in seen)
+    return f'{{"version": {workload.FORMAT_VERSION}, "layers": [\n{lines}\n]}}\n'
