@@ -11,6 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import tconv
 from tests.models.support import PASSES, depthwise, network, step
 
+pytestmark = pytest.mark.oldest
+
 
 @pytest.fixture(autouse=True)
 def kernels_on_every_thread(cache):
@@ -158,7 +160,6 @@ LEFT_TO_TORCH = {
     "subclass": lambda x, w: F.conv1d(x.as_subclass(Tagged), w, groups=4),
     "meta": lambda x, w: F.conv1d(x.to("meta"), w.to("meta"), groups=4).shape,
     "vmap": lambda x, w: torch.vmap(lambda x: F.conv1d(x, w, groups=4))(x),
-    "grad": lambda x, w: torch.func.grad(lambda x: F.conv1d(x, w, groups=4).sum())(x),
     "dispatch mode": counted,
 }
 
@@ -169,6 +170,12 @@ def test_other_calls_pass_through(case, mode, launched):
     x, w, _ = operands()
     with mode():
         before_and_after(lambda: LEFT_TO_TORCH[case](x, w))
+    assert not launched
+
+
+def test_torch_funcs_gradients_pass_through(launched):
+    x, w, _ = operands()
+    before_and_after(lambda: torch.func.grad(lambda x: F.conv1d(x, w, groups=4).sum())(x))
     assert not launched
 
 

@@ -1,4 +1,4 @@
-"""Libraries' models, with random weights, give torch's outputs and gradients through the kernels, in float64."""
+"""Libraries' models give torch's outputs and gradients through the kernels, in float64."""
 
 import copy
 

@@ -1,0 +1,88 @@
+"""Times a training step of torchvision's networks before and after `tconv.convert`. Needs torchvision.
+
+On a GPU the first steps race each pass against torch, unless the cache holds it; they are not timed. On a
+CPU torch serves both sides, so the figures show tconv's own overhead and say nothing about its kernels.
+"""
+
+import argparse
+import copy
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+
+import tconv
+
+MODELS = ["mobilenet_v2", "convnext_tiny", "resnext50_32x4d"]
+WARM_STEPS = 3
+
+
+def timed_step(model: nn.Module, images: Tensor) -> Callable[[], float]:
+    """A function that takes one step, and returns its wall time in milliseconds."""
+    optimizer, on_gpu = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9), images.is_cuda
+    labels = torch.zeros(len(images), dtype=torch.long, device=images.device)
+
+    def step() -> float:
+        began = time.perf_counter()
+        optimizer.zero_grad()
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=on_gpu):
+            loss = F.cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+        if on_gpu:
+            torch.cuda.synchronize(images.device)
+        return 1e3 * (time.perf_counter() - began)
+
+    return step
+
+
+def compare(model: nn.Module, images: Tensor, steps: int) -> tuple[list[float], list[float]]:
+    """The times before and after. The two take turns, so that a drifting clock speed slows both alike."""
+    tconv.convert(converted := copy.deepcopy(model))
+    before, after = timed_step(model, images), timed_step(converted, images)
+    pairs = [(before(), after()) for _ in range(WARM_STEPS + steps)][WARM_STEPS:]
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS, help=f"default: {' '.join(MODELS)}")
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--batch", type=int, help="default: 128 on a GPU, 2 on a CPU")
+    parser.add_argument("--size", type=int, default=224, help="of an image's side")
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--layout", choices=["channels_last", "contiguous"], default="channels_last")
+    given = parser.parse_args(arguments)
+    on_gpu = given.device.type == "cuda"
+    batch = given.batch if given.batch is not None else 128 if on_gpu else 2
+    if min(batch, given.size, given.steps) < 1:
+        parser.error("--batch, --size and --steps must be at least 1")
+    if given.device.type != "cpu" and not (on_gpu and torch.cuda.is_available()):
+        parser.error(f"--device {given.device} is neither the CPU nor a GPU of this machine")
+    if unknown := set(given.models) - set(torchvision.models.list_models(torchvision.models)):
+        parser.error(f"torchvision has no classifier named {', '.join(sorted(unknown))}")
+
+    torch.backends.cudnn.benchmark = True
+    if on_gpu:
+        print(f"GPU timing on {torch.cuda.get_device_name(given.device)}, bfloat16 autocast")
+    else:
+        print("CPU timing, float32: torch serves both sides, so this says nothing about tconv's kernels")
+    print(f"torch {torch.__version__}, batch {batch}, {given.size} pixels, {given.layout}")
+    print(f"Milliseconds a step: the median of {given.steps}, then the least and the most")
+    print(f"{'model':20}{'before':>28}{'after':>28}{'before / after':>16}")
+    layout = torch.channels_last if given.layout == "channels_last" else torch.contiguous_format
+    images = torch.randn(batch, 3, given.size, given.size, device=given.device).to(memory_format=layout)
+    for name in given.models:
+        model = torchvision.models.get_model(name).to(given.device, memory_format=layout)
+        times = compare(model, images, given.steps)
+        cells = [f"{statistics.median(own):.1f} ({min(own):.1f} to {max(own):.1f})" for own in times]
+        ratio = statistics.median(times[0]) / statistics.median(times[1])
+        print(f"{name:20}{cells[0]:>28}{cells[1]:>28}{ratio:16.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
