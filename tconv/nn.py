@@ -23,6 +23,7 @@ class _Layer(torch.nn.Module):
     _activation: str | None = None
     _slope: float | None = None
 
+    kernel_size: tuple[int, ...]
     _by_torch: Callable[..., Tensor]
     """The method of torch's class that tconv replaces. TorchScript compiles it instead."""
 
@@ -94,7 +95,9 @@ class _Conv(_Layer):
             if self.padding_mode != "zeros":
                 input, padding = F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
             geometry = (self.stride, padding, self.dilation, self.groups)
-            return _convolve(input, weight, bias, geometry, self._activation, self._slope)
+            return _convolve(
+                len(self.kernel_size), input, weight, bias, geometry, self._activation, self._slope
+            )
 
 
 class _ConvTranspose(_Layer):
@@ -136,7 +139,14 @@ class _ConvTranspose(_Layer):
                 raise ArgumentError('the padding_mode of a transposed layer must be "zeros"')
             geometry = (self.stride, self.padding, self.output_padding, self.groups, self.dilation)
             return _transpose(
-                input, self.weight, self.bias, geometry, output_size, self._activation, self._slope
+                len(self.kernel_size),
+                input,
+                self.weight,
+                self.bias,
+                geometry,
+                output_size,
+                self._activation,
+                self._slope,
             )
 
 
@@ -190,6 +200,7 @@ _TRANSPOSES = (functional.conv_transpose1d, functional.conv_transpose2d, functio
 # torch.fx records a call of a wrapped function as one node, where it could not trace the checks inside.
 @torch.fx.wrap
 def _convolve(
+    rank: int,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -197,12 +208,12 @@ def _convolve(
     activation: str | None,
     slope: float | None,
 ) -> Tensor:
-    convolve = _CONVOLUTIONS[weight.dim() - 3]
-    return convolve(input, weight, bias, *geometry, activation=activation, slope=slope)
+    return _CONVOLUTIONS[rank - 1](input, weight, bias, *geometry, activation=activation, slope=slope)
 
 
 @torch.fx.wrap
 def _transpose(
+    rank: int,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -212,7 +223,6 @@ def _transpose(
     slope: float | None,
 ) -> Tensor:
     stride, padding, output_padding, groups, dilation = geometry
-    rank = weight.dim() - 2
     if output_size is not None:
         # As in torch, it overrides output_padding, and the batch and channels in it are not read.
         output_padding = 0

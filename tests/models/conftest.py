@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 import tconv
 
@@ -13,9 +12,3 @@ def disabled_afterwards():
 @pytest.fixture
 def enabled():
     tconv.enable()
-
-
-@pytest.fixture
-def exportable(cache):
-    """torch.export reads cuDNN's TF32 switches in a way that fails unless they are all alike."""
-    torch.backends.cudnn.conv.fp32_precision = "tf32"

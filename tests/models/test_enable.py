@@ -198,7 +198,7 @@ def test_autocast_comes_first(padding, enabled, launched):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:.*LeafSpec")
-def test_traced_graphs_are_as_they_would_have_been(exportable, launched):
+def test_traced_graphs_are_as_they_would_have_been(launched):
     model, x = network(), torch.randn(1, 3, 4, 4)
 
     def graphs():

@@ -69,6 +69,16 @@ def test_torchvision(build, whole, layers, kernel, layout, device, launched):
     assert all(plan.choice.family.name.startswith(kernel) for plan in launched)
 
 
+def test_torchvisions_feature_extractor_finds_a_converted_layer_by_its_name(launched):
+    from torchvision.models.feature_extraction import create_feature_extractor
+
+    model, x, names = convnext(whole=False), torch.randn(1, 3, 8, 8), ["features.1.0.block.0"]
+    expected = create_feature_extractor(model, names)(x)
+    tconv.convert(model)
+    torch.testing.assert_close(create_feature_extractor(model, names)(x), expected)
+    assert launched.kinds == ["fprop"]
+
+
 def test_timms_tensorflow_padding_is_skipped_by_convert_and_reached_by_enable(device, launched):
     import timm
 

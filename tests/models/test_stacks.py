@@ -110,14 +110,16 @@ def test_per_sample_gradients_and_ensembles_go_through_torch(models, x, fake_gpu
     assert not fake_gpu.timed
 
 
-def test_torch_compile_takes_the_whole_graph(models, x):
+@pytest.mark.oldest
+def test_torch_compile_takes_the_whole_graph_and_keeps_the_kernels(models, x, triton_backend, launched):
     model, original = models
     torch.compiler.reset()
-    assert_same_step(torch.compile(model, backend="aot_eager", fullgraph=True), original, x)
+    assert_same_step(torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True), original, x)
+    assert len(launched) == 9
 
 
 @pytest.mark.filterwarnings("ignore:.*LeafSpec")
-def test_an_exported_model_holds_only_torchs_operators(models, x, exportable):
+def test_an_exported_model_holds_only_torchs_operators(models, x, triton_backend):
     model, original = models
     program = torch.export.export(model, (x,))
     calls = [node.target for node in program.graph.nodes if node.op == "call_function"]
@@ -136,6 +138,7 @@ class Decoder(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+@pytest.mark.oldest
 @pytest.mark.parametrize("how", ["script", "trace"])
 def test_torchscript_gets_torchs_operators(how, tmp_path):
     original, x = Decoder(), torch.randn(1, 4, 6)
