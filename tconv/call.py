@@ -17,8 +17,8 @@ from tconv.problem import ROLES, Operation, Pass, shape_of
 Describe = Callable[..., tuple[Pass, Geometry]]
 """Checks the two operands' shapes and the other arguments, and says which pass they ask for."""
 
-watchers: list[Callable[[Operation, Tensor, Tensor, Tensor | None], None]] = []
-"""Each is told of every eager call, with its batched operands and bias as they are after autocast."""
+watchers: list[Callable[[Operation, Tensor, Tensor, Tensor | None, Tensor], None]] = []
+"""Each is told of every eager call: its batched operands and bias after autocast, and its result."""
 
 _sites: dict[tuple[Any, ...], Site] = {}
 # Small layers are decided by the host's microseconds, and each question put to a tensor costs a quarter
@@ -74,15 +74,14 @@ def call(
             return traced.convolve(_operation(*given), first, second, bias, slope)
         site = _site(*given)
         if site.uses_kernels and not site.accepts(*tensors):
-            _tell_watchers(site, first, second, bias)
-            return site.by_torch(first, second, bias, slopes)
+            return _watched(site, first, second, bias, site.by_torch(first, second, bias, slopes))
         if key:
             _add_shortcut(key, tensors, site)
-    if watchers:
-        _tell_watchers(site, first, second, bias)
     if site.uses_kernels:
-        return autograd.convolve(site, first, second, bias, slopes)
-    return site.by_torch(first, second, bias, slopes)
+        result = autograd.convolve(site, first, second, bias, slopes)
+    else:
+        result = site.by_torch(first, second, bias, slopes)
+    return _watched(site, first, second, bias, result) if watchers else result
 
 
 def require_tensors(**named: Any) -> None:
@@ -106,9 +105,10 @@ def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
 
 
-def _tell_watchers(site: Site, first: Tensor, second: Tensor, bias: Tensor | None) -> None:
+def _watched(site: Site, first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor) -> Tensor:
     for watcher in tuple(watchers):
-        watcher(site.operation, first, second, bias)
+        watcher(site.operation, first, second, bias, result)
+    return result
 
 
 def _add_shortcut(key: tuple[Any, ...], tensors: tuple[Tensor, ...], site: Site) -> None:

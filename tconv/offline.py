@@ -14,7 +14,7 @@ from tconv.dispatch import Site
 from tconv.kernels import default_choice
 from tconv.kernels.family import Choice
 from tconv.kernels.plan import Plan
-from tconv.layout import Layout
+from tconv.layout import Layout, dense_strides, is_channels_last
 from tconv.problem import ROLES, Problem, shape_of
 from tconv.tuning import estimate
 from tconv.tuning.check import random_tensor, require_close
@@ -74,7 +74,7 @@ def check_shrunken(layer: Layer, pass_name: str, choice: Choice, device: Device)
     operation, wanted, cpu = layer.operation, layer.problem(pass_name), torch.device("cpu")
     output_role = ROLES[operation.kind][2]
     generator = torch.Generator().manual_seed(0)
-    layouts = (layer.input, layer.weight, operation.result_layout(output_role))
+    layouts = (layer.input, layer.weight, layer.gradient or operation.result_layout(output_role))
     input, weight, gradient = (
         random_tensor(shape_of(operation.geometry, role), layout, layer.dtype, generator)
         for role, layout in zip(ROLES[operation.kind], layouts, strict=True)
@@ -135,6 +135,11 @@ def _shrunken(layer: Layer, least_groups: int, least_width: int) -> Layer:
         y_size=tuple(y_size),
     )
     operation = layer.operation._replace(geometry=geometry)
-    input_role = ROLES[operation.kind][0]
+    input_role, _, output_role = ROLES[operation.kind]
     input_layout = operation.result_layout(input_role)._replace(aligned=layer.input.aligned)
-    return layer._replace(operation=operation, input=input_layout, weight=operation.result_layout("w"))
+    if layer.gradient:
+        is_last = is_channels_last(shape_of(layer.operation.geometry, output_role), layer.gradient.strides)
+        strides = dense_strides(shape_of(geometry, output_role), is_last)
+        layer = layer._replace(gradient=layer.gradient._replace(strides=strides))
+    weight_layout = operation.result_layout("w")._replace(aligned=layer.weight.aligned)
+    return layer._replace(operation=operation, input=input_layout, weight=weight_layout)

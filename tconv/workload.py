@@ -13,7 +13,7 @@ from tconv import geometry as geometries
 from tconv import spelling
 from tconv.errors import ArgumentError
 from tconv.layout import VECTOR_BYTES, Layout, dense_strides
-from tconv.problem import DTYPES, PASS_FOR, ROLES, Operation, Problem
+from tconv.problem import DTYPES, PASS_FOR, ROLES, Operation, Problem, shape_of
 from tconv.spelling import meaning, shown
 
 FORMAT_VERSION = 1
@@ -24,6 +24,7 @@ PASSES = tuple(spelling.PASSES)
 MOST_BYTES = 8 * 2**20
 MOST_LAYERS = 10_000
 MOST_DEPTH = 16
+_MOST_ELEMENTS = 2**48
 
 _LABELS = ("name", "class", "source")
 _GEOMETRY = ("stride", "padding", "dilation", "groups", "output_padding")
@@ -37,6 +38,10 @@ _TENSORS = (
     "output_layout",
     "input_strides",
     "offset",
+    "weight_strides",
+    "weight_offset",
+    "gradient_strides",
+    "gradient_offset",
 )
 _FIELDS = (*_LABELS, *_GEOMETRY, *_TENSORS, "op", "passes", "activation", "slope")
 
@@ -51,6 +56,8 @@ class Layer(NamedTuple):
     passes: tuple[str, ...]
     category: str | None = None
     """The label `class`."""
+    gradient: Layout | None = None
+    """That of the output's gradient, where it does not lie as the output does."""
 
     def problem(self, pass_name: str) -> Problem:
         """What a call of the layer looks up for one of its `PASSES`."""
@@ -58,7 +65,7 @@ class Layer(NamedTuple):
         layouts = {
             input_role: self.input,
             "w": self.weight,
-            output_role: self.operation.result_layout(output_role),
+            output_role: self.gradient or self.operation.result_layout(output_role),
         }
         kind = (self.operation.kind, PASS_FOR[input_role], PASS_FOR["w"])[PASSES.index(pass_name)]
         first, second, _ = ROLES[kind]
@@ -113,24 +120,23 @@ def parse_layer(record: Any, default_name: str = "layer") -> Layer:
     geometry = geometries.either(transposed, input_shape, weight_shape, **arguments)
 
     dtype = DTYPES[meaning("dtype", record.get("dtype", "bfloat16"), spelling.DTYPES)]
-    input_layout = _input_layout(record, input_shape, dtype)
+    input_layout = _layout(record, "input", input_shape, _is_channels_last(record, "layout", False), dtype)
     extents = [math.prod(shape) for shape in (geometry.x_shape, geometry.y_shape, geometry.w_shape)]
-    if (
-        max(*extents, *geometry.covered, *geometry.stride, *geometry.dilation, input_layout.span(input_shape))
-        >= 2**48
-    ):
+    if max(*extents, *geometry.covered, *geometry.stride, *geometry.dilation) >= _MOST_ELEMENTS:
         raise ArgumentError(f"input {list(input_shape)} with this geometry is larger than any memory")
     kind = PASS_FOR["x" if transposed else "y"]
     input_role, _, output_role = ROLES[kind]
     as_input = Operation.of(kind, geometry, input_layout.strides, dense_strides(weight_shape, False))
     follows_input = geometry.rank > 1 and input_role in as_input.channels_last
-    weight_layout = Layout(
-        dense_strides(weight_shape, _is_channels_last(record, "weight_layout", follows_input))
-    )
+    weight_is_last = _is_channels_last(record, "weight_layout", follows_input)
+    weight_layout = _layout(record, "weight", weight_shape, weight_is_last, dtype)
     operation = Operation.of(kind, geometry, input_layout.strides, weight_layout.strides)
     last = [role for role in operation.channels_last if role != output_role]
     if _is_channels_last(record, "output_layout", output_role in operation.channels_last):
         last.append(output_role)
+    gradient = None
+    if "gradient_strides" in record or "gradient_offset" in record:
+        gradient = _layout(record, "gradient", shape_of(geometry, output_role), output_role in last, dtype)
 
     name, bias, passes = (
         record.get("name", default_name),
@@ -147,7 +153,7 @@ def parse_layer(record: Any, default_name: str = "layer") -> Layer:
     passes = tuple(dict.fromkeys(meaning("passes", item, spelling.PASSES) for item in passes))
     operation = operation._replace(channels_last=tuple(last), activation=_activation(record))
     category = str(record["class"]) if "class" in record else None
-    return Layer(name, operation, dtype, input_layout, weight_layout, bias, passes, category)
+    return Layer(name, operation, dtype, input_layout, weight_layout, bias, passes, category, gradient)
 
 
 def _activation(record: dict[str, Any]) -> activations.Activation | None:
@@ -237,12 +243,16 @@ def _is_channels_last(record: dict[str, Any], field: str, default: bool) -> bool
     return meaning(field, record[field], spelling.LAYOUTS) == "channels_last" if field in record else default
 
 
-def _input_layout(record: dict[str, Any], shape: geometries.Shape, dtype: torch.dtype) -> Layout:
-    dense = dense_strides(shape, _is_channels_last(record, "layout", False))
-    strides = geometries.whole_shape("input_strides", record.get("input_strides", dense))
+def _layout(
+    record: dict[str, Any], tensor: str, shape: geometries.Shape, channels_last: bool, dtype: torch.dtype
+) -> Layout:
+    """The layout of the input, the weight or the gradient: dense, unless its fields say otherwise."""
+    field, start = f"{tensor}_strides", "offset" if tensor == "input" else f"{tensor}_offset"
+    strides = geometries.whole_shape(field, record.get(field, dense_strides(shape, channels_last)))
     if len(strides) != len(shape):
-        raise ArgumentError(
-            f"input_strides {list(strides)} must have one stride for each axis of {list(shape)}"
-        )
-    (offset,) = geometries.whole_shape("offset", [record.get("offset", 0)])
-    return Layout(strides, offset * dtype.itemsize % VECTOR_BYTES == 0)
+        raise ArgumentError(f"{field} {list(strides)} must have one stride for each axis of {list(shape)}")
+    (offset,) = geometries.whole_shape(start, [record.get(start, 0)])
+    layout = Layout(strides, offset * dtype.itemsize % VECTOR_BYTES == 0)
+    if layout.span(shape) >= _MOST_ELEMENTS:
+        raise ArgumentError(f"{tensor} {list(shape)} with these strides is larger than any memory")
+    return layout

@@ -46,7 +46,7 @@ class Tensors(NamedTuple):
             draw(weight, layer.weight, scale=(math.prod(weight) / output[1]) ** -0.5),
             draw(output[1:2], Layout((1,))) if layer.bias else None,
             draw(output[1:2], Layout((1,)), scale=0.25) if has_slope else None,
-            draw(output, operation.result_layout(roles[2])),
+            draw(output, layer.gradient or operation.result_layout(roles[2])),
         )
 
 

@@ -54,7 +54,7 @@ def explain(model: torch.nn.Module, batch: Any) -> Report[Row]:
     calls: dict[_Call, None] = {}
     ran: set[str] = set()
 
-    def watch(operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None) -> None:
+    def watch(operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None, _: Tensor) -> None:
         if (caller := _caller(names)) is None:
             return  # Another thread's work.
         module = _owner(caller, second)

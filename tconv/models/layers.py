@@ -30,13 +30,24 @@ def layers_of(operation: Operation, first: Tensor, second: Tensor, bias: Tensor 
         # `tconv.grad.conv2d_weight` is one pass of a forward layer, and its gradients are the other two.
         passes = _passes(second_grad, first_grad, True)
         forward, weight = operation._replace(kind="fprop"), operation.result_layout("w")
-        return [Layer("", forward, first.dtype, Layout.of(first), weight, False, passes)]
+        layer = Layer("", forward, first.dtype, Layout.of(first), weight, False, passes)
+        return [with_gradient(layer, second)]
     passes = _passes(True, first_grad, second_grad)
     layer = Layer("", operation, first.dtype, Layout.of(first), Layout.of(second), bias is not None, passes)
     if second_grad and operation.fuses_bias_gradient and bias is not None and not bias.requires_grad:
         # The weight's gradient has no bias gradient to sum on its way, and so is another problem.
         return [layer._replace(passes=passes[:-1]), bare(layer)._replace(passes=passes[-1:])]
     return [layer]
+
+
+def with_gradient(layer: Layer, gradient: Tensor) -> Layer:
+    """The layer whose output gets this gradient. A fused activation passes on a new tensor instead."""
+    operation, role = layer.operation, ROLES[layer.operation.kind][2]
+    if operation.activation or not torch._C._has_storage(gradient):
+        return layer
+    layout = Layout.of(gradient)
+    is_as_output = layout.aligned and layout.is_dense(gradient.shape, role in operation.channels_last)
+    return layer if is_as_output else layer._replace(gradient=layout)
 
 
 def bare(layer: Layer) -> Layer:
@@ -78,10 +89,16 @@ def to_json(layer: Layer) -> dict[str, Any]:
         "weight_layout": _layout_name("w" in operation.channels_last),
         "output_layout": _layout_name(output_role in operation.channels_last),
     }
-    if layer.input.strides != dense_strides(input_shape, input_is_last):
-        fields["input_strides"] = layer.input.strides
-    if not layer.input.aligned:
-        fields["offset"] = 1
+    views = (
+        ("input_strides", "offset", layer.input, dense_strides(input_shape, input_is_last)),
+        ("weight_strides", "weight_offset", layer.weight, operation.result_layout("w").strides),
+        ("gradient_strides", "gradient_offset", layer.gradient, None),
+    )
+    for strides, offset, layout, dense in views:
+        if layout and layout.strides != dense:
+            fields[strides] = layout.strides
+        if layout and not layout.aligned:
+            fields[offset] = 1
     if operation.activation:
         fields["activation"] = operation.activation.name
         if operation.activation.name == "leaky_relu":

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from tconv import workload
 from tconv.cache.key import Key
@@ -55,31 +54,30 @@ class _Recorder:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._passes: dict[Layer, set[str]] = collections.defaultdict(set)
-        self._hooks = WeakTensorKeyDictionary()
+        self._differentiated: dict[Layer, dict[Layer, None]] = collections.defaultdict(dict)
+        """Each layer as its backward passes met it, with the layouts of their gradients."""
 
-    def watch(self, operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None) -> None:
-        if not layers.is_tunable(operation, first, second):
-            return
-        with self._lock:
+    def watch(
+        self, operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor
+    ) -> None:
+        if layers.is_tunable(operation, first, second):
             for layer in layers.layers_of(operation, first, second, bias):
                 self._add(layer)
-                if (bare := layers.bare(layer)) != layer:
-                    self._await_second_order(first, bare)
-                    self._await_second_order(second, bare)
+                if result.requires_grad and operation.kind != "wgrad":
+                    result.register_hook(functools.partial(self._on_gradient, layer))
 
     def close(self) -> list[Layer]:
         """The layers in the order of their first calls, each with a name of its own."""
         with self._lock:
-            for hooks in list(self._hooks.values()):
-                for hook in hooks.values():
-                    hook.remove()
             seen = [
-                layer._replace(passes=tuple(name for name in workload.PASSES if name in passes))
+                variant._replace(passes=tuple(name for name in workload.PASSES if name in passes))
                 for layer, passes in self._passes.items()
+                for variant in self._differentiated.get(layer, [layer])
             ]
         if len(seen) > workload.MOST_LAYERS:
             # Lengths and batch sizes that vary. Those of one bucket are tuned as one anyway.
-            seen = list({(Key.of(layer.problem("forward")), layer.passes): layer for layer in seen}.values())
+            keyed = {tuple(Key.of(layer.problem(name)) for name in layer.passes): layer for layer in seen}
+            seen = list(keyed.values())
         counts: collections.Counter[str] = collections.Counter()
         for position, layer in enumerate(seen):
             name = layers.short_name(layer)
@@ -91,16 +89,18 @@ class _Recorder:
         with self._lock:
             self._passes[layer._replace(passes=())].update(layer.passes)
 
-    def _await_second_order(self, operand: Tensor, bare: Layer) -> None:
-        """A backward pass with `create_graph`, and its own gradients, run the passes of the bare layer."""
-        if torch.is_grad_enabled() and operand.requires_grad:
-            hooks = self._hooks.setdefault(operand, {})
-            if bare not in hooks:
-                hooks[bare] = operand.register_hook(functools.partial(self._on_gradient, bare))
-
-    def _on_gradient(self, bare: Layer, gradient: Tensor) -> None:
+    def _on_gradient(self, layer: Layer, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        known = [layer]
         if torch.is_grad_enabled():
-            self._add(bare)
+            # A backward pass with `create_graph`, and its own gradients, run the passes of the bare layer.
+            known.append(layers.bare(layer))
+            self._add(known[-1])
+        with self._lock:
+            for own in known:
+                plain = own._replace(passes=())
+                self._differentiated[plain][layers.with_gradient(plain, gradient)] = None
 
 
 def _writable(path: str | os.PathLike[str]) -> Path:

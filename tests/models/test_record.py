@@ -128,6 +128,14 @@ STEPS = {
     "input gradient": lambda: backward(tconv.grad.conv1d_input((1, 2, 6), leaf(2, 2, 3), leaf(1, 2, 2), 2)),
     "weight gradient": lambda: backward(tconv.grad.conv1d_weight(leaf(1, 2, 6), (2, 2, 3), leaf(1, 2, 4))),
     "penalty": penalty,
+    "summed": lambda: depthwise()(leaf(2, 4, 5)).sum().backward(),
+    "token-major gradient": lambda: backward(depthwise()(leaf(2, 4, 5)).mT.contiguous()),
+    "sliced gradient": lambda: backward(torch.cat([leaf(2, 1, 5), depthwise()(leaf(2, 4, 5))], 1)),
+    "two gradients": lambda: [
+        finish(depthwise()(leaf(2, 4, 5))) for finish in (backward, lambda y: y.sum().backward())
+    ],
+    "expanded weight": lambda: backward(F.conv1d(leaf(1, 4, 5), leaf(1, 1, 3).expand(4, 1, 3), groups=4)),
+    "unaligned weight": lambda: backward(F.conv1d(leaf(1, 4, 5), leaf(5, 1, 3)[1:], groups=4)),
 }
 
 
@@ -150,7 +158,6 @@ def test_nested_blocks_and_threads_are_all_seen(path, tmp_path):
         layer(torch.randn(2, 4, 5))
     assert written(inner, "input") == [([1, 4, 5],)]
     assert written(path, "name") == [("depthwise_c4_k3_s1_i5",), ("depthwise_c4_k3_s1_i5_2",)]
-    assert not layer.weight._backward_hooks
 
 
 def test_a_compiled_model_is_seen_and_compiles_again_afterwards(path):
@@ -222,7 +229,13 @@ def test_any_call_reads_back_with_its_own_geometry_and_keys(tmp_path_factory, ca
     path, calls = tmp_path_factory.getbasetemp() / "any.json", []
     with tconv.record(path), watching(lambda *call: calls.append(call)):
         case.run(*case.tensors("cpu"))
-    (seen,), (read,) = layers_of(*calls[0]), workload.read(path)
+    (seen,), (read,) = layers_of(*calls[0][:4]), workload.read(path)
     assert (read.operation.geometry, read.input) == (seen.operation.geometry, seen.input)
-    if case.twist != "permuted_weight":  # A workload has no field for a weight's strides.
-        assert [Key.of(read.problem(name)) for name in ALL] == [Key.of(seen.problem(name)) for name in ALL]
+    assert [Key.of(read.problem(name)) for name in ALL] == [Key.of(seen.problem(name)) for name in ALL]
+
+
+@pytest.mark.parametrize("field", ["weight_strides", "gradient_strides"])
+@pytest.mark.parametrize(("strides", "cause"), [([1], "one stride for each axis"), ([2**60] * 3, "memory")])
+def test_bad_strides_are_refused_by_name(field, strides, cause):
+    with pytest.raises(ValueError, match=f"{field.split('_')[0]}.*{cause}"):
+        workload.parse_layer({"input": [2, 4, 5], "weight": [4, 1, 3], "groups": 4, field: strides})

@@ -36,8 +36,8 @@ def test_a_new_process_trains_on_the_exported_cache_without_a_miss(tmp_path, lau
         report = tconv.explain(layer, x)
         with pytest.raises(RuntimeError, match="has no entry"):
             layer.half()(x.half())
-    stored = {entry.key.identity: entry.config for entry in open_store(tuned).entries()}
-    assert {Key.of(plan.problem).identity: plan.choice.config for plan in launched} == stored
+    stored = {entry.key: entry.config for entry in open_store(tuned).entries()}
+    assert {Key.of(plan.problem): plan.choice.config for plan in launched} == stored
     assert len(stored) == 5
     assert all(row.reason == "estimated entry" and row.bound_us > 0 for row in report.rows)
     assert "not a timing" in str(report)
