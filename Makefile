@@ -28,7 +28,7 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/mypy
 
 budgets: $(VENV)/.installed
-	$(VENV)/bin/python kernels/check_budgets.py
+	$(VENV)/bin/python kernels/check_budgets.py $(addprefix --suite ,$(SUITE))
 
 gpu-check:
 	$(GPU_CHECK) "$(or $(OUT),$@)"

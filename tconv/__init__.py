@@ -1,10 +1,10 @@
 """Autotuned Triton kernels for depthwise, grouped and transposed convolutions.
 
-The names in `__all__`, and in those of `tconv.grad`, `tconv.nn` and `tconv.tuning`, are the whole public
-interface.
+The names in `__all__`, and in those of `tconv.compat`, `tconv.grad`, `tconv.nn` and `tconv.tuning`, are the
+whole public interface.
 """
 
-from tconv import grad, nn, tuning
+from tconv import compat, grad, nn, tuning
 from tconv.functional import (
     conv1d,
     conv2d,
@@ -23,6 +23,7 @@ from tconv.version import __version__
 
 __all__ = [
     "__version__",
+    "compat",
     "configure",
     "conv1d",
     "conv2d",

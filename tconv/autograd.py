@@ -30,7 +30,10 @@ class Convolution(torch.autograd.Function):
             return step.run(first, second, bias)
         sums = step.site.room_for_sums(first)
         output = step.run(first, second, bias, slope, sums)
-        ctx.save_for_backward(first, second, output if sums is None else sums, slope)
+        # torch's ELU saves its input where this saves its output. If a checkpoint took one route and its
+        # recomputation the other, the gradient would be silently wrong. One more tensor makes it an error.
+        mark = (first.new_empty(0),) if step.site.operation.activation.name == "elu" else ()  # type: ignore[union-attr]
+        ctx.save_for_backward(first, second, output if sums is None else sums, slope, *mark)
         ctx.set_materialize_grads(False)
         return output, sums
 
@@ -45,7 +48,7 @@ class Convolution(torch.autograd.Function):
         if step.fused and gradient is not None:
             wants_sums = wanted[3] or (wanted[2] and not with_weight)
             by_kernel = wants_sums and is_plain and of_sums is None
-            gradient, gradients[2], gradients[3] = _through_activation(step, gradient, by_kernel, *saved)
+            gradient, gradients[2], gradients[3] = _through_activation(step, gradient, by_kernel, *saved[:2])
         if of_sums is not None:
             gradient = of_sums if gradient is None else gradient + of_sums
         if gradient is None:

@@ -15,7 +15,7 @@ from tconv.kernels import default_choice
 from tconv.kernels.family import Choice
 from tconv.kernels.plan import Plan
 from tconv.layout import Layout, dense_strides, is_channels_last
-from tconv.problem import ROLES, Problem, shape_of
+from tconv.problem import ROLES, Problem, shape_of, tf32_allowed
 from tconv.tuning import estimate
 from tconv.tuning.check import random_tensor, require_close
 from tconv.workload import Layer
@@ -96,7 +96,7 @@ def check_shrunken(layer: Layer, pass_name: str, choice: Choice, device: Device)
         return Plan(problem, choice, device, cpu) if problem.kind == wanted.kind else None, False
 
     site = Site(operation, cpu, settings.Options("triton", None, ""), planner)
-    with torch.enable_grad():
+    with torch.enable_grad(), tf32_allowed(wanted.tf32):
         ours = results(functools.partial(autograd.convolve, site), layer.dtype)
         for got, expected in zip(ours, results(site.by_torch, torch.float64), strict=True):
             require_close(wanted, got.detach(), expected.detach())

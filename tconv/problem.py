@@ -1,8 +1,9 @@
 """One pass of one convolution: the unit that is tuned, cached and launched."""
 
+import contextlib
 import math
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -43,6 +44,17 @@ def allows_tf32(dtype: torch.dtype) -> bool:
     """Whether torch's own setting for convolutions lets this dtype use TF32 just now."""
     # What `torch.backends.cudnn.conv.fp32_precision` reads, in a seventh of its time.
     return dtype is torch.float32 and torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+
+
+@contextlib.contextmanager
+def tf32_allowed(allowed: bool) -> Iterator[None]:
+    """Sets that switch, for the whole process, while a block runs."""
+    convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
 
 
 class Problem(NamedTuple):

@@ -33,6 +33,7 @@ _TENSORS = (
     "weight",
     "bias",
     "dtype",
+    "tf32",
     "layout",
     "weight_layout",
     "output_layout",
@@ -58,6 +59,8 @@ class Layer(NamedTuple):
     """The label `class`."""
     gradient: Layout | None = None
     """That of the output's gradient, where it does not lie as the output does."""
+    tf32: bool | None = None
+    """Whether float32 may use TF32. None follows torch's setting."""
 
     def problem(self, pass_name: str) -> Problem:
         """What a call of the layer looks up for one of its `PASSES`."""
@@ -72,7 +75,10 @@ class Layer(NamedTuple):
         sums_bias = kind == "wgrad" and self.operation.fuses_bias_gradient
         is_forward = pass_name == "forward"
         bias = self.bias and (is_forward or sums_bias)
-        return self.operation.problem(kind, self.dtype, layouts[first], layouts[second], bias, is_forward)
+        problem = self.operation.problem(kind, self.dtype, layouts[first], layouts[second], bias, is_forward)
+        return (
+            problem if self.tf32 is None else problem._replace(tf32=self.tf32 and self.dtype is torch.float32)
+        )
 
 
 def read(path: Path = BUILT_IN, only: str | None = None) -> list[Layer]:
@@ -145,15 +151,17 @@ def parse_layer(record: Any, default_name: str = "layer") -> Layer:
     )
     if not isinstance(name, str):
         raise ArgumentError(f"name must be text, not {name!r}")
-    if not isinstance(bias, bool):
-        raise ArgumentError(f"bias must be true or false, not {bias!r}")
+    for field in ("bias", "tf32"):
+        if not isinstance(record.get(field, False), bool):
+            raise ArgumentError(f"{field} must be true or false, not {record[field]!r}")
     passes = [passes] if isinstance(passes, str) else passes
     if not isinstance(passes, (list, tuple)) or not passes:
         raise ArgumentError(f"passes must be a list of some of {', '.join(PASSES)}, not {passes!r}")
     passes = tuple(dict.fromkeys(meaning("passes", item, spelling.PASSES) for item in passes))
     operation = operation._replace(channels_last=tuple(last), activation=_activation(record))
     category = str(record["class"]) if "class" in record else None
-    return Layer(name, operation, dtype, input_layout, weight_layout, bias, passes, category, gradient)
+    extras = (category, gradient, record.get("tf32"))
+    return Layer(name, operation, dtype, input_layout, weight_layout, bias, passes, *extras)
 
 
 def _activation(record: dict[str, Any]) -> activations.Activation | None:

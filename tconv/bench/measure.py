@@ -15,6 +15,7 @@ from tconv.bench.cases import Case
 from tconv.bench.contenders import Contender, Tensors
 from tconv.bench.results import Figures
 from tconv.errors import KernelError
+from tconv.problem import tf32_allowed
 from tconv.tuning.timing import sample_calls
 
 _MOST_ROUNDS, _FEWEST_ROUNDS = 25, 5
@@ -48,7 +49,7 @@ def measure(case: Case, conditions: Conditions) -> Outcome:
     if gpu.is_gpu(where):
         gpu.adopt(where)
     failures = _wrong_kernels(case, where) if case.kernels else {}
-    with torch.enable_grad(), _cudnn_at_its_best():
+    with torch.enable_grad(), _cudnn_at_its_best(), tf32_allowed(case.problems[0].tf32):
         field = _field(case, conditions, failures)
         figures = dict(zip((contender.name for contender in field), _figures(field, where), strict=True))
     return Outcome(figures, failures)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tconv.geometry import Geometry
 from tconv.layout import Layout, dense_strides, is_channels_last
-from tconv.problem import DTYPES, ROLES, Operation, dtype_name, shape_of
+from tconv.problem import DTYPES, ROLES, Operation, allows_tf32, dtype_name, shape_of
 from tconv.workload import Layer
 
 
@@ -26,14 +26,17 @@ def is_tunable(operation: Operation, first: Tensor, second: Tensor) -> bool:
 def layers_of(operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None) -> list[Layer]:
     """A call's passes, with those of the gradients that autograd will ask for. The layers have no names."""
     first_grad, second_grad = (torch.is_grad_enabled() and own.requires_grad for own in (first, second))
+    tf32 = allows_tf32(first.dtype) if first.dtype is torch.float32 else None
     if operation.kind == "wgrad":
         # `tconv.grad.conv2d_weight` is one pass of a forward layer, and its gradients are the other two.
         passes = _passes(second_grad, first_grad, True)
         forward, weight = operation._replace(kind="fprop"), operation.result_layout("w")
-        layer = Layer("", forward, first.dtype, Layout.of(first), weight, False, passes)
+        layer = Layer("", forward, first.dtype, Layout.of(first), weight, False, passes, tf32=tf32)
         return [with_gradient(layer, second)]
     passes = _passes(True, first_grad, second_grad)
-    layer = Layer("", operation, first.dtype, Layout.of(first), Layout.of(second), bias is not None, passes)
+    layer = Layer(
+        "", operation, first.dtype, Layout.of(first), Layout.of(second), bias is not None, passes, tf32=tf32
+    )
     if second_grad and operation.fuses_bias_gradient and bias is not None and not bias.requires_grad:
         # The weight's gradient has no bias gradient to sum on its way, and so is another problem.
         return [layer._replace(passes=passes[:-1]), bare(layer)._replace(passes=passes[-1:])]
@@ -99,6 +102,8 @@ def to_json(layer: Layer) -> dict[str, Any]:
             fields[strides] = layout.strides
         if layout and not layout.aligned:
             fields[offset] = 1
+    if layer.tf32 is not None:
+        fields["tf32"] = layer.tf32
     if operation.activation:
         fields["activation"] = operation.activation.name
         if operation.activation.name == "leaky_relu":

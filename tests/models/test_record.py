@@ -239,3 +239,13 @@ def test_any_call_reads_back_with_its_own_geometry_and_keys(tmp_path_factory, ca
 def test_bad_strides_are_refused_by_name(field, strides, cause):
     with pytest.raises(ValueError, match=f"{field.split('_')[0]}.*{cause}"):
         workload.parse_layer({"input": [2, 4, 5], "weight": [4, 1, 3], "groups": 4, field: strides})
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_the_tf32_setting_is_recorded(allowed, tmp_path):
+    torch.backends.cudnn.allow_tf32 = allowed
+    with tconv.record(tmp_path / "layers.json"):
+        tconv.conv1d(torch.ones(1, 2, 5), torch.ones(2, 1, 3), groups=2)
+    torch.backends.cudnn.allow_tf32 = not allowed
+    (layer,) = workload.read(tmp_path / "layers.json")
+    assert layer.problem("forward").tf32 == allowed
