@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from tconv import activation as activations
 from tconv import reference
 from tconv.dispatch import Site, Step
-from tconv.problem import PASS_FOR, ROLES, Pass
+from tconv.problem import GRADIENTS, Pass
 
 
 class Convolution(torch.autograd.Function):
@@ -40,7 +40,7 @@ class Convolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Any, of_sums: Tensor | None = None) -> tuple[Tensor | None, ...]:
         step, wanted = ctx.step, ctx.needs_input_grad[1:]
-        site, roles, (first, second, *saved) = step.site, ROLES[step.kind], ctx.saved_tensors
+        site, (first, second, *saved) = step.site, ctx.saved_tensors
         gradients: list[Tensor | None] = [None, None, None, None]
         # A sum that a kernel makes on its way has no graph, so it serves only where none is wanted.
         is_plain = _is_plain_backward()
@@ -53,14 +53,17 @@ class Convolution(torch.autograd.Function):
             gradient = of_sums if gradient is None else gradient + of_sums
         if gradient is None:
             return None, *gradients
-        tensors = dict(zip(roles, (first, second, gradient), strict=True))
-        for position, role in enumerate(roles[:2]):
+        tensors = (first, second, gradient)
+        is_direct = is_plain and site.accepts(*tensors)
+        for position, (kind, left, right) in enumerate(GRADIENTS[step.kind]):
             if wanted[position]:
-                kind, sums = PASS_FOR[role], None
-                first, second = tensors[ROLES[kind][0]], tensors[ROLES[kind][1]]
-                if with_weight and role == "w" and site.accepts(first, second):
-                    gradients[2] = sums = gradient.new_empty(gradient.shape[1])
-                gradients[position] = _derived(site, kind, first, second, sums)
+                first, second, sums = tensors[left], tensors[right], None
+                if is_direct and with_weight and kind == "wgrad":
+                    gradients[2] = sums = gradient.new_empty(gradient.size(1))
+                if is_direct and not torch._C._is_any_autocast_enabled():
+                    gradients[position] = site.step(kind, first, second, sums).run(first, second, sums)
+                else:
+                    gradients[position] = _derived(site, kind, first, second, sums)
         if wanted[2] and gradients[2] is None:
             gradients[2] = reference.sum_per_channel(gradient)
         return None, *gradients
@@ -68,9 +71,8 @@ class Convolution(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _step: None, *tangents: Any) -> Tensor:
         (first, second), (site, kind, *_) = ctx.saved_tensors, ctx.step
-        return _derived(site, kind, tangents[0], second, tangents[2]) + _derived(
-            site, kind, first, tangents[1]
-        )
+        from_first = _derived(site, kind, tangents[0], second, tangents[2])
+        return from_first + _derived(site, kind, first, tangents[1])
 
 
 # `Convolution.apply`, less the Python that torch 2.11 puts around it for torch.func, which never gets here.

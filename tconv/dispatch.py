@@ -15,7 +15,7 @@ from tconv.dynamo import runs_when_traced
 from tconv.errors import UnsupportedError
 from tconv.geometry import Shape
 from tconv.layout import VECTOR_BYTES, Layout
-from tconv.problem import DTYPES, PASS_FOR, ROLES, Operation, Pass, Problem, allows_tf32, shape_of
+from tconv.problem import DTYPES, GRADIENTS, ROLES, Operation, Pass, Problem, allows_tf32, shape_of
 from tconv.reference import Run
 from tconv.settings import Options
 
@@ -174,7 +174,7 @@ class Site:
 
     def _note_winner(self, mode: Mode, kind: Pass, is_torch: bool) -> None:
         self._torch_won = self._torch_won | {(mode, kind)} if is_torch else self._torch_won - {(mode, kind)}
-        gradients = [PASS_FOR[role] for role in ROLES[self.operation.kind][:2]]
+        gradients = [needed for needed, _, _ in GRADIENTS[self.operation.kind]]
         self._torch_serves_all = {
             (mode, *wanted)
             for mode, won in self._torch_won

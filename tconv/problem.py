@@ -31,6 +31,13 @@ ROLES: dict[Pass, tuple[Role, Role, Role]] = {
 PASS_FOR: dict[Role, Pass] = {roles[2]: kind for kind, roles in ROLES.items()}
 """The pass that computes each role from the other two."""
 
+GRADIENTS: dict[Pass, list[tuple[Pass, int, int]]] = {
+    kind: [(PASS_FOR[role], *map(roles.index, ROLES[PASS_FOR[role]][:2])) for role in roles[:2]]  # type: ignore[misc]
+    for kind, roles in ROLES.items()
+}
+"""For each operand of a pass, the pass that gives its gradient, and where that finds its own operands among
+the first's two operands and its result's gradient."""
+
 
 def shape_of(geometry: Geometry, role: Role) -> Shape:
     return getattr(geometry, f"{role}_shape")

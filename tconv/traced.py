@@ -3,6 +3,7 @@
 An eager call avoids it, since it costs the host several times what the Function does.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from tconv.activation import Activation
 from tconv.dispatch import Site
 from tconv.geometry import Geometry
 from tconv.layout import Layout, with_layout
-from tconv.problem import PASS_FOR, ROLES, Operation, Pass, shape_of
+from tconv.problem import GRADIENTS, ROLES, Operation, Pass, shape_of
 from tconv.settings import Options
 
 _library = torch.library.Library("tconv", "DEF")
@@ -75,19 +76,12 @@ def _has_torch_won(
     from tconv import policy  # Imports Triton.
 
     operation, options = _restored(call, None)
-    roles = ROLES[operation.kind]
-    layouts = dict(
-        zip(roles, (*map(Layout, map(tuple, strides)), operation.result_layout(roles[2])), strict=True)
-    )
-    passes = [(operation.kind, bias, True)] + [
-        (PASS_FOR[role], role == "w" and wanted[2] and operation.fuses_bias_gradient, False)
-        for role, is_wanted in zip(roles[:2], wanted, strict=False)
-        if is_wanted
-    ]
-    problems = (
-        operation.problem(kind, dtype, layouts[ROLES[kind][0]], layouts[ROLES[kind][1]], with_bias, fused)
-        for kind, with_bias, fused in passes
-    )
+    result = operation.result_layout(ROLES[operation.kind][2])
+    layouts = (Layout(tuple(strides[0])), Layout(tuple(strides[1])), result)
+    problems = [operation.problem(operation.kind, dtype, *layouts[:2], bias, fused=True)]
+    for kind, left, right in itertools.compress(GRADIENTS[operation.kind], wanted):
+        sums_bias = kind == "wgrad" and wanted[2] and operation.fuses_bias_gradient
+        problems.append(operation.problem(kind, dtype, layouts[left], layouts[right], sums_bias))
     return operation.geometry.batch == 0 or all(policy.has_torch_won(own, where, options) for own in problems)
 
 
@@ -160,13 +154,11 @@ def _backward(ctx: Any, gradient: Any, of_sums: Tensor | None) -> tuple[Tensor |
     if gradient is None:
         return tuple(gradients)
     with_weight = wanted[2] and operation.fuses_bias_gradient and not torch.is_grad_enabled()
-    tensors = dict(zip(ROLES[ctx.kind], (first, second, gradient), strict=True))
-    call = _flattened(operation._replace(activation=None), options)
-    for position, role in enumerate(ROLES[ctx.kind][:2]):
+    tensors, call = (first, second, gradient), _flattened(operation._replace(activation=None), options)
+    for position, (kind, left, right) in enumerate(GRADIENTS[ctx.kind]):
         if wanted[position]:
-            kind, side = PASS_FOR[role], with_weight and role == "w"
-            operands = (tensors[own] for own in ROLES[kind][:2])
-            gradients[position], sums = torch.ops.tconv.convolution(*operands, None, None, kind, side, *call)
+            operands, side = (tensors[left], tensors[right], None, None), with_weight and kind == "wgrad"
+            gradients[position], sums = torch.ops.tconv.convolution(*operands, kind, side, *call)
             gradients[2] = sums if side else gradients[2]
     if wanted[2] and gradients[2] is None:
         gradients[2] = reference.sum_per_channel(gradient)

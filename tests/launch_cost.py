@@ -23,7 +23,8 @@ from tconv.kernels.plan import Plan
 from tconv.version import library_versions
 from tests.kernels import stand_in_driver
 
-ROUNDS, CALLS = 150, 200
+ROUNDS, CALLS = 150, 100
+NUMBERS = (1, 8, 4, 4, 4, 4, 128, 1, 32, 8, 9, 3, 1, 128, 1, 32, 8, 3, 3)
 
 
 @triton.jit
@@ -62,8 +63,16 @@ def bare_function(launch):
         def forward(ctx, x, w, bias):
             ctx.save_for_backward(x, w)
             y = x.new_empty_strided((1, 8, 4, 4), (128, 1, 32, 8))
-            launch(x, w, bias, y, 1, 8, 4, 4, 4, 4, 128, 1, 32, 8, 9, 3, 1, 128, 1, 32, 8, 3, 3)
+            launch(x, w, bias, y, *NUMBERS)
             return y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, w = ctx.saved_tensors
+            results = torch.empty_like(x), torch.empty_like(w), w.new_empty(8)
+            for result in results[:2]:
+                launch(x, w, gradient, result, *NUMBERS)
+            return results
 
     return Bare.apply
 
@@ -82,6 +91,14 @@ def on_the_stand_in(backend_serves):
     )
 
 
+def least_us(calls):
+    best = dict.fromkeys(calls, float("inf"))
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            best[name] = min(best[name], timeit.timeit(call, number=CALLS) / CALLS * 1e6)
+    return best
+
+
 def measure():
     library = stand_in_driver.activate()
     torch.set_num_threads(1)
@@ -89,7 +106,7 @@ def measure():
     w, bias = (torch.randn(shape).bfloat16().requires_grad_() for shape in ((8, 1, 3, 3), (8,)))
     # So small that torch's convolution does next to no arithmetic.
     tiny, one = (torch.randn(shape, requires_grad=True) for shape in ((1, 1, 4, 4), (1, 1, 3, 3)))
-    compiled = plain[1,](x, w, bias, x, 1, 8, 4, 4, 4, 4, 128, 1, 32, 8, 9, 3, 1, 128, 1, 32, 8, 3, 3)
+    compiled = plain[1,](x, w, bias, x, *NUMBERS)
     cached, binder = bare_function(compiled[1, 1, 1]), bare_function(plain[1,])
     calls = {
         "bare Function, cached launch": lambda: cached(x, w, bias),
@@ -106,21 +123,25 @@ def measure():
         first, second = on_the_stand_in(serves)
         with first, second:
             for name in names:
-                calls[name]().sum().backward()
+                output = calls[name]()
+                output.backward(torch.ones_like(output))
     launches = stand_in_driver.launch_counter(library)
     for name, call in calls.items():
         launches.value = 0
         assert call().requires_grad
         assert launches.value == (name in list(calls)[:4]), name
 
-    best = dict.fromkeys(calls, float("inf"))
-    for _ in range(ROUNDS):
-        for name, call in calls.items():
-            best[name] = min(best[name], timeit.timeit(call, number=CALLS) / CALLS * 1e6)
+    def with_backward(call):
+        output = call()
+        leaves, gradient = (x, w, bias) if output.shape == x.shape else (tiny, one), torch.ones_like(output)
+        return lambda: torch.autograd.grad(call(), leaves, gradient)
+
+    best = least_us(calls)
+    both = least_us({name: with_backward(call) for name, call in calls.items()})
     bare, jit, ours, _, alone, fallback, _ = best.values()
     print(f"With torch {library_versions()['torch']} and Triton {library_versions()['triton']}:\n")
-    print("| Warm forward call, with gradients | Host µs |\n|---|--:|")
-    print(*(f"| {name} | {time:.1f} |" for name, time in best.items()), sep="\n")
+    print("| Warm call, with gradients | Forward µs | With backward µs |\n|---|--:|--:|")
+    print(*(f"| {name} | {best[name]:.1f} | {both[name]:.1f} |" for name in calls), sep="\n")
     goals = {
         f"`tconv.conv2d` costs {ours / bare:.2f} times the cached launch (goal: at most 1.5)": ours
         <= 1.5 * bare,

@@ -20,7 +20,9 @@ def op_info(name):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("3d" in name)) for name in NAMES]
+)
 def test_samples_give_torchs_outputs_and_gradients(name, device, launched, triton_backend):
     op = op_info(name)
     samples = list(op.sample_inputs(device, torch.float64, requires_grad=True))

@@ -73,7 +73,7 @@ CASES = {
         dtype="bfloat16",
         layout="contiguous",
     ),
-    "wide_groups": Case((3, 128, 9, 8), (144, 64, 3, 2), stride=(2, 1), padding=1, groups=2, dtype="float16"),
+    "wide_groups": Case((2, 128, 5, 8), (144, 64, 3, 2), stride=(2, 1), padding=1, groups=2, dtype="float16"),
     "unet": Case((2, 64, 5, 6), (64, 32, 2, 2), "conv_transpose", stride=2, dtype="bfloat16"),
     "vocoder": Case((2, 20, 21), (20, 9, 7), "conv_transpose", stride=3, padding=2, layout="contiguous"),
     "transposed_3d": Case(

@@ -108,7 +108,10 @@ def test_activations(family, activation, compiled, device, launched):
 
 
 @pytest.mark.parametrize("activation", ["relu", pytest.param("silu", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("family", FORWARD_FAMILY_NAMES)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.slow] * ("banded" in name)) for name in FORWARD_FAMILY_NAMES],
+)
 def test_a_nan_survives_an_activation_and_stays_in_its_window(family, activation, device, launched):
     case = dataclasses.replace(sample_case(family), activation=activation, twist="nan_in_one_group")
     assert check_family(family_named(family), case, device, launched)
@@ -243,14 +246,14 @@ def test_tf32_follows_torchs_setting(device, launched, triton_backend):
 
 
 @pytest.mark.parametrize(
-    ("examples", "compiled"),
+    ("family", "examples", "compiled"),
     [
-        (8, False),
-        pytest.param(30, False, marks=pytest.mark.slow),
-        pytest.param(4, True, marks=pytest.mark.slow),
+        ("gemm_gather", 8, False),
+        ("gemm_wgrad", 8, False),
+        *(pytest.param(family, 30, False, marks=pytest.mark.slow) for family in FAMILY_NAMES),
+        *(pytest.param(family, 4, True, marks=pytest.mark.slow) for family in FAMILY_NAMES),
     ],
 )
-@pytest.mark.parametrize("family", FAMILY_NAMES)
 def test_random_problems(family, examples, compiled, device, launched):
     @settings(max_examples=examples)
     @given(cases().filter(lambda case: (family, "") in pairs({"": case})), st.none() | st.integers(0, 1000))
