@@ -62,22 +62,6 @@ def test_gradcheck_and_gradgradcheck(activation, device, launched, triton_backen
     assert launched[0].problem.activation.name == activation
 
 
-@pytest.mark.parametrize("activation", ["elu", "silu", "gelu", "prelu"])
-def test_third_order_gradients(activation, device, launched, triton_backend):
-    case = with_activation(TRANSPOSED, activation)
-    tensors = case.tensors(device)
-
-    def third_order(convolve):
-        value = convolve(*tensors).sin().sum()
-        for _ in range(3):
-            gradients = torch.autograd.grad(value, tensors, create_graph=True)
-            value = sum(gradient.sin().sum() for gradient in gradients)
-        return gradients
-
-    torch.testing.assert_close(third_order(case.run), third_order(case.reference))
-    assert len(launched) > 20
-
-
 class Reads(TorchDispatchMode):
     """Lists torch's operators that compute on a tensor of some size."""
 

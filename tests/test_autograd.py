@@ -37,8 +37,12 @@ def test_gradcheck_and_gradgradcheck(family, case, device, launched):
     assert family in launched.kernels
 
 
-@pytest.mark.parametrize("case", SMALL.values(), ids=SMALL)
-def test_third_order_gradients(case, device, launched, triton_backend):
+@pytest.mark.parametrize(
+    ("name", "activation"),
+    [*((name, None) for name in SMALL), *(("transposed", name) for name in ("elu", "silu", "gelu", "prelu"))],
+)
+def test_third_order_gradients(name, activation, device, launched, triton_backend):
+    case = dataclasses.replace(SMALL[name], activation=activation)
     tensors = case.tensors(device)
 
     def third_order(convolve):

@@ -102,16 +102,18 @@ def _loads_per_trip(ptx: str) -> int:
 
 def _read_sass(listing: str) -> tuple[list[Instruction], int, int]:
     rows = [
-        (int(address, 16), name, operands)
+        (int(address, 16), name, operands, guard)
         for address, guard, name, operands in re.findall(
             r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);", listing
         )
         if name != "NOP" and guard.strip() != "@!PT"
     ]
-    # Behind the last exit lie only the paths that wait or trap.
-    rows = rows[: 1 + max(at for at, (_, name, _) in enumerate(rows) if name == "EXIT")]
+    # Behind the last exit lie only the paths that wait or trap, and if it is conditional the end of a loop.
+    last = max(at for at, row in enumerate(rows) if row[1] == "EXIT")
+    last = next(at for at in range(last, len(rows)) if rows[at][1] in ("EXIT", "BRA") and not rows[at][3])
+    rows = rows[: last + 1]
     code = []
-    for _, name, operands in rows:
+    for _, name, operands, _ in rows:
         opcode, target = name.split(".")[0], None
         if opcode == "BRA" and (address := re.search(r"0x([0-9a-f]+)\s*$", operands)):
             target = sum(row[0] < int(address[1], 16) for row in rows)

@@ -142,3 +142,9 @@ def test_a_guard_that_is_unrolled_in_full_is_not_counted_either():
 def test_a_spill_is_seen_and_costs_score():
     assert counts(chain_launch(100, 1, threads=128 * 64)).spill_bytes > 0
     assert Estimate(255, 8, 0, 0, 10.0).score > Estimate(128, 0, 0, 0, 14.0).score == 14.0
+
+
+def test_a_loop_that_ends_behind_the_last_exit_counts_by_its_trips():
+    code = ["MOV R0, RZ", "LDG.E R1, [R2]", "@P0 EXIT", "STG.E [R2], R1", "BRA 0x10", "BRA 0x50", "NOP"]
+    listing = "REG:8 STACK:0\n" + "".join(f"/*{16 * at:04x}*/ {line} ;\n" for at, line in enumerate(code))
+    assert disassembly.count(listing, "", trips=10).instructions == 1 + 4 * 10

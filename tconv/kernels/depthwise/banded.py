@@ -182,6 +182,8 @@ def _default(problem: Problem, device: Device) -> Config:
     # A thread holds a pointer for each access, so it can take fewer rows where accesses are narrow.
     source_run, result_run = (bands.row_run(problem, role) for role in (source, result))
     block_m = 256 if min(source_run, result_run) == 8 else 64 * 16 * min(source_run, 2) // block_k
+    if problem.activation and problem.activation.name not in ("relu", "relu6"):
+        block_m = min(block_m, 128)  # The others need registers of their own.
     return nearest_config(space, block_m=block_m, block_n=block_n, block_k=block_k, warps=4, stages=3)
 
 
