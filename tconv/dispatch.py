@@ -1,7 +1,6 @@
 """The warm path from a call to its plans. Only a first call reaches the cache, or imports Triton."""
 
 import functools
-import importlib.util
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -10,22 +9,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tconv import gpu, reference
-from tconv.dynamo import runs_when_traced
-from tconv.errors import UnsupportedError
+from tconv import eligibility, reference
 from tconv.geometry import Shape
 from tconv.layout import VECTOR_BYTES, Layout
-from tconv.problem import DTYPES, GRADIENTS, ROLES, Operation, Pass, Problem, allows_tf32, shape_of
+from tconv.problem import GRADIENTS, ROLES, Operation, Pass, Problem, allows_tf32, shape_of
 from tconv.reference import Run
 from tconv.settings import Options
 
-_KERNEL_DTYPES = frozenset(DTYPES.values())
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MOST_PLANS = 64
 _MOST_SITES = 4096
-_in_transform = torch._C._are_functorch_transforms_active
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_has_storage = torch._C._has_storage
 
 _Value = TypeVar("_Value")
 Mode = tuple[bool, bool]
@@ -52,15 +44,11 @@ class Site:
     """
 
     def __init__(
-        self,
-        operation: Operation,
-        where: torch.device,
-        options: Options,
-        planner: Planner | None = None,
+        self, operation: Operation, where: torch.device, options: Options, planner: Planner | None = None
     ):
         self.operation, self.where, self.backend = operation, where, options.backend
         self.by_torch = reference.layer(operation)
-        self.uses_kernels = wants_kernels(operation, where, self.backend)
+        self.uses_kernels = eligibility.wants_kernels(operation, where, self.backend)
         self._activates = operation.activation is not None
         self._planner = planner or functools.partial(_ask_policy, operation, where, options)
         result = ROLES[operation.kind][2]
@@ -137,11 +125,8 @@ class Site:
         mode = _mode(first)
         if self._torch_serves_all:
             has_graph = torch.is_grad_enabled()
-            if (
-                mode,
-                has_graph and first.requires_grad,
-                has_graph and second.requires_grad,
-            ) in self._torch_serves_all:
+            case = (mode, has_graph and first.requires_grad, has_graph and second.requires_grad)
+            if case in self._torch_serves_all:
                 return None
         # Forward-mode differentiation is left to torch's activation.
         fused = self._activates and forward_ad._current_level < 0
@@ -152,25 +137,7 @@ class Site:
         )
 
     def accepts(self, *tensors: Tensor | None) -> bool:
-        """Whether the kernels can take these tensors now. Under `backend="triton"`, True or an error."""
-        obstacle = "torch.func transforms" if _in_transform() else None
-        for tensor in tensors:
-            if tensor is None:
-                continue
-            if type(tensor) not in _PLAIN_TYPES:
-                obstacle = f"the tensor subclass {type(tensor).__name__}"
-            elif tensor.dtype not in _KERNEL_DTYPES:
-                obstacle = f"tensors of {tensor.dtype}"
-            elif not _has_storage(tensor) or tensor.is_neg() or tensor._is_zerotensor():
-                obstacle = (
-                    obstacle or "tensors whose values do not lie in memory (batched, lazily negated or zero)"
-                )
-        if self.backend != "triton":
-            # A dispatch mode expects to see torch's operators, and must not see a race's.
-            return obstacle is None and not _dispatch_modes()
-        if obstacle := obstacle or _lacks(self.where):
-            raise _unsupported(obstacle)
-        return True
+        return eligibility.accepts(tensors, self.where, self.backend)
 
     def _note_winner(self, mode: Mode, kind: Pass, is_torch: bool) -> None:
         self._torch_won = self._torch_won | {(mode, kind)} if is_torch else self._torch_won - {(mode, kind)}
@@ -184,36 +151,12 @@ class Site:
         }
 
 
-def wants_kernels(operation: Operation, where: torch.device, backend: str) -> bool:
-    # Meta tensors hold nothing to compute, and without input channels torch returns no output channels.
-    if backend == "torch" or where.type == "meta" or operation.geometry.x_channels == 0:
-        return False
-    return backend == "triton" or (gpu.is_gpu(where) and _has_triton())
-
-
-def can_trace(tensors: tuple[Any, ...], backend: str) -> bool:
-    """`Site.accepts`, as far as a trace can know."""
-    obstacle = "torch.func transforms" if _in_transform() else _lacks(tensors[0].device)
-    if tensors[0].dtype not in _KERNEL_DTYPES:
-        obstacle = f"tensors of {tensors[0].dtype}"
-    for tensor in tensors:
-        if tensor is not None and type(tensor) not in _PLAIN_TYPES:
-            obstacle = f"the tensor subclass {type(tensor).__name__}"
-    if obstacle and backend == "triton":
-        raise _unsupported(obstacle)
-    return obstacle is None
-
-
 def remember(memo: dict[Any, _Value], key: Any, value: _Value) -> _Value:
     """Adds to a memo of sites, which forgets its oldest key when it is full."""
     if len(memo) >= _MOST_SITES:
         memo.pop(next(iter(memo)), None)
     memo[key] = value
     return value
-
-
-def _unsupported(obstacle: str) -> UnsupportedError:
-    return UnsupportedError(f'backend="triton" cannot serve {obstacle}; "auto" leaves that to torch')
 
 
 def _zeros(
@@ -227,23 +170,6 @@ def _zeros(
 
 def _mode(operand: Tensor) -> Mode:
     return allows_tf32(operand.dtype), torch.are_deterministic_algorithms_enabled()
-
-
-def _lacks(where: torch.device) -> str | None:
-    """What keeps the kernels from any tensor on this device."""
-    if not _has_triton():
-        return "a machine without Triton"
-    return None if where.type == "cpu" or gpu.is_gpu(where) else f"tensors on {where}"
-
-
-@runs_when_traced
-def _has_triton() -> bool:
-    return _find_triton()
-
-
-@functools.cache
-def _find_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
 
 
 def _ask_policy(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tconv import activation as activations
-from tconv import dispatch, dynamo, reference, settings
+from tconv import dispatch, dynamo, eligibility, reference, settings
 from tconv.activation import Activation
 from tconv.dispatch import Site
 from tconv.geometry import Geometry
@@ -35,9 +35,8 @@ def convolve(operation: Operation, first: Tensor, second: Tensor, bias: Tensor |
     slope = slope if isinstance(slope, Tensor) else None
     if torch.compiler.is_dynamo_compiling() and not dynamo.is_exporting():
         options, tensors = settings.current_when_traced(), (first, second, bias, slope)
-        if dispatch.wants_kernels(operation, first.device, options.backend) and dispatch.can_trace(
-            tensors, options.backend
-        ):
+        place = (first.device, options.backend)
+        if eligibility.wants_kernels(operation, *place) and eligibility.accepts(tensors, *place, traced=True):
             wanted = [torch.is_grad_enabled() and own is not None and own.requires_grad for own in tensors]
             call = _flattened(operation, options)
             if not _is_torchs(call, first, second, slope, bias is not None, wanted):

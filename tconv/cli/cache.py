@@ -1,7 +1,6 @@
 """`tconv cache`: look at a cache, pack it into one file, add others to it, and clear it out."""
 
 import contextlib
-import importlib.util
 import re
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +12,7 @@ from tconv.cache.entry import Entry, dump_export
 from tconv.cache.store import Store, write_whole
 from tconv.cli import output
 from tconv.cli.layers import entry_row
+from tconv.eligibility import has_triton
 from tconv.errors import ArgumentError, UnsupportedError
 from tconv.version import __version__, is_installed
 
@@ -95,7 +95,7 @@ def prune(
 ) -> None:
     """Remove torn files, and the entries of kernels that have been revised or dropped since."""
     with output.plain_errors():
-        if importlib.util.find_spec("triton") is None:
+        if not has_triton():
             raise UnsupportedError("this command asks the kernels, and Triton is not installed")
         from tconv.tuning.entries import is_retired  # Imports Triton.
 

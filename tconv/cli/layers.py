@@ -1,6 +1,5 @@
 """`tconv inspect`, and what the commands that work through a workload share."""
 
-import importlib.util
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +10,7 @@ from tconv import workload
 from tconv.cache.entry import Entry
 from tconv.cli import output
 from tconv.device import DEFAULT_TARGET, target
+from tconv.eligibility import has_triton
 from tconv.errors import UnsupportedError
 
 WorkloadArgument = Annotated[
@@ -75,6 +75,6 @@ def entry_row(entry: Entry) -> dict[str, Any]:
 
 def passes_of(path: Path | None, only: str | None) -> list[tuple[workload.Layer, str]]:
     layers = workload.read(path or workload.BUILT_IN, only)
-    if importlib.util.find_spec("triton") is None:
+    if not has_triton():
         raise UnsupportedError("this command compiles kernels, and Triton is not installed")
     return [(layer, pass_name) for layer in layers for pass_name in layer.passes]

@@ -13,13 +13,11 @@ import torch
 from torch import Tensor
 
 from tconv import call, functional, settings
-from tconv.problem import DTYPES
+from tconv.eligibility import KERNEL_DTYPES, PLAIN_TYPES
 
 # Inference mode skips the autograd keys and reaches BackendSelect. A kernel at the CPU or CUDA key would
 # serve there too, but would stop torch.export and torch.compile from decomposing the operator.
 _KEYS = ("AutogradCPU", "AutogradCUDA", "BackendSelect")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_KERNEL_DTYPES = frozenset(DTYPES.values())
 
 _lock = threading.Lock()
 _enabled = False
@@ -138,8 +136,8 @@ def _is_plain_call(
     if isinstance(padding, str) and padding != "valid" and (padding != "same" or set(stride) != {1}):
         return False
     return all(
-        type(tensor) in _PLAIN_TYPES
-        and tensor.dtype in _KERNEL_DTYPES
+        type(tensor) in PLAIN_TYPES
+        and tensor.dtype in KERNEL_DTYPES
         and tensor.layout is torch.strided
         and (tensor.is_cuda or tensor.is_cpu)
         and not torch._is_functional_tensor(tensor)

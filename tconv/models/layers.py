@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tconv.eligibility import KERNEL_DTYPES, PLAIN_TYPES
 from tconv.geometry import Geometry
 from tconv.layout import Layout, dense_strides, is_channels_last
-from tconv.problem import DTYPES, ROLES, Operation, allows_tf32, dtype_name, shape_of
+from tconv.problem import ROLES, Operation, allows_tf32, dtype_name, shape_of
 from tconv.workload import Layer
 
 
@@ -16,9 +17,9 @@ def is_tunable(operation: Operation, first: Tensor, second: Tensor) -> bool:
     operands = (first, second)
     return (
         not torch._C._are_functorch_transforms_active()
-        and all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in operands)
+        and all(type(tensor) in PLAIN_TYPES for tensor in operands)
         and all(torch._C._has_storage(tensor) and not tensor.is_meta for tensor in operands)
-        and first.dtype in DTYPES.values()
+        and first.dtype in KERNEL_DTYPES
         and 0 not in operation.geometry.x_shape
     )
 

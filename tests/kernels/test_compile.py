@@ -11,12 +11,14 @@ from pathlib import Path
 import pytest
 
 from tconv import workload
+from tconv.activation import Activation
 from tconv.device import target
 from tconv.geometry import next_power_of_2
 from tconv.kernels import FAMILIES, activation_gradient, default_choice, families_for, triton_api
 from tconv.kernels.family import Choice
 from tconv.kernels.launch import WORKSPACE
 from tconv.kernels.plan import launches_for
+from tconv.layout import Layout
 from tconv.tuning.estimate import estimate, estimate_launch
 from tests.kernels.contract import CASES, family_named, own_launch, pairs, problems, sample_case
 from tests.oracle import ACTIVATIONS, Case
@@ -220,3 +222,20 @@ def test_an_activations_gradient_moves_vectors(layout):
     assert set(re.findall(r"LDG\.\S+", listing)) == {"LDG.E.128"}
     assert "STG.E.128" in listing
     assert estimate_launch(launch, SM_90).instructions < 25 * math.prod(case.input)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    ("layout", "strides", "shared"),
+    [
+        ("contiguous", (600, 1, 120, 30, 6), True),
+        ("channels_last", (600, 100, 20, 5, 1), False),
+        ("channels_last", (0, 0, 0, 0, 0), True),
+        ("contiguous", (2**32, 100, 20, 5, 1), False),
+    ],
+)
+def test_an_activations_gradient_compiles_for_any_layout(layout, strides, shared):
+    case = Case((2, 6, 5, 4, 5), (6, 1, 1, 1, 1), groups=6, dtype="float16", layout=layout)
+    problem = activated(case, "prelu")._replace(activation=Activation("prelu", shared=shared))
+    launches = activation_gradient.launches_for(problem, Layout(strides, aligned=False), SM_90)
+    assert [estimate_launch(launch, SM_90).spill_bytes for launch in launches] == [0, 0, 0]
