@@ -11,10 +11,13 @@ from tconv import activation as activations
 from tconv import autograd, dynamo, reference, settings, traced
 from tconv.dispatch import Site, remember
 from tconv.errors import ArgumentError
-from tconv.geometry import Geometry
+from tconv.geometry import Geometry, Shape
 from tconv.problem import ROLES, Operation, Pass, shape_of
 
-Describe = Callable[..., tuple[Pass, Geometry]]
+Described = tuple[Pass, Geometry, Shape | None]
+"""A call's pass and geometry, and for a forward layer the padding after as the caller wrote it."""
+
+Describe = Callable[..., Described]
 """Checks the two operands' shapes and the other arguments, and says which pass they ask for."""
 
 watchers: list[Callable[[Operation, Tensor, Tensor, Tensor | None, Tensor], None]] = []
@@ -39,17 +42,19 @@ def call(
     keep_layout: bool = False,
     prepare: Callable[..., Tensor] | None = None,
 ) -> Tensor:
-    """`prepare` takes the same arguments, checks and converts them, and calls again. A call that is known
+    """`prepare` takes the same arguments, checks and reshapes them, and calls again. A call that is known
     as it stands has no need of it.
     """
     key = site = None
-    if not is_dynamo_compiling() and not (prepare and _is_any_autocast_enabled()):
-        slopes = slope if slope is not None and isinstance(slope, Tensor) else None
+    dtype = autocast_dtype(first) if _is_any_autocast_enabled() and isinstance(first, Tensor) else None
+    slopes = slope if slope is not None and isinstance(slope, Tensor) else None
+    if not is_dynamo_compiling():
         tensors: tuple[Tensor, ...] = (first, second) if bias is None else (first, second, bias)
         if slopes is not None:
             tensors += (slopes,)
         try:
             number = slope if slopes is None else ()
+            options = settings.current()
             key = (
                 arguments,
                 describe,
@@ -58,24 +63,31 @@ def call(
                 activation,
                 number,
                 keep_layout,
-                settings.current(),
+                dtype,
+                options,
             )
             for fits, known in _shortcuts.get(key, ()):
                 if fits(*tensors):
                     site = known
                     break
         except (TypeError, AttributeError):  # A list, symbolic sizes, or what the checks will refuse.
-            key = None
+            key, hashable = None, _for_a_key(arguments)
+            if hashable is not None and hashable != arguments:
+                return call(describe, first, second, bias, hashable, activation, slope, keep_layout, prepare)
+    if site is None and prepare:
+        return prepare(describe, first, second, bias, arguments, activation, slope, keep_layout)
+    if dtype is not None:
+        first, second, bias = autocast(first, dtype), autocast(second, dtype), autocast(bias, dtype)
+        if slopes is not None:
+            slope = slopes = autocast(slopes, dtype)
     if site is None:
         given = (describe, first, second, bias, arguments, activation, slope, keep_layout)
-        if prepare:
-            return prepare(*given)
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return traced.convolve(_operation(*given), first, second, bias, slope)
+            return traced.convolve(*_operation(*given), first, second, bias, slope)
         site = _site(*given)
-        if site.uses_kernels and not site.accepts(*tensors):
+        if site.uses_kernels and not site.accepts(first, second, bias, slopes):
             return _watched(site, first, second, bias, site.by_torch(first, second, bias, slopes))
-        if key:
+        if key and _for_a_key(arguments) is not None:
             _add_shortcut(key, tensors, site)
     if site.uses_kernels:
         result = autograd.convolve(site, first, second, bias, slopes)
@@ -100,9 +112,11 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if is_available and torch.is_autocast_enabled(device) else None
 
 
-def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The tensor as torch's autocast would hand it to a convolution."""
-    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
+def autocast(tensor: Any, dtype: torch.dtype | None) -> Any:
+    """A tensor, or None, as torch's autocast would hand it to a convolution."""
+    if tensor is None or dtype is None or (own := tensor.dtype) is dtype or own is torch.float64:
+        return tensor
+    return tensor.to(dtype=dtype) if own.is_floating_point else tensor
 
 
 def _watched(site: Site, first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor) -> Tensor:
@@ -112,7 +126,8 @@ def _watched(site: Site, first: Tensor, second: Tensor, bias: Tensor | None, res
 
 
 def _add_shortcut(key: tuple[Any, ...], tensors: tuple[Tensor, ...], site: Site) -> None:
-    if fits := dynamo.guard_for(tensors):
+    # The guard sees that there is a dispatch mode, but not which.
+    if not torch._C._len_torch_dispatch_stack() and (fits := dynamo.guard_for(tensors)):
         remember(_shortcuts, key, ((fits, site), *_shortcuts.get(key, ()))[:_MOST_SHORTCUTS_A_KEY])
 
 
@@ -135,11 +150,18 @@ def _site(
             return site
     except TypeError:
         key = None
-    operation = _operation(describe, first, second, bias, arguments, *rest)
+    operation, _ = _operation(describe, first, second, bias, arguments, *rest)
     site = Site(operation, first.device, settings.current())
     if first.is_complex():
         site.by_torch = reference.layer(operation, as_written=True)
     return remember(_sites, key, site) if key else site
+
+
+def _for_a_key(arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    try:
+        return frozen(arguments)
+    except TypeError:
+        return None
 
 
 def frozen(value: Any) -> Any:
@@ -160,8 +182,8 @@ def _operation(
     activation: Any,
     slope: Any,
     keep_layout: bool,
-) -> Operation:
-    kind, geometry = describe(_shape(first), _shape(second), *arguments)
+) -> tuple[Operation, Shape | None]:
+    kind, geometry, after = describe(_shape(first), _shape(second), *arguments)
     fused = activations.parse(activation, slope)
     extras = {name: own for name, own in (("bias", bias), ("slope", slope)) if isinstance(own, Tensor)}
     tensors = [first, second, *extras.values()]
@@ -176,7 +198,7 @@ def _operation(
         raise ArgumentError(
             f"bias {list(bias.shape)} must have one value for each of {channels} output channels"
         )
-    return Operation.of(kind, geometry, first.stride(), second.stride(), keep_layout, fused)
+    return Operation.of(kind, geometry, first.stride(), second.stride(), keep_layout, fused), after
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tconv import eligibility, reference
+from tconv.dynamo import never_traced
 from tconv.geometry import Shape
 from tconv.layout import VECTOR_BYTES, Layout
 from tconv.problem import GRADIENTS, ROLES, Operation, Pass, Problem, allows_tf32, shape_of
@@ -78,6 +79,7 @@ class Site:
         )
         return self._plans.get(key) or self._plan(key, kind, first, second, bias is not None, fused)
 
+    @never_traced
     def _plan(
         self, key: tuple[object, ...], kind: Pass, first: Tensor, second: Tensor, bias: bool, fused: bool
     ) -> Step:

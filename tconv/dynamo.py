@@ -1,7 +1,9 @@
 """What tconv needs from torch.compile's machinery, without importing its tracer: that would load Triton."""
 
+import functools
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -18,6 +20,23 @@ def runs_when_traced(function: _Function) -> _Function:
 def is_exporting() -> bool:
     """Traced by torch 2.11, `torch.compiler.is_exporting` is true under torch.compile as well."""
     return torch.compiler.is_exporting()
+
+
+@runs_when_traced
+def is_in_dual_level() -> bool:
+    """Whether forward-mode differentiation is on, as it may be for only a part of a trace."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def never_traced(function: _Function) -> _Function:
+    """`torch.compiler.disable`, once something else has loaded the tracer."""
+
+    @functools.wraps(function)
+    def run(*arguments: Any, **named: Any) -> Any:
+        is_loaded = "torch._dynamo" in sys.modules
+        return (torch._disable_dynamo(function) if is_loaded else function)(*arguments, **named)
+
+    return cast(_Function, run)
 
 
 def guard_for(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool] | None:

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from tconv import gpu
-from tconv.dynamo import runs_when_traced
+from tconv.dynamo import is_in_dual_level, runs_when_traced
 from tconv.errors import UnsupportedError
 from tconv.problem import DTYPES, Operation
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 KERNEL_DTYPES = frozenset(DTYPES.values())
+_TRACERS = tuple(getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
 
 
 def wants_kernels(operation: Operation, where: torch.device, backend: str) -> bool:
@@ -35,6 +36,12 @@ def accepts(tensors: tuple[Any, ...], where: torch.device, backend: str, traced:
         obstacle = "a machine without Triton"
     elif where.type != "cpu" and not gpu.is_gpu(where):
         obstacle = f"tensors on {where}"
+    elif (
+        not traced
+        and torch._C._len_torch_dispatch_stack()
+        and any(map(torch._C._get_dispatch_mode, _TRACERS))
+    ):
+        obstacle = "a mode that traces or fakes operators"
     if obstacle:
         raise UnsupportedError(f'backend="triton" cannot serve {obstacle}; "auto" leaves that to torch')
     return True
@@ -53,6 +60,8 @@ def _find_triton() -> bool:
 def _obstacle(tensors: tuple[Any, ...], traced: bool) -> str | None:
     if torch._C._are_functorch_transforms_active():
         return "torch.func transforms"
+    if traced and is_in_dual_level():
+        return "forward-mode differentiation under torch.compile"
     for tensor in tensors:
         if tensor is None:
             continue

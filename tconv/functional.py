@@ -8,20 +8,20 @@ from torch import Tensor
 
 from tconv import geometry as geometries
 from tconv.activation import broadcast_prelu
-from tconv.call import Describe, autocast, autocast_dtype, call, require_tensors
+from tconv.call import Describe, Described, autocast, autocast_dtype, call, require_tensors
 from tconv.errors import ArgumentError
-from tconv.geometry import Geometry, Padding, PerAxis, Shape
-from tconv.problem import Pass
+from tconv.geometry import Padding, PerAxis, Shape
 
 Slope = float | Tensor | None
 
 
-def _forward(input: Shape, weight: Shape, rank: int, *arguments: Any) -> tuple[Pass, Geometry]:
-    return "fprop", geometries.convolution(input, weight, *arguments)
+def _forward(input: Shape, weight: Shape, rank: int, *arguments: Any) -> Described:
+    geometry = geometries.convolution(input, weight, *arguments)
+    return "fprop", geometry, geometries.padding_as_written(geometry, arguments[1], arguments[4])
 
 
-def _transposed(input: Shape, weight: Shape, rank: int, *arguments: Any) -> tuple[Pass, Geometry]:
-    return "dgrad", geometries.transposed_convolution(input, weight, *arguments)
+def _transposed(input: Shape, weight: Shape, rank: int, *arguments: Any) -> Described:
+    return "dgrad", geometries.transposed_convolution(input, weight, *arguments), None
 
 
 def _prepare(
@@ -34,7 +34,7 @@ def _prepare(
     slope: Slope,
     keep_layout: bool,
 ) -> Tensor:
-    """Brings a call to the form that `call` keeps: batched, after autocast, and with a flat slope."""
+    """Brings a call to the form that `call` keeps: batched, and with a flat slope."""
     if not (
         isinstance(input, Tensor)
         and isinstance(weight, Tensor)
@@ -47,15 +47,11 @@ def _prepare(
             f"a {rank}D convolution needs an input of {rank + 2} axes ({rank + 1} without a batch) and a "
             f"weight of {rank + 2}, not input {list(input.shape)} and weight {list(weight.shape)}"
         )
-    if (dtype := autocast_dtype(input)) is not None:
-        input, weight = autocast(input, dtype), autocast(weight, dtype)
-        bias = None if bias is None else autocast(bias, dtype)
-        slope = autocast(slope, dtype) if isinstance(slope, Tensor) else slope
     if slope is not None and isinstance(slope, Tensor) and activation == "prelu":
         groups = arguments[4] if describe is _transposed and isinstance(arguments[4], int) else 1
         if not _is_per_channel(slope, rank, axes, weight.shape[1 if describe is _transposed else 0] * groups):
             sums = _prepare(describe, input, weight, bias, arguments, None, None, keep_layout)
-            return broadcast_prelu(sums, slope)
+            return broadcast_prelu(sums, autocast(slope, autocast_dtype(input)))
         slope = slope if slope.dim() == 1 else slope.reshape(-1)
     if axes == rank + 2:
         return call(describe, input, weight, bias, arguments, activation, slope, keep_layout)

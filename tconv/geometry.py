@@ -124,6 +124,14 @@ def convolution(
     return Geometry(batch, groups, channels, weight_shape[0], size, y_size, kernel, stride, dilation, before)
 
 
+def padding_as_written(geometry: Geometry, padding: Padding, rounding: str) -> Shape:
+    """The padding after that a convolution's arguments ask for, which holds for other input sizes too."""
+    reach = [_reach(k, d) for k, d in zip(geometry.kernel, geometry.dilation, strict=True)]
+    pairs = _padding_pairs(padding, geometry.x_size, reach, geometry.stride)
+    slack = [_slack(rounding, s) * (padding != "same") for s in geometry.stride]
+    return tuple([pair[1] + cells for pair, cells in zip(pairs, slack, strict=True)])
+
+
 def transposed_convolution(
     input_shape: Sequence[int],
     weight_shape: Sequence[int],
@@ -231,7 +239,7 @@ def _common(
     size, kernel = tuple(input_shape[2:]), tuple(weight_shape[2:])
     if any(n < 1 for n in (weight_shape[0], *kernel)):
         raise ArgumentError(f"weight {list(weight_shape)} has an empty axis")
-    if input_shape[0] > 0 and any(n < 1 for n in size):
+    if any(n < 1 for n in size) and input_shape[0] > 0:
         raise ArgumentError(f"input {list(input_shape)} has an empty spatial axis")
     if weight_shape[0] % groups != 0:
         raise ArgumentError(f"groups={groups} does not divide the first axis of weight {list(weight_shape)}")

@@ -102,7 +102,7 @@ class Stopwatch:
     def run(self, call: Callable[[], object]) -> None:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         if self._idle_cycles:
-            torch.cuda.synchronize()
+            torch.cuda.current_stream().synchronize()
             torch.cuda._sleep(self._idle_cycles)
         self._flush.zero_()
         start.record()
@@ -113,8 +113,8 @@ class Stopwatch:
         self._laps.append((start, end, host_seconds))
 
     def read(self) -> list[Timing]:
-        """Waits for the device, and gives the times of every call so far."""
-        torch.cuda.synchronize()
+        """The times of every call so far. It waits for this stream alone: another may wait for a rank."""
+        torch.cuda.current_stream().synchronize()
         return [Timing(start.elapsed_time(end) * 1e3, seconds * 1e6) for start, end, seconds in self._laps]
 
 

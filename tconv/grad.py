@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from tconv import geometry as geometries
-from tconv.call import Describe, autocast_dtype, call, require_tensors
+from tconv.call import Describe, Described, autocast_dtype, call, require_tensors
 from tconv.errors import ArgumentError
 from tconv.geometry import Geometry, Padding, PerAxis, Shape
-from tconv.problem import Pass
 
 __all__ = ["conv1d_input", "conv1d_weight", "conv2d_input", "conv2d_weight", "conv3d_input", "conv3d_weight"]
 
@@ -34,12 +33,12 @@ def _geometry(
     return geometry
 
 
-def _input(gradient: Shape, weight: Shape, rank: int, size: Any, *rest: Any) -> tuple[Pass, Geometry]:
-    return "dgrad", _geometry(rank, geometries.whole_shape("input_size", size), weight, gradient, *rest)
+def _input(gradient: Shape, weight: Shape, rank: int, size: Any, *rest: Any) -> Described:
+    return "dgrad", _geometry(rank, geometries.whole_shape("input_size", size), weight, gradient, *rest), None
 
 
-def _weight(input: Shape, gradient: Shape, rank: int, size: Any, *rest: Any) -> tuple[Pass, Geometry]:
-    return "wgrad", _geometry(rank, input, geometries.whole_shape("weight_size", size), gradient, *rest)
+def _weight(input: Shape, gradient: Shape, rank: int, size: Any, *rest: Any) -> Described:
+    return "wgrad", _geometry(rank, input, geometries.whole_shape("weight_size", size), gradient, *rest), None
 
 
 def _gradient(describe: Describe, arguments: tuple[Any, ...], **operands: Tensor) -> Tensor:

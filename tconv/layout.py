@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from tconv import dynamo
 from tconv.geometry import Shape
 
 VECTOR_BYTES = 16
@@ -51,13 +52,14 @@ def dense_strides(shape: Sequence[int], channels_last: bool) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in _innermost_first(len(shape), channels_last):
         strides[axis] = step
-        step = step * max(shape[axis], 1)
+        # The batch comes last, and a trace may be unable to compare it with 1.
+        step = step * max(shape[axis], 1) if axis else step
     return tuple(strides)
 
 
 def torch_sees_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether this operand makes torch's convolution on CUDA return channels-last. Never in 1D."""
-    if len(shape) < 4 or strides[1] == 0 or 0 in shape:
+    if len(shape) < 4 or strides[1] == 0 or 0 in shape[1:]:
         return False
     reached = 0
     for axis in _innermost_first(len(shape), channels_last=True):
@@ -81,7 +83,9 @@ def with_layout(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
     if not channels_last:
         return tensor.contiguous()
     pixel_major = tensor.movedim(1, -1)
-    return tensor if pixel_major.is_contiguous() else pixel_major.contiguous().movedim(-1, 1)
+    # A trace cannot ask whether a tensor is contiguous if its batch depends on data.
+    can_ask = not torch.compiler.is_compiling() or dynamo.are_static([tensor.shape[0]])
+    return tensor if can_ask and pixel_major.is_contiguous() else pixel_major.contiguous().movedim(-1, 1)
 
 
 def _innermost_first(axes: int, channels_last: bool) -> list[int]:

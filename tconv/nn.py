@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tconv import activation as activations
 from tconv import functional
+from tconv.eligibility import PLAIN_TYPES
 from tconv.errors import ArgumentError, UnsupportedError
 from tconv.geometry import PerAxis
 
@@ -91,6 +92,8 @@ class _Conv(_Layer):
         if torch.jit.is_scripting():
             return self._by_torch(input, weight, bias)
         else:
+            if _is_subclass(weight) and not self._activation:
+                return self._by_torch(input, weight, bias)
             padding = self.padding
             if self.padding_mode != "zeros":
                 input, padding = F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
@@ -148,6 +151,11 @@ class _ConvTranspose(_Layer):
                 self._activation,
                 self._slope,
             )
+
+
+def _is_subclass(weight: object) -> bool:
+    """Such a weight, as for per-sample gradients, may answer to torch's own function and to nothing else."""
+    return isinstance(weight, Tensor) and type(weight) not in PLAIN_TYPES
 
 
 def _renamed(method: Any) -> Any:

@@ -14,6 +14,7 @@ from tconv.cache.entry import Entry
 from tconv.cache.key import Key
 from tconv.cache.store import Store, open_store
 from tconv.device import DEFAULT_TARGET, Device, target
+from tconv.dynamo import never_traced
 from tconv.errors import CacheMissError, KernelError
 from tconv.kernels import default_choice, families_for
 from tconv.kernels.activation_gradient import GradientPlan
@@ -22,7 +23,7 @@ from tconv.kernels.plan import Plan
 from tconv.layout import Layout
 from tconv.problem import Operation, Problem
 from tconv.settings import Options
-from tconv.tuning.entries import choice_in, first_choices, is_current
+from tconv.tuning.entries import choice_in, first_choices, is_current, is_retired
 from tconv.tuning.race import Track, isolated
 
 log = logging.getLogger("tconv")
@@ -106,6 +107,7 @@ def has_torch_won(problem: Problem, where: torch.device, options: Options) -> bo
     return entry is not None and choice is None and _is_near(entry, Key.of(problem)) and is_current(entry)
 
 
+@never_traced
 def gradient_plan_for(forward: Any, gradient: Layout, kept: Layout, strict: bool) -> GradientPlan | None:
     """The backward pass of a plan's activation, which was checked with it. None leaves it to torch."""
     problem = forward.problem
@@ -158,7 +160,7 @@ def _best_kernel(problem: Problem, device: Device, store: Store, on_miss: str) -
                 return Decision(choice, f"{entry.kind} entry", entry=entry)
             if entry.family is None and entry.key == key and is_current(entry):
                 raise KernelError(f"no kernel passed its check for {key} on {device.name}: {entry.note}")
-    if on_miss == "error":
+    if on_miss == "error" and not _is_tuned_otherwise(key, store, device.name, device.arch):
         raise _miss(key, device, store)
     return Decision(default_choice(problem, device), "default config")
 
@@ -199,9 +201,18 @@ def _winner(
         return Decision(
             choice, "measured entry" if entry.key == key else "nearest measured entry", entry=entry
         )
-    if on_miss == "error":
+    if on_miss == "error" and not _is_tuned_otherwise(key, store, device.name):
         raise _miss(key, device, store)
     return Decision(None, "no entry, and nothing may be timed")
+
+
+def _is_tuned_otherwise(key: Key, store: Store, *owners: str) -> bool:
+    """Whether the problem has an entry for another layout of one tensor, though its config cannot serve.
+
+    A workload cannot foresee the layout of every gradient, so that is no miss.
+    """
+    entries = (entry for owner in owners for entry in store.neighbours(owner, key))
+    return any(entry.key.bucket[-3:] != key.bucket[-3:] and not is_retired(entry) for entry in entries)
 
 
 def _nearest_measured(problem: Problem, device: Device, store: Store) -> tuple[Entry | None, Choice | None]:

@@ -4,7 +4,7 @@ Each is the very operator that torch's own layer would run, wherever torch can e
 All are differentiable.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tconv.activation import activate
-from tconv.geometry import Geometry
+from tconv.geometry import Geometry, Shape
 from tconv.layout import with_layout
 from tconv.problem import ROLES, Operation, Pass, Role, shape_of
 
@@ -62,6 +62,24 @@ def layer(operation: Operation, as_written: bool = False) -> Layer:
         return result if activation is None else activate(result, activation, slope)
 
     return directly
+
+
+def for_any_size(operation: Operation, after: Shape, is_symmetric: bool) -> Layer:
+    """A forward layer for a graph whose sizes vary, with the padding that the caller wrote.
+
+    `layer` picks its operators by the cells that this size leaves over, and would tie the graph to it.
+    """
+    geometry, channels_last = operation.geometry, "y" in operation.channels_last
+    pads = [cells for pair in reversed(list(zip(geometry.padding, after, strict=True))) for cells in pair]
+
+    def run(x: Tensor, w: Tensor, bias: Tensor | None, slope: Tensor | None) -> Tensor:
+        x, padding = (x, geometry.padding) if is_symmetric else (F.pad(x, pads), (0,) * geometry.rank)
+        y = _CONVOLUTIONS[geometry.rank - 1](
+            x, w, bias, geometry.stride, padding, geometry.dilation, geometry.groups
+        )
+        return activate(with_layout(y, channels_last), operation.activation, slope)
+
+    return run
 
 
 def is_native(geometry: Geometry) -> bool:
@@ -139,20 +157,21 @@ def _gradient(operation: Operation, role: Role) -> Run:
 
 def _pad(x: Tensor, geometry: Geometry) -> Tensor:
     """x as the `covered` cells that its windows read."""
-    return _shift(x, list(geometry.padding), geometry.covered)
+    return _with_margins(x, geometry.padding, _margins_after(geometry))
 
 
 def _crop(covered: Tensor, geometry: Geometry) -> Tensor:
     """The inverse of `_pad`."""
-    return _shift(covered, [-before for before in geometry.padding], geometry.x_size)
+    return _with_margins(covered, [-n for n in geometry.padding], [-n for n in _margins_after(geometry)])
 
 
-def _shift(tensor: Tensor, shifts: list[int], size: tuple[int, ...]) -> Tensor:
-    """Moves each spatial axis along by its shift, within a frame of zeros of `size`."""
-    pads: list[int] = []
-    for shift, old, new in zip(shifts, tensor.shape[2:], size, strict=True):
-        pads = [max(shift, 0), max(new - shift - old, 0), *pads]
+def _margins_after(geometry: Geometry) -> list[int]:
+    return [before - spare for before, spare in zip(geometry.padding, geometry.spare, strict=True)]
+
+
+def _with_margins(tensor: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
+    """Adds zeros at each spatial axis's ends, or cuts them if negative. It names no size for a trace."""
+    pairs = list(zip(before, after, strict=True))
+    pads = [max(cells, 0) for pair in reversed(pairs) for cells in pair]
     tensor = F.pad(tensor, pads) if any(pads) else tensor
-    for axis, (shift, new) in enumerate(zip(shifts, size, strict=True), 2):
-        tensor = tensor.narrow(axis, max(-shift, 0), new)
-    return tensor
+    return tensor[(..., *[slice(max(-start, 0), end if end < 0 else None) for start, end in pairs])]

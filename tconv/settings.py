@@ -59,7 +59,7 @@ def options(
         if outer:
             _block.changes = outer
         else:
-            vars(_block).pop("changes", None)
+            del _block.changes
 
 
 def current() -> Options:

@@ -13,7 +13,7 @@ from tconv import activation as activations
 from tconv import dispatch, dynamo, eligibility, reference, settings
 from tconv.activation import Activation
 from tconv.dispatch import Site
-from tconv.geometry import Geometry
+from tconv.geometry import Geometry, Shape
 from tconv.layout import Layout, with_layout
 from tconv.problem import GRADIENTS, ROLES, Operation, Pass, shape_of
 from tconv.settings import Options
@@ -30,8 +30,13 @@ _library.define(
 _sites: dict[tuple[Any, ...], Site] = {}
 
 
-def convolve(operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None, slope: Any) -> Tensor:
-    """The operator where a kernel may serve, and else torch's own, which the compiler can see into."""
+def convolve(
+    operation: Operation, after: Shape | None, first: Tensor, second: Tensor, bias: Tensor | None, slope: Any
+) -> Tensor:
+    """The operator where a kernel may serve, and else torch's own, which the compiler can see into.
+
+    `after` is a forward layer's padding after, as the caller wrote it.
+    """
     slope = slope if isinstance(slope, Tensor) else None
     if torch.compiler.is_dynamo_compiling() and not dynamo.is_exporting():
         options, tensors = settings.current_when_traced(), (first, second, bias, slope)
@@ -42,6 +47,10 @@ def convolve(operation: Operation, first: Tensor, second: Tensor, bias: Tensor |
             if not _is_torchs(call, first, second, slope, bias is not None, wanted):
                 side = operation.activation is not None and operation.activation.needs_sums and any(wanted)
                 return torch.ops.tconv.convolution(*tensors, operation.kind, side, *call)[0]
+    if after is not None and (torch.jit.is_tracing() or not dynamo.are_static(list(first.shape[2:]))):
+        before = operation.geometry.padding
+        is_symmetric = dynamo.are_static([*before, *after]) and before == after
+        return reference.for_any_size(operation, after, is_symmetric)(first, second, bias, slope)
     return reference.layer(operation, as_written=True)(first, second, bias, slope)
 
 

@@ -18,7 +18,7 @@ def cuda(monkeypatch):
     calls = mock.Mock()
     names = (
         "Event",
-        "synchronize",
+        "current_stream",
         "_sleep",
         "reset_peak_memory_stats",
         "memory_allocated",
@@ -38,7 +38,7 @@ def test_a_head_start_comes_before_the_events(head_start_us, before, cuda):
     with gpu.stopwatch(CPU, head_start_us) as watch:
         watch.run(cuda.work)
         assert [timing.device_us for timing in watch.read()] == [250]
-    order = [name.split(".")[-1] for name, *_ in cuda.mock_calls if name != "Event"]
+    order = [name.split(".")[-1] for name, *_ in cuda.mock_calls if name not in ("Event", "current_stream")]
     assert order == [*before, "record", "work", "record", "synchronize", "elapsed_time"]
     assert cuda._sleep.call_args_list == [mock.call(1_500_000)] * bool(before)
 

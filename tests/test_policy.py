@@ -422,3 +422,20 @@ def test_an_entry_serves_a_gradient_that_needs_no_conversion(cache, launched):
         output = case.run(x, w.detach())
     output.backward(torch.ones_like(output, memory_format=torch.channels_last))
     assert launched[-1].choice == (choice.family, choice.config | {"convert": 0})
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_an_entry_for_another_layout_is_no_miss_even_if_its_config_cannot_serve(
+    backend, fake_gpu, cache, launched
+):
+    case = Case((1, 16, 4, 4), (16, 1, 3, 3), groups=16, bias=False, dtype="bfloat16")
+    tensors = x, w = [tensor.detach() for tensor in case.tensors("cpu")]
+    case.run(*tensors)
+    (entry,) = stored(cache)
+    rewrite(cache, config=entry.config | {"vector": 3})
+    launched.clear()
+    with tconv.options(backend=backend, on_miss="error"):
+        with pytest.raises(RuntimeError, match="no entry"):
+            case.run(x, w)
+        torch.testing.assert_close(case.run(x.contiguous(), w), case.reference(x, w))
+    assert len(launched) == (backend == "triton")

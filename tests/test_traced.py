@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 
 import tconv
 from tconv import gpu
@@ -180,6 +181,85 @@ def test_vmap_and_complex_numbers_are_traced_as_torchs(fake_gpu):
 
     torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x, w), model(x, w))
     assert not fake_gpu.timed
+
+
+def test_forward_mode_is_never_dropped(fake_gpu):
+    x, tangent, w = torch.randn(1, 2, 6), torch.randn(1, 2, 6), torch.randn(2, 1, 3)
+
+    def derivative(x, tangent):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(tconv.conv1d(forward_ad.make_dual(x, tangent), w, groups=2)).tangent
+
+    compiled = torch.compile(derivative, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x, tangent), torch.conv1d(tangent, w, groups=2))
+
+
+def test_compiled_autograd_runs_an_eager_calls_kernels(launched, triton_backend):
+    case = dataclasses.replace(TRANSPOSED, activation="silu")
+    tensors = case.tensors("cpu")
+    loss = case.run(*tensors).sin().sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    expected = results(case.reference, tensors)[1]
+    torch.testing.assert_close([tensor.grad for tensor in tensors], expected, rtol=1e-4, atol=1e-4)
+    assert len(launched) == 3
+
+
+class Line(torch.nn.Module):
+    def __init__(self, function, **arguments):
+        super().__init__()
+        self.function, self.arguments = function, arguments
+        self.weight = torch.nn.Parameter(torch.randn(4, 1, 4))
+
+    def forward(self, x):
+        return self.function(x, self.weight, groups=4, **self.arguments)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*deprecated")
+@pytest.mark.parametrize("tool", ["trace", "export"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Line(tconv.conv1d, stride=2, padding=1),
+        Line(tconv.conv1d, padding="same"),
+        Line(tconv.conv1d, stride=3, padding="causal"),
+        Line(tconv.conv1d, stride=3, rounding="ceil"),
+        Line(tconv.conv_transpose1d, stride=2, padding=1, output_padding=1),
+        Line(tconv.conv_transpose1d, stride=3, padding=[(0, 2)]),
+        Line(tconv.conv_transpose1d, stride=2, padding="same"),
+    ],
+)
+def test_a_graph_serves_other_lengths(layer, tool):
+    x = torch.randn(2, 4, 16)
+    if tool == "trace":
+        graph = torch.jit.trace(layer, x)
+    else:
+        graph = torch.export.export(
+            layer, (x,), dynamic_shapes=[{2: torch.export.Dim("n", min=12, max=99)}]
+        ).module()
+    for length in (13, 14, 15, 30):
+        x = torch.randn(2, 4, length)
+        torch.testing.assert_close(graph(x), layer(x))
+
+
+def test_strided_same_padding_exports_for_any_length():
+    layer, length = Line(tconv.conv1d, stride=2, padding="same"), torch.export.Dim.DYNAMIC
+    graph = torch.export.export(layer, (torch.randn(2, 4, 16),), dynamic_shapes=[{2: length}]).module()
+    for x in (torch.randn(2, 4, 13), torch.randn(2, 4, 30)):
+        torch.testing.assert_close(graph(x), layer(x))
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_batch_that_depends_on_data(backend, launched):
+    tconv.configure(backend=backend)
+    x, w, bias = DEPTHWISE.tensors("cpu")
+    compiled = torch.compile(
+        lambda mask: DEPTHWISE.run(x[mask], w, bias), fullgraph=True, backend="aot_eager"
+    )
+    mask = torch.tensor([False, True])
+    torch.testing.assert_close(compiled(mask), DEPTHWISE.reference(x[mask], w, bias))
+    assert len(launched) == (backend == "triton")
 
 
 class Layer(torch.nn.Module):

@@ -5,6 +5,8 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tconv
@@ -102,6 +104,31 @@ def test_each_dtype_of_autocast_is_followed(fake_gpu):
     for dtype in (torch.bfloat16, torch.float16, torch.bfloat16):
         with torch.autocast("cpu", dtype), tconv.options(on_miss="torch"):
             assert tconv.conv1d(x, w, groups=2).dtype == dtype
+
+
+def test_a_warm_call_under_autocast_or_with_lists_checks_nothing_again(launched, triton_backend, monkeypatch):
+    x, w = torch.randn(1, 2, 8), torch.randn(2, 1, 3, requires_grad=True)
+    with torch.autocast("cpu", torch.float16):
+        cold = tconv.conv1d(x, w, None, [2], [[1, 0]], groups=2)
+        monkeypatch.setattr(call, "_site", None)
+        monkeypatch.setattr(tconv.functional, "_prepare", None)
+        assert torch.equal(tconv.conv1d(x, w, None, [2], [[1, 0]], groups=2), cold)
+    assert [plan.problem.dtype for plan in launched] == [torch.float16] * 2
+
+
+def test_an_argument_that_is_a_tensor_is_read_each_time():
+    x, w, stride = torch.randn(1, 1, 9), torch.randn(1, 1, 1), torch.tensor(1)
+    assert [tconv.conv1d(x, w, None, stride.add_(1)).shape[-1] for _ in range(2)] == [5, 3]
+
+
+def test_the_triton_backend_refuses_a_mode_that_would_miss_its_kernels(triton_backend):
+    x, w = torch.randn(1, 2, 8), torch.randn(2, 1, 3)
+    with Seen():
+        tconv.conv1d(x, w, groups=2)
+    with pytest.raises(RuntimeError, match="traces or fakes"):
+        make_fx(lambda x, w: tconv.conv1d(x, w, groups=2))(x, w)
+    with pytest.raises(RuntimeError, match="traces or fakes"), FakeTensorMode(allow_non_fake_inputs=True):
+        tconv.conv1d(x, w, groups=2)
 
 
 def test_one_tensor_may_be_both_operands(launched, triton_backend):

@@ -103,3 +103,12 @@ def test_device_and_dtype_reach_the_parameters():
     layer = torch.nn.utils.skip_init(tconv.nn.ConvTranspose2d, 2, 2, 3, dtype=torch.float16)
     assert (type(layer), layer.weight.dtype) == (tconv.nn.ConvTranspose2d, torch.float16)
     assert depthwise(tconv.nn.Conv3d, device="meta").weight.is_meta
+
+
+def test_per_sample_gradients():
+    from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
+
+    layers, x = [kind(2, 2, 3, groups=2) for kind in (torch.nn.Conv1d, tconv.nn.Conv1d)], torch.randn(3, 2, 5)
+    for layer in layers:
+        call_for_per_sample_grads(layer)(x).sum().backward()
+    torch.testing.assert_close(*(layer.weight.grad_sample for layer in layers))

@@ -12,12 +12,14 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from tconv.dynamo import never_traced
 from tconv.errors import KernelError
 from tconv.kernels.launch import Buffer, Dynamic, Launch
 from tconv.kernels.triton_api.compiler import TYPES, language_lock, map_leaves
 from tconv.layout import VECTOR_BYTES, Layout
 
 
+@never_traced
 def interpret(launch: Launch, tensors: Sequence[Any]) -> None:
     """Runs a launch on CPU tensors, given by slot. An access outside them raises `KernelError`."""
 
