@@ -53,19 +53,8 @@ def call(
         if slopes is not None:
             tensors += (slopes,)
         try:
-            number = slope if slopes is None else ()
-            options = settings.current()
-            key = (
-                arguments,
-                describe,
-                first.shape,
-                bias is None,
-                activation,
-                number,
-                keep_layout,
-                dtype,
-                options,
-            )
+            epilogue = (bias is None, activation, slope if slopes is None else ())
+            key = (arguments, describe, first.shape, epilogue, keep_layout, dtype, settings.current())
             for fits, known in _shortcuts.get(key, ()):
                 if fits(*tensors):
                     site = known
@@ -77,6 +66,8 @@ def call(
     if site is None and prepare:
         return prepare(describe, first, second, bias, arguments, activation, slope, keep_layout)
     if dtype is not None:
+        if site is not None and not watchers and site.leaves_casts_to_torch(first, second, dtype):
+            return site.by_torch(first, second, bias, slopes)
         first, second, bias = autocast(first, dtype), autocast(second, dtype), autocast(bias, dtype)
         if slopes is not None:
             slope = slopes = autocast(slopes, dtype)

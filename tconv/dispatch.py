@@ -50,6 +50,7 @@ class Site:
         self.operation, self.where, self.backend = operation, where, options.backend
         self.by_torch = reference.layer(operation)
         self.uses_kernels = eligibility.wants_kernels(operation, where, self.backend)
+        self._torch_casts = reference.follows_autocast(operation, where)
         self._activates = operation.activation is not None
         self._planner = planner or functools.partial(_ask_policy, operation, where, options)
         result = ROLES[operation.kind][2]
@@ -75,7 +76,7 @@ class Site:
             second.data_ptr() % VECTOR_BYTES == 0,
             bias is None,
             fused,
-            _mode(first),
+            _mode(first.dtype),
         )
         return self._plans.get(key) or self._plan(key, kind, first, second, bias is not None, fused)
 
@@ -100,7 +101,7 @@ class Site:
         if lasting and (fused or kind != self.operation.kind or not self.operation.activation):
             # With a padded copy torch would save other tensors than the Function does, and
             # checkpointing needs a recomputed call to save the same ones.
-            self._note_winner(_mode(first), kind, kernels is None and reference.is_native(geometry))
+            self._note_winner(_mode(first.dtype), kind, kernels is None and reference.is_native(geometry))
         return step
 
     def room_for_sums(self, operand: Tensor) -> Tensor | None:
@@ -124,12 +125,9 @@ class Site:
 
         Where torch has won, the Function would only add Python's cost, to the backward pass too.
         """
-        mode = _mode(first)
-        if self._torch_serves_all:
-            has_graph = torch.is_grad_enabled()
-            case = (mode, has_graph and first.requires_grad, has_graph and second.requires_grad)
-            if case in self._torch_serves_all:
-                return None
+        mode = _mode(first.dtype)
+        if self._torch_serves_all and self._is_torchs(mode, first, second):
+            return None
         # Forward-mode differentiation is left to torch's activation.
         fused = self._activates and forward_ad._current_level < 0
         # The site's own key holds the strides.
@@ -137,6 +135,18 @@ class Site:
         return self._plans.get(key) or self._plan(
             key, self.operation.kind, first, second, bias is not None, fused
         )
+
+    def leaves_casts_to_torch(self, first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
+        """Whether `by_torch` is due, and can take the tensors uncast: autocast's own casts are quicker."""
+        return self._torch_casts and (not self.uses_kernels or self._is_torchs(_mode(dtype), first, second))
+
+    def _is_torchs(self, mode: Mode, first: Tensor, second: Tensor) -> bool:
+        has_graph = torch.is_grad_enabled()
+        return (
+            mode,
+            has_graph and first.requires_grad,
+            has_graph and second.requires_grad,
+        ) in self._torch_serves_all
 
     def accepts(self, *tensors: Tensor | None) -> bool:
         return eligibility.accepts(tensors, self.where, self.backend)
@@ -170,8 +180,8 @@ def _zeros(
     return first.new_empty_strided(shape, strides).zero_()
 
 
-def _mode(operand: Tensor) -> Mode:
-    return allows_tf32(operand.dtype), torch.are_deterministic_algorithms_enabled()
+def _mode(dtype: torch.dtype) -> Mode:
+    return allows_tf32(dtype), torch.are_deterministic_algorithms_enabled()
 
 
 def _ask_policy(

@@ -82,6 +82,13 @@ def for_any_size(operation: Operation, after: Shape, is_symmetric: bool) -> Laye
     return run
 
 
+def follows_autocast(operation: Operation, where: torch.device) -> bool:
+    """Whether `layer` casts its operands under autocast. On a GPU torch's operator does, but not on a CPU."""
+    key = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}.get(where.type)
+    casts = key is not None and torch._C._dispatch_has_kernel_for_dispatch_key("aten::convolution", key)
+    return casts and is_native(operation.geometry)
+
+
 def is_native(geometry: Geometry) -> bool:
     """Whether torch's symmetric padding expresses the geometry, so that nothing is padded or cut."""
     return geometry.padding_after == geometry.padding

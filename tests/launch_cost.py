@@ -138,11 +138,6 @@ def measure():
 
     best = least_us(calls)
     both = least_us({name: with_backward(call) for name, call in calls.items()})
-    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-        first, second = on_the_stand_in("torch")
-        with first, second:
-            calls["the same where torch has won"]().sum().backward()
-        cast = least_us({name: calls[name] for name in ("tiny `F.conv2d`", "the same where torch has won")})
     bare, jit, ours, _, alone, fallback, _ = best.values()
     print(f"With torch {library_versions()['torch']} and Triton {library_versions()['triton']}:\n")
     print("| Warm call, with gradients | Forward µs | With backward µs |\n|---|--:|--:|")
@@ -156,8 +151,6 @@ def measure():
         <= max(5, alone / 2),
     }
     print("", *(f"- {goal}{'.' if is_met else ': MISSED.'}" for goal, is_met in goals.items()), sep="\n")
-    by_torch, by_tconv = cast.values()
-    print(f"- Under autocast, the tiny call takes {by_torch:.1f} µs, and {by_tconv:.1f} where torch has won.")
 
 
 if __name__ == "__main__":

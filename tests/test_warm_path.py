@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tconv
-from tconv import call
+from tconv import call, gpu
 
 pytestmark = pytest.mark.oldest
 
@@ -114,6 +114,26 @@ def test_a_warm_call_under_autocast_or_with_lists_checks_nothing_again(launched,
         monkeypatch.setattr(tconv.functional, "_prepare", None)
         assert torch.equal(tconv.conv1d(x, w, None, [2], [[1, 0]], groups=2), cold)
     assert [plan.problem.dtype for plan in launched] == [torch.float16] * 2
+
+
+@pytest.mark.parametrize("torch_wins", [False, True])
+def test_where_torch_has_won_it_makes_autocasts_casts_itself(torch_wins, fake_gpu, launched):
+    fake_gpu.kernel_time = lambda plan: gpu.Timing(1e6 if torch_wins else 1.0, 1.0)
+    x, w, seen = torch.randn(1, 2, 8), torch.randn(2, 1, 3), []
+
+    def as_on_a_gpu(input, weight, bias, *rest):
+        seen.append(input.dtype)
+        with torch.autocast("cpu", enabled=False):
+            return torch.convolution(input.bfloat16(), weight.bfloat16(), bias, *rest)
+
+    assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::convolution", "AutocastCUDA")
+    with torch.library._scoped_library("aten", "IMPL") as library, torch.autocast("cpu"):
+        library.impl("convolution", as_on_a_gpu, "AutocastCPU")
+        cold = tconv.conv1d(x, w, groups=2, activation="relu")
+        seen.clear()
+        launched.clear()
+        assert torch.equal(tconv.conv1d(x, w, groups=2, activation="relu"), cold)
+    assert (seen, len(launched)) == (([torch.float32], 0) if torch_wins else ([], 1))
 
 
 def test_an_argument_that_is_a_tensor_is_read_each_time():
