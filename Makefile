@@ -17,7 +17,7 @@ test-slow: $(VENV)/.installed
 	$(PYTEST) -m slow
 
 test-models: $(VENV)/.installed
-	$(PYTEST) -m slow tests/models
+	$(PYTEST) -m slow tests/models tests/test_traced.py
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest -q -n auto -m oldest

@@ -114,7 +114,7 @@ assert "optuna" not in sys.modules
 """
 
 
-@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize("exported", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_one_process_launches_the_config_that_another_stored(exported, layers, cache, tmp_path, monkeypatch):
     command = ["tune", layers, "--only", "again", "--trials", "1", "--target", "sm_90", "--json"]
     (row,) = json.loads(subprocess.check_output([sys.executable, "-c", WRITER, *command]))

@@ -62,6 +62,7 @@ def test_the_kernels_run_in_one_graph_forward_and_backward(case, dynamic, device
         assert problems == [plan.problem for plan in launched]
 
 
+@pytest.mark.slow
 @pytest.mark.kernel
 def test_inductor(device, launched, triton_backend):
     def model(x, w, bias):

@@ -23,7 +23,11 @@ from tconv.tuning.estimate import estimate, estimate_launch
 from tests.kernels.contract import CASES, family_named, own_launch, pairs, problems, sample_case
 from tests.oracle import ACTIVATIONS, Case
 
-ARCHS = ["sm_80", "sm_90", "sm_100", "gfx942", pytest.param("sm_89", marks=pytest.mark.slow)]
+ARCHS = [
+    "sm_90",
+    "gfx942",
+    *(pytest.param(arch, marks=pytest.mark.slow) for arch in ("sm_80", "sm_89", "sm_100")),
+]
 SM_90 = target("sm_90")
 
 

@@ -34,6 +34,14 @@ FAMILY_NAMES = [family.name for family in FAMILIES]
 FORWARD_FAMILY_NAMES = [name for name in FAMILY_NAMES if "wgrad" not in name]
 
 
+def marked_pairs(cases):
+    """The general families need a program for each group, which for many makes the interpreter slow."""
+    return [
+        pytest.param(family, name, marks=[pytest.mark.slow] * ("gemm" in family and cases[name].groups >= 12))
+        for family, name in pairs(cases)
+    ]
+
+
 def assert_compiled(family, launched):
     """The interpreter and the compiler accept different programs."""
     launches = [launch for plan in launched if plan.choice.family.name == family for launch in plan.launches]
@@ -41,7 +49,7 @@ def assert_compiled(family, launched):
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("family", "case"), pairs(CASES))
+@pytest.mark.parametrize(("family", "case"), marked_pairs(CASES))
 def test_default_config_is_right(family, case, compiled, device, launched):
     assert check_family(family_named(family), CASES[case], device, launched)
     if compiled:
@@ -56,7 +64,7 @@ def test_each_family_both_interprets_and_compiles(family, device, launched):
     assert_compiled(family, launched)
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("seed", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", FAMILY_NAMES)
 def test_several_configs_of_each_space_are_right(family, seed, device, launched):
     assert check_family(family_named(family), sample_case(family), device, launched, seed)
@@ -69,7 +77,7 @@ def test_other_configs_are_right(family, case, seed, device, launched):
     assert check_family(family_named(family), CASES[case], device, launched, seed)
 
 
-@pytest.mark.parametrize(("family", "case"), pairs(NON_EMPTY_EDGES))
+@pytest.mark.parametrize(("family", "case"), marked_pairs(NON_EMPTY_EDGES))
 def test_edge_cases(family, case, device, launched):
     assert check_family(family_named(family), EDGES[case], device, launched)
 

@@ -19,6 +19,7 @@ from tconv.cache.store import open_store
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_a_new_process_trains_on_the_exported_cache_without_a_miss(tmp_path, launched):
     command = [sys.executable, "-m", "examples.deploy", tmp_path, "--trials", "1"]
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
