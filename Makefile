@@ -5,19 +5,19 @@ PYTEST := $(VENV)/bin/python -m pytest -q -n auto
 # The GPU checks install nothing, so that they need no network: they take .venv if there is one.
 GPU_CHECK := $(if $(wildcard $(VENV)/.installed),$(VENV)/bin/python,$(PYTHON)) -m tests.gpu_check
 
-.PHONY: run test test-slow test-models test-oldest lint budgets gpu-check gpu-check-all
+.PHONY: run test test-long test-slow test-oldest lint budgets gpu-check gpu-check-all
 
 run: $(VENV)/.installed
 	$(VENV)/bin/tconv tune
 
 test: $(VENV)/.installed
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not (long or slow)"
+
+test-long: $(VENV)/.installed
+	$(PYTEST) -m "long and not slow"
 
 test-slow: $(VENV)/.installed
 	$(PYTEST) -m slow
-
-test-models: $(VENV)/.installed
-	$(PYTEST) -m slow tests/models tests/test_traced.py
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest -q -n auto -m oldest

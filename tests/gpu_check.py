@@ -86,7 +86,13 @@ def quick_steps(device, folder, scratch):
     """In order of value."""
     cache, layers = folder / "cache", scratch / "one_of_each_class.json"
     layers.write_text(json.dumps(one_of_each_class()))
-    kernel_tests = ["-m", "kernel and not slow", "-k", "not (test_gpu.py and captur)", "--dist=loadgroup"]
+    kernel_tests = [
+        "-m",
+        "kernel and not (long or slow)",
+        "-k",
+        "not (test_gpu.py and captur)",
+        "--dist=loadgroup",
+    ]
     workers = min(len(os.sched_getaffinity(0)), 14)
     tune = ["tune", "--trials", QUICK_TRIALS, "--timeout", "30s", "--cache", cache]
     return [

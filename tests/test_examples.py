@@ -4,6 +4,7 @@ from examples import train
 
 
 @pytest.mark.kernel
+@pytest.mark.long
 def test_training_follows_torchs_loss_curve(device, launched):
     by_torch, by_tconv = train.loss_curves(device, steps=12)
     assert by_tconv == pytest.approx(by_torch, rel=1e-4)

@@ -102,6 +102,7 @@ def test_a_faulty_candidate_costs_one_trial_and_its_reason_is_kept(faults, rig):
 @pytest.mark.parametrize(
     ("sent", "status"), [(signal.SIGKILL, -9), pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow)]
 )
+@pytest.mark.long
 def test_a_killed_run_leaves_no_process_and_resumes_at_the_trial_in_flight(sent, status, rig, cache):
     process = rig.start("--trials", 6, faults={3: "hang"})
     wait_until(lambda: rig.log.read_text().count("\n") == 4)

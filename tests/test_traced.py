@@ -62,7 +62,7 @@ def test_the_kernels_run_in_one_graph_forward_and_backward(case, dynamic, device
         assert problems == [plan.problem for plan in launched]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.kernel
 def test_inductor(device, launched, triton_backend):
     def model(x, w, bias):
@@ -148,7 +148,7 @@ def test_autocast(launched, triton_backend):
     assert [plan.problem.dtype for plan in launched] == [torch.bfloat16] * 6
 
 
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_the_fallback_is_traced_as_torchs_operators(dynamic):
     counter = CompileCounterWithBackend("aot_eager")
     for case in CASES[1::2]:
@@ -195,6 +195,7 @@ def test_forward_mode_is_never_dropped(fake_gpu):
     torch.testing.assert_close(compiled(x, tangent), torch.conv1d(tangent, w, groups=2))
 
 
+@pytest.mark.long
 def test_compiled_autograd_runs_an_eager_calls_kernels(launched, triton_backend):
     case = dataclasses.replace(TRANSPOSED, activation="silu")
     tensors = case.tensors("cpu")
@@ -283,7 +284,7 @@ def test_export_gives_atens_convolutions(strict, triton_backend):
     torch.testing.assert_close(program.module()(x), layer(x))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_exported_model_runs_without_tconv(tmp_path):
     torch.export.save(torch.export.export(Layer(), (torch.randn(2, 4, 5, 5),)), tmp_path / "layer.pt2")
     script = (

@@ -210,6 +210,7 @@ def activated(case, activation, **changes):
         for marks in [pytest.mark.oldest if arch == "sm_90" else pytest.mark.slow]
     ],
 )
+@pytest.mark.long
 def test_each_activation_and_its_gradient_compile(activation, dtype, arch):
     problem = activated(Case((2, 8, 9), (8, 1, 2), groups=8, dtype=dtype), activation)
     launches = default_launches(family_named("depthwise_line"), problem, target(arch))
@@ -238,6 +239,7 @@ def test_an_activations_gradient_moves_vectors(layout):
         ("contiguous", (2**32, 100, 20, 5, 1), False),
     ],
 )
+@pytest.mark.long
 def test_an_activations_gradient_compiles_for_any_layout(layout, strides, shared):
     case = Case((2, 6, 5, 4, 5), (6, 1, 1, 1, 1), groups=6, dtype="float16", layout=layout)
     problem = activated(case, "prelu")._replace(activation=Activation("prelu", shared=shared))

@@ -216,6 +216,7 @@ FORMS = [
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("family", "case", "form"), FORMS)
+@pytest.mark.long
 def test_each_form_of_a_gemm_is_right_and_keeps_infinities_in_place(
     family, case, form, compiled, device, launched
 ):
@@ -262,6 +263,7 @@ def test_tf32_follows_torchs_setting(device, launched, triton_backend):
         *(pytest.param(family, 4, True, marks=pytest.mark.slow) for family in FAMILY_NAMES),
     ],
 )
+@pytest.mark.long
 def test_random_problems(family, examples, compiled, device, launched):
     @settings(max_examples=examples)
     @given(cases().filter(lambda case: (family, "") in pairs({"": case})), st.none() | st.integers(0, 1000))

@@ -24,6 +24,7 @@ from tests.kernels.test_compile import supported
 
 
 @pytest.mark.oldest
+@pytest.mark.long
 def test_the_driver_receives_what_the_binary_declares(tmp_path):
     script = "from tests.kernels.test_launcher import launch_each_family; launch_each_family()"
     launched = collections.Counter(stand_in_driver.run(script, tmp_path).split())

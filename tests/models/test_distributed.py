@@ -9,7 +9,7 @@ import torch
 from tests.models import ranks
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_ranks_stay_in_step_with_one_process_under_ddp_and_fsdp(tmp_path):
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     commands = [[sys.executable, "-m", ranks.__name__, rank, tmp_path] for rank in "01"]

@@ -9,7 +9,7 @@ import tconv
 from tests.models.support import step
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("triton_backend")]
-slow = pytest.mark.slow
+long = pytest.mark.long
 
 
 def mobilenet(whole):
@@ -57,9 +57,9 @@ def assert_same_through(reach, model, x, device, launched, layers):
         (mobilenet, False, 3, "depthwise", torch.contiguous_format),
         (convnext, False, 2, "depthwise", torch.contiguous_format),
         (resnext, False, 4, "gemm", torch.channels_last),
-        pytest.param(mobilenet, True, 17, "depthwise", torch.channels_last, marks=slow),
-        pytest.param(convnext, True, 18, "depthwise", torch.channels_last, marks=slow),
-        pytest.param(resnext, True, 16, "gemm", torch.channels_last, marks=slow),
+        pytest.param(mobilenet, True, 17, "depthwise", torch.channels_last, marks=long),
+        pytest.param(convnext, True, 18, "depthwise", torch.channels_last, marks=long),
+        pytest.param(resnext, True, 16, "gemm", torch.channels_last, marks=long),
     ],
 )
 def test_torchvision(build, whole, layers, kernel, layout, device, launched):

@@ -19,7 +19,7 @@ from tconv.cache.store import open_store
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_new_process_trains_on_the_exported_cache_without_a_miss(tmp_path, launched):
     command = [sys.executable, "-m", "examples.deploy", tmp_path, "--trials", "1"]
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
@@ -77,7 +77,7 @@ def test_the_kept_workloads_are_valid():
     assert (counts["mobilenet_v2"], counts["convnext_tiny"], counts["resnext50_32x4d"]) == (10, 4, 7)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["mobilenet_v2", "timm/tf_efficientnet_b0"])
 def test_the_script_gives_the_kept_workload_again(name, tmp_path):
     runpy.run_path(str(ROOT / "tuning/record_models.py"))["main"]([name, "--out", str(tmp_path)])
