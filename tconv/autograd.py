@@ -84,9 +84,9 @@ def convolve(
 ) -> Tensor:
     """The call that the site was made for, by the cheapest route that gives all its gradients.
 
-    The site `accepts` the tensors.
+    The site `uses_kernels`, and `accepts` the tensors.
     """
-    step = site.entrance(first, second, bias) if site.uses_kernels else None
+    step = site.entrance(first, second, bias)
     if step is None:
         return site.by_torch(first, second, bias, slope)
     if not step.fused and site.operation.activation is not None:

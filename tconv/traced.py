@@ -44,7 +44,7 @@ def convolve(
         if eligibility.wants_kernels(operation, *place) and eligibility.accepts(tensors, *place, traced=True):
             wanted = [torch.is_grad_enabled() and own is not None and own.requires_grad for own in tensors]
             call = _flattened(operation, options)
-            if not _is_torchs(call, first, second, slope, bias is not None, wanted):
+            if not _is_torchs(call, first, second, bias is not None, wanted):
                 side = operation.activation is not None and operation.activation.needs_sums and any(wanted)
                 return torch.ops.tconv.convolution(*tensors, operation.kind, side, *call)[0]
     if after is not None and (torch.jit.is_tracing() or not dynamo.are_static(list(first.shape[2:]))):
@@ -69,7 +69,7 @@ def _restored(call: tuple[Any, ...], slope: Tensor | None) -> tuple[Operation, O
     return Operation(kind, Geometry(*sizes[:4], *axes), tuple(channels_last), activation), Options(*options)
 
 
-def _is_torchs(call: Any, first: Tensor, second: Tensor, slope: Any, bias: bool, wanted: list[bool]) -> bool:
+def _is_torchs(call: Any, first: Tensor, second: Tensor, bias: bool, wanted: list[bool]) -> bool:
     """Whether the cache already leaves every pass to torch. Sizes that vary have no one answer."""
     if call[5] == "triton" or not dynamo.are_static([*call[0], *first.stride(), *second.stride()]):
         return False
