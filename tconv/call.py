@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tconv import activation as activations
-from tconv import autograd, dynamo, reference, settings, traced
-from tconv.dispatch import Site, remember
+from tconv import autograd, dynamo, memos, reference, settings, traced
+from tconv.dispatch import Site
 from tconv.errors import ArgumentError
 from tconv.geometry import Geometry, Shape
 from tconv.problem import ROLES, Operation, Pass, shape_of
@@ -23,10 +23,10 @@ Describe = Callable[..., Described]
 watchers: list[Callable[[Operation, Tensor, Tensor, Tensor | None, Tensor], None]] = []
 """Each is told of every eager call: its batched operands and bias after autocast, and its result."""
 
-_sites: dict[tuple[Any, ...], Site] = {}
+_sites: dict[tuple[Any, ...], Site] = memos.new()
 # Small layers are decided by the host's microseconds, and each question put to a tensor costs a quarter
 # of one. So a warm call asks one guard, in C++, whether its tensors and its thread's modes are as before.
-_shortcuts: dict[tuple[Any, ...], tuple[tuple[Callable[..., bool], Site], ...]] = {}
+_shortcuts: dict[tuple[Any, ...], tuple[tuple[Callable[..., bool], Site], ...]] = memos.new()
 _MOST_SHORTCUTS_A_KEY = 16
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
@@ -119,7 +119,7 @@ def _watched(site: Site, first: Tensor, second: Tensor, bias: Tensor | None, res
 def _add_shortcut(key: tuple[Any, ...], tensors: tuple[Tensor, ...], site: Site) -> None:
     # The guard sees that there is a dispatch mode, but not which.
     if not torch._C._len_torch_dispatch_stack() and (fits := dynamo.guard_for(tensors)):
-        remember(_shortcuts, key, ((fits, site), *_shortcuts.get(key, ()))[:_MOST_SHORTCUTS_A_KEY])
+        memos.remember(_shortcuts, key, ((fits, site), *_shortcuts.get(key, ()))[:_MOST_SHORTCUTS_A_KEY])
 
 
 def _site(
@@ -145,7 +145,7 @@ def _site(
     site = Site(operation, first.device, settings.current())
     if first.is_complex():
         site.by_torch = reference.layer(operation, as_written=True)
-    return remember(_sites, key, site) if key else site
+    return memos.remember(_sites, key, site) if key else site
 
 
 def _for_a_key(arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,9 +18,7 @@ from tconv.reference import Run
 from tconv.settings import Options
 
 _MOST_PLANS = 64
-_MOST_SITES = 4096
 
-_Value = TypeVar("_Value")
 Mode = tuple[bool, bool]
 """The switches of torch's that a plan depends on: TF32, and deterministic algorithms."""
 
@@ -161,14 +159,6 @@ class Site:
             if won == self.operation.kind
             and all((mode, needed) in self._torch_won for needed in itertools.compress(gradients, wanted))
         }
-
-
-def remember(memo: dict[Any, _Value], key: Any, value: _Value) -> _Value:
-    """Adds to a memo of sites, which forgets its oldest key when it is full."""
-    if len(memo) >= _MOST_SITES:
-        memo.pop(next(iter(memo)), None)
-    memo[key] = value
-    return value
 
 
 def _zeros(

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tconv import gpu
+from tconv import gpu, memos
 from tconv.cache.entry import Entry
 from tconv.cache.key import Key
 from tconv.cache.store import Store, open_store
-from tconv.device import DEFAULT_TARGET, Device, target
+from tconv.device import Device
 from tconv.dynamo import never_traced
 from tconv.errors import CacheMissError, KernelError
-from tconv.kernels import default_choice, families_for
+from tconv.kernels import default_choice, families_for, on_cpu
 from tconv.kernels.activation_gradient import GradientPlan
 from tconv.kernels.family import Choice
 from tconv.kernels.plan import Plan
@@ -44,10 +44,10 @@ class Decision(NamedTuple):
 
 
 # Spares a new length or batch size the look at the disk. Keys are buckets, so these stay small.
-_decisions: dict[tuple[object, ...], Decision] = {}
+_decisions: dict[tuple[object, ...], Decision] = memos.new()
 # What is known of one config on a layer, whatever its batch: why it failed, or None if it passed its check.
-_verdicts: dict[tuple[object, ...], str | None] = {}
-_legality: dict[tuple[object, ...], bool] = {}
+_verdicts: dict[tuple[object, ...], str | None] = memos.new()
+_legality: dict[tuple[object, ...], bool] = memos.new()
 # Threads that miss together would otherwise time each other.
 _lock = threading.RLock()
 
@@ -133,7 +133,7 @@ def _is_near(entry: Entry, key: Key) -> bool:
 
 
 def _device(where: torch.device) -> Device:
-    return gpu.describe(where) if gpu.is_gpu(where) else target(DEFAULT_TARGET)
+    return gpu.describe(where) if gpu.is_gpu(where) else on_cpu.executor.device
 
 
 def _is_legal(choice: Choice | None, key: Key, problem: Problem, device: Device) -> bool:

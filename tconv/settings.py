@@ -12,7 +12,11 @@ from typing import Any, NamedTuple
 from tconv.dynamo import runs_when_traced
 from tconv.errors import ArgumentError
 
-_VALUES = {"backend": ("auto", "triton", "torch"), "on_miss": ("race", "tune", "torch", "error")}
+_VALUES = {
+    "backend": ("auto", "triton", "torch"),
+    "on_miss": ("race", "tune", "torch", "error"),
+    "objective": ("auto", "device"),
+}
 
 
 class Options(NamedTuple):
@@ -20,6 +24,7 @@ class Options(NamedTuple):
     on_miss: str | None
     """None leaves it to the cache: `race` for a folder, `torch` for an exported file."""
     cache: str
+    objective: str = "auto"
 
 
 _process: Options | None = None
@@ -31,24 +36,33 @@ _open_blocks: list[None] = []
 
 
 def configure(
-    *, backend: str | None = None, on_miss: str | None = None, cache: str | os.PathLike[str] | None = None
+    *,
+    backend: str | None = None,
+    on_miss: str | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    objective: str | None = None,
 ) -> None:
     """Sets options for the process. Those left out keep their values.
 
     `backend` is "auto", "triton" or "torch". `on_miss` is "race", "tune", "torch" or "error".
-    `cache` is a folder, or an exported file.
+    `cache` is a folder, or an exported file. `objective` is "auto", where a kernel must also repay its cost
+    to the host, or "device", where only the GPU's time counts.
     """
     global _process
-    changes = _checked({"backend": backend, "on_miss": on_miss, "cache": cache})
+    changes = _checked({"backend": backend, "on_miss": on_miss, "cache": cache, "objective": objective})
     _process = _load()._replace(**changes)
 
 
 @contextlib.contextmanager
 def options(
-    *, backend: str | None = None, on_miss: str | None = None, cache: str | os.PathLike[str] | None = None
+    *,
+    backend: str | None = None,
+    on_miss: str | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    objective: str | None = None,
 ) -> Iterator[None]:
     """Sets the options of `configure` for this thread's calls in a block, and for their backward passes."""
-    given = _checked({"backend": backend, "on_miss": on_miss, "cache": cache})
+    given = _checked({"backend": backend, "on_miss": on_miss, "cache": cache, "objective": objective})
     outer = getattr(_block, "changes", ())
     _block.changes = tuple(given.get(*pair) for pair in itertools.zip_longest(Options._fields, outer))
     _open_blocks.append(None)
@@ -71,11 +85,11 @@ def current() -> Options:
 def current_when_traced() -> Options:
     """`current()` in a form that torch.compile guards, and so compiles again if it changes."""
     _is_loaded()
-    return _changed(_process, getattr(_block, "changes", (None, None, None)))
+    return _changed(_process, getattr(_block, "changes", (None, None, None, None)))
 
 
 def _changed(process: Any, changes: tuple[Any, ...]) -> Options:
-    return Options(changes[0] or process[0], changes[1] or process[1], changes[2] or process[2])
+    return Options(*[changes[at] or process[at] for at in range(len(changes))])
 
 
 _remembered = functools.lru_cache(64)(_changed)

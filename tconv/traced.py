@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tconv import activation as activations
-from tconv import dispatch, dynamo, eligibility, reference, settings
+from tconv import dynamo, eligibility, memos, reference, settings
 from tconv.activation import Activation
 from tconv.dispatch import Site
 from tconv.geometry import Geometry, Shape
@@ -24,10 +24,10 @@ _library = torch.library.Library("tconv", "DEF")
 _library.define(
     "convolution(Tensor first, Tensor second, Tensor? bias, Tensor? slope, str kind, bool side, "
     "SymInt[] geometry, str called, str channels_last, str? activation, float number, "
-    "str backend, str? on_miss, str cache) -> (Tensor, Tensor)",
+    "str backend, str? on_miss, str cache, str objective='auto') -> (Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
 )
-_sites: dict[tuple[Any, ...], Site] = {}
+_sites: dict[tuple[Any, ...], Site] = memos.new()
 
 
 def convolve(
@@ -105,7 +105,7 @@ def _run(
     key = (*call[0], *call[1:], first.dtype, first.device, slope is not None and slope.numel())
     if (site := _sites.get(key)) is None:
         operation, options = _restored(call, slope)
-        site = dispatch.remember(_sites, key, Site(operation, first.device, options))
+        site = memos.remember(_sites, key, Site(operation, first.device, options))
     operation, role, kept = site.operation, ROLES[kind][2], None
     if side and kind == "wgrad":
         bias = kept = first.new_empty(operation.geometry.y_channels)

@@ -11,7 +11,7 @@ from torch import Tensor
 from tconv import gpu
 from tconv.device import Device
 from tconv.errors import KernelError
-from tconv.kernels import triton_api
+from tconv.kernels import on_cpu, triton_api
 from tconv.kernels.family import Choice
 from tconv.kernels.launch import FIRST, WORKSPACE, Launch
 from tconv.problem import Problem
@@ -27,7 +27,7 @@ def launches_for(problem: Problem, choice: Choice, device: Device) -> Sequence[L
 
 
 class Steps:
-    """Launches, compiled and loaded once. On the CPU they run in the interpreter, shaped for `device`."""
+    """Launches, compiled and loaded once. On the CPU they run as `on_cpu` says, shaped for `device`."""
 
     def __init__(self, launches: Sequence[Launch], device: Device, where: torch.device) -> None:
         self._where, self._index, self._interpreted = where, where.index, where.type == "cpu"
@@ -37,7 +37,7 @@ class Steps:
         self._is_one_launch = len(launches) == 1 and not (self._temporaries or self._interpreted)
         self._steps: list[Callable[[Sequence[Any]], None]]
         if self._interpreted:
-            self._steps = [functools.partial(triton_api.interpret, launch) for launch in launches]
+            self._steps = [functools.partial(on_cpu.run, launch, device) for launch in launches]
         else:
             with gpu.selected(where):
                 self._steps = [triton_api.launcher(launch, device, where.index) for launch in launches]

@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from tconv import call, policy
+from tconv import memos, policy
 from tconv.cache.store import Store
 from tests.kernels.contract import problems
 from tests.oracle import Case
@@ -23,10 +23,7 @@ def forward(batch=4, length=12):
 
 def restart():
     """Forgets what a new process would not know."""
-    call._sites.clear()
-    call._shortcuts.clear()
-    policy._decisions.clear()
-    policy._verdicts.clear()
+    memos.forget()
     policy.open_store.cache_clear()
 
 
