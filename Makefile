@@ -3,18 +3,22 @@ PYTHON ?= python3
 OLDEST := .venv-oldest
 PYTEST := $(VENV)/bin/python -m pytest -q -n auto
 # The GPU checks install nothing, so that they need no network: they take .venv if there is one.
-GPU_CHECK := $(if $(wildcard $(VENV)/.installed),$(VENV)/bin/python,$(PYTHON)) -m tests.gpu_check
+AT_HAND := $(if $(wildcard $(VENV)/.installed),$(VENV)/bin/python,$(PYTHON))
+GPU_CHECK := $(AT_HAND) -m tests.gpu_check
 
-.PHONY: run test test-long test-slow test-oldest lint budgets gpu-check gpu-check-all
+.PHONY: run test test-long test-ptx test-slow test-oldest lint budgets main-job gpu-check gpu-check-all
 
 run: $(VENV)/.installed
 	$(VENV)/bin/tconv tune
 
 test: $(VENV)/.installed
-	$(PYTEST) -m "not (long or slow)"
+	$(PYTEST) -m "not (long or ptx or slow)"
 
 test-long: $(VENV)/.installed
-	$(PYTEST) -m "long and not slow"
+	$(PYTEST) -m "long and not (ptx or slow)"
+
+test-ptx: $(VENV)/.installed
+	$(PYTEST) -m "ptx and not slow"
 
 test-slow: $(VENV)/.installed
 	$(PYTEST) -m slow
@@ -29,6 +33,9 @@ lint: $(VENV)/.installed
 
 budgets: $(VENV)/.installed
 	$(VENV)/bin/python kernels/check_budgets.py $(addprefix --suite ,$(SUITE))
+
+main-job:
+	$(AT_HAND) -m tools.main_job
 
 gpu-check:
 	$(GPU_CHECK) "$(or $(OUT),$@)"

@@ -1,0 +1,1 @@
+"""Tools for developing tconv. They run from a checkout, and are never installed."""

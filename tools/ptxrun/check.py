@@ -1,0 +1,122 @@
+"""Compares the values of a pass's compiled code with torch's in float64, on a smaller copy of its layer."""
+
+import math
+import random
+from typing import NamedTuple
+
+import torch
+
+from tconv.device import Device
+from tconv.errors import KernelError
+from tconv.kernels import all_choices, default_choice, triton_api
+from tconv.kernels.activation_gradient import GradientPlan
+from tconv.kernels.family import Choice
+from tconv.kernels.plan import Plan, launches_for
+from tconv.layout import Layout
+from tconv.problem import Problem
+from tconv.tuning.check import Scratch
+from tools.ptxrun.hook import compiled
+from tools.ptxrun.ptx import PtxError
+
+_CPU = torch.device("cpu")
+# Sizes fall in steps of this, so that every alignment stays as it is.
+_CELLS = 16
+
+
+class Verdict(NamedTuple):
+    fault: str | None
+    same_binaries: bool = False
+    """Whether the copy ran the very binaries that the whole layer does."""
+    ran: bool = True
+    """False if the config does not compile or fit, which the tuner would skip too."""
+
+
+def choices(problem: Problem, device: Device, count: int) -> list[Choice]:
+    """The default, and then random others, from each family in turn."""
+    default = default_choice(problem, device)
+    families: dict[str, list[Choice]] = {}
+    for choice in all_choices(problem, device) if count > 1 else []:
+        if choice != default:
+            families.setdefault(choice.family.name, []).append(choice)
+    for members in families.values():
+        random.Random(str(problem.geometry) + problem.kind).shuffle(members)
+    turns = [members[turn] for turn in range(count) for members in families.values() if turn < len(members)]
+    return [default, *turns][:count]
+
+
+def check(problem: Problem, choice: Choice, device: Device, most_multiply_adds: float) -> Verdict:
+    small = shrunken(problem, most_multiply_adds)
+    if not choice.family.supports(small) or choice.config not in choice.family.space(small, device):
+        small = _resized(problem, small.geometry.batch, [0] * problem.geometry.rank)
+    # With fewer SMs in proportion, a loop makes about as many trips as in the whole layer.
+    sms = math.ceil(device.sms * small.geometry.multiply_adds / problem.geometry.multiply_adds)
+    # Too few would drop a weight gradient's splits, and so change its binary.
+    wanted = _binaries(problem, choice, device)
+    devices = [device._replace(sms=min(sms << doublings, device.sms)) for doublings in range(8)]
+    alike = [smaller for smaller in devices if _binaries(small, choice, smaller) == wanted]
+    few, same = (alike or devices)[0], bool(alike)
+    try:
+        for launch in launches_for(small, choice, few):
+            triton_api.compile_launch(launch, few)
+    except KernelError as error:
+        return Verdict(str(error), ran=False)
+    scratch = Scratch(small, _CPU)
+    try:
+        with compiled(device.arch):
+            scratch.require_right(Plan(small, choice, few, _CPU))
+            if small.activation:
+                layout = small.layout(small.roles[2])
+                scratch.require_right_gradient(lambda smaller: GradientPlan(smaller, layout, few, _CPU))
+    except (KernelError, PtxError) as error:
+        return Verdict(str(error), same)
+    return Verdict(None, same)
+
+
+def shrunken(problem: Problem, most_multiply_adds: float) -> Problem:
+    """Drops samples down to two, and then cells. Channels stay, since they are compiled in."""
+    geometry = problem.geometry
+    share = most_multiply_adds / _work(problem)
+    batch = min(geometry.batch, max(int(geometry.batch * share), 2))
+    dropped = [0] * geometry.rank
+    while _work(small := _resized(problem, batch, dropped)) > most_multiply_adds:
+        sizes = zip(small.geometry.x_size, small.geometry.y_size, geometry.stride, strict=True)
+        room = [min(x_size // stride, y_size) for x_size, y_size, stride in sizes]
+        if max(room) < 2 * _CELLS:
+            break
+        dropped[room.index(max(room))] += _CELLS * max(max(room) // (4 * _CELLS), 1)
+    return small
+
+
+def _work(problem: Problem) -> int:
+    """Multiply-adds, or their equal in elements for a layer that has few."""
+    return max(problem.geometry.multiply_adds, 32 * problem.least_bytes // problem.dtype.itemsize)
+
+
+def _resized(problem: Problem, batch: int, dropped: list[int]) -> Problem:
+    """Dropping whole strides keeps the padding. Strides keep their order, and their gaps."""
+    old = problem.geometry
+    geometry = old._replace(
+        batch=batch,
+        x_size=tuple(
+            size - cells * step for size, cells, step in zip(old.x_size, dropped, old.stride, strict=True)
+        ),
+        y_size=tuple(size - cells for size, cells in zip(old.y_size, dropped, strict=True)),
+    )
+
+    def closed_up(layout: Layout, before: tuple[int, ...], after: tuple[int, ...]) -> Layout:
+        strides, end_before, end_after = list(layout.strides), 0, 0
+        for axis in sorted(range(len(before)), key=lambda axis: layout.strides[axis]):
+            if before[axis] > 1 and layout.strides[axis] >= max(end_before, 1):
+                strides[axis] += end_after - end_before
+                end_before, end_after = layout.strides[axis] * before[axis], strides[axis] * after[axis]
+        return layout._replace(strides=tuple(strides))
+
+    x, y = (
+        closed_up(problem.x, old.x_shape, geometry.x_shape),
+        closed_up(problem.y, old.y_shape, geometry.y_shape),
+    )
+    return problem._replace(geometry=geometry, x=x, y=y)
+
+
+def _binaries(problem: Problem, choice: Choice, device: Device) -> list[object]:
+    return [triton_api.specialisation(launch).key for launch in launches_for(problem, choice, device)]

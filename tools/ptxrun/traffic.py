@@ -1,0 +1,113 @@
+"""Counts a sample of a full-size plan's blocks, and turns the counts into lower bounds. Nothing is timed."""
+
+import collections
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tconv.device import Device, rates
+from tconv.kernels.family import Choice
+from tconv.kernels.launch import Buffer, Launch
+from tconv.kernels.plan import launches_for
+from tconv.problem import Problem
+from tconv.tuning import estimate
+from tools.ptxrun.hook import run_launch
+from tools.ptxrun.machine import SECTOR_BYTES, Counts, Run
+
+L2_BYTES_A_MICROSECOND = 5.5e6
+"""An H100's, roughly: a good GEMM draws more. Other cards get it in proportion to their SMs' clocks."""
+_H100_CLOCKS = 132 * 1755
+
+
+class Bounds(NamedTuple):
+    """Lower bounds in microseconds, at peak rates."""
+
+    issue: float
+    """Of SASS, which tconv counts, with the loop's trips as they were executed."""
+    l1: float
+    """From `least_wavefronts`."""
+    dram: float
+    tensor: float
+
+
+class Strains(NamedTuple):
+    """Microseconds at rates that a GPU may beat. They are warnings, not bounds."""
+
+    l1_lines: float
+    """From `wavefronts`."""
+    l2: float
+    """From `l2_load_sectors` and `store_sectors`."""
+
+
+class Profile(NamedTuple):
+    run: Run
+    programs: int
+    trips: float
+    """The mean that was executed, of the busiest loop."""
+    claimed_trips: float
+    sass_instructions: float
+    """Warp instructions, by tconv's own count."""
+    bound_us: float
+    """tconv's own."""
+    bounds: Bounds
+    strains: Strains
+
+    @property
+    def least_us(self) -> float:
+        return max(self.bounds)
+
+    @property
+    def rough_us(self) -> float:
+        return max(*self.bounds, *self.strains)
+
+
+def profile(problem: Problem, choice: Choice, device: Device, sample: int) -> list[Profile]:
+    """One for each launch. The tensors hold zeros, so no kernel takes its path for a NaN."""
+    launches = launches_for(problem, choice, device)
+    spans = {
+        Buffer.of(problem, role).slot: problem.layout(role).span(problem.shape(role))
+        for role in problem.roles
+    }
+    tensors: list[torch.Tensor | None] = [None] * (1 + max(b.slot for one in launches for b in one.buffers))
+    for launch in launches:
+        for slot, dtype, aligned, elements in launch.buffers:
+            if tensors[slot] is None:
+                # NumPy's zeros take no memory until they are written.
+                memory = np.zeros((spans.get(slot, elements) + (not aligned)) * dtype.itemsize, np.uint8)
+                tensors[slot] = torch.from_numpy(memory).view(dtype)[int(not aligned) :]
+    return [_derive(launch, device, run_launch(launch, device, tensors, sample)) for launch in launches]
+
+
+def _derive(launch: Launch, device: Device, run: Run) -> Profile:
+    counts, peak = run.counts, rates(device)
+    trips = (
+        max((run.table[loop[-1], 0] for loop in run.kernel.loops), default=0) / launch.programs / launch.warps
+    )
+    claimed = estimate.estimate_launch(launch, device)
+    executed = estimate.estimate_launch(launch._replace(trips=trips), device) if trips else claimed
+    # As in tconv's bound, a grid that is smaller than the GPU gets its share of the SMs.
+    share = min(launch.programs / device.sms, 1)
+    clocks = peak.l1_bytes / 128
+    l2_bytes = (counts.l2_load_sectors + counts.store_sectors) * SECTOR_BYTES
+    slowness = {2: 1, 4: 2, 8: 16}[launch.buffers[0].dtype.itemsize]
+    bounds = Bounds(
+        issue=executed.instructions / peak.instructions / share,
+        l1=counts.least_wavefronts / clocks / share,
+        dram=sum(buffer.elements * buffer.dtype.itemsize for buffer in launch.buffers) / peak.memory_bytes,
+        tensor=counts.multiply_adds * slowness / peak.tensor_multiply_adds / share,
+    )
+    strains = Strains(
+        counts.wavefronts / clocks / share, l2_bytes / L2_BYTES_A_MICROSECOND * _H100_CLOCKS / clocks
+    )
+    sass = claimed.instructions / device.warp_size
+    return Profile(run, launch.programs, trips, launch.trips, sass, claimed.bound_us, bounds, strains)
+
+
+def by_source(run: Run) -> list[tuple[str, str, Counts]]:
+    """The counts of each line of Python and opcode, those with the most wavefronts first."""
+    sums: dict[tuple[str, str], np.ndarray] = collections.defaultdict(lambda: np.zeros(len(Counts._fields)))
+    for statement, opcode, row in zip(run.kernel.statements, run.kernel.opcodes, run.table, strict=True):
+        sums[statement.source, opcode] += row
+    rows = [(source, opcode, Counts(*row.tolist())) for (source, opcode), row in sums.items()]
+    return sorted(rows, key=lambda row: -row[2].wavefronts)
