@@ -1,6 +1,7 @@
 """The README.md of a gpu-check folder."""
 
 import statistics
+import textwrap
 
 from tconv.bench.report import markdown_table
 from tconv.bench.tables import Table
@@ -15,8 +16,13 @@ def readme(report, folder):
         f"    {report['command']}",
         f"{report['date']}: {environment}.",
     ]
+    if report.get("lacks"):
+        parts.append(report["lacks"])
     if (folder / "bench.md").exists():
         parts.append("[bench.md](bench.md) has the benchmark.")
+    for step in steps:
+        if step.get("output"):
+            parts += [f"## {step['name'].capitalize()}", textwrap.indent(step["output"], "    ")]
     lines = [[step["name"], str(step["status"]), str(step["seconds"]), step["last_line"]] for step in steps]
     note = "Status 0 is a pass. log.txt has each step's output."
     tables = [Table("Steps", ["step", "status", "seconds", "last line"], lines, [note])]
@@ -37,7 +43,7 @@ def tuning(exported):
         ]
         for entry in (Store(exported).entries() if exported.exists() else [])
     ]
-    note = "The final of each search, against PyTorch in the given layout. tuned.json has the entries."
+    note = "Each race or search, against PyTorch in the given layout. tuned.json has the entries."
     return Table("Tuning", ["problem", "winner", "trials", "triton us", "torch us"], lines, [note])
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.importorskip("optuna")
+
 from tests.tuning.test_search import TILES, time_of, trials_in
 
 ROOT = Path(__file__).parents[2]
