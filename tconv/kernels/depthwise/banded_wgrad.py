@@ -16,6 +16,7 @@ from tconv.kernels.depthwise import bands
 from tconv.kernels.depthwise.bands import Band, Rows, as_columns, load_cells, locate_rows
 from tconv.kernels.epilogue import has_nan
 from tconv.kernels.family import Config, Family, combinations, nearest_config
+from tconv.kernels.gemm.row_sums import SUM_COLUMNS, add_row_sums, first_column
 from tconv.kernels.indexing import Indexer, View, program_index, widen
 from tconv.kernels.launch import Buffer, Launch, ceil_div
 from tconv.kernels.reduce import partial_sums, reduction, split_steps
@@ -61,7 +62,7 @@ def depthwise_banded_wgrad(
     column = tl.arange(0, STRIP).to(program.dtype)
     lane = first_tap * band.dilation[LAST] - band.lead + tl.arange(0, WINDOW)
     sums = tl.zeros((STRIP, WINDOW), tl.float32)
-    bias_sums = tl.zeros((STRIP, BLOCK_K), tl.float32)
+    bias_sums = tl.zeros((STRIP, SUM_COLUMNS), tl.float32)
     for start in range(begin, end, BLOCK_K):
         row = start + tl.arange(0, BLOCK_K).to(program.dtype)
         sample, corner, y_rows = locate_rows(row, rows, y_view, STRIP)
@@ -75,7 +76,7 @@ def depthwise_banded_wgrad(
         )
         sums = tl.dot(strips, windows, sums)
         if BIAS:
-            bias_sums += widen(strips)
+            bias_sums = add_row_sums(strips, bias_sums)
 
     tap = tl.arange(0, TAPS)
     is_tap = first_tap + tap < band.kernel[LAST]
@@ -86,7 +87,7 @@ def depthwise_banded_wgrad(
     slab = partials + split * (band.channels * (FILTER + BIAS))
     if BIAS:
         is_first = (filter_row == 0) & (first_tap == 0)
-        tl.store(slab + band.channels * FILTER + channel, tl.sum(tl.sum(bias_sums, 1), 0), is_first)
+        tl.store(slab + band.channels * FILTER + channel, tl.sum(first_column(bias_sums), 0), is_first)
     taps = slab + channel * FILTER + filter_row * band.kernel[LAST] + first_tap
     leaked = has_nan(diagonals)
     tl.store(taps + tap, tl.sum(diagonals, 0), is_tap & ~leaked)
@@ -175,7 +176,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
         config["warps"],
         config["stages"],
         trips=steps / splits,
-        dot_multiply_adds=strip * window * block_k,
+        dot_multiply_adds=strip * (window + SUM_COLUMNS.value * problem.bias) * block_k,
         guarded=True,
     )
     return [launch, reduction(problem, splits, list(zip(geometry.w_shape, problem.w.strides, strict=True)))]

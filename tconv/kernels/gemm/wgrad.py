@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tconv.kernels.gemm.row_sums import SUM_COLUMNS, add_row_sums, first_column
 from tconv.kernels.gemm.tiles import multiply_add
 from tconv.kernels.indexing import View, in_runs, inside, program_index, unravel, zero_sums
 
@@ -52,6 +53,7 @@ def gemm_wgrad(
     BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
     BIAS: tl.constexpr,
+    RELOAD_Y: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     RANK: tl.constexpr = len(y_size)
@@ -68,6 +70,7 @@ def gemm_wgrad(
     split = program // COLUMN_BLOCKS // ROW_BLOCKS // shape.blocks
     is_row = row < ROWS
     is_column = column < shape.taps * DEPTH
+    owns_bias = program % COLUMN_BLOCKS == 0
     y_channel = block * ROWS + row
 
     tap = column // DEPTH
@@ -85,7 +88,7 @@ def gemm_wgrad(
     sums = zero_sums((BLOCK_M, BLOCK_N), x)
     # A dot with ones sums y where it lies, in shared memory. Wider operands would be rounded by it.
     BY_DOT: tl.constexpr = x.dtype.element_ty.primitive_bitwidth == 16
-    bias_sums = zero_sums((BLOCK_M, 16 if BY_DOT else 1), x)
+    bias_sums = zero_sums((BLOCK_M, SUM_COLUMNS if BY_DOT else 1), x)
     begin = split * split_pixels
     for start in range(begin, begin + tl.minimum(split_pixels, pixels - begin), BLOCK_K):
         is_pixel = start + lane < pixels
@@ -101,20 +104,23 @@ def gemm_wgrad(
         if shape.y_is_flat:
             y_columns = (start + lane) * y_view.spatial[RANK - 1]
         y_mask = is_row[:, None] & is_pixel[None, :]
-        y_tile = _load(
-            y, (y_channel * y_view.channel)[:, None], y_columns[None, :], y_mask, shape.y_run, 1
-        )  # [M, K]
-        x_tile = _load(x, x_columns[None, :], x_rows[:, None], x_mask, shape.x_run, 0)  # [K, N]
+        y_cells = _cells(y, (y_channel * y_view.channel)[:, None], y_columns[None, :], shape.y_run, 1)
+        y_tile = tl.load(y_cells, y_mask, 0.0)  # [M, K]
+        x_tile = tl.load(
+            _cells(x, x_columns[None, :], x_rows[:, None], shape.x_run, 0), x_mask, 0.0
+        )  # [K, N]
         sums = multiply_add(y_tile, x_tile, sums, PRECISION)
         if BIAS and BY_DOT:
-            bias_sums = tl.dot(y_tile, tl.full((BLOCK_K, 16), 1, tl.float32).to(y_tile.dtype), bias_sums)
+            bias_sums = add_row_sums(y_tile, bias_sums)
         elif BIAS:
+            if RELOAD_Y:
+                # The modifier names the default, and keeps the compiler from merging the two loads.
+                y_tile = tl.load(y_cells, y_mask & owns_bias, 0.0, cache_modifier=".ca")
             bias_sums += tl.sum(y_tile, 1, keep_dims=True)
 
     slab = slabs + split * (WEIGHTS + BIAS * shape.blocks * ROWS)
     if BIAS:
-        first = tl.where(tl.arange(0, bias_sums.shape[1])[None, :] == 0, bias_sums, 0.0)
-        tl.store(slab + WEIGHTS + y_channel, tl.sum(first, 1), is_row & (program % COLUMN_BLOCKS == 0))
+        tl.store(slab + WEIGHTS + y_channel, first_column(bias_sums), is_row & owns_bias)
     mask = is_row[:, None] & is_column[None, :]
     if shape.pack > 1:
         mask &= (row // shape.y_width)[:, None] == (column // shape.x_width % shape.pack)[None, :]
@@ -123,16 +129,11 @@ def gemm_wgrad(
 
 
 @triton.jit
-def _load(
-    tensor: tl.tensor,
-    fixed: tl.tensor,
-    pixels: tl.tensor,
-    mask: tl.tensor,
-    RUN: tl.constexpr,
-    AXIS: tl.constexpr,
+def _cells(
+    tensor: tl.tensor, fixed: tl.tensor, pixels: tl.tensor, RUN: tl.constexpr, AXIS: tl.constexpr
 ) -> tl.tensor:
-    """A tile, from the offsets that no trip changes and those of its pixels, which lie along AXIS."""
+    """A tile's pointers, from the offsets that no trip changes and those of its pixels, along AXIS."""
     if RUN > 0:
-        return tl.load(tensor + in_runs(fixed, pixels, RUN, AXIS), mask, 0.0)
+        return tensor + in_runs(fixed, pixels, RUN, AXIS)
     else:
-        return tl.load(tensor + fixed + pixels, mask, 0.0)
+        return tensor + fixed + pixels

@@ -5,6 +5,7 @@ import math
 from tconv.device import Device
 from tconv.kernels.family import Config, Family, combinations
 from tconv.kernels.gemm import tiles
+from tconv.kernels.gemm.row_sums import SUM_COLUMNS, needs_second_load
 from tconv.kernels.gemm.wgrad import Shape, gemm_wgrad
 from tconv.kernels.indexing import Indexer, View
 from tconv.kernels.launch import Launch, ceil_div
@@ -137,12 +138,13 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
             *blocks,
             tiles.precision(problem, device),
             int(problem.bias),
+            needs_second_load(problem, device, config["block_m"]),
             indexer.wide,
         ),
         config["warps"],
         config["stages"],
         trips=steps / splits,
-        dot_multiply_adds=blocks[0] * (blocks[1] + 16 * problem.bias) * blocks[2],
+        dot_multiply_adds=blocks[0] * (blocks[1] + SUM_COLUMNS.value * problem.bias) * blocks[2],
     )
     return [*operands.copies, launch, *second_stage]
 
