@@ -19,6 +19,7 @@ test-long: $(VENV)/.installed
 
 test-ptx: $(VENV)/.installed
 	$(PYTEST) -m "ptx and not slow"
+	$(PYTEST) -m "not slow" --device sm_90 tests/kernels/test_contract.py -k "non_finite and not plane"
 
 test-slow: $(VENV)/.installed
 	$(PYTEST) -m slow

@@ -1,11 +1,17 @@
+import contextlib
+import re
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import tconv
+from tconv.device import target
+from tconv.errors import ArgumentError
 from tconv.kernels.activation_gradient import GradientPlan
 from tconv.kernels.plan import Plan
 from tests.fake_gpu import FakeGpu, run_tasks_inline
+from tools import ptxrun
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -13,13 +19,43 @@ torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="where kernel tests run: cpu (the interpreter) or cuda")
+    parser.addoption(
+        "--device",
+        default="cpu",
+        help="how kernel tests run: cpu (the interpreter), sm_80 or sm_90 (that PTX, on the CPU), or cuda",
+    )
+
+
+def pytest_configure(config):
+    way = config.getoption("--device")
+    if re.fullmatch(r"cpu|cuda(:\d+)?", way):
+        return
+    if not way.startswith("sm_"):
+        raise pytest.UsageError(f"--device must be cpu, an NVIDIA target such as sm_90, or cuda, not {way!r}")
+    try:
+        target(way)
+        ptxrun.require_core()
+    except (ArgumentError, ptxrun.CoreError) as error:
+        raise pytest.UsageError(f"--device {way}: {error}") from None
 
 
 @pytest.fixture
-def device(request):
-    where = torch.device(request.config.getoption("--device"))
-    return torch.empty(0, device=where).device
+def way(request):
+    """How this test's kernels run: as --device says. A test marked `ptx` parametrizes this instead."""
+    return request.config.getoption("--device") if request.node.get_closest_marker("kernel") else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def ptx_runs(way):
+    """The launches that ran as PTX, or None if kernels run another way."""
+    with ptxrun.compiled(way) if way.startswith("sm_") else contextlib.nullcontext() as runs:
+        yield runs
+
+
+@pytest.fixture
+def device(way, ptx_runs):
+    """Where the tensors of a kernel test lie."""
+    return torch.empty(0, device=way if ptx_runs is None else "cpu").device
 
 
 @pytest.fixture(autouse=True)
@@ -47,13 +83,24 @@ class Launched(list):
         return [plan.launches[0].kernel.__name__ for plan in self]
 
 
+@contextlib.contextmanager
+def each_launch_among(ptx_runs, plan):
+    """Where kernels are to run as PTX, the interpreter cannot pass in its place."""
+    before = len(ptx_runs or ())
+    yield
+    if ptx_runs is not None:
+        ran = [run.kernel.name for run in ptx_runs[before:]]
+        assert ran == [launch.kernel.__name__ for launch in plan.launches]
+
+
 @pytest.fixture
-def launched(monkeypatch):
+def launched(monkeypatch, ptx_runs):
     """Records every plan that runs, and has each start from outputs full of NaN."""
     plans, run = Launched(), Plan.__call__
 
     def recorded(plan, *operands, poison=True):
-        result = run(plan, *operands, poison=True)
+        with each_launch_among(ptx_runs, plan):
+            result = run(plan, *operands, poison=True)
         plans.append(plan)
         return result
 
@@ -62,13 +109,14 @@ def launched(monkeypatch):
 
 
 @pytest.fixture
-def differentiated(monkeypatch):
+def differentiated(monkeypatch, ptx_runs):
     """Records every run of the kernel for an activation's gradient."""
     plans, run = [], GradientPlan.__call__
 
     def recorded(plan, *operands, poison=True):
         plans.append(plan)
-        return run(plan, *operands, poison=True)
+        with each_launch_among(ptx_runs, plan):
+            return run(plan, *operands, poison=True)
 
     monkeypatch.setattr(GradientPlan, "__call__", recorded)
     return plans

@@ -1,4 +1,4 @@
-"""One suite for every family, in the interpreter or, with --device cuda, on a GPU."""
+"""One suite for every family, run as --device says: interpreted, as compiled PTX, or on a GPU."""
 
 import dataclasses
 import math
