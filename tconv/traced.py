@@ -1,32 +1,30 @@
-"""Calls under torch.compile: one registered operator for the three passes, which is its own gradient.
+"""Calls under torch.compile: what is traced, and what the operators of `schema` run.
 
-An eager call avoids it, since it costs the host several times what the Function does.
+An eager call avoids the operators, since they cost the host several times what the Function does.
 """
 
+import functools
+import importlib
 import itertools
+import logging
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tconv import activation as activations
-from tconv import dynamo, eligibility, memos, reference, settings
-from tconv.activation import Activation
+from tconv import dynamo, eligibility, memos, reference, schema, settings
 from tconv.dispatch import Site
-from tconv.geometry import Geometry, Shape
+from tconv.errors import CacheMissError
+from tconv.geometry import Shape
 from tconv.layout import Layout, with_layout
-from tconv.problem import GRADIENTS, ROLES, Operation, Pass, shape_of
+from tconv.problem import GRADIENTS, ROLES, Operation, Pass, Problem
+from tconv.schema import AS_TRACED, CHANNELS_LAST, Call
 from tconv.settings import Options
 
-_library = torch.library.Library("tconv", "DEF")
-# `kind` is this pass, and `called` the layer's own. The second result is empty unless `side` asks for the
-# sums that the activation's gradient needs, or of a wgrad for the bias's gradient.
-_library.define(
-    "convolution(Tensor first, Tensor second, Tensor? bias, Tensor? slope, str kind, bool side, "
-    "SymInt[] geometry, str called, str channels_last, str? activation, float number, "
-    "str backend, str? on_miss, str cache, str objective='auto') -> (Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
-)
+log = logging.getLogger("tconv")
+
 _sites: dict[tuple[Any, ...], Site] = memos.new()
 
 
@@ -43,10 +41,12 @@ def convolve(
         place = (first.device, options.backend)
         if eligibility.wants_kernels(operation, *place) and eligibility.accepts(tensors, *place, traced=True):
             wanted = [torch.is_grad_enabled() and own is not None and own.requires_grad for own in tensors]
-            call = _flattened(operation, options)
-            if not _is_torchs(call, first, second, bias is not None, wanted):
+            won = _where_torch_has_won(operation, options, first, second, bias is not None, wanted)
+            if len(won) < 2:
+                _teach_inductor()
+                call = schema.call_of(operation, options, won[0] if won else None)
                 side = operation.activation is not None and operation.activation.needs_sums and any(wanted)
-                return torch.ops.tconv.convolution(*tensors, operation.kind, side, *call)[0]
+                return torch.ops.tconv.one_pass(*tensors, operation.kind, side, *call)[0]
     if after is not None and (torch.jit.is_tracing() or not dynamo.are_static(list(first.shape[2:]))):
         before = operation.geometry.padding
         is_symmetric = dynamo.are_static([*before, *after]) and before == after
@@ -54,43 +54,100 @@ def convolve(
     return reference.layer(operation, as_written=True)(first, second, bias, slope)
 
 
-def _flattened(operation: Operation, options: Options) -> tuple[Any, ...]:
-    kind, geometry, channels_last, activation = operation
-    sizes = [*geometry[:4], *[size for axes in geometry[4:] for size in axes]]
-    name, number = (activation.name, activation.slope) if activation else (None, 0.0)
-    return sizes, kind, "".join(channels_last), name, number, *options
+@dynamo.runs_when_traced
+def _teach_inductor() -> bool:
+    return _import_the_rules()
 
 
-def _restored(call: tuple[Any, ...], slope: Tensor | None) -> tuple[Operation, Options]:
-    sizes, kind, channels_last, name, number, *options = call
-    rank = (len(sizes) - 4) // 6
-    axes: Any = [tuple(sizes[start : start + rank]) for start in range(4, len(sizes), rank)]
-    activation = name and Activation(name, number, slope is not None and bool(slope.numel() == 1))
-    return Operation(kind, Geometry(*sizes[:4], *axes), tuple(channels_last), activation), Options(*options)
-
-
-def _is_torchs(call: Any, first: Tensor, second: Tensor, bias: bool, wanted: list[bool]) -> bool:
-    """Whether the cache already leaves every pass to torch. Sizes that vary have no one answer."""
-    if call[5] == "triton" or not dynamo.are_static([*call[0], *first.stride(), *second.stride()]):
+@functools.cache
+def _import_the_rules() -> bool:
+    """They rest on private names of Inductor's. The operators are right without them, between copies."""
+    try:
+        importlib.import_module("tconv.inductor")
+    except (ImportError, AttributeError, TypeError) as error:
+        log.warning("tconv's layers keep their traced layouts under this version of Inductor: %s", error)
         return False
-    sizes, *strides = [tuple([int(n) for n in own]) for own in (call[0], first.stride(), second.stride())]
-    return _has_torch_won((sizes, *call[1:]), strides, first.dtype, first.device, bias, wanted)
+    return True
+
+
+def _where_torch_has_won(
+    operation: Operation, options: Options, first: Tensor, second: Tensor, bias: bool, wanted: list[bool]
+) -> tuple[str, ...]:
+    """Those of the two ways to lie in which the cache leaves every pass to torch.
+
+    Sizes that vary have no one answer.
+    """
+    sizes, *rest = schema.call_of(operation, options)
+    if options.backend == "triton" or not dynamo.are_static([*sizes, *first.stride(), *second.stride()]):
+        return ()
+    sizes, *strides = [tuple([int(n) for n in own]) for own in (sizes, first.stride(), second.stride())]
+    return _ask_the_cache((sizes, *rest), strides, first.dtype, first.device, bias, wanted)
 
 
 @dynamo.runs_when_traced
-def _has_torch_won(
+def _ask_the_cache(
     call: Any, strides: Any, dtype: torch.dtype, where: torch.device, bias: bool, wanted: list[bool]
-) -> bool:
+) -> tuple[str, ...]:
     from tconv import policy  # Imports Triton.
 
-    operation, options = _restored(call, None)
-    result = operation.result_layout(ROLES[operation.kind][2])
-    layouts = (Layout(tuple(strides[0])), Layout(tuple(strides[1])), result)
-    problems = [operation.problem(operation.kind, dtype, *layouts[:2], bias, fused=True)]
+    operation, options = Call(*call).operation(), Call(*call).options
+    if operation.geometry.batch == 0:
+        return AS_TRACED, CHANNELS_LAST
+
+    def has_won(laid: Operation, operands: Sequence[Layout], options: Options) -> bool:
+        problems = _passes_due(laid, operands, dtype, bias, wanted)
+        return all(policy.has_torch_won(own, where, options) for own in problems)
+
+    as_traced = when_moved = has_won(operation, [Layout(tuple(own)) for own in strides], options)
+    if schema.may_be_moved(operation):
+        moved = operation._replace(channels_last=ROLES[operation.kind])
+        # As in `_ask_policy`, what is known as traced is no miss.
+        options = options._replace(on_miss="torch") if as_traced and options.on_miss == "error" else options
+        when_moved = has_won(moved, _dense_operands(moved, moved.kind), options)
+    if as_traced != when_moved and not reference.is_native(operation.geometry):
+        return ()  # Inductor can choose only where torch's layer is one convolution.
+    return tuple(itertools.compress((AS_TRACED, CHANNELS_LAST), (as_traced, when_moved)))
+
+
+def _passes_due(
+    operation: Operation, operands: Sequence[Layout], dtype: torch.dtype, bias: bool, wanted: list[bool]
+) -> list[Problem]:
+    layouts = (*operands, operation.result_layout(ROLES[operation.kind][2]))
+    problems = [operation.problem(operation.kind, dtype, layouts[0], layouts[1], bias, fused=True)]
     for kind, left, right in itertools.compress(GRADIENTS[operation.kind], wanted):
         sums_bias = kind == "wgrad" and wanted[2] and operation.fuses_bias_gradient
         problems.append(operation.problem(kind, dtype, layouts[left], layouts[right], sums_bias))
-    return operation.geometry.batch == 0 or all(policy.has_torch_won(own, where, options) for own in problems)
+    return problems
+
+
+def _dense_operands(operation: Operation, kind: Pass) -> list[Layout]:
+    return [operation.result_layout(role) for role in ROLES[kind][:2]]
+
+
+def _ask_policy(call: Call, operation: Operation, where: torch.device, problem: Problem) -> Any:
+    """A site's planner. A cache made by eager calls cannot foresee the compiler's layouts, so a pass is a
+    miss only if it is one as it was traced, too.
+    """
+    from tconv import policy  # Imports Triton.
+
+    try:
+        return policy.plan_for(operation, problem, where, call.options)
+    except CacheMissError:
+        traced = operation._replace(channels_last=schema.roles_in(call.traced))
+        layouts: Any = {role: traced.result_layout(role) for role in problem.roles}
+        policy.plan_for(traced, problem._replace(**layouts), where, call.options)
+    log.warning(
+        "the cache %s has the %s of a layer only in other layouts than torch.compile gives it, so no tuned "
+        "kernel serves it; record and tune the model channels-last as well",
+        call.cache,
+        problem.kind,
+    )
+    return policy.plan_for(operation, problem, where, call.options._replace(on_miss="torch"))
+
+
+def _new_site(call: Call, slope: Tensor | None, where: torch.device) -> Site:
+    operation = call.operation(slope)
+    return Site(operation, where, call.options, functools.partial(_ask_policy, call, operation, where))
 
 
 def _run(
@@ -104,8 +161,7 @@ def _run(
 ) -> tuple[Tensor, Tensor]:
     key = (*call[0], *call[1:], first.dtype, first.device, slope is not None and slope.numel())
     if (site := _sites.get(key)) is None:
-        operation, options = _restored(call, slope)
-        site = memos.remember(_sites, key, Site(operation, first.device, options))
+        site = memos.remember(_sites, key, _new_site(Call(*call), slope, first.device))
     operation, role, kept = site.operation, ROLES[kind][2], None
     if side and kind == "wgrad":
         bias = kept = first.new_empty(operation.geometry.y_channels)
@@ -122,26 +178,30 @@ def _run(
     return result, first.new_empty(0) if kept is None else kept
 
 
-def _shapes(
-    first: Tensor,
-    second: Tensor,
-    bias: Tensor | None,
-    slope: Tensor | None,
-    kind: Pass,
-    side: bool,
-    *call: Any,
-) -> tuple[Tensor, Tensor]:
-    operation, role = _restored(call, slope)[0], ROLES[kind][2]
-    shape, strides = shape_of(operation.geometry, role), operation.result_layout(role).strides
-    result = first.new_empty_strided(shape, strides)
-    if side and kind != "wgrad":
-        return result, first.new_empty_strided(shape, strides)
-    return result, first.new_empty(operation.geometry.y_channels if side else 0)
+def _pass_by_pass(
+    run: Any, of: Pass, tensors: tuple[Tensor, Tensor, Tensor], wanted: Sequence[bool], call: Call
+) -> list[Tensor | None]:
+    """The wanted gradients of a pass's operands and bias, and None for the rest. `run` is `one_pass`."""
+    gradients: list[Tensor | None] = [None, None, None]
+    for position, (kind, left, right) in enumerate(GRADIENTS[of]):
+        if wanted[position]:
+            side = wanted[2] and kind == "wgrad"
+            gradients[position], sums = run(tensors[left], tensors[right], None, None, kind, side, *call)
+            gradients[2] = sums if side else gradients[2]
+    return gradients
+
+
+def _run_gradients(
+    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *call: Any
+) -> tuple[Tensor, ...]:
+    following = Call(*call).following(first, second)
+    gradients = _pass_by_pass(_run_plainly, following.called, (first, second, gradient), wanted, following)
+    return tuple(first.new_empty(0) if own is None else own for own in gradients)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     first, second, _, slope, ctx.kind, ctx.side, *ctx.call = inputs
-    activation = _restored(ctx.call, slope)[0].activation
+    activation = Call(*ctx.call).operation(slope).activation
     ctx.save_for_backward(first, second, slope, output[activation.needs_sums] if activation else None)
     ctx.set_materialize_grads(False)
     if not (activation and ctx.side):
@@ -151,7 +211,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _backward(ctx: Any, gradient: Any, of_sums: Tensor | None) -> tuple[Tensor | None, ...]:
     """The activation's part is in torch's operators, which the compiler fuses with its sums."""
     first, second, slope, kept = ctx.saved_tensors
-    (operation, options), wanted = _restored(ctx.call, slope), ctx.needs_input_grad
+    call, wanted = Call(*ctx.call), ctx.needs_input_grad
+    operation = call.operation(slope)
     gradients: list[Tensor | None] = [None] * len(wanted)
     if operation.activation and gradient is not None:
         gradient, gradients[3] = activations.differentiate(
@@ -161,15 +222,19 @@ def _backward(ctx: Any, gradient: Any, of_sums: Tensor | None) -> tuple[Tensor |
         gradient = of_sums if gradient is None else gradient + of_sums
     if gradient is None:
         return tuple(gradients)
-    with_weight = wanted[2] and operation.fuses_bias_gradient and not torch.is_grad_enabled()
-    tensors, call = (first, second, gradient), _flattened(operation._replace(activation=None), options)
-    for position, (kind, left, right) in enumerate(GRADIENTS[ctx.kind]):
-        if wanted[position]:
-            operands, side = (tensors[left], tensors[right], None, None), with_weight and kind == "wgrad"
-            gradients[position], sums = torch.ops.tconv.convolution(*operands, kind, side, *call)
-            gradients[2] = sums if side else gradients[2]
-    if wanted[2] and gradients[2] is None:
+    tensors, call = (first, second, gradient), call._replace(activation=None, number=0.0)
+    # Only `one_pass` has derivatives, and theirs are passes of the same layer.
+    is_plain = ctx.kind == call.called and not torch.is_grad_enabled()
+    due = [*wanted[:2], is_plain and wanted[1] and wanted[2] and operation.fuses_bias_gradient]
+    if wanted[2] and not due[2]:
         gradients[2] = reference.sum_per_channel(gradient)
+    if any(due):
+        if is_plain:
+            results = torch.ops.tconv.gradients(*tensors, due, *call)
+        else:
+            results = _pass_by_pass(torch.ops.tconv.one_pass, ctx.kind, tensors, due, call)
+        for position in itertools.compress(range(3), due):
+            gradients[position] = results[position]
     return tuple(gradients)
 
 
@@ -181,6 +246,6 @@ def _run_plainly(first: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         return _run(first, *rest)
 
 
-_library.impl("convolution", _run_plainly, "CompositeExplicitAutograd")
-torch.library.register_fake("tconv::convolution", _shapes, lib=_library)
-torch.library.register_autograd("tconv::convolution", _backward, setup_context=_save, lib=_library)
+schema.library.impl("one_pass", _run_plainly, "CompositeExplicitAutograd")
+schema.library.impl("gradients", _run_gradients, "CompositeExplicitAutograd")
+torch.library.register_autograd("tconv::one_pass", _backward, setup_context=_save, lib=schema.library)

@@ -1,4 +1,4 @@
-"""torch.compile, the registered operator behind it, and torch.export."""
+"""torch.compile, the registered operators behind it, and torch.export."""
 
 import dataclasses
 import subprocess
@@ -89,8 +89,8 @@ def test_opcheck(case, backend, launched, request):
 
     class Calls(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), named=None):
-            if function is torch.ops.tconv.convolution.default:
-                calls.append(arguments)
+            if function.namespace == "tconv":
+                calls.append((function, arguments))
             return function(*arguments, **(named or {}))
 
     def watched(graph, inputs):
@@ -104,15 +104,13 @@ def test_opcheck(case, backend, launched, request):
     output = torch.compile(lambda *tensors: case.run(*tensors), backend=watched, fullgraph=True)(*tensors)
     with Calls():
         output.sum().backward()
-    assert len(calls) == 3
-    for arguments in calls:
-        leaves = [own.detach().requires_grad_() if torch.is_tensor(own) else own for own in arguments]
-        # The forward call's check covers the compiled backward pass.
-        checks = ("test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
-        checks = checks if arguments is calls[0] else checks[:3]
-        assert set(
-            torch.library.opcheck(torch.ops.tconv.convolution, leaves, test_utils=checks).values()
-        ) == {"SUCCESS"}
+    assert [str(function) for function, _ in calls] == ["tconv.one_pass.default", "tconv.gradients.default"]
+    for function, arguments in calls:
+        has_derivatives = function is torch.ops.tconv.one_pass.default
+        leaves = [
+            own.detach().requires_grad_(has_derivatives) if torch.is_tensor(own) else own for own in arguments
+        ]
+        assert list(torch.library.opcheck(function, leaves).values()) == ["SUCCESS"] * 4
 
 
 def test_the_operator_has_second_derivatives(launched, triton_backend):
@@ -168,7 +166,7 @@ def test_a_layer_that_torch_has_won_is_traced_as_torchs(losers, fake_gpu, cache)
         counter = CompileCounterWithBackend("aot_eager")
         compiled = torch.compile(case.run, fullgraph=True, backend=counter)
         torch.testing.assert_close(*(results(run, tensors) for run in (compiled, case.reference)))
-        seen.append("tconv.convolution" in operators(counter))
+        seen.append("tconv.one_pass" in operators(counter))
     assert seen == [True, "wgrad" not in losers]
     assert len(Store(cache).entries()) == 3
 
