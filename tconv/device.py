@@ -20,6 +20,11 @@ class Device(NamedTuple):
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")
 
+    @property
+    def has_tensor_cores(self) -> bool:
+        """For Triton, whose dots are plain multiply-adds below sm_80."""
+        return self.is_amd or int(self.arch.removeprefix("sm_")) >= 80
+
 
 class Rates(NamedTuple):
     """Peak rates of a whole GPU, a microsecond. They serve estimates only."""

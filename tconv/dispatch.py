@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,20 +10,21 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tconv import eligibility, reference
+from tconv import eligibility, gpu, reference
 from tconv.dynamo import never_traced
+from tconv.errors import UnsupportedError
 from tconv.geometry import Shape
 from tconv.layout import VECTOR_BYTES, Layout
-from tconv.problem import GRADIENTS, ROLES, Operation, Pass, Problem, allows_tf32, shape_of
+from tconv.problem import GRADIENTS, ROLES, Operation, Pass, Problem, allows_tf32, is_deterministic, shape_of
 from tconv.reference import Run
 from tconv.settings import Options
 
 _MOST_PLANS = 64
 
 Mode = tuple[bool, bool]
-"""The switches of torch's that a plan depends on: TF32, and deterministic algorithms."""
+"""The switches of torch's that a plan depends on: TF32, and determinism."""
 
-Planner = Callable[[Problem], tuple[Run | None, bool]]
+Planner = Callable[[Operation, Problem, torch.device, Options], tuple[Run | None, bool]]
 """Gives a problem's kernels, or None for torch, and whether that answer may be kept."""
 
 
@@ -34,6 +36,8 @@ class Step(NamedTuple):
     run: Callable[..., Tensor]
     fused: bool = False
     """Whether it applies the activation too, and so takes the arguments of a `Plan`."""
+    captured: "Step | None" = None
+    """What serves in its place during graph capture: a kernel that is faster, but dearer for the host."""
 
 
 class Site:
@@ -46,11 +50,12 @@ class Site:
         self, operation: Operation, where: torch.device, options: Options, planner: Planner | None = None
     ):
         self.operation, self.where, self.backend = operation, where, options.backend
+        self._options = options
         self.by_torch = reference.layer(operation)
         self.uses_kernels = eligibility.wants_kernels(operation, where, self.backend)
         self._torch_casts = reference.follows_autocast(operation, where)
         self._activates = operation.activation is not None
-        self._planner = planner or functools.partial(_ask_policy, operation, where, options)
+        self._planner = planner or ask_policy
         result = ROLES[operation.kind][2]
         self._sums: Any = None
         if operation.activation and operation.activation.needs_sums:
@@ -58,6 +63,7 @@ class Site:
         self._torch_won: set[tuple[Mode, Pass]] = set()
         self._torch_serves_all: set[tuple[object, ...]] = set()
         """The modes, with whether each operand wants a gradient, in which torch has won every pass due."""
+        self._differs_in_capture = False
         self._plans: dict[tuple[object, ...], Step] = {}
         self._gradients: dict[tuple[object, ...], Any] = {}
 
@@ -76,7 +82,8 @@ class Site:
             fused,
             _mode(first.dtype),
         )
-        return self._plans.get(key) or self._plan(key, kind, first, second, bias is not None, fused)
+        step = self._plans.get(key) or self._plan(key, kind, first, second, bias is not None, fused)
+        return step if step.captured is None or not gpu.is_capturing(self.where) else step.captured
 
     @never_traced
     def _plan(
@@ -87,10 +94,21 @@ class Site:
             shape, strides = shape_of(geometry, result), self.operation.result_layout(result).strides
             return Step(self, kind, functools.partial(_zeros, kind, shape, strides))
         problem = self.operation.problem(kind, first.dtype, Layout.of(first), Layout.of(second), bias, fused)
-        kernels, lasting = self._planner(problem)
-        step = Step(
-            self, kind, kernels or reference.bind(self.operation, kind), fused and kernels is not None
+        kernels, lasting = self._planner(self.operation, problem, self.where, self._options)
+        step = (
+            Step(self, kind, kernels, fused)
+            if kernels
+            else Step(self, kind, reference.bind(self.operation, kind))
         )
+        if kernels is None and self._options.objective == "auto":
+            # A replayed graph costs the host nothing. Its kernel is checked now, since it cannot be then.
+            options = self._options._replace(objective="device")
+            captured, lasting = self._planner(self.operation, problem, self.where, options)
+            if captured:
+                step, self._differs_in_capture = (
+                    step._replace(captured=Step(self, kind, captured, fused)),
+                    True,
+                )
         if lasting:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
@@ -110,13 +128,15 @@ class Site:
         """The kernel for the backward pass of a fused step's activation, or None for torch's operators."""
         # A hook on saved tensors may hand back a copy that lies otherwise.
         key = (Layout.of(gradient), Layout.of(kept))
-        if key not in self._gradients:
+        if (plan := self._gradients.get(key, False)) is False:
             from tconv import policy
 
+            plan, lasting = policy.gradient_plan_for(fused.run, *key, self._options)
             if len(self._gradients) >= _MOST_PLANS:
                 self._gradients.clear()
-            self._gradients[key] = policy.gradient_plan_for(fused.run, *key, strict=self.backend == "triton")
-        return self._gradients[key]
+            if lasting:
+                self._gradients[key] = plan
+        return plan
 
     def entrance(self, first: Tensor, second: Tensor, bias: Tensor | None) -> Step | None:
         """The step of the call itself, or None if torch should have it and its gradients.
@@ -130,9 +150,10 @@ class Site:
         fused = self._activates and forward_ad._current_level < 0
         # The site's own key holds the strides.
         key = (not first.data_ptr() % VECTOR_BYTES, not second.data_ptr() % VECTOR_BYTES, fused, mode)
-        return self._plans.get(key) or self._plan(
+        step = self._plans.get(key) or self._plan(
             key, self.operation.kind, first, second, bias is not None, fused
         )
+        return step if step.captured is None or not gpu.is_capturing(self.where) else step.captured
 
     def leaves_casts_to_torch(self, first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
         """Whether `by_torch` is due, and can take the tensors uncast: autocast's own casts are quicker."""
@@ -140,11 +161,10 @@ class Site:
 
     def _is_torchs(self, mode: Mode, first: Tensor, second: Tensor) -> bool:
         has_graph = torch.is_grad_enabled()
-        return (
-            mode,
-            has_graph and first.requires_grad,
-            has_graph and second.requires_grad,
-        ) in self._torch_serves_all
+        case = (mode, has_graph and first.requires_grad, has_graph and second.requires_grad)
+        return case in self._torch_serves_all and not (
+            self._differs_in_capture and gpu.is_capturing(self.where)
+        )
 
     def accepts(self, *tensors: Tensor | None) -> bool:
         return eligibility.accepts(tensors, self.where, self.backend)
@@ -171,12 +191,40 @@ def _zeros(
 
 
 def _mode(dtype: torch.dtype) -> Mode:
-    return allows_tf32(dtype), torch.are_deterministic_algorithms_enabled()
+    return allows_tf32(dtype), is_deterministic()
 
 
-def _ask_policy(
-    operation: Operation, where: torch.device, options: Options, problem: Problem
+def ask_policy(
+    operation: Operation, problem: Problem, where: torch.device, options: Options
 ) -> tuple[Run | None, bool]:
-    from tconv import policy  # Imports Triton.
+    if not is_triton_usable(options):
+        return None, True
+    from tconv import policy
 
     return policy.plan_for(operation, problem, where, options)
+
+
+def is_triton_usable(options: Options) -> bool:
+    """Warns once if it is not. Under `backend="triton"`, True or an error."""
+    if fault := triton_fault():
+        if options.backend == "triton":
+            raise UnsupportedError(f'backend="triton" cannot serve: {fault}')
+        _warn_once(f"tconv leaves every layer to torch: {fault}")
+    return fault is None
+
+
+@functools.cache
+def triton_fault() -> str | None:
+    """Imports Triton and the kernels, and says why if that fails."""
+    if not eligibility.has_triton():
+        return "Triton is not installed"
+    try:
+        from tconv import policy  # noqa: F401
+    except Exception as error:  # A half-removed Triton, or a frozen program that lacks the kernels' source.
+        return f"Triton does not load the kernels ({type(error).__name__}: {error}); `tconv doctor` says more"
+    return None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

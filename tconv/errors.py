@@ -1,5 +1,7 @@
 """The errors that tconv raises on purpose. `except RuntimeError` catches each, as it does torch's."""
 
+from collections.abc import Sequence
+
 
 class TconvError(RuntimeError):
     """A failure whose message is meant for the user."""
@@ -19,6 +21,18 @@ class CacheMissError(TconvError):
 
 class KernelError(TconvError):
     """A config that does not compile, does not fit the GPU, or gives wrong values."""
+
+
+class PassingError(KernelError):
+    """A failure that may be the machine's, as of a compile or on a busy GPU. It is never stored."""
+
+
+class CrashError(TconvError):
+    """A kernel has made an illegal access, after which the process cannot use the GPU."""
+
+    def __init__(self, message: str, kernels: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.kernels = kernels
 
 
 class BusyError(TconvError):

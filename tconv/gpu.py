@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+import re
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -11,10 +13,15 @@ import torch
 
 from tconv.device import Device
 
-# Several times any GPU's L2. Writing it also outlasts a launch, so the events see no host time.
-_FLUSH_BYTES = 256 * 2**20
+# L2 does not always evict its oldest line, so the flush reads several times its size.
+_FLUSH_PASSES, _MOST_FLUSH_BYTES = 3, 192 * 2**20
 # No GPU's clock is faster, so a wait that is counted in these is never too short.
 _CYCLES_PER_US = 3000
+# The errors after which CUDA and HIP fail every call of a process.
+_CRASH = re.compile(
+    "illegal (memory access|instruction)|misaligned address|launch failure|device-side assert"
+    "|invalid (program counter|address space)|hardware stack error|launch timed out"
+)
 
 
 class Timing(NamedTuple):
@@ -79,6 +86,27 @@ def is_capturing(where: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+def synchronize(where: torch.device) -> None:
+    """Waits for the current stream alone, since another may wait for a rank. Raises for a crash on it."""
+    if where.type == "cuda":
+        torch.cuda.current_stream(where).synchronize()
+
+
+def is_crash(error: BaseException) -> bool:
+    return _CRASH.search(str(error)) is not None
+
+
+def launches_block() -> str | None:
+    """The variable that makes each launch wait for its kernel, so that events time the host as well."""
+    names = ("CUDA_LAUNCH_BLOCKING", "HIP_LAUNCH_BLOCKING")
+    return next((name for name in names if os.environ.get(name, "") not in ("", "0")), None)
+
+
+def uuid(where: torch.device) -> str | None:
+    """What tells a card from all others, whichever number a process sees it by."""
+    return str(torch.cuda.get_device_properties(where).uuid) if where.type == "cuda" else None
+
+
 def peak_bytes(where: torch.device, call: Callable[[], object]) -> int:
     """The most memory that a call holds at once, its results included."""
     torch.cuda.reset_peak_memory_stats(where)
@@ -90,21 +118,22 @@ def peak_bytes(where: torch.device, call: Callable[[], object]) -> int:
 class Stopwatch:
     """Times calls on the current GPU, each on a cold L2.
 
-    With a head start, the GPU idles that long before each call. A call of many launches is then queued
+    The GPU idles for the head start before each call. A call of many launches is then queued
     whole before its first kernel starts, and neither of its two times includes a wait for the other side.
     """
 
     def __init__(self, where: torch.device, head_start_us: float) -> None:
         self._idle_cycles = round(head_start_us * _CYCLES_PER_US)
-        self._flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=where)
+        size = min(_FLUSH_PASSES * torch.cuda.get_device_properties(where).L2_cache_size, _MOST_FLUSH_BYTES)
+        self._flush = torch.zeros(size // 4, dtype=torch.float32, device=where)
         self._laps: list[tuple[torch.cuda.Event, torch.cuda.Event, float]] = []
 
     def run(self, call: Callable[[], object]) -> None:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        if self._idle_cycles:
-            torch.cuda.current_stream().synchronize()
-            torch.cuda._sleep(self._idle_cycles)
-        self._flush.zero_()
+        torch.cuda.current_stream().synchronize()
+        torch.cuda._sleep(self._idle_cycles)
+        # By reading: lines that a flush has written would be written back while the call is timed.
+        self._flush.sum()
         start.record()
         began = time.perf_counter()
         call()
@@ -119,6 +148,6 @@ class Stopwatch:
 
 
 @contextlib.contextmanager
-def stopwatch(where: torch.device, head_start_us: float = 0) -> Iterator[Stopwatch]:
+def stopwatch(where: torch.device, head_start_us: float) -> Iterator[Stopwatch]:
     with selected(where):
         yield Stopwatch(where, head_start_us)

@@ -15,12 +15,13 @@ from tconv.cache.key import Key
 from tconv.cache.store import Store, digest
 from tconv.device import DEFAULT_TARGET, Device, target
 from tconv.errors import ArgumentError, BusyError, KernelError
-from tconv.kernels import all_choices, families_for
+from tconv.kernels import families_for
 from tconv.offline import check_shrunken
 from tconv.problem import Problem
 from tconv.tuning.entries import choice_in, is_current
 from tconv.tuning.estimate import floor_us
 from tconv.tuning.tuner import Subject, Tuner
+from tconv.tuning.workers import Failure
 from tconv.version import library_versions
 from tconv.workload import Layer
 
@@ -61,12 +62,14 @@ class Job:
     trials: int = 0
     """Those of this run."""
     failures: list[str] = dataclasses.field(default_factory=list)
+    passing: int = 0
+    """The failures among them that may pass. They count in this run, and the next tries them again."""
     error: str | None = None
     """Why no kernel could be tuned."""
 
     @property
     def done(self) -> int:
-        return self.entry.trials if self.entry else 0
+        return (self.entry.trials if self.entry else 0) + self.passing
 
     @property
     def is_open(self) -> bool:
@@ -108,7 +111,7 @@ class Run:
         """`deadline` is by `time.monotonic`. With one, `trials` defaults to every config."""
         self.jobs, self._tuner, self._store, self._deadline = jobs, tuner, store, deadline
         for job in jobs:
-            configs = len({str(choice) for choice in all_choices(job.problem, tuner.device)})
+            configs = len({str(choice) for choice in tuner.choices(job.problem)})
             job.wanted = min(trials or (tuner.default_trials if deadline == math.inf else configs), configs)
             self._look_up(job)
 
@@ -149,9 +152,11 @@ class Run:
             return
         pause_at = job.done + max(_TURN_TRIALS, job.done // 2) if self._deadline < math.inf else math.inf
 
-        def count(failure: str | None) -> None:
+        def count(failure: Failure | None) -> None:
             job.trials += 1
-            job.failures += [failure] if failure else []
+            if failure:
+                job.failures.append(failure.reason)
+                job.passing += failure.cause == "machine"
             on_trial(job)
 
         def goes_on(done: int) -> bool:
@@ -168,7 +173,7 @@ class Run:
             return
         job.error = entry.note
         # An entry that came by a merge has no study here, and stays until this one has caught up.
-        if job.entry is None or (entry.family and entry.trials >= job.done):
+        if job.entry is None or (entry.family and entry.trials >= job.entry.trials):
             self._store.write(entry)
             job.entry, job.was_tuned = entry, True
 

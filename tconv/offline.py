@@ -15,7 +15,7 @@ from tconv.kernels import default_choice
 from tconv.kernels.family import Choice
 from tconv.kernels.plan import Plan
 from tconv.layout import Layout, dense_strides, is_channels_last
-from tconv.problem import ROLES, Problem, shape_of, tf32_allowed
+from tconv.problem import ROLES, Operation, Problem, shape_of, tf32_allowed
 from tconv.tuning import estimate
 from tconv.tuning.check import random_tensor, require_close
 from tconv.workload import Layer
@@ -92,7 +92,7 @@ def check_shrunken(layer: Layer, pass_name: str, choice: Choice, device: Device)
         output = run(*operands)
         return torch.autograd.grad(output, leaves, gradient.to(dtype)) if leaves else [output]
 
-    def planner(problem: Problem) -> tuple[Plan | None, bool]:
+    def planner(_: Operation, problem: Problem, *rest: Any) -> tuple[Plan | None, bool]:
         return Plan(problem, choice, device, cpu) if problem.kind == wanted.kind else None, False
 
     site = Site(operation, cpu, settings.Options("triton", None, ""), planner)

@@ -1,36 +1,40 @@
 """Decides who serves a problem: from the cache, or else by the miss policy. Imports Triton."""
 
+import functools
 import logging
 import math
-import subprocess
 import threading
-import warnings
 from typing import Any, NamedTuple
 
 import torch
 
-from tconv import gpu, memos
+from tconv import gpu, memos, setbacks
+from tconv.cache import crashes
 from tconv.cache.entry import Entry
 from tconv.cache.key import Key
 from tconv.cache.store import Store, open_store
 from tconv.device import Device
 from tconv.dynamo import never_traced
-from tconv.errors import CacheMissError, KernelError
-from tconv.kernels import default_choice, families_for, on_cpu
+from tconv.errors import CacheMissError, KernelError, PassingError
+from tconv.kernels import activation_gradient, default_choice, families_for, on_cpu
 from tconv.kernels.activation_gradient import GradientPlan
 from tconv.kernels.family import Choice
-from tconv.kernels.plan import Plan
+from tconv.kernels.plan import Plan, launches_for
 from tconv.layout import Layout
-from tconv.problem import Operation, Problem
+from tconv.problem import Operation, Problem, is_deterministic
 from tconv.settings import Options
-from tconv.tuning.entries import choice_in, first_choices, is_current, is_retired
+from tconv.tuning import entries
+from tconv.tuning.entries import choice_in, is_current
 from tconv.tuning.race import Track, isolated
+from tconv.tuning.vetting import Vetted
 
 log = logging.getLogger("tconv")
 
 # Where a race is allowed, an entry serves its own bucket and the next. Further off, the winner
-# changes: at batch 1 the host's cost decides what the kernel's speed decides at batch 128.
+# changes: at batch 1 a kernel no longer saves what it costs the host.
 _MOST_DOUBLINGS = 1
+_CAPTURING = "nothing is checked or timed during graph capture"
+_CRASHED = "its kernel has crashed this model of GPU before"
 
 
 class Decision(NamedTuple):
@@ -38,47 +42,43 @@ class Decision(NamedTuple):
     """None is torch."""
     reason: str
     lasting: bool = True
-    """False if it holds for this call alone, because a race is due but cannot be run now."""
+    """False if it holds for this call alone, because a race or a check is due but cannot be run now."""
     entry: Entry | None = None
     """What it rests on."""
+
+    def under(self, options: Options) -> "Decision":
+        """A kernel that wins on the device still yields if the objective counts its cost to the host."""
+        if (
+            self.choice
+            and self.entry
+            and options.backend != "triton"
+            and not self.entry.kernel_wins(options.objective)
+        ):
+            return self._replace(
+                choice=None, reason=f"{self.reason}: the kernel saves less than it costs the host"
+            )
+        return self
 
 
 # Spares a new length or batch size the look at the disk. Keys are buckets, so these stay small.
 _decisions: dict[tuple[object, ...], Decision] = memos.new()
-# What is known of one config on a layer, whatever its batch: why it failed, or None if it passed its check.
-_verdicts: dict[tuple[object, ...], str | None] = memos.new()
+# Why a config has failed on a layer in this process, whatever the batch.
+_faults: dict[tuple[object, ...], str] = memos.new()
 _legality: dict[tuple[object, ...], bool] = memos.new()
+_vetted: dict[tuple[Store, torch.device], Vetted] = memos.new()
 # Threads that miss together would otherwise time each other.
 _lock = threading.RLock()
-
-# Beside a KernelError: no C compiler for Triton's launcher, a full disk, a binary that the driver refuses.
-_CANNOT_BUILD = (RuntimeError, OSError, subprocess.CalledProcessError)
 
 
 def decision_for(operation: Operation, problem: Problem, where: torch.device, options: Options) -> Decision:
     """Who serves a problem, and why. A miss is dealt with as the options say."""
-    device = _device(where)
-    # A key rounds sizes and names layouts loosely, so its problems may differ in the kernels that suit them.
-    key, families = Key.of(problem), tuple(family.name for family in families_for(problem))
-    memo_key = (key, families, where, options, torch.are_deterministic_algorithms_enabled())
     with _lock:
-        decision = _decisions.get(memo_key)
-        if decision is None or not _is_legal(decision.choice, key, problem, device):
-            store = open_store(options.cache)
-            on_miss = _on_miss(options, store)
-            if options.backend == "triton":
-                decision = _best_kernel(problem, device, store, on_miss)
-            else:
-                decision = _winner(operation, problem, where, store, on_miss)
-            log.info("%s: %s (%s)", key, decision.choice or "torch", decision.reason)
-            if decision.lasting:
-                _decisions[memo_key] = decision
-        may_yield = decision.choice and options.backend != "triton"
-        if may_yield and (
-            fault := _verdicts.get(_case(key, decision.choice, where, open_store(options.cache)))
-        ):
-            return decision._replace(choice=None, reason=fault)
-        return decision
+        decision = by_entries(operation, problem, where, options)
+        return (
+            decision
+            if options.backend == "triton"
+            else _checked(decision, operation, problem, where, options)[0]
+        )
 
 
 def plan_for(
@@ -86,42 +86,99 @@ def plan_for(
 ) -> tuple[Plan | None, bool]:
     """The kernels to run, or None for torch, and whether the answer may be kept."""
     with _lock:
-        choice, _, lasting, _ = decision_for(operation, problem, where, options)
-        try:
-            return choice and Plan(problem, choice, _device(where), where), lasting
-        except _CANNOT_BUILD as error:
-            if options.backend == "triton":
-                raise
-            key, fault = Key.of(problem), f"its cached config does not compile: {error}"
-            _verdicts[_case(key, choice, where, open_store(options.cache))] = fault
-            _torch_serves(key, fault)
-            return None, lasting
+        decision = by_entries(operation, problem, where, options)
+        if options.backend == "triton":
+            return decision.choice and Plan(problem, decision.choice, _device(where), where), decision.lasting
+        decision, plan = _checked(decision, operation, problem, where, options)
+        return plan, decision.lasting
 
 
 def has_torch_won(problem: Problem, where: torch.device, options: Options) -> bool:
-    """Whether a call would go to torch with no race. Only reads the cache."""
+    """Whether a call outside graph capture would go to torch with no race. Only reads the cache."""
     store = open_store(options.cache)
-    entry, choice = _nearest_measured(problem, gpu.describe(where), store)
+    entry, choice = entries.nearest_measured(problem, gpu.describe(where), store)
+    is_torchs = entry is None or choice is None or not entry.kernel_wins(options.objective)
     if _on_miss(options, store) == "torch":
-        return choice is None
-    return entry is not None and choice is None and _is_near(entry, Key.of(problem)) and is_current(entry)
+        return is_torchs
+    return entry is not None and is_torchs and _is_near(entry, Key.of(problem)) and is_current(entry)
 
 
 @never_traced
-def gradient_plan_for(forward: Any, gradient: Layout, kept: Layout, strict: bool) -> GradientPlan | None:
-    """The backward pass of a plan's activation, which was checked with it. None leaves it to torch."""
-    problem = forward.problem
+def gradient_plan_for(
+    forward: Any, gradient: Layout, kept: Layout, options: Options
+) -> tuple[GradientPlan | None, bool]:
+    """`plan_for` the backward pass of a plan's activation."""
+    problem, where, device = forward.problem, forward.where, _device(forward.where)
     if kept != problem.layout(problem.roles[2]):
-        return None
-    try:
-        return GradientPlan(problem, gradient, _device(forward.where), forward.where)
-    except _CANNOT_BUILD as error:
-        if strict:
-            raise
-        warnings.warn(
-            f"tconv leaves the activation's gradient of {Key.of(problem)} to torch: {error}", stacklevel=2
+        return None, True
+    if options.backend == "triton":
+        return GradientPlan(problem, gradient, device, where), True
+    key, store = Key.of(problem), open_store(options.cache)
+    case = _case(key, GradientPlan.NAME, where, store)
+    with _lock:
+        if case in _faults or crashes.has_crashed(store, device.name, key, GradientPlan.NAME):
+            return None, True
+        vetted = _vetted.setdefault((store, where), Vetted(where))
+        is_new = not vetted.has(activation_gradient.launches_for(problem, gradient, device))
+        if is_new and gpu.is_capturing(where):
+            return None, False
+        try:
+            plan = GradientPlan(problem, gradient, device, where)
+            if is_new:
+                vetted.check_gradient(plan)
+        except Exception as error:
+            _faults[case] = setbacks.after_error(
+                error, "the kernel for its activation's gradient fails", key, where, store
+            )
+            return None, True
+        return plan, True
+
+
+def by_entries(operation: Operation, problem: Problem, where: torch.device, options: Options) -> Decision:
+    """The decision before any binary is compiled for it, or checked."""
+    device = _device(where)
+    # A key rounds sizes and names layouts loosely, so its problems may differ in the kernels that suit them.
+    key, families = Key.of(problem), tuple(family.name for family in families_for(problem))
+    memo_key = (key, families, where, options._replace(objective="device"), is_deterministic())
+    decision = _decisions.get(memo_key)
+    if decision is None or not _is_legal(decision.choice, key, problem, device):
+        store = open_store(options.cache)
+        on_miss = _on_miss(options, store)
+        if options.backend == "triton":
+            decision = _best_kernel(problem, device, store, on_miss)
+        else:
+            decision = _winner(operation, problem, where, store, on_miss)
+        log.info(
+            "%s: %s (%s)", key, decision.under(options).choice or "torch", decision.under(options).reason
         )
-        return None
+        if decision.lasting:
+            _decisions[memo_key] = decision
+    return decision.under(options)
+
+
+def _checked(
+    decision: Decision, operation: Operation, problem: Problem, where: torch.device, options: Options
+) -> tuple[Decision, Plan | None]:
+    """For `backend="auto"`: the decision with its plan if every binary is right, and else torch."""
+    if (choice := decision.choice) is None:
+        return decision, None
+    key, device, store = Key.of(problem), _device(where), open_store(options.cache)
+    case, vetted = _case(key, str(choice), where, store), _vetted.setdefault((store, where), Vetted(where))
+    if case not in _faults and crashes.has_crashed(store, device.name, key, str(choice)):
+        _faults[case] = setbacks.leave_to_torch(key, _CRASHED)
+    if case not in _faults:
+        doing = "its cached config does not compile"
+        try:
+            if gpu.is_capturing(where) and not vetted.has(launches_for(problem, choice, device)):
+                return decision._replace(choice=None, reason=_CAPTURING, lasting=False), None
+            plan = Plan(problem, choice, device, where)
+            doing = "its cached config fails its check"
+            if not vetted.has(plan.launches):
+                vetted.check(operation, plan)
+            return decision, plan
+        except Exception as error:
+            _faults[case] = setbacks.after_error(error, doing, key, where, store)
+    return decision._replace(choice=None, reason=_faults[case]), None
 
 
 def _on_miss(options: Options, store: Store) -> str:
@@ -147,22 +204,27 @@ def _is_legal(choice: Choice | None, key: Key, problem: Problem, device: Device)
     return _legality[case]
 
 
-def _case(key: Key, choice: Choice | None, where: torch.device, store: Store) -> tuple[object, ...]:
-    return key.identity, key.bucket._replace(batch=1, length=1), str(choice), where, store
+def _case(key: Key, kernel: str, where: torch.device, store: Store) -> tuple[object, ...]:
+    return key.identity, key.bucket._replace(batch=1, length=1), kernel, where, store
 
 
 def _best_kernel(problem: Problem, device: Device, store: Store, on_miss: str) -> Decision:
     """For `backend="triton"`, where nothing is raced."""
     key = Key.of(problem)
+    has_crashed = functools.partial(crashes.has_crashed, store, device.name, key)
     for owner in dict.fromkeys((device.name, device.arch)):
         for entry in store.neighbours(owner, key):
-            if choice := choice_in(entry, problem, device):
+            if (choice := choice_in(entry, problem, device)) and not has_crashed(str(choice)):
                 return Decision(choice, f"{entry.kind} entry", entry=entry)
             if entry.family is None and entry.key == key and is_current(entry):
                 raise KernelError(f"no kernel passed its check for {key} on {device.name}: {entry.note}")
-    if on_miss == "error" and not _is_tuned_otherwise(key, store, device.name, device.arch):
+    if on_miss == "error" and not entries.is_tuned_otherwise(key, store, device.name, device.arch):
         raise _miss(key, device, store)
-    return Decision(default_choice(problem, device), "default config")
+    if has_crashed(str(choice := default_choice(problem, device))):
+        raise KernelError(
+            f"{choice} has crashed a {device.name} for {key}; `tconv tune` finds another config"
+        )
+    return Decision(choice, "default config")
 
 
 def _winner(
@@ -170,90 +232,62 @@ def _winner(
 ) -> Decision:
     """For `backend="auto"`, where a kernel serves only after it has beaten torch on this model of GPU."""
     key, device = Key.of(problem), gpu.describe(where)
-    entry, choice = _nearest_measured(problem, device, store)
+    entry, choice = entries.nearest_measured(problem, device, store)
+    has_crashed = choice is not None and crashes.has_crashed(store, device.name, key, str(choice))
     is_near = entry is not None and _is_near(entry, key)
-    wants_race = on_miss in ("race", "tune") and not (entry and is_near and is_current(entry))
-    verdict_case = choice and _case(key, choice, where, store)
-    wants_check = entry and verdict_case and not is_current(entry) and verdict_case not in _verdicts
-    if (wants_race or wants_check) and gpu.is_capturing(where):
-        reason = "nothing is checked or timed during graph capture"
-        return Decision(None if wants_check else choice, reason, lasting=False)
-    try:
-        if wants_race and not torch.are_deterministic_algorithms_enabled():
-            entry = _measure(operation, problem, where, store, search=on_miss == "tune" and not is_near)
-            if entry.family is None:
-                return _torch_serves(key, entry.note)
-            choice = choice_in(entry, problem, device) if entry.winner == "triton" else None
-            return Decision(choice, "just measured", entry=entry)
-        if choice and verdict_case and wants_check:
-            with isolated(where):
-                track = Track(operation, problem, where)
-                _verdicts[verdict_case] = None if track.checked_plan(choice) else track.failures[0]
-            if track.failures:
-                return _torch_serves(
-                    key, f"its cached config fails with these libraries: {track.failures[0]}"
-                )
-    except torch.OutOfMemoryError:
-        return _torch_serves(key, "there is not enough free GPU memory to try a kernel")
-    except _CANNOT_BUILD as error:
-        return _torch_serves(key, f"no kernel could be tried: {error}")
+    wants_race = on_miss in ("race", "tune") and (
+        has_crashed or not (entry and is_near and is_current(entry))
+    )
+    if wants_race and gpu.is_capturing(where):
+        return Decision(choice, _CAPTURING, lasting=False, entry=entry)
+    if wants_race and not (is_deterministic() or gpu.launches_block()):
+        return _raced(operation, problem, where, store, search=on_miss == "tune" and not is_near)
     if entry:
         return Decision(
             choice, "measured entry" if entry.key == key else "nearest measured entry", entry=entry
         )
-    if on_miss == "error" and not _is_tuned_otherwise(key, store, device.name):
+    if on_miss == "error" and not entries.is_tuned_otherwise(key, store, device.name):
         raise _miss(key, device, store)
     return Decision(None, "no entry, and nothing may be timed")
 
 
-def _is_tuned_otherwise(key: Key, store: Store, *owners: str) -> bool:
-    """Whether the problem has an entry for another layout of one tensor, though its config cannot serve.
-
-    A workload cannot foresee the layout of every gradient, so that is no miss.
-    """
-    entries = (entry for owner in owners for entry in store.neighbours(owner, key))
-    return any(entry.key.bucket[-3:] != key.bucket[-3:] and not is_retired(entry) for entry in entries)
-
-
-def _nearest_measured(problem: Problem, device: Device, store: Store) -> tuple[Entry | None, Choice | None]:
-    """The nearest entry whose winner can still run, and that winner if it is a kernel."""
-    for entry in store.neighbours(device.name, Key.of(problem)):
-        if entry.kind == "measured":
-            if entry.winner == "torch":
-                return entry, None
-            if choice := choice_in(entry, problem, device):
-                return entry, choice
-    return None, None
-
-
-def _measure(
+def _raced(
     operation: Operation, problem: Problem, where: torch.device, store: Store, search: bool
-) -> Entry:
-    """Races or searches, and stores the entry, unless another process has stored a better founded one."""
-    device = gpu.describe(where)
-    if search:
-        from tconv.tuning.tuner import Measuring, Subject
+) -> Decision:
+    """Races or searches, and stores the entry unless a failure that may pass has had a part in it."""
+    key, device, doubt = Key.of(problem), gpu.describe(where), None
+    if not (worthy := entries.first_choices(problem, device, store)):
+        return Decision(
+            None, f"its kernels need the tensor cores of sm_80 or later, and this is {device.arch}"
+        )
+    choices = [choice for choice in worthy if not crashes.has_crashed(store, device.name, key, str(choice))]
+    if not choices:
+        return Decision(None, setbacks.leave_to_torch(key, _CRASHED))
+    gpu.synchronize(where)  # An error of the caller's own earlier work comes out here, as it is.
+    try:
+        if search:
+            from tconv.tuning.tuner import Measuring, Subject
 
-        # With no journal to own, ranks that miss together need not wait for each other.
-        with Measuring(where) as tuner:
-            entry = tuner.tune(Subject(operation, problem), store.entries(), tuner.default_trials)
-    else:
-        choices = first_choices(problem, device, store)
-        with isolated(where):
-            entry = Track(operation, problem, where).final(choices, len(choices))
-    held = store.exact(device.name, entry.key)
-    if held and held.family and held.kind == "measured" and is_current(held) and held.trials >= entry.trials:
-        if choice_in(held, problem, device):
-            return held
-        if held.trials > entry.trials and _suits_another(held, problem):
-            return entry
-    store.put(entry)
-    return entry
-
-
-def _suits_another(entry: Entry, problem: Problem) -> bool:
-    """Whether the entry's family does not take this problem, and so was tuned on another of the same key."""
-    return all(family.name != entry.family for family in families_for(problem))
+            # With no journal to own, ranks that miss together need not wait for each other.
+            with Measuring(where) as tuner:
+                entry = tuner.tune(Subject(operation, problem), store.entries(), tuner.default_trials)
+        else:
+            with isolated(where):
+                track = Track(operation, problem, where)
+                entry, doubt = track.final(choices, len(choices)), track.doubt
+            if doubt and entry.family is None:
+                raise PassingError(doubt)
+            if fastest := choice_in(entry, problem, device):
+                _vetted.setdefault((store, where), Vetted(where)).add(launches_for(problem, fastest, device))
+    except Exception as error:
+        return Decision(None, setbacks.after_error(error, "no kernel could be tried", key, where, store))
+    entry = entry if doubt else entries.kept(entry, problem, device, store)
+    if entry.family is None:
+        return Decision(None, setbacks.leave_to_torch(key, entry.note or "no kernel can serve"))
+    choice = choice_in(entry, problem, device) if entry.kernel_wins("device") else None
+    return Decision(
+        choice, f"just measured, and not stored: {doubt}" if doubt else "just measured", entry=entry
+    )
 
 
 def _miss(key: Key, device: Device, store: Store) -> CacheMissError:
@@ -261,9 +295,3 @@ def _miss(key: Key, device: Device, store: Store) -> CacheMissError:
         f'on_miss="error": the cache {store.path} has no entry for {key} on {device.name}; '
         "add the layer to a workload and run `tconv tune`"
     )
-
-
-def _torch_serves(key: Key, reason: str | None) -> Decision:
-    log.info("%s: torch (%s)", key, reason)
-    warnings.warn(f"tconv leaves {key} to torch: {reason}", stacklevel=2)
-    return Decision(None, reason or "no kernel can serve")

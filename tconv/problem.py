@@ -53,15 +53,28 @@ def allows_tf32(dtype: torch.dtype) -> bool:
     return dtype is torch.float32 and torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
 
 
+def is_deterministic() -> bool:
+    """Whether the caller has asked for runs that repeat, which a race's noise would spoil."""
+    # What `are_deterministic_algorithms_enabled` and `cudnn.deterministic` read, for less of the host's time.
+    return torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
+
+
 @contextlib.contextmanager
 def tf32_allowed(allowed: bool) -> Iterator[None]:
     """Sets that switch, for the whole process, while a block runs."""
-    convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "tf32" if allowed else "ieee"
+    cudnn: Any = torch.backends.cudnn
+
+    def set_precisions(convolutions: str, recurrences: str) -> None:
+        # Inductor reads the older switch, which raises unless all three agree.
+        cudnn.allow_tf32 = convolutions == "tf32"
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = convolutions, recurrences
+
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    set_precisions(*["tf32" if allowed else "ieee"] * 2)
     try:
         yield
     finally:
-        convolutions.fp32_precision = before
+        set_precisions(*before)
 
 
 class Problem(NamedTuple):

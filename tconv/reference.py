@@ -4,7 +4,8 @@ Each is the very operator that torch's own layer would run, wherever torch can e
 All are differentiable.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +34,9 @@ def bind(operation: Operation, kind: Pass, as_written: bool = False) -> Run:
     It calls the operator that lies below `F.conv2d` and its kin, and so below what `tconv.enable` catches.
     `as_written` calls those instead: graph tools look for them, and only they take complex numbers.
     """
-    if kind == "fprop":
+    if operation.kind == "dgrad" and kind != "dgrad":
+        run = _transposed_gradient(operation, ROLES[kind][2])
+    elif kind == "fprop":
         run = _fprop(operation.geometry, as_written)
     elif kind == "dgrad" and operation.kind == "dgrad":
         run = _transposed(operation.geometry, as_written)
@@ -87,6 +90,17 @@ def follows_autocast(operation: Operation, where: torch.device) -> bool:
     key = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}.get(where.type)
     casts = key is not None and torch._C._dispatch_has_kernel_for_dispatch_key("aten::convolution", key)
     return casts and is_native(operation.geometry)
+
+
+@contextlib.contextmanager
+def cudnn_benchmark(is_on: bool) -> Iterator[None]:
+    """Sets whether cuDNN tries its algorithms, for the whole process, while a block runs."""
+    before = torch._C._get_cudnn_benchmark()
+    torch._C._set_cudnn_benchmark(is_on)  # `cudnn.benchmark` raises where a program has frozen the flags.
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_benchmark(before)
 
 
 def is_native(geometry: Geometry) -> bool:
@@ -158,6 +172,26 @@ def _gradient(operation: Operation, role: Role) -> Run:
             return torch.ops.aten.convolution_backward(second, x, blank, None, *settings)[1]
         dx = torch.ops.aten.convolution_backward(first, blank, second, None, *settings)[0]
         return dx if native else _crop(dx, geometry)
+
+    return run
+
+
+def _transposed_gradient(operation: Operation, role: Role) -> Run:
+    """The same for y or w of a transposed layer. A forward convolution gives equal values, but on a GPU
+    torch picks other kernels for it.
+    """
+    geometry = operation.geometry
+    native, arguments = is_native(geometry), _arguments(geometry, transposed=True)
+    shape, strides = shape_of(geometry, role), operation.result_layout(role).strides
+    mask = (role == "y", role == "w", False)
+
+    def run(first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+        blank = first.new_empty_strided(shape, strides)
+        x, (y, w) = (
+            first if native else _pad(first, geometry),
+            (blank, second) if role == "y" else (second, blank),
+        )
+        return torch.ops.aten.convolution_backward(x, y, w, None, *arguments, mask)[role == "w"]
 
     return run
 

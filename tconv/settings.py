@@ -88,6 +88,11 @@ def current_when_traced() -> Options:
     return _changed(_process, getattr(_block, "changes", (None, None, None, None)))
 
 
+def default_cache() -> str:
+    user_folder = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return _checked({"cache": f"{user_folder}/tconv"})["cache"]
+
+
 def _changed(process: Any, changes: tuple[Any, ...]) -> Options:
     return Options(*[changes[at] or process[at] for at in range(len(changes))])
 
@@ -108,8 +113,7 @@ def _is_loaded() -> bool:
 
 def _from_environment() -> Options:
     given = {name: os.environ.get(f"TCONV_{name.upper()}") or None for name in Options._fields}
-    user_folder = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    given["cache"] = given["cache"] or f"{user_folder}/tconv"
+    given["cache"] = given["cache"] or default_cache()
     return Options("auto", None, "")._replace(**_checked(given, from_environment=True))
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tconv import activation as activations
 from tconv import dynamo, eligibility, memos, reference, schema, settings
-from tconv.dispatch import Site
+from tconv.dispatch import Site, ask_policy, is_triton_usable
 from tconv.errors import CacheMissError
 from tconv.geometry import Shape
 from tconv.layout import Layout, with_layout
@@ -88,11 +88,10 @@ def _where_torch_has_won(
 def _ask_the_cache(
     call: Any, strides: Any, dtype: torch.dtype, where: torch.device, bias: bool, wanted: list[bool]
 ) -> tuple[str, ...]:
-    from tconv import policy  # Imports Triton.
-
     operation, options = Call(*call).operation(), Call(*call).options
-    if operation.geometry.batch == 0:
+    if operation.geometry.batch == 0 or not is_triton_usable(options):
         return AS_TRACED, CHANNELS_LAST
+    from tconv import policy
 
     def has_won(laid: Operation, operands: Sequence[Layout], options: Options) -> bool:
         problems = _passes_due(laid, operands, dtype, bias, wanted)
@@ -124,30 +123,32 @@ def _dense_operands(operation: Operation, kind: Pass) -> list[Layout]:
     return [operation.result_layout(role) for role in ROLES[kind][:2]]
 
 
-def _ask_policy(call: Call, operation: Operation, where: torch.device, problem: Problem) -> Any:
+def _ask_policy(
+    call: Call, operation: Operation, problem: Problem, where: torch.device, options: Options
+) -> Any:
     """A site's planner. A cache made by eager calls cannot foresee the compiler's layouts, so a pass is a
     miss only if it is one as it was traced, too.
     """
-    from tconv import policy  # Imports Triton.
-
     try:
-        return policy.plan_for(operation, problem, where, call.options)
+        return ask_policy(operation, problem, where, options)
     except CacheMissError:
+        from tconv import policy
+
         traced = operation._replace(channels_last=schema.roles_in(call.traced))
         layouts: Any = {role: traced.result_layout(role) for role in problem.roles}
-        policy.plan_for(traced, problem._replace(**layouts), where, call.options)
-    log.warning(
-        "the cache %s has the %s of a layer only in other layouts than torch.compile gives it, so no tuned "
-        "kernel serves it; record and tune the model channels-last as well",
-        call.cache,
-        problem.kind,
-    )
-    return policy.plan_for(operation, problem, where, call.options._replace(on_miss="torch"))
+        policy.by_entries(traced, problem._replace(**layouts), where, options)
+    if options == call.options:  # A site asks a second time, for graph capture.
+        log.warning(
+            "the cache %s has the %s of a layer only in other layouts than torch.compile gives it, so no "
+            "tuned kernel serves it; record and tune the model channels-last as well",
+            call.cache,
+            problem.kind,
+        )
+    return ask_policy(operation, problem, where, options._replace(on_miss="torch"))
 
 
 def _new_site(call: Call, slope: Tensor | None, where: torch.device) -> Site:
-    operation = call.operation(slope)
-    return Site(operation, where, call.options, functools.partial(_ask_policy, call, operation, where))
+    return Site(call.operation(slope), where, call.options, functools.partial(_ask_policy, call))
 
 
 def _run(

@@ -1,6 +1,7 @@
 """Stands in for `tconv.gpu`, so that the race runs on CPU tensors with a clock that the test sets."""
 
 import contextlib
+import weakref
 
 import torch
 
@@ -27,6 +28,7 @@ class FakeGpu:
         """For whatever is not a bare plan: the race's rival, and all that the benchmark times."""
         self.peak_bytes = lambda call: 2**20
         self.head_starts = []
+        self.warm = weakref.WeakSet()
         self.spill_bytes = lambda choice: 0
         self._patch = monkeypatch.setattr
         self._patch(gpu, "is_gpu", lambda where: True)
@@ -63,7 +65,7 @@ class FakeGpu:
         for module in (race, policy) if in_calls_too else (race,):
             self._patch(module, "Plan", TorchPlan)
 
-    def _stopwatch(self, where, head_start_us=0):
+    def _stopwatch(self, where, head_start_us):
         self.head_starts.append(head_start_us)
         return contextlib.nullcontext(Stopwatch(self))
 
@@ -75,13 +77,13 @@ class Stopwatch:
     """The first run of each call is cold, and takes a thousand times as long."""
 
     def __init__(self, fake):
-        self._fake, self._calls, self._laps = fake, [], []
+        self._fake, self._laps = fake, []
 
     def run(self, call):
         plan = call.func if isinstance(getattr(call, "func", None), Plan) else None
         timing = self._fake.kernel_time(plan) if plan else self._fake.call_time(call)
-        if call not in self._calls:
-            self._calls.append(call)
+        if call not in self._fake.warm:
+            self._fake.warm.add(call)
             self._fake.timed.append(plan and plan.choice)
             timing = gpu.Timing(*(1000 * time for time in timing))
             if plan is None:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 import tconv
 from tconv import gpu
 from tconv.cache.store import Store
-from tconv.kernels import activation_gradient
+from tconv.kernels import activation_gradient, on_cpu
 from tests.oracle import ACTIVATIONS, Case, check, lay_out
 
 pytestmark = pytest.mark.kernel
@@ -43,7 +43,8 @@ def test_kinks_and_extremes_are_torchs(activation, dtype, device, differentiated
     one, zero = x.new_ones(1, 1, 1), x.new_zeros(1, requires_grad=True)
     slope = [x.new_full((1,), -0.25)] if activation == "prelu" else []
     ours = tconv.conv_transpose1d(x, one, zero, activation=activation, slope=slope[0] if slope else None)
-    theirs = ACTIVATIONS[activation](x.double(), *(own.double() for own in slope))
+    # On a GPU, torch's hardswish multiplies by a float32 1/6 in float64 too.
+    theirs = ACTIVATIONS[activation](x.cpu().double(), *(own.cpu().double() for own in slope)).to(device)
     eps = torch.finfo(dtype).eps
     # GELU's left tail is a difference from 1 in torch too.
     atol = 4 * eps if activation in ("gelu", "hardswish") else 1e-30
@@ -153,7 +154,8 @@ def test_the_gradient_may_lie_in_any_way(lies, layout, device, differentiated, t
     monkeypatch.setattr(Case, "gradient_for", gradient_for)
     monkeypatch.setattr(activation_gradient, "_TILE_BYTES", 128)
     monkeypatch.setattr(activation_gradient, "_PROGRAMS_PER_SM", 1)
-    monkeypatch.setattr("tconv.policy.target", lambda arch: tconv.device.target(arch)._replace(sms=4))
+    few = on_cpu.executor.device._replace(sms=4)
+    monkeypatch.setattr(on_cpu, "executor", on_cpu.executor._replace(device=few))
     check(
         Case(
             (3, 6, 6, 8),
@@ -250,8 +252,8 @@ class TestOnAFakeGpu:
         with torch.profiler.profile() as profile, torch.no_grad():
             self.CASE.run(*self.CASE.tensors("cpu"))
         names = [event.name for event in profile.events()]
-        # The check computes it once, and the race once.
-        assert names.count("aten::silu") == 2
+        # The check computes it once, the race once before the timing, and the fake's clock once.
+        assert names.count("aten::silu") == 3
         (entry,) = Store(cache).entries()
         assert (entry.key.identity.epilogue, entry.winner) == ("bias+silu", "triton")
 
@@ -263,16 +265,24 @@ class TestOnAFakeGpu:
         assert launched.kinds == ["dgrad"]
         assert len(Store(cache).entries()) == 3
 
-    def test_a_wrong_gradient_kernel_leaves_the_layer_to_torch(self, fake_gpu, cache, monkeypatch):
+    def test_a_wrong_gradient_kernel_leaves_the_gradient_to_torch(self, fake_gpu, monkeypatch):
         run = activation_gradient.GradientPlan.__call__
         monkeypatch.setattr(
             activation_gradient.GradientPlan, "__call__", lambda plan, g, *rest, **named: run(plan, -g, *rest)
         )
-        with pytest.warns(UserWarning, match="differ from torch's"):
+        with pytest.warns(UserWarning, match="activation's gradient fails: .* differ from torch's") as caught:
             check(self.CASE, "cpu")
-        assert [entry.winner for entry in Store(cache).entries() if entry.key.identity.kind == "dgrad"] == [
-            "torch"
-        ]
+            check(self.CASE, "cpu")
+        assert len(caught) == 1
+
+    def test_an_unchecked_gradient_kernel_yields_during_capture(self, fake_gpu, differentiated):
+        with torch.no_grad():
+            self.CASE.run(*self.CASE.tensors("cpu"))
+        runs = []
+        for fake_gpu.capturing in (True, False, True):
+            check(self.CASE, "cpu")
+            runs.append(len(differentiated))
+        assert runs == [0, 2, 3]  # One is the check.
 
     @pytest.mark.parametrize("activation", ["relu6", "silu"])
     @pytest.mark.parametrize("losers", [{"dgrad"}, {"fprop", "wgrad"}, {"dgrad", "fprop", "wgrad"}])

@@ -121,15 +121,19 @@ def test_a_cache_that_cannot_serve_is_a_problem(path, cause, no_self_test, tmp_p
     assert cause in problem
 
 
-def test_old_libraries_an_old_gpu_and_a_missing_toolchain_are_problems(no_self_test, fake_gpu, monkeypatch):
+def test_an_old_gpu_is_told_what_is_raced_on_it(no_self_test, fake_gpu):
     fake_gpu.device = fake_gpu.device._replace(arch="sm_75")
+    assert any("only kernels that need none are raced" in note for note in having("note", rows("doctor")))
+
+
+def test_old_libraries_and_a_missing_toolchain_are_problems(no_self_test, fake_gpu, monkeypatch):
     monkeypatch.setattr(
         checks, "library_versions", lambda: {"tconv": "0", "torch": "2.9.1+cu128", "triton": "3.10"}
     )
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setenv("TRITON_CACHE_DIR", f"{__file__}/below")
     names = [problem.split(":")[0] for problem in having("problem", rows("doctor", status=1))]
-    assert names == ["torch", "gpu 0", "gpu 1", "triton cache", "c compiler"]
+    assert names == ["torch", "triton cache", "c compiler"]
 
 
 def test_a_check_that_breaks_or_warns_is_reported_and_the_rest_go_on(no_self_test, monkeypatch):

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tconv import gpu
 
@@ -28,19 +29,38 @@ def cuda(monkeypatch):
         calls.attach_mock(mock.create_autospec(getattr(torch.cuda, name)), name)
         monkeypatch.setattr(torch.cuda, name, getattr(calls, name))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: None)
-    monkeypatch.setattr(gpu, "_FLUSH_BYTES", 16)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda where: mock.Mock(L2_cache_size=1024))
     return calls
 
 
-@pytest.mark.parametrize(("head_start_us", "before"), [(0, []), (500, ["synchronize", "_sleep"])])
-def test_a_head_start_comes_before_the_events(head_start_us, before, cuda):
+def test_a_head_start_and_a_flush_that_only_reads_come_before_the_events(cuda):
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments, named=None):
+            cuda.operator(function, arguments[0].nbytes)
+            return function(*arguments)
+
     cuda.Event.return_value.elapsed_time.return_value = 0.25
-    with gpu.stopwatch(CPU, head_start_us) as watch:
+    with gpu.stopwatch(CPU, 500) as watch, Operators():
         watch.run(cuda.work)
         assert [timing.device_us for timing in watch.read()] == [250]
     order = [name.split(".")[-1] for name, *_ in cuda.mock_calls if name not in ("Event", "current_stream")]
-    assert order == [*before, "record", "work", "record", "synchronize", "elapsed_time"]
-    assert cuda._sleep.call_args_list == [mock.call(1_500_000)] * bool(before)
+    assert order == [
+        "synchronize",
+        "_sleep",
+        "operator",
+        "record",
+        "work",
+        "record",
+        "synchronize",
+        "elapsed_time",
+    ]
+    assert cuda._sleep.call_args_list == [mock.call(1_500_000)]
+    assert cuda.operator.call_args_list == [mock.call(torch.ops.aten.sum.default, 3 * 1024)]
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="a build of torch without CUDA")
+def test_the_installed_torch_has_the_properties_that_are_read():
+    assert {"L2_cache_size", "uuid"} <= set(dir(torch._C._CudaDeviceProperties))
 
 
 def test_peak_memory_leaves_out_what_was_held_before(cuda):

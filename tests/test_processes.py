@@ -194,7 +194,7 @@ def train(cache):
 train(folder / "model")
 (model,) = (folder / "model").rglob("*.json")
 text = model.read_text()
-newer = text.replace('"version": 1', '"version": 2')
+newer = text.replace('"version": 2', '"version": 3')
 for name, bad in {"torn": text[:99], "foreign": "[1]", "newer": newer}.items():
     path = folder / name / model.relative_to(folder / "model")
     path.parent.mkdir(parents=True)

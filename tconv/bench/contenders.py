@@ -1,8 +1,10 @@
 """The ways of running one case: through tconv's public functions, and through torch at its best."""
 
 import contextlib
+import copy
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -102,6 +104,27 @@ def compiled_torch(name: str, case: Case, tensors: Tensors) -> Contender:
     mode = "max-autotune-no-cudagraphs" if tensors.input.is_cuda else None
     layer = torch.compile(_as_written(case.layer.operation), fullgraph=True, dynamic=False, mode=mode)
     return Contender(name, layer, case, tensors)
+
+
+def with_depthwise_kernels(rival: Contender) -> Iterator[Contender]:
+    """The rival with each library forced on its depthwise layers, where torch has that switch."""
+    for library in ("cudnn", "native") if hasattr(torch.backends.cudnn, "depthwise_kernel") else ():
+        variant = copy.copy(rival)
+        variant.name, variant.setting = (
+            f"{rival.name}_{library}",
+            functools.partial(_depthwise_kernel, library),
+        )
+        yield variant
+
+
+@contextlib.contextmanager
+def _depthwise_kernel(library: str) -> Iterator[None]:
+    cudnn: Any = torch.backends.cudnn
+    before, cudnn.depthwise_kernel = cudnn.depthwise_kernel, library
+    try:
+        yield
+    finally:
+        cudnn.depthwise_kernel = before
 
 
 class OtherLayout(Contender):

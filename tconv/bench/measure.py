@@ -9,22 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tconv import gpu
+from tconv import gpu, reference
 from tconv.bench import contenders
 from tconv.bench.cases import Case
 from tconv.bench.contenders import Contender, Tensors
 from tconv.bench.results import Figures
 from tconv.errors import KernelError
 from tconv.problem import tf32_allowed
-from tconv.tuning.timing import sample_calls
+from tconv.tuning.timing import device_times, time_calls
 
-_MOST_ROUNDS, _FEWEST_ROUNDS = 25, 5
-# Slow cases get fewer rounds, to stay within about this long.
-_CASE_US = 2e6
-_PILOT_ROUNDS = 3
-_LEAST_HEAD_START_US = 200
-# A pilot's slowest call on the host may be one that waits for the device, which no head start mends.
-_MOST_HEAD_START_US = 5000
+_ROUNDS, _TRIAL_ROUNDS = 25, 5
 # Of the whole result's norm. It finds a call that computes something else, and lets pass the few
 # cells that rounding puts on the other side of an activation's kink.
 _AGREEMENT = 0.1
@@ -49,8 +43,11 @@ def measure(case: Case, conditions: Conditions) -> Outcome:
     if gpu.is_gpu(where):
         gpu.adopt(where)
     failures = _wrong_kernels(case, where) if case.kernels else {}
-    with torch.enable_grad(), _cudnn_at_its_best(), tf32_allowed(case.problems[0].tf32):
+    with torch.enable_grad(), reference.cudnn_benchmark(True), tf32_allowed(case.problems[0].tf32):
         field = _field(case, conditions, failures)
+        if gpu.is_gpu(where) and case.problems[0].geometry.is_depthwise:
+            rivals = [own for own in field if own.name in ("torch", "torch_other_layout")]
+            field += [faster for rival in rivals for faster in _faster_depthwise_kernels(rival, where)]
         figures = dict(zip((contender.name for contender in field), _figures(field, where), strict=True))
     return Outcome(figures, failures)
 
@@ -111,23 +108,21 @@ def _require_agreement(results: Sequence[Tensor], expected: Sequence[Tensor]) ->
 
 
 def _figures(field: Sequence[Contender], where: torch.device) -> Iterator[Figures]:
-    """A short pilot sets the head start and the rounds, and is then dropped."""
-    sample = functools.partial(sample_calls, field, where, settings=[each.setting for each in field])
-    pilot = [Figures.of(laps, None) for laps in sample(_PILOT_ROUNDS, _LEAST_HEAD_START_US)]
-    head_start_us = 2 * max(figures.host_us for figures in pilot) + _LEAST_HEAD_START_US
-    rounds = int(_CASE_US / sum(figures.eager_us.median for figures in pilot))
-    samples = sample(min(max(rounds, _FEWEST_ROUNDS), _MOST_ROUNDS), min(head_start_us, _MOST_HEAD_START_US))
+    samples = time_calls(field, where, _ROUNDS, [each.setting for each in field])
     for contender, laps in zip(field, samples, strict=True):
         with contender.setting():
             peak_bytes = gpu.peak_bytes(where, contender) if gpu.is_gpu(where) else None
         yield Figures.of(laps, peak_bytes)
 
 
-@contextlib.contextmanager
-def _cudnn_at_its_best() -> Iterator[None]:
-    """Left off for the float64 check, where cuDNN's trials would take long and decide nothing."""
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = before
+def _faster_depthwise_kernels(rival: Contender, where: torch.device) -> Iterator[Contender]:
+    """The rival under each value of `cudnn.depthwise_kernel` that clearly beats torch's own pick.
+
+    Most values run the very kernel of that pick, and the best of several equal rivals would flatter torch.
+    """
+    for variant in contenders.with_depthwise_kernels(rival):
+        calls = [rival.__call__, variant.__call__]
+        with contextlib.suppress(RuntimeError):  # The library has no kernel for this layer.
+            own, other = device_times(calls, where, _TRIAL_ROUNDS, [rival.setting, variant.setting])
+            if other.high < own.low:
+                yield variant

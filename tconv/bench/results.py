@@ -1,32 +1,14 @@
 """What a run has measured, and the ratios that follow from it."""
 
-import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tconv.bench.cases import Kernel
 from tconv.gpu import Timing
+from tconv.tuning.timing import Quartiles
 
 OURS = ("tuned", "default", "fallback")
 """tconv's contenders. The first that was timed speaks for a row."""
-
-# The step of a device event's clock, and so the least that a lap can be said to take.
-_TICK_US = 0.032
-
-
-class Quartiles(NamedTuple):
-    low: float
-    median: float
-    high: float
-
-    @classmethod
-    def of(cls, times: Iterable[float]) -> "Quartiles":
-        return cls(*statistics.quantiles([max(time, _TICK_US) for time in times], method="inclusive"))
-
-    @property
-    def spread(self) -> float:
-        """Half the distance between the quartiles, as a share of the median."""
-        return (self.high - self.low) / 2 / self.median
 
 
 class Figures(NamedTuple):

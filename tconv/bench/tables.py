@@ -8,7 +8,15 @@ from tconv.bench.cases import FORWARD_BACKWARD
 from tconv.bench.results import OURS, Quartiles, Results, Row
 from tconv.workload import PASSES
 
-_RIVALS = {"torch": "as given", "torch_other_layout": "other layout", "torch_compile": "compiled"}
+_RIVALS = {
+    f"{name}{suffix}": f"{label}{library}"
+    for name, label in {
+        "torch": "as given",
+        "torch_other_layout": "other layout",
+        "torch_compile": "compiled",
+    }.items()
+    for suffix, library in {"": "", "_cudnn": ", cuDNN", "_native": ", native"}.items()
+}
 _NOISY = 0.1
 
 

@@ -10,11 +10,17 @@ from typing import Any, NamedTuple
 
 from tconv.cache.key import Bucket, Identity, Key
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+READABLE_VERSIONS = (1, 2)
 ENTRY_FORMAT = "tconv-cache-entry"
 EXPORT_FORMAT = "tconv-cache"
 # An entry takes about 1 KiB.
 _MOST_BYTES = {ENTRY_FORMAT: 2**20, EXPORT_FORMAT: 256 * 2**20}
+
+# A kernel must save more of the device's time than this, or the two count as tied.
+_LEAST_SAVED_US, _LEAST_SAVED_SHARE = 2.0, 0.05
+# Measured on a CPU: what the autograd.Function and the launch cost the host beyond torch's own operator.
+_HOST_US = 20.0
 
 
 class FormatError(Exception):
@@ -34,7 +40,7 @@ class Entry(NamedTuple):
     kind: str
     """"measured" or "estimated"."""
     winner: str
-    """"triton" or "torch"."""
+    """"triton" or "torch". Where there are device times, `kernel_wins` decides by those instead."""
     family: str | None
     """None if no config passed its check."""
     revision: int | None
@@ -47,6 +53,19 @@ class Entry(NamedTuple):
     """An estimate from compiled code, never a timing."""
     note: str | None = None
     """Why no config passed."""
+    clock: str = "device"
+    """What the times are of. Format 1 has "slower": the longer of the device's time and the host's."""
+    noise_us: float | None = None
+    """The kernel's upper quartile less its median, plus torch's median less its lower quartile."""
+    cudnn_benchmark: bool | None = None
+    """Whether cuDNN tried its algorithms for `torch_us`."""
+
+    def kernel_wins(self, objective: str) -> bool:
+        """Under "device", whether it is clearly faster. Under "auto" it must also repay the host's time."""
+        if self.family is None or self.clock != "device" or self.triton_us is None or self.torch_us is None:
+            return self.winner == "triton"
+        least = max(_LEAST_SAVED_US, _LEAST_SAVED_SHARE * self.torch_us, self.noise_us or 0)
+        return self.torch_us - self.triton_us >= max(least, _HOST_US if objective == "auto" else 0)
 
     @property
     def winner_us(self) -> float | None:
@@ -61,11 +80,11 @@ class Entry(NamedTuple):
         return {**fields, "problem": identity._asdict(), "bucket": bucket._asdict()}
 
     @classmethod
-    def from_json(cls, fields: Any) -> "Entry":
+    def from_json(cls, fields: Any, version: int) -> "Entry":
         if not isinstance(fields, dict):
             raise FormatError("an entry is not an object")
         key = Key(_record(Identity, fields.get("problem")), _record(Bucket, fields.get("bucket")))
-        entry = _record(cls, {**fields, "key": key})
+        entry = _record(cls, {**fields, "key": key, **({"clock": "slower"} if version == 1 else {})})
         if entry.kind not in ("measured", "estimated") or entry.winner not in ("triton", "torch"):
             raise FormatError("its kind or winner is unknown")
         if min(key.bucket.batch, key.bucket.length) < 1:
@@ -84,7 +103,11 @@ def dump_entry(entry: Entry) -> str:
 def dump_export(entries: list[Entry]) -> str:
     """One entry a line, sorted, so that equal caches give equal files and changes diff well."""
     lines = ",\n".join(sorted(json.dumps(_key_first(entry.to_json())) for entry in entries))
-    return f'{{"format": "{EXPORT_FORMAT}", "version": {FORMAT_VERSION}, "entries": [\n{lines}\n]}}\n'
+    return f"{export_heading(FORMAT_VERSION)}\n{lines}\n]}}\n"
+
+
+def export_heading(version: int) -> str:
+    return f'{{"format": "{EXPORT_FORMAT}", "version": {version}, "entries": ['
 
 
 def read_limited(path: Path, format_name: str) -> bytes:
@@ -103,9 +126,9 @@ def parse_document(data: bytes, format_name: str) -> dict[str, Any]:
         raise TornError(f"it is not whole JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != format_name:
         raise FormatError(f'it has no "format": "{format_name}"')
-    if document.get("version") != FORMAT_VERSION:
+    if document.get("version") not in READABLE_VERSIONS:
         raise FormatError(
-            f"its format version is {document.get('version')!r:.20}; this tconv reads {FORMAT_VERSION}"
+            f"its format version is {document.get('version')!r:.20}; this tconv reads 1 to {FORMAT_VERSION}"
         )
     return document
 

@@ -6,7 +6,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tconv.cache.entry import EXPORT_FORMAT, Entry, FormatError, dump_export, parse_document, read_limited
+from tconv.cache.entry import (
+    EXPORT_FORMAT,
+    READABLE_VERSIONS,
+    Entry,
+    FormatError,
+    export_heading,
+    parse_document,
+    read_limited,
+)
 from tconv.cache.key import Identity
 
 _SHELVED_BY = ("kind", "dtype", "groups", "x_channels", "y_channels")
@@ -29,7 +37,9 @@ class Export:
         """The records that name no device or problem."""
         data = read_limited(path, EXPORT_FORMAT)
         if not self._shelve_lines(data):
-            self._shelve_values(parse_document(data, EXPORT_FORMAT).get("entries"))
+            document = parse_document(data, EXPORT_FORMAT)
+            self._version = document["version"]
+            self._shelve_values(document.get("entries"))
 
     def near(self, device: str, identity: Identity) -> list[Record]:
         """The records with this device and identity, and perhaps a few more."""
@@ -38,11 +48,20 @@ class Export:
     def all(self) -> list[Record]:
         return [record for shelf in self._shelves.values() for record in shelf]
 
+    def entry_in(self, content: Any) -> Entry:
+        """The entry in a record. Raises FormatError if there is none."""
+        try:
+            value = json.loads(content.rstrip(b", ")) if isinstance(content, bytes) else content
+        except (ValueError, RecursionError) as error:
+            raise FormatError(f"it is not whole JSON ({error})") from None
+        return Entry.from_json(value, self._version)
+
     def _shelve_lines(self, data: bytes) -> bool:
         """The quick way, for a file that is still laid out as `dump_export` left it."""
-        frame, lines = dump_export([]).encode().split(b"\n\n"), data.splitlines()
-        if lines[:1] + lines[-1:] != [part.strip() for part in frame]:
+        versions, lines = {export_heading(own).encode(): own for own in READABLE_VERSIONS}, data.splitlines()
+        if lines[-1:] != [b"]}"] or lines[0] not in versions:
             return False
+        self._version = versions[lines[0]]
         for number, line in enumerate(lines[1:-1], 1):
             if not (start := _LINE_START.match(line)) or line.count(b'"problem"') > 1:
                 self._shelves.clear()
@@ -61,12 +80,3 @@ class Export:
                 self._shelves[shelf].append((number, value))
             except (KeyError, TypeError):
                 self.malformed.append((number, value))
-
-
-def entry_in(content: Any) -> Entry:
-    """The entry in a record. Raises FormatError if there is none."""
-    try:
-        value = json.loads(content.rstrip(b", ")) if isinstance(content, bytes) else content
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"it is not whole JSON ({error})") from None
-    return Entry.from_json(value)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tconv.cache.entry import ENTRY_FORMAT, Entry, FormatError, dump_entry, parse_document, read_limited
-from tconv.cache.exported import Export, Record, entry_in
+from tconv.cache.exported import Export, Record
 from tconv.cache.key import Identity, Key
 from tconv.errors import ArgumentError
 
@@ -39,7 +39,7 @@ class Store:
         """The entries that may serve `key`, nearest first."""
         identity = key.identity
         if self._export:
-            entries = self._checked(self._export.near(device, identity))
+            entries = self._checked(self._export, self._export.near(device, identity))
         else:
             entries = self._read_all(self._folder(device, identity), "*.json")
         found = {entry.key: entry for entry in entries if (entry.device, entry.key[0]) == (device, identity)}
@@ -52,7 +52,7 @@ class Store:
 
     def entries(self) -> list[Entry]:
         if self._export:
-            stored = self._checked(self._export.all())
+            stored = self._checked(self._export, self._export.all())
         else:
             stored = self._read_all(self.path, "*/*/*.json")
         in_memory = [entry for group in self._memory.values() for entry in group.values()]
@@ -124,14 +124,14 @@ class Store:
             export = Export(self.path)
         except (OSError, FormatError) as error:
             raise ArgumentError(f"cache {self.path} is not a folder or an exported cache: {error}") from None
-        self._checked(export.malformed)  # Warns, with the reason.
+        self._checked(export, export.malformed)  # Warns, with the reason.
         return export
 
-    def _checked(self, records: Iterable[Record]) -> list[Entry]:
+    def _checked(self, export: Export, records: Iterable[Record]) -> list[Entry]:
         entries = []
         for number, content in records:
             try:
-                entries.append(entry_in(content))
+                entries.append(export.entry_in(content))
             except FormatError as error:
                 self._warn_once("entry", f"ignoring entry {number} of {self.path}: {error}")
         return entries
@@ -152,7 +152,8 @@ def open_store(path: str) -> Store:
 
 
 def read_entry(path: Path) -> Entry:
-    return Entry.from_json(parse_document(read_limited(path, ENTRY_FORMAT), ENTRY_FORMAT))
+    document = parse_document(read_limited(path, ENTRY_FORMAT), ENTRY_FORMAT)
+    return Entry.from_json(document, document["version"])
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -57,4 +57,5 @@ def unneeded(store: Store, objection: Callable[[Entry], str | None]) -> Iterator
 def _merit(entry: Entry) -> tuple[Any, ...]:
     """A total order, so that a merge does not depend on the order of its sources."""
     speed = -(entry.winner_us or float("inf"))
-    return entry.kind == "measured", is_installed(entry.versions), entry.trials, speed, dump_entry(entry)
+    grounds = entry.kind == "measured", is_installed(entry.versions), entry.trials, entry.clock == "device"
+    return *grounds, speed, dump_entry(entry)

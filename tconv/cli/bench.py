@@ -20,7 +20,7 @@ from tconv.bench.measure import Conditions
 from tconv.bench.results import Results
 from tconv.bench.run import Run
 from tconv.cli import layers, output
-from tconv.cli.tune import seconds_in
+from tconv.cli.tune import require_free_launches, seconds_in
 from tconv.errors import ArgumentError, UnsupportedError
 
 _NO_GPU = (
@@ -64,6 +64,7 @@ def bench(
         chosen, where = workload.read(path or workload.BUILT_IN, only), _device(device)
         if device != "cpu":
             layers.passes_of(path, only)  # Fails without Triton.
+            require_free_launches()
         file = out and _writable(out) / "bench.json"
         conditions = Conditions(where, str(store.path), compiles)
         with Run(cases_for(chosen, where, store), conditions, seconds) as run:

@@ -12,7 +12,7 @@ from tconv.cache.entry import Entry, dump_export
 from tconv.cache.store import Store, write_whole
 from tconv.cli import output
 from tconv.cli.layers import entry_row
-from tconv.eligibility import has_triton
+from tconv.dispatch import triton_fault
 from tconv.errors import ArgumentError, UnsupportedError
 from tconv.version import __version__, is_installed
 
@@ -95,8 +95,8 @@ def prune(
 ) -> None:
     """Remove torn files, and the entries of kernels that have been revised or dropped since."""
     with output.plain_errors():
-        if not has_triton():
-            raise UnsupportedError("this command asks the kernels, and Triton is not installed")
+        if fault := triton_fault():
+            raise UnsupportedError(f"this command asks the kernels, and {fault}")
         from tconv.tuning.entries import is_retired  # Imports Triton.
 
         def objection(entry: Entry) -> str | None:

@@ -6,11 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from tconv import workload
+from tconv import dispatch, settings, workload
 from tconv.cache.entry import Entry
 from tconv.cli import output
 from tconv.device import DEFAULT_TARGET, target
-from tconv.eligibility import has_triton
 from tconv.errors import UnsupportedError
 
 WorkloadArgument = Annotated[
@@ -22,6 +21,7 @@ OnlyOption = Annotated[
 ]
 
 BOUND_NOTE = "bound_us is a lower bound read from compiled code. It is estimated: nothing was timed."
+WINNER_NOTE = "Unless TCONV_OBJECTIVE=device, a kernel wins only if it also repays its cost to the host."
 
 
 def inspect(
@@ -62,7 +62,7 @@ def inspect(
 
 def entry_row(entry: Entry) -> dict[str, Any]:
     """The winner of an entry, with those of its figures that belong to its kind."""
-    won = entry.winner == "triton"
+    won = entry.kernel_wins(settings.current().objective)
     figures = ("triton_us", "torch_us") if entry.kind == "measured" else ("bound_us",)
     return {
         "family": entry.family if won else "torch",
@@ -75,6 +75,6 @@ def entry_row(entry: Entry) -> dict[str, Any]:
 
 def passes_of(path: Path | None, only: str | None) -> list[tuple[workload.Layer, str]]:
     layers = workload.read(path or workload.BUILT_IN, only)
-    if not has_triton():
-        raise UnsupportedError("this command compiles kernels, and Triton is not installed")
+    if fault := dispatch.triton_fault():
+        raise UnsupportedError(f"this command compiles kernels, and {fault}")
     return [(layer, pass_name) for layer in layers for pass_name in layer.passes]

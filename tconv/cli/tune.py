@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import torch
 import typer
 
-from tconv import gpu
+from tconv import gpu, reference
 from tconv.cli import layers, output
 from tconv.device import DEFAULT_TARGET, target
 from tconv.errors import ArgumentError
@@ -65,10 +65,13 @@ def tune(
         has_work = any(job.is_open for job in run.jobs)
         if has_work or store.read_only:
             store.require_writable()
+        if has_work and where:
+            require_free_launches()
         label = f"rank {rank.number} of {rank.world}: " if rank.world > 1 else ""
         try:
             if has_work:
-                with tuner, _progress(run, deadline, label) as report:
+                # Nobody waits for an offline run, so the rival is cuDNN at its best.
+                with tuner, reference.cudnn_benchmark(True), _progress(run, deadline, label) as report:
                     run.work(*report)
         except KeyboardInterrupt:
             output.say("interrupted; the same command resumes from the last finished trial")
@@ -103,13 +106,19 @@ def seconds_in(option: str, text: str) -> float:
     raise ArgumentError(f"{option} must be a time such as 90s, 10m or 1h30m, up to 24 days, not {text!r}")
 
 
+def require_free_launches() -> None:
+    if name := gpu.launches_block():
+        raise ArgumentError(f"{name} is set, which adds the host's time to every timing; unset it")
+
+
 def _own_gpu(local_rank: int | None) -> torch.device | None:
     if local_rank is None or not (gpus := gpu.on_this_host()):
         return gpu.current()
+    if len(gpus) == 1:  # SLURM shows each rank its own GPU alone. Ranks that do share one take turns.
+        return gpus[0]
     if local_rank >= len(gpus):
         raise ArgumentError(
-            f"LOCAL_RANK={local_rank} has no GPU of its own among {len(gpus)}, and ranks that share one "
-            "would time each other; lower --nproc-per-node"
+            f"LOCAL_RANK={local_rank} has no GPU of its own among {len(gpus)}; lower --nproc-per-node"
         )
     return gpus[local_rank]
 
@@ -158,7 +167,7 @@ def _print_table(
         title, figures, note = f"Estimated for {device}, without a GPU", ["bound_us"], layers.BOUND_NOTE
     else:
         title, figures = f"Measured on {device}", ["triton_us", "torch_us"]
-        note = "Times are medians on a cold L2: the device's, or the host's where that is longer."
+        note = "Times are the device's, as medians on a cold L2. " + layers.WINNER_NOTE
     columns = ["name", "pass", "family", "config", "kind", *figures, "trials"]
     cells = ([*(row.get(column) for column in columns), len(row["failures"])] for row in rows)
     output.print_table(label + title, [*columns, "failed"], cells, [note, summary])

@@ -28,7 +28,7 @@ from tconv.kernels.launch import (
     Launch,
     ceil_div,
 )
-from tconv.kernels.plan import Steps
+from tconv.kernels.plan import Bound
 from tconv.kernels.reduce import column_sums
 from tconv.layout import VECTOR_BYTES, Layout
 from tconv.problem import Problem
@@ -164,19 +164,24 @@ def launches_for(problem: Problem, gradient: Layout, device: Device) -> list[Lau
     ]
 
 
-class GradientPlan:
+class GradientPlan(Bound):
     """The kernels above, bound as a `Plan` binds a pass's."""
 
+    NAME = "activation_gradient"
+
     def __init__(self, problem: Problem, gradient: Layout, device: Device, where: torch.device) -> None:
-        self.problem, self.launches = problem, launches_for(problem, gradient, device)
-        self._steps = Steps(self.launches, device, where)
+        super().__init__(problem, launches_for(problem, gradient, device), device, where)
+        self.gradient = gradient
 
     def __call__(
         self, gradient: Tensor, kept: Tensor, slope: Tensor | None, poison: bool = False
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The gradients of the sums, the bias and the slope. `kept` lies as the forward result does."""
-        result = torch.empty_like(kept)
-        bias = kept.new_empty(self.problem.bias_channels) if self.problem.bias else None
-        slope, slopes = (None, None) if slope is None else (slope.contiguous(), slope.new_empty(slope.shape))
+        allocate = self._steps.allocate
+        result, slopes = allocate(kept, kept.shape, kept.stride()), None
+        bias = allocate(kept, (self.problem.bias_channels,), (1,)) if self.problem.bias else None
+        if slope is not None:
+            slope = slope.contiguous()
+            slopes = allocate(slope, slope.shape, slope.stride())
         self._steps.run([gradient, kept, bias, slope, result, slopes], poison)
         return result, bias, slopes

@@ -69,6 +69,10 @@ class Launch(NamedTuple):
         return [item for group in groups for item in group if isinstance(item, Buffer)]
 
 
+def has_dots(launches: Sequence[Launch]) -> bool:
+    return any(launch.dot_multiply_adds for launch in launches)
+
+
 def copy_slot(problem: Problem, role: Role) -> int:
     return (FIRST_COPY, SECOND_COPY)[problem.roles.index(role)]
 

@@ -1,9 +1,10 @@
 """A problem and a choice of kernel, bound to a device and ready to run."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,10 +14,12 @@ from tconv.device import Device
 from tconv.errors import KernelError
 from tconv.kernels import on_cpu, triton_api
 from tconv.kernels.family import Choice
-from tconv.kernels.launch import FIRST, WORKSPACE, Launch
+from tconv.kernels.launch import FIRST, WORKSPACE, Launch, has_dots
 from tconv.problem import Problem
 
 _MOST_PROGRAMS = 2**31 - 1
+
+_Bound = TypeVar("_Bound", bound="Bound")
 
 
 def launches_for(problem: Problem, choice: Choice, device: Device) -> Sequence[Launch]:
@@ -35,6 +38,7 @@ class Steps:
         self._temporaries = [by_slot.get(slot) for slot in range(WORKSPACE, max(by_slot) + 1)]
         self._written = {slot for launch in launches for slot in launch.writes if slot in by_slot}
         self._is_one_launch = len(launches) == 1 and not (self._temporaries or self._interpreted)
+        self.allocate: Callable[..., Tensor] = Tensor.new_empty_strided
         self._steps: list[Callable[[Sequence[Any]], None]]
         if self._interpreted:
             self._steps = [functools.partial(on_cpu.run, launch, device) for launch in launches]
@@ -50,7 +54,9 @@ class Steps:
         if self._is_one_launch and not poison and torch.cuda.current_device() == self._index:
             return self._steps[0](tensors)
         for buffer in self._temporaries:
-            tensors.append(buffer and tensors[FIRST].new_empty(buffer.elements, dtype=buffer.dtype))
+            tensors.append(
+                buffer and self.allocate(tensors[FIRST], (buffer.elements,), (1,), dtype=buffer.dtype)
+            )
         if poison or self._interpreted:
             for slot in self._written:
                 tensors[slot].fill_(math.nan)
@@ -63,14 +69,31 @@ class Steps:
                     step(tensors)
 
 
-class Plan:
+class Bound:
+    """Launches on a device, which allocate the tensors that they write."""
+
+    def __init__(
+        self, problem: Problem, launches: Sequence[Launch], device: Device, where: torch.device
+    ) -> None:
+        self.problem, self.launches, self.where = problem, launches, where
+        self._steps = Steps(launches, device, where)
+
+    def allocating(self: _Bound, allocate: Callable[..., Tensor]) -> _Bound:
+        """A copy whose results and workspace come from this stand-in for `Tensor.new_empty_strided`."""
+        other = copy.copy(self)
+        other._steps = copy.copy(self._steps)
+        other._steps.allocate = allocate
+        return other
+
+
+class Plan(Bound):
     """Compiles and loads when it is made, so a call only allocates and launches."""
 
     def __init__(self, problem: Problem, choice: Choice, device: Device, where: torch.device) -> None:
-        self.problem, self.choice, self.where = problem, choice, where
-        self.launches = launches_for(problem, choice, device)
+        super().__init__(problem, launches_for(problem, choice, device), device, where)
+        self.choice = choice
         self._shape, self._strides = problem.shape(problem.roles[2]), problem.layout(problem.roles[2]).strides
-        self._steps = Steps(self.launches, device, where)
+        self.uses_tf32 = problem.tf32 and not device.is_amd and has_dots(self.launches)
 
     def __call__(
         self,
@@ -84,7 +107,7 @@ class Plan:
         """The result, for operands laid out as the problem says. `sums` lies like it, and gets the values
         before an activation that `needs_sums`.
         """
-        result = first.new_empty_strided(self._shape, self._strides)
+        result = self._steps.allocate(first, self._shape, self._strides)
         if bias is not None:
             bias = bias.contiguous()
         if slope is not None:

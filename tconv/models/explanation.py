@@ -15,7 +15,7 @@ from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from tconv import gpu, settings
-from tconv.dispatch import Site
+from tconv.dispatch import Site, triton_fault
 from tconv.errors import CacheMissError, KernelError, UnsupportedError
 from tconv.models import interception, layers
 from tconv.models.conversion import is_ours, obstacle
@@ -96,7 +96,9 @@ def _rows(call: _Call) -> list[Row]:
 def _decided(name: str, layer: Layer, pass_name: str, where: torch.device, options: settings.Options) -> Row:
     try:
         Site(layer.operation, where, options).accepts()
-        from tconv import policy  # Imports Triton.
+        if fault := triton_fault():
+            return Row(name, pass_name, "error" if options.backend == "triton" else "torch", reason=fault)
+        from tconv import policy
 
         decision = policy.decision_for(layer.operation, layer.problem(pass_name), where, options)
     except (CacheMissError, KernelError, UnsupportedError) as error:
@@ -107,7 +109,9 @@ def _decided(name: str, layer: Layer, pass_name: str, where: torch.device, optio
         row = row._replace(triton_us=entry.triton_us, torch_us=entry.torch_us, bound_us=entry.bound_us)
     if choice:
         return row._replace(kernel=choice.family.name, config=choice.config)
-    return row._replace(reason=f"{row.reason}: torch won") if entry and entry.winner == "torch" else row
+    return (
+        row._replace(reason=f"{row.reason}: torch won") if entry and not entry.kernel_wins("device") else row
+    )
 
 
 def _why_no_kernels(operation: Operation, where: torch.device, options: settings.Options) -> str | None:

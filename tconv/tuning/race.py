@@ -4,28 +4,26 @@ import contextlib
 import functools
 import logging
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 from tconv import gpu, reference
 from tconv.cache.entry import Entry
-from tconv.errors import KernelError
+from tconv.errors import CrashError, KernelError, PassingError
 from tconv.kernels.activation_gradient import GradientPlan
 from tconv.kernels.family import Choice
+from tconv.kernels.guards import Guards
 from tconv.kernels.plan import Plan
 from tconv.problem import Operation, Problem
-from tconv.tuning.check import Scratch
+from tconv.tuning.check import Scratch, require_right_gradient
 from tconv.tuning.entries import entry_for
-from tconv.tuning.timing import time_calls
+from tconv.tuning.timing import device_times
 
 log = logging.getLogger("tconv")
 
-MARGIN = 0.05
-"""torch keeps the entry unless a kernel is faster by this share, which is more than the noise."""
+BUSY = "its times vary too much to be kept, as they do while other work shares the GPU"
 
-# Measured on a CPU: what a Python autograd.Function and a memo cost the host beyond a bare launch.
-# torch's operators pay none of it, and it decides the layers that the host cannot feed fast enough.
-_WRAPPER_US = 20.0
 _TRIAL_ROUNDS = 7
 _FINAL_ROUNDS = 25
 
@@ -36,54 +34,71 @@ class Track:
     def __init__(self, operation: Operation, problem: Problem, where: torch.device) -> None:
         self.problem, self.where, self.device = problem, where, gpu.describe(where)
         self.failures: list[str] = []
+        self.doubt: str | None = None
+        """Why the last final's entry must not be stored: something went wrong that may pass."""
         self._scratch = Scratch(problem, where)
-        self._operands = self._scratch.operands
-        rival = reference.layer(operation) if problem.activation else reference.bind(operation, problem.kind)
-        self._rival = functools.partial(rival, *self._operands[:4])
-        self._gradient_is_due = bool(problem.activation) and (problem.bias or self._scratch.slope is not None)
+        self._rival = (
+            reference.layer(operation) if problem.activation else reference.bind(operation, problem.kind)
+        )
+
+    def require_right(self, choice: Choice) -> Plan:
+        """The plan if it compiles, fits and is right. Otherwise raises KernelError or CrashError."""
+        plan = Plan(self.problem, choice, self.device, self.where)
+        guards = Guards()
+        run = functools.partial(_run_guarded, plan, guards, str(choice))
+        self._scratch.require_right(run, guards.allocate, plan.uses_tf32)
+        return plan
 
     def checked_plan(self, choice: Choice) -> Plan | None:
-        """The plan if it compiles, fits and is right. Otherwise the reason joins `failures`."""
+        """The same, but a KernelError's reason joins `failures`."""
         try:
-            return self._require_right(choice)
+            return self.require_right(choice)
         except KernelError as error:
             self.failures.append(f"{choice}: {error}")
+            if isinstance(error, PassingError):
+                self.doubt = self.failures[-1]
             log.info("rejected %s", self.failures[-1])
             return None
 
     def quick_time(self, choice: Choice) -> float:
         """The device's time in microseconds. Raises KernelError, untimed, for a choice that fails."""
-        call = functools.partial(self._require_right(choice), *self._operands)
-        return time_calls([call], self.where, _TRIAL_ROUNDS)[0].device_us
-
-    def _require_right(self, choice: Choice) -> Plan:
-        plan = Plan(self.problem, choice, self.device, self.where)
-        self._scratch.require_right(functools.partial(plan, poison=True))
-        if self._gradient_is_due:
-            layout = self.problem.layout(self.problem.roles[2])
-            self._scratch.require_right_gradient(
-                lambda small: GradientPlan(small, layout, self.device, self.where)
-            )
-            self._gradient_is_due = False
-        return plan
+        call = functools.partial(self.require_right(choice), *self._scratch.operands())
+        with _blamed(self.where, [str(choice)]):
+            (time,) = device_times([call], self.where, _TRIAL_ROUNDS)
+        if not time.is_steady:
+            raise PassingError(BUSY)
+        return time.median
 
     def final(self, choices: Sequence[Choice], trials: int) -> Entry:
-        """Times the choices that pass their check in turns with torch, and names the winner."""
+        """Times the choices that pass their check in turns with torch. The entry has the fastest."""
+        self.doubt = None
         plans = [plan for choice in choices if (plan := self.checked_plan(choice))]
-        calls = [self._rival, *(functools.partial(plan, *self._operands) for plan in plans)]
-        rival, *timings = time_calls(calls, self.where, _FINAL_ROUNDS)
-        # Host and device work side by side, so in a stream of calls the slower one sets the pace.
-        torch_us = max(rival)
+        operands = self._scratch.operands()
+        calls = [functools.partial(self._rival, *operands[:4])]
+        calls[0]()  # A crash of torch's own is not to be laid on a kernel.
+        calls += [functools.partial(plan, *operands) for plan in plans]
+        with _blamed(self.where, [str(plan.choice) for plan in plans]):
+            rival, *times = device_times(calls, self.where, _FINAL_ROUNDS)
+        if not all(time.is_steady for time in (rival, *times)):
+            self.doubt = self.doubt or BUSY
+        conditions: dict[str, Any] = {
+            "torch_us": rival.median,
+            "cudnn_benchmark": bool(torch.backends.cudnn.benchmark),
+        }
         if not plans:
             entry = entry_for(self.problem, self.device, "measured", None, trials)
-            return entry._replace(torch_us=torch_us, note=self.failures[-1] if choices else None)
-        times = [
-            (max(timing.device_us, timing.host_us + _WRAPPER_US), timing.device_us) for timing in timings
-        ]
-        best = times.index(min(times))
-        entry = entry_for(self.problem, self.device, "measured", plans[best].choice, trials)
-        winner = "triton" if times[best][0] < torch_us * (1 - MARGIN) else "torch"
-        return entry._replace(winner=winner, triton_us=times[best][0], torch_us=torch_us)
+            return entry._replace(**conditions, note=self.failures[-1] if choices else None)
+        best, plan = min(zip(times, plans, strict=True), key=lambda pair: pair[0].median)
+        noise_us = (best.high - best.median) + (rival.median - rival.low)
+        entry = entry_for(self.problem, self.device, "measured", plan.choice, trials)
+        entry = entry._replace(**conditions, triton_us=best.median, noise_us=noise_us)
+        return entry._replace(winner="triton" if entry.kernel_wins("auto") else "torch")
+
+
+def require_right_gradient_plan(plan: GradientPlan) -> None:
+    """The check of `Track.require_right`, for the backward pass of an activation."""
+    run = functools.partial(_run_guarded, plan, Guards(), GradientPlan.NAME)
+    require_right_gradient(plan.problem, plan.gradient, plan.where, run)
 
 
 @contextlib.contextmanager
@@ -91,3 +106,24 @@ def isolated(where: torch.device) -> Iterator[None]:
     """Keeps tuning out of the caller's autograd graph, and the caller's autocast out of tuning."""
     with torch.no_grad(), torch.autocast(where.type, enabled=False):
         yield
+
+
+def _run_guarded(plan: Any, guards: Guards, name: str, *operands: Any) -> Any:
+    with _blamed(plan.where, [name]):
+        results = plan.allocating(guards.allocate)(*operands, poison=True)
+    guards.require_intact()
+    return results
+
+
+@contextlib.contextmanager
+def _blamed(where: torch.device, kernels: list[str]) -> Iterator[None]:
+    """Names these kernels if the GPU crashes in the block. A GPU reports a crash at some later call."""
+    gpu.synchronize(where)
+    try:
+        yield
+        gpu.synchronize(where)
+    except RuntimeError as error:
+        if kernels and gpu.is_crash(error):
+            cause = str(error).strip().splitlines()[0]
+            raise CrashError(f"tconv's kernel {' or '.join(kernels)} crashed: {cause}", kernels) from error
+        raise

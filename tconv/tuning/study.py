@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,11 +69,13 @@ class Study(contextlib.AbstractContextManager["Study"]):
         *,
         seed: int | None = 0,
         isolated: bool = False,
+        conditions: Collection[str] = (),
     ) -> None:
         """`trials` counts those in the journal too.
 
         `isolated` says that candidates run in other processes. One that was in flight when this process
-        died is then not to blame, and is tried again.
+        died is then not to blame, and is tried again. So is one whose failure was told with a condition
+        that is not among `conditions`.
         """
         self._grid = grid = candidates if isinstance(candidates, Grid) else Grid(candidates)
         self._trials = min(trials, int(grid.distinct.sum()))
@@ -82,6 +84,9 @@ class Study(contextlib.AbstractContextManager["Study"]):
         """Each finished candidate's time, in order. A failure's is infinity."""
         self.reasons: dict[int, str] = {}
         """Why each failure failed."""
+        self.conditions: dict[int, str] = {}
+        """For each failure that may not come again, the condition under which it holds."""
+        self._holding = conditions
         self._asked: dict[int, optuna.Trial] = {}
         self._journal = None
         if journal:
@@ -116,7 +121,9 @@ class Study(contextlib.AbstractContextManager["Study"]):
             trial.set_user_attr("began", True)
         return indexes
 
-    def tell(self, index: int, time: float, reason: str = "its time is not finite") -> None:
+    def tell(
+        self, index: int, time: float, reason: str = "its time is not finite", condition: str | None = None
+    ) -> None:
         trial = self._asked.pop(index)
         self._sampler.pending.remove(index)
         if math.isfinite(time):
@@ -124,6 +131,9 @@ class Study(contextlib.AbstractContextManager["Study"]):
             self._study.tell(trial, time)
         else:
             self.times[index], self.reasons[index] = math.inf, reason
+            if condition:
+                self.conditions[index] = condition
+                trial.set_user_attr("condition", condition)
             trial.set_user_attr("reason", reason)
             self._study.tell(trial, state=TrialState.FAIL)
 
@@ -167,6 +177,10 @@ class Study(contextlib.AbstractContextManager["Study"]):
                 storage.set_trial_state_values(trial_id, TrialState.FAIL)
             if reason == _INTERRUPTED or (index := self._grid.find(trial.params)) is None:
                 continue
+            if condition := trial.user_attrs.get("condition"):
+                if condition not in self._holding or index in self.times:
+                    continue
+                self.conditions[index] = condition
             if trial.state == TrialState.COMPLETE and trial.value is not None:
                 self.times[index] = trial.value
             else:

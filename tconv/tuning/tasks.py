@@ -9,7 +9,7 @@ import torch
 from tconv import gpu
 from tconv.cache.entry import Entry
 from tconv.device import Device
-from tconv.errors import KernelError
+from tconv.errors import KernelError, PassingError
 from tconv.kernels import families_for
 from tconv.kernels.family import Choice, Config
 from tconv.problem import Operation, Problem
@@ -93,4 +93,7 @@ def quick_time(course: Course, kernel: Named) -> float:
 def final(course: Course, kernels: list[Named], trials: int) -> Entry:
     set_up(course)
     with isolated(course.where):
-        return _tracks[course].final([choice_of(course.problem, kernel) for kernel in kernels], trials)
+        entry = _tracks[course].final([choice_of(course.problem, kernel) for kernel in kernels], trials)
+    if doubt := _tracks[course].doubt:
+        raise PassingError(doubt)
+    return entry

@@ -1,10 +1,11 @@
-"""How calls are timed. The clock is the GPU's, the host's for CPU tensors, or one that a test sets."""
+"""The one way to time calls. The clock is the GPU's, the host's for CPU tensors, or one that a test sets."""
 
 import contextlib
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -16,6 +17,37 @@ Setting = Callable[[], contextlib.AbstractContextManager[object]]
 
 # The first calls load code, grow the allocator's pool and let cuDNN pick its algorithm.
 _WARM_UP_ROUNDS = 2
+_PILOT_ROUNDS, _FEWEST_ROUNDS = 3, 5
+# Slow calls get fewer rounds, to stay within about this long.
+_MOST_US = 2e6
+_LEAST_HEAD_START_US = 200
+# A pilot's slowest call on the host may be one that waits for the device, which no head start mends.
+_MOST_HEAD_START_US = 5000
+# The step of a device event's clock, and so the least that a lap can be said to take.
+_TICK_US = 0.032
+# On an idle GPU the quartiles of one call's times should lie far closer together than this.
+_STEADY_SHARE, _STEADY_US = 0.2, 3.0
+_ATTEMPTS = 3
+
+
+class Quartiles(NamedTuple):
+    low: float
+    median: float
+    high: float
+
+    @classmethod
+    def of(cls, times: Iterable[float]) -> "Quartiles":
+        return cls(*statistics.quantiles([max(time, _TICK_US) for time in times], method="inclusive"))
+
+    @property
+    def spread(self) -> float:
+        """Half the distance between the quartiles, as a share of the median."""
+        return (self.high - self.low) / 2 / self.median
+
+    @property
+    def is_steady(self) -> bool:
+        """False where other work has shared the GPU with the call."""
+        return self.high - self.low <= _STEADY_US + _STEADY_SHARE * self.median
 
 
 class HostStopwatch:
@@ -34,11 +66,28 @@ class HostStopwatch:
         return self._laps
 
 
-def time_calls(calls: Sequence[Call], where: torch.device, rounds: int) -> list[gpu.Timing]:
-    """Each call's medians on a GPU. The calls take turns, so that a drifting clock treats them alike."""
-    with gpu.stopwatch(where) as watch:
-        laps = _take_turns(watch, calls, [range(len(calls))] * (_WARM_UP_ROUNDS + rounds))
-    return [gpu.Timing(*map(statistics.median, zip(*own, strict=True))) for own in laps]
+def device_times(
+    calls: Sequence[Call], where: torch.device, rounds: int, settings: Sequence[Setting] = ()
+) -> list[Quartiles]:
+    """Each call's time on the device. They are timed again while any is unsteady, a few times at most."""
+    for _ in range(_ATTEMPTS):
+        samples = time_calls(calls, where, rounds, settings)
+        times = [Quartiles.of(lap.device_us for lap in laps) for laps in samples]
+        if all(own.is_steady for own in times):
+            break
+    return times
+
+
+def time_calls(
+    calls: Sequence[Call], where: torch.device, rounds: int, settings: Sequence[Setting] = ()
+) -> list[list[gpu.Timing]]:
+    """Each call's laps. A short pilot sets the head start and cuts the rounds, and is then dropped."""
+    pilot = sample_calls(calls, where, _PILOT_ROUNDS, _LEAST_HEAD_START_US, settings)
+    host_us = max(statistics.median(lap.host_us for lap in laps) for laps in pilot)
+    round_us = sum(Quartiles.of(map(max, laps)).median for laps in pilot)
+    rounds = min(max(int(_MOST_US / round_us), _FEWEST_ROUNDS), rounds)
+    head_start_us = min(2 * host_us + _LEAST_HEAD_START_US, _MOST_HEAD_START_US)
+    return sample_calls(calls, where, rounds, head_start_us, settings)
 
 
 def sample_calls(
@@ -48,30 +97,22 @@ def sample_calls(
     head_start_us: float,
     settings: Sequence[Setting] = (),
 ) -> list[list[gpu.Timing]]:
-    """Each call's times in every round, on a GPU or the CPU.
+    """Each call's times in every round after the warm-up, on a GPU or the CPU.
 
-    Each round has an order of its own: a call leaves the host's caches and heap warm for one that is like it.
+    The calls take turns, so that a drifting clock treats them alike. Each round has an order of its own:
+    a call leaves the host's caches and heap warm for one that is like it.
     """
-    draw = random.Random(0).sample
-    orders = [draw(range(len(calls)), len(calls)) for _ in range(_WARM_UP_ROUNDS + rounds)]
-    if not gpu.is_gpu(where):
-        return _take_turns(HostStopwatch(), calls, orders, settings)
-    with gpu.stopwatch(where, head_start_us) as watch:
-        return _take_turns(watch, calls, orders, settings)
-
-
-def _take_turns(
-    watch: gpu.Stopwatch | HostStopwatch,
-    calls: Sequence[Call],
-    orders: Sequence[Sequence[int]],
-    settings: Sequence[Setting] = (),
-) -> list[list[gpu.Timing]]:
-    """Runs a round for each order, and gives each call's laps after the warm-up."""
-    turns = [position for order in orders for position in order]
-    for position in turns:
-        with settings[position]() if settings else contextlib.nullcontext():
-            watch.run(calls[position])
+    draw, positions = random.Random(0).sample, list(range(len(calls)))
+    turns = positions * _WARM_UP_ROUNDS + [at for _ in range(rounds) for at in draw(positions, len(calls))]
+    clock = (
+        gpu.stopwatch(where, head_start_us) if gpu.is_gpu(where) else contextlib.nullcontext(HostStopwatch())
+    )
+    with clock as watch:
+        for position in turns:
+            with settings[position]() if settings else contextlib.nullcontext():
+                watch.run(calls[position])
+        timings = watch.read()
     laps: list[list[gpu.Timing]] = [[] for _ in calls]
-    for position, lap in zip(turns, watch.read(), strict=True):
+    for position, lap in zip(turns, timings, strict=True):
         laps[position].append(lap)
     return [own[_WARM_UP_ROUNDS:] for own in laps]

@@ -8,6 +8,7 @@ import contextlib
 import logging
 import math
 import os
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,12 +18,13 @@ import torch
 from tconv import gpu
 from tconv.cache.entry import Entry
 from tconv.device import Device
-from tconv.errors import KernelError
-from tconv.kernels import all_choices
+from tconv.errors import KernelError, PassingError
+from tconv.kernels import all_choices, default_choice
 from tconv.kernels.family import Choice
 from tconv.problem import Operation, Problem
 from tconv.tuning import tasks
-from tconv.tuning.entries import entry_for, starting_choices
+from tconv.tuning.entries import contending_families, entry_for, starting_choices
+from tconv.tuning.turns import sole_use
 from tconv.tuning.workers import FOR_COMPILERS, Failure, Pool
 
 log = logging.getLogger("tconv")
@@ -58,38 +60,48 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
 
     def __init__(self, device: Device, seconds: float) -> None:
         self.device, self._seconds = device, seconds
+        # What a failure's cause must meet again to hold: a journal outlives a full disk or a short limit.
+        self._conditions = {"machine": f"run {uuid.uuid4().hex}", "time": f"time limit {seconds:g} s"}
         cores = len(os.sched_getaffinity(0)) // max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
         self._compilers = Pool(min(max(cores, 1), _MOST_COMPILERS), FOR_COMPILERS)
 
     def __exit__(self, *exception: Any) -> None:
         self._compilers.close()
 
+    def choices(self, problem: Problem) -> list[Choice]:
+        """The configs to search. Where none can win, the default is still timed, to make an entry."""
+        families = contending_families(problem, self.device)
+        choices = [choice for choice in all_choices(problem, self.device) if choice.family in families]
+        return choices or [default_choice(problem, self.device)]
+
     def tune(
         self,
         subject: Subject,
         tuned: Iterable[Entry],
         trials: int,
-        on_trial: Callable[[str | None], object] = lambda failure: None,
+        on_trial: Callable[[Failure | None], object] = lambda failure: None,
         goes_on: Callable[[int], bool] = lambda done: True,
     ) -> Entry:
         """Brings the subject's study to `trials`, from the winners in `tuned`, and names its winner.
 
         `on_trial` hears of each trial's end. `goes_on` is asked after each batch, with the trials so far.
+        The entry's `trials` leaves out those that failed for a cause that may pass.
         Raises KernelError if there is no entry to give, and BusyError if another process has the study.
         """
         from tconv.tuning.study import Study  # Imports Optuna.
 
-        choices = all_choices(subject.problem, self.device)
+        choices = self.choices(subject.problem)
         start = starting_choices(subject.problem, self.device, tuned, winners=min(max(trials // 4, 1), 3))
         candidates = [{"family": choice.family.name, **choice.config} for choice in choices]
-        with Study(candidates, trials, map(choices.index, start), subject.journal, isolated=True) as study:
+        first, conditions = [choices.index(own) for own in start if own in choices], self._conditions.values()
+        with Study(candidates, trials, first, subject.journal, isolated=True, conditions=conditions) as study:
             while batch := study.ask(self._compilers.size):
                 for position, result in self._scores(subject, [choices[index] for index in batch]):
                     index, failure = batch[position], None
                     if isinstance(result, Failure):
-                        study.tell(index, math.inf, result.reason)
-                        failure = f"{choices[index]}: {result.reason}"
-                        log.info("rejected %s", failure)
+                        study.tell(index, math.inf, result.reason, self._conditions.get(result.cause))
+                        failure = result._replace(reason=f"{choices[index]}: {result.reason}")
+                        log.info("rejected %s", failure.reason)
                     else:
                         study.tell(index, result)
                     on_trial(failure)
@@ -104,17 +116,20 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
                 study.overrule(choices.index(choice), reason)
                 log.warning("rejected a finalist, %s: %s", choice, reason)
 
-            entry = self._winner(subject, [choices[index] for index in ranked], len(study.times), strike)
+            passing = [
+                at for at, condition in study.conditions.items() if condition == self._conditions["machine"]
+            ]
+            lasting = len(study.times) - len(passing)
+            entry = self._winner(subject, [choices[index] for index in ranked], lasting, strike)
             if entry and entry.family:
                 return entry
             # The fault is likely the machine's, so a later run starts afresh.
             study.set_aside()
-            index, reason = next(iter(study.reasons.items()))
-            note = (
-                f"none of {len(study.times)} configs works on {self.device.name}; {choices[index]}: {reason}"
-            )
-            if entry is None:
-                raise KernelError(note)
+            index = next(iter(passing or study.reasons))
+            example = f"{choices[index]}: {study.reasons[index]}"
+            note = f"none of {len(study.times)} configs works on {self.device.name}; {example}"
+            if entry is None or passing:
+                raise (PassingError if passing else KernelError)(note)
             return entry._replace(note=note)
 
     @abc.abstractmethod
@@ -131,7 +146,10 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         self, task: Callable[..., Any], problem: Problem, choices: Sequence[Choice]
     ) -> Iterator[tuple[int, Any]]:
         work = [(problem, tasks.named(choice), self.device) for choice in choices]
-        return self._compilers.map(task, work, self._seconds)
+        for position, result in self._compilers.map(task, work, self._seconds):
+            # A compile that is slow says more of the machine's load than of the config.
+            is_slow = isinstance(result, Failure) and result.cause == "time"
+            yield position, result._replace(cause="machine") if is_slow else result
 
 
 class Measuring(Tuner):
@@ -148,21 +166,24 @@ class Measuring(Tuner):
         super().__exit__(*exception)
 
     def _scores(self, subject: Subject, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
-        for position, spilled in self._compile(tasks.spill_bytes, subject.problem, choices):
+        # Nothing compiles while a config is timed: it would slow the host.
+        for position, spilled in list(self._compile(tasks.spill_bytes, subject.problem, choices)):
             if isinstance(spilled, Failure):
                 yield position, spilled
             elif spilled:
                 yield position, Failure(f"{_SPILLS} {spilled} bytes")
             else:
-                arguments = (self._course(subject), tasks.named(choices[position]))
-                yield position, self._runner.call(tasks.quick_time, *arguments, seconds=self._seconds)
+                yield position, self._run(tasks.quick_time, subject, tasks.named(choices[position]))
 
     def _winner(
         self, subject: Subject, ranked: Sequence[Choice], trials: int, strike: Callable[[Choice, str], None]
     ) -> Entry | None:
         def final(choices: Sequence[Choice]) -> Any:
-            arguments = (self._course(subject), [tasks.named(choice) for choice in choices], trials)
-            return self._runner.call(tasks.final, *arguments, seconds=self._seconds * _LONG_TASK)
+            kernels = [tasks.named(choice) for choice in choices]
+            result = self._run(tasks.final, subject, kernels, trials, length=_LONG_TASK)
+            if isinstance(result, Failure) and result.cause == "machine":
+                raise PassingError(f"its final on {self.device.name} has failed: {result.reason}")
+            return result
 
         if len(ranked) > 1 and isinstance(entry := final(ranked[:_FINALISTS]), Entry) and entry.family:
             return entry
@@ -173,12 +194,13 @@ class Measuring(Tuner):
             strike(choice, entry.reason if isinstance(entry, Failure) else entry.note)
         return entry if isinstance(entry := final([]), Entry) else None
 
-    def _course(self, subject: Subject) -> tasks.Course:
-        """Has the measuring process, which may be a new one, make its scratch tensors."""
+    def _run(self, task: Callable[..., Any], subject: Subject, *arguments: Any, length: int = 1) -> Any:
+        """Has the measuring process, which may be a new one, make its scratch tensors and do a task."""
         course = tasks.Course.of(subject.operation, subject.problem, self._where)
-        if failure := self._runner.call(tasks.set_up, course, seconds=self._seconds * _LONG_TASK):
-            raise KernelError(f"cannot make its scratch tensors on {self.device.name}: {failure.reason}")
-        return course
+        with sole_use(self._where):
+            if failure := self._runner.call(tasks.set_up, course, seconds=self._seconds * _LONG_TASK):
+                raise PassingError(f"cannot make its scratch tensors on {self.device.name}: {failure.reason}")
+            return self._runner.call(task, course, *arguments, seconds=self._seconds * length)
 
 
 class Estimating(Tuner):

@@ -16,9 +16,10 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from tconv.errors import KernelError, TconvError
+from tconv import gpu
+from tconv.errors import KernelError, PassingError, TconvError
 
 FOR_COMPILERS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 """The environment of workers that only compile: one core each, and no memory on a GPU."""
@@ -27,12 +28,20 @@ _PROGRAM = "from tconv.tuning import tasks, workers; workers.serve(int(sys.argv[
 _START_SECONDS = 600
 # A process keeps every binary that it compiles or loads, which adds up over a night.
 _MOST_TASKS = 500
+# A lack of memory, a scheduler and a full disk end a process with these.
+_FROM_OUTSIDE = {
+    number
+    for number in signal.Signals
+    if number.name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGBUS", "SIGXFSZ")
+}
 
 
 class Failure(NamedTuple):
     """Stands in for the result of a task that gave none."""
 
     reason: str
+    cause: Literal["task", "time", "machine"] = "task"
+    """Whether the task was at fault, ran past its limit, or met something that may pass."""
 
 
 class Pool:
@@ -114,9 +123,10 @@ class _Worker:
         """What the task gave. Stops the process unless it is fit for another."""
         if not self.pipe.poll():
             self.stop()
-            return Failure(f"it ran past the time limit of {self._seconds:g} s")
+            return Failure(f"it ran past the time limit of {self._seconds:g} s", "time")
         if (answer := self._receive()) is None:
-            return Failure(f"its process {self.stop()}")
+            reason = f"its process {self.stop()}"
+            return Failure(reason, "machine" if -self._process.returncode in _FROM_OUTSIDE else "task")
         result, is_sound = answer
         if not is_sound or self._tasks >= _MOST_TASKS:
             self.stop()
@@ -153,10 +163,12 @@ def attempt(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[A
     try:
         return function(*arguments), True
     except KernelError as error:
-        return Failure(str(error)), True
+        return Failure(str(error), "machine" if isinstance(error, PassingError) else "task"), True
     except Exception as error:
         # An illegal access comes as an exception, and spoils the CUDA context for good.
-        return Failure(f"{type(error).__name__}: {error}"), False
+        return Failure(
+            f"{type(error).__name__}: {error}", "task" if gpu.is_crash(error) else "machine"
+        ), False
 
 
 def serve(descriptor: int) -> None:

@@ -144,6 +144,34 @@ def test_the_order_of_turns_varies_cudnn_searches_and_slow_calls_get_fewer_round
     assert (row["contenders"]["torch"]["rounds"], torch.backends.cudnn.benchmark) == (5, False)
 
 
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "depthwise_kernel"), reason="torch has no such switch")
+def test_each_depthwise_kernel_of_torchs_is_tried_and_a_faster_one_is_the_rival(layers, quick_card):
+    times = {"auto": 400.0, "cudnn": 400.0, "native": 100.0}
+    quick_card.call_time = lambda call: gpu.Timing(times[torch.backends.cudnn.depthwise_kernel], 1.0)
+    thin, up = rows("bench", layers(*(record | {"passes": "input_grad"} for record in (DEPTHWISE, UP))))
+    assert (thin["rival"], thin["speedup"], torch.backends.cudnn.depthwise_kernel) == (
+        "torch_native",
+        0.25,
+        "auto",
+    )
+    assert set(thin["contenders"]) - set(up["contenders"]) == {"torch_native", "torch_other_layout_native"}
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("tf32", [False, True])
+def test_inductor_can_read_the_older_tf32_switch_while_a_row_is_timed(tf32, layers, quick_card):
+    seen, cudnn = set(), torch.backends.cudnn
+
+    def time(call):
+        if hasattr(call, "name"):
+            seen.add((cudnn.allow_tf32, cudnn.conv.fp32_precision == "tf32"))
+        return gpu.Timing(1.0, 1.0)
+
+    quick_card.call_time, cudnn.allow_tf32 = time, not tf32
+    rows("bench", layers(UP | {"passes": "forward", "dtype": "float32", "tf32": tf32}))
+    assert (seen, cudnn.allow_tf32) == ({(tf32, tf32)}, not tf32)
+
+
 def test_the_means_keep_the_losses(layers, quick_card):
     speeds = iter([75.0, 1200.0, 150.0])
 

@@ -2,7 +2,6 @@ import dataclasses
 import json
 import math
 import os
-import shutil
 from pathlib import Path
 
 import pytest
@@ -32,17 +31,6 @@ def test_an_entry_is_one_file_that_reads_back(cache):
     (path,) = (path for path in cache.rglob("*") if path.is_file())
     assert json.loads(path.read_text())["config"] == entry().config
     assert Store(cache).exact("sm_90", entry().key) == entry()._replace(trials=9)
-
-
-def test_files_of_format_1_read_whole(tmp_path):
-    shutil.copytree(DATA / "cache_v1", tmp_path / "cache")
-    folder, exported = Store(tmp_path / "cache"), Store(DATA / "exported_v1.json")
-    assert folder.entries() == exported.entries()
-    for store in (folder, exported):
-        estimated, measured = (store.exact(device, entry().key) for device in ("sm_90", "Fake GPU"))
-        assert (estimated.kind, estimated.family, estimated.bound_us) == ("estimated", "gemm_gather", 1.5)
-        assert estimated.config == {"block_m": 128, "block_n": 16, "block_k": 32, "warps": 4, "stages": 3}
-        assert (measured.winner, measured.triton_us, measured.torch_us) == ("torch", 20.0, 10.0)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +69,7 @@ def test_a_gradient_in_another_layout_is_a_far_neighbour():
     [
         (lambda text: text[:100], "not whole JSON"),
         (lambda text: '{"hello": 1}', 'no "format"'),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "format version is 2"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "format version is 3"),
         (lambda text: text.replace('"trials": 8', '"trials": "8"'), "trials is missing or of the wrong type"),
         (lambda text: text.replace('"batch": 8', '"batch": 0'), "out of range"),
         (
@@ -170,7 +158,7 @@ def test_an_export_that_an_editor_has_saved_reads_the_same(edit, tmp_path):
 
 def test_an_export_that_is_cut_short_or_newer_is_refused(tmp_path):
     text = dump_export([entry(), entry(stride=2)])
-    for bad, reason in ((text[:-4], "not whole JSON"), (text.replace(": 1,", ": 2,", 1), "version is 2")):
+    for bad, reason in ((text[:-4], "not whole JSON"), (text.replace(": 2,", ": 3,", 1), "version is 3")):
         (path := tmp_path / "tuned.json").write_text(bad)
         with pytest.raises(ValueError, match=reason):
             Store(path)

@@ -36,6 +36,26 @@ def test_a_tensor_on_another_gpu_is_launched_there(tmp_path):
     assert stand_in_driver.run(script, tmp_path) == "loaded on 1, launched on 1 and its stream, back on 0\n"
 
 
+@pytest.mark.oldest
+@pytest.mark.long
+def test_a_binary_whose_load_failed_loads_the_next_time(tmp_path):
+    script = (
+        "from tests.kernels.test_launcher import launch_after_a_failed_load; launch_after_a_failed_load()"
+    )
+    assert stand_in_driver.run(script, tmp_path) == "depthwise_tile\n"
+
+
+def launch_after_a_failed_load():
+    library, family = stand_in_driver.activate(), family_named("depthwise_tile")
+    problem = supported(family, sample_case(family.name))[0]
+    no_memory = mock.patch.object(
+        triton.runtime.driver.active.utils, "load_binary", side_effect=RuntimeError("no memory")
+    )
+    with no_memory, pytest.raises(RuntimeError, match="no memory"):
+        check_launch(library, family, problem)
+    check_launch(library, family, problem)
+
+
 def launch_on_the_second_gpu():
     library, current, launched_on = stand_in_driver.activate(), [0], []
 

@@ -56,7 +56,13 @@ def test_an_exported_file_serves_any_batch_without_timing_or_writing(fake_gpu, l
     with tconv.options(cache=exported):
         forward(batch=33, length=100)
         check(CASE, "cpu")
-    assert launched.kinds == ["fprop", "fprop"]
+    served = [(plan.problem.kind, plan.problem.geometry.batch) for plan in launched]
+    assert served == [
+        ("fprop", 2),
+        ("fprop", 33),
+        ("fprop", 2),
+        ("fprop", 4),
+    ]  # Each binary's check, and its call.
     assert (fake_gpu.timed, exported.read_text()) == ([], text)
 
 
@@ -109,7 +115,7 @@ def test_a_cached_config_that_stops_compiling_falls_back_with_one_warning(
     assert (len(caught), len(attempts)) == (1, 1)
 
 
-def test_an_exported_entry_of_other_libraries_is_checked_once_for_all_sizes(
+def test_an_exported_entry_of_other_libraries_is_checked_once_for_all_batches(
     fake_gpu, launched, cache, tmp_path
 ):
     forward()

@@ -1,5 +1,6 @@
 """When a call is raced and who wins. A fake GPU runs the kernels in the interpreter, against a set clock."""
 
+import functools
 import logging
 import math
 import threading
@@ -13,7 +14,7 @@ from tconv import gpu
 from tconv.cache.store import Store
 from tconv.device import target
 from tconv.kernels import all_choices, default_choice, triton_api
-from tconv.tuning import race, tuner
+from tconv.tuning import tuner
 from tconv.tuning.entries import entry_for
 from tests.oracle import Case, check
 from tests.policy.support import CASE, FORWARD, forward, restart, stored
@@ -29,27 +30,11 @@ def test_a_race_stores_the_winner_of_each_pass_and_runs_once(fake_gpu, launched,
     assert summaries == {("Fake GPU", "measured", "triton", 100.0, 1000.0)}
     restart()
     fake_gpu.timed.clear()
+    check(CASE, "cpu")
     launched.clear()
     check(CASE, "cpu")
     assert launched.kinds == ["fprop", "dgrad", "wgrad"]
     assert not fake_gpu.timed
-
-
-@pytest.mark.parametrize(
-    ("kernel", "rival", "winner"),
-    [
-        ((94, 5), (100, 5), "triton"),
-        ((96, 5), (100, 5), "torch"),
-        ((2, 8), (15, 8), "torch"),  # The host could not launch it fast enough.
-        ((2, 8), (15, 60), "triton"),
-    ],
-)
-def test_torch_keeps_the_entry_unless_clearly_beaten(kernel, rival, winner, fake_gpu, launched, cache):
-    fake_gpu.kernel_time, fake_gpu.torch_time = lambda plan: gpu.Timing(*kernel), gpu.Timing(*rival)
-    forward()
-    (entry,) = stored(cache)
-    assert (entry.winner, entry.config) == (winner, default_choice(FORWARD, fake_gpu.device).config)
-    assert len(launched) == (2 if winner == "triton" else 1)  # One is the check.
 
 
 def test_each_pass_has_its_own_winner(fake_gpu, launched):
@@ -101,17 +86,6 @@ def test_a_race_leaves_the_callers_state_alone(fake_gpu):
     assert all(torch.equal(*pair) and pair[0].grad is None for pair in zip(tensors, copies, strict=True))
 
 
-def test_running_out_of_memory_means_torch_serves(fake_gpu, monkeypatch, launched, cache):
-    def no_memory(*arguments):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(race, "Scratch", no_memory)
-    with pytest.warns(UserWarning, match="not enough free GPU memory"):
-        forward()
-    assert not launched
-    assert not stored(cache)
-
-
 def test_on_miss_tune_finds_the_fastest_config(fake_gpu, launched, cache, monkeypatch):
     choices = all_choices(FORWARD, fake_gpu.device)[:12]
     choices += [default] if (default := default_choice(FORWARD, fake_gpu.device)) not in choices else []
@@ -150,27 +124,19 @@ def test_nothing_is_timed_during_graph_capture_but_later(fake_gpu, launched):
     assert len(fake_gpu.timed) == 2
 
 
-def test_nothing_is_timed_in_deterministic_mode_but_later(fake_gpu, launched):
-    torch.use_deterministic_algorithms(True)
+@pytest.mark.parametrize(
+    "switch",
+    [torch.use_deterministic_algorithms, functools.partial(setattr, torch.backends.cudnn, "deterministic")],
+)
+def test_nothing_is_timed_in_deterministic_mode_but_later(switch, fake_gpu, launched):
+    switch(True)
     try:
         forward()
     finally:
-        torch.use_deterministic_algorithms(False)
+        switch(False)
     assert (launched, fake_gpu.timed) == ([], [])
     forward()
     assert len(fake_gpu.timed) == 2
-
-
-def test_a_machine_that_cannot_build_kernels_trains_with_torch_and_stores_nothing(
-    fake_gpu, monkeypatch, cache
-):
-    def fail(*arguments):
-        raise RuntimeError("Failed to find C compiler")
-
-    monkeypatch.setattr(race, "Plan", fail)
-    with pytest.warns(UserWarning, match="C compiler"):
-        forward()
-    assert not stored(cache)
 
 
 def test_threads_that_miss_together_race_once(fake_gpu, cache):

@@ -1,15 +1,23 @@
 import math
+import weakref
 
 import pytest
 import torch
+from hypothesis import given, settings
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from tconv import reference
+from tconv import activation, reference
 from tconv.errors import KernelError
+from tconv.kernels import default_choice
 from tconv.layout import Layout
 from tconv.problem import DTYPES, Operation
-from tconv.tuning import check
+from tconv.tuning import blocks, check
+from tconv.tuning.race import Track
+from tconv.workload import parse_layer
 from tests.kernels.contract import problems
 from tests.oracle import Case
+from tests.strategies import cases
 
 CASE = Case((5, 8, 9, 9), (8, 4, 3, 3), stride=2, padding=1, groups=2)
 CPU = torch.device("cpu")
@@ -21,31 +29,136 @@ def test_scratch_tensors_lie_as_the_calls_do():
     assert (Layout.of(scratch.first), Layout.of(scratch.second)) == (((2000, 1, 200, 20), False), problem.w)
 
 
+def torchs(problem):
+    return reference.bind(Operation("fprop", problem.geometry, ()), problem.kind)
+
+
+@pytest.mark.parametrize("most", [pytest.param(1, marks=pytest.mark.long), 40])
+def test_the_reference_is_the_same_in_blocks(most, monkeypatch):
+    monkeypatch.setattr(blocks, "MOST_ELEMENTS", most)
+
+    @settings(max_examples=25)
+    @given(cases().filter(lambda case: problems(case)[0].geometry.multiply_adds < 3000))
+    def run(case):
+        for problem in problems(case, dtype="float64", bias=True):
+            scratch, role = check.Scratch(problem, CPU), problem.roles[2]
+            whole = torchs(problem)(scratch.first, scratch.second, None)
+            if problem.bias and role != "w":
+                whole = whole + scratch.bias.view(-1, *[1] * case.rank)
+            pieced = torch.zeros_like(whole)
+            for block, exact in blocks.exact_results(
+                problem.kind, problem.geometry, *scratch.operands()[:2], scratch.bias
+            ):
+                block.of(pieced, role).add_(exact)
+            torch.testing.assert_close(pieced, whole)
+
+    run()
+
+
+class Memory(TorchDispatchMode):
+    """Counts the bytes that tensors hold at once."""
+
+    live = peak = 0
+
+    def __init__(self):
+        super().__init__()
+        self._seen = weakref.WeakSet()
+
+    def __torch_dispatch__(self, function, types, arguments, named=None):
+        results = function(*arguments, **(named or {}))
+        for storage in (
+            own.untyped_storage() for own in tree_leaves(results) if isinstance(own, torch.Tensor)
+        ):
+            if storage not in self._seen:
+                self._seen.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return results
+
+    def _add(self, size):
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
 @pytest.mark.parametrize("position", range(3))
-def test_the_reference_is_the_same_in_parts(position, monkeypatch):
-    problem = problems(CASE)[position]
-    whole = check.Scratch(problem, CPU).expected
-    monkeypatch.setattr(check, "_CHUNK_ELEMENTS", 2 * 8 * 81)
-    torch.testing.assert_close(check.Scratch(problem, CPU).expected, whole)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((64, 8, 16, 16), (8, 1, 3, 3), padding=1, groups=8),
+        Case((1, 8, 128, 128), (8, 4, 3, 3), padding="same", stride=2, groups=2),
+        Case((1, 128, 4, 4), (128, 128, 3, 3), "conv_transpose", padding=1),
+    ],
+    ids=["many samples", "one large sample", "a large weight"],
+)
+def test_a_check_holds_a_dozen_blocks_beyond_the_passes_own_tensors(case, position, monkeypatch):
+    assert 12 * blocks.MOST_ELEMENTS * 8 <= 256 * 2**20
+    monkeypatch.setattr(blocks, "MOST_ELEMENTS", 2**12)
+    problem = problems(case, bias=False)[position]
+    result = torchs(problem)(*check.Scratch(problem, CPU).operands())
+    with Memory() as memory:
+        check.Scratch(problem, CPU).require_right(lambda *operands: result.clone())
+    assert problem.least_bytes < memory.peak <= problem.least_bytes + 12 * 2**12 * 8
 
 
 @pytest.mark.parametrize("error", [0.1, math.nan])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_rounding_passes_and_one_wrong_element_does_not(dtype, error):
     problem = problems(CASE, dtype=dtype)[0]
-    expected = check.Scratch(problem, CPU).expected
-    result = expected.to(problem.dtype, copy=True)
-    check.require_close(problem, result, expected)
+    scratch = check.Scratch(problem, CPU)
+    result = torchs(problem)(*(operand.double() for operand in scratch.operands())).to(problem.dtype)
+    scratch.require_right(lambda *operands: result)
     result[4, 7, 4, 4] += error
     with pytest.raises(KernelError, match="1 of 1000 values"):
-        check.require_close(problem, result, expected)
+        scratch.require_right(lambda *operands: result)
 
 
 def test_a_wrong_bias_gradient_fails_the_check():
     problem = problems(Case((5, 8, 9, 9), (8, 1, 3, 3), groups=8))[2]
     scratch = check.Scratch(problem, CPU)
-    right = reference.bind(Operation("fprop", problem.geometry, ()), "wgrad")
-    scratch.require_right(right)
-    scratch.bias[3] += 1
+
+    def wrong(first, second, bias):
+        result = torchs(problem)(first, second, bias)
+        bias[3] += 1
+        return result
+
+    scratch.require_right(torchs(problem))
     with pytest.raises(KernelError, match="1 of 8 values"):
-        scratch.require_right(lambda first, second, bias: right(first, second, None))
+        scratch.require_right(wrong)
+
+
+@pytest.mark.parametrize(("weight", "groups", "passes"), [((32, 1, 3), 32, False), ((32, 16, 3), 2, True)])
+def test_only_a_kernel_that_multiplies_in_tf32_gets_its_tolerance(weight, groups, passes, fake_gpu):
+    fake_gpu.skip_the_interpreter(lambda plan, result: result.mul_(1 - 2**-10))
+    layer = parse_layer({"input": [2, 32, 20], "weight": weight, "groups": groups, "dtype": "float32"})
+    problem = layer.problem("forward")._replace(tf32=True)
+    plan = Track(layer.operation, problem, CPU).checked_plan(default_choice(problem, fake_gpu.device))
+    assert (plan is not None) == passes
+
+
+def test_hardswish_is_spelt_out_since_a_gpus_is_not_exact_in_float64(fake_gpu, monkeypatch):
+    sixth = float(torch.tensor(1 / 6, dtype=torch.float32))
+    monkeypatch.setitem(activation._WITHOUT_SLOPE, "hardswish", lambda x: x * (x + 3).clamp(0, 6) * sixth)
+    record = {"input": [2, 4, 20], "weight": [4, 1, 3], "groups": 4, "dtype": "float64"}
+    layer = parse_layer(record | {"activation": "hardswish"})
+    problem = layer.problem("forward")
+    assert Track(layer.operation, problem, CPU).checked_plan(default_choice(problem, fake_gpu.device))
+
+
+def test_the_reference_runs_no_transposed_convolution_and_no_cudnn_trials(monkeypatch):
+    """Without a library for float64, as on ROCm, a transposed depthwise one loops over groups and samples."""
+    seen = []
+
+    class Convolutions(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments, named=None):
+            if "convolution" in str(function):
+                is_transposed = next(own for own in arguments if isinstance(own, bool))
+                seen.append((is_transposed, torch.backends.cudnn.benchmark))
+            return function(*arguments, **(named or {}))
+
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    for problem in problems(Case((2, 4, 5), (4, 1, 3), "conv_transpose", bias=False, groups=4)):
+        scratch = check.Scratch(problem, CPU)
+        result = torchs(problem)(*scratch.operands())
+        with Convolutions():
+            scratch.require_right(lambda *operands, result=result: result)
+    assert (seen, torch.backends.cudnn.benchmark) == ([(False, False)] * 3, True)

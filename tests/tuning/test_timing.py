@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from tconv.device import target
 from tconv.errors import KernelError
 from tconv.kernels import all_choices, default_choice
 from tconv.tuning import tasks
-from tconv.tuning.timing import time_calls
+from tconv.tuning.timing import device_times
 from tconv.tuning.tuner import Measuring, Subject
 from tconv.workload import parse_layer
 
@@ -32,24 +33,48 @@ class Scripted(list):
 
 @pytest.fixture
 def scripted(monkeypatch):
-    monkeypatch.setattr(gpu, "stopwatch", lambda where: contextlib.nullcontext(Scripted()))
+    monkeypatch.setattr(gpu, "stopwatch", lambda where, head_start_us: contextlib.nullcontext(Scripted()))
+    monkeypatch.setattr(gpu, "is_gpu", lambda where: True)
 
 
-def test_warm_up_is_left_out_and_an_outlier_does_not_count(scripted):
-    laps = iter([(900, 900), (900, 900), (10, 3), (500, 1), (11, 2)])
-    assert time_calls([functools.partial(next, laps)], CPU, rounds=3) == [(11, 2)]
+def test_the_pilot_and_the_warm_up_are_left_out_and_an_outlier_does_not_count(scripted):
+    laps = iter([*[(900, 900)] * 7, (10, 3), (500, 1), (11, 2), (11, 2), (12, 2)])
+    assert device_times([functools.partial(next, laps)], CPU, rounds=5)[0].median == 11
 
 
 def test_a_drifting_clock_treats_the_calls_alike(scripted):
     ticks = iter(range(1000, 2000))
-    first, second = time_calls([lambda: (next(ticks), 1)] * 2, CPU, rounds=25)
-    assert second.device_us - first.device_us == 1
+    first, second = device_times([lambda: (next(ticks), 1)] * 2, CPU, rounds=25)
+    assert abs(second.median - first.median) == 1
+
+
+def test_unsteady_times_are_taken_again(scripted):
+    laps = itertools.chain([(10, 1), (100, 1)] * 6, itertools.repeat((10, 1)))
+    assert device_times([functools.partial(next, laps)], CPU, rounds=5) == [(10, 10, 10)]
 
 
 def tune(trials=6):
     failures = []
     with Measuring(CPU) as tuner:
-        return tuner.tune(SUBJECT, [], trials, failures.append), list(filter(None, failures))
+        return tuner.tune(SUBJECT, [], trials, failures.append), [
+            failure.reason for failure in failures if failure
+        ]
+
+
+def test_a_search_times_as_the_benchmark_does_and_never_beside_a_compiler(fake_gpu, monkeypatch):
+    events = []
+    fake_gpu.skip_the_interpreter(lambda plan, result: events.append("run"))
+    fake_gpu.spill_bytes = lambda choice: events.append("compile") or 0
+    fake_gpu.torch_time = gpu.Timing(1000, 700)
+    fake_gpu.call_time = lambda call: turns.append("torch") or fake_gpu.torch_time
+    fake_gpu.kernel_time = lambda plan: turns.append(plan) or gpu.Timing(100, 1)
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: {0, 1, 2})
+    turns = []
+    tune(3)
+    assert events[:6] == ["compile"] * 3 + ["run"] * 3
+    assert min(fake_gpu.head_starts) > 0
+    assert fake_gpu.head_starts[-1] >= 2 * 700
+    assert len({turns[-100:][start : start + 4].index("torch") for start in range(0, 100, 4)}) == 4
 
 
 def test_the_final_and_not_a_lucky_trial_names_the_winner(fake_gpu):

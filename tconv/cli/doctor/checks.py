@@ -83,6 +83,8 @@ def variables() -> Iterator[Finding]:
             yield Finding(name, "ok", value)
     if not given:
         yield Finding("variables", "ok", "no TCONV_ variable is set")
+    if blocking := gpu.launches_block():
+        yield Finding(blocking, "note", "is set, so nothing is raced or timed", "unset it before tuning")
     if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
         del os.environ["TRITON_INTERPRET"]
         advice = 'unset it: backend="triton" interprets CPU tensors without it'
@@ -103,12 +105,13 @@ def gpus() -> Iterator[Finding]:
     for where in gpu.on_this_host():
         device = gpu.describe(where)
         name, detail = f"gpu {where.index}", f"{device.name}, {device.arch}, {device.sms} SMs"
-        if not device.is_amd and int(device.arch.removeprefix("sm_")) < 80:
-            yield Finding(
-                name, "problem", f"{detail}: Triton needs sm_80 or later", "set TCONV_BACKEND=torch"
-            )
-        else:
+        if device.has_tensor_cores:
             yield Finding(name, "ok", detail)
+        else:
+            loss = "Triton uses no tensor cores below sm_80, so only kernels that need none are raced"
+            yield Finding(
+                name, "note", f"{detail}: {loss}", "expect gains in small depthwise filters at most"
+            )
     yield Finding("gpu software", "ok", ", ".join(f"{name} {text}" for name, text in gpu.software().items()))
     if not has("triton"):
         yield Finding("gpu", "problem", "no kernel can use it without Triton", "install Triton, as above")
@@ -172,7 +175,7 @@ def cache(path: Path | None) -> Iterator[Finding]:
 
 def _entries(entries: list[Entry]) -> Iterator[Finding]:
     if stale := sum(not is_installed(entry.versions) for entry in entries):
-        detail = f"{stale} entries were made with another torch or Triton, and will be checked again"
+        detail = f"{stale} entries were made with another torch or Triton, and may be raced again"
         yield Finding("cache", "note", detail, "run `tconv tune` again, then `tconv cache prune --stale`")
     if (where := gpu.current()) is None:
         return

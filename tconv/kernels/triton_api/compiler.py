@@ -21,7 +21,7 @@ from triton.compiler.code_generator import ASTFunction
 from triton.runtime.cache import get_cache_manager
 
 from tconv.device import Device
-from tconv.errors import KernelError
+from tconv.errors import KernelError, PassingError
 from tconv.kernels.launch import Buffer, Dynamic, Launch
 from tconv.layout import VECTOR_BYTES
 
@@ -30,7 +30,7 @@ TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", t
 # The interpreter rewrites `triton.language` while it runs, so nothing may compile meanwhile.
 language_lock = threading.RLock()
 
-# Never evicted: Triton unloads a binary that is collected, and a CUDA graph may still point to it.
+# Kept once loaded: Triton unloads a binary that is collected, and a CUDA graph may still point to it.
 _binaries: dict[tuple[Any, ...], CompiledKernel] = {}
 
 
@@ -38,6 +38,11 @@ def compile_launch(launch: Launch, device: Device, index: int | None = None) -> 
     """The binary for `device`, which need not be present. A GPU loads its own copy, by `index`."""
     with _compiling():
         return _compile(launch, device, index)
+
+
+def evict(launch: Launch, device: Device, index: int) -> None:
+    """Forgets a binary that did not load: Triton would take it for loaded the next time."""
+    _binaries.pop((device.arch, index, specialisation(launch).key), None)
 
 
 def precompile(launches: Sequence[Launch], device: Device) -> None:
@@ -144,8 +149,9 @@ def _compile(launch: Launch, device: Device, index: int | None) -> CompiledKerne
             most_registers = min(255, 2**16 // (launch.warps * device.warp_size))
             if not device.is_amd and _spills_below(binary, most_registers):
                 binary = triton.compile(source, target, {**options, "maxnreg": most_registers})
-        except (triton.TritonError, RuntimeError, subprocess.CalledProcessError) as error:
-            raise KernelError(
+        except (triton.TritonError, RuntimeError, OSError, subprocess.CalledProcessError) as error:
+            # ptxas fails alike for a bad kernel, a full disk and Ctrl-C.
+            raise PassingError(
                 f"{launch.kernel.__name__} does not compile for {device.arch}: {error}"
             ) from error
         _binaries[key] = binary

@@ -10,7 +10,7 @@ import triton
 from tconv.device import Device
 from tconv.errors import KernelError
 from tconv.kernels.launch import Buffer, Dynamic, Launch
-from tconv.kernels.triton_api.compiler import TYPES, compile_launch, language_lock, map_leaves
+from tconv.kernels.triton_api.compiler import TYPES, compile_launch, evict, language_lock, map_leaves
 
 
 def launcher(launch: Launch, device: Device, index: int) -> Callable[[Sequence[Any]], None]:
@@ -22,16 +22,20 @@ def launcher(launch: Launch, device: Device, index: int) -> Callable[[Sequence[A
     # So it is built for a flat signature of what the binary really takes.
     kinds = ["*" + TYPES[leaf.dtype] if isinstance(leaf, Buffer) else leaf.type for leaf in arguments]
     flat = types.SimpleNamespace(fn=launch.kernel, signature=dict(enumerate(kinds)), constants={})
+    # Before the compile, which a machine with no libcuda or no C compiler need not wait for.
+    stream = triton.runtime.driver.active.get_current_stream
     binary = compile_launch(launch, device, index)
     try:
         with language_lock, mock.patch.object(binary, "src", flat):
             run = binary.run
-    except triton.OutOfResources as error:
-        raise KernelError(f"{launch.kernel.__name__} does not fit {device.name}: {error}") from error
+    except BaseException as error:
+        evict(launch, device, index)
+        if isinstance(error, triton.OutOfResources):
+            raise KernelError(f"{launch.kernel.__name__} does not fit {device.name}: {error}") from error
+        raise
 
-    programs, stream = launch.programs, triton.runtime.driver.active.get_current_stream
     # After the binary come its metadata and the hooks of Triton's own profiler, which are left out.
-    fixed = [programs, 1, 1, None, binary.function, binary.packed_metadata, None, None, None]
+    fixed = [launch.programs, 1, 1, None, binary.function, binary.packed_metadata, None, None, None]
     pointers = [(at, leaf.slot) for at, leaf in enumerate(arguments, len(fixed)) if isinstance(leaf, Buffer)]
     fixed += [None if isinstance(leaf, Buffer) else leaf.value for leaf in arguments]
 

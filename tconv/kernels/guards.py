@@ -1,0 +1,36 @@
+"""Guard zones round the tensors that an unchecked kernel writes, so that a stray store lands in no other."""
+
+import torch
+from torch import Tensor
+
+from tconv.errors import KernelError
+from tconv.geometry import Shape
+from tconv.layout import Layout
+
+# Longer than a tile that overshoots its tensor, and a multiple of every alignment.
+_ZONE_BYTES = 2**20
+_PATTERN = 0xA5
+
+
+class Guards:
+    """Allocates tensors with a zone before and after each, and finds out whether the zones were written."""
+
+    def __init__(self) -> None:
+        self._zones: list[Tensor] = []
+
+    def allocate(
+        self, like: Tensor, shape: Shape, strides: Shape, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """Takes the arguments of `Tensor.new_empty_strided`."""
+        dtype = dtype or like.dtype
+        size = Layout(strides).span(shape) * dtype.itemsize
+        memory = like.new_empty(size + 2 * _ZONE_BYTES, dtype=torch.uint8)
+        before, inside, after = memory.split([_ZONE_BYTES, size, _ZONE_BYTES])
+        self._zones += [before.fill_(_PATTERN), after.fill_(_PATTERN)]
+        return inside.view(dtype).as_strided(shape, strides)
+
+    def require_intact(self) -> None:
+        """Raises KernelError after a stray store. Lets go of the tensors."""
+        zones, self._zones = self._zones, []
+        if any((zone != _PATTERN).any() for zone in zones):
+            raise KernelError("it writes outside its tensors")

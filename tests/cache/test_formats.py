@@ -1,0 +1,91 @@
+"""The files that earlier releases stored open whole, and their kernels serve."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import tconv
+from tconv.cache.entry import dump_export
+from tconv.cache.key import Key
+from tconv.cache.store import Store
+from tconv.kernels import default_choice
+from tests import commands
+from tests.kernels.contract import CASES, problems
+from tests.oracle import Case, check
+
+DATA = Path(__file__).parents[1] / "data"
+# The exports hold these cases, and the folders the first. No entry has its pass's default config.
+STORED = [
+    "depthwise_3x3",
+    "depthwise_causal",
+    "aligned_rows",
+    "large_filter",
+    "tiny_plane",
+    "narrow_groups",
+    "unet",
+]
+STALE = Case((8, 16, 30, 30), (16, 4, 3, 3), padding=1, groups=4, dtype="bfloat16")
+
+
+def copied(name, folder):
+    return (shutil.copytree if (DATA / name).is_dir() else shutil.copy)(DATA / name, folder / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "cases"),
+    [
+        ("cache_v1_fresh", STORED[:1]),
+        ("cache_v2", STORED[:1]),
+        pytest.param("exported_v1_fresh.json", STORED, marks=pytest.mark.long),
+        pytest.param("exported_v2.json", STORED, marks=pytest.mark.long),
+    ],
+)
+def test_every_stored_kernel_serves(name, cases, fake_gpu, launched, tmp_path):
+    path = copied(name, tmp_path)
+    entries = {entry.key: entry for entry in Store(path).entries()}
+    assert len(entries) == 3 * len(cases)
+    with tconv.options(cache=path, on_miss="error"):
+        for case in cases:
+            check(CASES[case], "cpu")
+    served = {Key.of(plan.problem): plan for plan in launched}
+    for key, entry in entries.items():
+        family, config = choice = served[key].choice
+        assert (family.name, family.revision) == (entry.family, entry.revision)
+        assert entry.config.items() <= config.items()
+        assert choice != default_choice(served[key].problem, fake_gpu.device)
+    assert not fake_gpu.timed
+
+
+@pytest.mark.parametrize("objective", ["auto", "device"])
+def test_format_1_keeps_its_winner_through_a_merge_and_an_export(
+    objective, fake_gpu, launched, cache, tmp_path
+):
+    """Its kernels save 6 us, which a device time would have to exceed."""
+    commands.tconv("cache", "merge", DATA / "exported_v1_fresh.json")
+    commands.tconv("cache", "export", exported := tmp_path / "tuned.json")
+    entries = Store(exported).entries()
+    assert entries == Store(DATA / "exported_v1_fresh.json").entries()
+    assert {(entry.clock, entry.triton_us, entry.torch_us) for entry in entries} == {("slower", 94, 100)}
+    lost = tmp_path / "lost.json"
+    lost.write_text(dump_export([entry._replace(winner="torch", triton_us=1.0) for entry in entries]))
+    for path, kinds in ((exported, {"fprop", "dgrad", "wgrad"}), (lost, set())):
+        launched.clear()
+        with tconv.options(cache=path, objective=objective):
+            check(CASES[STORED[0]], "cpu")
+        assert set(launched.kinds) == kinds
+
+
+def test_stale_files_read_whole_and_their_configs_are_passed_over(fake_gpu, launched, tmp_path):
+    folder, exported = (Store(copied(name, tmp_path)) for name in ("cache_v1", "exported_v1.json"))
+    assert folder.entries() == exported.entries()
+    forward = problems(STALE)[0]
+    for store in (folder, exported):
+        estimated, measured = (store.exact(device, Key.of(forward)) for device in ("sm_90", "Fake GPU"))
+        assert (estimated.kind, estimated.family, estimated.bound_us) == ("estimated", "gemm_gather", 1.5)
+        assert estimated.config == {"block_m": 128, "block_n": 16, "block_k": 32, "warps": 4, "stages": 3}
+        assert (measured.winner, measured.triton_us, measured.torch_us) == ("torch", 20.0, 10.0)
+    layer = tconv.nn.Conv2d(16, 16, 3, padding=1, groups=4).bfloat16().requires_grad_(False)
+    with tconv.options(cache=exported.path, backend="triton"):
+        (row,) = tconv.explain(layer, STALE.tensors("cpu")[0].detach()).rows
+    assert (row.config, row.reason) == (default_choice(forward, fake_gpu.device).config, "default config")
