@@ -113,6 +113,18 @@ def test_copies_and_reductions(family, case, form, kernels, way, launched, ptx_r
     assert names(ptx_runs) == kernels
 
 
+@each_arch
+@pytest.mark.parametrize(("stride", "dilation"), [((1, 4), (1, 2)), ((4, 4), (2, 2)), ((1, 4), (1, 1))])
+@pytest.mark.oldest
+def test_a_phase_that_no_tap_reaches_gets_only_the_bias(stride, dilation, way, launched, ptx_runs):
+    # Its loop makes no trip, but a pipelined loop works out its first addresses before it knows that.
+    case = Case((2, 8, 5, 6), (8, 16, 3, 3), "conv_transpose", stride=stride, dilation=dilation)
+    family, problem = family_named("gemm_gather"), problems(case, dtype="float16")[0]
+    config = next(row for row in family.space(problem, target(way)) if not (row["fold"] or row["repack"]))
+    require_right(problem, family, config, way)
+    assert names(ptx_runs) == ["gemm_gather"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "case", "way"), [(*pair, ARCHS[number % 2]) for number, pair in enumerate(pairs(CASES))]

@@ -210,7 +210,8 @@ def _sum_tile(
         corner = (cell[a] * axes[a].cell_step + offset,) + corner
         source_rows += corner[0] * source_view.spatial[a]
         weight_columns += first * weight_view.spatial[a]
-        counts = (count,) + counts
+        # A pipelined loop divides even if it makes no trip, and the compiler takes a divisor to be nonzero.
+        counts = (tl.maximum(count, 1),) + counts
         firsts = (first,) + firsts
         taps *= count
 
