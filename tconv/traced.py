@@ -227,8 +227,6 @@ def _backward(ctx: Any, gradient: Any, of_sums: Tensor | None) -> tuple[Tensor |
     # Only `one_pass` has derivatives, and theirs are passes of the same layer.
     is_plain = ctx.kind == call.called and not torch.is_grad_enabled()
     due = [*wanted[:2], is_plain and wanted[1] and wanted[2] and operation.fuses_bias_gradient]
-    if wanted[2] and not due[2]:
-        gradients[2] = reference.sum_per_channel(gradient)
     if any(due):
         if is_plain:
             results = torch.ops.tconv.gradients(*tensors, due, *call)
@@ -236,6 +234,9 @@ def _backward(ctx: Any, gradient: Any, of_sums: Tensor | None) -> tuple[Tensor |
             results = _pass_by_pass(torch.ops.tconv.one_pass, ctx.kind, tensors, due, call)
         for position in itertools.compress(range(3), due):
             gradients[position] = results[position]
+    # Last, or Inductor would fix the gradient's layout for this sum, and copy it for the passes.
+    if wanted[2] and not due[2]:
+        gradients[2] = reference.sum_per_channel(gradient)
     return tuple(gradients)
 
 

@@ -50,6 +50,7 @@ def decoder():
         nn.ReLU(),
         nn.ConvTranspose2d(80, 72, 3, 2, 1, output_padding=1),
         nn.Tanh(),
+        nn.Conv2d(72, 3, 1),
     )
 
 
@@ -209,9 +210,11 @@ def test_a_converted_model_moves_no_more_bytes(name, flags, triton_backend):
 
 
 @SLOW
-def test_a_gradient_from_outside_is_copied_once(triton_backend):
+@pytest.mark.parametrize("name", ["last layer", "decoder"])
+def test_a_gradient_from_outside_is_copied_at_most_once(name, triton_backend):
     """It arrives in NCHW. cuDNN copies it too, but on torch 2.11 within its operator, where none counts."""
-    plain, x = example("last layer")
+    plain, x = example(name)
+    plain = plain[:-1] if name == "decoder" else plain
     theirs, ours = (schedule(own, x, training=True) for own in (plain, converted(plain)))
     assert ours.is_channels_last
     assert ours.bytes <= theirs.bytes + 2 * plain(x).nbytes
