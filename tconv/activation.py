@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tconv import engine
 from tconv.errors import ArgumentError
 
 NAMES = ("linear", "relu", "relu6", "elu", "leaky_relu", "prelu", "silu", "gelu", "hardswish")
@@ -69,6 +70,9 @@ def activate(sums: Tensor, activation: Activation | None, slope: Any = None) -> 
         return torch.prelu(sums, slope)
     if activation.name == "leaky_relu":
         return F.leaky_relu(sums, activation.slope)
+    if activation.name == "elu" and sums.requires_grad and engine.saves_through_hooks():
+        # In place it saves its output, as the kernels do. For ReLU6 and leaky ReLU either tensor serves.
+        return F.elu_(sums.clone()).clone()
     return _WITHOUT_SLOPE[activation.name](sums)
 
 

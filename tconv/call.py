@@ -1,5 +1,7 @@
 """From a public function's arguments to a site: autocast, checks, and the memo that skips the checks."""
 
+import functools
+import marshal
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tconv import activation as activations
-from tconv import autograd, dynamo, memos, reference, settings, traced
+from tconv import autograd, dynamo, eligibility, memos, reference, settings, traced
 from tconv.dispatch import Site
 from tconv.errors import ArgumentError
 from tconv.geometry import Geometry, Shape
@@ -52,17 +54,33 @@ def call(
         tensors: tuple[Tensor, ...] = (first, second) if bias is None else (first, second, bias)
         if slopes is not None:
             tensors += (slopes,)
+        written = (arguments, activation, slope if slopes is None else (), keep_layout)
         try:
-            epilogue = (bias is None, activation, slope if slopes is None else ())
-            key = (arguments, describe, first.shape, epilogue, keep_layout, dtype, settings.current())
+            key = (
+                marshal.dumps(written, memos.EXACT),
+                describe,
+                first.shape,
+                bias is None,
+                dtype,
+                settings.current(),
+            )
             for fits, known in _shortcuts.get(key, ()):
                 if fits(*tensors):
                     site = known
                     break
-        except (TypeError, AttributeError):  # A list, symbolic sizes, or what the checks will refuse.
-            key, hashable = None, _for_a_key(arguments)
-            if hashable is not None and hashable != arguments:
-                return call(describe, first, second, bias, hashable, activation, slope, keep_layout, prepare)
+        except (
+            ValueError,
+            TypeError,
+            AttributeError,
+        ):  # Other types, symbolic sizes, or what will be refused.
+            key = None
+        if site is None and memos.key_of(written) is None:
+            key, written = None, memos.plain(written)
+            if memos.key_of(written):  # NumPy's numbers, a `torch.Size`: the same call as with Python's own.
+                slope = written[2] if slopes is None else slopes
+                return call(describe, first, second, bias, written[0], written[1], slope, written[3], prepare)
+    elif dynamo.cannot_read(arguments):
+        return _eagerly(describe, first, second, bias, arguments, activation, slope, keep_layout, prepare)
     if site is None and prepare:
         return prepare(describe, first, second, bias, arguments, activation, slope, keep_layout)
     if dtype is not None:
@@ -73,18 +91,26 @@ def call(
             slope = slopes = autocast(slopes, dtype)
     if site is None:
         given = (describe, first, second, bias, arguments, activation, slope, keep_layout)
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if torch.compiler.is_compiling():
             return traced.convolve(*_operation(*given), first, second, bias, slope)
+        if torch.jit.is_tracing():
+            with dynamo.jit_paused():
+                described = _operation(*given)
+            return traced.convolve(*described, first, second, bias, slope)
         site = _site(*given)
-        if site.uses_kernels and not site.accepts(first, second, bias, slopes):
-            return _watched(site, first, second, bias, site.by_torch(first, second, bias, slopes))
-        if key and _for_a_key(arguments) is not None:
-            _add_shortcut(key, tensors, site)
+        is_accepted = not site.uses_kernels or site.accepts(first, second, bias, slopes)
+        if eligibility.handles_functions(first, second, bias):
+            result = reference.layer(site.operation, as_written=True)(first, second, bias, slopes)
+            return _watched(site.operation, first, second, bias, result)
+        if not is_accepted:
+            return _watched(site.operation, first, second, bias, site.by_torch(first, second, bias, slopes))
+        if key and (guard := dynamo.guard_for(tensors)):
+            memos.remember(_shortcuts, key, ((guard, site), *_shortcuts.get(key, ()))[:_MOST_SHORTCUTS_A_KEY])
     if site.uses_kernels:
         result = autograd.convolve(site, first, second, bias, slopes)
     else:
         result = site.by_torch(first, second, bias, slopes)
-    return _watched(site, first, second, bias, result) if watchers else result
+    return _watched(site.operation, first, second, bias, result) if watchers else result
 
 
 def require_tensors(**named: Any) -> None:
@@ -110,16 +136,31 @@ def autocast(tensor: Any, dtype: torch.dtype | None) -> Any:
     return tensor.to(dtype=dtype) if own.is_floating_point else tensor
 
 
-def _watched(site: Site, first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor) -> Tensor:
+def show(
+    describe: Describe,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    arguments: tuple[Any, ...],
+    result: Tensor,
+) -> None:
+    """Tells the watchers of a call that torch has had as it stood, if it is one that tconv understands."""
+    try:
+        operation, _ = _operation(describe, first, second, bias, arguments, None, None, False)
+    except ArgumentError:
+        return
+    _watched(operation, first, second, bias, result)
+
+
+def _watched(
+    operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor
+) -> Tensor:
     for watcher in tuple(watchers):
-        watcher(site.operation, first, second, bias, result)
+        watcher(operation, first, second, bias, result)
     return result
 
 
-def _add_shortcut(key: tuple[Any, ...], tensors: tuple[Tensor, ...], site: Site) -> None:
-    # The guard sees that there is a dispatch mode, but not which.
-    if not torch._C._len_torch_dispatch_stack() and (fits := dynamo.guard_for(tensors)):
-        memos.remember(_shortcuts, key, ((fits, site), *_shortcuts.get(key, ()))[:_MOST_SHORTCUTS_A_KEY])
+_eagerly = torch._disable_dynamo(call)
 
 
 def _site(
@@ -128,40 +169,29 @@ def _site(
     second: Tensor,
     bias: Tensor | None,
     arguments: tuple[Any, ...],
-    *rest: Any,
+    activation: Any,
+    slope: Any,
+    keep_layout: bool,
 ) -> Site:
     """The site of calls with these arguments, whatever their tensors' types and the thread's modes."""
+    written = memos.key_of((arguments, activation, () if isinstance(slope, Tensor) else slope, keep_layout))
     try:
-        described = [
-            (own.shape, own.stride(), own.dtype, own.device) if isinstance(own, Tensor) else own
-            for own in (first, second, bias, *rest)
+        tensors = [
+            (own.shape, own.stride(), own.dtype, own.device) if isinstance(own, Tensor) else None
+            for own in (first, second, bias, slope)
         ]
-        key = (describe, *described, frozen(arguments), settings.current())
+        key = (written, describe, *tensors, settings.current())
         if site := _sites.get(key):
             return site
-    except TypeError:
-        key = None
-    operation, _ = _operation(describe, first, second, bias, arguments, *rest)
-    site = Site(operation, first.device, settings.current())
+    except TypeError:  # Symbolic sizes.
+        written = None
+    operation, _ = _operation(describe, first, second, bias, arguments, activation, slope, keep_layout)
+    site = Site(operation, first.dtype, first.device, settings.current())
     if first.is_complex():
         site.by_torch = reference.layer(operation, as_written=True)
-    return memos.remember(_sites, key, site) if key else site
-
-
-def _for_a_key(arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    try:
-        return frozen(arguments)
-    except TypeError:
-        return None
-
-
-def frozen(value: Any) -> Any:
-    """An argument with tuples for its lists, fit for a memo's key."""
-    if isinstance(value, (list, tuple)):
-        return tuple([frozen(item) for item in value])
-    if isinstance(value, Tensor):
-        raise TypeError("a tensor hashes by identity, and its value may change")
-    return value
+    elif operation.kind == "wgrad":
+        site.by_torch = functools.partial(autograd.weight_gradient_by_torch, site)
+    return memos.remember(_sites, key, site) if written else site
 
 
 def _operation(
@@ -174,7 +204,7 @@ def _operation(
     slope: Any,
     keep_layout: bool,
 ) -> tuple[Operation, Shape | None]:
-    kind, geometry, after = describe(_shape(first), _shape(second), *arguments)
+    kind, geometry, after = describe(tuple(first.shape), tuple(second.shape), *arguments)
     fused = activations.parse(activation, slope)
     extras = {name: own for name, own in (("bias", bias), ("slope", slope)) if isinstance(own, Tensor)}
     tensors = [first, second, *extras.values()]
@@ -185,13 +215,8 @@ def _operation(
             names = f"{', '.join(others)} and {last}" if extras else "the two operands"
             raise ArgumentError(f"{names} must have one {quality}, not {', '.join(map(str, found))}")
     channels = shape_of(geometry, ROLES[kind][2])[1]
-    if bias is not None and _shape(bias) != (channels,):
+    if bias is not None and tuple(bias.shape) != (channels,):
         raise ArgumentError(
             f"bias {list(bias.shape)} must have one value for each of {channels} output channels"
         )
     return Operation.of(kind, geometry, first.stride(), second.stride(), keep_layout, fused), after
-
-
-def _shape(tensor: Tensor) -> tuple[int, ...]:
-    # torch.jit.trace turns sizes into tensors.
-    return tuple([int(size) if isinstance(size, Tensor) else size for size in tensor.shape])

@@ -11,15 +11,25 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tconv import eligibility, gpu, reference
-from tconv.dynamo import never_traced
-from tconv.errors import UnsupportedError
+from tconv.dynamo import guard_for, never_traced
+from tconv.errors import ArgumentError, UnsupportedError
 from tconv.geometry import Shape
 from tconv.layout import VECTOR_BYTES, Layout
-from tconv.problem import GRADIENTS, ROLES, Operation, Pass, Problem, allows_tf32, is_deterministic, shape_of
+from tconv.problem import (
+    GRADIENTS,
+    ROLES,
+    Operation,
+    Pass,
+    Problem,
+    allows_tf32,
+    is_deterministic,
+    shape_of,
+)
 from tconv.reference import Run
 from tconv.settings import Options
 
 _MOST_PLANS = 64
+_MOST_GUARDS = 8
 
 Mode = tuple[bool, bool]
 """The switches of torch's that a plan depends on: TF32, and determinism."""
@@ -47,9 +57,14 @@ class Site:
     """
 
     def __init__(
-        self, operation: Operation, where: torch.device, options: Options, planner: Planner | None = None
+        self,
+        operation: Operation,
+        dtype: torch.dtype,
+        where: torch.device,
+        options: Options,
+        planner: Planner | None = None,
     ):
-        self.operation, self.where, self.backend = operation, where, options.backend
+        self.operation, self.dtype, self.where, self.backend = operation, dtype, where, options.backend
         self._options = options
         self.by_torch = reference.layer(operation)
         self.uses_kernels = eligibility.wants_kernels(operation, where, self.backend)
@@ -57,14 +72,16 @@ class Site:
         self._activates = operation.activation is not None
         self._planner = planner or ask_policy
         result = ROLES[operation.kind][2]
+        self._shapes = {kind: [shape_of(operation.geometry, role) for role in ROLES[kind]] for kind in ROLES}
         self._sums: Any = None
         if operation.activation and operation.activation.needs_sums:
-            self._sums = shape_of(operation.geometry, result), operation.result_layout(result).strides
+            self._sums = self._shapes[operation.kind][2], operation.result_layout(result).strides
         self._torch_won: set[tuple[Mode, Pass]] = set()
         self._torch_serves_all: set[tuple[object, ...]] = set()
         """The modes, with whether each operand wants a gradient, in which torch has won every pass due."""
         self._differs_in_capture = False
         self._plans: dict[tuple[object, ...], Step] = {}
+        self._guards: dict[Pass, tuple[Callable[..., bool], ...]] = {}
         self._gradients: dict[tuple[object, ...], Any] = {}
 
     def step(
@@ -80,7 +97,7 @@ class Site:
             second.data_ptr() % VECTOR_BYTES == 0,
             bias is None,
             fused,
-            _mode(first.dtype),
+            _mode(self.dtype),
         )
         step = self._plans.get(key) or self._plan(key, kind, first, second, bias is not None, fused)
         return step if step.captured is None or not gpu.is_capturing(self.where) else step.captured
@@ -93,39 +110,44 @@ class Site:
         if geometry.batch == 0:
             shape, strides = shape_of(geometry, result), self.operation.result_layout(result).strides
             return Step(self, kind, functools.partial(_zeros, kind, shape, strides))
-        problem = self.operation.problem(kind, first.dtype, Layout.of(first), Layout.of(second), bias, fused)
+        problem = self.operation.problem(kind, self.dtype, Layout.of(first), Layout.of(second), bias, fused)
         kernels, lasting = self._planner(self.operation, problem, self.where, self._options)
-        step = (
-            Step(self, kind, kernels, fused)
-            if kernels
-            else Step(self, kind, reference.bind(self.operation, kind))
-        )
+        step = Step(self, kind, kernels, fused) if kernels else self.torchs_step(kind)
         if kernels is None and self._options.objective == "auto":
             # A replayed graph costs the host nothing. Its kernel is checked now, since it cannot be then.
             options = self._options._replace(objective="device")
             captured, lasting = self._planner(self.operation, problem, self.where, options)
             if captured:
-                step, self._differs_in_capture = (
-                    step._replace(captured=Step(self, kind, captured, fused)),
-                    True,
-                )
+                step = step._replace(captured=Step(self, kind, captured, fused))
+                self._differs_in_capture = True
         if lasting:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             self._plans[key] = step
         # A second derivative repeats the call's own pass without the activation, and says nothing of it.
         if lasting and (fused or kind != self.operation.kind or not self.operation.activation):
-            # With a padded copy torch would save other tensors than the Function does, and
-            # checkpointing needs a recomputed call to save the same ones.
-            self._note_winner(_mode(first.dtype), kind, kernels is None and reference.is_native(geometry))
+            # torch's own route would keep a padded copy for the backward pass, where the Function keeps x.
+            self._note_winner(_mode(self.dtype), kind, kernels is None and reference.is_native(geometry))
         return step
+
+    def torchs_step(self, kind: Pass) -> Step:
+        run = reference.bind(self.operation, kind)
+        # A Function's result cannot be changed in place if it is a view, as a crop or a new layout is.
+        return Step(self, kind, lambda first, second, bias: run(first, second, bias).detach())
 
     def room_for_sums(self, operand: Tensor) -> Tensor | None:
         """A tensor like the result, if the activation's gradient needs the sums."""
         return self._sums and operand.new_empty_strided(*self._sums)
 
-    def activation_gradient(self, fused: Step, gradient: Tensor, kept: Tensor) -> Any:
+    def activation_gradient(self, fused: Step, gradient: Tensor, kept: Tensor, slope: Tensor | None) -> Any:
         """The kernel for the backward pass of a fused step's activation, or None for torch's operators."""
+        problem = fused.run.problem  # type: ignore[attr-defined]
+        if slope is not None:
+            slopes = 1 if problem.activation.shared else problem.bias_channels
+            if (slope.numel(), slope.dtype, slope.device) != (slopes, self.dtype, self.where):
+                return None
+        if not (self._is_like(self._shapes[fused.kind][2], kept) and self.accepts(gradient, kept, slope)):
+            return None
         # A hook on saved tensors may hand back a copy that lies otherwise.
         key = (Layout.of(gradient), Layout.of(kept))
         if (plan := self._gradients.get(key, False)) is False:
@@ -143,7 +165,7 @@ class Site:
 
         Where torch has won, the Function would only add Python's cost, to the backward pass too.
         """
-        mode = _mode(first.dtype)
+        mode = _mode(self.dtype)
         if self._torch_serves_all and self._is_torchs(mode, first, second):
             return None
         # Forward-mode differentiation is left to torch's activation.
@@ -168,6 +190,39 @@ class Site:
 
     def accepts(self, *tensors: Tensor | None) -> bool:
         return eligibility.accepts(tensors, self.where, self.backend)
+
+    def admits(self, kind: Pass, tensors: tuple[Tensor, ...]) -> bool:
+        """Whether kernels can take the two operands of a pass and its result's gradient as they come back.
+
+        A hook, or an assignment to `.data`, may have put anything in their place since the call's checks.
+        """
+        for fits in self._guards.get(kind, ()):
+            if fits(*tensors):
+                return True
+        if not (
+            self.uses_kernels
+            and all(map(self._is_like, self._shapes[kind], tensors))
+            and self.accepts(*tensors)
+        ):
+            return False
+        if guard := guard_for(tensors):
+            self._guards[kind] = (guard, *self._guards.get(kind, ()))[:_MOST_GUARDS]
+        return True
+
+    def require_operands(self, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None = None) -> None:
+        """Refuses, as torch does, the operands of a pass that are no longer of the call's kind."""
+        shapes = self._shapes[kind]
+        channels = shapes[1 if kind == "wgrad" else 2][1:2]
+        for shape, tensor in zip((*shapes[:2], channels), (first, second, bias), strict=True):
+            if tensor is not None and not self._is_like(shape, tensor):
+                raise ArgumentError(
+                    f"a derivative of this convolution needs a {self.dtype} tensor {list(shape)} on "
+                    f"{self.where}, not a {tensor.dtype} tensor {list(tensor.shape)} on {tensor.device}; a "
+                    "tangent, a saved-tensor hook or an assignment to .data must keep those"
+                )
+
+    def _is_like(self, shape: Shape, tensor: Tensor) -> bool:
+        return tensor.dtype is self.dtype and tensor.shape == shape and tensor.device == self.where
 
     def _note_winner(self, mode: Mode, kind: Pass, is_torch: bool) -> None:
         self._torch_won = self._torch_won | {(mode, kind)} if is_torch else self._torch_won - {(mode, kind)}

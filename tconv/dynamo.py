@@ -1,10 +1,12 @@
-"""What tconv needs from torch.compile's machinery, without importing its tracer: that would load Triton."""
+"""What tconv needs from torch's tracers, without importing torch.compile's: that would load Triton."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
+import numpy
 import torch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -28,6 +30,24 @@ def is_in_dual_level() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def cannot_read(value: Any) -> bool:
+    """Whether an argument holds a NumPy integer other than int64, whose value the tracer never knows."""
+    if isinstance(value, (tuple, list)):
+        return any([cannot_read(item) for item in value])  # noqa: C419 (the tracer has no generators here)
+    return isinstance(value, (numpy.ndarray, numpy.integer)) and value.itemsize != 8
+
+
+@contextlib.contextmanager
+def jit_paused() -> Iterator[None]:
+    """Within it, sizes are plain numbers again under `torch.jit.trace`, which warns of every test on one."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
 def never_traced(function: _Function) -> _Function:
     """`torch.compiler.disable`, once something else has loaded the tracer."""
 
@@ -45,6 +65,8 @@ def guard_for(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool] | None:
     The keys cover lazy negation and missing storage, and the thread's transforms, dispatch modes and tracer.
     None if the guard cannot serve: for subclasses, for one tensor given twice, or if torch no longer has it.
     """
+    if torch._C._len_torch_dispatch_stack():  # The guard sees that there is a dispatch mode, but not which.
+        return None
     if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors):
         return None
     try:

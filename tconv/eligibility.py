@@ -47,6 +47,15 @@ def accepts(tensors: tuple[Any, ...], where: torch.device, backend: str, traced:
     return True
 
 
+def handles_functions(*tensors: Any) -> bool:
+    """Whether any is of a subclass that may compute `F.conv2d` and its kin itself, as quantized ones do."""
+    for tensor in tensors:
+        is_subclass = isinstance(tensor, torch.Tensor) and type(tensor) not in PLAIN_TYPES
+        if is_subclass and torch.overrides.has_torch_function_unary(tensor):
+            return True
+    return False
+
+
 @runs_when_traced
 def has_triton() -> bool:
     return _find_triton()

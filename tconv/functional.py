@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from tconv import activation as activations
+from tconv import eligibility, settings
 from tconv import geometry as geometries
 from tconv.activation import broadcast_prelu
-from tconv.call import Describe, Described, autocast, autocast_dtype, call, require_tensors
+from tconv.call import Describe, Described, autocast, autocast_dtype, call, require_tensors, show, watchers
 from tconv.errors import ArgumentError
 from tconv.geometry import Padding, PerAxis, Shape
 
@@ -42,6 +45,13 @@ def _prepare(
     ):
         require_tensors(input=input, weight=weight, bias=bias)
     rank, axes = arguments[0], input.dim()
+    if eligibility.handles_functions(input, weight, bias) and not keep_layout:
+        own = _torchs_call(describe, arguments)
+        if own and settings.current_when_traced().backend != "triton":
+            sums = own[0](input, weight, bias, *own[1])
+            if not torch.compiler.is_compiling() and watchers:
+                show(describe, input, weight, bias, arguments, sums)
+            return _activated(sums, rank, activation, slope)
     if weight.dim() != rank + 2 or axes not in (rank + 1, rank + 2):
         raise ArgumentError(
             f"a {rank}D convolution needs an input of {rank + 2} axes ({rank + 1} without a batch) and a "
@@ -58,6 +68,33 @@ def _prepare(
     return call(
         describe, input.unsqueeze(0), weight, bias, arguments, activation, slope, keep_layout
     ).squeeze(0)
+
+
+def _torchs_call(describe: Describe, arguments: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]] | None:
+    """torch's function with its arguments after the bias, if it takes these ones."""
+    rank, stride, padding, dilation, groups, *rest = arguments
+    if isinstance(padding, (tuple, list)) and any(isinstance(item, (tuple, list)) for item in padding):
+        return None
+    if describe is _transposed:
+        if isinstance(padding, str) or rest[1] is not None:
+            return None
+        return getattr(F, f"conv_transpose{rank}d"), (stride, padding, rest[0], groups, dilation)
+    if isinstance(padding, str) and padding != "valid":
+        is_strided = geometries.per_axis("stride", stride, rank, 1) != (1,) * rank
+        if padding != "same" or is_strided:
+            return None
+    return (getattr(F, f"conv{rank}d"), (stride, padding, dilation, groups)) if rest[0] == "floor" else None
+
+
+def _activated(sums: Tensor, rank: int, name: str | None, slope: Any) -> Tensor:
+    activation = activations.parse(name, slope)
+    if name != "prelu":
+        return activations.activate(sums, activation)
+    if not _is_per_channel(slope, rank, sums.dim(), sums.shape[-rank - 1]):
+        return broadcast_prelu(sums, autocast(slope, autocast_dtype(sums)))
+    is_batched = sums.dim() == rank + 2
+    result = activations.activate(sums if is_batched else sums.unsqueeze(0), activation, slope.reshape(-1))
+    return result if is_batched else result.squeeze(0)
 
 
 def _is_per_channel(slope: Tensor, rank: int, axes: int, channels: int) -> bool:

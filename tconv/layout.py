@@ -88,6 +88,15 @@ def with_layout(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
     return tensor if can_ask and pixel_major.is_contiguous() else pixel_major.contiguous().movedim(-1, 1)
 
 
+def unviewed(tensor: torch.Tensor) -> torch.Tensor:
+    """A result as a tensor of its own. Autograd refuses to see a view from `no_grad` changed in place."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or not tensor._is_view():
+        return tensor
+    # A trace would keep the detach, and a tangent would be lost to it.
+    is_followed = torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() or dynamo.is_in_dual_level()
+    return tensor if is_followed else tensor.detach()
+
+
 def _innermost_first(axes: int, channels_last: bool) -> list[int]:
     spatial = list(range(axes - 1, 1, -1))
     return [1, *spatial, 0] if channels_last else [*spatial, 1, 0]

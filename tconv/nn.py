@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tconv import activation as activations
-from tconv import functional
+from tconv import functional, memos
 from tconv.eligibility import PLAIN_TYPES
 from tconv.errors import ArgumentError, UnsupportedError
 from tconv.geometry import PerAxis
@@ -87,6 +87,7 @@ class _Conv(_Layer):
         geometry = (kernel_size, stride, padding, dilation, groups)
         super().__init__(in_channels, out_channels, *geometry, bias, padding_mode, device, dtype)
         self._fuse(activation, slope)
+        _use_plain_numbers(self)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if torch.jit.is_scripting():
@@ -96,7 +97,10 @@ class _Conv(_Layer):
                 return self._by_torch(input, weight, bias)
             padding = self.padding
             if self.padding_mode != "zeros":
-                input, padding = F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
+                input, padding = (
+                    F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode),
+                    (0,) * len(self.kernel_size),
+                )
             geometry = (self.stride, padding, self.dilation, self.groups)
             return _convolve(
                 len(self.kernel_size), input, weight, bias, geometry, self._activation, self._slope
@@ -133,11 +137,14 @@ class _ConvTranspose(_Layer):
         geometry = (kernel_size, stride, padding, output_padding, groups)
         super().__init__(in_channels, out_channels, *geometry, bias, dilation, padding_mode, device, dtype)
         self._fuse(activation, slope)
+        _use_plain_numbers(self)
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         if torch.jit.is_scripting():
             return self._by_torch(input, output_size)
         else:
+            if _is_subclass(self.weight) and not self._activation:
+                return self._by_torch(input, output_size)
             if self.padding_mode != "zeros":
                 raise ArgumentError('the padding_mode of a transposed layer must be "zeros"')
             geometry = (self.stride, self.padding, self.output_padding, self.groups, self.dilation)
@@ -151,6 +158,13 @@ class _ConvTranspose(_Layer):
                 self._activation,
                 self._slope,
             )
+
+
+def _use_plain_numbers(layer: torch.nn.Module) -> None:
+    """Puts Python's integers in place of NumPy's, most of which would break a compiled graph."""
+    for name in ("stride", "padding", "dilation", "output_padding", "groups"):
+        setattr(layer, name, memos.plain(getattr(layer, name)))
+    layer._reversed_padding_repeated_twice = list(memos.plain(layer._reversed_padding_repeated_twice))  # type: ignore[assignment]
 
 
 def _is_subclass(weight: object) -> bool:

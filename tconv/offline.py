@@ -95,7 +95,7 @@ def check_shrunken(layer: Layer, pass_name: str, choice: Choice, device: Device)
     def planner(_: Operation, problem: Problem, *rest: Any) -> tuple[Plan | None, bool]:
         return Plan(problem, choice, device, cpu) if problem.kind == wanted.kind else None, False
 
-    site = Site(operation, cpu, settings.Options("triton", None, ""), planner)
+    site = Site(operation, layer.dtype, cpu, settings.Options("triton", None, ""), planner)
     with torch.enable_grad(), tf32_allowed(wanted.tf32):
         ours = results(functools.partial(autograd.convolve, site), layer.dtype)
         for got, expected in zip(ours, results(site.by_torch, torch.float64), strict=True):

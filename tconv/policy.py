@@ -3,8 +3,7 @@
 import functools
 import logging
 import math
-import threading
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -66,31 +65,25 @@ _decisions: dict[tuple[object, ...], Decision] = memos.new()
 _faults: dict[tuple[object, ...], str] = memos.new()
 _legality: dict[tuple[object, ...], bool] = memos.new()
 _vetted: dict[tuple[Store, torch.device], Vetted] = memos.new()
-# Threads that miss together would otherwise time each other.
-_lock = threading.RLock()
 
 
 def decision_for(operation: Operation, problem: Problem, where: torch.device, options: Options) -> Decision:
     """Who serves a problem, and why. A miss is dealt with as the options say."""
-    with _lock:
-        decision = by_entries(operation, problem, where, options)
-        return (
-            decision
-            if options.backend == "triton"
-            else _checked(decision, operation, problem, where, options)[0]
-        )
+    decision = by_entries(operation, problem, where, options)
+    return (
+        decision if options.backend == "triton" else _checked(decision, operation, problem, where, options)[0]
+    )
 
 
 def plan_for(
     operation: Operation, problem: Problem, where: torch.device, options: Options
 ) -> tuple[Plan | None, bool]:
     """The kernels to run, or None for torch, and whether the answer may be kept."""
-    with _lock:
-        decision = by_entries(operation, problem, where, options)
-        if options.backend == "triton":
-            return decision.choice and Plan(problem, decision.choice, _device(where), where), decision.lasting
-        decision, plan = _checked(decision, operation, problem, where, options)
-        return plan, decision.lasting
+    decision = by_entries(operation, problem, where, options)
+    if options.backend == "triton":
+        return decision.choice and Plan(problem, decision.choice, _device(where), where), decision.lasting
+    decision, plan = _checked(decision, operation, problem, where, options)
+    return plan, decision.lasting
 
 
 def has_torch_won(problem: Problem, where: torch.device, options: Options) -> bool:
@@ -115,23 +108,22 @@ def gradient_plan_for(
         return GradientPlan(problem, gradient, device, where), True
     key, store = Key.of(problem), open_store(options.cache)
     case = _case(key, GradientPlan.NAME, where, store)
-    with _lock:
-        if case in _faults or crashes.has_crashed(store, device.name, key, GradientPlan.NAME):
-            return None, True
-        vetted = _vetted.setdefault((store, where), Vetted(where))
-        is_new = not vetted.has(activation_gradient.launches_for(problem, gradient, device))
-        if is_new and gpu.is_capturing(where):
-            return None, False
-        try:
-            plan = GradientPlan(problem, gradient, device, where)
-            if is_new:
-                vetted.check_gradient(plan)
-        except Exception as error:
-            _faults[case] = setbacks.after_error(
-                error, "the kernel for its activation's gradient fails", key, where, store
-            )
-            return None, True
-        return plan, True
+    if case in _faults or crashes.has_crashed(store, device.name, key, GradientPlan.NAME):
+        return None, True
+    vetted = _vetted.setdefault((store, where), Vetted(where))
+    is_new = not vetted.has(activation_gradient.launches_for(problem, gradient, device))
+    if is_new and gpu.is_capturing(where):
+        return None, False
+    try:
+        plan = GradientPlan(problem, gradient, device, where)
+        if is_new:
+            vetted.check_gradient(plan)
+    except Exception as error:
+        _faults[case] = setbacks.after_error(
+            error, "the kernel for its activation's gradient fails", key, where, store
+        )
+        return None, True
+    return plan, True
 
 
 def by_entries(operation: Operation, problem: Problem, where: torch.device, options: Options) -> Decision:
@@ -140,20 +132,28 @@ def by_entries(operation: Operation, problem: Problem, where: torch.device, opti
     # A key rounds sizes and names layouts loosely, so its problems may differ in the kernels that suit them.
     key, families = Key.of(problem), tuple(family.name for family in families_for(problem))
     memo_key = (key, families, where, options._replace(objective="device"), is_deterministic())
-    decision = _decisions.get(memo_key)
-    if decision is None or not _is_legal(decision.choice, key, problem, device):
+
+    def decide(may_race: bool) -> Decision | None:
+        decision = _decisions.get(memo_key)
+        if decision and _is_legal(decision.choice, key, problem, device):
+            return decision.under(options)
         store = open_store(options.cache)
         on_miss = _on_miss(options, store)
         if options.backend == "triton":
             decision = _best_kernel(problem, device, store, on_miss)
-        else:
-            decision = _winner(operation, problem, where, store, on_miss)
-        log.info(
-            "%s: %s (%s)", key, decision.under(options).choice or "torch", decision.under(options).reason
-        )
+        elif (decision := _winner(operation, problem, where, store, on_miss, may_race)) is None:
+            return None
         if decision.lasting:
             _decisions[memo_key] = decision
-    return decision.under(options)
+        decision = decision.under(options)
+        log.info("%s: %s (%s)", key, decision.choice or "torch", decision.reason)
+        return decision
+
+    if decision := decide(may_race=False):
+        return decision
+    # Threads that miss together would otherwise time each other. One whose layer is cached never waits.
+    with memos.lock_for("races"):
+        return cast(Decision, decide(may_race=True))
 
 
 def _checked(
@@ -228,9 +228,12 @@ def _best_kernel(problem: Problem, device: Device, store: Store, on_miss: str) -
 
 
 def _winner(
-    operation: Operation, problem: Problem, where: torch.device, store: Store, on_miss: str
-) -> Decision:
-    """For `backend="auto"`, where a kernel serves only after it has beaten torch on this model of GPU."""
+    operation: Operation, problem: Problem, where: torch.device, store: Store, on_miss: str, may_race: bool
+) -> Decision | None:
+    """For `backend="auto"`, where a kernel serves only after it has beaten torch on this model of GPU.
+
+    None if that takes a race, and it may not.
+    """
     key, device = Key.of(problem), gpu.describe(where)
     entry, choice = entries.nearest_measured(problem, device, store)
     has_crashed = choice is not None and crashes.has_crashed(store, device.name, key, str(choice))
@@ -241,7 +244,11 @@ def _winner(
     if wants_race and gpu.is_capturing(where):
         return Decision(choice, _CAPTURING, lasting=False, entry=entry)
     if wants_race and not (is_deterministic() or gpu.launches_block()):
-        return _raced(operation, problem, where, store, search=on_miss == "tune" and not is_near)
+        return (
+            _raced(operation, problem, where, store, search=on_miss == "tune" and not is_near)
+            if may_race
+            else None
+        )
     if entry:
         return Decision(
             choice, "measured entry" if entry.key == key else "nearest measured entry", entry=entry

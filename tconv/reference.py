@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tconv import eligibility, engine
 from tconv.activation import activate
 from tconv.geometry import Geometry, Shape
-from tconv.layout import with_layout
+from tconv.layout import unviewed, with_layout
 from tconv.problem import ROLES, Operation, Pass, Role, shape_of
 
 Run = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -45,7 +46,7 @@ def bind(operation: Operation, kind: Pass, as_written: bool = False) -> Run:
     if kind != operation.kind:
         return run
     channels_last = ROLES[kind][2] in operation.channels_last
-    return lambda first, second, bias: with_layout(run(first, second, bias), channels_last)
+    return lambda first, second, bias: unviewed(with_layout(run(first, second, bias), channels_last))
 
 
 def layer(operation: Operation, as_written: bool = False) -> Layer:
@@ -61,7 +62,7 @@ def layer(operation: Operation, as_written: bool = False) -> Layer:
     def directly(first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None) -> Tensor:
         result = convolution(first, second, bias, *arguments)
         if result.stride() != strides:
-            result = with_layout(result, role in channels_last)
+            result = unviewed(with_layout(result, role in channels_last))
         return result if activation is None else activate(result, activation, slope)
 
     return directly
@@ -95,7 +96,9 @@ def follows_autocast(operation: Operation, where: torch.device) -> bool:
 @contextlib.contextmanager
 def cudnn_benchmark(is_on: bool) -> Iterator[None]:
     """Sets whether cuDNN tries its algorithms, for the whole process, while a block runs."""
-    before = torch._C._get_cudnn_benchmark()
+    if (before := torch._C._get_cudnn_benchmark()) == is_on:
+        yield  # Another thread's block may end meanwhile, and this one must not undo that.
+        return
     torch._C._set_cudnn_benchmark(is_on)  # `cudnn.benchmark` raises where a program has frozen the flags.
     try:
         yield
@@ -124,9 +127,11 @@ def _arguments(geometry: Geometry, transposed: bool) -> tuple[Any, ...]:
     return geometry.stride, padding, geometry.dilation, transposed, spare, geometry.groups
 
 
-def _operator(geometry: Geometry, transposed: bool, as_written: bool) -> Run:
+def _operator(geometry: Geometry, transposed: bool, as_written: bool, unreached: Shape = ()) -> Run:
     function: Callable[..., Tensor] = torch.convolution
-    stride, padding, dilation, _, spare, groups = arguments = _arguments(geometry, transposed)
+    stride, padding, dilation, _, spare, groups = _arguments(geometry, transposed)
+    spare = unreached or spare
+    arguments: tuple[Any, ...] = (stride, padding, dilation, transposed, spare, groups)
     if as_written and transposed:
         function, arguments = _TRANSPOSES[geometry.rank - 1], (stride, padding, spare, groups, dilation)
     elif as_written:
@@ -136,20 +141,41 @@ def _operator(geometry: Geometry, transposed: bool, as_written: bool) -> Run:
 
 def _fprop(geometry: Geometry, as_written: bool) -> Run:
     convolve = _operator(geometry, False, as_written)
-    return convolve if is_native(geometry) else lambda x, w, bias: convolve(_pad(x, geometry), w, bias)
+    if is_native(geometry):
+        return convolve
+
+    def run(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        if engine.saves_through_hooks() or eligibility.handles_functions(x):
+            return _by_wider_padding(geometry, as_written, x, w, bias)
+        return convolve(_pad(x, geometry), w, bias)
+
+    return run
+
+
+def _by_wider_padding(
+    geometry: Geometry, as_written: bool, x: Tensor, w: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Pads both ends alike and drops the extra outputs, so that torch gets and saves x itself."""
+    padding, y_size, kept = [], [], []
+    for before, spare, stride, size in zip(
+        geometry.padding, geometry.spare, geometry.stride, geometry.y_size, strict=True
+    ):
+        extra = max(-(spare // stride), 0)
+        padding.append(before + extra * stride)
+        y_size.append(size + 2 * extra + spare // stride)
+        kept.append(slice(extra, extra + size))
+    wider = geometry._replace(padding=tuple(padding), y_size=tuple(y_size))
+    return _operator(wider, False, as_written)(x, w, bias)[(slice(None), slice(None), *kept)]
 
 
 def _transposed(geometry: Geometry, as_written: bool) -> Run:
-    transpose = _operator(geometry, True, as_written)
     if is_native(geometry):
-        return transpose
-
-    def run(y: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-        x = _crop(transpose(y, w, None), geometry)
-        # Cropping can leave cells that no tap reaches, and they hold the bias too.
-        return x if bias is None else x + bias.view(-1, *[1] * geometry.rank)
-
-    return run
+        return _operator(geometry, True, as_written)
+    # With no padding, but with the cells at the end that no tap reaches: they hold the bias too.
+    margins = _margins_after(geometry)
+    transpose = _operator(geometry, True, as_written, tuple([max(-cells, 0) for cells in margins]))
+    cuts = [-cells for cells in geometry.padding], [min(-cells, 0) for cells in margins]
+    return lambda y, w, bias: _with_margins(transpose(y, w, bias), *cuts)
 
 
 def _gradient(operation: Operation, role: Role) -> Run:

@@ -1,10 +1,10 @@
 """The options: from a `with` block, else from `configure`, else from the environment."""
 
 import contextlib
+import contextvars
 import functools
-import itertools
 import os
-import threading
+import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,11 +28,20 @@ class Options(NamedTuple):
 
 
 _process: Options | None = None
-# Within a `with` block, its `changes` are the options that the thread's blocks set, in order. Outside it has
-# none, so that code compiled on one thread fits all the others.
-_block = threading.local()
-# An item for each block open on any thread: quicker to ask than `_block`.
-_open_blocks: list[None] = []
+_UNCHANGED = (None,) * len(Options._fields)
+# The options that the open `with` blocks have set, in order. Each thread and asyncio task has its own.
+_changes: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar(
+    "tconv.options", default=_UNCHANGED
+)
+
+
+class _Block(types.ModuleType):
+    """torch 2.11 cannot trace a context variable. A module's attribute it reads as it stands, and guards."""
+
+    changes = property(lambda _: _changes.get())
+
+
+_block = _Block("tconv_options_block")
 
 
 def configure(
@@ -61,31 +70,26 @@ def options(
     cache: str | os.PathLike[str] | None = None,
     objective: str | None = None,
 ) -> Iterator[None]:
-    """Sets the options of `configure` for this thread's calls in a block, and for their backward passes."""
+    """Sets the options of `configure` for this thread's or task's calls in a block, and their gradients."""
     given = _checked({"backend": backend, "on_miss": on_miss, "cache": cache, "objective": objective})
-    outer = getattr(_block, "changes", ())
-    _block.changes = tuple(given.get(*pair) for pair in itertools.zip_longest(Options._fields, outer))
-    _open_blocks.append(None)
+    outer = _changes.get()
+    _changes.set(tuple(map(given.get, Options._fields, outer)))
     try:
         yield
     finally:
-        _open_blocks.pop()
-        if outer:
-            _block.changes = outer
-        else:
-            del _block.changes
+        _changes.set(outer)
 
 
 def current() -> Options:
-    if _open_blocks and (changes := getattr(_block, "changes", None)):
-        return _remembered(_process or _load(), changes)
-    return _process or _load()
+    if (changes := _changes.get()) is _UNCHANGED:
+        return _process or _load()
+    return _remembered(_process or _load(), changes)
 
 
 def current_when_traced() -> Options:
     """`current()` in a form that torch.compile guards, and so compiles again if it changes."""
     _is_loaded()
-    return _changed(_process, getattr(_block, "changes", (None, None, None, None)))
+    return _changed(_process, _block.changes)
 
 
 def default_cache() -> str:

@@ -147,8 +147,10 @@ def _ask_policy(
     return ask_policy(operation, problem, where, options._replace(on_miss="torch"))
 
 
-def _new_site(call: Call, slope: Tensor | None, where: torch.device) -> Site:
-    return Site(call.operation(slope), where, call.options, functools.partial(_ask_policy, call))
+def _new_site(call: Call, slope: Tensor | None, like: Tensor) -> Site:
+    return Site(
+        call.operation(slope), like.dtype, like.device, call.options, functools.partial(_ask_policy, call)
+    )
 
 
 def _run(
@@ -162,8 +164,9 @@ def _run(
 ) -> tuple[Tensor, Tensor]:
     key = (*call[0], *call[1:], first.dtype, first.device, slope is not None and slope.numel())
     if (site := _sites.get(key)) is None:
-        site = memos.remember(_sites, key, _new_site(Call(*call), slope, first.device))
+        site = memos.remember(_sites, key, _new_site(Call(*call), slope, first))
     operation, role, kept = site.operation, ROLES[kind][2], None
+    site.require_operands(kind, first, second)  # A saved tensor may have come back through a hook.
     if side and kind == "wgrad":
         bias = kept = first.new_empty(operation.geometry.y_channels)
     step = site.step(kind, first, second, bias, operation.activation is not None)

@@ -131,17 +131,30 @@ def measure():
         assert call().requires_grad
         assert launches.value == (name in list(calls)[:4]), name
 
-    def with_backward(call):
+    def with_backward(call, by_grad):
         output = call()
         leaves, gradient = (x, w, bias) if output.shape == x.shape else (tiny, one), torch.ones_like(output)
-        return lambda: torch.autograd.grad(call(), leaves, gradient)
+
+        def backward():
+            call().backward(gradient)
+            for leaf in leaves:
+                leaf.grad = None
+
+        return (lambda: torch.autograd.grad(call(), leaves, gradient)) if by_grad else backward
 
     best = least_us(calls)
-    both = least_us({name: with_backward(call) for name, call in calls.items()})
+    both, by_grad = (
+        least_us({name: with_backward(call, way) for name, call in calls.items()}) for way in (False, True)
+    )
     bare, jit, ours, _, alone, fallback, _ = best.values()
     print(f"With torch {library_versions()['torch']} and Triton {library_versions()['triton']}:\n")
-    print("| Warm call, with gradients | Forward µs | With backward µs |\n|---|--:|--:|")
-    print(*(f"| {name} | {best[name]:.1f} | {both[name]:.1f} |" for name in calls), sep="\n")
+    print(
+        "| Warm call, with gradients | Forward µs | With `backward` µs | With `grad` µs |\n|---|--:|--:|--:|"
+    )
+    print(
+        *(f"| {name} | {best[name]:.1f} | {both[name]:.1f} | {by_grad[name]:.1f} |" for name in calls),
+        sep="\n",
+    )
     goals = {
         f"`tconv.conv2d` costs {ours / bare:.2f} times the cached launch (goal: at most 1.5)": ours
         <= 1.5 * bare,

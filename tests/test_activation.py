@@ -1,6 +1,5 @@
 """Fused activations as a caller sees them. The contract suite runs them through every family."""
 
-import contextlib
 import dataclasses
 import math
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import CheckpointError, checkpoint
+from torch.utils.checkpoint import checkpoint
 
 import tconv
 from tconv import gpu
@@ -181,15 +180,13 @@ def test_saved_sums_may_come_back_in_another_layout(device, differentiated, trit
 
 @pytest.mark.parametrize("routes", [("triton", "torch"), ("torch", "triton")])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_a_checkpoint_recomputed_on_another_backend_is_right_or_an_error(
-    activation, routes, device, launched
-):
+def test_a_checkpoint_recomputed_on_another_backend_is_right(activation, routes, device, launched):
     case = with_activation(CONV, activation)
     tensors = case.tensors(device)
     with tconv.options(backend=routes[0]):
         loss = checkpoint(lambda: case.run(*tensors).sin().sum(), use_reentrant=False)
     expected = torch.autograd.grad(case.reference(*tensors).sin().sum(), tensors)
-    with tconv.options(backend=routes[1]), contextlib.suppress(CheckpointError):
+    with tconv.options(backend=routes[1]):
         torch.testing.assert_close(torch.autograd.grad(loss, tensors), expected)
     assert launched[0].problem.activation.name == activation
 

@@ -12,6 +12,7 @@ from tconv.compat.formats import Axes, Format
 from tconv.compat.operands import aligned, checked_operands, per_channel
 from tconv.errors import ArgumentError
 from tconv.geometry import Padding, PerAxis
+from tconv.layout import unviewed
 
 _FORWARD = (functional.conv1d, functional.conv2d, functional.conv3d)
 _TRANSPOSED = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)
@@ -127,7 +128,7 @@ def conv_backprop_filter(
     )
     format, function = layer.format, _WEIGHT_GRADIENTS[layer.format.rank - 1]
     result = function(format.to_torch(x), layer.weight_shape, format.to_torch(grad), **layer.arguments)
-    return result.movedim((0, 1), (-1, -2)).contiguous()
+    return unviewed(result.movedim((0, 1), (-1, -2)).contiguous())
 
 
 def _run(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tconv.errors import ArgumentError
 from tconv.geometry import Shape, per_axis, whole_shape
+from tconv.layout import unviewed
 
 _NAMES = {1: ("NWC", "NCW"), 2: ("NHWC", "NCHW"), 3: ("NDHWC", "NCDHW")}
 
@@ -94,7 +95,7 @@ class Format(NamedTuple):
     def from_torch(self, tensor: Tensor, batch: Shape) -> Tensor:
         """The inverse. It copies only if the input's strides did not show its format."""
         tensor = (tensor.movedim(1, -1) if self.channels_last else tensor).contiguous()
-        return tensor if len(batch) == 1 else tensor.view(*batch, *tensor.shape[1:])
+        return unviewed(tensor if len(batch) == 1 else tensor.view(*batch, *tensor.shape[1:]))
 
     def steps(self, name: str, value: Any) -> Shape:
         """Strides or dilations for the spatial axes, from one for all, one for each, or TensorFlow's list."""

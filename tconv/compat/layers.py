@@ -1,6 +1,5 @@
 """From shapes and arguments in TensorFlow's terms to tconv's, with errors in the caller's own."""
 
-import functools
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,12 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from tconv import geometry as geometries
-from tconv.call import frozen
+from tconv import memos
 from tconv.compat.formats import Axes, Format, written_shape
 from tconv.errors import ArgumentError
 from tconv.geometry import Geometry, Shape
-
-_MOST_LAYERS = 4096
 
 
 class Layer(NamedTuple):
@@ -48,15 +45,13 @@ Describe = Callable[..., tuple[Layer, Axes]]
 
 def _remembered(describe: Describe) -> Describe:
     """Spares a repeated call its checks."""
-    cached = functools.lru_cache(_MOST_LAYERS)(describe)
+    known = memos.new()
 
     def recall(*arguments: Any) -> tuple[Layer, Axes]:
-        if torch.compiler.is_compiling():
+        # Sizes that are symbolic, or held in a tensor or an array, have no key.
+        if torch.compiler.is_compiling() or (key := memos.key_of(plain := memos.plain(arguments))) is None:
             return describe(*arguments)
-        try:
-            return cached(*frozen(arguments))
-        except TypeError:  # Sizes that are symbolic, or held in a tensor or an array.
-            return describe(*arguments)
+        return known.get(key) or memos.remember(known, key, describe(*plain))
 
     return recall
 

@@ -14,6 +14,7 @@ from tconv.activation import activate, broadcast_prelu, parse
 from tconv.compat.operands import aligned, checked_operands, per_channel
 from tconv.errors import ArgumentError
 from tconv.geometry import Shape
+from tconv.layout import unviewed
 
 
 def matmul(
@@ -45,7 +46,7 @@ def matmul(
         a, b = (operand[(None,) * (len(shape) - operand.dim())] for operand in (a, b))
         result, done = _by_groups(a, b, shape, bias, activation, slope)
 
-    result = result.contiguous().view(shape)
+    result = unviewed(result.contiguous().view(shape))
     if bias is not None and "bias" not in done:
         result = result + bias
     if "activation" in done:

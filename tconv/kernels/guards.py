@@ -9,6 +9,8 @@ from tconv.layout import Layout
 
 # Longer than a tile that overshoots its tensor, and a multiple of every alignment.
 _ZONE_BYTES = 2**20
+# On a CPU every access is checked anyway, and a longer zone would start threads that a forked child lacks.
+_CPU_ZONE_BYTES = 2**14
 _PATTERN = 0xA5
 
 
@@ -24,8 +26,9 @@ class Guards:
         """Takes the arguments of `Tensor.new_empty_strided`."""
         dtype = dtype or like.dtype
         size = Layout(strides).span(shape) * dtype.itemsize
-        memory = like.new_empty(size + 2 * _ZONE_BYTES, dtype=torch.uint8)
-        before, inside, after = memory.split([_ZONE_BYTES, size, _ZONE_BYTES])
+        zone = _CPU_ZONE_BYTES if like.is_cpu else _ZONE_BYTES
+        memory = like.new_empty(size + 2 * zone, dtype=torch.uint8)
+        before, inside, after = memory.split([zone, size, zone])
         self._zones += [before.fill_(_PATTERN), after.fill_(_PATTERN)]
         return inside.view(dtype).as_strided(shape, strides)
 

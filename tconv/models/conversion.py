@@ -1,6 +1,6 @@
 """`convert` and `revert`.
 
-Both change a layer's class and nothing else. The module stays the same object, so its parameters, its
+Both change a layer's class, and no value in it. The module stays the same object, so its parameters, its
 hooks and whatever refers to them, such as an optimizer or DDP, are untouched.
 """
 
@@ -45,6 +45,7 @@ def convert(model: torch.nn.Module) -> Report[Outcome]:
             rows.append(Outcome(name, _kind(module), "skipped", reason))
         else:
             _rebase(module, _OURS[_base(module)])
+            nn._use_plain_numbers(module)
             rows.append(Outcome(name, _kind(module), "converted"))
     notes = [f"Dense, and so left to torch: {_some(dense)}"] if dense else []
     return Report(rows, [*notes, f"{_tally(rows, 'converted')}, {len(dense)} dense"])

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from tconv import gpu, settings
-from tconv.dispatch import Site, triton_fault
+from tconv import eligibility, gpu, settings
+from tconv.dispatch import triton_fault
 from tconv.errors import CacheMissError, KernelError, UnsupportedError
 from tconv.models import interception, layers
 from tconv.models.conversion import is_ours, obstacle
@@ -95,7 +95,7 @@ def _rows(call: _Call) -> list[Row]:
 
 def _decided(name: str, layer: Layer, pass_name: str, where: torch.device, options: settings.Options) -> Row:
     try:
-        Site(layer.operation, where, options).accepts()
+        eligibility.accepts((), where, options.backend)
         if fault := triton_fault():
             return Row(name, pass_name, "error" if options.backend == "triton" else "torch", reason=fault)
         from tconv import policy
@@ -115,7 +115,7 @@ def _decided(name: str, layer: Layer, pass_name: str, where: torch.device, optio
 
 
 def _why_no_kernels(operation: Operation, where: torch.device, options: settings.Options) -> str | None:
-    if Site(operation, where, options).uses_kernels:
+    if eligibility.wants_kernels(operation, where, options.backend):
         return None
     if options.backend == "torch":
         return 'backend="torch"'

@@ -5,6 +5,7 @@ autocast. The fallback calls `aten::convolution`, which lies below them, so it c
 """
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tconv import call, functional, settings
+from tconv import call, engine, functional, settings
 from tconv.eligibility import KERNEL_DTYPES, PLAIN_TYPES
 
 # Inference mode skips the autograd keys and reaches BackendSelect. A kernel at the CPU or CUDA key would
@@ -109,17 +110,40 @@ def _kernel(operator: Any, function: Callable[..., Tensor], transposed: bool) ->
         is_dense = not transposed and (len(arguments) < 7 or arguments[6] == 1)
         if is_dense or not _is_plain_call(*arguments):
             return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments)
-        hashable = [tuple(argument) if type(argument) is list else argument for argument in arguments]
+        if not (engine.saves_through_hooks() and _pads_a_copy(*arguments)):
+            return by_tconv(*arguments)
+        # A checkpoint's other run may be torch's alone, and no route of tconv's saves that copy.
+        if _watches:
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+                by_tconv(*arguments)
+        return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments)
+
+    def by_tconv(*arguments: Any) -> Tensor:
         if _enabled:
-            return function(*hashable)
+            return function(*arguments)
         _thread.only_watched = True
         try:
             with settings.options(backend="torch"):
-                return function(*hashable)
+                return function(*arguments)
         finally:
             _thread.only_watched = False
 
     return kernel
+
+
+def _pads_a_copy(
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = (1,),
+    *_: Any,
+) -> bool:
+    """Whether torch's "same" needs more zeros after than before."""
+    if padding != "same":
+        return False
+    return any((taps - 1) * step % 2 for taps, step in zip(weight.shape[2:], itertools.cycle(dilation)))
 
 
 def _is_plain_call(

@@ -20,5 +20,6 @@ def sole_use(where: torch.device) -> Iterator[None]:
         with contextlib.suppress(OSError):
             if card := gpu.uuid(where):
                 path = Path(tempfile.gettempdir(), f"tconv-{os.getuid()}-{card}.lock")
-                fcntl.flock(held.enter_context(path.open("a")), fcntl.LOCK_EX)
+                fcntl.flock(file := held.enter_context(path.open("a")), fcntl.LOCK_EX)
+                held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A forked child keeps the file open.
         yield

@@ -5,30 +5,24 @@ import os
 import re
 import subprocess
 import tempfile
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import triton
-import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
-from triton.compiler.code_generator import ASTFunction
 from triton.runtime.cache import get_cache_manager
 
 from tconv.device import Device
 from tconv.errors import KernelError, PassingError
 from tconv.kernels.launch import Buffer, Dynamic, Launch
+from tconv.kernels.triton_api import language
 from tconv.layout import VECTOR_BYTES
 
 TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
-
-# The interpreter rewrites `triton.language` while it runs, so nothing may compile meanwhile.
-language_lock = threading.RLock()
 
 # Kept once loaded: Triton unloads a binary that is collected, and a CUDA graph may still point to it.
 _binaries: dict[tuple[Any, ...], CompiledKernel] = {}
@@ -36,7 +30,7 @@ _binaries: dict[tuple[Any, ...], CompiledKernel] = {}
 
 def compile_launch(launch: Launch, device: Device, index: int | None = None) -> CompiledKernel:
     """The binary for `device`, which need not be present. A GPU loads its own copy, by `index`."""
-    with _compiling():
+    with language.compiling():
         return _compile(launch, device, index)
 
 
@@ -52,7 +46,7 @@ def precompile(launches: Sequence[Launch], device: Device) -> None:
         with contextlib.suppress(KernelError):
             disassemble(_compile(launch, device, None))
 
-    with _compiling(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with language.compiling(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(attempt, launches))
 
 
@@ -83,26 +77,6 @@ def _spills_below(binary: CompiledKernel, most_registers: int) -> bool:
     """Left to itself, ptxas sometimes spills a few values to fit one more program on an SM."""
     usage = re.search(r"REG:(\d+) STACK:(\d+)", _cuobjdump(binary, "-res-usage"))
     return usage is not None and int(usage[1]) < most_registers and int(usage[2]) > 0
-
-
-@contextlib.contextmanager
-def _compiling() -> Iterator[None]:
-    """Holds the language, and mends Triton 3.6, where a loop turns a nested tuple's constants into None.
-
-    It fills in a tuple argument's elements without updating the types of the tuples around it.
-    """
-
-    def retyped(value: Any) -> Any:
-        if not isinstance(value, tl.tuple):
-            return value
-        items = [retyped(item) for item in value]
-        return tl.tuple(items, tl.tuple_type([item.type for item in items], value.type.fields))
-
-    with language_lock, contextlib.ExitStack() as undo:
-        if triton.__version__.startswith(("3.6.", "3.7.")):
-            stock = ASTFunction.deserialize
-            undo.enter_context(mock.patch.object(ASTFunction, "deserialize", lambda *a: retyped(stock(*a))))
-        yield
 
 
 class Specialisation(NamedTuple):
@@ -154,7 +128,7 @@ def _compile(launch: Launch, device: Device, index: int | None) -> CompiledKerne
             raise PassingError(
                 f"{launch.kernel.__name__} does not compile for {device.arch}: {error}"
             ) from error
-        _binaries[key] = binary
+        _binaries.setdefault(key, binary)  # Another thread's may be loaded by now.
     if (shared := _binaries[key].metadata.shared) > device.shared_bytes:
         raise KernelError(
             f"{shared} bytes of shared memory exceed the {device.shared_bytes} of {device.name}"

@@ -15,7 +15,8 @@ from triton.runtime.jit import JITFunction
 from tconv.dynamo import never_traced
 from tconv.errors import KernelError
 from tconv.kernels.launch import Buffer, Dynamic, Launch
-from tconv.kernels.triton_api.compiler import TYPES, language_lock, map_leaves
+from tconv.kernels.triton_api import language
+from tconv.kernels.triton_api.compiler import TYPES, map_leaves
 from tconv.layout import VECTOR_BYTES, Layout
 
 
@@ -35,7 +36,10 @@ def interpret(launch: Launch, tensors: Sequence[Any]) -> None:
         return _scalar(leaf.value, leaf.type) if isinstance(leaf, Dynamic) else leaf
 
     slots = [buffer.slot for buffer in launch.buffers]
-    with language_lock, _interpreting({slot: tensors[slot] for slot in slots}, launch.writes) as builder:
+    with (
+        language.interpreting(),
+        _interpreting({slot: tensors[slot] for slot in slots}, launch.writes) as builder,
+    ):
         arguments = map_leaves((*launch.pointers, *launch.scalars), argument)
         builder.set_grid_dim(launch.programs, 1, 1)
         for program in range(launch.programs):
@@ -156,13 +160,13 @@ def _interpreting(tensors: dict[int, torch.Tensor], writes: Sequence[int]) -> It
         undo.enter_context(mock.patch.dict(vars(builder), state))
         undo.enter_context(mock.patch.object(JITFunction, "__call__", _call_interpreted))
         undo.enter_context(np.errstate(all="ignore"))
-        language = interpreter._patch_lang(tl.standard.sum.fn)
-        undo.callback(language.restore)
+        patches = interpreter._patch_lang(tl.standard.sum.fn)
+        undo.callback(patches.restore)
         for module in (tl, tl.math):
-            interpreter._patch_builtin(module, builder, language)
-        interpreter._patch_lang_core(tl, language)
-        language.set_attr(tl, "max_contiguous", _checked_runs)
-        language.set_attr(tl, "max_constancy", _checked_constancy)
+            interpreter._patch_builtin(module, builder, patches)
+        interpreter._patch_lang_core(tl, patches)
+        patches.set_attr(tl, "max_contiguous", _checked_runs)
+        patches.set_attr(tl, "max_constancy", _checked_constancy)
         # Triton 3.6 calls int() on an array of one element, which NumPy 2.5 refuses.
-        language.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+        patches.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
         yield builder

@@ -7,10 +7,11 @@ from unittest import mock
 
 import triton
 
+from tconv import memos
 from tconv.device import Device
 from tconv.errors import KernelError
 from tconv.kernels.launch import Buffer, Dynamic, Launch
-from tconv.kernels.triton_api.compiler import TYPES, compile_launch, evict, language_lock, map_leaves
+from tconv.kernels.triton_api.compiler import TYPES, compile_launch, evict, map_leaves
 
 
 def launcher(launch: Launch, device: Device, index: int) -> Callable[[Sequence[Any]], None]:
@@ -26,7 +27,7 @@ def launcher(launch: Launch, device: Device, index: int) -> Callable[[Sequence[A
     stream = triton.runtime.driver.active.get_current_stream
     binary = compile_launch(launch, device, index)
     try:
-        with language_lock, mock.patch.object(binary, "src", flat):
+        with memos.lock_for(binary.hash), mock.patch.object(binary, "src", flat):
             run = binary.run
     except BaseException as error:
         evict(launch, device, index)

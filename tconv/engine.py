@@ -1,0 +1,48 @@
+"""What tconv asks of autograd's engine, which answers only through private names."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def saves_through_hooks() -> bool:
+    """Whether what is saved for a backward pass now goes through hooks, as it does in a checkpoint.
+
+    A checkpoint hands each node the tensors that its recomputation saves, by their order alone. The two
+    runs may take different routes, so under hooks every route must save the same tensors.
+    """
+    return (
+        not torch.compiler.is_compiling()
+        and torch.is_grad_enabled()
+        and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    )
+
+
+def may_be_recomputing() -> bool:
+    """Whether a forward pass runs under hooks within a backward pass, as a checkpoint's second run does."""
+    return (
+        torch._C._current_graph_task_id() != -1
+        and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    )
+
+
+def is_waited_for(node: Any) -> bool:
+    """Whether this backward pass wants the gradient that goes to a node. `needs_input_grad` cannot know."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # It raises for a leaf that `autograd.grad` wants, and where no engine runs.
+        return True
+
+
+class Watch:
+    """Tells whether a tensor has been changed in place since now. It does not keep the tensor's memory."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        # A detached tensor shares the counter of changes, and keeps it when it is given other data.
+        self._counter = tensor.detach()
+        self._counter.data = tensor.new_empty(0)
+        self._version = self._counter._version
+
+    def has_changed(self) -> bool:
+        return self._counter._version != self._version

@@ -1,0 +1,69 @@
+"""Keeps compilers and the interpreter apart: the interpreter rewrites `triton.language` while it runs."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import triton
+import triton.language as tl
+from triton.compiler.code_generator import ASTFunction
+
+_lock = threading.Condition()
+_compilers = 0
+_mends = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Any number of threads may compile at once."""
+    global _compilers
+    with _lock:
+        if not _compilers and triton.__version__.startswith(("3.6.", "3.7.")):
+            stock = ASTFunction.deserialize
+            _mends.enter_context(
+                mock.patch.object(ASTFunction, "deserialize", lambda *a: _retyped(stock(*a)))
+            )
+        _compilers += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _compilers -= 1
+            if not _compilers:
+                _mends.close()
+                _lock.notify_all()
+
+
+@contextlib.contextmanager
+def interpreting() -> Iterator[None]:
+    """One thread, while none compiles."""
+    with _lock:
+        _lock.wait_for(lambda: not _compilers)
+        yield
+
+
+def _retyped(value: Any) -> Any:
+    """Mends Triton 3.6, where a loop turns a nested tuple's constants into None.
+
+    It fills in a tuple argument's elements without updating the types of the tuples around it.
+    """
+    if not isinstance(value, tl.tuple):
+        return value
+    items = [_retyped(item) for item in value]
+    return tl.tuple(items, tl.tuple_type([item.type for item in items], value.type.fields))
+
+
+def _start_afresh() -> None:
+    """The threads that were compiling do not exist in a child."""
+    global _lock, _compilers
+    _lock, _compilers = threading.Condition(), 0
+    _mends.close()
+
+
+# A fork waits for the launch in the interpreter, or the child's language would stay rewritten.
+os.register_at_fork(
+    before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_start_afresh
+)
