@@ -125,6 +125,8 @@ def weight_gradient_by_torch(site: Site, first: Tensor, second: Tensor, bias: No
 def _wanted(ctx: Any) -> Wanted:
     """What this backward pass is for. `autograd.grad` and `backward(inputs=...)` may want only a part."""
     _, first, second, bias, slope = ctx.needs_input_grad
+    if engine.wants_everything():
+        return first, second, bias, slope
     edges = ctx.next_functions
     second = second and engine.is_waited_for(edges[1][0])
     # The answer can cost the host more than the bias's gradient, which comes with the weight's.

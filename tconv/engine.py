@@ -27,12 +27,26 @@ def may_be_recomputing() -> bool:
     )
 
 
+wants_everything = torch.autograd._is_checkpoint_valid
+"""False within `autograd.grad` and `backward(inputs=...)`, where `needs_input_grad` may say too much."""
+
+
 def is_waited_for(node: Any) -> bool:
-    """Whether this backward pass wants the gradient that goes to a node. `needs_input_grad` cannot know."""
+    """Whether such a backward pass wants the gradient that goes to a node."""
+    if type(node) is not torch._C._functions.AccumulateGrad:  # type: ignore[attr-defined]
+        try:
+            return torch._C._will_engine_execute_node(node)
+        except RuntimeError:  # It will not speak of a node that has no inputs.
+            return True
+    # For a leaf that error would cost as much as a launch. So one of torch's own nodes is put before the
+    # leaf and called: it returns only a gradient that is wanted.
+    leaf, had_grad = node.variable, torch.is_grad_enabled()
+    torch._C._set_grad_enabled(True)
     try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # It raises for a leaf that `autograd.grad` wants, and where no engine runs.
-        return True
+        alias = leaf[...].grad_fn
+    finally:
+        torch._C._set_grad_enabled(had_grad)
+    return alias is None or alias(leaf) is not None or alias.next_functions[0][0] is not node
 
 
 class Watch:
