@@ -20,7 +20,8 @@ _CYCLES_PER_US = 3000
 # The errors after which CUDA and HIP fail every call of a process.
 _CRASH = re.compile(
     "illegal (memory access|instruction)|misaligned address|launch failure|device-side assert"
-    "|invalid (program counter|address space)|hardware stack error|launch timed out"
+    "|invalid program counter|global/shared address space|hardware stack error|launch timed out"
+    "|tensor memory not completely freed"
 )
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tconv.cache import crashes
 from tconv.cache.entry import Entry
 from tconv.cache.key import Key
 from tconv.cache.store import Store, digest
@@ -165,7 +166,7 @@ class Run:
         journal = journal_of(job, self._tuner.device, self._store)
         journal.parent.mkdir(parents=True, exist_ok=True)
         check = functools.partial(check_shrunken, job.layer, job.pass_name)
-        subject = Subject(job.layer.operation, job.problem, journal, check)
+        subject = Subject(job.layer.operation, job.problem, journal, check, self._store)
         try:
             entry = self._tuner.tune(subject, tuned, job.wanted, count, goes_on)
         except KernelError as error:
@@ -178,6 +179,8 @@ class Run:
             job.entry, job.was_tuned = entry, True
 
     def _look_up(self, job: Job) -> None:
-        entry = self._store.exact(self._tuner.device.name, Key.of(job.problem))
-        if entry and is_current(entry) and choice_in(entry, job.problem, self._tuner.device):
+        device, key = self._tuner.device, Key.of(job.problem)
+        entry = self._store.exact(device.name, key)
+        choice = entry and is_current(entry) and choice_in(entry, job.problem, device)
+        if choice and not crashes.has_crashed(self._store, device.name, key, str(choice)):
             job.entry = entry

@@ -25,7 +25,7 @@ from tconv.settings import Options
 from tconv.tuning import entries
 from tconv.tuning.entries import choice_in, is_current
 from tconv.tuning.race import Track, isolated
-from tconv.tuning.vetting import Vetted
+from tconv.tuning.vetting import Vetted, binaries
 
 log = logging.getLogger("tconv")
 
@@ -61,7 +61,8 @@ class Decision(NamedTuple):
 
 # Spares a new length or batch size the look at the disk. Keys are buckets, so these stay small.
 _decisions: dict[tuple[object, ...], Decision] = memos.new()
-# Why a config has failed on a layer in this process, whatever the batch.
+# Why a config has failed on a layer in this process, whatever the batch. A failure that may pass, such as a
+# lack of memory, is held only against the binaries that met it.
 _faults: dict[tuple[object, ...], str] = memos.new()
 _legality: dict[tuple[object, ...], bool] = memos.new()
 _vetted: dict[tuple[Store, torch.device], Vetted] = memos.new()
@@ -88,10 +89,11 @@ def plan_for(
 
 def has_torch_won(problem: Problem, where: torch.device, options: Options) -> bool:
     """Whether a call outside graph capture would go to torch with no race. Only reads the cache."""
-    store = open_store(options.cache)
-    entry, choice = entries.nearest_measured(problem, gpu.describe(where), store)
+    device, on_miss = gpu.describe(where), on_miss_of(options)
+    entry, choice = entries.nearest_measured(problem, device, open_store(options.cache))
     is_torchs = entry is None or choice is None or not entry.kernel_wins(options.objective)
-    if _on_miss(options, store) == "torch":
+    can_race = _can_time() and entries.contending_families(problem, device)
+    if on_miss == "torch" or (on_miss != "error" and not can_race):
         return is_torchs
     return entry is not None and is_torchs and _is_near(entry, Key.of(problem)) and is_current(entry)
 
@@ -111,7 +113,10 @@ def gradient_plan_for(
     if case in _faults or crashes.has_crashed(store, device.name, key, GradientPlan.NAME):
         return None, True
     vetted = _vetted.setdefault((store, where), Vetted(where))
-    is_new = not vetted.has(activation_gradient.launches_for(problem, gradient, device))
+    launches = activation_gradient.launches_for(problem, gradient, device)
+    if (attempt := (case, binaries(launches))) in _faults:
+        return None, True
+    is_new = not vetted.has(launches)
     if is_new and gpu.is_capturing(where):
         return None, False
     try:
@@ -119,7 +124,7 @@ def gradient_plan_for(
         if is_new:
             vetted.check_gradient(plan)
     except Exception as error:
-        _faults[case] = setbacks.after_error(
+        _faults[case if setbacks.is_kernels_fault(error) else attempt] = setbacks.after_error(
             error, "the kernel for its activation's gradient fails", key, where, store
         )
         return None, True
@@ -137,8 +142,7 @@ def by_entries(operation: Operation, problem: Problem, where: torch.device, opti
         decision = _decisions.get(memo_key)
         if decision and _is_legal(decision.choice, key, problem, device):
             return decision.under(options)
-        store = open_store(options.cache)
-        on_miss = _on_miss(options, store)
+        store, on_miss = open_store(options.cache), on_miss_of(options)
         if options.backend == "triton":
             decision = _best_kernel(problem, device, store, on_miss)
         elif (decision := _winner(operation, problem, where, store, on_miss, may_race)) is None:
@@ -166,23 +170,31 @@ def _checked(
     case, vetted = _case(key, str(choice), where, store), _vetted.setdefault((store, where), Vetted(where))
     if case not in _faults and crashes.has_crashed(store, device.name, key, str(choice)):
         _faults[case] = setbacks.leave_to_torch(key, _CRASHED)
+    attempt, doing = case, "its cached config does not compile"
     if case not in _faults:
-        doing = "its cached config does not compile"
         try:
-            if gpu.is_capturing(where) and not vetted.has(launches_for(problem, choice, device)):
+            launches = launches_for(problem, choice, device)
+            if (attempt := (case, binaries(launches))) in _faults:
+                return decision._replace(choice=None, reason=_faults[attempt]), None
+            if gpu.is_capturing(where) and not vetted.has(launches):
                 return decision._replace(choice=None, reason=_CAPTURING, lasting=False), None
             plan = Plan(problem, choice, device, where)
             doing = "its cached config fails its check"
-            if not vetted.has(plan.launches):
+            if not vetted.has(launches):
                 vetted.check(operation, plan)
             return decision, plan
         except Exception as error:
-            _faults[case] = setbacks.after_error(error, doing, key, where, store)
-    return decision._replace(choice=None, reason=_faults[case]), None
+            attempt = case if setbacks.is_kernels_fault(error) else attempt
+            _faults[attempt] = setbacks.after_error(error, doing, key, where, store)
+    return decision._replace(choice=None, reason=_faults[attempt]), None
 
 
-def _on_miss(options: Options, store: Store) -> str:
-    return options.on_miss or ("torch" if store.read_only else "race")
+def on_miss_of(options: Options) -> str:
+    return options.on_miss or ("torch" if open_store(options.cache).read_only else "race")
+
+
+def _can_time() -> bool:
+    return not (is_deterministic() or gpu.launches_block())
 
 
 def _is_near(entry: Entry, key: Key) -> bool:
@@ -243,7 +255,7 @@ def _winner(
     )
     if wants_race and gpu.is_capturing(where):
         return Decision(choice, _CAPTURING, lasting=False, entry=entry)
-    if wants_race and not (is_deterministic() or gpu.launches_block()):
+    if wants_race and _can_time():
         return (
             _raced(operation, problem, where, store, search=on_miss == "tune" and not is_near)
             if may_race
@@ -268,7 +280,7 @@ def _raced(
             None, f"its kernels need the tensor cores of sm_80 or later, and this is {device.arch}"
         )
     choices = [choice for choice in worthy if not crashes.has_crashed(store, device.name, key, str(choice))]
-    if not choices:
+    if not (choices or search):
         return Decision(None, setbacks.leave_to_torch(key, _CRASHED))
     gpu.synchronize(where)  # An error of the caller's own earlier work comes out here, as it is.
     try:
@@ -277,7 +289,9 @@ def _raced(
 
             # With no journal to own, ranks that miss together need not wait for each other.
             with Measuring(where) as tuner:
-                entry = tuner.tune(Subject(operation, problem), store.entries(), tuner.default_trials)
+                entry = tuner.tune(
+                    Subject(operation, problem, store=store), store.entries(), tuner.default_trials
+                )
         else:
             with isolated(where):
                 track = Track(operation, problem, where)

@@ -3,6 +3,7 @@
 An eager call avoids the operators, since they cost the host several times what the Function does.
 """
 
+import contextlib
 import functools
 import importlib
 import itertools
@@ -129,15 +130,19 @@ def _ask_policy(
     """A site's planner. A cache made by eager calls cannot foresee the compiler's layouts, so a pass is a
     miss only if it is one as it was traced, too.
     """
-    try:
+    traced = operation._replace(channels_last=schema.roles_in(call.traced))
+    if set(traced.channels_last) == set(operation.channels_last) or not is_triton_usable(options):
         return ask_policy(operation, problem, where, options)
-    except CacheMissError:
-        from tconv import policy
+    from tconv import policy
 
-        traced = operation._replace(channels_last=schema.roles_in(call.traced))
-        layouts: Any = {role: traced.result_layout(role) for role in problem.roles}
-        policy.by_entries(traced, problem._replace(**layouts), where, options)
-    if options == call.options:  # A site asks a second time, for graph capture.
+    if policy.on_miss_of(options) in ("race", "tune"):
+        return ask_policy(operation, problem, where, options)
+    with contextlib.suppress(CacheMissError):
+        return ask_policy(operation, problem, where, options._replace(on_miss="error"))
+    layouts: Any = {role: traced.result_layout(role) for role in problem.roles}
+    as_traced = policy.by_entries(traced, problem._replace(**layouts), where, options)
+    # A site asks a second time, for graph capture.
+    if as_traced.choice and as_traced.entry and options == call.options:
         log.warning(
             "the cache %s has the %s of a layer only in other layouts than torch.compile gives it, so no "
             "tuned kernel serves it; record and tune the model channels-last as well",

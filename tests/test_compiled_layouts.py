@@ -360,11 +360,18 @@ def operated(monkeypatch):
     return kinds
 
 
-@pytest.mark.parametrize("backend", [pytest.param("auto", marks=LONG), pytest.param("triton", marks=SLOW)])
-def test_a_cache_tuned_in_nchw_is_no_miss(backend, program, fake_gpu, launched, caplog):
+@pytest.mark.parametrize(
+    ("backend", "on_miss"),
+    [
+        pytest.param("auto", "torch", marks=LONG),
+        pytest.param("auto", "error", marks=SLOW),
+        pytest.param("triton", "error", marks=SLOW),
+    ],
+)
+def test_a_cache_tuned_in_nchw_is_no_miss(backend, on_miss, program, fake_gpu, launched, caplog):
     program.run(compiled=False)
     program.release()
-    tconv.configure(backend=backend)
+    tconv.configure(backend=backend, on_miss=on_miss)
     launched.clear()
     fake_gpu.timed.clear()
     program.run()

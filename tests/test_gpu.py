@@ -1,5 +1,6 @@
 """What only a real GPU can run. `make gpu-check` does."""
 
+import copy
 import time
 
 import pytest
@@ -7,10 +8,12 @@ import torch
 
 import tconv
 from tconv import gpu
+from tconv.cache.entry import Entry
 from tconv.cache.store import Store
 from tconv.tuning.timing import sample_calls
 from tests.kernels.contract import CASES
 from tests.oracle import check
+from tests.policy.support import restart
 
 pytestmark = pytest.mark.kernel
 
@@ -79,6 +82,54 @@ def test_a_miss_during_capture_is_served_by_torch(device, launched, cache):
     graph.replay()
     assert torch.equal(output, expected)
     assert (launched, Store(cache).entries()) == ([], [])
+
+
+@pytest.fixture
+def kernels_win(monkeypatch):
+    """Every race is run, and whatever its times the kernel serves under capture, and only there."""
+    monkeypatch.setattr(Entry, "kernel_wins", lambda entry, objective: objective == "device")
+
+
+def test_a_kernel_that_wins_only_under_capture_is_checked_before_and_replayed(device, launched, kernels_win):
+    x, w, bias = (tensor.detach() for tensor in CASE.tensors(device))
+    CASE.run(x, w, bias)
+    launched.clear()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = CASE.run(x, w, bias)
+    x.neg_()
+    graph.replay()
+    torch.testing.assert_close(output, CASE.run(x, w, bias), rtol=2**-6, atol=2**-4)
+    assert launched.kinds == ["fprop"]
+
+
+def test_an_unchecked_binary_yields_to_torch_during_capture(device, launched, kernels_win):
+    x, w, bias = (tensor.detach() for tensor in CASE.tensors(device))
+    expected = CASE.run(x, w, bias)
+    restart()
+    launched.clear()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = CASE.run(x, w, bias)
+    graph.replay()
+    assert torch.equal(output, expected)
+    assert launched == []
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_inductor_runs_the_kernels_in_a_training_step(mode, device, launched, triton_backend):
+    plain = torch.nn.Sequential(torch.nn.Conv2d(72, 72, 3, padding=1, groups=72), torch.nn.SiLU()).to(device)
+    tconv.convert(model := copy.deepcopy(plain))
+    torch.compiler.reset()
+    compiled = torch.compile(model, mode=mode, fullgraph=True)
+    for _ in range(3):  # A CUDA graph is warmed up, recorded and replayed.
+        x = torch.randn(2, 72, 8, 8, device=device, requires_grad=True)
+        ours, theirs = (
+            torch.autograd.grad(run(x).square().sum(), [x, *own.parameters()])
+            for run, own in ((compiled, model), (plain, plain))
+        )
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
+    assert set(launched.kinds) == {"fprop", "dgrad", "wgrad"}
 
 
 def test_a_head_start_keeps_a_slow_host_out_of_the_devices_time(device):

@@ -16,7 +16,10 @@ from typing import Any, NamedTuple
 import torch
 
 from tconv import gpu
+from tconv.cache import crashes
 from tconv.cache.entry import Entry
+from tconv.cache.key import Key
+from tconv.cache.store import Store
 from tconv.device import Device
 from tconv.errors import KernelError, PassingError
 from tconv.kernels import all_choices, default_choice
@@ -41,6 +44,7 @@ _LONG_TASK = 5
 # The search loses little by choosing this many configs before it hears of any.
 _MOST_COMPILERS = 8
 _SPILLS = "it spills"
+_HAS_CRASHED = "it has crashed this model of GPU before"
 
 
 class Subject(NamedTuple):
@@ -51,6 +55,12 @@ class Subject(NamedTuple):
     journal: Path | None = None
     check: Callable[[Choice, Device], None] | None = None
     """For estimates: raises KernelError for a wrong choice. It must pickle."""
+    store: Store | None = None
+    """Where the notes of crashes lie."""
+
+    def has_crashed(self, choice: Choice, device: Device) -> bool:
+        key = Key.of(self.problem)
+        return self.store is not None and crashes.has_crashed(self.store, device.name, key, str(choice))
 
 
 class Tuner(contextlib.AbstractContextManager["Tuner"]):
@@ -112,6 +122,8 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
             # A config that spills is better than none.
             ranked = study.ranked() or [at for at, why in study.reasons.items() if why.startswith(_SPILLS)]
 
+            ranked = [at for at in ranked if not subject.has_crashed(choices[at], self.device)]
+
             def strike(choice: Choice, reason: str) -> None:
                 study.overrule(choices.index(choice), reason)
                 log.warning("rejected a finalist, %s: %s", choice, reason)
@@ -125,8 +137,8 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
                 return entry
             # The fault is likely the machine's, so a later run starts afresh.
             study.set_aside()
-            index = next(iter(passing or study.reasons))
-            example = f"{choices[index]}: {study.reasons[index]}"
+            index = next(iter(passing or study.reasons or study.times))
+            example = f"{choices[index]}: {study.reasons.get(index, _HAS_CRASHED)}"
             note = f"none of {len(study.times)} configs works on {self.device.name}; {example}"
             if entry is None or passing:
                 raise (PassingError if passing else KernelError)(note)
@@ -168,12 +180,22 @@ class Measuring(Tuner):
     def _scores(self, subject: Subject, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
         # Nothing compiles while a config is timed: it would slow the host.
         for position, spilled in list(self._compile(tasks.spill_bytes, subject.problem, choices)):
+            choice = choices[position]
             if isinstance(spilled, Failure):
-                yield position, spilled
+                yield position, self._noted(subject, choice, spilled)
+            elif subject.has_crashed(choice, self.device):
+                yield position, Failure(_HAS_CRASHED)
             elif spilled:
                 yield position, Failure(f"{_SPILLS} {spilled} bytes")
             else:
-                yield position, self._run(tasks.quick_time, subject, tasks.named(choices[position]))
+                time = self._run(tasks.quick_time, subject, tasks.named(choice))
+                yield position, self._noted(subject, choice, time)
+
+    def _noted(self, subject: Subject, choice: Choice, result: Any) -> Any:
+        """What has cost a worker its process must not cost a training run its own."""
+        if subject.store and isinstance(result, Failure) and result.cause == "crash":
+            crashes.note(subject.store, self.device.name, Key.of(subject.problem), str(choice), result.reason)
+        return result
 
     def _winner(
         self, subject: Subject, ranked: Sequence[Choice], trials: int, strike: Callable[[Choice, str], None]
@@ -189,7 +211,7 @@ class Measuring(Tuner):
             return entry
         # One of them spoils the final, so each gets one of its own.
         for choice in ranked[: _FINALISTS + 1]:
-            if isinstance(entry := final([choice]), Entry) and entry.family:
+            if isinstance(entry := self._noted(subject, choice, final([choice])), Entry) and entry.family:
                 return entry
             strike(choice, entry.reason if isinstance(entry, Failure) else entry.note)
         return entry if isinstance(entry := final([]), Entry) else None

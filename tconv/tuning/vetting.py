@@ -23,10 +23,10 @@ class Vetted:
         self._where, self._binaries = where, set[object]()
 
     def has(self, launches: Sequence[Launch]) -> bool:
-        return self._binaries.issuperset(_binaries(launches))
+        return self._binaries.issuperset(binaries(launches))
 
     def add(self, launches: Sequence[Launch]) -> None:
-        self._binaries.update(_binaries(launches))
+        self._binaries.update(binaries(launches))
 
     def check(self, operation: Operation, plan: Plan) -> None:
         """Raises KernelError or CrashError unless the plan's binaries are right."""
@@ -51,14 +51,14 @@ def _fewest_samples(problem: Problem, launches_of: Callable[[Problem], Sequence[
 
     They may, where the batch decides a weight gradient's splits or the width of the offsets.
     """
-    wanted, batch = _binaries(launches_of(problem)), 2
+    wanted, batch = binaries(launches_of(problem)), 2
     while batch < problem.geometry.batch:
         small = problem._replace(geometry=problem.geometry._replace(batch=batch))
-        if _binaries(launches_of(small)) == wanted:
+        if binaries(launches_of(small)) == wanted:
             return small
         batch *= 2
     return problem
 
 
-def _binaries(launches: Sequence[Launch]) -> list[object]:
-    return [triton_api.specialisation(launch).key for launch in launches]
+def binaries(launches: Sequence[Launch]) -> tuple[object, ...]:
+    return tuple(triton_api.specialisation(launch).key for launch in launches)

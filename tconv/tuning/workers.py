@@ -40,8 +40,8 @@ class Failure(NamedTuple):
     """Stands in for the result of a task that gave none."""
 
     reason: str
-    cause: Literal["task", "time", "machine"] = "task"
-    """Whether the task was at fault, ran past its limit, or met something that may pass."""
+    cause: Literal["task", "crash", "time", "machine"] = "task"
+    """Whether the task failed, ruined its process, ran past its limit, or met something that may pass."""
 
 
 class Pool:
@@ -126,7 +126,7 @@ class _Worker:
             return Failure(f"it ran past the time limit of {self._seconds:g} s", "time")
         if (answer := self._receive()) is None:
             reason = f"its process {self.stop()}"
-            return Failure(reason, "machine" if -self._process.returncode in _FROM_OUTSIDE else "task")
+            return Failure(reason, "machine" if -self._process.returncode in _FROM_OUTSIDE else "crash")
         result, is_sound = answer
         if not is_sound or self._tasks >= _MOST_TASKS:
             self.stop()
@@ -167,7 +167,7 @@ def attempt(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[A
     except Exception as error:
         # An illegal access comes as an exception, and spoils the CUDA context for good.
         return Failure(
-            f"{type(error).__name__}: {error}", "task" if gpu.is_crash(error) else "machine"
+            f"{type(error).__name__}: {error}", "crash" if gpu.is_crash(error) else "machine"
         ), False
 
 

@@ -67,12 +67,12 @@ def test_format_1_keeps_its_winner_through_a_merge_and_an_export(
     entries = Store(exported).entries()
     assert entries == Store(DATA / "exported_v1_fresh.json").entries()
     assert {(entry.clock, entry.triton_us, entry.torch_us) for entry in entries} == {("slower", 94, 100)}
-    lost = tmp_path / "lost.json"
+    case, lost = CASES[STORED[0]], tmp_path / "lost.json"
     lost.write_text(dump_export([entry._replace(winner="torch", triton_us=1.0) for entry in entries]))
     for path, kinds in ((exported, {"fprop", "dgrad", "wgrad"}), (lost, set())):
         launched.clear()
         with tconv.options(cache=path, objective=objective):
-            check(CASES[STORED[0]], "cpu")
+            case.run(*case.tensors("cpu")).sin().sum().backward()
         assert set(launched.kinds) == kinds
 
 

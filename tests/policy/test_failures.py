@@ -178,6 +178,13 @@ class TestACrash:
         assert ran == [default := default_choice(FORWARD, fake_gpu.device)] * 2
         assert stored(cache)[0].config == default.config
 
+    def test_of_the_default_leaves_the_others_to_a_search(self, ran, cache):
+        self.crash(ran)
+        with tconv.options(on_miss="tune"):
+            forward()
+        assert self.crashing[0] not in ran
+        assert stored(cache)[0].config == ran[-1].config
+
     def test_is_noted_in_the_default_cache_for_an_exported_file(self, exported, ran):
         text = exported.read_text()
         with tconv.options(cache=exported, on_miss="error"):
@@ -231,6 +238,22 @@ class TestEachBinary:
                 forward(batch, length)
         ran = [(plan.problem.geometry.batch, *plan.problem.geometry.x_size) for plan in launched]
         assert ran == [(2, 12), (9, 12), (5, 12), (2, 13), (9, 13), (7, 13)]
+
+    def test_that_has_passed_still_serves_after_another_met_a_lack_of_memory(
+        self, exported, launched, monkeypatch
+    ):
+        with tconv.options(cache=exported):
+            forward()
+            with (
+                monkeypatch.context() as patch,
+                pytest.warns(UserWarning, match="not enough free GPU memory"),
+            ):
+                patch.setattr(race, "Scratch", raising(torch.OutOfMemoryError()))
+                forward(length=13)
+            launched.clear()
+            for length in (13, 12, 28):
+                forward(6, length)
+        assert [plan.problem.geometry.x_size for plan in launched] == [(12,), (28,)]
 
     def test_that_is_wrong_never_serves_though_the_raced_one_is_right(self, fake_gpu, launched):
         def spoil(plan, result):

@@ -11,6 +11,7 @@ from tconv import gpu, policy
 from tconv.kernels import default_choice
 from tconv.settings import current
 from tests import commands
+from tests.kernels.contract import problems
 from tests.oracle import Case, check
 from tests.policy.support import CASE, FORWARD, forward, restart, stored
 
@@ -159,3 +160,15 @@ def test_explain_says_why_a_faster_kernel_does_not_serve(fake_gpu):
         (row,) = tconv.explain(tconv.nn.Conv1d(4, 4, 3, groups=4), CASE.tensors("cpu")[0]).rows
     assert (row.kernel, row.triton_us, row.torch_us) == ("torch", 5, 15)
     assert "saves less than it costs the host" in row.reason
+
+
+@pytest.mark.parametrize("obstacle", ["determinism", "no tensor cores"])
+def test_where_no_race_can_run_a_traced_graph_gets_torchs_operator(obstacle, fake_gpu, monkeypatch):
+    dense = problems(Case((2, 16, 12), (16, 16, 3), "conv_transpose"))[0]
+    assert not policy.has_torch_won(dense, CPU, current())
+    if obstacle == "determinism":
+        monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    else:
+        fake_gpu.device = fake_gpu.device._replace(arch="sm_75")
+    assert policy.has_torch_won(dense, CPU, current())
+    assert not policy.has_torch_won(dense, CPU, current()._replace(on_miss="error"))

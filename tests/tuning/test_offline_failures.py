@@ -7,12 +7,16 @@ import threading
 import pytest
 import torch
 
-from tconv import gpu
+from tconv import conv1d, gpu, workload
+from tconv.cache import crashes
 from tconv.cache.store import Store
 from tconv.errors import PassingError
+from tconv.kernels import default_choice
+from tconv.kernels.family import Choice
 from tconv.tuning import tasks, turns
 from tconv.tuning.workers import Failure, Pool
 from tests.commands import rows, tconv
+from tests.kernels.contract import family_named
 
 LAYER = {"name": "a", "input": [2, 32, 20], "weight": [32, 16, 3], "groups": 2, "passes": ["forward"]}
 
@@ -58,6 +62,27 @@ def test_only_a_configs_own_fault_outlives_its_run(
     assert rows("tune", layers, "--trials", 10)[0]["trials"] == (not is_kept)
     assert kernels.count(kernels[0]) == (1 if is_kept else 2)
     assert rows("tune", layers, "--trials", 10)[0]["trials"] == 0
+
+
+@pytest.mark.parametrize("task", [tasks.spill_bytes, tasks.quick_time])
+def test_a_crash_in_a_search_is_not_met_again_in_training(task, layers, fake_gpu, monkeypatch):
+    failing_once(monkeypatch, task, Failure("its process died", "crash"))
+    rows("tune", layers, "--trials", 3)
+    (layer,) = workload.read(layers)
+    fake_gpu.timed.clear()
+    conv1d(torch.ones(16, 32, 20, dtype=layer.dtype), torch.ones(32, 16, 3, dtype=layer.dtype), groups=2)
+    raced = [choice for choice in fake_gpu.timed if choice]
+    assert len(raced) == 1
+    assert raced != [default_choice(layer.problem("forward"), fake_gpu.device)]
+
+
+def test_a_winner_that_has_crashed_in_training_is_replaced(layers, cache):
+    rows("tune", layers, "--trials", 3)
+    (entry,) = Store(cache).entries()
+    kernel = Choice(family_named(entry.family), entry.config)
+    crashes.note(Store(cache), entry.device, entry.key, str(kernel), "an illegal access")
+    (row,) = rows("tune", layers, "--trials", 3)
+    assert Store(cache).entries()[0].config == row["config"] != entry.config
 
 
 def test_a_hang_is_tried_again_under_another_time_limit(layers, monkeypatch):
