@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tconv import engine
+from tconv import dynamo, engine
 from tconv.errors import ArgumentError
 
 NAMES = ("linear", "relu", "relu6", "elu", "leaky_relu", "prelu", "silu", "gelu", "hardswish")
@@ -78,8 +78,10 @@ def activate(sums: Tensor, activation: Activation | None, slope: Any = None) -> 
 
 def broadcast_prelu(sums: Tensor, slope: Tensor) -> Tensor:
     """PReLU with a slope of any shape that broadcasts to the sums'."""
-    sizes = zip(reversed(slope.shape), reversed(sums.shape), strict=False)
-    if slope.dim() > sums.dim() or any(own != 1 and own != size for own, size in sizes):
+    with dynamo.jit_paused():
+        sizes = zip(reversed(slope.shape), reversed(sums.shape), strict=False)
+        is_misfit = slope.dim() > sums.dim() or any(own != 1 and own != size for own, size in sizes)
+    if is_misfit:
         raise ArgumentError(
             f"slope {list(slope.shape)} must have one value for each output channel, "
             f"or broadcast to the output {list(sums.shape)}"
@@ -112,6 +114,11 @@ def differentiate(
         through = aten.elu_backward(gradient, 1, 1, 1, True, kept)
     elif name == "leaky_relu":
         through = aten.leaky_relu_backward(gradient, kept, activation.slope, False)
+    elif name == "silu" and kept.requires_grad and engine.saves_through_hooks():
+        # torch's node has the formula below, but in an order of its own, on which a checkpoint depends.
+        with engine.bypassing_hooks():
+            output = F.silu(kept := kept.view_as(kept))
+        (through,) = torch.autograd.grad(output, kept, gradient, create_graph=True)
     elif name == "silu" and differentiable:  # `silu_backward` has no derivative of its own.
         gate = kept.sigmoid()
         through = gradient * gate * (1 + kept * (1 - gate))

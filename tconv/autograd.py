@@ -5,6 +5,7 @@ They save what torch's own convolution and activation would, in the same order: 
 """
 
 import contextlib
+import itertools
 from typing import Any
 
 import torch
@@ -60,7 +61,8 @@ class Activated(torch.autograd.Function):
         if kept is None and step.site.operation.activation.name != "relu":  # type: ignore[union-attr]
             # torch keeps the sums here, so the caller may change the output in place. Backward then computes
             # it again. A node of torch's that a recomputation feeds could not, and gets a copy.
-            ctx.watch, ctx.bias, ctx.bias_version = engine.Watch(output), bias, _version_of(bias)
+            ctx.watch = engine.Watch(output)
+            ctx.bias = None if bias is None else (bias, bias.detach(), _version_of(bias))
             kept = output.clone() if engine.may_be_recomputing() else output.data
         if slope is None or True in ctx.needs_input_grad[1:4]:
             ctx.save_for_backward(first, second, output if kept is None else kept, slope)
@@ -77,6 +79,8 @@ class Activated(torch.autograd.Function):
             gradient, of_kept = _sum(gradient, of_kept), None
             if ctx.watch.has_changed():
                 kept = _output_again(ctx, first, second)
+            elif torch.is_grad_enabled():  # The new graph keeps it, while the output may yet be changed.
+                kept = kept.clone()
         if gradient is not None:
             is_plain = _is_plain_backward()
             wants_sums = wanted[3] or (wanted[2] and not _sums_bias_with_weight(step.site, wanted, is_plain))
@@ -100,7 +104,7 @@ def convolve(
     The site `uses_kernels`, and `accepts` the tensors.
     """
     step = site.entrance(first, second, bias)
-    if step is None:
+    if step is None or (forward_ad._current_level >= 0 and engine.saves_through_hooks()):
         return site.by_torch(first, second, bias, slope)
     if not step.fused and site.operation.activation is not None:
         return activations.activate(_apply(step, first, second, bias), site.operation.activation, slope)
@@ -132,7 +136,7 @@ def _wanted(ctx: Any) -> Wanted:
     # The answer can cost the host more than the bias's gradient, which comes with the weight's.
     bias = bias and (second or engine.is_waited_for(edges[2][0]))
     slope = slope and engine.is_waited_for(edges[-1][0])
-    first = first and (not (second or bias or slope) or engine.is_waited_for(edges[0][0]))
+    first = first and engine.is_waited_for(edges[0][0])
     return first, second, bias, slope
 
 
@@ -144,6 +148,8 @@ def _gradients(
     `of_bias` is given if it has been summed already.
     """
     site, gradient, is_plain = step.site, tensors[2], _is_plain_backward()
+    if not is_plain and any(wanted[:3]) and engine.saves_through_hooks():
+        return _by_torchs_graph(step, wanted, *tensors)
     gradients = [None, None, of_bias]
     is_direct = is_plain and (wanted[0] or wanted[1]) and site.admits(step.kind, tensors)
     for position, (kind, left, right) in enumerate(GRADIENTS[step.kind]):
@@ -158,6 +164,23 @@ def _gradients(
     if wanted[2] and gradients[2] is None:
         gradients[2] = reference.sum_per_channel(gradient)
     return gradients
+
+
+def _by_torchs_graph(
+    step: Step, wanted: Wanted, first: Tensor, second: Tensor, gradient: Tensor
+) -> list[Tensor | None]:
+    """`_gradients` with `create_graph` inside a checkpoint, where they too must save what torch's would.
+
+    Only torch's own node is sure to, so the pass is done again to get one.
+    """
+    bias = gradient.new_zeros(gradient.size(1), requires_grad=True) if wanted[2] else None
+    operands: Any = (first.view_as(first), second.view_as(second), bias)
+    with _without_autocast(step.site):
+        with engine.bypassing_hooks():
+            result = reference.bind(step.site.operation, step.kind)(*operands)
+        inputs = list(itertools.compress(operands, wanted))
+        found = iter(torch.autograd.grad(result, inputs, gradient, create_graph=True))
+    return [next(found) if is_wanted else None for is_wanted in wanted[:3]]
 
 
 def _sums_bias_with_weight(site: Site, wanted: Wanted, is_plain: bool) -> bool:
@@ -182,15 +205,19 @@ def _through_activation(
 
 
 def _output_again(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
-    site = ctx.step.site
-    if _version_of(ctx.bias) != ctx.bias_version:
-        raise TconvError(
-            "the output and the bias of a convolution with an activation have both been changed in place "
-            "before its backward pass, which needs one of them"
-        )
+    site, bias = ctx.step.site, None
+    if ctx.bias is not None:
+        live, bias, version = ctx.bias
+        if _version_of(live) != version:
+            raise TconvError(
+                "the output and the bias of a convolution with an activation have both been changed in place "
+                "before its backward pass, which needs one of them"
+            )
+        # Its values then, which an assignment to `.data` has left alone, and its place in the graph.
+        bias = bias + (live - live.detach()).to(bias)
     site.require_operands(ctx.step.kind, first, second)
     with _without_autocast(site):
-        return site.by_torch(first, second, ctx.bias, None)
+        return site.by_torch(first, second, bias, None)
 
 
 def _derived(site: Site, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -223,5 +250,5 @@ def _sum(left: Any, right: Any) -> Any:
     return left if right is None else right if left is None else left + right
 
 
-def _version_of(tensor: Tensor | None) -> int | None:
-    return None if tensor is None or tensor.is_inference() else tensor._version
+def _version_of(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version

@@ -83,6 +83,11 @@ def call(
         return _eagerly(describe, first, second, bias, arguments, activation, slope, keep_layout, prepare)
     if site is None and prepare:
         return prepare(describe, first, second, bias, arguments, activation, slope, keep_layout)
+    if site is None and is_for_a_subclass(first, second, bias) and not torch.compiler.is_compiling():
+        with dynamo.jit_paused():
+            operation, _ = _described(describe, first, second, arguments, activation, slope, keep_layout)
+        result = reference.layer(operation, as_written=True)(first, second, bias, slopes)
+        return _watched(operation, first, second, bias, result)
     if dtype is not None:
         if site is not None and not watchers and site.leaves_casts_to_torch(first, second, dtype):
             return site.by_torch(first, second, bias, slopes)
@@ -98,11 +103,7 @@ def call(
                 described = _operation(*given)
             return traced.convolve(*described, first, second, bias, slope)
         site = _site(*given)
-        is_accepted = not site.uses_kernels or site.accepts(first, second, bias, slopes)
-        if eligibility.handles_functions(first, second, bias):
-            result = reference.layer(site.operation, as_written=True)(first, second, bias, slopes)
-            return _watched(site.operation, first, second, bias, result)
-        if not is_accepted:
+        if site.uses_kernels and not site.accepts(first, second, bias, slopes):
             return _watched(site.operation, first, second, bias, site.by_torch(first, second, bias, slopes))
         if key and (guard := dynamo.guard_for(tensors)):
             memos.remember(_shortcuts, key, ((guard, site), *_shortcuts.get(key, ()))[:_MOST_SHORTCUTS_A_KEY])
@@ -163,6 +164,11 @@ def _watched(
 _eagerly = torch._disable_dynamo(call)
 
 
+def is_for_a_subclass(*tensors: Tensor | None) -> bool:
+    """Such a tensor must reach torch's function as it is: a cast would lose what it holds."""
+    return eligibility.handles_functions(*tensors) and settings.current_when_traced().backend != "triton"
+
+
 def _site(
     describe: Describe,
     first: Tensor,
@@ -204,8 +210,7 @@ def _operation(
     slope: Any,
     keep_layout: bool,
 ) -> tuple[Operation, Shape | None]:
-    kind, geometry, after = describe(tuple(first.shape), tuple(second.shape), *arguments)
-    fused = activations.parse(activation, slope)
+    operation, after = _described(describe, first, second, arguments, activation, slope, keep_layout)
     extras = {name: own for name, own in (("bias", bias), ("slope", slope)) if isinstance(own, Tensor)}
     tensors = [first, second, *extras.values()]
     for quality in ("dtype", "device"):
@@ -214,9 +219,24 @@ def _operation(
             *others, last = ["input", "weight", *extras]
             names = f"{', '.join(others)} and {last}" if extras else "the two operands"
             raise ArgumentError(f"{names} must have one {quality}, not {', '.join(map(str, found))}")
-    channels = shape_of(geometry, ROLES[kind][2])[1]
+    channels = shape_of(operation.geometry, ROLES[operation.kind][2])[1]
     if bias is not None and tuple(bias.shape) != (channels,):
         raise ArgumentError(
             f"bias {list(bias.shape)} must have one value for each of {channels} output channels"
         )
+    return operation, after
+
+
+def _described(
+    describe: Describe,
+    first: Tensor,
+    second: Tensor,
+    arguments: tuple[Any, ...],
+    activation: Any,
+    slope: Any,
+    keep_layout: bool,
+) -> tuple[Operation, Shape | None]:
+    """The operation, with only its shapes and arguments checked."""
+    kind, geometry, after = describe(tuple(first.shape), tuple(second.shape), *arguments)
+    fused = activations.parse(activation, slope)
     return Operation.of(kind, geometry, first.stride(), second.stride(), keep_layout, fused), after

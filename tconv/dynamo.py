@@ -37,9 +37,13 @@ def cannot_read(value: Any) -> bool:
     return isinstance(value, (numpy.ndarray, numpy.integer)) and value.itemsize != 8
 
 
-@contextlib.contextmanager
-def jit_paused() -> Iterator[None]:
+def jit_paused() -> contextlib.AbstractContextManager[None]:
     """Within it, sizes are plain numbers again under `torch.jit.trace`, which warns of every test on one."""
+    return _without_jit() if torch.jit.is_tracing() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _without_jit() -> Iterator[None]:
     state = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:

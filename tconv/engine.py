@@ -12,19 +12,23 @@ def saves_through_hooks() -> bool:
     A checkpoint hands each node the tensors that its recomputation saves, by their order alone. The two
     runs may take different routes, so under hooks every route must save the same tensors.
     """
-    return (
-        not torch.compiler.is_compiling()
-        and torch.is_grad_enabled()
-        and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-    )
+    return not torch.compiler.is_compiling() and torch.is_grad_enabled() and _has_hooks()
 
 
 def may_be_recomputing() -> bool:
     """Whether a forward pass runs under hooks within a backward pass, as a checkpoint's second run does."""
-    return (
-        torch._C._current_graph_task_id() != -1
-        and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-    )
+    return torch._C._current_graph_task_id() != -1 and _has_hooks()
+
+
+def _has_hooks() -> bool:
+    """`save_on_cpu` does not count: it gives back what it got."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", None) != "torch.autograd.graph"
+
+
+def bypassing_hooks() -> torch.autograd.graph.saved_tensors_hooks:
+    """Within it, what is saved is unknown to a checkpoint."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
 
 
 wants_everything = torch.autograd._is_checkpoint_valid
@@ -43,7 +47,7 @@ def is_waited_for(node: Any) -> bool:
     leaf, had_grad = node.variable, torch.is_grad_enabled()
     torch._C._set_grad_enabled(True)
     try:
-        alias = leaf[...].grad_fn
+        alias: Any = leaf[...].grad_fn
     finally:
         torch._C._set_grad_enabled(had_grad)
     return alias is None or alias(leaf) is not None or alias.next_functions[0][0] is not node

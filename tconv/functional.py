@@ -8,12 +8,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tconv import activation as activations
-from tconv import eligibility, settings
+from tconv import dynamo
 from tconv import geometry as geometries
 from tconv.activation import broadcast_prelu
-from tconv.call import Describe, Described, autocast, autocast_dtype, call, require_tensors, show, watchers
+from tconv.call import (
+    Describe,
+    Described,
+    autocast,
+    autocast_dtype,
+    call,
+    is_for_a_subclass,
+    require_tensors,
+    show,
+    watchers,
+)
 from tconv.errors import ArgumentError
 from tconv.geometry import Padding, PerAxis, Shape
+from tconv.layout import unviewed
 
 Slope = float | Tensor | None
 
@@ -45,13 +56,15 @@ def _prepare(
     ):
         require_tensors(input=input, weight=weight, bias=bias)
     rank, axes = arguments[0], input.dim()
-    if eligibility.handles_functions(input, weight, bias) and not keep_layout:
-        own = _torchs_call(describe, arguments)
-        if own and settings.current_when_traced().backend != "triton":
-            sums = own[0](input, weight, bias, *own[1])
-            if not torch.compiler.is_compiling() and watchers:
-                show(describe, input, weight, bias, arguments, sums)
-            return _activated(sums, rank, activation, slope)
+    if (
+        is_for_a_subclass(input, weight, bias)
+        and not keep_layout
+        and (own := _torchs_call(describe, arguments))
+    ):
+        sums = own[0](input, weight, bias, *own[1])
+        if not torch.compiler.is_compiling() and watchers:
+            show(describe, input, weight, bias, arguments, sums)
+        return _activated(sums, rank, activation, slope)
     if weight.dim() != rank + 2 or axes not in (rank + 1, rank + 2):
         raise ArgumentError(
             f"a {rank}D convolution needs an input of {rank + 2} axes ({rank + 1} without a batch) and a "
@@ -59,15 +72,17 @@ def _prepare(
         )
     if slope is not None and isinstance(slope, Tensor) and activation == "prelu":
         groups = arguments[4] if describe is _transposed and isinstance(arguments[4], int) else 1
-        if not _is_per_channel(slope, rank, axes, weight.shape[1 if describe is _transposed else 0] * groups):
+        with dynamo.jit_paused():
+            channels = weight.shape[1 if describe is _transposed else 0] * groups
+            is_fused = _is_per_channel(slope, rank, axes, channels)
+        if not is_fused:
             sums = _prepare(describe, input, weight, bias, arguments, None, None, keep_layout)
             return broadcast_prelu(sums, autocast(slope, autocast_dtype(input)))
         slope = slope if slope.dim() == 1 else slope.reshape(-1)
     if axes == rank + 2:
         return call(describe, input, weight, bias, arguments, activation, slope, keep_layout)
-    return call(
-        describe, input.unsqueeze(0), weight, bias, arguments, activation, slope, keep_layout
-    ).squeeze(0)
+    result = call(describe, input.unsqueeze(0), weight, bias, arguments, activation, slope, keep_layout)
+    return unviewed(result.squeeze(0))
 
 
 def _torchs_call(describe: Describe, arguments: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]] | None:
@@ -94,7 +109,7 @@ def _activated(sums: Tensor, rank: int, name: str | None, slope: Any) -> Tensor:
         return broadcast_prelu(sums, autocast(slope, autocast_dtype(sums)))
     is_batched = sums.dim() == rank + 2
     result = activations.activate(sums if is_batched else sums.unsqueeze(0), activation, slope.reshape(-1))
-    return result if is_batched else result.squeeze(0)
+    return result if is_batched else unviewed(result.squeeze(0))
 
 
 def _is_per_channel(slope: Tensor, rank: int, axes: int, channels: int) -> bool:

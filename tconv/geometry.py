@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 
 from tconv.errors import ArgumentError
@@ -250,6 +251,12 @@ def _common(
 def _whole(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise ArgumentError(f"{name} must hold whole numbers, not {value!r}")
+    if (
+        torch.compiler.is_dynamo_compiling()
+        and isinstance(value, numpy.ndarray)
+        and torch.as_tensor(value).dtype is torch.int64
+    ):
+        value = int(value)  # The tracer has made an array of it, of which torch 2.11 takes no index.
     number: Any = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
     if number < least:
         raise ArgumentError(f"{name} must be at least {least}, not {number}")

@@ -163,7 +163,8 @@ class _ConvTranspose(_Layer):
 def _use_plain_numbers(layer: torch.nn.Module) -> None:
     """Puts Python's integers in place of NumPy's, most of which would break a compiled graph."""
     for name in ("stride", "padding", "dilation", "output_padding", "groups"):
-        setattr(layer, name, memos.plain(getattr(layer, name)))
+        if memos.key_of(value := getattr(layer, name)) is None:
+            setattr(layer, name, memos.plain(value))
     layer._reversed_padding_repeated_twice = list(memos.plain(layer._reversed_padding_repeated_twice))  # type: ignore[assignment]
 
 

@@ -48,7 +48,9 @@ def test_kinks_and_extremes_are_torchs(activation, dtype, device, differentiated
     # GELU's left tail is a difference from 1 in torch too.
     atol = 4 * eps if activation in ("gelu", "hardswish") else 1e-30
     torch.testing.assert_close(ours.double(), theirs, rtol=16 * eps, atol=atol, equal_nan=True)
-    got, wanted = (torch.autograd.grad(y, x, torch.ones_like(y))[0][x.isfinite()] for y in (ours, theirs))
+    # The kernel runs for the sake of the bias's sum.
+    got = torch.autograd.grad(ours, (x, zero), torch.ones_like(ours))[0][x.isfinite()]
+    wanted = torch.autograd.grad(theirs, x, torch.ones_like(theirs))[0][x.isfinite()]
     torch.testing.assert_close(got, wanted, rtol=16 * eps, atol=16 * eps)
     assert len(differentiated) == 1
 

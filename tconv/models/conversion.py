@@ -38,6 +38,7 @@ def convert(model: torch.nn.Module) -> Report[Outcome]:
         elif not isinstance(module, _ConvNd):
             continue
         elif is_ours(module):
+            nn._use_plain_numbers(module)
             rows.append(Outcome(name, _kind(module), "already converted"))
         elif _kind(module) == "dense":
             dense.append(name)

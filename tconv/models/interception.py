@@ -114,7 +114,7 @@ def _kernel(operator: Any, function: Callable[..., Tensor], transposed: bool) ->
             return by_tconv(*arguments)
         # A checkpoint's other run may be torch's alone, and no route of tconv's saves that copy.
         if _watches:
-            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            with engine.bypassing_hooks():
                 by_tconv(*arguments)
         return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments)
 

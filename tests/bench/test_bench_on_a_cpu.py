@@ -61,8 +61,15 @@ class Convolutions(TorchDispatchMode):
 def test_the_public_call_looks_up_the_layers_own_problems(record, monkeypatch):
     layer, asked, begin = parse_layer(record), [], Site.__init__
 
-    def spying(site, operation, where, options, *rest, **named):
-        begin(site, operation, where, options, lambda problem: asked.append(problem) or (None, False))
+    def spying(site, operation, dtype, where, options):
+        begin(
+            site,
+            operation,
+            dtype,
+            where,
+            options,
+            lambda _, problem, *rest: asked.append(problem) or (None, False),
+        )
 
     monkeypatch.setattr(Site, "__init__", spying)
     monkeypatch.setattr("tconv.call._sites", {})

@@ -142,7 +142,7 @@ def assert_gradient_stays_in_place(family, case, device, launched, *choice):
     assert all(
         plan.choice.family.name == family for plan in launched if family_named(family).supports(plan.problem)
     )
-    assert len(launched) == 3
+    assert launched.kinds == ["fprop", "dgrad"]
 
 
 @pytest.mark.parametrize(

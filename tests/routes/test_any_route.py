@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import random
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -244,3 +246,72 @@ def test_the_output_is_computed_again_only_if_it_was_changed(activation, launche
         tensors[2] += 1
     with pytest.raises(RuntimeError, match="both been changed in place"):
         loss.backward()
+
+
+def penalty_inside(convolve, x, w, bias):
+    return torch.autograd.grad(convolve(x, w, bias).sin().sum(), w, create_graph=True)[0]
+
+
+def tangent_inside(convolve, x, w, bias):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(convolve(forward_ad.make_dual(x, x.cos()), w, bias)).tangent.sin()
+
+
+@pytest.mark.parametrize("order", [("kernels", "flop counter"), ("torch", "raced")])
+@pytest.mark.parametrize("block", [penalty_inside, tangent_inside])
+@pytest.mark.parametrize(
+    "changes",
+    [{"activation": name} for name in (None, *ACTIVATIONS) if name != "prelu"]
+    + [{"padding": "causal", "stride": 2}, {"op": "conv_transpose"}],
+)
+def test_a_derivative_inside_a_checkpoint_may_change_route(changes, block, order, routes):
+    case = dataclasses.replace(Case((2, 4, 8), (4, 1, 3), padding=1, groups=4, dtype="float64"), **changes)
+    tensors = case.tensors("cpu")
+    with routes.taking(order[0]):
+        ours = checkpoint(block, case.run, *tensors, use_reentrant=False)
+    with routes.taking(order[1]):
+        found, expected = (
+            torch.autograd.grad(own.square().sum(), tensors, materialize_grads=True)
+            for own in (ours, block(case.reference, *tensors))
+        )
+    torch.testing.assert_close(found, expected)
+
+
+def after_a_penalty(y, x, bias):
+    (gradient,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    return y.add_(1).sum() + gradient.square().sum()
+
+
+def with_other_bias_data(y, x, bias):
+    bias.data = torch.zeros_like(bias)
+    (gradient,) = torch.autograd.grad(y.add_(1).sum(), x, create_graph=True)
+    return y.sum() + gradient.square().sum()
+
+
+@pytest.mark.parametrize("loss", [after_a_penalty, with_other_bias_data])
+def test_no_gradient_rests_on_what_the_caller_may_change(loss, launched, triton_backend):
+    case = Case((2, 4, 8), (4, 1, 3), groups=4, dtype="float64", activation="elu")
+    results = []
+    for convolve in (case.run, case.reference):
+        torch.manual_seed(0)
+        x, w, bias = tensors = case.tensors("cpu")
+        results.append(torch.autograd.grad(loss(convolve(x, w, bias), x, bias), tensors))
+    torch.testing.assert_close(*results)
+    assert launched.kinds[0] == "fprop"
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_an_unbatched_activated_result_may_be_changed_in_place(backend):
+    with tconv.options(backend=backend), torch.no_grad():
+        y = tconv.conv1d(torch.ones(2, 5), torch.ones(2, 1, 3), groups=2, activation="relu6")
+    y += (extra := torch.ones((), requires_grad=True))
+    assert torch.autograd.grad(y.sum(), extra) == (6,)
+
+
+def test_an_offloaded_elu_is_freed_without_a_backward_pass():
+    x = torch.ones(1, 2, 5, requires_grad=True)
+    with torch.autograd.graph.save_on_cpu():
+        tconv.conv1d(x, torch.ones(2, 1, 3), groups=2, activation="elu")
+    watched = weakref.ref(x)
+    del x
+    assert watched() is None

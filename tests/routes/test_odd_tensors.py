@@ -210,3 +210,25 @@ def test_a_compiled_backward_pass_refuses_such_an_operand_too(triton_backend):
     w.data = w.data.double()
     with pytest.raises(RuntimeError, match=r"needs a torch\.float32 tensor"):
         torch.autograd.grad(y.sum(), x)
+
+
+@pytest.mark.parametrize("casts", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (
+            lambda x, w: tconv.conv1d(x, w, padding="causal", groups=4),
+            lambda x, w: F.conv1d(F.pad(x, (2, 0)), w, groups=4),
+        ),
+        (lambda x, w: tconv.conv1d(x, w, groups=4, keep_layout=True), lambda x, w: F.conv1d(x, w, groups=4)),
+        (
+            lambda x, w: tconv.conv_transpose1d(x, w, stride=2, output_size=[14]),
+            lambda x, w: F.conv_transpose1d(x, w, stride=2, output_padding=1),
+        ),
+    ],
+)
+def test_a_subclass_is_neither_cast_nor_refused_for_tconvs_own_arguments(ours, theirs, dtype, casts, machine):
+    x, w = torch.randn(1, 4, 6), (40 * torch.randn(4, 1, 3)).to(dtype).as_subclass(Packed)
+    with torch.autocast("cpu", enabled=casts):
+        torch.testing.assert_close(ours(x, w), theirs(x, w))

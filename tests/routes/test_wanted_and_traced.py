@@ -106,3 +106,40 @@ def test_jit_trace_warns_no_more_than_for_the_plain_model(shape):
     assert not [own for own in caught if own.category is torch.jit.TracerWarning]
     x = torch.randn(*shape[:-2], 7, 6)
     torch.testing.assert_close(traced(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, w: tconv.conv2d(x, w, groups=4, activation="prelu", slope=w[:, 0, 0, 0]),
+        lambda x, w: tconv.conv2d(x, w, groups=4, activation="prelu", slope=w[0, 0]),
+    ],
+)
+def test_jit_trace_does_not_warn_of_a_slope(call):
+    x, w = torch.randn(1, 4, 5, 5), torch.randn(4, 1, 3, 3)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", torch.jit.TracerWarning)
+        torch.testing.assert_close(torch.jit.trace(call, (x, w))(-x, w), call(-x, w))
+
+
+def test_no_pass_runs_for_the_gradient_of_the_output_itself(launched, triton_backend):
+    y = CASE.run(*CASE.tensors("cpu"))
+    y.sin().sum().backward(inputs=[y])
+    assert launched.kinds == ["fprop"]
+
+
+def test_convert_keeps_lists_and_mends_a_layer_from_an_old_pickle():
+    layer = nn.Conv1d(4, 4, 3, groups=4)
+    tconv.convert(layer)
+    layer.padding, layer.stride = [1], (np.int32(2),)
+    tconv.convert(layer)
+    assert (layer.padding, type(layer.stride[0])) == ([1], int)
+
+
+def test_a_function_with_numpys_int64_needs_no_graph_break():
+    torch.compiler.reset()
+    x, w, two = torch.randn(1, 2, 9), torch.randn(2, 1, 3), np.int64(2)
+    compiled = torch.compile(
+        lambda: tconv.conv1d(x, w, None, two, groups=two), backend="eager", fullgraph=True
+    )
+    torch.testing.assert_close(compiled(), torch.conv1d(x, w, None, 2, groups=2))
