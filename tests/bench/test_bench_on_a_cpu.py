@@ -61,17 +61,12 @@ class Convolutions(TorchDispatchMode):
 def test_the_public_call_looks_up_the_layers_own_problems(record, monkeypatch):
     layer, asked, begin = parse_layer(record), [], Site.__init__
 
-    def spying(site, operation, dtype, where, options):
-        begin(
-            site,
-            operation,
-            dtype,
-            where,
-            options,
-            lambda _, problem, *rest: asked.append(problem) or (None, False),
-        )
+    def planner(operation, problem, where, options):
+        if options.objective == "auto":  # A site asks once more, for graph capture.
+            asked.append(problem)
+        return None, False
 
-    monkeypatch.setattr(Site, "__init__", spying)
+    monkeypatch.setattr(Site, "__init__", lambda *given: begin(*given, planner))
     monkeypatch.setattr("tconv.call._sites", {})
     monkeypatch.setattr("tconv.call._shortcuts", {})
     case = Case(layer, "forward", {})

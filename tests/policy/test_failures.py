@@ -253,7 +253,10 @@ class TestEachBinary:
             launched.clear()
             for length in (13, 12, 28):
                 forward(6, length)
-        assert [plan.problem.geometry.x_size for plan in launched] == [(12,), (28,)]
+        assert [plan.problem.shape("x") for plan in launched if plan.problem.geometry.batch == 6] == [
+            (6, 4, 12),
+            (6, 4, 28),
+        ]
 
     def test_that_is_wrong_never_serves_though_the_raced_one_is_right(self, fake_gpu, launched):
         def spoil(plan, result):
