@@ -20,7 +20,7 @@ from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, register
 from torch._inductor.virtualized import V
 from torch.fx import Node, map_arg
 
-from tconv import dynamo, reference
+from tconv import dynamo, policy, reference, setbacks
 from tconv.activation import activate
 from tconv.geometry import Geometry
 from tconv.problem import ROLES, Pass
@@ -95,6 +95,8 @@ def _lower_either(
     call, fakes = Call(*rest), _fakes(V.graph.current_node)
     is_moved = V.graph.layout_opt and may_be_moved(call.operation())
     if call.torch_won == (CHANNELS_LAST if is_moved else AS_TRACED):
+        if is_moved:
+            _warn_if_untuned(call, fakes[2], bias is not None)
         return result, sums
     if is_moved:
         operands = [ExternKernel.require_channels_last(own) for own in (first, second)]
@@ -103,6 +105,15 @@ def _lower_either(
         operands = _as_in_the_graph((first, second), fakes[2:4])
     vectors = _as_in_the_graph((bias, slope), fakes[4:6])
     return fallback_handler(_ONE_PASS, add_to_fallback_set=False)(*operands, *vectors, kind, side, *call)
+
+
+def _warn_if_untuned(call: Call, like: Tensor, bias: bool) -> None:
+    """A kernel may serve the layer as traced. Moved, it goes to torch, perhaps only for want of an entry."""
+    operation = call.operation()._replace(channels_last=ROLES[call.called])
+    first, second = (operation.result_layout(role) for role in ROLES[call.called][:2])
+    problem = operation.problem(call.called, like.dtype, first, second, bias, fused=True)
+    if not policy.has_entry(problem, like.device, call.options):
+        setbacks.warn_of_a_moved_layer(call.cache, call.called)
 
 
 def _moved_roles(first: Tensor, second: Tensor, call: Call) -> set[str]:

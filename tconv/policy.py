@@ -98,6 +98,10 @@ def has_torch_won(problem: Problem, where: torch.device, options: Options) -> bo
     return entry is not None and is_torchs and _is_near(entry, Key.of(problem)) and is_current(entry)
 
 
+def has_entry(problem: Problem, where: torch.device, options: Options) -> bool:
+    return entries.nearest_measured(problem, gpu.describe(where), open_store(options.cache))[0] is not None
+
+
 @never_traced
 def gradient_plan_for(
     forward: Any, gradient: Layout, kept: Layout, options: Options

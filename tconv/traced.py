@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tconv import activation as activations
-from tconv import dynamo, eligibility, memos, reference, schema, settings
+from tconv import dynamo, eligibility, memos, reference, schema, setbacks, settings
 from tconv.dispatch import Site, ask_policy, is_triton_usable
 from tconv.errors import CacheMissError
 from tconv.geometry import Shape
@@ -143,12 +143,7 @@ def _ask_policy(
     as_traced = policy.by_entries(traced, problem._replace(**layouts), where, options)
     # A site asks a second time, for graph capture.
     if as_traced.choice and as_traced.entry and options == call.options:
-        log.warning(
-            "the cache %s has the %s of a layer only in other layouts than torch.compile gives it, so no "
-            "tuned kernel serves it; record and tune the model channels-last as well",
-            call.cache,
-            problem.kind,
-        )
+        setbacks.warn_of_a_moved_layer(call.cache, problem.kind)
     return ask_policy(operation, problem, where, options._replace(on_miss="torch"))
 
 

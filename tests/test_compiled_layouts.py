@@ -377,7 +377,7 @@ def test_a_cache_tuned_in_nchw_is_no_miss(backend, on_miss, program, fake_gpu, l
     program.run()
     assert len(launched) == (3 if backend == "triton" else 0)
     assert not fake_gpu.timed
-    assert caplog.text.count("record and tune the model channels-last") == 3
+    assert caplog.text.count("record and tune the model channels-last") == (3 if on_miss == "error" else 1)
 
 
 @SLOW

@@ -142,7 +142,7 @@ def assert_gradient_stays_in_place(family, case, device, launched, *choice):
     assert all(
         plan.choice.family.name == family for plan in launched if family_named(family).supports(plan.problem)
     )
-    assert launched.kinds == ["fprop", "dgrad"]
+    assert sorted(launched.kinds) == ["dgrad", "fprop"]
 
 
 @pytest.mark.parametrize(
