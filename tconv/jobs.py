@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import statistics
@@ -99,8 +100,14 @@ def journal_of(job: Job, device: Device, store: Store) -> Path:
     """Beside the entry, and named after all that the times in it depend on."""
     families = [(family.name, family.revision) for family in families_for(job.problem)]
     libraries = [library_versions()[name] for name in ("torch", "triton")]
-    conditions = digest([job.problem.geometry, job.problem.x, job.problem.y, families, libraries])
-    return Path(f"{store.stem(device.name, Key.of(job.problem))}.{conditions}.log")
+    problem, stem = job.problem, store.stem(device.name, Key.of(job.problem))
+    # One that was begun when fewer families took the problem goes on.
+    paths = [
+        Path(f"{stem}.{digest([problem.geometry, problem.x, problem.y, list(some), libraries])}.log")
+        for count in range(len(families), 0, -1)
+        for some in itertools.combinations(families, count)
+    ]
+    return next(filter(Path.exists, paths), paths[0])
 
 
 class Run:

@@ -19,13 +19,14 @@ from tconv.kernels import activation_gradient, default_choice, families_for, on_
 from tconv.kernels.activation_gradient import GradientPlan
 from tconv.kernels.family import Choice
 from tconv.kernels.plan import Plan, launches_for
+from tconv.kernels.triton_api import binaries
 from tconv.layout import Layout
 from tconv.problem import Operation, Problem, is_deterministic
 from tconv.settings import Options
 from tconv.tuning import entries
 from tconv.tuning.entries import choice_in, is_current
 from tconv.tuning.race import Track, isolated
-from tconv.tuning.vetting import Vetted, binaries
+from tconv.tuning.vetting import Vetted
 
 log = logging.getLogger("tconv")
 
@@ -61,8 +62,8 @@ class Decision(NamedTuple):
 
 # Spares a new length or batch size the look at the disk. Keys are buckets, so these stay small.
 _decisions: dict[tuple[object, ...], Decision] = memos.new()
-# Why a config has failed on a layer in this process, whatever the batch. A failure that may pass, such as a
-# lack of memory, is held only against the binaries that met it.
+# Why a config has failed on a layer in this process, whatever the batch. A lack of memory is held only
+# against the binaries whose check met it.
 _faults: dict[tuple[object, ...], str] = memos.new()
 _legality: dict[tuple[object, ...], bool] = memos.new()
 _vetted: dict[tuple[Store, torch.device], Vetted] = memos.new()
@@ -128,7 +129,7 @@ def gradient_plan_for(
         if is_new:
             vetted.check_gradient(plan)
     except Exception as error:
-        _faults[case if setbacks.is_kernels_fault(error) else attempt] = setbacks.after_error(
+        _faults[attempt if isinstance(error, torch.OutOfMemoryError) else case] = setbacks.after_error(
             error, "the kernel for its activation's gradient fails", key, where, store
         )
         return None, True
@@ -188,7 +189,7 @@ def _checked(
                 vetted.check(operation, plan)
             return decision, plan
         except Exception as error:
-            attempt = case if setbacks.is_kernels_fault(error) else attempt
+            attempt = attempt if isinstance(error, torch.OutOfMemoryError) else case
             _faults[attempt] = setbacks.after_error(error, doing, key, where, store)
     return decision._replace(choice=None, reason=_faults[attempt]), None
 

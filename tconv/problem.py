@@ -91,6 +91,8 @@ class Problem(NamedTuple):
     tf32: bool = False
     activation: Activation | None = None
     """Only in a layer's forward pass."""
+    copied: tuple[Role, ...] = ()
+    """Within a plan: the operands that it has copied, and whose layouts are now those of the copies."""
 
     @property
     def roles(self) -> tuple[Role, Role, Role]:
@@ -114,6 +116,10 @@ class Problem(NamedTuple):
 
     def layout(self, role: Role) -> Layout:
         return getattr(self, role)
+
+    def is_pixel_major(self, role: Role) -> bool:
+        """Whether an activation has several channels, and they are adjacent."""
+        return self.layout(role).strides[1] == 1 < self.shape(role)[1]
 
 
 class Operation(NamedTuple):

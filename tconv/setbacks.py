@@ -30,7 +30,7 @@ def after_error(error: Exception, doing: str, key: Key, where: torch.device, sto
         raise CrashError(message, error.kernels) from error
     if gpu.is_crash(error):
         raise error
-    if is_kernels_fault(error):
+    if isinstance(error, KernelError) and not isinstance(error, PassingError):
         return leave_to_torch(key, f"{doing}: {error}")
     is_memory = isinstance(error, torch.OutOfMemoryError)
     cause = str(error) if isinstance(error, (RuntimeError, OSError)) else f"{type(error).__name__}: {error}"
@@ -44,10 +44,6 @@ def after_error(error: Exception, doing: str, key: Key, where: torch.device, sto
             key, f'{reason}\nNothing is stored. Further passes that fail so go to the "tconv" logger.'
         )
     return reason
-
-
-def is_kernels_fault(error: Exception) -> bool:
-    return isinstance(error, KernelError) and not isinstance(error, PassingError)
 
 
 def leave_to_torch(key: Key, reason: str) -> str:

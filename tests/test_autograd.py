@@ -16,6 +16,7 @@ pytestmark = pytest.mark.kernel
 SMALL = {
     "depthwise": Case((1, 2, 5, 4), (2, 1, 3, 2), stride=2, padding=[(1, 0), 1], groups=2, dtype="float64"),
     "line": Case((2, 2, 5), (2, 1, 3), padding="causal", groups=2, dtype="float64"),
+    "long": Case((1, 1, 34), (1, 1, 33), dtype="float64"),
     "transposed": Case(
         (2, 4, 3), (4, 3, 2), "conv_transpose", dilation=2, output_padding=1, groups=2, dtype="float64"
     ),
@@ -28,7 +29,9 @@ def test_every_family_that_takes_float64_has_a_case_for_gradcheck():
     assert {family for family, _ in pairs(SMALL)} == {family for family, _ in pairs(in_float64)}
 
 
-@pytest.mark.parametrize(("family", "case"), pairs(SMALL))
+@pytest.mark.parametrize(
+    ("family", "case"), [pair for pair in pairs(SMALL) if pair[1] != "long" or "loop" in pair[0]]
+)
 def test_gradcheck_and_gradgradcheck(family, case, device, launched):
     tensors = SMALL[case].tensors(device)
     with only(family_named(family)):
@@ -39,7 +42,10 @@ def test_gradcheck_and_gradgradcheck(family, case, device, launched):
 
 @pytest.mark.parametrize(
     ("name", "activation"),
-    [*((name, None) for name in SMALL), *(("transposed", name) for name in ("elu", "silu", "gelu", "prelu"))],
+    [
+        *((name, None) for name in SMALL if name != "long"),
+        *(("transposed", name) for name in ("elu", "silu", "gelu", "prelu")),
+    ],
 )
 def test_third_order_gradients(name, activation, device, launched, triton_backend):
     case = dataclasses.replace(SMALL[name], activation=activation)

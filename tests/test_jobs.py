@@ -161,3 +161,16 @@ def test_a_turn_goes_on_until_a_config_works(save, checked, fake_gpu):
 def test_a_card_that_is_no_target_has_rates_for_its_spill_check():
     card = target("sm_90")._replace(name="New GPU", arch="sm_121")
     assert floor_us(workload.parse_layer(layer("a")).problem("forward"), card) > 0
+
+
+def test_a_journal_goes_on_after_another_family_has_learnt_its_problem(cache, monkeypatch):
+    layer = workload.parse_layer({"input": [2, 4, 16, 16], "weight": [4, 1, 7, 7], "groups": 4})
+    job, place = jobs.Job(layer, "forward", layer.problem("forward")), (target("sm_90"), Store(cache))
+    fewer = [family for family in jobs.families_for(job.problem) if family.name != "depthwise_loop"]
+    with monkeypatch.context() as patch:
+        patch.setattr(jobs, "families_for", lambda problem: fewer)
+        begun = jobs.journal_of(job, *place)
+    assert jobs.journal_of(job, *place) != begun
+    begun.parent.mkdir(parents=True)
+    begun.touch()
+    assert jobs.journal_of(job, *place) == begun

@@ -1,7 +1,7 @@
 """The kernel families. Importing this package imports Triton."""
 
 from tconv.device import Device
-from tconv.kernels.depthwise import banded, banded_wgrad, line, plane, slide, tile
+from tconv.kernels.depthwise import banded, banded_wgrad, line, loop, plane, slide, tile
 from tconv.kernels.depthwise import wgrad as depthwise_wgrad
 from tconv.kernels.family import Choice, Family
 from tconv.kernels.gemm import gather_family, wgrad_family
@@ -19,6 +19,7 @@ FAMILIES = (
     line.WGRAD_FAMILY,
     slide.FAMILY,
     tile.FAMILY,
+    loop.FAMILY,
     depthwise_wgrad.FAMILY,
     stream.FAMILY,
     narrow_wgrad.FAMILY,

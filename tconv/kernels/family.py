@@ -11,6 +11,12 @@ from tconv.problem import Problem
 Config = dict[str, int]
 """Named tile sizes, warps, stages and splits."""
 
+COPY_KEYS = ("convert", "convert_x", "convert_y", "repack")
+"""The keys that choose copies of operands. Each is 0 or absent where its operand needs none."""
+
+WARPS_PER_SM = (4, 8, 12, 16, 32)
+"""How far a looping kernel may split its work."""
+
 
 class Family(NamedTuple):
     """A kernel, with the rules for choosing its tile sizes."""
@@ -27,8 +33,6 @@ class Family(NamedTuple):
     """The kernels that write every element of the result, in order. The problem is not empty."""
     suits: Callable[[Problem], bool] = lambda problem: True
     """Whether a problem that it supports should take its default, before the families listed later."""
-    layout_keys: tuple[str, ...] = ()
-    """The keys that choose copies of operands. Each is 0 where its operand needs none."""
 
 
 class Choice(NamedTuple):
@@ -42,6 +46,14 @@ class Choice(NamedTuple):
 def combinations(**values: Iterable[int]) -> Iterator[Config]:
     for row in itertools.product(*values.values()):
         yield dict(zip(values, row, strict=True))
+
+
+def optional(space: Iterable[Config], name: str, values: Sequence[int]) -> list[Config]:
+    """Each config without the key, which stands for its default, and with each other value.
+
+    So a key can be added to a family while the configs that users have stored stay in its space.
+    """
+    return [config | more for config in space for more in ({}, *({name: value} for value in values))]
 
 
 def nearest_config(space: list[Config], **wanted: int) -> Config:

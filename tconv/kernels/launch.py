@@ -1,11 +1,12 @@
 """A kernel launch as plain data, so that one description is compiled, interpreted and estimated."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from tconv.kernels.traffic import Traffic
 from tconv.problem import Problem, Role
 
 FIRST, SECOND, BIAS, SLOPE, RESULT, SIDE_RESULT, WORKSPACE, FIRST_COPY, SECOND_COPY = range(9)
@@ -22,7 +23,8 @@ class Buffer(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, role: Role) -> "Buffer":
-        slot = (FIRST, SECOND, RESULT)[problem.roles.index(role)]
+        slots = (FIRST_COPY, SECOND_COPY) if role in problem.copied else (FIRST, SECOND, RESULT)
+        slot = slots[problem.roles.index(role)]
         return cls(slot, problem.dtype, problem.layout(role).aligned, math.prod(problem.shape(role)))
 
     @classmethod
@@ -62,6 +64,8 @@ class Launch(NamedTuple):
     """For estimates: the kernel ends in loops that only a NaN reaches."""
     writes: tuple[int, ...] = (RESULT, SIDE_RESULT, WORKSPACE)
     """The slots that the interpreter lets it store to."""
+    traffic: Callable[[], Traffic] | None = None
+    """For estimates: that of the whole grid, if it does more than move each buffer once, coalesced."""
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -71,10 +75,6 @@ class Launch(NamedTuple):
 
 def has_dots(launches: Sequence[Launch]) -> bool:
     return any(launch.dot_multiply_adds for launch in launches)
-
-
-def copy_slot(problem: Problem, role: Role) -> int:
-    return (FIRST_COPY, SECOND_COPY)[problem.roles.index(role)]
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 from tconv import gpu
 from tconv.device import Device
 from tconv.errors import KernelError
-from tconv.kernels import on_cpu, triton_api
+from tconv.kernels import on_cpu, triton_api, waves
 from tconv.kernels.family import Choice
 from tconv.kernels.launch import FIRST, WORKSPACE, Launch, has_dots
 from tconv.problem import Problem
@@ -29,12 +29,18 @@ def launches_for(problem: Problem, choice: Choice, device: Device) -> Sequence[L
     return launches
 
 
+def fitted_launches(problem: Problem, choice: Choice, device: Device) -> Sequence[Launch]:
+    """The launches as a GPU gets them. Unlike `launches_for`, this compiles."""
+    return waves.fitted(launches_for(problem, choice, device), problem, choice, device)
+
+
 class Steps:
     """Launches, compiled and loaded once. On the CPU they run as `on_cpu` says, shaped for `device`."""
 
     def __init__(self, launches: Sequence[Launch], device: Device, where: torch.device) -> None:
         self._where, self._index, self._interpreted = where, where.index, where.type == "cpu"
-        by_slot = {buffer.slot: buffer for launch in launches for buffer in launch.buffers}
+        buffers = (buffer for launch in launches for buffer in launch.buffers)
+        by_slot = {buffer.slot: buffer for buffer in sorted(buffers, key=lambda buffer: buffer.elements)}
         self._temporaries = [by_slot.get(slot) for slot in range(WORKSPACE, max(by_slot) + 1)]
         self._written = {slot for launch in launches for slot in launch.writes if slot in by_slot}
         self._is_one_launch = len(launches) == 1 and not (self._temporaries or self._interpreted)
@@ -90,7 +96,8 @@ class Plan(Bound):
     """Compiles and loads when it is made, so a call only allocates and launches."""
 
     def __init__(self, problem: Problem, choice: Choice, device: Device, where: torch.device) -> None:
-        super().__init__(problem, launches_for(problem, choice, device), device, where)
+        launches = (launches_for if where.type == "cpu" else fitted_launches)(problem, choice, device)
+        super().__init__(problem, launches, device, where)
         self.choice = choice
         self._shape, self._strides = problem.shape(problem.roles[2]), problem.layout(problem.roles[2]).strides
         self.uses_tf32 = problem.tf32 and not device.is_amd and has_dots(self.launches)

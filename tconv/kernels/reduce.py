@@ -6,16 +6,21 @@ tree joins them, so the order depends on the launch alone and no atomics are nee
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from tconv.device import Device
-from tconv.kernels.indexing import Indexer, program_index, zero_sums
-from tconv.kernels.launch import WORKSPACE, Buffer, Launch, ceil_div
+from tconv.kernels.indexing import Indexer, View, program_index, zero_sums
+from tconv.kernels.launch import BIAS, RESULT, WORKSPACE, Buffer, Launch, ceil_div
+from tconv.layout import dense_strides
 from tconv.problem import Problem
 
-_WORKSPACE_BYTES = 32_000_000
+GRADIENT_SLOTS = (RESULT, BIAS, WORKSPACE)
+"""What a kernel that stores to its `destination` may write."""
+
+WORKSPACE_BYTES = 32_000_000
 _WARPS = 4
 _TILE = 512
 
@@ -57,16 +62,15 @@ def _slab(problem: Problem) -> int:
     return math.prod(problem.shape("w")) + (problem.bias_channels if problem.bias else 0)
 
 
-def split_steps(
-    problem: Problem, device: Device, steps: int, programs: int, per_sm: int, copied_bytes: int = 0
-) -> tuple[int, int]:
+def split_steps(problem: Problem, device: Device, steps: int, programs: int, per_sm: int) -> tuple[int, int]:
     """Splits a sum of `steps` so that `programs` for each split come to `per_sm` on every SM.
 
     Returns the splits and the steps in each. With the plan's copies, the workspace stays within the
     larger of the operands' size and 32 MB, unless one split is more. Its offsets stay within 32 bits.
     """
     operand_bytes = sum(math.prod(problem.shape(role)) for role in ("x", "y")) * problem.dtype.itemsize
-    room = min((max(operand_bytes, _WORKSPACE_BYTES) - copied_bytes) // problem.accumulator.itemsize, 2**30)
+    copied_bytes = sum(math.prod(problem.shape(role)) for role in problem.copied) * problem.dtype.itemsize
+    room = min((max(operand_bytes, WORKSPACE_BYTES) - copied_bytes) // problem.accumulator.itemsize, 2**30)
     wanted = min(device.sms * per_sm // programs, room // _slab(problem))
     each = ceil_div(steps, max(wanted, 1))
     return ceil_div(steps, each), each
@@ -82,6 +86,33 @@ def reduction(problem: Problem, splits: int, axes: Sequence[tuple[int, int]]) ->
     """
     buffers = (partial_sums(problem, splits), Buffer.of(problem, "w"), Buffer.bias(problem))
     return column_sums(Indexer(problem), buffers, splits, axes)
+
+
+class Totals(NamedTuple):
+    """The tensors that a weight gradient's programs write their sums to."""
+
+    weight: Any
+    bias: Any
+
+
+class Slab(NamedTuple):
+    """Where in those tensors one split's sums lie."""
+
+    view: View
+    bias_offset: Any
+    size: Any
+
+
+def destination(problem: Problem, splits: int) -> tuple[Totals, Slab, list[Launch]]:
+    """The gradients themselves for a single split, and else the partial sums, with their reduction."""
+    indexer, shape = Indexer(problem), problem.geometry.w_shape
+    if splits == 1:
+        return Totals(Buffer.of(problem, "w"), Buffer.bias(problem)), Slab(indexer.view("w"), 0, 0), []
+    partials, (outer, channel, *spatial) = partial_sums(problem, splits), dense_strides(shape, False)
+    slab = Slab(View(shape[2:], outer, channel, tuple(spatial)), math.prod(shape), _slab(problem))
+    # The bias's pointer counts no elements of its own.
+    totals = Totals(partials, partials._replace(elements=0) if problem.bias else None)
+    return totals, slab, [reduction(problem, splits, list(zip(shape, problem.w.strides, strict=True)))]
 
 
 def column_sums(

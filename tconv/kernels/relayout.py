@@ -1,22 +1,31 @@
-"""Copies an operand so that the axis a GEMM sums over is adjacent in memory.
+"""Copies an operand so that the axis along which a kernel reads it is adjacent in memory.
 
 A copy is a step of a plan, and lives in its workspace for one call: no weight is kept repacked.
 A program moves one tile, which Triton turns round in shared memory.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from tconv.geometry import next_power_of_2
 from tconv.kernels.indexing import Indexer, in_runs, program_index, unravel
-from tconv.kernels.launch import Buffer, Launch, ceil_div, copy_slot
+from tconv.kernels.launch import Buffer, Launch, ceil_div
 from tconv.layout import VECTOR_BYTES, Layout
 from tconv.problem import Problem, Role
 
 _TILE = 4096
+
+
+class Side(NamedTuple):
+    """The source or the copy, as a matrix whose rows count through several axes."""
+
+    row_strides: Any
+    column_stride: Any
+    run: int
+    """The rows that one access takes, or 0 if accesses run along the columns."""
 
 
 @triton.jit
@@ -25,63 +34,35 @@ def relayout(
     copy: tl.tensor,
     rows: tl.tensor,
     row_sizes: tl.tuple,
-    row_strides: tl.tuple,
-    column_stride: tl.tensor,
+    source_side: Side,
+    copy_side: Side,
     COLUMNS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
-    RUN: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (COLUMNS + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
     program = program_index(WIDE)
     column = program % BLOCKS * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
     row = program // BLOCKS * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    outer, cell = unravel(row, row_sizes)
-    offsets = outer * row_strides[0]
-    for a in tl.static_range(len(cell)):
-        offsets += cell[a] * row_strides[a + 1]
     mask = (row < rows) & (column < COLUMNS)
-    offsets = in_runs(offsets, column * column_stride, RUN, 0)
-    tl.store(copy + (row * COLUMNS + column), tl.load(source + offsets, mask), mask)
+    values = tl.load(source + _offsets(row, column, row_sizes, source_side), mask)
+    tl.store(copy + _offsets(row, column, row_sizes, copy_side), values, mask)
 
 
-class Operands:
-    """A problem as its main kernel sees it, after the copies that come first."""
-
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-        self.copies: list[Launch] = []
-        self._buffers = {role: Buffer.of(problem, role) for role in problem.roles}
-
-    def buffer(self, role: Role) -> Buffer:
-        return self._buffers[role]
-
-    def make_adjacent(self, role: Role, axis: int) -> None:
-        """Has `role` copied with `axis` innermost, unless it lies so already."""
-        problem = self.problem
-        if is_adjacent(problem, role, axis):
-            return
-        shape, layout, indexer = problem.shape(role), problem.layout(role), Indexer(problem)
-        order = _other_axes(problem, role, axis)
-        rows = math.prod(shape[other] for other in order)
-        run = layout.run_along(shape, order, VECTOR_BYTES // problem.dtype.itemsize)
-        block_columns = min(next_power_of_2(shape[axis]), 64)
-        block_rows = min(_TILE // block_columns, 256) // (1 if run > 2 else 2)
-        copy = Buffer(copy_slot(problem, role), problem.dtype, True, math.prod(shape))
-        scalars: tuple[Any, ...] = (
-            indexer.number(rows, run),
-            indexer.divisors([shape[other] for other in order[1:]]),
-            tuple(indexer.number(layout.strides[other]) for other in order),
-            indexer.number(layout.strides[axis]),
-            *(shape[axis], block_rows, block_columns, run, indexer.wide),
-        )
-        programs = ceil_div(rows, block_rows) * ceil_div(shape[axis], block_columns)
-        self.copies.append(
-            Launch(relayout, programs, (self.buffer(role), copy), scalars, 4, writes=(copy.slot,))
-        )
-        self._buffers[role] = copy
-        self.problem = with_adjacent(problem, role, axis)
+@triton.jit
+def _offsets(row: tl.tensor, column: tl.tensor, row_sizes: tl.tuple, side: Side) -> tl.tensor:
+    if len(side.row_strides) == 1:
+        offsets = row * side.row_strides[0]
+    else:
+        outer, cell = unravel(row, row_sizes)
+        offsets = outer * side.row_strides[0]
+        for a in tl.static_range(len(cell)):
+            offsets += cell[a] * side.row_strides[a + 1]
+    if side.run > 0:
+        return in_runs(offsets, column * side.column_stride, side.run, 0)
+    else:
+        return offsets + column * side.column_stride
 
 
 def is_adjacent(problem: Problem, role: Role, axis: int) -> bool:
@@ -89,15 +70,61 @@ def is_adjacent(problem: Problem, role: Role, axis: int) -> bool:
 
 
 def with_adjacent(problem: Problem, role: Role, axis: int) -> Problem:
-    """The problem once `role` has been copied."""
+    """The problem once `role` has been copied with `axis` innermost, unless it lies so already."""
     if is_adjacent(problem, role, axis):
         return problem
     shape = problem.shape(role)
     strides, step = [0] * len(shape), 1
-    for other in (axis, *reversed(_other_axes(problem, role, axis))):
+    for other in (axis % len(shape), *reversed(_other_axes(problem, role, axis % len(shape)))):
         strides[other], step = step, step * shape[other]
-    changes: dict[str, Any] = {role: Layout(tuple(strides))}
+    changes: dict[str, Any] = {role: Layout(tuple(strides)), "copied": (*problem.copied, role)}
     return problem._replace(**changes)
+
+
+def copies_between(given: Problem, problem: Problem) -> list[Launch]:
+    """The launches that make the copies which `problem` has and `given` lacks."""
+    return [_copy(given, problem, role) for role in problem.copied if role not in given.copied]
+
+
+def _copy(given: Problem, problem: Problem, role: Role) -> Launch:
+    shape, indexer = given.shape(role), Indexer(given)
+    vector = VECTOR_BYTES // given.dtype.itemsize
+    # An activation's channels are the columns, whichever of the two sides has them adjacent.
+    axis = 0 if role == "w" and problem.w.strides[0] == 1 < shape[0] else 1
+    order = _other_axes(given, role, axis)
+
+    def side(layout: Layout) -> Side:
+        # The stride of an axis of one cell is arbitrary, and must not spoil the alignment.
+        strides = [layout.strides[other] if shape[other] > 1 else 0 for other in order]
+        if layout.strides[axis] != 1:
+            run = layout.run_along(shape, order, vector)
+            return Side(tuple(map(indexer.number, strides)), indexer.number(layout.strides[axis]), run)
+        if all(
+            layout.strides[other] == math.prod(shape[inner] for inner in (*order[at + 1 :], axis))
+            for at, other in enumerate(order)
+        ):
+            return Side((shape[axis],), 1, 0)
+        return Side(tuple(indexer.number(stride, math.gcd(vector, *strides)) for stride in strides), 1, 0)
+
+    sides = side(given.layout(role)), side(problem.layout(role))
+    runs = [own.run for own in sides if own.run]
+    rows = math.prod(shape[other] for other in order)
+    block_columns = min(next_power_of_2(shape[axis]), 64)
+    block_rows = min(_TILE // block_columns, 256) // (1 if min(runs, default=vector) > 2 else 2)
+    buffers = Buffer.of(given, role), Buffer.of(problem, role)
+    return Launch(
+        relayout,
+        ceil_div(rows, block_rows) * ceil_div(shape[axis], block_columns),
+        buffers,
+        (
+            indexer.number(rows, max(runs, default=1)),
+            indexer.divisors([shape[other] for other in order[1:]]),
+            *sides,
+            *(shape[axis], block_rows, block_columns, indexer.wide),
+        ),
+        4,
+        writes=(buffers[1].slot,),
+    )
 
 
 def _other_axes(problem: Problem, role: Role, axis: int) -> list[int]:

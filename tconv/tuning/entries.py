@@ -10,7 +10,7 @@ from tconv.cache.key import Key
 from tconv.cache.store import Store
 from tconv.device import Device
 from tconv.kernels import FAMILIES, default_choice, families_for
-from tconv.kernels.family import Choice, Family
+from tconv.kernels.family import COPY_KEYS, Choice, Family
 from tconv.kernels.launch import has_dots
 from tconv.problem import Problem
 from tconv.version import is_installed, library_versions
@@ -36,8 +36,10 @@ def choice_in(entry: Entry, problem: Problem, device: Device) -> Choice | None:
     for family in families_for(problem):
         if entry.config and (family.name, family.revision) == (entry.family, entry.revision):
             space = family.space(problem, device)
-            needless = {key: 0 for key in family.layout_keys if not any(config[key] for config in space)}
-            if (config := entry.config | needless) in space:
+            needless = [key for key in COPY_KEYS if not any(config.get(key) for config in space)]
+            config = {key: value for key, value in entry.config.items() if key not in needless}
+            config |= {key: 0 for key in needless if key in entry.config and key in space[0]}
+            if config in space:
                 return Choice(family, config)
     return None
 

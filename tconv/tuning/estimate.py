@@ -8,9 +8,13 @@ from tconv.device import Device, rates
 from tconv.kernels import triton_api
 from tconv.kernels.family import Choice
 from tconv.kernels.launch import Launch
-from tconv.kernels.plan import launches_for
+from tconv.kernels.plan import fitted_launches, launches_for
+from tconv.kernels.traffic import L2_BYTES, LINE_BYTES, Traffic
 from tconv.problem import Problem
 from tconv.tuning import disassembly
+
+_UNHIDDEN = 0.1
+"""The share of each unit's time that the others fail to hide. It orders configs that memory bounds alike."""
 
 
 class Estimate(NamedTuple):
@@ -22,11 +26,13 @@ class Estimate(NamedTuple):
     instructions: float
     """Thread instructions."""
     bound_us: float
+    strain_us: float = 0
+    """No bound: what the lines that L1 looks up and the bytes that L2 moves may add to it."""
 
     @property
     def score(self) -> float:
         """The bound misses a spill's latency, so any spill adds half, and a large one more."""
-        return self.bound_us * (1.5 + self.spill_bytes / 256 if self.spill_bytes else 1.0)
+        return (self.bound_us + self.strain_us) * (1.5 + self.spill_bytes / 256 if self.spill_bytes else 1.0)
 
 
 def floor_us(problem: Problem, device: Device) -> float:
@@ -43,9 +49,9 @@ def prepare(work: Sequence[tuple[Problem, Choice]], device: Device) -> None:
 
 def estimate(problem: Problem, choice: Choice, device: Device) -> Estimate:
     """Compiles a choice for `device` and reads its figures. Raises KernelError if it does not compile."""
-    kernels = [estimate_launch(launch, device) for launch in launches_for(problem, choice, device)]
-    registers, spill_bytes, shared_bytes, instructions, bounds = zip(*kernels, strict=True)
-    return Estimate(max(registers), max(spill_bytes), max(shared_bytes), sum(instructions), sum(bounds))
+    kernels = [estimate_launch(launch, device) for launch in fitted_launches(problem, choice, device)]
+    registers, spill_bytes, shared_bytes, *work = zip(*kernels, strict=True)
+    return Estimate(max(registers), max(spill_bytes), max(shared_bytes), *map(sum, work))
 
 
 def estimate_launch(launch: Launch, device: Device) -> Estimate:
@@ -66,10 +72,15 @@ def estimate_launch(launch: Launch, device: Device) -> Estimate:
         tensor_work / tensor_rate,
     )
     memory_us = sum(buffer.elements * buffer.dtype.itemsize for buffer in buffers) / peak.memory_bytes
-    bound_us = max(memory_us, on_sms_us / min(launch.programs / device.sms, 1))
+    share = min(launch.programs / device.sms, 1)
+    bound_us = max(memory_us, on_sms_us / share)
+    wavefronts, l2_bytes = launch.traffic() if launch.traffic else Traffic()
+    clocks = peak.l1_bytes / LINE_BYTES
+    busy = (on_sms_us / share, wavefronts / clocks / share, l2_bytes / L2_BYTES / clocks)
+    strain_us = max(bound_us, *busy) - bound_us + _UNHIDDEN * sum(busy)
     shared_bytes = binary.metadata.shared
     return Estimate(
-        counts.registers, counts.spill_bytes, shared_bytes, counts.instructions * threads, bound_us
+        counts.registers, counts.spill_bytes, shared_bytes, counts.instructions * threads, bound_us, strain_us
     )
 
 

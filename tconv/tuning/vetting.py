@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from tconv import gpu
-from tconv.kernels import activation_gradient, triton_api
+from tconv.kernels import activation_gradient
 from tconv.kernels.activation_gradient import GradientPlan
 from tconv.kernels.launch import Launch
 from tconv.kernels.plan import Plan, launches_for
+from tconv.kernels.triton_api import binaries
 from tconv.problem import Operation, Problem
 from tconv.tuning import race
 
@@ -58,7 +59,3 @@ def _fewest_samples(problem: Problem, launches_of: Callable[[Problem], Sequence[
             return small
         batch *= 2
     return problem
-
-
-def binaries(launches: Sequence[Launch]) -> tuple[object, ...]:
-    return tuple(triton_api.specialisation(launch).key for launch in launches)

@@ -3,16 +3,19 @@
 import contextlib
 import functools
 import json
+import math
 import random
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 import tconv
 from tconv import policy, workload
 from tconv.device import target
-from tconv.kernels import FAMILIES, default_choice
+from tconv.kernels import FAMILIES, default_choice, triton_api
 from tconv.kernels.family import Choice
-from tests.oracle import Case, check
+from tests.oracle import Case, answers, assert_right, check
 
 CASES = {
     "depthwise_3x3": Case((2, 24, 9, 10), (24, 1, 3, 3), padding=1, groups=24, dtype="bfloat16"),
@@ -49,6 +52,9 @@ CASES = {
     ),
     "long_filter": Case(
         (2, 2, 139), (2, 1, 41), padding="causal", groups=2, dtype="float16", layout="contiguous"
+    ),
+    "tall_filter": Case(
+        (1, 2, 9, 8), (2, 1, 43, 3), padding=(20, 1), groups=2, dtype="bfloat16", layout="contiguous"
     ),
     "transposed_multiplier": Case((2, 3, 5, 6), (3, 2, 3, 3), "conv_transpose", stride=2, groups=3),
     "multiplier": Case((2, 3, 8, 7), (6, 1, 3, 3), padding="same", stride=2, groups=3, layout="contiguous"),
@@ -169,3 +175,24 @@ def check_family(family, case, device, launched, seed=None, form=None, **argumen
     assert [plan.choice for plan in launched if family.supports(plan.problem)] == chosen
     assert all(own_launch(plan.choice.family, plan.launches) for plan in launched)
     return chosen
+
+
+def assert_compiled(family, launched):
+    """The interpreter and the compiler accept different programs."""
+    launches = [launch for plan in launched if plan.choice.family.name == family for launch in plan.launches]
+    assert all(triton_api.compile_launch(launch, target("sm_90")).kernel for launch in launches)
+
+
+def assert_gradient_stays_in_place(family, case, device, launched, *choice):
+    tensors = case.tensors(device)
+    launched.clear()
+    with only(family_named(family), *choice):
+        output = case.run(*tensors)
+        gradient = case.gradient_for(output)
+        gradient[(0, 1) + (1,) * case.rank] = math.inf
+        (input_gradient,) = torch.autograd.grad(output, tensors[0], gradient)
+    assert_right(input_gradient, answers(case, tensors, gradient)[1])
+    assert all(
+        plan.choice.family.name == family for plan in launched if family_named(family).supports(plan.problem)
+    )
+    assert sorted(launched.kinds) == ["dgrad", "fprop"]

@@ -65,4 +65,4 @@ def require_right(problem, family, config, arch):
     """Compares one pass with float64. It is shaped for one SM, so that its loops make many trips."""
     cpu = torch.device("cpu")
     plan = Plan(problem, Choice(family, config), target(arch)._replace(sms=1), cpu)
-    Scratch(problem, cpu).require_right(plan)
+    Scratch(problem, cpu).require_right(plan, tf32=plan.uses_tf32)

@@ -131,6 +131,11 @@ def test_a_new_batch_or_length_gives_few_new_binaries(width, taps, layout, outpu
         Case((100_000, 8, 9, 9), (8, 1, 3, 3), groups=8, layout="contiguous"),
         Case((100_000, 8, 9), (8, 4, 3), "conv_transpose", stride=2),
         Case((64, 256, 56, 56), (256, 64, 3, 3), groups=4, dtype="bfloat16", layout="contiguous"),
+        Case((64, 128, 56, 56), (128, 1, 31, 31), padding=15, groups=128, dtype="bfloat16"),
+        Case(
+            (512, 1024, 7, 7), (1024, 1, 13, 13), padding=6, groups=1024, dtype="float16", layout="contiguous"
+        ),
+        Case((128, 512, 14, 14), (1024, 512, 3, 3), bias=False, dtype="bfloat16", layout="contiguous"),
         Case((2, 400_000, 9, 9), (400_000, 4, 3, 3), groups=100_000),
     ],
 )

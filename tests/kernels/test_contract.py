@@ -13,6 +13,8 @@ from tconv.kernels import FAMILIES, triton_api
 from tests.kernels.contract import (
     CASES,
     EDGE_CASES,
+    assert_compiled,
+    assert_gradient_stays_in_place,
     check_family,
     edge_case,
     family_named,
@@ -21,7 +23,7 @@ from tests.kernels.contract import (
     pairs,
     sample_case,
 )
-from tests.oracle import ACTIVATIONS, Case, answers, assert_right, check
+from tests.oracle import ACTIVATIONS, Case, check
 from tests.strategies import cases
 
 pytestmark = pytest.mark.kernel
@@ -40,12 +42,6 @@ def marked_pairs(cases):
         pytest.param(family, name, marks=[pytest.mark.slow] * ("gemm" in family and cases[name].groups >= 12))
         for family, name in pairs(cases)
     ]
-
-
-def assert_compiled(family, launched):
-    """The interpreter and the compiler accept different programs."""
-    launches = [launch for plan in launched if plan.choice.family.name == family for launch in plan.launches]
-    assert all(triton_api.compile_launch(launch, target("sm_90")).kernel for launch in launches)
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -98,7 +94,9 @@ def test_awkward_tensors(family, twist, device, launched):
         )
         for number, family in enumerate(FORWARD_FAMILY_NAMES)
         for activation in ACTIVATIONS
-        for is_quick in [activation in ("prelu", [name for name in ACTIVATIONS if name != "prelu"][number])]
+        for is_quick in [
+            activation in ("prelu", [name for name in ACTIVATIONS if name != "prelu"][number % 7])
+        ]
         for compiled in ([False, True] if is_quick else [False])
     ],
 )
@@ -128,21 +126,6 @@ def test_a_nan_survives_an_activation_and_stays_in_its_window(family, activation
 @pytest.mark.parametrize("family", FAMILY_NAMES)
 def test_a_non_finite_gradient_reaches_only_the_cells_under_its_window(family, device, launched):
     assert_gradient_stays_in_place(family, sample_case(family), device, launched)
-
-
-def assert_gradient_stays_in_place(family, case, device, launched, *choice):
-    tensors = case.tensors(device)
-    launched.clear()
-    with only(family_named(family), *choice):
-        output = case.run(*tensors)
-        gradient = case.gradient_for(output)
-        gradient[(0, 1) + (1,) * case.rank] = math.inf
-        (input_gradient,) = torch.autograd.grad(output, tensors[0], gradient)
-    assert_right(input_gradient, answers(case, tensors, gradient)[1])
-    assert all(
-        plan.choice.family.name == family for plan in launched if family_named(family).supports(plan.problem)
-    )
-    assert sorted(launched.kinds) == ["dgrad", "fprop"]
 
 
 @pytest.mark.parametrize(
@@ -195,40 +178,6 @@ def test_the_same_config_gives_the_same_bits(family, device, launched):
         runs = [(output, *torch.autograd.grad(output, tensors, gradient)) for output in outputs]
     assert family in [plan.choice.family.name for plan in launched]
     assert all(map(torch.equal, *runs))
-
-
-FORMS = [
-    ("gemm_gather", "narrow_1d", {"pack": 4, "convert": 1, "repack": 1}),
-    ("gemm_gather", "narrow_1d", {"pack": 2, "fold": 1, "convert": 0}),
-    ("gemm_gather", "narrow_3d", {"pack": 2}),
-    ("gemm_gather", "narrow_stride2", {"fold": 1}),
-    ("gemm_gather", "vocoder", {"fold": 1, "repack": 0}),
-    ("gemm_gather", "unet", {"fold": 1}),
-    ("gemm_gather", "unet_nchw", {"fold": 1, "convert": 0, "repack": 0}),
-    ("gemm_gather", "unet_nchw", {"fold": 0, "convert": 1, "repack": 1}),
-    ("gemm_gather", "few_outputs", {"fold": 1}),
-    ("gemm_wgrad", "narrow_1d", {"pack": 2, "convert_x": 1}),
-    ("gemm_wgrad", "few_outputs", {"convert_x": 1, "convert_y": 1}),
-    ("gemm_wgrad", "narrow_3d", {"pack": 2}),
-    ("gemm_wgrad", "unet_nchw", {"convert_x": 0, "convert_y": 0}),
-]
-
-
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("family", "case", "form"), FORMS)
-@pytest.mark.long
-def test_each_form_of_a_gemm_is_right_and_keeps_infinities_in_place(
-    family, case, form, compiled, device, launched
-):
-    case = CASES[case]
-    tensors = case.tensors(device)
-    chosen = check_family(family_named(family), case, device, launched, 1, form)
-    assert any(form.items() <= config.items() for _, config in chosen)
-    if compiled:
-        assert_compiled(family, launched)
-    tensors[0].data[(0, 1) + (2,) * case.rank] = math.inf
-    assert check_family(family_named(family), case, device, launched, 1, form, tensors=tensors)
-    assert_gradient_stays_in_place(family, case, device, launched, 1, form)
 
 
 def test_a_repacked_weight_is_not_kept(device, launched):

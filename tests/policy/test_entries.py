@@ -166,16 +166,20 @@ def test_lengths_and_batches_cause_few_compiles():
     assert 3 <= len(binaries) <= 30  # For 900 problems.
 
 
-def test_an_entry_serves_a_gradient_that_needs_no_conversion(cache, launched):
+@pytest.mark.parametrize(("family", "without"), [("gemm_gather", {"convert": 0}), ("narrow_stream", {})])
+def test_an_entry_serves_a_gradient_that_needs_no_conversion(family, without, cache, launched):
     case = Case((2, 32, 6, 6), (32, 16, 3, 3), bias=False, groups=2, dtype="bfloat16", layout="contiguous")
     dgrad, device = problems(case)[1], target("sm_90")
-    choice = next(choice for choice in all_choices(dgrad, device) if choice.config.get("convert"))
+    choice = next(
+        own for own in all_choices(dgrad, device) if own.family.name == family and own.config.get("convert")
+    )
     Store(cache).write(entry_for(dgrad, device, "estimated", choice, 8))
     x, w = case.tensors("cpu")
     with tconv.options(backend="triton"):
         output = case.run(x, w.detach())
     output.backward(torch.ones_like(output, memory_format=torch.channels_last))
-    assert launched[-1].choice == (choice.family, choice.config | {"convert": 0})
+    others = {key: value for key, value in choice.config.items() if key != "convert"}
+    assert launched[-1].choice == (choice.family, others | without)
 
 
 @pytest.mark.parametrize("backend", ["auto", "triton"])

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tconv
+from tconv import workload
 from tools import ptxrun
 from tools.ptxrun import machine
 from tools.ptxrun.__main__ import main
@@ -44,6 +45,15 @@ def test_check_runs_the_whole_layers_binaries_on_a_smaller_one(command):
     assert (status, row["family"]) == (0, "depthwise_banded_wgrad")
     verdict = {name: value for name, value in row.items() if name not in LABEL}
     assert verdict == {"outcome": "right", "fault": None, "same_binaries": True, "ran": True}
+
+
+def test_check_gives_tf32_its_own_tolerance(tmp_path, capsys):
+    layer = {"input": [2, 32, 16], "weight": [16, 32, 3], "dtype": "float32", "passes": ["forward"]}
+    (path := tmp_path / "layers.json").write_text(json.dumps(layer))
+    torch.backends.cudnn.allow_tf32 = True
+    assert workload.read(path)[0].problem("forward").tf32
+    assert main(["check", str(path)]) == 0
+    assert "gemm_gather" in capsys.readouterr().out
 
 
 def test_check_fails_on_a_fault(command, monkeypatch):

@@ -148,3 +148,17 @@ def test_a_loop_that_ends_behind_the_last_exit_counts_by_its_trips():
     code = ["MOV R0, RZ", "LDG.E R1, [R2]", "@P0 EXIT", "STG.E [R2], R1", "BRA 0x10", "BRA 0x50", "NOP"]
     listing = "REG:8 STACK:0\n" + "".join(f"/*{16 * at:04x}*/ {line} ;\n" for at, line in enumerate(code))
     assert disassembly.count(listing, "", trips=10).instructions == 1 + 4 * 10
+
+
+def test_configs_that_memory_bounds_alike_go_by_their_traffic():
+    case = Case((64, 96, 56, 56), (96, 1, 3, 3), bias=False, padding=1, groups=96, layout="contiguous")
+    problem = problems(case)[0]
+    choice = default_choice(problem, SM_90)
+    # In float32 a row of 16 is four vectors, each of which leaves gaps between the threads.
+    dense, gappy = (
+        estimate(problem, choice._replace(config=choice.config | {"tile_h": 2, "tile_w": width}), SM_90)
+        for width in (4, 16)
+    )
+    assert dense.bound_us == gappy.bound_us == pytest.approx(floor_us(problem, SM_90))
+    assert dense.instructions > gappy.instructions
+    assert dense.score < gappy.score

@@ -63,7 +63,8 @@ def check(problem: Problem, choice: Choice, device: Device, most_multiply_adds: 
     scratch = Scratch(small, _CPU)
     try:
         with compiled(device.arch):
-            scratch.require_right(Plan(small, choice, few, _CPU))
+            plan = Plan(small, choice, few, _CPU)
+            scratch.require_right(plan, tf32=plan.uses_tf32)
             if small.activation:
                 layout = small.layout(small.roles[2])
                 scratch.require_right_gradient(lambda smaller: GradientPlan(smaller, layout, few, _CPU))
@@ -118,5 +119,5 @@ def _resized(problem: Problem, batch: int, dropped: list[int]) -> Problem:
     return problem._replace(geometry=geometry, x=x, y=y)
 
 
-def _binaries(problem: Problem, choice: Choice, device: Device) -> list[object]:
-    return [triton_api.specialisation(launch).key for launch in launches_for(problem, choice, device)]
+def _binaries(problem: Problem, choice: Choice, device: Device) -> tuple[object, ...]:
+    return triton_api.binaries(launches_for(problem, choice, device))

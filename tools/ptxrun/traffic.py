@@ -9,7 +9,7 @@ import torch
 from tconv.device import Device, rates
 from tconv.kernels.family import Choice
 from tconv.kernels.launch import Buffer, Launch
-from tconv.kernels.plan import launches_for
+from tconv.kernels.plan import fitted_launches
 from tconv.problem import Problem
 from tconv.tuning import estimate
 from tools.ptxrun.hook import run_launch
@@ -64,7 +64,7 @@ class Profile(NamedTuple):
 
 def profile(problem: Problem, choice: Choice, device: Device, sample: int) -> list[Profile]:
     """One for each launch. The tensors hold zeros, so no kernel takes its path for a NaN."""
-    launches = launches_for(problem, choice, device)
+    launches = fitted_launches(problem, choice, device)
     spans = {
         Buffer.of(problem, role).slot: problem.layout(role).span(problem.shape(role))
         for role in problem.roles

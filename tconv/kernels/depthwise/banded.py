@@ -30,6 +30,7 @@ from tconv.kernels.epilogue import Epilogue, has_nan, load_terms, pointers_of, s
 from tconv.kernels.family import Config, Family, combinations, nearest_config
 from tconv.kernels.indexing import Indexer, View, inside, program_index, widen
 from tconv.kernels.launch import WORKSPACE, Buffer, Launch, ceil_div
+from tconv.kernels.traffic import Access, dot_operands, total
 from tconv.problem import Problem
 
 _COPIES = tl.constexpr(8)
@@ -215,14 +216,22 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
         (views[1], band, shape, block),
         min(max(block // 64, 1), 8),
     )
+    programs, trips = ceil_div(count, block_m) * band.channels, filter_rows * chunks
+    traffic = total(
+        bands.row_access(problem, source, block_k).load().times(trips * block_m * block_k),
+        Access(2, _COPIES.value, block_k).load().times(trips * block_k * block_n),
+        dot_operands(2, *blocks, config["warps"]).times(trips),
+        bands.row_access(problem, result, block_n).store().times(block_m * block_n),
+    )
     launch = Launch(
         depthwise_banded,
-        ceil_div(count, block_m) * band.channels,
+        programs,
         (*pointers_of(problem), table),
         (*views, rows, band, shape, chunks, *blocks, indexer.wide),
         config["warps"],
         config["stages"],
-        trips=filter_rows * chunks,
+        trips=trips,
+        traffic=lambda: traffic.times(programs),
         dot_multiply_adds=math.prod(blocks),
         guarded=True,
     )
@@ -233,4 +242,6 @@ def _supports(problem: Problem) -> bool:
     return problem.kind != "wgrad" and bands.is_bandable(problem)
 
 
-FAMILY = Family("depthwise_banded", 1, _supports, _space, _default, _launches, bands.suits_bands)
+FAMILY = bands.with_rows_copied(
+    Family("depthwise_banded", 1, _supports, _space, _default, _launches, bands.suits_bands)
+)

@@ -13,13 +13,14 @@ import triton.language as tl
 from tconv.device import Device
 from tconv.geometry import next_power_of_2
 from tconv.kernels.depthwise import bands
-from tconv.kernels.depthwise.bands import Band, Rows, as_columns, load_cells, locate_rows
+from tconv.kernels.depthwise.bands import Band, Rows, as_columns, filter_row_offset, load_cells, locate_rows
 from tconv.kernels.epilogue import has_nan
-from tconv.kernels.family import Config, Family, combinations, nearest_config
+from tconv.kernels.family import WARPS_PER_SM, Config, Family, combinations, nearest_config
 from tconv.kernels.gemm.row_sums import SUM_COLUMNS, add_row_sums, first_column
 from tconv.kernels.indexing import Indexer, View, program_index, widen
 from tconv.kernels.launch import Buffer, Launch, ceil_div
-from tconv.kernels.reduce import partial_sums, reduction, split_steps
+from tconv.kernels.reduce import GRADIENT_SLOTS, Slab, Totals, destination, split_steps
+from tconv.kernels.traffic import dot_operands, total
 from tconv.problem import Problem
 
 _MOST_TAPS = 32
@@ -30,9 +31,10 @@ _MOST_TAPS = 32
 def depthwise_banded_wgrad(
     x: tl.tensor,
     y: tl.tensor,
-    partials: tl.tensor,
+    totals: Totals,
     x_view: View,
     y_view: View,
+    slab: Slab,
     rows: Rows,
     split_rows: tl.tensor,
     band: Band,
@@ -41,12 +43,10 @@ def depthwise_banded_wgrad(
     STRIP: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    BIAS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     LAST: tl.constexpr = len(band.kernel) - 1
     PIECES: tl.constexpr = (band.kernel[LAST] + TAPS - 1) // TAPS
-    FILTER: tl.constexpr = FILTER_ROWS * band.kernel[LAST]
 
     # The programs of one channel read the same rows, and are neighbours so that they meet in L2.
     program = program_index(WIDE)
@@ -75,7 +75,7 @@ def depthwise_banded_wgrad(
             x, x_view, band, sample[:, None], as_columns(corner), filter_row, lane[None, :], is_row
         )
         sums = tl.dot(strips, windows, sums)
-        if BIAS:
+        if totals.bias is not None:
             bias_sums = add_row_sums(strips, bias_sums)
 
     tap = tl.arange(0, TAPS)
@@ -84,19 +84,24 @@ def depthwise_banded_wgrad(
     diagonal += band.lead - band.padding[LAST]
     is_held = is_tap[None, :] & (diagonal >= 0) & (diagonal < WINDOW)
     diagonals = tl.where(is_held, tl.gather(sums, tl.where(is_held, diagonal, 0), 1), 0.0)
-    slab = partials + split * (band.channels * (FILTER + BIAS))
-    if BIAS:
-        is_first = (filter_row == 0) & (first_tap == 0)
-        tl.store(slab + band.channels * FILTER + channel, tl.sum(first_column(bias_sums), 0), is_first)
-    taps = slab + channel * FILTER + filter_row * band.kernel[LAST] + first_tap
+    DTYPE: tl.constexpr = totals.weight.dtype.element_ty
+    if totals.bias is not None:
+        bias = totals.bias + split * slab.size + slab.bias_offset + channel
+        tl.store(bias, tl.sum(first_column(bias_sums), 0).to(DTYPE), (filter_row == 0) & (first_tap == 0))
+    taps = (
+        totals.weight
+        + split * slab.size
+        + channel * slab.view.outer
+        + filter_row_offset(filter_row, slab.view)
+    )
     leaked = has_nan(diagonals)
-    tl.store(taps + tap, tl.sum(diagonals, 0), is_tap & ~leaked)
+    tl.store(
+        taps + (first_tap + tap) * slab.view.spatial[LAST], tl.sum(diagonals, 0).to(DTYPE), is_tap & ~leaked
+    )
     if leaked:
-        for k in range(tl.minimum(TAPS, band.kernel[LAST] - first_tap)):
-            tl.store(
-                taps + k,
-                _one_tap(x, y, x_view, y_view, rows, begin, end, band, filter_row, first_tap + k, STRIP),
-            )
+        for k in range(first_tap, tl.minimum(first_tap + TAPS, band.kernel[LAST])):
+            exact = _one_tap(x, y, x_view, y_view, rows, begin, end, band, filter_row, k, STRIP)
+            tl.store(taps + k * slab.view.spatial[LAST], exact.to(DTYPE))
 
 
 @triton.jit
@@ -129,7 +134,7 @@ def _one_tap(
 
 def _space(problem: Problem, device: Device) -> list[Config]:
     space = combinations(
-        strip=(16, 32, 64), block_k=(32, 64), warps=(1, 2, 4), stages=(2, 3), warps_per_sm=(8, 16, 32)
+        strip=(16, 32, 64), block_k=(32, 64), warps=(1, 2, 4), stages=(2, 3), warps_per_sm=WARPS_PER_SM
     )
     return [
         row
@@ -168,22 +173,32 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     splits, each = split_steps(problem, device, steps, programs, config["warps_per_sm"] // config["warps"])
     views = (indexer.view("x", x_run), indexer.view("y", bands.row_run(problem, "y")))
     tile = (filter_rows, taps, strip, window, block_k)
+    totals, slab, second_stage = destination(problem, splits)
+    step = total(
+        bands.row_access(problem, "y", strip).load().times(strip * block_k),
+        bands.row_access(problem, "x", window).load().times(window * block_k),
+        dot_operands(2, strip, window, block_k, config["warps"]),
+    )
     launch = Launch(
         depthwise_banded_wgrad,
         programs * splits,
-        (Buffer.of(problem, "x"), Buffer.of(problem, "y"), partial_sums(problem, splits)),
-        (*views, rows, indexer.number(each * block_k), band, *tile, int(problem.bias), indexer.wide),
+        (Buffer.of(problem, "x"), Buffer.of(problem, "y"), totals),
+        (*views, slab, rows, indexer.number(each * block_k), band, *tile, indexer.wide),
         config["warps"],
         config["stages"],
         trips=steps / splits,
         dot_multiply_adds=strip * (window + SUM_COLUMNS.value * problem.bias) * block_k,
         guarded=True,
+        writes=GRADIENT_SLOTS,
+        traffic=lambda: step.times(programs * steps),
     )
-    return [launch, reduction(problem, splits, list(zip(geometry.w_shape, problem.w.strides, strict=True)))]
+    return [launch, *second_stage]
 
 
 def _supports(problem: Problem) -> bool:
     return problem.kind == "wgrad" and bands.is_bandable(problem)
 
 
-FAMILY = Family("depthwise_banded_wgrad", 1, _supports, _space, _default, _launches, bands.suits_bands)
+FAMILY = bands.with_rows_copied(
+    Family("depthwise_banded_wgrad", 1, _supports, _space, _default, _launches, bands.suits_bands)
+)

@@ -15,9 +15,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tconv.device import Device
 from tconv.geometry import Shape
+from tconv.kernels.copying import ROWS, conversions, with_copies
+from tconv.kernels.family import COPY_KEYS, Family
 from tconv.kernels.indexing import Indexer, View, inside, unravel
 from tconv.kernels.launch import ceil_div
+from tconv.kernels.reduce import WORKSPACE_BYTES
+from tconv.kernels.traffic import Access
 from tconv.layout import VECTOR_BYTES
 from tconv.problem import Problem, Role
 
@@ -60,12 +65,37 @@ def is_bandable(problem: Problem) -> bool:
 
 
 def suits_bands(problem: Problem) -> bool:
-    """Past 100 taps in registers, or 24 in a row. Channels-last rows are gathered cell by cell."""
+    """Past 100 taps in registers, or 24 in a row. A channels-last result is stored cell by cell."""
     geometry = problem.geometry
-    along_rows = problem.x.strides[-1] == problem.y.strides[-1] == 1
+    roles: tuple[Role, ...] = ("x", "y") if problem.kind == "wgrad" else problem.roles[2:]
+    along_rows = all(problem.layout(role).strides[-1] == 1 for role in roles)
     if problem.kind == "wgrad" and geometry.y_size[-1] < 16:
         return False  # Its strips would be mostly padding, and it has a direct kernel for any filter.
     return geometry.taps > 100 or (along_rows and geometry.kernel[-1] > 24)
+
+
+def with_rows_copied(family: Family) -> Family:
+    """Every row of the filter reads the operands again, so one copy beats gathering their cells."""
+
+    def wanted(problem: Problem, device: Device) -> list[str]:
+        # Copies of both leave a weight gradient no workspace to split its sum in, unless they are small.
+        filter_rows = problem.geometry.y_channels * math.prod(problem.geometry.kernel[:-1])
+        is_cramped = filter_rows < device.sms and 2 * problem.least_bytes > WORKSPACE_BYTES
+        return ["convert", "convert_x"] if is_cramped and problem.x.strides[-1] != 1 else list(COPY_KEYS)
+
+    return with_copies(family, lambda problem: conversions(problem, ROWS), wanted)
+
+
+def row_access(problem: Problem, role: Role, cells: int) -> Access:
+    """For tiles that hold this many cells of each row."""
+    pitch, width = problem.layout(role).strides[-1], problem.shape(role)[-1]
+    return Access(
+        problem.dtype.itemsize,
+        row_run(problem, role),
+        min(cells, width),
+        max(pitch, 1),
+        1 / min(max(pitch, 1), 16),
+    )
 
 
 def row_run(problem: Problem, role: Role) -> int:

@@ -13,11 +13,14 @@ import triton.language as tl
 
 from tconv.device import Device
 from tconv.kernels.depthwise.registers import repeated
+from tconv.kernels.depthwise.tiling import roles_of
 from tconv.kernels.epilogue import Epilogue, load_terms, pointers_of, store_result
-from tconv.kernels.family import Config, Family, combinations, nearest_config
+from tconv.kernels.family import WARPS_PER_SM, Config, Family, combinations, nearest_config
 from tconv.kernels.indexing import Divisor, Indexer, View, divide, inside, program_index, widen, zero_sums
 from tconv.kernels.launch import Buffer, Launch, ceil_div
 from tconv.kernels.reduce import partial_sums, reduction, split_steps
+from tconv.kernels.traffic import Access, Traffic, total
+from tconv.layout import VECTOR_BYTES
 from tconv.problem import Problem, Role
 
 _MOST_TAPS = 32
@@ -139,7 +142,7 @@ def _space(problem: Problem, device: Device) -> list[Config]:
     # wgrad keeps a whole block of sums for each tap.
     copies = problem.geometry.taps + 1 if problem.kind == "wgrad" else 2
     most = max(min(128 * 4 // (copies * problem.accumulator.itemsize), 512 // problem.geometry.taps), 4)
-    splits = {"warps_per_sm": (8, 16, 32)} if problem.kind == "wgrad" else {}
+    splits = {"warps_per_sm": WARPS_PER_SM} if problem.kind == "wgrad" else {}
     space = combinations(
         block_c=(1, 4, 16, 32, 64), block_l=(32, 64, 128, 256, 512, 1024), warps=(2, 4, 8), **splits
     )
@@ -147,6 +150,7 @@ def _space(problem: Problem, device: Device) -> list[Config]:
         row
         for row in space
         if 4 <= row["block_c"] * row["block_l"] // (row["warps"] * device.warp_size) <= most
+        and row["warps"] <= row.get("warps_per_sm", row["warps"])
     ]
 
 
@@ -164,6 +168,23 @@ def _default(problem: Problem, device: Device) -> Config:
     )
 
 
+def _traffic(problem: Problem, config: Config) -> Traffic:
+    """Of one block."""
+    parts: list[Traffic] = []
+    itemsize = problem.dtype.itemsize
+    for role in roles_of(problem):
+        access = Access(itemsize, 1, config["block_l"])
+        if _is_token_major(problem, role):
+            most = min(config["block_c"], VECTOR_BYTES // itemsize)
+            access = Access(
+                itemsize, problem.layout(role).run_along(problem.shape(role), [1], most), config["block_c"]
+            )
+        # L1 serves all but the first of the taps' loads.
+        wavefronts, l2_bytes = access.store()
+        parts.append(Traffic(wavefronts * (1 if parts else problem.geometry.taps), l2_bytes))
+    return total(*parts).times(config["block_c"] * config["block_l"])
+
+
 def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     geometry, indexer = problem.geometry, Indexer(problem)
     sign, (length,) = (-1, geometry.x_size) if problem.kind == "dgrad" else (1, geometry.y_size)
@@ -171,9 +192,22 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     blocks_c, blocks_l = ceil_div(geometry.groups, config["block_c"]), ceil_div(length, config["block_l"])
     tile = Tile(geometry.groups, config["block_c"], config["block_l"], *indexer.divisors([blocks_l]))
     blocks, views = geometry.batch * blocks_l, [indexer.view(role) for role in problem.roles]
+
+    def traffic() -> Traffic:
+        return _traffic(problem, config).times(blocks * blocks_c)
+
     if problem.kind != "wgrad":
         scalars = (*views, shifts, tile, indexer.wide)
-        return [Launch(depthwise_line, blocks * blocks_c, pointers_of(problem), scalars, config["warps"])]
+        return [
+            Launch(
+                depthwise_line,
+                blocks * blocks_c,
+                pointers_of(problem),
+                scalars,
+                config["warps"],
+                traffic=traffic,
+            )
+        ]
     splits, each = split_steps(problem, device, blocks, blocks_c, config["warps_per_sm"] // config["warps"])
     launch = Launch(
         depthwise_line_wgrad,
@@ -190,6 +224,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
         ),
         config["warps"],
         trips=blocks / splits,
+        traffic=traffic,
     )
     axes = [(geometry.taps, problem.w.strides[2]), (geometry.groups, problem.w.strides[0])]
     return [launch, reduction(problem, splits, axes)]

@@ -136,7 +136,7 @@ def store_block(
         for lane in tl.static_range(block.runs[i % RUNS]):
             run += (sums[i // RUNS * ROW // len(pointers) + block.offsets[len(tile) - 1][i % RUNS] + lane],)
         own = terms[i * block.lanes // len(pointers)]
-        store_result(_along_run(pointers[i], len(run)), _join_columns(run), masks[i], epilogue, own)
+        store_result(_along_run(pointers[i], len(run)), join_columns(run), masks[i], epilogue, own)
 
 
 @triton.jit
@@ -172,7 +172,7 @@ def load_lane_terms(
             bias, slope = load_terms(epilogue, (group + column) * LANES + lane, True)
             biases += (bias,)
             slopes += (slope,)
-        lanes += ((_join_columns(biases), _join_columns(slopes)),)
+        lanes += ((join_columns(biases), join_columns(slopes)),)
     return lanes
 
 
@@ -191,21 +191,25 @@ def load_filter(weight: tl.tensor, filter: Filter, group: tl.tensor, VECTOR: tl.
             columns: tl.tuple = ()
             for lane in tl.static_range(VECTOR):
                 columns += (values[lane * TAPS + tap],)
-            taps += (_join_columns(columns),)
+            taps += (join_columns(columns),)
     else:
         first = weight + group * filter.group_stride
         for tap in tl.static_range(TAPS):
-            taps += (_load_per_group(first + filter.offsets[tap], filter.group_stride, VECTOR),)
+            taps += (load_tap(first + filter.offsets[tap], filter, True, VECTOR),)
     return taps
 
 
 @triton.jit
-def _load_per_group(first: tl.tensor, stride: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
-    # Loaded as one strided tensor, a row would be spread over several threads.
-    columns: tl.tuple = ()
-    for lane in tl.static_range(VECTOR):
-        columns += (widen(tl.load(first + lane * stride)),)
-    return _join_columns(columns)
+def load_tap(first: tl.tensor, filter: Filter, mask: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """One tap of VECTOR groups."""
+    if filter.adjacent:
+        return widen(tl.load(_along_run(first, VECTOR), mask))
+    else:
+        # Loaded as one strided tensor, a row would be spread over several threads.
+        columns: tl.tuple = ()
+        for lane in tl.static_range(VECTOR):
+            columns += (widen(tl.load(first + lane * filter.group_stride, mask)),)
+        return join_columns(columns)
 
 
 @triton.jit
@@ -233,7 +237,8 @@ def _split_columns(values: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _join_columns(columns: tl.tuple) -> tl.tensor:
+def join_columns(columns: tl.tuple) -> tl.tensor:
+    """A power of two of [THREADS, WIDTH] tensors as one, in which they take turns."""
     if len(columns) == 1:
         return columns[0]
     else:
@@ -242,5 +247,5 @@ def _join_columns(columns: tl.tuple) -> tl.tensor:
         for i in tl.static_range(len(columns) // 2):
             evens += (columns[2 * i],)
             odds += (columns[2 * i + 1],)
-        pairs = tl.join(_join_columns(evens), _join_columns(odds))
-        return tl.reshape(pairs, (pairs.shape[0], len(columns)))
+        pairs = tl.join(join_columns(evens), join_columns(odds))
+        return tl.reshape(pairs, (pairs.shape[0], 2 * pairs.shape[1]))

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from tconv.device import Device
-from tconv.kernels.depthwise import tiling
+from tconv.kernels.depthwise import layouts, tiling
 from tconv.kernels.depthwise.registers import (
     add_products,
     load_block,
@@ -24,13 +24,17 @@ from tconv.kernels.depthwise.registers import (
     unpack_runs,
 )
 from tconv.kernels.depthwise.stencil import Stencil, tile_counts
-from tconv.kernels.depthwise.tiling import Filter, Threads
+from tconv.kernels.depthwise.tile_costs import cheapest, filter_traffic, traffic_of
+from tconv.kernels.depthwise.tiling import Filter, Style, Threads
 from tconv.kernels.depthwise.walk import Walk, band_of, lead_of, plan_walk, split_oldest_step, with_new_step
 from tconv.kernels.epilogue import Epilogue, pointers_of
-from tconv.kernels.family import Config, Family
+from tconv.kernels.family import WARPS_PER_SM, Config, Family
 from tconv.kernels.indexing import Indexer, View, program_index, zero_sums
 from tconv.kernels.launch import Launch, ceil_div
+from tconv.kernels.traffic import Traffic, total
 from tconv.problem import Problem
+
+_STYLE = Style(sliding=True)
 
 
 @triton.jit
@@ -95,37 +99,43 @@ def _supports(problem: Problem) -> bool:
         and problem.geometry.rank > 1
         and 0 < lead_of(problem) <= 16
         and tiling.is_depthwise(problem)
-        and any(tiling.tile_space(problem, sliding=True))
+        and any(tiling.tile_space(problem, _STYLE))
     )
 
 
 def _suits(problem: Problem) -> bool:
     """Up to an undilated 5x5 a tile's halo is cheap, and the tile has more loads in flight."""
+    if problem.geometry.rank == 3 and lead_of(problem) > 1:
+        return True  # A tile is one plane deep, so it would read each plane again for every tap.
     return tiling.group_taps(problem) > (25 if problem.geometry.dilation[0] == 1 else 9)
 
 
 def _space(problem: Problem, device: Device) -> list[Config]:
-    tiles = tiling.tile_space(problem, sliding=True)
+    tiles = tiling.tile_space(problem, _STYLE)
     return [
         {**tile, "warps": warps, "warps_per_sm": count}
         for tile in tiles
         for warps in (2, 4)
-        for count in (8, 16, 32)
+        for count in WARPS_PER_SM
     ]
 
 
 def _default(problem: Problem, device: Device) -> Config:
-    tile = tiling.cheapest(problem, tiling.tile_space(problem, sliding=True), sliding=True)
-    return {**tile, "warps": 2, "warps_per_sm": 8}
+    return {**cheapest(problem, _STYLE), "warps": 2, "warps_per_sm": 8}
 
 
 def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     indexer, batch = Indexer(problem), problem.geometry.batch
-    stencil = tiling.stencil_for(problem, config, sliding=True)
+    stencil = tiling.stencil_for(problem, config, _STYLE)
     threads = tiling.threads_for(problem, config, device.warp_size)
     steps, *counts = tile_counts(stencil.tile, problem.shape(problem.roles[2])[2:])
     programs = ceil_div(batch * math.prod(counts) * threads.groups // threads.vector, threads.size)
     walk, bands, trips = plan_walk(problem, indexer, stencil, steps, programs, config, device)
+
+    def traffic() -> Traffic:
+        own = total(traffic_of(problem, config, _STYLE).times(trips), filter_traffic(problem, config, _STYLE))
+        return own.times(programs * bands * threads.size)
+
     launch = Launch(
         depthwise_slide,
         programs * bands,
@@ -142,8 +152,16 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
         ),
         config["warps"],
         trips=trips,
+        traffic=traffic,
     )
     return [launch]
 
 
-FAMILY = Family("depthwise_slide", 1, _supports, _space, _default, _launches, _suits)
+def _repacks(problem: Problem) -> bool:
+    """A thread that gathers its own filter takes a line for each tap, which only a long walk repays."""
+    return problem.geometry.y_size[0] <= 16
+
+
+FAMILY = layouts.with_better_layouts(
+    Family("depthwise_slide", 1, _supports, _space, _default, _launches, _suits), _repacks
+)

@@ -29,19 +29,6 @@ class Sweep(NamedTuple):
     stride: Shape
 
 
-class Slices(NamedTuple):
-    """A filter with too many taps is cut along its first axis, and each slice gets programs of its own."""
-
-    number: int
-    spacing: int
-    """Cells of x from one slice's window to the next one's."""
-
-
-def slices_of(problem: Problem, is_cut: bool) -> Slices:
-    geometry = problem.geometry
-    return Slices(geometry.kernel[0] if is_cut and geometry.rank > 1 else 1, geometry.dilation[0])
-
-
 def plan_sweep(
     problem: Problem,
     indexer: Indexer,
@@ -100,16 +87,13 @@ def load_window(
     groups: tl.tensor,
     tile: tl.tuple,
     live: tl.tensor,
-    slice_offset: tl.tensor,
+    shift: tl.tuple,
 ) -> tl.tuple:
-    """The runs of x that a tile meets."""
+    """The runs of x that a tile meets, under the slice of the filter that lies `shift` from the first."""
     y_corner = _corner(tile, stencil.tile.step, sweep.last_corner)
     corner: tl.tuple = ()
     for a in tl.static_range(len(tile)):
-        if a == 0 and len(tile) > 1:
-            corner += (y_corner[a] * sweep.stride[a] + slice_offset,)
-        else:
-            corner += (y_corner[a] * sweep.stride[a],)
+        corner += (y_corner[a] * sweep.stride[a] + shift[a],)
     pointers = cell_pointers(x, view, stencil.window, sample, groups, corner)
     return load_runs(pointers, cell_masks(stencil.window, corner, view.size, live), stencil.window.runs)
 

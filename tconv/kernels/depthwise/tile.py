@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from tconv.device import Device
-from tconv.kernels.depthwise import tiling
+from tconv.kernels.depthwise import layouts, tiling
 from tconv.kernels.depthwise.registers import (
     add_products,
     load_block,
@@ -27,7 +27,8 @@ from tconv.kernels.depthwise.registers import (
     unpack_runs,
 )
 from tconv.kernels.depthwise.stencil import Stencil, tile_counts
-from tconv.kernels.depthwise.tiling import Filter, Threads
+from tconv.kernels.depthwise.tile_costs import cheapest, traffic_of
+from tconv.kernels.depthwise.tiling import Filter, Style, Threads
 from tconv.kernels.epilogue import Epilogue, pointers_of
 from tconv.kernels.family import Config, Family
 from tconv.kernels.indexing import Indexer, View, program_index, zero_sums
@@ -63,27 +64,30 @@ def depthwise_tile(
 
 
 def _supports(problem: Problem) -> bool:
-    return problem.kind != "wgrad" and tiling.is_depthwise(problem) and any(tiling.tile_space(problem))
+    return (
+        problem.kind != "wgrad" and tiling.is_depthwise(problem) and any(tiling.tile_space(problem, Style()))
+    )
 
 
 def _space(problem: Problem, device: Device) -> list[Config]:
-    return [{**tile, "warps": warps} for tile in tiling.tile_space(problem) for warps in (2, 4, 8)]
+    return [{**tile, "warps": warps} for tile in tiling.tile_space(problem, Style()) for warps in (2, 4, 8)]
 
 
 def _default(problem: Problem, device: Device) -> Config:
-    return {**tiling.cheapest(problem, tiling.tile_space(problem)), "warps": 4}
+    return {**cheapest(problem, Style()), "warps": 4}
 
 
 def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     indexer, batch = Indexer(problem), problem.geometry.batch
     stencil, threads = (
-        tiling.stencil_for(problem, config),
+        tiling.stencil_for(problem, config, Style()),
         tiling.threads_for(problem, config, device.warp_size),
     )
     counts = tile_counts(stencil.tile, problem.shape(problem.roles[2])[2:])
+    programs = ceil_div(batch * math.prod(counts) * threads.groups // threads.vector, threads.size)
     launch = Launch(
         depthwise_tile,
-        ceil_div(batch * math.prod(counts) * threads.groups // threads.vector, threads.size),
+        programs,
         pointers_of(problem),
         (
             *tiling.views(problem, indexer, stencil),
@@ -95,8 +99,16 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
             indexer.wide,
         ),
         config["warps"],
+        traffic=lambda: traffic_of(problem, config, Style()).times(programs * threads.size),
     )
     return [launch]
 
 
-FAMILY = Family("depthwise_tile", 1, _supports, _space, _default, _launches)
+def _repacks(problem: Problem) -> bool:
+    """A thread that gathers its own filter takes a line for each tap. Past 3x3 that outweighs its window."""
+    return tiling.group_taps(problem) > 9
+
+
+FAMILY = layouts.with_better_layouts(
+    Family("depthwise_tile", 1, _supports, _space, _default, _launches), _repacks
+)

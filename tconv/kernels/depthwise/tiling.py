@@ -1,11 +1,11 @@
-"""Fits a stencil to a problem's layouts, and picks tiles by a rough count of their cost."""
+"""Fits a stencil to a problem's layouts, and lists the tiles that fit in registers."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tconv.geometry import next_power_of_2
+from tconv.geometry import Shape, next_power_of_2
 from tconv.kernels.depthwise import stencil as stencils
 from tconv.kernels.depthwise.stencil import Block, Stencil
 from tconv.kernels.family import Config, combinations
@@ -36,6 +36,17 @@ class Filter(NamedTuple):
     group_stride: Any
     offsets: Any
     dense: bool
+    adjacent: bool
+    """Whether each tap of neighbouring groups lies in aligned runs."""
+
+
+class Style(NamedTuple):
+    """How a kernel moves its tile."""
+
+    sliding: bool = False
+    """Whether it walks along the first axis."""
+    spacing: Shape = ()
+    """That of `Slices`, if the problem is one slice of a filter."""
 
 
 def group_taps(problem: Problem) -> int:
@@ -48,8 +59,17 @@ def is_depthwise(problem: Problem) -> bool:
     return min(problem.geometry.x_width, problem.geometry.y_width) == 1
 
 
+def has_few_lanes(problem: Problem) -> bool:
+    """With many channels for each one of the other side, a GEMM's tiles fill up."""
+    return problem.geometry.x_width * problem.geometry.y_width <= 8
+
+
 def has_adjacent_channels(problem: Problem) -> bool:
     return problem.geometry.groups > 1 and 1 in (problem.x.strides[1], problem.y.strides[1])
+
+
+def loads_filter_each_tile(problem: Problem, style: Style) -> bool:
+    return not style.sliding and problem.kind != "wgrad"
 
 
 def threads_for(problem: Problem, config: Config, warp_size: int) -> Threads:
@@ -63,19 +83,22 @@ def filter_for(problem: Problem, indexer: Indexer) -> Filter:
     offsets = [sum(at * stride for at, stride in zip(cell, problem.w.strides, strict=True)) for cell in cells]
     stride = geometry.y_width * problem.w.strides[0] if geometry.groups > 1 else 0
     dense = problem.w.is_dense(geometry.w_shape, channels_last=False)
-    return Filter(indexer.constant(stride), tuple(map(indexer.constant, offsets)), dense)
+    vector = math.gcd(geometry.groups, VECTOR_BYTES // problem.dtype.itemsize)
+    adjacent = stride == 1 and problem.w.run_along(geometry.w_shape, [0], vector) == vector
+    return Filter(indexer.constant(stride), tuple(map(indexer.constant, offsets)), dense, adjacent)
 
 
 def views(problem: Problem, indexer: Indexer, stencil: Stencil) -> tuple[View, View]:
     """The window's tensor and the tile's, each known to be as aligned as its runs need."""
-    source, result = _roles(problem)
+    source, result = roles_of(problem)
     return indexer.view(source, max(stencil.window.runs)), indexer.view(result, max(stencil.tile.runs))
 
 
-def stencil_for(problem: Problem, config: Config, sliding: bool = False, exact: bool = True) -> Stencil:
+def stencil_for(problem: Problem, config: Config, style: Style, exact: bool = True) -> Stencil:
     """A config's stencil. Unless `exact`, the one for any aligned tensors in the problem's bucket."""
     geometry, transposed = problem.geometry, problem.kind == "dgrad"
-    source, result = _roles(problem)
+    source, result = roles_of(problem)
+    spacing = style.spacing or (0,) * geometry.rank
     tile = (1, config["tile_h"], config["tile_w"])[-geometry.rank :]
     axes = [stencils.channel_axis(transposed, geometry.x_width, geometry.y_width)]
     for a, window in enumerate(
@@ -85,29 +108,29 @@ def stencil_for(problem: Problem, config: Config, sliding: bool = False, exact: 
         source_size, result_size = problem.shape(source)[2 + a], problem.shape(result)[2 + a]
         if not exact:
             source_size, result_size = _largest_sizes(problem, a)
-        if sliding and a == 0:
+        if style.sliding and a == 0:
             axis = stencils.sliding_axis(transposed, *window)
-        elif result_size <= axis.result_step:
-            if problem.kind == "wgrad" and a == 0 and geometry.kernel[0] == 1 < geometry.rank:
-                # This may be one slice of a filter. The window moves with it, so its padding is not known.
-                axis = stencils.tile_axis(transposed, result_size, *window)
-            else:
-                axis = stencils.covering(axis, source_size, result_size)
+        elif result_size <= axis.result_step and not spacing[a]:
+            axis = stencils.covering(axis, source_size, result_size)
+        elif result_size <= axis.result_step and problem.kind == "wgrad":
+            # The window moves with the slice, so its padding is not known.
+            axis = stencils.tile_axis(transposed, result_size, *window)
         axes.append(axis)
     source_step, result_step = axes[-1].source_step, axes[-1].result_step
     if problem.kind == "wgrad" and exact and result_step:
         # Its last tile steps back to end at the edge, and so starts wherever the size puts it.
         source_step = math.gcd(result_step, geometry.y_size[-1]) * geometry.stride[-1]
+    source_step = math.gcd(source_step, spacing[-1])
     runs = [_longest_run(problem, *pair, exact) for pair in ((source, source_step), (result, result_step))]
     return stencils.multiply_out(tuple(axes), *runs)
 
 
-def tile_space(problem: Problem, sliding: bool = False) -> Iterator[Config]:
+def tile_space(problem: Problem, style: Style) -> Iterator[Config]:
     """The tiles and vectors that compile quickly and fit in registers."""
     geometry = problem.geometry
     is_plain = geometry.x_width == geometry.y_width == 1
     widest = VECTOR_BYTES // problem.dtype.itemsize if is_plain and has_adjacent_channels(problem) else 1
-    has_rows = geometry.rank > (2 if sliding else 1)
+    has_rows = geometry.rank > (2 if style.sliding else 1)
     phases = math.prod(geometry.stride) if problem.kind == "dgrad" else 1
     for config in combinations(
         tile_h=(1, 2, 4, 7, 8) if has_rows else (1,),
@@ -117,23 +140,19 @@ def tile_space(problem: Problem, sliding: bool = False) -> Iterator[Config]:
         cells = config["tile_h"] * config["tile_w"]
         if cells * group_taps(problem) > 2 * _MOST_PRODUCTS or cells * phases * config["vector"] > 256:
             continue
-        stencil = stencil_for(problem, config, sliding, exact=False)
+        stencil = stencil_for(problem, config, style, exact=False)
         accesses = stencil.window.accesses + stencil.tile.accesses
         if (
             accesses <= _MOST_ACCESSES
             and stencil.products <= _MOST_PRODUCTS
             and stencil.products * config["vector"] <= 2 * _MOST_PRODUCTS
             and stencil.products * accesses <= _MOST_ACCESSES_BY_PRODUCTS
-            and _registers(problem, stencil, config["vector"], sliding) <= 190
+            and _registers(problem, stencil, config["vector"], style) <= 190
         ):
             yield config
 
 
-def cheapest(problem: Problem, configs: Iterable[Config], sliding: bool = False) -> Config:
-    return min(configs, key=_cost_of(problem, sliding))
-
-
-def _roles(problem: Problem) -> tuple[Role, Role]:
+def roles_of(problem: Problem) -> tuple[Role, Role]:
     return ("y", "x") if problem.kind == "dgrad" else ("x", "y")
 
 
@@ -154,52 +173,16 @@ def _longest_run(problem: Problem, role: Role, step: int, exact: bool) -> int:
     return problem.layout(role).row_alignment(problem.shape(role), run) if exact else run
 
 
-def _registers(problem: Problem, stencil: Stencil, vector: int, sliding: bool) -> float:
+def _registers(problem: Problem, stencil: Stencil, vector: int, style: Style) -> float:
     """The values that must be live at once: one for each tap, and the rows being worked on."""
-    held = len(stencil.terms) if sliding else stencil.tile.cells if problem.kind == "wgrad" else 0
+    sliding, keeps_tile = style.sliding, problem.kind == "wgrad" or any(style.spacing)
+    held = len(stencil.terms) if sliding else stencil.tile.cells * keeps_tile
     row = sum(stencil.window.runs)
     rows = stencil.window.rows if sliding else min(stencil.window.rows, 2)
     widened = (group_taps(problem) + held + row) * vector * problem.accumulator.itemsize / 4
     pointers = 2 * (rows + stencil.tile.rows) if sliding else 0
-    return (
-        widened + pointers + rows * _loaded_registers(problem, stencil.window, vector) / stencil.window.rows
-    )
+    return widened + pointers + rows * loaded_registers(problem, stencil.window, vector) / stencil.window.rows
 
 
-def _loaded_registers(problem: Problem, block: Block, vector: int) -> float:
+def loaded_registers(problem: Problem, block: Block, vector: int) -> float:
     return block.rows * sum(max(run * vector * problem.dtype.itemsize / 4, 1) for run in block.runs)
-
-
-def _cost_of(problem: Problem, sliding: bool) -> Callable[[Config], float]:
-    """Issue slots or L1 bytes for the whole problem, whichever are more, with a bias to small threads."""
-    geometry, itemsize = problem.geometry, problem.dtype.itemsize
-    result_size = problem.shape(_roles(problem)[1])[2:]
-
-    def cost(config: Config) -> float:
-        stencil, vector = stencil_for(problem, config, sliding), config["vector"]
-        taps = 0 if sliding or problem.kind == "wgrad" else group_taps(problem)
-        loaded = _loaded_registers(problem, stencil.window, vector)
-        instructions = stencil.products * vector + taps * (vector + 1) + loaded + (20 if sliding else 60)
-        l1_bytes = 4.0 * taps
-        for block in (stencil.window, stencil.tile):
-            instructions += block.cells * vector + 2 * block.accesses + 4 * block.rows
-            # An access takes some of L1's time for the bytes that lie between neighbouring threads,
-            # and a store that leaves gaps costs L2 as well.
-            pitch = vector if has_adjacent_channels(problem) else block.step[-1] or sum(block.runs)
-            gap_cost = 2 if block is stencil.tile and problem.kind != "wgrad" else 0.8
-            for run in block.runs:
-                own = max(run * vector * itemsize, 4)
-                l1_bytes += block.rows * (own + gap_cost * max(min(pitch * itemsize, 128) - own, 0))
-                instructions += block.rows * (run * vector * itemsize < 4)
-        if geometry.rank == 1:  # A length must not change the binary.
-            tiles = 1 / config["tile_w"]
-        else:
-            tiles = math.prod(stencils.tile_counts(stencil.tile, result_size))
-        # Loads that are all in flight together need their registers, and many warps hide latency.
-        crowding = max((group_taps(problem) * vector + loaded) / 128, 1) ** (
-            0.15 if group_taps(problem) > 32 else 1
-        )
-        length = 1 + (stencil.window.accesses + stencil.tile.accesses) / 600
-        return (max(instructions, l1_bytes) + 0.1 * l1_bytes) * crowding * length * tiles / vector
-
-    return cost

@@ -2,83 +2,128 @@
 
 A thread keeps one sum for each tap of its channels. It walks over tiles of y, loading each with its
 window of x once for all the taps. Only at the end do a program's threads add their sums together;
-the program writes them as one split, which `reduce_splits` adds in a fixed order.
+the program writes them as one split, which `reduce_splits` adds in a fixed order. A filter of many taps
+is cut into slices, and each gets programs of its own.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from tconv.device import Device
 from tconv.geometry import next_power_of_2
-from tconv.kernels.depthwise import tiling
-from tconv.kernels.depthwise.registers import (
-    add_products,
-    repeated,
-    unpack_runs,
-)
+from tconv.kernels.depthwise import layouts, tiling
+from tconv.kernels.depthwise.registers import add_products, join_columns, repeated, unpack_runs
+from tconv.kernels.depthwise.slices import Slices, by_rows, locate_slice, of_at_most
 from tconv.kernels.depthwise.stencil import Stencil, by_tap, tile_counts
-from tconv.kernels.depthwise.sweep import Slices, Sweep, load_gradients, load_window, plan_sweep, slices_of
-from tconv.kernels.depthwise.tiling import Threads
-from tconv.kernels.family import Config, Family
+from tconv.kernels.depthwise.sweep import Sweep, load_gradients, load_window, plan_sweep
+from tconv.kernels.depthwise.tile_costs import cheapest, traffic_of
+from tconv.kernels.depthwise.tiling import Style, Threads
+from tconv.kernels.family import WARPS_PER_SM, Config, Family, combinations, optional
 from tconv.kernels.indexing import Indexer, View, program_index, unravel, zero_sums
 from tconv.kernels.launch import Buffer, Launch, ceil_div
-from tconv.kernels.reduce import partial_sums, reduction
+from tconv.kernels.reduce import GRADIENT_SLOTS, Slab, Totals, destination
 from tconv.problem import Problem
+
+_MOST_UNCUT_TAPS, _SLICE_TAPS = 100, 40
+_FEW_WALKERS = (4, 8, 16)
+_MOST_JOINED = 16
+
+
+class Crew(NamedTuple):
+    """A program's threads: `across` take different channels, and `walkers` different tiles of those."""
+
+    across: int
+    walkers: int
+    x_width: int
+    batches: tuple[tuple[int, int], ...]
+    """The first and the number of each lot of sums that the threads add up together."""
 
 
 @triton.jit
 def depthwise_wgrad(
     x: tl.tensor,
     y: tl.tensor,
-    partials: tl.tensor,
+    totals: Totals,
     x_view: View,
     y_view: View,
+    slab: Slab,
     sweep: Sweep,
     stencil: Stencil,
     slices: Slices,
     threads: Threads,
-    ACROSS: tl.constexpr,
-    BIAS: tl.constexpr,
+    crew: Crew,
     WIDE: tl.constexpr,
 ) -> None:
-    # ACROSS threads lie side by side along the channels, and WALKERS such rows take different tiles.
-    WALKERS: tl.constexpr = threads.size // ACROSS
-    BLOCK: tl.constexpr = ACROSS * threads.vector
+    BLOCK: tl.constexpr = crew.across * threads.vector
     BLOCKS: tl.constexpr = (threads.groups + BLOCK - 1) // BLOCK
-    TAPS: tl.constexpr = len(stencil.terms)
-    BIASES: tl.constexpr = stencil.tile.lanes * BIAS
+    BIASES: tl.constexpr = 0 if totals.bias is None else stencil.tile.lanes
 
     program = program_index(WIDE)
-    piece = program % slices.number
+    first_tap, shift = locate_slice(program % slices.number, slices)
     first_group = program // slices.number % BLOCKS * BLOCK
     split = program // slices.number // BLOCKS
     thread = tl.arange(0, threads.size)[:, None].to(program.dtype)
-    group = first_group + thread % ACROSS * threads.vector
+    if threads.channels_first:
+        walker, group = thread // crew.across, first_group + thread % crew.across * threads.vector
+    else:
+        walker, group = thread % crew.walkers, first_group + thread // crew.walkers
     groups = group + tl.arange(0, threads.vector)[None, :]
 
     zeros = zero_sums((threads.size, threads.vector), x)
-    sums = repeated(zeros, TAPS)
+    sums = repeated(zeros, len(stencil.terms))
     bias_sums = repeated(zeros, BIASES)
     begin = split * sweep.split_tiles
-    for start in range(begin, begin + tl.minimum(sweep.split_tiles, sweep.tiles - begin), WALKERS):
-        index = start + thread // ACROSS
-        sample, tile = unravel(index, sweep.counts)
-        live = (index < sweep.tiles) & (group < threads.groups)
+    for start in range(begin, begin + tl.minimum(sweep.split_tiles, sweep.tiles - begin), crew.walkers):
+        sample, tile = unravel(start + walker, sweep.counts)
+        live = (start + walker < sweep.tiles) & (group < threads.groups)
         y_runs = load_gradients(y, y_view, stencil.tile, sweep, sample, groups, tile, live)
-        x_runs = load_window(x, x_view, stencil, sweep, sample, groups, tile, live, piece * slices.spacing)
+        x_runs = load_window(x, x_view, stencil, sweep, sample, groups, tile, live, shift)
         gradients = unpack_runs(y_runs, stencil.tile.runs)
         sums = add_products(sums, unpack_runs(x_runs, stencil.window.runs), gradients, stencil.terms)
         bias_sums = _add_cells(bias_sums, gradients)
 
-    block = first_group + tl.arange(0, BLOCK)
-    slab = partials + split * ((slices.number * TAPS + BIASES) * threads.groups)
-    for tap in tl.static_range(TAPS):
-        total = tl.sum(tl.reshape(sums[tap], (WALKERS, BLOCK)), 0)
-        tl.store(slab + (piece * TAPS + tap) * threads.groups + block, total, block < threads.groups)
+    own = first_group + tl.arange(0, BLOCK)[:, None]
+    is_own = own < threads.groups
+    filters = totals.weight + split * slab.size + own * stencil.tile.lanes * slab.view.outer
+    for lot in tl.static_range(len(crew.batches)):
+        total = _add_up(sums, crew.batches[lot][0], crew.batches[lot][1], threads, crew)
+        tap = crew.batches[lot][0] + tl.arange(0, crew.batches[lot][1])[None, :].to(program.dtype)
+        offset, exists = _locate_taps(tap, first_tap, slab.view, slices, crew.x_width)
+        tl.store(filters + offset, total.to(filters.dtype.element_ty), is_own & exists)
     for lane in tl.static_range(BIASES):
-        total = tl.sum(tl.reshape(bias_sums[lane], (WALKERS, BLOCK)), 0)
-        is_stored = (block < threads.groups) & (piece == 0)
-        tl.store(slab + slices.number * TAPS * threads.groups + block * BIASES + lane, total, is_stored)
+        total = _add_up(bias_sums, lane, 1, threads, crew).to(filters.dtype.element_ty)
+        biases = totals.bias + split * slab.size + slab.bias_offset + own * BIASES + lane
+        tl.store(biases, total, is_own & (program % slices.number == 0))
+
+
+@triton.jit
+def _add_up(
+    sums: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, threads: Threads, crew: Crew
+) -> tl.tensor:
+    """[groups, COUNT]: some sums, added over the walkers. One reduction for each would compile slowly."""
+    lot: tl.tuple = ()
+    for i in tl.static_range(COUNT):
+        lot += (sums[FIRST + i],)
+    if threads.channels_first:
+        return tl.sum(tl.reshape(join_columns(lot), (crew.walkers, crew.across * threads.vector, COUNT)), 0)
+    else:
+        return tl.sum(tl.reshape(join_columns(lot), (crew.across, crew.walkers, COUNT)), 1)
+
+
+@triton.jit
+def _locate_taps(
+    tap: tl.tensor, first_tap: tl.tuple, view: View, slices: Slices, X_WIDTH: tl.constexpr
+) -> tl.tuple:
+    """Where a slice's taps lie in a group's filters, and which of them exist."""
+    offset, exists = tap * 0, tap >= 0
+    for a in tl.static_range(len(first_tap) - 1, -1, -1):
+        along = first_tap[a] + tap % slices.taps[a]
+        tap = tap // slices.taps[a]
+        offset += along * view.spatial[a]
+        exists &= along < slices.kernel[a]
+    return offset + tap // X_WIDTH * view.outer + tap % X_WIDTH * view.channel, exists
 
 
 @triton.jit
@@ -93,94 +138,104 @@ def _add_cells(sums: tl.tuple, cells: tl.tuple) -> tl.tuple:
     return added
 
 
-def _slices(problem: Problem) -> Slices:
-    return slices_of(problem, is_cut=tiling.group_taps(problem) > 100)
+def _cut(problem: Problem, form: Config) -> tuple[Slices, Problem, Style]:
+    """Without `slice_taps`, a filter of too many taps is cut into its rows."""
+    if "slice_taps" in form:
+        slices = of_at_most(problem, form["slice_taps"])
+    else:
+        slices = by_rows(problem, is_cut=tiling.group_taps(problem) > _MOST_UNCUT_TAPS)
+    return slices, slices.part(problem), Style(spacing=slices.spacing)
 
 
-def _one_slice(problem: Problem) -> Problem:
-    """The problem of one program."""
-    first, *others = problem.geometry.kernel
-    return problem._replace(
-        geometry=problem.geometry._replace(kernel=(first // _slices(problem).number, *others))
-    )
+def _forms(problem: Problem) -> list[Config]:
+    """The ways to cut the filter that leave a tile, the default's first."""
+    plain, sliced = Config(), {"slice_taps": _SLICE_TAPS}
+    if _cut(problem, sliced)[0] in (_cut(problem, plain)[0], by_rows(problem, is_cut=False)):
+        forms = [plain]
+    else:
+        forms = [sliced, plain] if tiling.group_taps(problem) > _MOST_UNCUT_TAPS else [plain, sliced]
+    return [form for form in forms if any(tiling.tile_space(*_cut(problem, form)[1:]))]
 
 
-def _threads_across(problem: Problem, vector: int) -> int:
-    """As many threads as cover 128 adjacent bytes, or fewer (down to 32 bytes) if that idles fewer."""
-    if not tiling.has_adjacent_channels(problem):
-        return 1
-    vectors = problem.geometry.groups // vector
-    counts = [
-        min(size // (vector * problem.dtype.itemsize), 32, next_power_of_2(vectors)) for size in (128, 64, 32)
-    ]
-    return min(counts, key=lambda count: ceil_div(vectors, count) * count)
+def _crew(problem: Problem, config: Config, threads: Threads, sums: int) -> Crew:
+    if threads.channels_first:
+        # As many threads as cover 128 adjacent bytes, or fewer (down to 32 bytes) if that idles fewer.
+        vectors, own = threads.groups // threads.vector, threads.vector * problem.dtype.itemsize
+        counts = [min(size // own, 32, next_power_of_2(vectors)) for size in (128, 64, 32)]
+        across = min(counts, key=lambda count: ceil_div(vectors, count) * count)
+    else:
+        across = threads.size // config.get("walkers", threads.size)
+    batches, first = [], 0
+    while first < sums:
+        batches.append((first, min(next_power_of_2(sums - first + 1) // 2, _MOST_JOINED)))
+        first += batches[-1][1]
+    return Crew(across, threads.size // across, problem.geometry.x_width, tuple(batches))
 
 
 def _supports(problem: Problem) -> bool:
-    return (
-        problem.kind == "wgrad"
-        and tiling.is_depthwise(problem)
-        and any(tiling.tile_space(_one_slice(problem)))
-    )
+    return problem.kind == "wgrad" and tiling.is_depthwise(problem) and bool(_forms(problem))
+
+
+def _suits(problem: Problem) -> bool:
+    return tiling.has_few_lanes(problem) or Config() in _forms(problem)
 
 
 def _space(problem: Problem, device: Device) -> list[Config]:
-    return [
-        {**tile, "warps": warps, "warps_per_sm": count}
-        for tile in tiling.tile_space(_one_slice(problem))
-        for warps in (1, 2, 4)
-        for count in (8, 16, 32)
+    space = [
+        tile | rest | form
+        for form in _forms(problem)
+        for tile in tiling.tile_space(*_cut(problem, form)[1:])
+        for rest in combinations(warps=(1, 2, 4), warps_per_sm=WARPS_PER_SM)
     ]
+    return optional(space, "walkers", () if tiling.has_adjacent_channels(problem) else _FEW_WALKERS)
 
 
 def _default(problem: Problem, device: Device) -> Config:
-    part = _one_slice(problem)
-    tile = tiling.cheapest(part, tiling.tile_space(part))
+    slices, part, style = _cut(problem, form := _forms(problem)[0])
+    tile = cheapest(part, style)
+    warps_per_sm = 8 if tiling.group_taps(part) * tile["vector"] > 40 else 16
     # Joining a program's sums costs instructions for each of its threads, and more across warps.
-    warps = 4 if tiling.has_adjacent_channels(problem) else 1
-    return {
-        **tile,
-        "warps": warps,
-        "warps_per_sm": 8 if tiling.group_taps(part) * tile["vector"] > 40 else 16,
-    }
+    if tiling.has_adjacent_channels(problem):
+        return tile | {"warps": 4, "warps_per_sm": warps_per_sm} | form
+    config = tile | {"warps": 1, "warps_per_sm": warps_per_sm} | form
+    # Where the channels alone fill the GPU several times, fewer threads share one.
+    share = device.sms * warps_per_sm * device.warp_size / (problem.geometry.groups * slices.number)
+    walkers = max(next_power_of_2(int(share) + 1) // 2, _FEW_WALKERS[0])
+    return config | ({"walkers": walkers} if walkers in _FEW_WALKERS else {})
 
 
 def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
-    geometry, indexer, part = problem.geometry, Indexer(problem), _one_slice(problem)
-    slices, stencil = _slices(problem), tiling.stencil_for(part, config)
+    geometry, indexer, (slices, part, style) = problem.geometry, Indexer(problem), _cut(problem, config)
+    stencil, taps = tiling.stencil_for(part, config, style), tiling.group_taps(part)
     threads = tiling.threads_for(problem, config, device.warp_size)
-    counts, across = tile_counts(stencil.tile, geometry.y_size), _threads_across(problem, threads.vector)
-    programs = ceil_div(geometry.groups, across * threads.vector) * slices.number
+    counts, crew = tile_counts(stencil.tile, geometry.y_size), _crew(problem, config, threads, taps)
+    programs = ceil_div(geometry.groups, crew.across * threads.vector) * slices.number
     sweep, splits, trips = plan_sweep(
-        problem, indexer, stencil, counts, threads.size // across, programs, config, device
+        problem, indexer, stencil, counts, crew.walkers, programs, config, device
     )
+    totals, slab, second_stage = destination(problem, splits)
     launch = Launch(
         depthwise_wgrad,
         programs * splits,
-        (Buffer.of(problem, "x"), Buffer.of(problem, "y"), partial_sums(problem, splits)),
+        (Buffer.of(problem, "x"), Buffer.of(problem, "y"), totals),
         (
             *tiling.views(problem, indexer, stencil),
+            slab,
             sweep,
-            stencil._replace(terms=by_tap(stencil, tiling.group_taps(part))),
+            stencil._replace(terms=by_tap(stencil, taps)),
             slices,
             threads,
-            across,
-            int(problem.bias),
+            crew,
             indexer.wide,
         ),
         config["warps"],
         trips=trips,
+        writes=GRADIENT_SLOTS,
+        traffic=lambda: traffic_of(part, config, style).times(programs * splits * threads.size * trips),
     )
-    # A slab holds the slices, the taps of a group's filters, and innermost the groups.
-    outer, channel, first, *others = problem.w.strides
-    axes = [
-        (slices.number, first),
-        (geometry.y_width, outer),
-        (geometry.x_width, channel),
-        *zip(part.geometry.kernel, (first, *others), strict=True),
-        (geometry.groups, geometry.y_width * outer),
-    ]
-    return [launch, reduction(problem, splits, axes)]
+    return [launch, *second_stage]
 
 
-FAMILY = Family("depthwise_wgrad", 1, _supports, _space, _default, _launches)
+FAMILY = layouts.with_better_layouts(
+    Family("depthwise_wgrad", 1, _supports, _space, _default, _launches, _suits)
+)

@@ -10,8 +10,8 @@ of the grid, or it is folded into the columns: then all phases share one load of
 result channels still fill a tile, and a filter as large as its stride is a plain GEMM.
 
 Narrow groups may be packed side by side, with a block-diagonal weight. Those zeros, and the ones that
-pad a folded phase with fewer taps, would leak a NaN. So a tile that holds one is done again, for one
-group and phase at a time.
+pad a folded phase with fewer taps or an unfolded row, would leak a NaN. So a tile that holds one is done
+again, for one group and phase at a time.
 """
 
 from typing import NamedTuple
@@ -21,6 +21,7 @@ import triton.language as tl
 
 from tconv.kernels.epilogue import Epilogue, has_nan, load_terms, store_result
 from tconv.kernels.gemm.tiles import multiply_add
+from tconv.kernels.gemm.unfolding import Unfolding
 from tconv.kernels.indexing import View, in_runs, inside, program_index, unravel, zero_sums
 
 
@@ -51,6 +52,7 @@ class Shape(NamedTuple):
     grid_phases: int
     folded_phases: int
     guarded: bool
+    unfolding: Unfolding
 
 
 class Tile(NamedTuple):
@@ -59,10 +61,12 @@ class Tile(NamedTuple):
     k: int
     precision: str
     source_run: int
-    """The pixels that one access takes, or 0 if accesses run along the channels."""
+    """The cells that one access takes along `source_axis`, or 0 if the compiler can see that by itself."""
+    source_axis: int
     result_run: int
-    phase_run: int
-    """The folded phases whose taps one access takes, where that beats the weight's channels."""
+    """The pixels that one access takes, or 0 if accesses run along the channels."""
+    weight_run: int
+    weight_axis: int
     interleave: int
     """The folded phases of the last axis that are stored as adjacent pixels."""
 
@@ -217,8 +221,16 @@ def _sum_tile(
 
     lane = tl.arange(0, tile.k).to(block.dtype)
     sums = zero_sums((tile.m, tile.n), source)
+    TAP_RUN: tl.constexpr = shape.unfolding.run
+    if TAP_RUN > 0:
+        taps = shape.unfolding.cells
     for step in tl.range(tl.cdiv(taps * DEPTH, tile.k), num_stages=None if part is None else 1):
-        if DEPTH % tile.k == 0:
+        if TAP_RUN > 0:
+            tap = (step * tile.k + lane) % shape.unfolding.cells
+            depth = (step * tile.k + lane) // shape.unfolding.cells
+            source_mask = (pixel < pixels) & (depth < DEPTH)[None, :]
+            weight_mask = is_column & (depth < DEPTH)[:, None]
+        elif DEPTH % tile.k == 0:
             # A step lies within one tap, so the tap's arithmetic is scalar.
             tap = tl.full((1,), step // (DEPTH // tile.k), block.dtype)
             depth = step % (DEPTH // tile.k) * tile.k + lane
@@ -240,8 +252,13 @@ def _sum_tile(
             source_mask &= (depth // shape.source_width == part % shape.pack)[None, :]
             part_phase = part // shape.pack
         for a in tl.static_range(RANK - 1, -1, -1):
-            along = tap % counts[a] if a > 0 else tap
-            tap = tap // counts[a]
+            if TAP_RUN > 0 and a == RANK - 1:
+                along = tap % shape.unfolding.row - shape.unfolding.lead
+                tap = tap // shape.unfolding.row
+                is_tap = (along >= 0) & (along < axes[a].taps)
+            else:
+                along = tap % counts[a] if a > 0 else tap
+                tap = tap // counts[a]
             shift = along * axes[a].source_step
             if tile.source_run <= 1:  # With longer runs each pixel reads its own cell.
                 source_mask &= inside(corner[a] + shift[None, :], source_view.size[a])
@@ -255,13 +272,26 @@ def _sum_tile(
                     ]
             if part is not None:
                 part_phase = part_phase // axes[a].phases
-        if tile.source_run > 0:
-            offsets = in_runs(source_rows, source_columns[None, :], tile.source_run, 0)
+        if TAP_RUN > 0:
+            offsets = in_runs(source_rows, source_columns[None, :], TAP_RUN, 1)
+            if part is None:
+                source_mask = tl.max_constancy(source_mask, (1, TAP_RUN))
+            else:
+                source_mask &= is_tap[None, :]
+            source_tile = tl.load(source + offsets, source_mask, 0.0)
+            if shape.guarded:
+                weight_mask &= is_tap[:, None]
+            else:
+                weight_mask = tl.max_constancy(weight_mask, (tile.weight_run, 1))
+        elif tile.source_run > 0:
+            offsets = in_runs(source_rows, source_columns[None, :], tile.source_run, tile.source_axis)
             source_tile = tl.load(source + offsets, source_mask, 0.0)
         else:
             source_tile = tl.load(source + source_rows + source_columns[None, :], source_mask, 0.0)  # [M, K]
-        if tile.phase_run > 1:
-            taps_at = weight + in_runs(weight_rows[:, None], weight_columns, tile.phase_run, 1)
+        if tile.weight_run > 0:
+            taps_at = weight + in_runs(
+                weight_rows[:, None], weight_columns, tile.weight_run, tile.weight_axis
+            )
         else:
             taps_at = weight + weight_columns + weight_rows[:, None]
         weight_tile = tl.load(taps_at, weight_mask, 0.0)  # [K, N]

@@ -1,21 +1,23 @@
 """The plans of `gemm_gather`: which operands to copy first, and what to fold into its columns."""
 
-import functools
 import math
 from typing import NamedTuple
 
 from tconv.device import Device
-from tconv.kernels.epilogue import epilogue_of
+from tconv.kernels.epilogue import pointers_of
 from tconv.kernels.family import Config, Family, combinations
 from tconv.kernels.gemm import tiles
 from tconv.kernels.gemm.gather import Axis, Shape, Tile, gemm_gather
+from tconv.kernels.gemm.unfolding import Unfolding, access_of, can_unfold, unfolding_of
 from tconv.kernels.indexing import Indexer
 from tconv.kernels.launch import Launch, ceil_div
-from tconv.kernels.relayout import Operands, is_adjacent, with_adjacent
+from tconv.kernels.relayout import copies_between, is_adjacent, with_adjacent
+from tconv.kernels.traffic import Access
 from tconv.layout import VECTOR_BYTES
 from tconv.problem import Problem
 
-_MOST_FOLDED_PHASES = 64
+_MOST_FOLDED_PHASES = 1024
+_MOST_STORE_WASTE = 6.5
 
 
 class _Gemm(NamedTuple):
@@ -37,7 +39,9 @@ class _Gemm(NamedTuple):
         return sum(ceil_div(depth, config["block_k"]) for depth in self.depths) / self.shape.grid_phases
 
 
-def _gemm(problem: Problem, fold: int, pack: int) -> _Gemm:
+def _gemm(problem: Problem, form: Config) -> _Gemm:
+    fold, pack = form["fold"], form["pack"]
+    unfolding = unfolding_of(problem) if form.get("unfold") else Unfolding()
     geometry, transposed = problem.geometry, problem.kind == "dgrad"
     axes = []
     for taps, stride, dilation, padding in zip(
@@ -54,14 +58,22 @@ def _gemm(problem: Problem, fold: int, pack: int) -> _Gemm:
     widths = (geometry.y_width, geometry.x_width) if transposed else (geometry.x_width, geometry.y_width)
     phases = math.prod(axis.phases for axis in axes)
     guarded = pack > 1 or bool(fold and any(axis.taps % axis.phases for axis in axes))
+    guarded = guarded or unfolding.row > geometry.kernel[-1]
     shape = Shape(
-        geometry.groups // pack, pack, *widths, transposed, *((1, phases) if fold else (phases, 1)), guarded
+        geometry.groups // pack,
+        pack,
+        *widths,
+        transposed,
+        *((1, phases) if fold else (phases, 1)),
+        guarded,
+        unfolding,
     )
     # Along an axis `tap_step` phases share the taps as evenly as they can, and the others get none.
     depths = [pack * shape.source_width]
     for axis in axes:
         firsts = range(1 if fold else min(axis.tap_step, axis.taps))
         depths = [depth * len(range(first, axis.taps, axis.tap_step)) for depth in depths for first in firsts]
+    depths = [shape.source_width * unfolding.cells] if unfolding.run else depths
     sizes = problem.shape(problem.roles[2])[2:]
     phase_size = [ceil_div(size + axis.crop, axis.phases) for size, axis in zip(sizes, axes, strict=True)]
     columns = pack * shape.result_width * shape.folded_phases
@@ -73,12 +85,33 @@ def _depth_axis(problem: Problem) -> int:
     return 0 if problem.kind == "dgrad" else 1
 
 
+def _lies_along_depth(problem: Problem, shape: Shape) -> bool:
+    """Whether a weight gives no vectors, and its cells lie closest together along the GEMM's sum."""
+    axis, strides = _depth_axis(problem), problem.w.strides
+    return (
+        strides[axis] < strides[1 - axis] and tiles.channel_run(problem, "w", shape.source_width, axis) == 1
+    )
+
+
 def _tile(problem: Problem, gemm: _Gemm, config: Config, device: Device) -> Tile:
     source, _, result = problem.roles
-    last, vector = gemm.axes[-1], VECTOR_BYTES // problem.dtype.itemsize
-    source_run = result_run = 0
-    phase_run = interleave = 1
-    if not is_adjacent(problem, source, 1):
+    last, vector, shape = gemm.axes[-1], VECTOR_BYTES // problem.dtype.itemsize, problem.shape("w")
+    source_run = source_axis = result_run = weight_run = weight_axis = 0
+    interleave, unfolding = 1, gemm.shape.unfolding
+    if unfolding.run:
+        weight_run = problem.w.run_along(
+            shape, range(1, len(shape)), vector if unfolding.row == last.taps else 1
+        )
+    elif _lies_along_depth(problem, gemm.shape):
+        weight_run = 1
+    depth = gemm.shape.pack * gemm.shape.source_width
+    if (
+        not unfolding.run
+        and problem.is_pixel_major(source)
+        and tiles.channel_run(problem, source, depth) == 1
+    ):
+        source_run = source_axis = 1  # With no vectors, Triton would turn its threads along the pixels.
+    if not (unfolding.run or problem.is_pixel_major(source)):
         # Only where each pixel reads its own cell do the rows of a tile lie side by side.
         is_pointwise = (
             all(
@@ -88,11 +121,12 @@ def _tile(problem: Problem, gemm: _Gemm, config: Config, device: Device) -> Tile
             and tuple(gemm.phase_size) == problem.shape(source)[2:]
         )
         source_run = tiles.pixel_run(problem, source) if is_pointwise and gemm.shape.grid_phases == 1 else 1
-    if not is_adjacent(problem, result, 1):
+    if not problem.is_pixel_major(result):
         if gemm.shape.folded_phases > 1 and config["block_n"] % last.phases == 0:
             interleave = last.phases
         if gemm.shape.folded_phases > 1 and gemm.shape.pack == 1:
-            phase_run = problem.w.row_alignment(problem.shape("w"), math.gcd(last.phases, vector))
+            phase_run = problem.w.row_alignment(shape, math.gcd(last.phases, vector))
+            weight_run, weight_axis = (phase_run, 1) if phase_run > 1 else (weight_run, 0)
         if all(axis.phases == 1 for axis in gemm.axes):
             result_run = tiles.pixel_run(problem, result)
         else:
@@ -103,12 +137,21 @@ def _tile(problem: Problem, gemm: _Gemm, config: Config, device: Device) -> Tile
             )
             result_run = problem.layout(result).row_alignment(problem.shape(result), most)
     blocks = (config["block_m"], config["block_n"], config["block_k"])
-    return Tile(*blocks, tiles.precision(problem, device), source_run, result_run, phase_run, interleave)
+    return Tile(
+        *blocks,
+        tiles.precision(problem, device),
+        source_run,
+        source_axis,
+        result_run,
+        weight_run,
+        weight_axis,
+        interleave,
+    )
 
 
 def _forms(problem: Problem) -> list[Config]:
     """The ways to pose the GEMM. `convert` copies the source to channels-last, and `repack` the weight."""
-    geometry, shape = problem.geometry, _gemm(problem, 0, 1).shape
+    geometry, shape = problem.geometry, _gemm(problem, {"fold": 0, "pack": 1}).shape
     can_fold = 1 < shape.grid_phases <= _MOST_FOLDED_PHASES and set(geometry.dilation) == {1}
     can_pack = shape.source_width > 1 and problem.dtype.itemsize == 2
     packs = [
@@ -116,7 +159,7 @@ def _forms(problem: Problem) -> list[Config]:
         for pack in (2, 4, 8)
         if can_pack and geometry.groups % pack == 0 and pack * shape.result_width <= 32
     ]
-    return list(
+    forms = list(
         combinations(
             convert=(0,) if is_adjacent(problem, problem.roles[0], 1) or shape.source_width == 1 else (0, 1),
             repack=(0,)
@@ -126,10 +169,11 @@ def _forms(problem: Problem) -> list[Config]:
             pack=(1, *packs),
         )
     )
+    return forms + [forms[0] | {"unfold": 1}] * can_unfold(problem)
 
 
 def _tiles(problem: Problem, device: Device, form: Config) -> list[Config]:
-    gemm = _gemm(problem, form["fold"], form["pack"])
+    gemm = _gemm(problem, {"fold": form["fold"], "pack": form["pack"]})  # An alignment must not change these.
     return [
         {**tile, **form} for tile in tiles.tile_space(problem, device, None, gemm.columns, max(gemm.depths))
     ]
@@ -143,58 +187,107 @@ def _default(problem: Problem, device: Device) -> Config:
     return min((_best_tile(problem, device, form) for form in _forms(problem)), key=lambda pair: pair[0])[1]
 
 
-def _best_tile(given: Problem, device: Device, form: Config) -> tuple[float, Config]:
-    source, _, result = given.roles
-    problem = with_adjacent(given, source, 1) if form["convert"] else given
-    problem = with_adjacent(problem, "w", _depth_axis(problem)) if form["repack"] else problem
-    gemm = _gemm(problem, form["fold"], form["pack"])
-    shape, depth_axis = gemm.shape, _depth_axis(problem)
+def _after_copies(problem: Problem, form: Config) -> Problem:
+    problem = with_adjacent(problem, problem.roles[0], 1) if form["convert"] else problem
+    return with_adjacent(problem, "w", _depth_axis(problem)) if form["repack"] else problem
 
-    @functools.cache
-    def runs(block_n: int) -> tuple[int, int, int]:
-        tile = _tile(problem, gemm, {"block_m": 0, "block_n": block_n, "block_k": 0}, device)
-        phases_inside = shape.folded_phases > 1 and tile.result_run > 0
-        weight_run = max(
-            tiles.channel_run(problem, "w", shape.source_width, depth_axis),
-            tile.phase_run
-            if phases_inside
-            else tiles.channel_run(problem, "w", shape.result_width, 1 - depth_axis),
-        )
-        return (
-            tile.source_run or tiles.channel_run(problem, source, shape.pack * shape.source_width),
-            weight_run,
-            tile.result_run or tiles.channel_run(problem, result, shape.pack * shape.result_width),
-        )
+
+def _best_tile(given: Problem, device: Device, form: Config) -> tuple[float, Config]:
+    problem = _after_copies(given, form)
+    gemm = _gemm(problem, form)
 
     def clocks(config: Config) -> float:
-        work = tiles.Work(gemm.programs(config), gemm.mean_steps(config), *runs(config["block_n"]))
-        # A guard's second loop leaves few registers. So does an epilogue, or a store along the pixels.
-        is_plain = not (problem.bias or problem.activation) and (
-            is_adjacent(problem, result, 1) or shape.folded_phases > 1
+        work = _work(problem, gemm, _tile(problem, gemm, config, device), config)
+        if work.left.run < work.result.run and config["block_k"] == config["block_n"]:
+            return (
+                tiles.UNUSABLE
+            )  # Triton would give the source's tile the result's layout, and scatter its loads.
+        clocks = tiles.clocks(problem, device, config, work, _registers(problem, gemm.shape, work.result))
+        # L2 has to merge each part of a sector that is stored with the rest of it.
+        return clocks * (
+            2 if work.result.store().l2_bytes > _MOST_STORE_WASTE * problem.dtype.itemsize else 1
         )
-        return tiles.clocks(problem, device, config, work, 60 if shape.guarded else 200 if is_plain else 140)
 
     best = min(tiles.default_stages(_tiles(given, device, form)), key=clocks)
-    return clocks(best) + tiles.copy_clocks(given, problem, device), best
+    return clocks(best) + tiles.copy_clocks(problem, device), best
 
 
-def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
-    source, _, result = problem.roles
-    operands = Operands(problem)
-    if config["convert"]:
-        operands.make_adjacent(source, 1)
-    if config["repack"]:
-        operands.make_adjacent("w", _depth_axis(problem))
-    problem = operands.problem
-    indexer, gemm = Indexer(problem), _gemm(problem, config["fold"], config["pack"])
+def _registers(problem: Problem, shape: Shape, result: Access) -> int:
+    """Those left for a tile's sums and accesses, beside a guard's second loop or an epilogue."""
+    if shape.guarded:
+        return 60
+    # Along the channels, a thread has a bias for each of its columns, and without vectors an address too.
+    if problem.is_pixel_major(problem.roles[2]) and (problem.bias or result.run == 1):
+        return 140 if result.run > 1 else 100
+    return 140 if problem.activation else 200
+
+
+def _work(problem: Problem, gemm: _Gemm, tile: Tile, config: Config) -> tiles.Work:
+    source, weight, result = (
+        own(problem, gemm, tile) for own in (_source_access, _weight_access, _result_access)
+    )
+    # A third axis nearly doubles what an access costs in masks and offsets.
+    indexing = 8 * tile.m * tile.k / source.run * (problem.geometry.rank == 3)
+    return tiles.Work(gemm.programs(config), gemm.mean_steps(config), source, weight, result, 0, indexing)
+
+
+def _source_access(problem: Problem, gemm: _Gemm, tile: Tile) -> Access:
+    if gemm.shape.unfolding.run:
+        return access_of(problem, gemm.shape.unfolding)
+    last, depth = gemm.axes[-1], gemm.shape.pack * gemm.shape.source_width
+    reuse = max(last.taps / last.tap_step, 1) / last.cell_step
+    if problem.is_pixel_major(problem.roles[0]):
+        run = tiles.channel_run(problem, problem.roles[0], depth)
+        return Access(problem.dtype.itemsize, run, min(tile.k, depth), reuse=max(reuse, 1))
+    # At a stride of 1, one row of pixels goes on where the last has ended.
+    row = tile.m if last.cell_step == 1 else min(tile.m, gemm.phase_size[-1])
+    return Access(problem.dtype.itemsize, tile.source_run, row, last.cell_step, reuse)
+
+
+def _weight_access(problem: Problem, gemm: _Gemm, tile: Tile) -> Access:
+    shape, itemsize, depth_axis = gemm.shape, problem.dtype.itemsize, _depth_axis(problem)
+    depth, columns = min(tile.k, shape.source_width), min(tile.n, shape.result_width)
+    if shape.unfolding.run:
+        return Access(itemsize, tile.weight_run, tile.k)
+    if is_adjacent(problem, "w", depth_axis):
+        return Access(itemsize, tiles.channel_run(problem, "w", shape.source_width, depth_axis), depth)
+    if tile.weight_run and tile.weight_axis == 0:
+        return Access(itemsize, 1, depth, problem.w.strides[depth_axis])
+    pitch = max(problem.w.strides[1 - depth_axis], 1)
+    if shape.folded_phases > 1 and tile.result_run > 0:
+        # The phases lie innermost, and are adjacent taps unless the channels are.
+        pitch = max(pitch // shape.folded_phases, 1) if problem.w.strides[-1] == 1 else problem.w.strides[-1]
+        return Access(itemsize, tile.weight_run or 1, tile.n, pitch)
+    run = tiles.channel_run(problem, "w", shape.result_width, 1 - depth_axis)
+    return Access(itemsize, run, columns, pitch, 1 / min(shape.grid_phases, pitch, 16))
+
+
+def _result_access(problem: Problem, gemm: _Gemm, tile: Tile) -> Access:
+    channels, last = gemm.shape.pack * gemm.shape.result_width, gemm.axes[-1]
+    if tile.result_run == 0:
+        run = tiles.channel_run(problem, problem.roles[2], channels)
+        return Access(problem.dtype.itemsize, run, min(tile.n, channels))
+    is_plain = gemm.shape.grid_phases == gemm.shape.folded_phases == 1
+    row = min(tile.m, math.prod(gemm.phase_size) if is_plain else gemm.phase_size[-1])
+    return Access(
+        problem.dtype.itemsize, tile.result_run, row * tile.interleave, last.phases // tile.interleave
+    )
+
+
+def _launches(given: Problem, config: Config, device: Device) -> list[Launch]:
+    problem = _after_copies(given, config)
+    indexer, gemm = Indexer(problem), _gemm(problem, config)
     tile = _tile(problem, gemm, config, device)
+    # The compiler stores vectors only if it knows that no run straddles the last pixel.
+    has_one_phase = gemm.shape.grid_phases == gemm.shape.folded_phases == 1
+    pixels_run = max(tile.source_run, tile.result_run if has_one_phase else 1, 1)
     launch = Launch(
         gemm_gather,
         gemm.programs(config),
-        (operands.buffer(source), operands.buffer("w"), epilogue_of(problem), operands.buffer(result)),
+        pointers_of(problem),
         (
             *(indexer.view(role) for role in problem.roles),
-            indexer.number(gemm.pixels, max(tile.source_run, 1)),
+            indexer.number(gemm.pixels, pixels_run),
             indexer.divisors(gemm.phase_size),
             gemm.axes,
             gemm.shape,
@@ -206,8 +299,9 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
         trips=gemm.mean_steps(config),
         dot_multiply_adds=tile.m * tile.n * tile.k,
         guarded=gemm.shape.guarded,
+        traffic=lambda: _work(problem, gemm, tile, config).traffic(config),
     )
-    return [*operands.copies, launch]
+    return [*copies_between(given, problem), launch]
 
 
 FAMILY = Family(
@@ -217,5 +311,4 @@ FAMILY = Family(
     _space,
     _default,
     _launches,
-    layout_keys=("convert", "repack"),
 )

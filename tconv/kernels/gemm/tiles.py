@@ -9,31 +9,51 @@ import triton.language as tl
 from tconv.device import Device
 from tconv.geometry import next_power_of_2
 from tconv.kernels.family import Config, combinations
+from tconv.kernels.traffic import (
+    DRAM_BYTES,
+    ISSUED,
+    L2_BYTES,
+    LINE_BYTES,
+    Access,
+    Traffic,
+    dot_operands,
+    total,
+)
 from tconv.layout import VECTOR_BYTES
 from tconv.problem import Problem, Role
 
 _SIZES = (16, 32, 64, 128, 256)
 
-# An H100's figures for one SM and clock. They only rank configs, so they serve for every GPU.
-_ISSUED = _L1_BYTES = 128
-_DRAM_BYTES = 13
 _TENSOR_MULTIPLY_ADDS = 2048
+"""Of an H100's SM in one clock."""
 _LAUNCH_CLOCKS = 500
 _BARRIER_CLOCKS = 10
-_SPILLING = 1e15
+UNUSABLE = 1e15
 
 
 class Work(NamedTuple):
-    """One GEMM launch. Each `run` is the cells that one access takes."""
+    """One GEMM launch."""
 
     programs: int
     steps: float
-    left_run: int
-    right_run: int
-    result_run: int
+    left: Access
+    right: Access
+    result: Access
     extra_bytes: int = 0
     index_instructions: float = 0
     """In one step, beyond a few for each access."""
+
+    def traffic(self, config: Config) -> Traffic:
+        m, n, k = config["block_m"], config["block_n"], config["block_k"]
+        step = total(
+            self.left.load().times(m * k),
+            self.right.load().times(k * n),
+            dot_operands(self.left.itemsize, m, n, k, config["warps"]),
+        )
+        turning = Traffic(2 * self.result.itemsize / LINE_BYTES)
+        return total(step.times(self.steps), total(self.result.store(), turning).times(m * n)).times(
+            self.programs
+        )
 
 
 def tile_space(problem: Problem, device: Device, m: int | None, n: int, k: int | None) -> list[Config]:
@@ -65,41 +85,42 @@ def clocks(problem: Problem, device: Device, config: Config, work: Work, registe
     """A rough time for one GEMM, to rank default configs by. A tile that may spill ranks last."""
     block_m, block_n, block_k = config["block_m"], config["block_n"], config["block_k"]
     threads, itemsize = config["warps"] * device.warp_size, problem.dtype.itemsize
-    operands = ((block_m * block_k, work.left_run), (block_n * block_k, work.right_run))
+    operands = ((block_m * block_k, work.left.run), (block_n * block_k, work.right.run))
     accesses = sum(max(cells / run, threads) for cells, run in operands)
-    stores = block_m * block_n / work.result_run
+    stores = block_m * block_n / work.result.run
     sums = block_m * block_n * problem.accumulator.itemsize / 4
-    if (sums + max(4 * accesses, (2 if work.result_run > 2 else 3) * stores)) / threads > registers:
-        return _SPILLING + sums / threads
-    loaded: float = sum(cells * (itemsize if run * itemsize >= 4 else 8) for cells, run in operands)
+    if (sums + max(4 * accesses, (2 if work.result.run > 1 else 1.1) * stores)) / threads > registers:
+        return UNUSABLE + sums / threads
     multiply_adds = block_m * block_n * block_k
-    instructions = 10 * accesses + 45 * threads + work.index_instructions
+    step = 10 * accesses + 45 * threads + work.index_instructions
     if not _is_on_tensor_cores(problem, device):
-        instructions += 1.3 * multiply_adds
+        step += 1.3 * multiply_adds
     elif block_m < 16 * config["warps"] or config["warps"] < 4:  # Too small for wgmma.
-        instructions += multiply_adds / 32
-        loaded += (block_m + block_n) * block_k * itemsize * math.sqrt(config["warps"])
-    step = max(
-        instructions / _ISSUED, loaded / _L1_BYTES, multiply_adds * itemsize / 2 / _TENSOR_MULTIPLY_ADDS
+        step += multiply_adds / 32
+    wavefronts, l2_bytes = work.traffic(config)
+    on_sm = (
+        (work.steps * step + 150 * threads + 2 * sums + 8 * stores) / ISSUED,
+        wavefronts / work.programs,
+        work.steps * multiply_adds * itemsize / 2 / _TENSOR_MULTIPLY_ADDS,
     )
-    # The units overlap imperfectly, and what a tile loads also comes through L2.
-    step += 0.15 * (instructions / _ISSUED + loaded / _L1_BYTES) + _BARRIER_CLOCKS
-    program = work.steps * step + (150 * threads + 2 * sums + 8 * stores) / _ISSUED
-    busy = program * (max(work.programs / device.sms, 1) + 0.05)
-    moved = sum(math.prod(problem.shape(role)) for role in problem.roles) * itemsize + work.extra_bytes
-    return max(busy, moved / _DRAM_BYTES / device.sms) + 0.1 * busy
+    # The SM that gets one program more than the others decides.
+    share = work.programs / device.sms
+    programs = 0.7 * max(share, 1) + 0.3 * math.ceil(share)
+    moved = problem.least_bytes + work.extra_bytes
+    shared = (l2_bytes / L2_BYTES / device.sms, moved / DRAM_BYTES / device.sms)
+    # The units overlap imperfectly.
+    rest = (sum(on_sm) + work.steps * _BARRIER_CLOCKS) * programs + shared[0]
+    return max(max(on_sm) * programs, *shared) + 0.12 * rest
 
 
 def pass_clocks(device: Device, moved_bytes: int) -> float:
     """The same for a kernel that only moves memory."""
-    return moved_bytes / _DRAM_BYTES / device.sms + _LAUNCH_CLOCKS
+    return moved_bytes / DRAM_BYTES / device.sms + _LAUNCH_CLOCKS
 
 
-def copy_clocks(before: Problem, after: Problem, device: Device) -> float:
-    copied = [role for role in before.roles if before.layout(role) != after.layout(role)]
-    return sum(
-        pass_clocks(device, 2 * math.prod(before.shape(role)) * before.dtype.itemsize) for role in copied
-    )
+def copy_clocks(problem: Problem, device: Device) -> float:
+    sizes = (math.prod(problem.shape(role)) * problem.dtype.itemsize for role in problem.copied)
+    return sum(pass_clocks(device, 2 * size) for size in sizes)
 
 
 def precision(problem: Problem, device: Device) -> str:

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tconv.kernels.gemm.row_sums import SUM_COLUMNS, add_row_sums, first_column
+from tconv.kernels.gemm.row_sums import SUM_COLUMNS, add_row_sums
 from tconv.kernels.gemm.tiles import multiply_add
+from tconv.kernels.gemm.unfolding import Unfolding
 from tconv.kernels.indexing import View, in_runs, inside, program_index, unravel, zero_sums
 
 
@@ -32,8 +33,11 @@ class Shape(NamedTuple):
     x_run: int
     """The pixels that one access takes, or 0 if accesses run along the channels."""
     y_run: int
+    unfolding: Unfolding
     y_is_flat: bool
     """Whether y's pixels lie at one stride, through all samples."""
+    x_is_odd: bool
+    """Whether x's channels are adjacent, but give no vectors from which the compiler could see that."""
 
 
 @triton.jit
@@ -59,7 +63,9 @@ def gemm_wgrad(
     RANK: tl.constexpr = len(y_size)
     ROWS: tl.constexpr = shape.pack * shape.y_width
     DEPTH: tl.constexpr = shape.pack * shape.x_width
-    COLUMN_BLOCKS: tl.constexpr = (shape.taps * DEPTH + BLOCK_N - 1) // BLOCK_N
+    TAP_RUN: tl.constexpr = shape.unfolding.run
+    COLUMNS: tl.constexpr = (shape.unfolding.cells if TAP_RUN > 0 else shape.taps) * DEPTH
+    COLUMN_BLOCKS: tl.constexpr = (COLUMNS + BLOCK_N - 1) // BLOCK_N
     ROW_BLOCKS: tl.constexpr = (ROWS + BLOCK_M - 1) // BLOCK_M
     WEIGHTS: tl.constexpr = shape.blocks * ROWS * shape.taps * shape.x_width
 
@@ -69,17 +75,26 @@ def gemm_wgrad(
     block = program // COLUMN_BLOCKS // ROW_BLOCKS % shape.blocks
     split = program // COLUMN_BLOCKS // ROW_BLOCKS // shape.blocks
     is_row = row < ROWS
-    is_column = column < shape.taps * DEPTH
+    is_column = column < COLUMNS
     owns_bias = program % COLUMN_BLOCKS == 0
     y_channel = block * ROWS + row
 
-    tap = column // DEPTH
-    x_columns = (block * DEPTH + column % DEPTH) * x_view.channel
-    slab_columns = column % shape.x_width * slab_view.channel
+    if TAP_RUN > 0:
+        tap, depth = column % shape.unfolding.cells, column // shape.unfolding.cells
+    else:
+        tap, depth = column // DEPTH, column % DEPTH
+    x_columns = (block * DEPTH + depth) * x_view.channel
+    slab_columns = depth % shape.x_width * slab_view.channel
+    is_tap = is_column
     shift: tl.tuple = ()
     for a in tl.static_range(RANK - 1, -1, -1):
-        along = tap % slab_view.size[a]
-        tap = tap // slab_view.size[a]
+        if TAP_RUN > 0 and a == RANK - 1:
+            along = tap % shape.unfolding.row - shape.unfolding.lead
+            tap = tap // shape.unfolding.row
+            is_tap &= (along >= 0) & (along < slab_view.size[a])
+        else:
+            along = tap % slab_view.size[a]
+            tap = tap // slab_view.size[a]
         shift = (along * shape.dilation[a] - shape.padding[a],) + shift
         x_columns += shift[0] * x_view.spatial[a]
         slab_columns += along * slab_view.spatial[a]
@@ -106,13 +121,19 @@ def gemm_wgrad(
         y_mask = is_row[:, None] & is_pixel[None, :]
         y_cells = _cells(y, (y_channel * y_view.channel)[:, None], y_columns[None, :], shape.y_run, 1)
         y_tile = tl.load(y_cells, y_mask, 0.0)  # [M, K]
-        x_tile = tl.load(
-            _cells(x, x_columns[None, :], x_rows[:, None], shape.x_run, 0), x_mask, 0.0
-        )  # [K, N]
-        sums = multiply_add(y_tile, x_tile, sums, PRECISION)
+        if TAP_RUN > 0:
+            x_cells = _cells(x, x_columns[None, :], x_rows[:, None], TAP_RUN, 1)
+            x_mask = tl.max_constancy(x_mask, (1, TAP_RUN))
+        elif shape.x_is_odd:
+            x_cells = _cells(x, x_columns[None, :], x_rows[:, None], 1, 1)
+        else:
+            x_cells = _cells(x, x_columns[None, :], x_rows[:, None], shape.x_run, 0)
+        x_tile = tl.load(x_cells, x_mask, 0.0)  # [K, N]
         if BIAS and BY_DOT:
+            # First, since the last dot decides how the warps share the tile.
             bias_sums = add_row_sums(y_tile, bias_sums)
-        elif BIAS:
+        sums = multiply_add(y_tile, x_tile, sums, PRECISION)
+        if BIAS and not BY_DOT:
             if RELOAD_Y:
                 # The modifier names the default, and keeps the compiler from merging the two loads.
                 y_tile = tl.load(y_cells, y_mask & owns_bias, 0.0, cache_modifier=".ca")
@@ -120,10 +141,16 @@ def gemm_wgrad(
 
     slab = slabs + split * (WEIGHTS + BIAS * shape.blocks * ROWS)
     if BIAS:
-        tl.store(slab + WEIGHTS + y_channel, first_column(bias_sums), is_row & owns_bias)
-    mask = is_row[:, None] & is_column[None, :]
+        copy = tl.arange(0, bias_sums.shape[1])[None, :]  # Every column holds the same sums.
+        tl.store(
+            slab + WEIGHTS + y_channel[:, None] + copy, bias_sums, is_row[:, None] & owns_bias & (copy == 0)
+        )
+    mask = is_row[:, None] & is_tap[None, :]
     if shape.pack > 1:
         mask &= (row // shape.y_width)[:, None] == (column // shape.x_width % shape.pack)[None, :]
+    if TAP_RUN > 0 and shape.unfolding.cells == shape.taps:
+        slab_columns = column  # The same, in a form in which the compiler sees vectors.
+        mask = is_row[:, None] & is_column[None, :]
     pointers = slab + (y_channel * slab_view.outer)[:, None] + slab_columns[None, :]
     tl.store(pointers, sums.to(slabs.dtype.element_ty), mask)
 

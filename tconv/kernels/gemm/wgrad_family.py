@@ -4,44 +4,55 @@ import math
 
 from tconv.device import Device
 from tconv.kernels.family import Config, Family, combinations
-from tconv.kernels.gemm import tiles
+from tconv.kernels.gemm import tiles, turning
 from tconv.kernels.gemm.row_sums import SUM_COLUMNS, needs_second_load
+from tconv.kernels.gemm.unfolding import Unfolding, access_of, can_unfold, unfolding_of
 from tconv.kernels.gemm.wgrad import Shape, gemm_wgrad
 from tconv.kernels.indexing import Indexer, View
-from tconv.kernels.launch import Launch, ceil_div
+from tconv.kernels.launch import Buffer, Launch, ceil_div
 from tconv.kernels.reduce import partial_sums, reduction, split_steps
-from tconv.kernels.relayout import Operands, is_adjacent, with_adjacent
-from tconv.layout import dense_strides
+from tconv.kernels.relayout import copies_between, is_adjacent, with_adjacent
+from tconv.kernels.traffic import Access
+from tconv.layout import VECTOR_BYTES, dense_strides
 from tconv.problem import Problem, Role
 
 _CONVERTED: tuple[Role, ...] = ("x", "y")
 
 
-def _shape(problem: Problem, pack: int) -> Shape:
-    geometry = problem.geometry
+def _shape(problem: Problem, form: Config) -> Shape:
+    geometry, pack = problem.geometry, form["pack"]
     axes = zip(geometry.padding, geometry.covered, geometry.x_size, strict=True)
     checked = tuple(before > 0 or covered > size for before, covered, size in axes)
     is_pointwise = (
         geometry.taps == 1 and geometry.x_size == geometry.y_size == geometry.covered and not any(checked)
     )
-    x_run = 0 if is_adjacent(problem, "x", 1) else tiles.pixel_run(problem, "x") if is_pointwise else 1
-    y_run = 0 if is_adjacent(problem, "y", 1) else tiles.pixel_run(problem, "y")
+    x_run = 0 if problem.is_pixel_major("x") else tiles.pixel_run(problem, "x") if is_pointwise else 1
+    y_run = 0 if problem.is_pixel_major("y") else tiles.pixel_run(problem, "y")
     y_is_flat = geometry.y_size[-1] > 1 and problem.y.is_dense(geometry.y_shape, channels_last=True)
+    unfolding = unfolding_of(problem) if form.get("unfold") else Unfolding()
     widths = (geometry.groups // pack, pack, geometry.x_width, geometry.y_width, geometry.taps)
     return Shape(
-        *widths, geometry.stride, geometry.dilation, geometry.padding, checked, x_run, y_run, y_is_flat
+        *widths,
+        geometry.stride,
+        geometry.dilation,
+        geometry.padding,
+        checked,
+        0 if unfolding.run else x_run,
+        y_run,
+        unfolding,
+        y_is_flat,
+        x_run == 0 and tiles.channel_run(problem, "x", pack * geometry.x_width) == 1,
     )
 
 
 def _split(problem: Problem, config: Config, device: Device) -> tuple[int, int, int, int]:
     """The tiles of the gradient, the steps of its sum, the splits, and the steps in each."""
     geometry, pack = problem.geometry, config["pack"]
-    rows, columns = pack * geometry.y_width, pack * geometry.x_width * geometry.taps
+    cells = unfolding_of(problem).cells if config.get("unfold") else geometry.taps
+    rows, columns = pack * geometry.y_width, pack * geometry.x_width * cells
     count = geometry.groups // pack * ceil_div(rows, config["block_m"]) * ceil_div(columns, config["block_n"])
     steps = ceil_div(geometry.batch * math.prod(geometry.y_size), config["block_k"])
-    copied = sum(math.prod(problem.shape(role)) * config[f"convert_{role}"] for role in _CONVERTED)
-    per_sm, copied_bytes = config["programs_per_sm"], copied * problem.dtype.itemsize
-    return count, steps, *split_steps(problem, device, steps, count, per_sm, copied_bytes)
+    return count, steps, *split_steps(problem, device, steps, count, config["programs_per_sm"])
 
 
 def _forms(problem: Problem) -> list[Config]:
@@ -53,7 +64,9 @@ def _forms(problem: Problem) -> list[Config]:
         for role in _CONVERTED
     }
     packs = [pack for pack in (2, 4, 8) if geometry.groups % pack == 0 and pack * geometry.y_width <= 16]
-    forms = combinations(**copies, pack=(1, *packs) if geometry.x_width > 1 else (1,))
+    forms = list(combinations(**copies, pack=(1, *packs) if geometry.x_width > 1 else (1,)))
+    if can_unfold(problem):
+        forms += [form | {"unfold": 1} for form in forms if form["pack"] == 1 and not form["convert_x"]]
     # Copies of both operands fill the workspace, and a bias gradient needs room for a split.
     return [form for form in forms if not (problem.bias and form["convert_x"] and form["convert_y"])]
 
@@ -74,59 +87,112 @@ def _default(problem: Problem, device: Device) -> Config:
     return min((_best_tile(problem, device, form) for form in _forms(problem)), key=lambda pair: pair[0])[1]
 
 
-def _best_tile(given: Problem, device: Device, form: Config) -> tuple[float, Config]:
-    problem = given
+def _after_copies(problem: Problem, form: Config) -> Problem:
     for role in _CONVERTED:
         problem = with_adjacent(problem, role, 1) if form[f"convert_{role}"] else problem
-    shape = _shape(problem, form["pack"])
-    y_run = shape.y_run or tiles.channel_run(problem, "y", shape.pack * shape.y_width)
-    x_run = shape.x_run or tiles.channel_run(problem, "x", shape.pack * shape.x_width)
+    return problem
+
+
+def _best_tile(given: Problem, device: Device, form: Config) -> tuple[float, Config]:
+    problem = _after_copies(given, form)
+    shape = _shape(problem, form)
 
     def clocks(config: Config) -> float:
-        count, steps, splits, _ = _split(problem, config, device)
         # Fewer than 8 warps on an SM cannot hide their latency, unless a large tile keeps them busy.
         is_starved = (
             config["programs_per_sm"] * config["warps"] < 8
             and config["block_m"] * config["block_n"] < 128 * 128
         )
-        slab_bytes = (
-            0 if splits == 1 else partial_sums(problem, splits).elements * problem.accumulator.itemsize
-        )
-        result_run = 4 if splits > 1 else tiles.channel_run(problem, "w", shape.x_width)
-        # Along the channels, each access of a thread is another pixel, whose cell it must work out.
-        divided = (not shape.x_run) * config["block_n"] / x_run
-        divided += (not (shape.y_run or shape.y_is_flat)) * config["block_m"] / y_run
-        indexing = 9 * problem.geometry.rank * divided * config["block_k"]
-        work = tiles.Work(count * splits, steps / splits, y_run, x_run, result_run, slab_bytes, indexing)
-        reducing = tiles.pass_clocks(device, slab_bytes) if splits > 1 else 0
-        return tiles.clocks(problem, device, config, work) * (1.3 if is_starved else 1) + reducing
+        work = _work(problem, shape, config, device)
+        gradient_bytes = math.prod(problem.shape("w")) * problem.dtype.itemsize
+        reducing = tiles.pass_clocks(device, work.extra_bytes + gradient_bytes) if work.extra_bytes else 0
+        # Without vectors, a thread holds the cell of every pixel that it reads.
+        registers = 100 if shape.x_is_odd else 200
+        return tiles.clocks(problem, device, config, work, registers) * (1.3 if is_starved else 1) + reducing
 
     best = min(tiles.default_stages(_tiles(given, device, form)), key=clocks)
-    return clocks(best) + tiles.copy_clocks(given, problem, device), best
+    return clocks(best) + tiles.copy_clocks(problem, device), best
 
 
-def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
-    operands = Operands(problem)
-    for role in _CONVERTED:
-        if config[f"convert_{role}"]:
-            operands.make_adjacent(role, 1)
-    problem = operands.problem
-    geometry, indexer, shape = problem.geometry, Indexer(problem), _shape(problem, config["pack"])
+def _work(problem: Problem, shape: Shape, config: Config, device: Device) -> tiles.Work:
+    geometry, itemsize = problem.geometry, problem.dtype.itemsize
+    block_m, block_n, block_k = config["block_m"], config["block_n"], config["block_k"]
+    x_channels, y_channels, stride = shape.pack * shape.x_width, shape.pack * shape.y_width, shape.stride[-1]
+    reuse = min(max(block_n / x_channels, 1), geometry.kernel[-1]) / stride
+    if shape.unfolding.run:
+        x = access_of(problem, shape.unfolding)
+    elif shape.x_run:
+        x = Access(
+            itemsize,
+            shape.x_run,
+            block_k if stride == 1 else min(block_k, geometry.y_size[-1]),
+            stride,
+            reuse,
+        )
+    else:
+        x = Access(
+            itemsize,
+            tiles.channel_run(problem, "x", x_channels),
+            min(block_n, x_channels),
+            reuse=max(reuse, 1),
+        )
+    y = Access(itemsize, shape.y_run, block_k)
+    if not shape.y_run:
+        y = Access(itemsize, tiles.channel_run(problem, "y", y_channels), min(block_m, y_channels))
+    count, steps, splits, _ = _split(problem, config, device)
+    slabs = _slabs(problem, shape, splits)
+    width = shape.x_width * shape.taps if shape.unfolding.run or slabs else shape.x_width
+    stored = (slabs or problem).dtype.itemsize
+    pitch = 1 if slabs or shape.unfolding.run else max(problem.w.strides[1], 1)
+    result = Access(
+        stored, math.gcd(width, VECTOR_BYTES // stored) if pitch == 1 else 1, min(block_n, width), pitch
+    )
+    # Along the channels, each access of a thread is another pixel, whose cell it must work out.
+    divided = (not shape.x_run) * block_n / x.run + (not (shape.y_run or shape.y_is_flat)) * block_m / y.run
+    # Accesses of 4 bytes are so many that their masks and addresses no longer stay in registers.
+    divided *= 2.2 if shape.unfolding.run * itemsize == 4 else 1
+    slab_bytes = slabs.elements * stored if slabs else 0
+    return tiles.Work(
+        count * splits, steps / splits, y, x, result, slab_bytes, 9 * geometry.rank * divided * block_k
+    )
+
+
+def _slabs(problem: Problem, shape: Shape, splits: int) -> Buffer | None:
+    """Where the splits write their sums, or None if there is one and it writes the gradient itself."""
+    if splits > 1 or problem.bias:
+        return partial_sums(problem, splits)
+    # Copies of both operands leave no room to turn the gradient in.
+    is_staged = _is_turned(problem, shape) and len(problem.copied) < 2
+    return partial_sums(problem, 1)._replace(dtype=problem.dtype) if is_staged else None
+
+
+def _is_turned(problem: Problem, shape: Shape) -> bool:
+    return not shape.unfolding.run and turning.is_due(problem)
+
+
+def _launches(given: Problem, config: Config, device: Device) -> list[Launch]:
+    problem = _after_copies(given, config)
+    geometry, indexer, shape = problem.geometry, Indexer(problem), _shape(problem, config)
     blocks = (config["block_m"], config["block_n"], config["block_k"])
     count, steps, splits, steps_each = _split(problem, config, device)
-    if splits == 1 and not problem.bias:
-        slabs, slab_view, second_stage = operands.buffer("w"), indexer.view("w"), []
+    if (slabs := _slabs(problem, shape, splits)) is None:
+        slabs, slab_view, second_stage = Buffer.of(problem, "w"), indexer.view("w"), []
     else:
-        outer, _, *spatial = dense_strides(geometry.w_shape, channels_last=True)
-        slabs, slab_view = partial_sums(problem, splits), View(geometry.kernel, outer, 1, tuple(spatial))
-        axes = [
-            (geometry.w_shape[axis], problem.w.strides[axis]) for axis in (0, *range(2, 2 + geometry.rank), 1)
+        outer, channel, *spatial = strides = dense_strides(
+            geometry.w_shape, channels_last=not shape.unfolding.run
+        )
+        slab_view = View(geometry.kernel, outer, channel, tuple(spatial))
+        order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+        axes = [(geometry.w_shape[axis], problem.w.strides[axis]) for axis in order]
+        second_stage = [
+            turning.launch_for(problem, slabs, splits)
+            if _is_turned(problem, shape)
+            else reduction(problem, splits, axes)
         ]
-        second_stage = [reduction(problem, splits, axes)]
     launch = Launch(
         gemm_wgrad,
         count * splits,
-        (operands.buffer("x"), operands.buffer("y"), slabs),
+        (Buffer.of(problem, "x"), Buffer.of(problem, "y"), slabs),
         (
             indexer.view("x"),
             indexer.view("y"),
@@ -145,8 +211,9 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
         config["stages"],
         trips=steps / splits,
         dot_multiply_adds=blocks[0] * (blocks[1] + SUM_COLUMNS.value * problem.bias) * blocks[2],
+        traffic=lambda: _work(problem, shape, config, device).traffic(config),
     )
-    return [*operands.copies, launch, *second_stage]
+    return [*copies_between(given, problem), launch, *second_stage]
 
 
 FAMILY = Family(
@@ -156,5 +223,4 @@ FAMILY = Family(
     _space,
     _default,
     _launches,
-    layout_keys=("convert_x", "convert_y"),
 )

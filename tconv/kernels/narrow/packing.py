@@ -1,10 +1,13 @@
 """How many groups share a dot, and the stencil of their tiles."""
 
+import math
 from typing import NamedTuple
 
 from tconv.geometry import next_power_of_2
 from tconv.kernels.depthwise.stencil import Axis, Stencil, channel_axis, multiply_out
+from tconv.kernels.depthwise.tiling import roles_of
 from tconv.kernels.launch import ceil_div
+from tconv.kernels.traffic import LINE_BYTES, Access, Traffic, total
 from tconv.problem import Problem
 
 _LEAST_SIDE = 16
@@ -67,3 +70,25 @@ def stencil_of(problem: Problem, axes: list[Axis]) -> Stencil:
         tile._replace(thread_axis=-1 if result.strides[1] == 1 else int(problem.kind == "wgrad")),
         terms,
     )
+
+
+def trip_traffic(problem: Problem, stencil: Stencil, positions: int) -> Traffic:
+    """Of one program's window and tile."""
+    packing, itemsize = packing_for(problem), problem.dtype.itemsize
+    source, result = roles_of(problem)
+    parts = []
+    for role, block in ((source, stencil.window), (result, stencil.tile)):
+        channels, layout = getattr(packing, role).used, problem.layout(role)
+        if layout.strides[1] == 1:
+            access = Access(
+                itemsize, layout.run_along(problem.shape(role), [1], math.gcd(channels, 8)), channels
+            )
+        else:
+            row = min(positions, ceil_div(problem.shape(role)[-1], block.step[-1]))
+            access = Access(itemsize, 1, row, block.step[-1], max(len(block.runs) / block.step[-1], 1))
+        is_stored = block is stencil.tile and problem.kind != "wgrad"
+        staged = Traffic(itemsize / LINE_BYTES * (1 + is_stored))
+        parts.append(
+            total(access.store() if is_stored else access.load(), staged).times(block.cells * channels)
+        )
+    return total(*parts).times(positions)

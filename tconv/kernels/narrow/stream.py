@@ -17,15 +17,25 @@ import triton
 import triton.language as tl
 
 from tconv.device import Device
+from tconv.kernels.copying import CHANNELS, Offers, conversions, with_copies
 from tconv.kernels.depthwise.registers import load_block, repeated, store_block
 from tconv.kernels.depthwise.stencil import Stencil, sliding_axis, tile_axis, tile_counts
 from tconv.kernels.depthwise.walk import Walk, band_of, lead_of, plan_walk, split_oldest_step, with_new_step
 from tconv.kernels.epilogue import Epilogue, has_nan, load_terms, pointers_of
-from tconv.kernels.family import Config, Family, combinations, nearest_config
+from tconv.kernels.family import WARPS_PER_SM, Config, Family, combinations, nearest_config, optional
 from tconv.kernels.indexing import Indexer, View, program_index, unravel
 from tconv.kernels.launch import Launch, ceil_div
 from tconv.kernels.narrow.cells import add_dots, block_channels
-from tconv.kernels.narrow.packing import Side, has_packed_groups, is_narrow, packing_for, stencil_of
+from tconv.kernels.narrow.packing import (
+    Side,
+    has_packed_groups,
+    is_narrow,
+    packing_for,
+    stencil_of,
+    trip_traffic,
+)
+from tconv.kernels.relayout import is_adjacent
+from tconv.kernels.traffic import Access, Traffic, total
 from tconv.problem import Problem
 
 
@@ -127,7 +137,6 @@ def _walk(
     results, is_result = block_channels(block, result_lane, shape.result)
     terms = (load_terms(epilogue, results, is_result),)
     if group is not None:
-        is_source &= source_lane // shape.source.width == group
         is_result &= result_lane // shape.result.width == group
 
     zeros = tl.zeros((shape.positions, shape.result.padded), tl.float32)
@@ -136,6 +145,8 @@ def _walk(
     for trip in tl.range(trips, num_stages=None if group is None else 1):
         here = (step + trip,) + tile
         window = load_block(source, source_view, stencil.window, sample, sources, here, live & is_source)
+        if group is not None:
+            window = _only(window, source_lane // shape.source.width == group)
         sums = add_dots(with_new_step(carried, zeros, SUMS, STEP_SUMS, 1), window, taps, stencil.terms)
         finished, carried = split_oldest_step(sums, SUMS, STEP_SUMS)
         is_ours = live & is_result & (step + trip >= begin)
@@ -147,32 +158,40 @@ def _walk(
     return checksum
 
 
-def _stencil(problem: Problem) -> Stencil:
+@triton.jit
+def _only(cells: tl.tuple, is_kept: tl.tensor) -> tl.tuple:
+    """Zeros in the other lanes. As a mask, that would cost the loads their vectors, and so registers."""
+    kept: tl.tuple = ()
+    for i in tl.static_range(len(cells)):
+        kept += (tl.where(is_kept, cells[i], tl.zeros_like(cells[i])),)
+    return kept
+
+
+def _stencil(problem: Problem, columns: int) -> Stencil:
     geometry, transposed = problem.geometry, problem.kind == "dgrad"
     first, *others = zip(geometry.kernel, geometry.stride, geometry.dilation, geometry.padding, strict=True)
-    return stencil_of(
-        problem, [sliding_axis(transposed, *first), *(tile_axis(transposed, 1, *axis) for axis in others)]
-    )
+    tile = zip((1, columns)[-len(others) :], others, strict=True)
+    axes = [tile_axis(transposed, cells, *axis) for cells, axis in tile]
+    return stencil_of(problem, [sliding_axis(transposed, *first), *axes])
 
 
-def _registers(problem: Problem, positions: int, warps: int) -> float:
+def _registers(problem: Problem, positions: int, warps: int, columns: int = 1) -> float:
     """A thread's share of the taps, which every warp holds in full, the sums and the cells."""
-    packing, stencil = packing_for(problem), _stencil(problem)
+    packing, stencil = packing_for(problem), _stencil(problem, columns)
     source, result = (packing.y, packing.x) if problem.kind == "dgrad" else (packing.x, packing.y)
     sums = (len(stencil.terms) + (packing.groups > 1)) * result.padded
     # Outside channels-last, each cell has an access and a register of its own.
-    cells = (
-        stencil.window.cells
-        * source.padded
-        * (0.4 if problem.layout(problem.roles[0]).strides[1] == 1 else 1.2)
-    )
+    cells = stencil.window.cells * source.padded * (0.4 if problem.is_pixel_major(problem.roles[0]) else 1.2)
     return problem.geometry.taps * packing.matrix / 64 + (sums + cells) * positions / (32 * warps)
 
 
 def _tiles(problem: Problem) -> list[Config]:
-    space = combinations(positions=(16, 32, 64), warps=(1, 2))
+    space = optional(combinations(positions=(16, 32, 64), warps=(1, 2)), "columns", (2, 3, 4))
     return [
-        row for row in space if row["positions"] >= 16 * row["warps"] and _registers(problem, **row) <= 210
+        row
+        for row in space
+        if row["positions"] >= 16 * row["warps"]
+        and _registers(problem, **row) <= (240 if "columns" in row else 210)
     ]
 
 
@@ -184,20 +203,52 @@ def _supports(problem: Problem) -> bool:
 
 def _suits(problem: Problem) -> bool:
     """Past 16 channels a group a GEMM's tiles are full too, and in 3D the taps outweigh a short walk."""
-    return has_packed_groups(problem) and problem.geometry.rank == 2
+    return has_packed_groups(problem) and (problem.geometry.rank == 2 or problem.geometry.y_size[0] > 8)
 
 
 def _space(problem: Problem, device: Device) -> list[Config]:
-    rest = list(combinations(stages=(2, 3, 4), warps_per_sm=(8, 16, 32)))
-    stage_bytes = _stencil(problem).window.cells * 32 * 2
+    rest = list(combinations(stages=(2, 3, 4), warps_per_sm=WARPS_PER_SM))
     rows = [{**tile, **more} for tile in _tiles(problem) for more in rest]
-    room = device.shared_bytes * 3 // 4
-    return [row for row in rows if stage_bytes * row["positions"] * row["stages"] <= room] or rows[:1]
+
+    def fits(row: Config) -> bool:
+        stage_bytes = _stencil(problem, row.get("columns", 1)).window.cells * 32 * 2 * row["positions"]
+        return stage_bytes * row["stages"] <= device.shared_bytes * 3 // 4
+
+    return list(filter(fits, rows)) or rows[: len(WARPS_PER_SM)]
 
 
 def _default(problem: Problem, device: Device) -> Config:
-    positions = 32 if _registers(problem, 32, 1) <= 190 else 16
-    return nearest_config(_space(problem, device), positions=positions, warps=1, stages=3, warps_per_sm=8)
+    space = _space(problem, device)
+    wanted = {
+        "positions": 32 if _registers(problem, 32, 1) <= 190 else 16,
+        "warps": 1,
+        "stages": 3,
+        "warps_per_sm": 8,
+    }
+    # Neighbouring columns share their cells. Along rows, they would leave gaps between the threads.
+    if problem.is_pixel_major(problem.roles[0]) and (
+        problem.geometry.rank == 3 or is_adjacent(problem, problem.roles[2], CHANNELS)
+    ):
+        # In 3D the taps count for 108 registers, though in fprop they stay in shared memory.
+        most = 160 if problem.geometry.rank == 2 else 240 if problem.kind == "fprop" else 210
+        width = problem.geometry.y_size[-1]
+        choices = {row["columns"] for row in space if "columns" in row}
+        if choices := {count for count in choices if _registers(problem, 16, 1, count) <= most}:
+            columns = min(choices, key=lambda count: ceil_div(width, count) * (count + 2))
+            return nearest_config(
+                [row for row in space if row.get("columns") == columns], **wanted | {"positions": 16}
+            )
+    plain = [row for row in space if "columns" not in row]
+    return nearest_config(plain or space, **wanted)
+
+
+def _offers(problem: Problem) -> Offers:
+    return conversions(problem, CHANNELS) | {"repack": ("w", 1)}
+
+
+def _copies(problem: Problem, device: Device) -> list[str]:
+    """A program gathers its taps cell by cell, which only a long walk repays."""
+    return ["repack"] if problem.geometry.rank == 2 and problem.geometry.y_size[0] <= 16 else []
 
 
 def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
@@ -205,7 +256,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
         problem.geometry,
         Indexer(problem),
         packing_for(problem),
-        _stencil(problem),
+        _stencil(problem, config.get("columns", 1)),
     )
     transposed = problem.kind == "dgrad"
     sides = (packing.y, packing.x) if transposed else (packing.x, packing.y)
@@ -217,6 +268,15 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
         sum(k * stride for k, stride in zip(tap, problem.w.strides[2:], strict=True))
         for tap in itertools.product(*map(range, geometry.kernel))
     )
+
+    def traffic() -> Traffic:
+        # Each row of a tap is one group's few weights, which lie together only if they have been repacked.
+        rows = Access(2, 1, geometry.x_width, problem.w.strides[1]).load()
+        taps = rows.times(geometry.taps * packing.y.used * geometry.x_width)
+        return total(trip_traffic(problem, stencil, shape.positions).times(trips), taps).times(
+            programs * bands
+        )
+
     launch = Launch(
         narrow_stream,
         programs * bands,
@@ -236,8 +296,11 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
         trips=trips,
         dot_multiply_adds=stencil.products * shape.positions * packing.matrix,
         guarded=packing.groups > 1,
+        traffic=traffic,
     )
     return [launch]
 
 
-FAMILY = Family("narrow_stream", 1, _supports, _space, _default, _launches, _suits)
+FAMILY = with_copies(
+    Family("narrow_stream", 1, _supports, _space, _default, _launches, _suits), _offers, _copies
+)

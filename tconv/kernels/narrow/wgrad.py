@@ -12,15 +12,25 @@ import triton
 import triton.language as tl
 
 from tconv.device import Device
+from tconv.kernels.copying import CHANNELS, Offers, with_copies
 from tconv.kernels.depthwise.registers import repeated
+from tconv.kernels.depthwise.slices import Slices, by_rows, locate_slice
 from tconv.kernels.depthwise.stencil import Stencil, by_tap, tile_axis, tile_counts
-from tconv.kernels.depthwise.sweep import Slices, Sweep, load_gradients, load_window, plan_sweep, slices_of
-from tconv.kernels.family import Config, Family, combinations, nearest_config
+from tconv.kernels.depthwise.sweep import Sweep, load_gradients, load_window, plan_sweep
+from tconv.kernels.family import WARPS_PER_SM, Config, Family, combinations, optional
 from tconv.kernels.indexing import Indexer, View, program_index, unravel, widen
 from tconv.kernels.launch import Buffer, Launch
 from tconv.kernels.narrow.cells import add_dots, block_channels
-from tconv.kernels.narrow.packing import Packing, has_packed_groups, is_narrow, packing_for, stencil_of
+from tconv.kernels.narrow.packing import (
+    Packing,
+    has_packed_groups,
+    is_narrow,
+    packing_for,
+    stencil_of,
+    trip_traffic,
+)
 from tconv.kernels.reduce import partial_sums, reduction
+from tconv.kernels.traffic import L2_BYTES
 from tconv.problem import Problem
 
 
@@ -49,6 +59,7 @@ def narrow_wgrad(
     block = program % packing.blocks
     piece = program // packing.blocks % slices.number
     split = program // packing.blocks // slices.number
+    _, shift = locate_slice(piece, slices)
     x_lane = tl.arange(0, packing.x.padded)[None, :]
     y_lane = tl.arange(0, packing.y.padded)[:, None]
     x_channels, is_x = block_channels(block, x_lane, packing.x)
@@ -65,9 +76,7 @@ def narrow_wgrad(
         gradients = load_gradients(y, y_view, stencil.tile, sweep, sample, y_channels, tile, live)
         sample, tile = unravel(index[:, None], sweep.counts)
         live = (index < sweep.tiles)[:, None] & is_x
-        window = load_window(
-            x, x_view, stencil, sweep, sample, x_channels, tile, live, piece * slices.spacing
-        )
+        window = load_window(x, x_view, stencil, sweep, sample, x_channels, tile, live, shift)
         sums = add_dots(sums, gradients, window, stencil.terms)
         if shape.bias:
             for cell in tl.static_range(len(gradients)):
@@ -84,15 +93,14 @@ def narrow_wgrad(
 
 
 def _slices(problem: Problem) -> Slices:
-    return slices_of(problem, is_cut=problem.geometry.taps > 9)
+    return by_rows(problem, is_cut=problem.geometry.taps > 9)
 
 
-def _stencil(problem: Problem, rows: int) -> Stencil:
-    """Of one slice of the filter, for a tile `rows` high."""
+def _stencil(problem: Problem, config: Config) -> Stencil:
+    """Of one slice of the filter."""
     geometry = problem.geometry
-    kernel = (geometry.kernel[0] // _slices(problem).number, *geometry.kernel[1:])
-    tile = (1, min(rows, geometry.y_size[-2]), 1)[-geometry.rank :]
-    axes = zip(tile, kernel, geometry.stride, geometry.dilation, geometry.padding, strict=True)
+    tile = map(min, (1, config["rows"], config.get("columns", 1))[-geometry.rank :], geometry.y_size)
+    axes = zip(tile, _slices(problem).taps, geometry.stride, geometry.dilation, geometry.padding, strict=True)
     return stencil_of(problem, [tile_axis(False, *axis) for axis in axes])
 
 
@@ -109,30 +117,43 @@ def _space(problem: Problem, device: Device) -> list[Config]:
     # A warp for each 16 by 16 of the sums. Outside channels-last each cell needs an access of its own.
     warps, is_vectorised = packing.matrix // 256, problem.x.strides[1] == 1
     space = combinations(
-        rows=(1, 2, 4, 7), positions=(16, 32), warps=(warps,), stages=(2, 3), warps_per_sm=(4, 8, 16)
+        rows=(1, 2, 4, 7), positions=(16, 32), warps=(warps,), stages=(2, 3), warps_per_sm=WARPS_PER_SM[:-1]
     )
 
     def fits(config: Config) -> bool:
         height = (config["rows"] - 1) * geometry.stride[-2] + geometry.kernel[-2]
-        cells = (
-            height * geometry.kernel[-1] * packing.x.padded + config["rows"] * packing.y.padded
-        ) * config["positions"]
-        is_least = (config["rows"], config["positions"], config["stages"]) == (1, 16, 2)
+        columns = config.get("columns", 1)
+        width = min(
+            (columns - 1) * geometry.stride[-1] * geometry.dilation[-1] + geometry.kernel[-1],
+            columns * geometry.kernel[-1],
+        )
+        cells = (height * width * packing.x.padded + config["rows"] * columns * packing.y.padded) * config[
+            "positions"
+        ]
+        is_least = (config["rows"], columns, config["positions"], config["stages"]) == (1, 1, 16, 2)
         per_thread = cells / (32 * math.sqrt(warps))
         return is_least or (
-            per_thread <= (300 if is_vectorised else 180)
+            per_thread <= (300 if is_vectorised else 224)
             and 2 * cells * config["stages"] < device.shared_bytes
         )
 
-    return list(filter(fits, space))
+    return list(filter(fits, optional(space, "columns", (2, 4))))
 
 
 def _default(problem: Problem, device: Device) -> Config:
-    height = problem.geometry.y_size[-2]
-    space = [row for row in _space(problem, device) if row["positions"] == 16]
-    # Taller tiles share more rows of x, but one that steps back does its neighbour's rows again.
-    rows = min({row["rows"] for row in space}, key=lambda rows: -(-height // rows) * (rows + 1.5))
-    return nearest_config([row for row in space if row["rows"] == rows], stages=2, warps_per_sm=8)
+    def cost(config: Config) -> float:
+        # Larger tiles share more cells of x, but one that steps back does its neighbour's cells again.
+        stencil = _stencil(problem, config)
+        wavefronts, l2_bytes = trip_traffic(problem, stencil, config["positions"])
+        cells = (stencil.window.cells + stencil.tile.cells) * config["positions"]
+        tiles = math.prod(tile_counts(stencil.tile, problem.geometry.y_size)) / config["positions"]
+        return (max(wavefronts, l2_bytes / L2_BYTES) + 20) * tiles * (1 + cells / 2000)
+
+    space = [row for row in _space(problem, device) if (row["stages"], row["warps_per_sm"]) == (2, 8)]
+    if not problem.x.strides[1] == problem.y.strides[1] == 1:
+        # Triton lays out all tiles of one shape alike. Beside a square one with vectors, these would scatter.
+        space = [row for row in space if row["positions"] > 16 and "columns" not in row] or space
+    return min(space, key=cost)
 
 
 def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
@@ -142,7 +163,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
         packing_for(problem),
         _slices(problem),
     )
-    stencil = _stencil(problem, config["rows"])
+    stencil = _stencil(problem, config)
     programs = packing.blocks * slices.number
     counts = tile_counts(stencil.tile, geometry.y_size)
     sweep, splits, trips = plan_sweep(
@@ -162,6 +183,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
         config["stages"],
         trips=trips,
         dot_multiply_adds=stencil.products * math.prod((shape.positions, packing.matrix)),
+        traffic=lambda: trip_traffic(problem, stencil, shape.positions).times(programs * splits * trips),
     )
     axes = [
         (geometry.w_shape[axis], problem.w.strides[axis]) for axis in (*range(2, 2 + geometry.rank), 0, 1)
@@ -169,4 +191,13 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     return [launch, reduction(problem, splits, axes)]
 
 
-FAMILY = Family("narrow_wgrad", 1, _supports, _space, _default, _launches, has_packed_groups)
+def _offers(problem: Problem) -> Offers:
+    """x is read once for each column of the filter. A copy of y too would leave no room for the splits."""
+    return {"convert_x": ("x", CHANNELS)}
+
+
+FAMILY = with_copies(
+    Family("narrow_wgrad", 1, _supports, _space, _default, _launches, has_packed_groups),
+    _offers,
+    lambda problem, device: ["convert_x"] if problem.geometry.rank == 3 else [],
+)

@@ -1,12 +1,23 @@
 """Every use of Triton beyond its language. Much of it is private API, written against 3.6 and 3.8."""
 
 from tconv.kernels.triton_api.compiler import (
+    binaries,
     compile_launch,
     disassemble,
     precompile,
+    registers,
     specialisation,
 )
 from tconv.kernels.triton_api.interpreter import interpret
 from tconv.kernels.triton_api.loader import launcher
 
-__all__ = ["compile_launch", "disassemble", "interpret", "launcher", "precompile", "specialisation"]
+__all__ = [
+    "binaries",
+    "compile_launch",
+    "disassemble",
+    "interpret",
+    "launcher",
+    "precompile",
+    "registers",
+    "specialisation",
+]

@@ -73,10 +73,21 @@ def _cuobjdump(binary: CompiledKernel, option: str) -> str:
     return output
 
 
+def registers(binary: CompiledKernel) -> int:
+    """Those of one thread, on an NVIDIA GPU."""
+    return _usage(binary)[0]
+
+
+def _usage(binary: CompiledKernel) -> tuple[int, int]:
+    """Registers and spilled bytes. A binary that does not say is taken to use all it may, and no more."""
+    usage = re.search(r"REG:(\d+) STACK:(\d+)", _cuobjdump(binary, "-res-usage"))
+    return (int(usage[1]), int(usage[2])) if usage else (255, 0)
+
+
 def _spills_below(binary: CompiledKernel, most_registers: int) -> bool:
     """Left to itself, ptxas sometimes spills a few values to fit one more program on an SM."""
-    usage = re.search(r"REG:(\d+) STACK:(\d+)", _cuobjdump(binary, "-res-usage"))
-    return usage is not None and int(usage[1]) < most_registers and int(usage[2]) > 0
+    used, spilled = _usage(binary)
+    return used < most_registers and spilled > 0
 
 
 class Specialisation(NamedTuple):
@@ -107,6 +118,11 @@ def specialisation(launch: Launch) -> Specialisation:
     options = {"num_warps": launch.warps, "num_stages": launch.stages}
     key = (launch.kernel.fn, types, *constants.values(), *hints.values(), *options.values())
     return Specialisation(types, constants, hints, options, key)
+
+
+def binaries(launches: Sequence[Launch]) -> tuple[object, ...]:
+    """Equal for launches that run the same code."""
+    return tuple(specialisation(launch).key for launch in launches)
 
 
 def _compile(launch: Launch, device: Device, index: int | None) -> CompiledKernel:
