@@ -1,6 +1,6 @@
-"""Holds the default configs' compiled code, for sm_90, to its budgets. Needs no GPU.
+"""Holds the default configs' compiled code, for sm_90, to its goals. Needs g++, and no GPU.
 
-Prints a Markdown report, and exits with status 1 if a figure is over its budget, or over the figure
+Prints a Markdown report, and exits with status 1 if a figure is over its goal, or over the figure
 that known_misses.json records for it.
 """
 
@@ -13,24 +13,37 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tconv import offline, workload
-from tconv.device import target
-from tconv.version import library_versions
-
 HERE = Path(__file__).parent
+sys.path.insert(0, str(HERE.parent))  # `tools` is not installed.
+
+from tconv import offline, workload  # noqa: E402
+from tconv.device import target  # noqa: E402
+from tconv.kernels import default_choice, waves  # noqa: E402
+from tconv.kernels.plan import fitted_launches  # noqa: E402
+from tconv.version import library_versions  # noqa: E402
+from tools.ptxrun import traffic  # noqa: E402
+
 REAL_LAYERS = HERE.parent / "tuning" / "real_layers.json"
+SAMPLED_BLOCKS = 64
+MOST_STORE_WASTE = 1 / 0.15
 
 Record = dict[str, Any]
 
 
+class Goal(NamedTuple):
+    """For a ratio to `floor_us`: its geometric mean, its worst, or that of each pass."""
+
+    figure: str
+    most: float
+    kind: str = "mean"
+    passes: str = "all"
+
+
 class Suite(NamedTuple):
-    title: str
     path: Path
-    chosen: Callable[[Record], bool]
-    changes: Record
-    most_mean: float | None = None
-    """For `bound_us / floor_us`. A suite without it has instruction budgets instead."""
-    most_ratio: float | None = None
+    goals: list[Goal]
+    chosen: Callable[[Record], bool] = lambda record: True
+    changes: Record = {}  # noqa: RUF012
 
 
 def _is_depthwise(record: Record) -> bool:
@@ -41,17 +54,33 @@ def _is_grouped(record: Record) -> bool:
     return not _is_depthwise(record)
 
 
+CHANNELS_LAST = {"layout": "channels_last"}
 SUITES = {
-    "reference": Suite("Reference layers", HERE / "reference_layers.json", lambda record: True, {}),
-    "depthwise": Suite("Real depthwise layers", REAL_LAYERS, _is_depthwise, {}, 1.3, 3.0),
-    "channels_last": Suite(
-        "Real grouped and transposed layers, channels-last",
+    "reference": Suite(HERE / "reference_layers.json", [Goal("rough", 1.23)]),
+    "depthwise": Suite(
         REAL_LAYERS,
-        _is_grouped,
-        {"layout": "channels_last"},
-        1.5,
+        [
+            *(Goal("bound", 1.3), Goal("bound", 3, "worst")),
+            *(Goal("least", 1.17), Goal("least", 6, "worst"), Goal("rough", 1.15)),
+        ],
+        _is_depthwise,
     ),
-    "recorded": Suite("Real grouped and transposed layers, as recorded", REAL_LAYERS, _is_grouped, {}, 2.2),
+    "recorded": Suite(
+        REAL_LAYERS,
+        [
+            *(Goal("bound", 2.2), Goal("least", 2.15), Goal("least", 6, "worst"), Goal("rough", 3.1)),
+            *(Goal("rough", 1.5, passes="narrow"), Goal("rough", 2.3, passes="wide")),
+        ],
+        _is_grouped,
+    ),
+    "channels_last": Suite(REAL_LAYERS, [Goal("bound", 1.5)], _is_grouped, CHANNELS_LAST),
+    "large_channels_last": Suite(
+        REAL_LAYERS,
+        [Goal("least", 0.8, "worst")],
+        lambda record: record["name"].startswith("replknet31b_c128"),
+        CHANNELS_LAST,
+    ),
+    "cliffs": Suite(HERE / "cliffs.json", [Goal("least", 3, "each")]),
 }
 
 EPILOGUE_LAYERS = ("dw3_cl", "g4_cl", "dw1d_token_major")
@@ -59,8 +88,25 @@ EPILOGUE_BUDGETS = {"relu": 4, "silu": 15}
 
 
 def inspect(work: tuple[Record, str]) -> Record:
-    row = offline.inspect_pass(workload.parse_layer(work[0]), work[1], target("sm_90"))
-    return {**row, "ratio": row["bound_us"] / row["floor_us"]}
+    layer, device = workload.parse_layer(work[0]), target("sm_90")
+    row, problem = offline.inspect_pass(layer, work[1], device), layer.problem(work[1])
+    choice, geometry = default_choice(problem, device), problem.geometry
+    profiles = traffic.profile(problem, choice, device, SAMPLED_BLOCKS)
+    launch, counts = next(
+        (launch, profile.run.counts)
+        for launch, profile in zip(fitted_launches(problem, choice, device), profiles, strict=True)
+        if launch.kernel.__name__ == choice.family.name
+    )
+    is_narrow = geometry.groups > 1 and max(geometry.x_width, geometry.y_width) <= 16
+    return row | {
+        "width": "narrow" if is_narrow else "wide",
+        "bound": row["bound_us"] / row["floor_us"],
+        "least": sum(profile.least_us for profile in profiles) / row["floor_us"],
+        "rough": sum(profile.rough_us for profile in profiles) / row["floor_us"],
+        "waves": launch.programs / device.sms / waves.resident_programs(launch, device),
+        "conflicts": sum(profile.run.counts.shared_conflicts for profile in profiles),
+        "store_waste": 32 * counts.store_sectors / counts.store_bytes,
+    }
 
 
 def passes_of(suite: Suite) -> list[tuple[Record, str]]:
@@ -70,48 +116,56 @@ def passes_of(suite: Suite) -> list[tuple[Record, str]]:
     return [(record, name) for record in records for name in workload.parse_layer(record).passes]
 
 
-def mean_ratio(rows: list[Record]) -> float:
-    """A tensor-core depthwise kernel can be under its floor, and then counts as 1."""
-    return statistics.geometric_mean(max(row["ratio"], 1) for row in rows)
+Figure = tuple[str, float, float]
+"""A label, a value and its goal."""
 
 
-def figures(name: str, rows: list[Record], budgets: Record) -> Iterator[tuple[str, float, float]]:
-    """Each figure's label, its value and its goal."""
-    suite = SUITES[name]
+def headlines(name: str, rows: list[Record]) -> Iterator[Figure]:
+    for figure, most, kind, passes in SUITES[name].goals:
+        ratios = [row[figure] for row in rows if passes in ("all", row["width"])]
+        label = " ".join(word for word in (name, passes, kind, figure) if word != "all")
+        if kind == "each":
+            yield from ((f"{name} {row['name']} {row['pass']} {figure}", row[figure], most) for row in rows)
+        elif ratios:
+            mean = statistics.geometric_mean(max(ratio, 1) for ratio in ratios)
+            yield label, mean if kind == "mean" else max(ratios), most
+
+
+def details(name: str, rows: list[Record], budgets: Record) -> Iterator[Figure]:
     for row in rows:
         label = f"{name} {row['name']} {row['pass']}"
         yield f"{label} spill_bytes", row["spill_bytes"], 0
-        if suite.most_mean is None:
-            yield f"{label} instructions", row["instructions_per_element"], budgets[row["name"]][row["pass"]]
-        if suite.most_ratio is not None:
-            yield f"{label} ratio", row["ratio"], suite.most_ratio
-    if suite.most_mean is not None:
-        yield f"{name} mean", mean_ratio(rows), suite.most_mean
+        yield f"{label} bank conflicts", row["conflicts"], 0
+        if row["family"] == "gemm_gather":
+            yield f"{label} store waste", row["store_waste"], MOST_STORE_WASTE
+        if name == "reference":
+            for figure, key in (("instructions", "instructions_per_element"), ("rough", "rough")):
+                yield f"{label} {figure}", row[key], budgets[figure][row["name"]][row["pass"]]
 
 
 def failures(name: str, rows: list[Record], budgets: Record, misses: Record) -> list[str]:
     return [
-        f"{label} is {value:.2f}, over {limit}"
-        for label, value, goal in figures(name, rows, budgets)
+        f"{label} is {value:.2f}, over {limit:g}"
+        for label, value, goal in (*details(name, rows, budgets), *headlines(name, rows))
         if value > (limit := misses[label]["reached"] if label in misses else goal)
     ]
 
 
-def report(suite: Suite, rows: list[Record], budgets: Record) -> Iterator[str]:
-    yield f"\n## {suite.title}\n"
-    if suite.most_mean is not None:
-        worst = max(row["ratio"] for row in rows)
-        mean = f"{mean_ratio(rows):.2f} (goal {suite.most_mean})"
-        yield f"bound_us / floor_us: geometric mean {mean}, worst {worst:.2f}.\n"
-    yield "| Layer | Pass | Family | Registers | Spills | Instr. | Budget | floor_us | bound_us | Ratio |"
-    yield "|---|---|---|--:|--:|--:|--:|--:|--:|--:|"
-    for row in rows:
-        budget = budgets.get(row["name"], {}).get(row["pass"], "")
-        yield (
-            f"| {row['name']} | {row['pass']} | {row['family']} | {row['registers']} | {row['spill_bytes']} "
-            f"| {row['instructions_per_element']:.1f} | {budget} | {row['floor_us']:.1f} "
-            f"| {row['bound_us']:.1f} | {row['ratio']:.2f} |"
-        )
+def report(suites: dict[str, list[Record]]) -> Iterator[str]:
+    yield "\n## Goals\n\n| Figure, over floor_us | Reached | Goal |\n|---|--:|--:|"
+    for name, rows in suites.items():
+        for label, value, goal in headlines(name, rows):
+            yield f"| {label} | {value:.2f} | {goal}{', missed' if value > goal else ''} |"
+    yield "\n## Passes\n"
+    yield "| Suite | Layer | Pass | Family | Registers | Instr. | Waves | floor_us | bound | least | rough |"
+    yield "|---|---|---|---|--:|--:|--:|--:|--:|--:|--:|"
+    for name, rows in suites.items():
+        for row in rows:
+            yield (
+                f"| {name} | {row['name']} | {row['pass']} | {row['family']} | {row['registers']} "
+                f"| {row['instructions_per_element']:.1f} | {row['waves']:.1f} | {row['floor_us']:.1f} "
+                f"| {row['bound']:.2f} | {row['least']:.2f} | {row['rough']:.2f} |"
+            )
 
 
 def epilogue_rows(pool: Any) -> list[Record]:
@@ -137,36 +191,47 @@ def epilogue_failures(rows: list[Record]) -> list[str]:
 
 def epilogue_report(rows: list[Record]) -> Iterator[str]:
     yield "\n## Bias and activation\n"
-    yield "| Layer | Activation | Registers | Spills | Added instr. | Budget |\n|---|---|--:|--:|--:|--:|"
+    yield "| Layer | Activation | Registers | Added instr. | Budget |\n|---|---|--:|--:|--:|"
     for row in rows:
         yield (
-            f"| {row['name']} | {row['activation']} | {row['registers']} | {row['spill_bytes']} "
+            f"| {row['name']} | {row['activation']} | {row['registers']} "
             f"| {row['added']:.1f} | {EPILOGUE_BUDGETS[row['activation']]} |"
         )
+
+
+HEADING = """\
+# Counts from compiled code
+
+**Nothing here is a timing.** These are the default configs for sm_90, from `python kernels/check_budgets.py`
+with {versions}.
+
+`bound`, `least` and `rough` are ratios to `floor_us`. The [manual](../docs/tuning.md#estimates) defines
+the floor and the bound, and [ptxrun](../tools/ptxrun/README.md#profile) the other two, from {blocks} blocks
+of each launch. They assume an H100's 3.0 TB/s of memory and 5.5 TB/s of L2, and that L1 serves one line a
+clock for `rough` or up to four for `least`. A good GEMM scores a `rough` of 2.15.
+
+Means are geometric, and in them a ratio under 1 counts as 1. `narrow` is groups of up to 16 channels, and
+`wide` the rest. Instr. is thread instructions for each element. Waves is the main kernel's programs over
+those that the GPU holds at once. [known_misses.json](../kernels/known_misses.json) explains each miss."""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", action="append", choices=SUITES, help="only this suite; may be repeated")
     names = parser.parse_args().suite or list(SUITES)
-    budgets, misses = (
-        json.loads((HERE / f"{name}.json").read_text()) for name in ("instruction_budgets", "known_misses")
+    instructions, rough, misses = (
+        json.loads((HERE / f"{name}.json").read_text())
+        for name in ("instruction_budgets", "traffic_budgets", "known_misses")
     )
-    versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
-    print("# Counts from compiled code\n")
-    print(f"Default configs for sm_90, from `python kernels/check_budgets.py` with {versions}.")
-    print("**Nothing here is a timing.** docs/tuning.md defines the figures. Instr. is for each element.")
-    failed = []
     with multiprocessing.get_context("spawn").Pool() as pool:
-        for name in names:
-            rows = pool.map(inspect, passes_of(SUITES[name]), chunksize=1)
-            print(*report(SUITES[name], rows, budgets), sep="\n", flush=True)
-            failed += failures(name, rows, budgets, misses)
-            if name == "reference":
-                rows = epilogue_rows(pool)
-                print(*epilogue_report(rows), sep="\n", flush=True)
-                failed += epilogue_failures(rows)
-    sys.exit("\n".join(failed) or 0)
+        suites = {name: pool.map(inspect, passes_of(SUITES[name]), chunksize=1) for name in names}
+        fused = epilogue_rows(pool) if "reference" in names else []
+    versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
+    heading = HEADING.format(versions=versions, blocks=SAMPLED_BLOCKS)
+    print(heading, *report(suites), *(epilogue_report(fused) if fused else ()), sep="\n")
+    budgets = {"instructions": instructions, "rough": rough}
+    failed = [line for name, rows in suites.items() for line in failures(name, rows, budgets, misses)]
+    sys.exit("\n".join(failed + epilogue_failures(fused)) or 0)
 
 
 if __name__ == "__main__":

@@ -8,17 +8,13 @@ import pytest
 
 FOLDER = Path(__file__).parents[1] / "kernels"
 script = runpy.run_path(str(FOLDER / "check_budgets.py"))
-BUDGETS = {"a": {"forward": 20}}
+BUDGETS = {"instructions": {"a": {"forward": 20}}, "rough": {"a": {"forward": 1.1}}}
 
 
 def row(**changes):
-    return {
-        "name": "a",
-        "pass": "forward",
-        "spill_bytes": 0,
-        "instructions_per_element": 20.0,
-        "ratio": 1.0,
-    } | changes
+    names = {"name": "a", "pass": "forward", "family": "gemm_gather", "width": "wide"}
+    counts = {"spill_bytes": 0, "conflicts": 0, "store_waste": 1.0, "instructions_per_element": 20.0}
+    return names | counts | {"bound": 1.0, "least": 1.0, "rough": 1.0} | changes
 
 
 @pytest.mark.parametrize(
@@ -30,9 +26,18 @@ def row(**changes):
             [row(instructions_per_element=20.5)],
             ["reference a forward instructions is 20.50, over 20"],
         ),
+        ("reference", [row(rough=1.2)], ["reference a forward rough is 1.20, over 1.1"]),
         ("recorded", [row(spill_bytes=8)], ["recorded a forward spill_bytes is 8.00, over 0"]),
-        ("depthwise", [row(ratio=3.5), *[row()] * 9], ["depthwise a forward ratio is 3.50, over 3.0"]),
-        ("depthwise", [row(ratio=0.25), row(ratio=2.25)], ["depthwise mean is 1.50, over 1.3"]),
+        ("recorded", [row(conflicts=3)], ["recorded a forward bank conflicts is 3.00, over 0"]),
+        ("recorded", [row(store_waste=8)], ["recorded a forward store waste is 8.00, over 6.66667"]),
+        (
+            "recorded",
+            [row(rough=2), row(rough=2, width="narrow")],
+            ["recorded narrow mean rough is 2.00, over 1.5"],
+        ),
+        ("depthwise", [row(bound=3.5), *[row()] * 9], ["depthwise worst bound is 3.50, over 3"]),
+        ("depthwise", [row(bound=0.25), row(bound=2.25)], ["depthwise mean bound is 1.50, over 1.3"]),
+        ("cliffs", [row(), row(name="b", least=3.5)], ["cliffs b forward least is 3.50, over 3"]),
     ],
 )
 def test_figures_are_held_to_their_goals(suite, rows, expected):
@@ -40,15 +45,16 @@ def test_figures_are_held_to_their_goals(suite, rows, expected):
 
 
 def test_a_known_miss_may_stay_but_not_get_worse():
-    misses = {"recorded mean": {"reached": 2.5}}
-    assert script["failures"]("recorded", [row(ratio=2.4)], BUDGETS, misses) == []
-    assert script["failures"]("recorded", [row(ratio=2.6)], BUDGETS, misses) == [
-        "recorded mean is 2.60, over 2.5"
+    misses = {"recorded mean bound": {"reached": 2.5}}
+    assert script["failures"]("recorded", [row(bound=2.4)], BUDGETS, misses) == []
+    assert script["failures"]("recorded", [row(bound=2.6)], BUDGETS, misses) == [
+        "recorded mean bound is 2.60, over 2.5"
     ]
 
 
-def test_every_budget_is_checked():
-    budgets = json.loads((FOLDER / "instruction_budgets.json").read_text())
+@pytest.mark.parametrize("name", ["instruction_budgets", "traffic_budgets"])
+def test_every_budget_is_checked(name):
+    budgets = json.loads((FOLDER / f"{name}.json").read_text())
     checked = {(record["name"], name) for record, name in script["passes_of"](script["SUITES"]["reference"])}
     assert checked == {(layer, name) for layer, passes in budgets.items() for name in passes}
 
