@@ -16,11 +16,13 @@ from typing import Any, NamedTuple
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))  # `tools` is not installed.
 
-from tconv import offline, workload  # noqa: E402
-from tconv.device import target  # noqa: E402
-from tconv.kernels import default_choice, waves  # noqa: E402
+from tconv.conv.problem import floor_us  # noqa: E402
+from tconv.hardware.device import target  # noqa: E402
+from tconv.kernels import default_choice  # noqa: E402
+from tconv.launch import waves  # noqa: E402
 from tconv.kernels.plan import fitted_launches  # noqa: E402
 from tconv.version import library_versions  # noqa: E402
+from tconv.workloads import offline, workload  # noqa: E402
 from tools.ptxrun import traffic  # noqa: E402
 
 REAL_LAYERS = HERE.parent / "tuning" / "real_layers.json"
@@ -98,11 +100,12 @@ def inspect(work: tuple[Record, str]) -> Record:
         if launch.kernel.__name__ == choice.family.name
     )
     is_narrow = geometry.groups > 1 and max(geometry.x_width, geometry.y_width) <= 16
+    floor = floor_us(problem, device)
     return row | {
         "width": "narrow" if is_narrow else "wide",
-        "bound": row["bound_us"] / row["floor_us"],
-        "least": sum(profile.least_us for profile in profiles) / row["floor_us"],
-        "rough": sum(profile.rough_us for profile in profiles) / row["floor_us"],
+        "bound": sum(profile.bound_us for profile in profiles) / floor,
+        "least": sum(profile.least_us for profile in profiles) / floor,
+        "rough": sum(profile.rough_us for profile in profiles) / floor,
         "waves": launch.programs / device.sms / waves.resident_programs(launch, device),
         "conflicts": sum(profile.run.counts.shared_conflicts for profile in profiles),
         "store_waste": 32 * counts.store_sectors / counts.store_bytes,

@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tconv import activation as activations
-from tconv import dynamo
-from tconv import geometry as geometries
-from tconv.activation import broadcast_prelu
-from tconv.call import (
+from tconv import tracing
+from tconv.conv import activation as activations
+from tconv.conv import geometry as geometries
+from tconv.conv.activation import broadcast_prelu
+from tconv.conv.geometry import Padding, PerAxis
+from tconv.conv.layout import unviewed
+from tconv.dispatch.call import (
     Describe,
     Described,
     autocast,
@@ -23,8 +25,7 @@ from tconv.call import (
     watchers,
 )
 from tconv.errors import ArgumentError
-from tconv.geometry import Padding, PerAxis, Shape
-from tconv.layout import unviewed
+from tconv.launch.sizes import Shape
 
 Slope = float | Tensor | None
 
@@ -72,7 +73,7 @@ def _prepare(
         )
     if slope is not None and isinstance(slope, Tensor) and activation == "prelu":
         groups = arguments[4] if describe is _transposed and isinstance(arguments[4], int) else 1
-        with dynamo.jit_paused():
+        with tracing.jit_paused():
             channels = weight.shape[1 if describe is _transposed else 0] * groups
             is_fused = _is_per_channel(slope, rank, axes, channels)
         if not is_fused:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tconv import geometry as geometries
-from tconv.call import Describe, Described, autocast_dtype, call, require_tensors
+from tconv.conv import geometry as geometries
+from tconv.conv.geometry import Geometry, Padding, PerAxis
+from tconv.dispatch.call import Describe, Described, autocast_dtype, call, require_tensors
 from tconv.errors import ArgumentError
-from tconv.geometry import Geometry, Padding, PerAxis, Shape
+from tconv.launch.sizes import Shape
 
 __all__ = ["conv1d_input", "conv1d_weight", "conv2d_input", "conv2d_weight", "conv3d_input", "conv3d_weight"]
 

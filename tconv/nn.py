@@ -9,11 +9,11 @@ import torch.fx
 import torch.nn.functional as F
 from torch import Tensor
 
-from tconv import activation as activations
 from tconv import functional, memos
-from tconv.eligibility import PLAIN_TYPES
+from tconv.conv import activation as activations
+from tconv.conv.eligibility import PLAIN_TYPES
+from tconv.conv.geometry import PerAxis
 from tconv.errors import ArgumentError, UnsupportedError
-from tconv.geometry import PerAxis
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tconv.dynamo import runs_when_traced
 from tconv.errors import ArgumentError
+from tconv.tracing import runs_when_traced
 
 _VALUES = {
     "backend": ("auto", "triton", "torch"),

@@ -6,8 +6,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import tconv
-from tconv.device import target
 from tconv.errors import ArgumentError
+from tconv.hardware.device import target
 from tconv.kernels.activation_gradient import GradientPlan
 from tconv.kernels.plan import Plan
 from tests.fake_gpu import FakeGpu, run_tasks_inline

@@ -1,17 +1,19 @@
-"""Stands in for `tconv.gpu`, so that the race runs on CPU tensors with a clock that the test sets."""
+"""Stands in for `hardware.gpu`, so that the race runs on CPU tensors with a clock that the test sets."""
 
 import contextlib
 import weakref
 
 import torch
 
-from tconv import gpu, policy, reference
-from tconv.activation import activate
 from tconv.bench import roofline
-from tconv.device import target
+from tconv.conv import reference
+from tconv.conv.activation import activate
+from tconv.conv.problem import Operation
+from tconv.hardware import gpu
+from tconv.hardware.device import target
 from tconv.kernels.plan import Plan
-from tconv.problem import Operation
-from tconv.tuning import estimate, race, tasks, workers
+from tconv.launch import estimate
+from tconv.tuning import errands, policy, race, workers
 
 
 class FakeGpu:
@@ -101,4 +103,4 @@ def run_tasks_inline(monkeypatch):
         return ((position, workers.attempt(function, task)[0]) for position, task in enumerate(work))
 
     monkeypatch.setattr(workers.Pool, "map", inline)
-    monkeypatch.setattr(tasks, "_tracks", {})
+    monkeypatch.setattr(errands, "_tracks", {})

@@ -18,7 +18,7 @@ from tconv.cache.entry import Entry, dump_export
 from tconv.cache.key import Key
 from tconv.cache.store import Store, open_store
 from tconv.version import library_versions
-from tconv.workload import parse_layer
+from tconv.workloads.workload import parse_layer
 
 DEVICE = "Benchmark GPU"
 # Each layer has an entry for 4 batch sizes times 10 lengths, all of which a lookup reads.

@@ -16,7 +16,7 @@ import numpy as np
 import optuna
 
 import tconv
-from tconv.tuning.study import Study
+from tconv.tuning.studies.study import Study
 
 MARKS = (30, 60, 100)
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from tconv import gpu
 from tconv.cache.key import Key
 from tconv.cache.store import Store
-from tconv.device import Device
-from tconv.problem import Problem
-from tconv.workload import Layer
+from tconv.conv.problem import Problem
+from tconv.hardware import gpu
+from tconv.hardware.device import Device
+from tconv.workloads.workload import Layer
 
 FORWARD_BACKWARD = "forward_backward"
 

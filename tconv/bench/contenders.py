@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tconv import functional, reference, settings
+from tconv import functional, settings
 from tconv.bench.cases import Case
+from tconv.conv import reference
+from tconv.conv.geometry import Geometry
+from tconv.conv.layout import with_layout
+from tconv.conv.problem import ROLES, Operation, shape_of
 from tconv.errors import UnsupportedError
-from tconv.geometry import Geometry
-from tconv.layout import Layout, dense_strides, with_layout
-from tconv.problem import ROLES, Operation, shape_of
+from tconv.launch.layout import Layout, dense_strides
 from tconv.tuning.check import random_tensor
 from tconv.tuning.timing import Setting
-from tconv.workload import Layer
+from tconv.workloads.workload import Layer
 
 _CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
 _TRANSPOSES = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tconv import gpu, reference
 from tconv.bench import contenders
 from tconv.bench.cases import Case
 from tconv.bench.contenders import Contender, Tensors
 from tconv.bench.results import Figures
+from tconv.conv import reference
+from tconv.conv.problem import tf32_allowed
 from tconv.errors import KernelError
-from tconv.problem import tf32_allowed
+from tconv.hardware import gpu
 from tconv.tuning.timing import device_times, time_calls
 
 _ROUNDS, _TRIAL_ROUNDS = 25, 5
@@ -54,7 +55,7 @@ def measure(case: Case, conditions: Conditions) -> Outcome:
 
 def _wrong_kernels(case: Case, where: torch.device) -> dict[str, str]:
     """Holds each kernel to the check of a race: every element against float64, from an output full of NaN."""
-    from tconv.tuning import race, tasks  # Imports Triton.
+    from tconv.tuning import errands, race  # Imports Triton.
 
     failures: dict[str, str] = {}
     for pass_name, problem in zip(case.passes, case.problems, strict=True):
@@ -62,7 +63,7 @@ def _wrong_kernels(case: Case, where: torch.device) -> dict[str, str]:
         for entrant, kernels in case.kernels.items():
             with race.isolated(where):
                 track = track or race.Track(case.layer.operation, problem, where)
-                if not track.checked_plan(tasks.choice_of(problem, kernels[pass_name][:2])):
+                if not track.checked_plan(errands.choice_of(problem, kernels[pass_name][:2])):
                     failures.setdefault(entrant, f"{pass_name} by {track.failures[-1]}")
                     track = None  # A wrong kernel may have written over the scratch tensors.
     return failures

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tconv.bench.cases import Kernel
-from tconv.gpu import Timing
+from tconv.hardware.gpu import Timing
 from tconv.tuning.timing import Quartiles
 
 OURS = ("tuned", "default", "fallback")

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from tconv import gpu
 from tconv.bench.results import Roofline
-from tconv.problem import DTYPES, Problem, dtype_name
+from tconv.conv.problem import DTYPES, Problem, dtype_name
+from tconv.hardware import gpu
 from tconv.tuning.timing import sample_calls
 
 # Whether it is a GPU: the bytes of the copy, and the side of the matrices. Both fill the chip, and

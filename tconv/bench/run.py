@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from tconv import gpu
 from tconv.bench import roofline
 from tconv.bench.cases import Case
 from tconv.bench.measure import Conditions, Outcome, measure
 from tconv.bench.results import Results, Roofline, Row
 from tconv.cache.store import digest
+from tconv.conv.problem import ROLES, allows_tf32, dtype_name
 from tconv.errors import TconvError
-from tconv.problem import ROLES, allows_tf32, dtype_name
+from tconv.hardware import gpu
 from tconv.tuning.workers import FOR_COMPILERS, Failure, Pool, attempt
 from tconv.version import library_versions
 
@@ -75,7 +75,7 @@ class Run(contextlib.AbstractContextManager["Run"]):
 
     def _compile(self, cases: Sequence[Case]) -> None:
         """Fills Triton's cache on disk. A kernel that fails here is reported by its check."""
-        from tconv.tuning import tasks  # Imports Triton.
+        from tconv.tuning import errands  # Imports Triton.
 
         device = gpu.describe(self._conditions.where)
         work = {
@@ -84,7 +84,7 @@ class Run(contextlib.AbstractContextManager["Run"]):
             for kernels in case.kernels.values()
             for problem, kernel in zip(case.problems, kernels.values(), strict=True)
         }
-        list(self._compilers.map(tasks.spill_bytes, list(work.values()), self._seconds))
+        list(self._compilers.map(errands.spill_bytes, list(work.values()), self._seconds))
 
 
 def environment(where: torch.device) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tconv.bench.cases import FORWARD_BACKWARD
 from tconv.bench.results import OURS, Quartiles, Results, Row
-from tconv.workload import PASSES
+from tconv.workloads.workload import PASSES
 
 _RIVALS = {
     f"{name}{suffix}": f"{label}{library}"

@@ -3,9 +3,10 @@
 import math
 from typing import NamedTuple
 
-from tconv.geometry import Shape, next_power_of_2
-from tconv.layout import Layout, is_channels_last
-from tconv.problem import Problem, dtype_name
+from tconv.conv.layout import is_channels_last
+from tconv.conv.problem import Problem, dtype_name
+from tconv.launch.layout import Layout
+from tconv.launch.sizes import Shape, next_power_of_2
 
 # Of a doubling in each of `Key._sizes`. What shapes a tile counts more than what sets the grid's size.
 _SIZE_WEIGHTS = (2, 2, 2, 2, 1, 1, 0.5)

@@ -13,7 +13,6 @@ from typing import Annotated
 import torch
 import typer
 
-from tconv import gpu, workload
 from tconv.bench import files, report, tables
 from tconv.bench.cases import cases_for
 from tconv.bench.measure import Conditions
@@ -22,6 +21,8 @@ from tconv.bench.run import Run
 from tconv.cli import layers, output
 from tconv.cli.tune import require_free_launches, seconds_in
 from tconv.errors import ArgumentError, UnsupportedError
+from tconv.hardware import gpu
+from tconv.workloads import workload
 
 _NO_GPU = (
     "cannot time Triton kernels, since torch sees no GPU. `tconv inspect` shows what their compiled code "

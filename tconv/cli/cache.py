@@ -12,7 +12,7 @@ from tconv.cache.entry import Entry, dump_export
 from tconv.cache.store import Store, write_whole
 from tconv.cli import output
 from tconv.cli.layers import entry_row
-from tconv.dispatch import triton_fault
+from tconv.dispatch.site import triton_fault
 from tconv.errors import ArgumentError, UnsupportedError
 from tconv.version import __version__, is_installed
 

@@ -6,11 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from tconv import dispatch, settings, workload
+from tconv import settings
 from tconv.cache.entry import Entry
 from tconv.cli import output
-from tconv.device import DEFAULT_TARGET, target
+from tconv.dispatch import site
 from tconv.errors import UnsupportedError
+from tconv.hardware.device import DEFAULT_TARGET, target
+from tconv.workloads import workload
 
 WorkloadArgument = Annotated[
     Path | None,
@@ -40,7 +42,7 @@ def inspect(
         passes, device = passes_of(path, only), target(arch)
         if dump:
             dump.mkdir(parents=True, exist_ok=True)
-        from tconv import offline  # Imports Triton.
+        from tconv.workloads import offline  # Imports Triton.
 
         rows, stems = [], set()
         with output.progress_bar() as bar:
@@ -75,6 +77,6 @@ def entry_row(entry: Entry) -> dict[str, Any]:
 
 def passes_of(path: Path | None, only: str | None) -> list[tuple[workload.Layer, str]]:
     layers = workload.read(path or workload.BUILT_IN, only)
-    if fault := dispatch.triton_fault():
+    if fault := site.triton_fault():
         raise UnsupportedError(f"this command compiles kernels, and {fault}")
     return [(layer, pass_name) for layer in layers for pass_name in layer.passes]

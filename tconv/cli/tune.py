@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import torch
 import typer
 
-from tconv import gpu, reference
 from tconv.cli import layers, output
-from tconv.device import DEFAULT_TARGET, target
+from tconv.conv import reference
 from tconv.errors import ArgumentError
+from tconv.hardware import gpu
+from tconv.hardware.device import DEFAULT_TARGET, target
 
 if TYPE_CHECKING:
-    from tconv.jobs import Job, Run
+    from tconv.workloads.jobs import Job, Run
 
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
 _AMOUNT = r"(\d+(?:\.\d*)?|\.\d+) *(?:(h)(?:ours?|rs?)?|(m)(?:inutes?|ins?)?|(s)(?:econds?|ecs?)?|$) *"
@@ -55,8 +56,8 @@ def tune(
         deadline = math.inf if budget is None else time.monotonic() + seconds_in("--budget", budget)
         seconds = seconds_in("--timeout", timeout)
         passes, store = layers.passes_of(path, only), output.store_at(cache)
-        from tconv import jobs  # Imports Triton.
         from tconv.tuning.tuner import Estimating, Measuring
+        from tconv.workloads import jobs  # Imports Triton.
 
         rank = jobs.Rank.from_environment()
         where = None if arch else _own_gpu(rank.local)

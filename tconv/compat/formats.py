@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from tconv.conv.geometry import per_axis, whole_shape
+from tconv.conv.layout import unviewed
 from tconv.errors import ArgumentError
-from tconv.geometry import Shape, per_axis, whole_shape
-from tconv.layout import unviewed
+from tconv.launch.sizes import Shape
 
 _NAMES = {1: ("NWC", "NCW"), 2: ("NHWC", "NCHW"), 3: ("NDHWC", "NCDHW")}
 

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tconv import geometry as geometries
 from tconv import memos
 from tconv.compat.formats import Axes, Format, written_shape
+from tconv.conv import geometry as geometries
+from tconv.conv.geometry import Geometry
 from tconv.errors import ArgumentError
-from tconv.geometry import Geometry, Shape
+from tconv.launch.sizes import Shape
 
 
 class Layer(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tconv.call import autocast, autocast_dtype, require_tensors
+from tconv.dispatch.call import autocast, autocast_dtype, require_tensors
 from tconv.errors import ArgumentError
-from tconv.geometry import Shape
+from tconv.launch.sizes import Shape
 
 
 def checked_operands(**named: Any) -> list[Any]:

@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from tconv import functional, grad
-from tconv.activation import activate, broadcast_prelu, parse
 from tconv.compat.operands import aligned, checked_operands, per_channel
+from tconv.conv.activation import activate, broadcast_prelu, parse
+from tconv.conv.layout import unviewed
 from tconv.errors import ArgumentError
-from tconv.geometry import Shape
-from tconv.layout import unviewed
+from tconv.launch.sizes import Shape
 
 
 def matmul(

@@ -1,13 +1,13 @@
 """The kernel families. Importing this package imports Triton."""
 
-from tconv.device import Device
+from tconv.conv.problem import Problem
+from tconv.hardware.device import Device
 from tconv.kernels.depthwise import banded, banded_wgrad, line, loop, plane, slide, tile
 from tconv.kernels.depthwise import wgrad as depthwise_wgrad
-from tconv.kernels.family import Choice, Family
 from tconv.kernels.gemm import gather_family, wgrad_family
 from tconv.kernels.narrow import stream
 from tconv.kernels.narrow import wgrad as narrow_wgrad
-from tconv.problem import Problem
+from tconv.launch.family import Choice, Family
 
 __all__: list[str] = []
 

@@ -13,25 +13,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tconv.device import Device
-from tconv.geometry import next_power_of_2
-from tconv.kernels.activations import Function, differentiate, function_of, load_slope
-from tconv.kernels.indexing import Indexer, View, in_runs, program_index, unravel, widen, zero_sums
-from tconv.kernels.launch import (
-    FIRST,
-    FIRST_COPY,
-    RESULT,
-    SECOND,
-    SIDE_RESULT,
-    WORKSPACE,
-    Buffer,
-    Launch,
-    ceil_div,
-)
+from tconv.conv.problem import Problem
+from tconv.hardware.device import Device
+from tconv.kernels.common.activations import Function, differentiate, function_of, load_slope
+from tconv.kernels.common.indexing import Indexer, View, in_runs, program_index, unravel, widen, zero_sums
+from tconv.kernels.common.reduce import column_sums
 from tconv.kernels.plan import Bound
-from tconv.kernels.reduce import column_sums
-from tconv.layout import VECTOR_BYTES, Layout
-from tconv.problem import Problem
+from tconv.launch.launch import FIRST, FIRST_COPY, RESULT, SECOND, SIDE_RESULT, WORKSPACE, Buffer, Launch
+from tconv.launch.layout import VECTOR_BYTES, Layout
+from tconv.launch.sizes import ceil_div, next_power_of_2
 
 _WARPS = 4
 _PROGRAMS_PER_SM = 8

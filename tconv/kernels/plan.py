@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tconv import gpu
-from tconv.device import Device
+from tconv.conv.problem import Problem
 from tconv.errors import KernelError
-from tconv.kernels import on_cpu, triton_api, waves
-from tconv.kernels.family import Choice
-from tconv.kernels.launch import FIRST, WORKSPACE, Launch, has_dots
-from tconv.problem import Problem
+from tconv.hardware import gpu
+from tconv.hardware.device import Device
+from tconv.launch import on_cpu, triton_api, waves
+from tconv.launch.family import Choice
+from tconv.launch.launch import FIRST, WORKSPACE, Launch, has_dots
 
 _MOST_PROGRAMS = 2**31 - 1
 

@@ -14,14 +14,16 @@ from torch import Tensor
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from tconv import eligibility, gpu, settings
-from tconv.dispatch import triton_fault
+from tconv import settings
+from tconv.conv import eligibility
+from tconv.conv.problem import Operation, dtype_name
+from tconv.dispatch.site import triton_fault
 from tconv.errors import CacheMissError, KernelError, UnsupportedError
+from tconv.hardware import gpu
 from tconv.models import interception, layers
 from tconv.models.conversion import is_ours, obstacle
 from tconv.models.report import Report, labelled_modules
-from tconv.problem import Operation, dtype_name
-from tconv.workload import Layer
+from tconv.workloads.workload import Layer
 
 
 class Row(NamedTuple):
@@ -98,7 +100,7 @@ def _decided(name: str, layer: Layer, pass_name: str, where: torch.device, optio
         eligibility.accepts((), where, options.backend)
         if fault := triton_fault():
             return Row(name, pass_name, "error" if options.backend == "triton" else "torch", reason=fault)
-        from tconv import policy
+        from tconv.tuning import policy
 
         decision = policy.decision_for(layer.operation, layer.problem(pass_name), where, options)
     except (CacheMissError, KernelError, UnsupportedError) as error:

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tconv import call, engine, functional, settings
-from tconv.eligibility import KERNEL_DTYPES, PLAIN_TYPES
+from tconv import engine, functional, settings
+from tconv.conv.eligibility import KERNEL_DTYPES, PLAIN_TYPES
+from tconv.dispatch import call
 
 # Inference mode skips the autograd keys and reaches BackendSelect. A kernel at the CPU or CUDA key would
 # serve there too, but would stop torch.export and torch.compile from decomposing the operator.

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tconv.eligibility import KERNEL_DTYPES, PLAIN_TYPES
-from tconv.geometry import Geometry
-from tconv.layout import Layout, dense_strides, is_channels_last
-from tconv.problem import ROLES, Operation, allows_tf32, dtype_name, shape_of
-from tconv.workload import Layer
+from tconv.conv.eligibility import KERNEL_DTYPES, PLAIN_TYPES
+from tconv.conv.geometry import Geometry
+from tconv.conv.layout import is_channels_last
+from tconv.conv.problem import ROLES, Operation, allows_tf32, dtype_name, shape_of
+from tconv.launch.layout import Layout, dense_strides
+from tconv.workloads.workload import Layer
 
 
 def is_tunable(operation: Operation, first: Tensor, second: Tensor) -> bool:

@@ -15,14 +15,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tconv import workload
 from tconv.cache.key import Key
 from tconv.cache.store import write_whole
+from tconv.conv.problem import Operation
 from tconv.errors import ArgumentError
 from tconv.models import layers
 from tconv.models.interception import watching
-from tconv.problem import Operation
-from tconv.workload import Layer
+from tconv.workloads import workload
+from tconv.workloads.workload import Layer
 
 
 @contextlib.contextmanager

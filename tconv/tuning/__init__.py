@@ -38,8 +38,8 @@ def search(
 
     Raises RuntimeError if every config tried fails.
     """
-    from tconv.tuning.grid import Grid
-    from tconv.tuning.study import Study  # Imports Optuna.
+    from tconv.tuning.studies.grid import Grid
+    from tconv.tuning.studies.study import Study  # Imports Optuna.
 
     configs, starts = _configs("candidates", candidates), _configs("start", start)
     if not configs:

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tconv import reference
-from tconv.activation import Activation, activate, differentiate
+from tconv.conv import blocks, reference
+from tconv.conv.activation import Activation, activate, differentiate
+from tconv.conv.problem import Problem
 from tconv.errors import KernelError
-from tconv.geometry import Shape
-from tconv.layout import Layout
-from tconv.problem import Problem
-from tconv.tuning import blocks
+from tconv.launch.layout import Layout
+from tconv.launch.sizes import Shape
 
 # Twice the result's own rounding for the 16-bit types; for the others, room for a long sum.
 _TOLERANCE = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-4, torch.float64: 1e-12}

@@ -8,11 +8,11 @@ from tconv.cache import crashes
 from tconv.cache.entry import Entry
 from tconv.cache.key import Key
 from tconv.cache.store import Store
-from tconv.device import Device
+from tconv.conv.problem import Problem
+from tconv.hardware.device import Device
 from tconv.kernels import FAMILIES, default_choice, families_for
-from tconv.kernels.family import COPY_KEYS, Choice, Family
-from tconv.kernels.launch import has_dots
-from tconv.problem import Problem
+from tconv.launch.family import COPY_KEYS, Choice, Family
+from tconv.launch.launch import has_dots
 from tconv.version import is_installed, library_versions
 
 _MOST_LOOKS = 64

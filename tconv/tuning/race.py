@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from tconv import gpu, reference
 from tconv.cache.entry import Entry
+from tconv.conv import reference
+from tconv.conv.problem import Operation, Problem
 from tconv.errors import CrashError, KernelError, PassingError
+from tconv.hardware import gpu
 from tconv.kernels.activation_gradient import GradientPlan
-from tconv.kernels.family import Choice
-from tconv.kernels.guards import Guards
 from tconv.kernels.plan import Plan
-from tconv.problem import Operation, Problem
+from tconv.launch.family import Choice
+from tconv.launch.guards import Guards
 from tconv.tuning.check import Scratch, require_right_gradient
 from tconv.tuning.entries import entry_for
 from tconv.tuning.timing import device_times

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from tconv import gpu
+from tconv.hardware import gpu
 
 Call = Callable[[], object]
 Setting = Callable[[], contextlib.AbstractContextManager[object]]

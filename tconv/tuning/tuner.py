@@ -15,17 +15,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tconv import gpu
 from tconv.cache import crashes
 from tconv.cache.entry import Entry
 from tconv.cache.key import Key
 from tconv.cache.store import Store
-from tconv.device import Device
+from tconv.conv.problem import Operation, Problem
 from tconv.errors import KernelError, PassingError
+from tconv.hardware import gpu
+from tconv.hardware.device import Device
 from tconv.kernels import all_choices, default_choice
-from tconv.kernels.family import Choice
-from tconv.problem import Operation, Problem
-from tconv.tuning import tasks
+from tconv.launch.family import Choice
+from tconv.tuning import errands
 from tconv.tuning.entries import contending_families, entry_for, starting_choices
 from tconv.tuning.turns import sole_use
 from tconv.tuning.workers import FOR_COMPILERS, Failure, Pool
@@ -98,7 +98,7 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         The entry's `trials` leaves out those that failed for a cause that may pass.
         Raises KernelError if there is no entry to give, and BusyError if another process has the study.
         """
-        from tconv.tuning.study import Study  # Imports Optuna.
+        from tconv.tuning.studies.study import Study  # Imports Optuna.
 
         choices = self.choices(subject.problem)
         start = starting_choices(subject.problem, self.device, tuned, winners=min(max(trials // 4, 1), 3))
@@ -157,7 +157,7 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
     def _compile(
         self, task: Callable[..., Any], problem: Problem, choices: Sequence[Choice]
     ) -> Iterator[tuple[int, Any]]:
-        work = [(problem, tasks.named(choice), self.device) for choice in choices]
+        work = [(problem, errands.named(choice), self.device) for choice in choices]
         for position, result in self._compilers.map(task, work, self._seconds):
             # A compile that is slow says more of the machine's load than of the config.
             is_slow = isinstance(result, Failure) and result.cause == "time"
@@ -179,7 +179,7 @@ class Measuring(Tuner):
 
     def _scores(self, subject: Subject, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
         # Nothing compiles while a config is timed: it would slow the host.
-        for position, spilled in list(self._compile(tasks.spill_bytes, subject.problem, choices)):
+        for position, spilled in list(self._compile(errands.spill_bytes, subject.problem, choices)):
             choice = choices[position]
             if isinstance(spilled, Failure):
                 yield position, self._noted(subject, choice, spilled)
@@ -188,7 +188,7 @@ class Measuring(Tuner):
             elif spilled:
                 yield position, Failure(f"{_SPILLS} {spilled} bytes")
             else:
-                time = self._run(tasks.quick_time, subject, tasks.named(choice))
+                time = self._run(errands.quick_time, subject, errands.named(choice))
                 yield position, self._noted(subject, choice, time)
 
     def _noted(self, subject: Subject, choice: Choice, result: Any) -> Any:
@@ -201,8 +201,8 @@ class Measuring(Tuner):
         self, subject: Subject, ranked: Sequence[Choice], trials: int, strike: Callable[[Choice, str], None]
     ) -> Entry | None:
         def final(choices: Sequence[Choice]) -> Any:
-            kernels = [tasks.named(choice) for choice in choices]
-            result = self._run(tasks.final, subject, kernels, trials, length=_LONG_TASK)
+            kernels = [errands.named(choice) for choice in choices]
+            result = self._run(errands.final, subject, kernels, trials, length=_LONG_TASK)
             if isinstance(result, Failure) and result.cause == "machine":
                 raise PassingError(f"its final on {self.device.name} has failed: {result.reason}")
             return result
@@ -218,9 +218,9 @@ class Measuring(Tuner):
 
     def _run(self, task: Callable[..., Any], subject: Subject, *arguments: Any, length: int = 1) -> Any:
         """Has the measuring process, which may be a new one, make its scratch tensors and do a task."""
-        course = tasks.Course.of(subject.operation, subject.problem, self._where)
+        course = errands.Course.of(subject.operation, subject.problem, self._where)
         with sole_use(self._where):
-            if failure := self._runner.call(tasks.set_up, course, seconds=self._seconds * _LONG_TASK):
+            if failure := self._runner.call(errands.set_up, course, seconds=self._seconds * _LONG_TASK):
                 raise PassingError(f"cannot make its scratch tensors on {self.device.name}: {failure.reason}")
             return self._runner.call(task, course, *arguments, seconds=self._seconds * length)
 
@@ -231,15 +231,17 @@ class Estimating(Tuner):
     default_trials = ESTIMATED_TRIALS
 
     def _scores(self, subject: Subject, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
-        for position, figures in self._compile(tasks.figures, subject.problem, choices):
+        for position, figures in self._compile(errands.figures, subject.problem, choices):
             yield position, figures if isinstance(figures, Failure) else figures.score
 
     def _winner(
         self, subject: Subject, ranked: Sequence[Choice], trials: int, strike: Callable[[Choice, str], None]
     ) -> Entry | None:
         for choice in ranked:
-            arguments = (subject.check, subject.problem, tasks.named(choice), self.device)
-            bound = self._compilers.call(tasks.checked_bound, *arguments, seconds=self._seconds * _LONG_TASK)
+            arguments = (subject.check, subject.problem, errands.named(choice), self.device)
+            bound = self._compilers.call(
+                errands.checked_bound, *arguments, seconds=self._seconds * _LONG_TASK
+            )
             if not isinstance(bound, Failure):
                 entry = entry_for(subject.problem, self.device, "estimated", choice, trials)
                 return entry._replace(bound_us=bound)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from tconv import gpu
+from tconv.hardware import gpu
 
 
 @contextlib.contextmanager

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from tconv import gpu
+from tconv.conv.problem import Operation, Problem
+from tconv.hardware import gpu
 from tconv.kernels import activation_gradient
 from tconv.kernels.activation_gradient import GradientPlan
-from tconv.kernels.launch import Launch
 from tconv.kernels.plan import Plan, launches_for
-from tconv.kernels.triton_api import binaries
-from tconv.problem import Operation, Problem
+from tconv.launch.launch import Launch
+from tconv.launch.triton_api import binaries
 from tconv.tuning import race
 
 

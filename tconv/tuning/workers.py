@@ -18,13 +18,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from tconv import gpu
 from tconv.errors import KernelError, PassingError, TconvError
+from tconv.hardware import gpu
 
 FOR_COMPILERS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 """The environment of workers that only compile: one core each, and no memory on a GPU."""
 
-_PROGRAM = "from tconv.tuning import tasks, workers; workers.serve(int(sys.argv[1]))"
+_PROGRAM = "from tconv.tuning import errands, workers; workers.serve(int(sys.argv[1]))"
 _START_SECONDS = 600
 # A process keeps every binary that it compiles or loads, which adds up over a night.
 _MOST_TASKS = 500

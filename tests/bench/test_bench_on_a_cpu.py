@@ -9,13 +9,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tconv import gpu, workload
 from tconv.bench import contenders, files, roofline, tables
 from tconv.bench.cases import FORWARD_BACKWARD, Case
 from tconv.bench.results import Figures
-from tconv.dispatch import Site
-from tconv.layout import is_channels_last
-from tconv.workload import parse_layer
+from tconv.conv.layout import is_channels_last
+from tconv.dispatch.site import Site
+from tconv.hardware import gpu
+from tconv.workloads import workload
+from tconv.workloads.workload import parse_layer
 from tests.commands import rows, tconv
 
 ROOT, CPU = Path(__file__).parents[2], torch.device("cpu")
@@ -67,8 +68,8 @@ def test_the_public_call_looks_up_the_layers_own_problems(record, monkeypatch):
         return None, False
 
     monkeypatch.setattr(Site, "__init__", lambda *given: begin(*given, planner))
-    monkeypatch.setattr("tconv.call._sites", {})
-    monkeypatch.setattr("tconv.call._shortcuts", {})
+    monkeypatch.setattr("tconv.dispatch.call._sites", {})
+    monkeypatch.setattr("tconv.dispatch.call._shortcuts", {})
     case = Case(layer, "forward", {})
     ours = contenders.ours("default", case, contenders.Tensors.random(layer, CPU), "triton", "unused")
     with ours.setting():

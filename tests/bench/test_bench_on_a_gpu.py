@@ -10,13 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from tconv import gpu, workload
 from tconv.bench import files
 from tconv.cache.store import Store
+from tconv.hardware import gpu
 from tconv.kernels import all_choices, default_choice
-from tconv.tuning import tasks
+from tconv.tuning import errands
 from tconv.tuning.entries import entry_for
 from tconv.tuning.workers import Failure, Pool
+from tconv.workloads import workload
 from tests.commands import rows, tconv
 
 DEPTHWISE = {
@@ -209,7 +210,7 @@ def test_a_kernel_with_one_wrong_value_is_never_timed(layers, card, tmp_path):
 
 
 def test_a_whole_call_that_disagrees_with_torch_is_never_timed(layers, quick_card, monkeypatch):
-    monkeypatch.setattr("tconv.reference.sum_per_channel", lambda gradient: gradient[0, :, 0] * math.nan)
+    monkeypatch.setattr("tconv.conv.reference.sum_per_channel", lambda gradient: gradient[0, :, 0] * math.nan)
     (row,) = rows("bench", layers(UP | {"bias": True, "passes": "weight_grad"}), status=1)
     assert list(row["contenders"]) == ["torch", "torch_other_layout"]
     assert "nan from torch's" in row["failures"]["default"]
@@ -225,7 +226,7 @@ def test_a_crash_costs_one_row_and_kernels_are_compiled_before_any_is_timed(laye
         return call(pool, function, *arguments, seconds=seconds)
 
     monkeypatch.setattr(Pool, "call", crash)
-    monkeypatch.setattr(tasks, "spill_bytes", lambda *task: compiled.append(task))
+    monkeypatch.setattr(errands, "spill_bytes", lambda *task: compiled.append(task))
     monkeypatch.setattr("os.sched_getaffinity", lambda process: {0, 1})
     found = rows("bench", layers(DEPTHWISE), "--timeout", "90s", status=1)
     assert [row["speedup"] for row in found] == [1.5, None, 1.5, 1.5]

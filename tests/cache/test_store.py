@@ -9,7 +9,7 @@ import pytest
 from tconv.cache.entry import dump_export
 from tconv.cache.key import Key
 from tconv.cache.store import Store, open_store
-from tconv.device import target
+from tconv.hardware.device import target
 from tconv.kernels import default_choice
 from tconv.tuning.entries import entry_for
 from tests.kernels.contract import problems

@@ -11,10 +11,12 @@ from unittest import mock
 import torch
 
 import tconv
-from tconv import policy, workload
-from tconv.device import target
-from tconv.kernels import FAMILIES, default_choice, triton_api
-from tconv.kernels.family import Choice
+from tconv.hardware.device import target
+from tconv.kernels import FAMILIES, default_choice
+from tconv.launch import triton_api
+from tconv.launch.family import Choice
+from tconv.tuning import policy
+from tconv.workloads import workload
 from tests.oracle import Case, answers, assert_right, check
 
 CASES = {

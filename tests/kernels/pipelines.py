@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from tconv.device import target
-from tconv.kernels.family import Choice
+from tconv.hardware.device import target
 from tconv.kernels.plan import Plan
+from tconv.launch.family import Choice
 from tconv.tuning.check import Scratch
 from tests.kernels.contract import problems
 from tests.oracle import Case

@@ -10,16 +10,17 @@ from pathlib import Path
 
 import pytest
 
-from tconv import workload
-from tconv.activation import Activation
-from tconv.device import target
-from tconv.geometry import next_power_of_2
-from tconv.kernels import FAMILIES, activation_gradient, default_choice, families_for, triton_api
-from tconv.kernels.family import Choice
-from tconv.kernels.launch import WORKSPACE
+from tconv.conv.activation import Activation
+from tconv.hardware.device import target
+from tconv.kernels import FAMILIES, activation_gradient, default_choice, families_for
 from tconv.kernels.plan import launches_for
-from tconv.layout import Layout
-from tconv.tuning.estimate import estimate, estimate_launch
+from tconv.launch import triton_api
+from tconv.launch.estimate import estimate, estimate_launch
+from tconv.launch.family import Choice
+from tconv.launch.launch import WORKSPACE
+from tconv.launch.layout import Layout
+from tconv.launch.sizes import next_power_of_2
+from tconv.workloads import workload
 from tests.kernels.contract import CASES, family_named, own_launch, pairs, problems, sample_case
 from tests.oracle import ACTIVATIONS, Case
 

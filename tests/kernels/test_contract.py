@@ -8,8 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tconv.device import target
-from tconv.kernels import FAMILIES, triton_api
+from tconv.hardware.device import target
+from tconv.kernels import FAMILIES
+from tconv.launch import triton_api
 from tests.kernels.contract import (
     CASES,
     EDGE_CASES,

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from tconv import workload
-from tconv.device import target
-from tconv.kernels import default_choice, triton_api, waves
+from tconv.hardware.device import target
+from tconv.kernels import default_choice
 from tconv.kernels.plan import fitted_launches, launches_for
-from tconv.layout import Layout
+from tconv.launch import triton_api, waves
+from tconv.launch.layout import Layout
+from tconv.workloads import workload
 from tests.kernels.contract import problems
 from tests.oracle import Case, check
 

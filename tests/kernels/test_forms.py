@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tconv.device import target
+from tconv.hardware.device import target
 from tests.kernels.contract import (
     CASES,
     assert_compiled,

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from tconv.device import target
+from tconv.hardware.device import target
 from tconv.kernels import FAMILIES
 from tests.kernels.contract import CASES, family_named, own_launch, pairs, problems, sample_case
 from tests.kernels.pipelines import PIPELINES, require_right

@@ -130,11 +130,11 @@ def test_switching_while_other_threads_convolve_is_safe():
 def test_the_fallback_does_not_recurse(converted, fake_gpu, launched, monkeypatch):
     """The race calls torch for its reference and its rival, and torch then wins it."""
     tconv.configure(backend="auto")
-    fake_gpu.torch_time = tconv.gpu.Timing(1.0, 1.0)
+    fake_gpu.torch_time = tconv.hardware.gpu.Timing(1.0, 1.0)
     fake_gpu.skip_the_interpreter()
     layer, x, calls = depthwise(), torch.randn(1, 4, 5), []
     expected = step(layer, x)
-    monkeypatch.setattr(tconv.call, "watchers", [lambda *call: calls.append(call)])
+    monkeypatch.setattr(tconv.dispatch.call, "watchers", [lambda *call: calls.append(call)])
     if converted:
         tconv.convert(layer)
     tconv.enable()

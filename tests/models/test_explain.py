@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tconv
-from tconv.gpu import Timing
+from tconv.hardware.gpu import Timing
 from tests.models.support import depthwise, network, step
 
 
@@ -130,7 +130,7 @@ def test_the_model_its_gradients_and_the_generators_are_left_as_they_were(fail):
         assert len(tconv.explain(model, x).rows) == 2
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
     assert all(now is then for now, then in zip(model.buffers(), buffers, strict=True))
-    assert not tconv.call.watchers
+    assert not tconv.dispatch.call.watchers
     pending.backward()
 
 

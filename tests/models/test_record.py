@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tconv
-from tconv import workload
 from tconv.cache.key import Key
 from tconv.models.interception import watching
 from tconv.models.layers import layers_of
+from tconv.workloads import workload
 from tests import strategies
 from tests.models.support import depthwise, network, step
 
@@ -177,7 +177,7 @@ def test_an_exception_loses_neither_the_layers_so_far_nor_an_earlier_file(path):
             raise KeyboardInterrupt
         assert written(path.with_name(name), "input") == [([1, 4, length],)]
     assert written(path, "input") == [([1, 4, 5],)]
-    assert not tconv.call.watchers
+    assert not tconv.dispatch.call.watchers
 
 
 def test_the_blocks_exception_is_not_hidden_where_warnings_are_errors(path):

@@ -12,9 +12,9 @@ import torch
 
 import tconv
 from examples import deploy
-from tconv import workload
 from tconv.cache.key import Key
 from tconv.cache.store import open_store
+from tconv.workloads import workload
 
 ROOT = Path(__file__).parents[2]
 
@@ -48,7 +48,7 @@ def test_a_cpu_timing_is_labelled_as_one_and_its_second_side_is_converted(capsys
     from examples import time_models
 
     calls = []
-    monkeypatch.setattr(tconv.call, "watchers", [lambda *call: calls.append(None)])
+    monkeypatch.setattr(tconv.dispatch.call, "watchers", [lambda *call: calls.append(None)])
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     time_models.main(["mobilenet_v2", "--device", "cpu", "--size", "32", "--steps", "1"])
     first, *_, last = capsys.readouterr().out.splitlines()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tconv
-from tconv import workload
+from tconv.workloads import workload
 from tools import ptxrun
 from tools.ptxrun import machine
 from tools.ptxrun.__main__ import main

@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tconv import activation, reference
+from tconv.conv import activation, blocks, reference
+from tconv.conv.problem import DTYPES, Operation
 from tconv.errors import KernelError
 from tconv.kernels import default_choice
-from tconv.layout import Layout
-from tconv.problem import DTYPES, Operation
-from tconv.tuning import blocks, check
+from tconv.launch.layout import Layout
+from tconv.tuning import check
 from tconv.tuning.race import Track
-from tconv.workload import parse_layer
+from tconv.workloads.workload import parse_layer
 from tests.kernels.contract import problems
 from tests.oracle import Case
 from tests.strategies import cases

@@ -7,14 +7,16 @@ import threading
 import pytest
 import torch
 
-from tconv import conv1d, gpu, workload
+from tconv import conv1d
 from tconv.cache import crashes
 from tconv.cache.store import Store
 from tconv.errors import PassingError
+from tconv.hardware import gpu
 from tconv.kernels import default_choice
-from tconv.kernels.family import Choice
-from tconv.tuning import tasks, turns
+from tconv.launch.family import Choice
+from tconv.tuning import errands, turns
 from tconv.tuning.workers import Failure, Pool
+from tconv.workloads import workload
 from tests.commands import rows, tconv
 from tests.kernels.contract import family_named
 
@@ -46,11 +48,11 @@ def failing_once(patch, task, failure):
 @pytest.mark.parametrize(
     ("task", "failure", "is_kept"),
     [
-        (tasks.spill_bytes, Failure("ptxas has no room", "machine"), False),
-        (tasks.spill_bytes, Failure("it ran past the time limit", "time"), False),
-        (tasks.quick_time, Failure("OutOfMemoryError", "machine"), False),
-        (tasks.quick_time, Failure("it ran past the time limit", "time"), True),
-        (tasks.quick_time, Failure("1 of 9 values differ"), True),
+        (errands.spill_bytes, Failure("ptxas has no room", "machine"), False),
+        (errands.spill_bytes, Failure("it ran past the time limit", "time"), False),
+        (errands.quick_time, Failure("OutOfMemoryError", "machine"), False),
+        (errands.quick_time, Failure("it ran past the time limit", "time"), True),
+        (errands.quick_time, Failure("1 of 9 values differ"), True),
     ],
 )
 def test_only_a_configs_own_fault_outlives_its_run(
@@ -64,7 +66,7 @@ def test_only_a_configs_own_fault_outlives_its_run(
     assert rows("tune", layers, "--trials", 10)[0]["trials"] == 0
 
 
-@pytest.mark.parametrize("task", [tasks.spill_bytes, tasks.quick_time])
+@pytest.mark.parametrize("task", [errands.spill_bytes, errands.quick_time])
 def test_a_crash_in_a_search_is_not_met_again_in_training(task, layers, fake_gpu, monkeypatch):
     failing_once(monkeypatch, task, Failure("its process died", "crash"))
     rows("tune", layers, "--trials", 3)
@@ -86,7 +88,7 @@ def test_a_winner_that_has_crashed_in_training_is_replaced(layers, cache):
 
 
 def test_a_hang_is_tried_again_under_another_time_limit(layers, monkeypatch):
-    kernels = failing_once(monkeypatch, tasks.quick_time, Failure("it ran past the time limit", "time"))
+    kernels = failing_once(monkeypatch, errands.quick_time, Failure("it ran past the time limit", "time"))
     rows("tune", layers, "--trials", 2, "--timeout", "1s")
     rows("tune", layers, "--trials", 3)
     assert kernels.count(kernels[0]) == 2
@@ -105,7 +107,7 @@ def test_a_run_on_a_troubled_machine_stores_no_entry(fault, layers, fake_gpu, ca
         elif fault == "full disk":
             patch.setattr(fake_gpu, "spill_bytes", fail)
         else:
-            patch.setattr(tasks, "quick_time", fail)
+            patch.setattr(errands, "quick_time", fail)
         cause = {"full disk": "No space left", "no memory": "no room"}.get(fault, "other work shares the GPU")
         assert cause in tconv("tune", layers, "--trials", 2, status=1).stderr
     assert not Store(cache).entries()

@@ -11,8 +11,8 @@ import torch
 from optuna.trial import TrialState
 
 import tconv
-from tconv.kernels.family import combinations
-from tconv.tuning.study import Study
+from tconv.launch.family import combinations
+from tconv.tuning.studies.study import Study
 
 SIZES = (1, 2, 4, 8, 16, 32, 64)
 TILES = [row for row in combinations(a=SIZES, b=SIZES, c=SIZES) if row["a"] * row["b"] <= 256]

@@ -7,14 +7,14 @@ import itertools
 import pytest
 import torch
 
-from tconv import gpu
-from tconv.device import target
 from tconv.errors import KernelError
+from tconv.hardware import gpu
+from tconv.hardware.device import target
 from tconv.kernels import all_choices, default_choice
-from tconv.tuning import tasks
+from tconv.tuning import errands
 from tconv.tuning.timing import device_times
 from tconv.tuning.tuner import Measuring, Subject
-from tconv.workload import parse_layer
+from tconv.workloads.workload import parse_layer
 
 CPU = torch.device("cpu")
 LAYER = parse_layer({"input": [2, 32, 20], "weight": [32, 16, 3], "groups": 2})
@@ -145,7 +145,7 @@ def test_no_room_for_scratch_tensors_is_no_configs_fault(fake_gpu, monkeypatch, 
 def test_the_spill_check_reads_real_compiled_code():
     """256 float32 sums for each thread cannot stay in its 255 registers."""
     problem, device = SUBJECT.problem, target("sm_90")
-    name, config = tasks.named(default_choice(problem, device))
-    assert tasks.spill_bytes(problem, (name, config), device) == 0
+    name, config = errands.named(default_choice(problem, device))
+    assert errands.spill_bytes(problem, (name, config), device) == 0
     greedy = {**config, "block_m": 256, "block_n": 32, "block_k": 16, "warps": 1, "stages": 2}
-    assert tasks.spill_bytes(problem, (name, greedy), device) > 0
+    assert errands.spill_bytes(problem, (name, greedy), device) > 0

@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from tconv import gpu
-from tconv.problem import dtype_name
+from tconv.conv.problem import dtype_name
+from tconv.hardware import gpu
 from tools import ptxrun
 from tools.main_job import losses, pipeline
 from tools.main_job.job import TARGET, prepare_device

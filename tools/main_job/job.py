@@ -14,9 +14,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import tconv
-from tconv import gpu, settings
+from tconv import settings
 from tconv.cache.key import Key
 from tconv.cache.store import open_store
+from tconv.hardware import gpu
 from tconv.kernels.plan import Plan
 from tools import ptxrun
 from tools.main_job.models import TASKS, Task, fresh_model, train

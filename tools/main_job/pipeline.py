@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 import tconv
-from tconv.workload import PASSES
+from tconv.workloads.workload import PASSES
 from tools.main_job import losses
 from tools.main_job.job import Outcome
 from tools.main_job.models import STEPS, TASKS, fresh_model, is_for_tconv, train

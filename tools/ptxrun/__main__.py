@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tconv import workload
-from tconv.device import DEFAULT_TARGET, Device, target
+from tconv.conv.problem import Problem, floor_us
 from tconv.errors import ArgumentError, KernelError
-from tconv.kernels.family import Choice
-from tconv.problem import Problem
-from tconv.tuning.estimate import floor_us
+from tconv.hardware.device import DEFAULT_TARGET, Device, target
+from tconv.launch.family import Choice
+from tconv.workloads import workload
 from tools.ptxrun import check, traffic
 from tools.ptxrun.machine import CoreError, Counts, require_core
 from tools.ptxrun.ptx import PtxError

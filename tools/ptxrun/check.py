@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import torch
 
-from tconv.device import Device
+from tconv.conv.problem import Problem
 from tconv.errors import KernelError
-from tconv.kernels import all_choices, default_choice, triton_api
+from tconv.hardware.device import Device
+from tconv.kernels import all_choices, default_choice
 from tconv.kernels.activation_gradient import GradientPlan
-from tconv.kernels.family import Choice
 from tconv.kernels.plan import Plan, launches_for
-from tconv.layout import Layout
-from tconv.problem import Problem
+from tconv.launch import triton_api
+from tconv.launch.family import Choice
+from tconv.launch.layout import Layout
 from tconv.tuning.check import Scratch
 from tools.ptxrun.hook import compiled
 from tools.ptxrun.ptx import PtxError

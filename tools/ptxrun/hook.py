@@ -5,10 +5,10 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tconv.device import DEFAULT_TARGET, Device, target
-from tconv.kernels import on_cpu, triton_api
-from tconv.kernels.launch import Buffer, Dynamic, Launch
-from tconv.kernels.triton_api.compiler import map_leaves
+from tconv.hardware.device import DEFAULT_TARGET, Device, target
+from tconv.launch import on_cpu, triton_api
+from tconv.launch.launch import Buffer, Dynamic, Launch
+from tconv.launch.triton_api.compiler import map_leaves
 from tools.ptxrun import machine
 from tools.ptxrun.ptx import PtxError, parse
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tconv.kernels.triton_api.compiler import TYPES
+from tconv.launch.triton_api.compiler import TYPES
 from tools.ptxrun import CoreError, Counts, Pointer, PtxError, parse, run
 
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tconv.device import Device, rates
-from tconv.kernels.family import Choice
-from tconv.kernels.launch import Buffer, Launch
+from tconv.conv.problem import Problem
+from tconv.hardware.device import Device, rates
 from tconv.kernels.plan import fitted_launches
-from tconv.problem import Problem
-from tconv.tuning import estimate
+from tconv.launch import estimate
+from tconv.launch.family import Choice
+from tconv.launch.launch import Buffer, Launch
 from tools.ptxrun.hook import run_launch
 from tools.ptxrun.machine import SECTOR_BYTES, Counts, Run
 

@@ -15,11 +15,12 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from tconv import gpu, settings
+from tconv import settings
 from tconv.cache.entry import Entry
 from tconv.cache.store import Store
 from tconv.cli import output
 from tconv.errors import ArgumentError
+from tconv.hardware import gpu
 from tconv.version import is_installed, library_versions
 
 # Each library's oldest release that works, what is lost without it, and how much that matters.

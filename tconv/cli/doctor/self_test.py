@@ -11,15 +11,15 @@ from pathlib import Path
 
 import torch
 
-from tconv import gpu
 from tconv.bench.cases import FORWARD_BACKWARD, Case, cases_for
 from tconv.bench.measure import Conditions, Outcome, measure
 from tconv.cache.store import Store
 from tconv.cli.doctor.checks import Finding, has
-from tconv.device import DEFAULT_TARGET, target
 from tconv.errors import TconvError
+from tconv.hardware import gpu
+from tconv.hardware.device import DEFAULT_TARGET, target
 from tconv.tuning.workers import Failure, Pool, attempt
-from tconv.workload import Layer, parse_layer
+from tconv.workloads.workload import Layer, parse_layer
 
 _SECONDS = 180
 _COMMON = {"input": [2, 32, 8, 8], "dtype": "float16", "layout": "channels_last", "padding": 1}
@@ -61,13 +61,14 @@ def _kernel(layer: Layer, pool: Pool) -> Finding:
         (case,) = cases_for([layer], where, Store(Path(os.devnull)))
         outcome = pool.call(measure, case, Conditions(where, os.devnull, compiles=False), seconds=_SECONDS)
         return _finding(f"{subject} compiles, is right and can be timed on the GPU", outcome, _ADVICE)
-    from tconv import kernels, offline  # Imports Triton.
-    from tconv.tuning import tasks
+    from tconv import kernels  # Imports Triton.
+    from tconv.tuning import errands
+    from tconv.workloads import offline  # Imports Triton.
 
     device, problem = target(DEFAULT_TARGET), layer.problem(pass_name)
     check = functools.partial(offline.check_shrunken, layer, pass_name)
-    kernel = tasks.named(kernels.default_choice(problem, device))
-    outcome = pool.call(tasks.checked_bound, check, problem, kernel, device, seconds=_SECONDS)
+    kernel = errands.named(kernels.default_choice(problem, device))
+    outcome = pool.call(errands.checked_bound, check, problem, kernel, device, seconds=_SECONDS)
     return _finding(f"{subject} is right in the interpreter and compiles for {device.arch}", outcome, _ADVICE)
 
 

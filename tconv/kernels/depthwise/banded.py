@@ -14,8 +14,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tconv.device import Device
-from tconv.geometry import next_power_of_2
+from tconv.conv.problem import Problem
+from tconv.hardware.device import Device
+from tconv.kernels.common.epilogue import Epilogue, has_nan, load_terms, pointers_of, store_result
+from tconv.kernels.common.indexing import Indexer, View, inside, program_index, widen
 from tconv.kernels.depthwise import bands
 from tconv.kernels.depthwise.bands import (
     Band,
@@ -26,12 +28,10 @@ from tconv.kernels.depthwise.bands import (
     source_offset,
     step_down,
 )
-from tconv.kernels.epilogue import Epilogue, has_nan, load_terms, pointers_of, store_result
-from tconv.kernels.family import Config, Family, combinations, nearest_config
-from tconv.kernels.indexing import Indexer, View, inside, program_index, widen
-from tconv.kernels.launch import WORKSPACE, Buffer, Launch, ceil_div
-from tconv.kernels.traffic import Access, dot_operands, total
-from tconv.problem import Problem
+from tconv.launch.family import Config, Family, combinations, nearest_config
+from tconv.launch.launch import WORKSPACE, Buffer, Launch
+from tconv.launch.sizes import ceil_div, next_power_of_2
+from tconv.launch.traffic import Access, dot_operands, total
 
 _COPIES = tl.constexpr(8)
 

@@ -10,18 +10,18 @@ import math
 import triton
 import triton.language as tl
 
-from tconv.device import Device
-from tconv.geometry import next_power_of_2
+from tconv.conv.problem import Problem
+from tconv.hardware.device import Device
+from tconv.kernels.common.epilogue import has_nan
+from tconv.kernels.common.indexing import Indexer, View, program_index, widen
+from tconv.kernels.common.reduce import GRADIENT_SLOTS, Slab, Totals, destination, split_steps
+from tconv.kernels.common.row_sums import SUM_COLUMNS, add_row_sums, first_column
 from tconv.kernels.depthwise import bands
 from tconv.kernels.depthwise.bands import Band, Rows, as_columns, filter_row_offset, load_cells, locate_rows
-from tconv.kernels.epilogue import has_nan
-from tconv.kernels.family import WARPS_PER_SM, Config, Family, combinations, nearest_config
-from tconv.kernels.gemm.row_sums import SUM_COLUMNS, add_row_sums, first_column
-from tconv.kernels.indexing import Indexer, View, program_index, widen
-from tconv.kernels.launch import Buffer, Launch, ceil_div
-from tconv.kernels.reduce import GRADIENT_SLOTS, Slab, Totals, destination, split_steps
-from tconv.kernels.traffic import dot_operands, total
-from tconv.problem import Problem
+from tconv.launch.family import WARPS_PER_SM, Config, Family, combinations, nearest_config
+from tconv.launch.launch import Buffer, Launch
+from tconv.launch.sizes import ceil_div, next_power_of_2
+from tconv.launch.traffic import dot_operands, total
 
 _MOST_TAPS = 32
 """Of a row, in one program. A multiple of any alignment, so that the next program's window is aligned too."""

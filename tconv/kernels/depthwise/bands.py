@@ -15,16 +15,15 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tconv.device import Device
-from tconv.geometry import Shape
-from tconv.kernels.copying import ROWS, conversions, with_copies
-from tconv.kernels.family import COPY_KEYS, Family
-from tconv.kernels.indexing import Indexer, View, inside, unravel
-from tconv.kernels.launch import ceil_div
-from tconv.kernels.reduce import WORKSPACE_BYTES
-from tconv.kernels.traffic import Access
-from tconv.layout import VECTOR_BYTES
-from tconv.problem import Problem, Role
+from tconv.conv.problem import Problem, Role
+from tconv.hardware.device import Device
+from tconv.kernels.common.copying import ROWS, conversions, with_copies
+from tconv.kernels.common.indexing import Indexer, View, inside, unravel
+from tconv.kernels.common.reduce import WORKSPACE_BYTES
+from tconv.launch.family import COPY_KEYS, Family
+from tconv.launch.layout import VECTOR_BYTES
+from tconv.launch.sizes import Shape, ceil_div
+from tconv.launch.traffic import Access
 
 
 class Band(NamedTuple):

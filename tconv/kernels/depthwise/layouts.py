@@ -7,11 +7,11 @@ then have a line of its own, for each cell of its window.
 import math
 from collections.abc import Callable
 
-from tconv.device import Device
-from tconv.kernels.copying import CHANNELS, ROWS, Offers, conversions, with_copies
+from tconv.conv.problem import Problem, Role
+from tconv.hardware.device import Device
+from tconv.kernels.common.copying import CHANNELS, ROWS, Offers, conversions, with_copies
 from tconv.kernels.depthwise.tiling import group_taps, has_adjacent_channels
-from tconv.kernels.family import Family
-from tconv.problem import Problem, Role
+from tconv.launch.family import Family
 
 _LEAST_CHANNELS = 8
 _TINY_SIDE, _MANY_TAPS = 8, 64

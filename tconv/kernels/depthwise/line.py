@@ -11,17 +11,27 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tconv.device import Device
-from tconv.kernels.depthwise.registers import repeated
-from tconv.kernels.depthwise.tiling import roles_of
-from tconv.kernels.epilogue import Epilogue, load_terms, pointers_of, store_result
-from tconv.kernels.family import WARPS_PER_SM, Config, Family, combinations, nearest_config
-from tconv.kernels.indexing import Divisor, Indexer, View, divide, inside, program_index, widen, zero_sums
-from tconv.kernels.launch import Buffer, Launch, ceil_div
-from tconv.kernels.reduce import partial_sums, reduction, split_steps
-from tconv.kernels.traffic import Access, Traffic, total
-from tconv.layout import VECTOR_BYTES
-from tconv.problem import Problem, Role
+from tconv.conv.problem import Problem, Role
+from tconv.hardware.device import Device
+from tconv.kernels.common.epilogue import Epilogue, load_terms, pointers_of, store_result
+from tconv.kernels.common.indexing import (
+    Divisor,
+    Indexer,
+    View,
+    divide,
+    inside,
+    program_index,
+    widen,
+    zero_sums,
+)
+from tconv.kernels.common.reduce import partial_sums, reduction, split_steps
+from tconv.kernels.stencil.registers import repeated
+from tconv.kernels.stencil.stencil import roles_of
+from tconv.launch.family import WARPS_PER_SM, Config, Family, combinations, nearest_config
+from tconv.launch.launch import Buffer, Launch
+from tconv.launch.layout import VECTOR_BYTES
+from tconv.launch.sizes import ceil_div
+from tconv.launch.traffic import Access, Traffic, total
 
 _MOST_TAPS = 32
 

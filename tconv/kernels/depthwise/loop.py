@@ -12,9 +12,16 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tconv.device import Device
+from tconv.conv.problem import Problem
+from tconv.hardware.device import Device
+from tconv.kernels.common.epilogue import Epilogue, pointers_of
+from tconv.kernels.common.indexing import Indexer, View, program_index, zero_sums
 from tconv.kernels.depthwise import layouts, tiling
-from tconv.kernels.depthwise.registers import (
+from tconv.kernels.depthwise.tile_costs import cheapest, traffic_of
+from tconv.kernels.depthwise.tiling import Style
+from tconv.kernels.stencil.registers import (
+    Filter,
+    Threads,
     cell_masks,
     cell_pointers,
     corner_of,
@@ -26,15 +33,11 @@ from tconv.kernels.depthwise.registers import (
     store_block,
     unpack_runs,
 )
-from tconv.kernels.depthwise.slices import Slices, locate_slice, of_at_most
-from tconv.kernels.depthwise.stencil import Stencil, tile_counts
-from tconv.kernels.depthwise.tile_costs import cheapest, traffic_of
-from tconv.kernels.depthwise.tiling import Filter, Style, Threads
-from tconv.kernels.epilogue import Epilogue, pointers_of
-from tconv.kernels.family import Config, Family
-from tconv.kernels.indexing import Indexer, View, program_index, zero_sums
-from tconv.kernels.launch import Launch, ceil_div
-from tconv.problem import Problem
+from tconv.kernels.stencil.slices import Slices, locate_slice, of_at_most
+from tconv.kernels.stencil.stencil import Stencil, tile_counts
+from tconv.launch.family import Config, Family
+from tconv.launch.launch import Launch
+from tconv.launch.sizes import ceil_div
 
 _SLICE_TAPS = 32
 

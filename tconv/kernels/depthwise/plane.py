@@ -11,14 +11,14 @@ import math
 import triton
 import triton.language as tl
 
-from tconv.device import Device
-from tconv.geometry import next_power_of_2
+from tconv.conv.problem import Problem
+from tconv.hardware.device import Device
+from tconv.kernels.common.epilogue import Epilogue, has_nan, load_terms, pointers_of, store_result
+from tconv.kernels.common.indexing import Indexer, View, program_index, widen
 from tconv.kernels.depthwise.bands import Band, band_for
-from tconv.kernels.epilogue import Epilogue, has_nan, load_terms, pointers_of, store_result
-from tconv.kernels.family import Config, Family, combinations
-from tconv.kernels.indexing import Indexer, View, program_index, widen
-from tconv.kernels.launch import Launch, ceil_div
-from tconv.problem import Problem
+from tconv.launch.family import Config, Family, combinations
+from tconv.launch.launch import Launch
+from tconv.launch.sizes import ceil_div, next_power_of_2
 
 _LONGEST_SIDE = 8
 

@@ -11,9 +11,16 @@ import math
 import triton
 import triton.language as tl
 
-from tconv.device import Device
+from tconv.conv.problem import Problem
+from tconv.hardware.device import Device
+from tconv.kernels.common.epilogue import Epilogue, pointers_of
+from tconv.kernels.common.indexing import Indexer, View, program_index, zero_sums
 from tconv.kernels.depthwise import layouts, tiling
-from tconv.kernels.depthwise.registers import (
+from tconv.kernels.depthwise.tile_costs import cheapest, filter_traffic, traffic_of
+from tconv.kernels.depthwise.tiling import Style
+from tconv.kernels.stencil.registers import (
+    Filter,
+    Threads,
     add_products,
     load_block,
     load_filter,
@@ -23,16 +30,12 @@ from tconv.kernels.depthwise.registers import (
     store_block,
     unpack_runs,
 )
-from tconv.kernels.depthwise.stencil import Stencil, tile_counts
-from tconv.kernels.depthwise.tile_costs import cheapest, filter_traffic, traffic_of
-from tconv.kernels.depthwise.tiling import Filter, Style, Threads
-from tconv.kernels.depthwise.walk import Walk, band_of, lead_of, plan_walk, split_oldest_step, with_new_step
-from tconv.kernels.epilogue import Epilogue, pointers_of
-from tconv.kernels.family import WARPS_PER_SM, Config, Family
-from tconv.kernels.indexing import Indexer, View, program_index, zero_sums
-from tconv.kernels.launch import Launch, ceil_div
-from tconv.kernels.traffic import Traffic, total
-from tconv.problem import Problem
+from tconv.kernels.stencil.stencil import Stencil, tile_counts
+from tconv.kernels.stencil.walk import Walk, band_of, lead_of, plan_walk, split_oldest_step, with_new_step
+from tconv.launch.family import WARPS_PER_SM, Config, Family
+from tconv.launch.launch import Launch
+from tconv.launch.sizes import ceil_div
+from tconv.launch.traffic import Traffic, total
 
 _STYLE = Style(sliding=True)
 

@@ -5,21 +5,12 @@ import math
 
 import numpy as np
 
+from tconv.conv.problem import Problem, Role
 from tconv.kernels.depthwise import tiling
-from tconv.kernels.depthwise.stencil import Block, Stencil, tile_counts
 from tconv.kernels.depthwise.tiling import Style, group_taps, has_adjacent_channels
-from tconv.kernels.family import Config
-from tconv.kernels.traffic import (
-    DRAM_BYTES,
-    ISSUED,
-    L2_BYTES,
-    LANES,
-    LINE_BYTES,
-    SECTOR_BYTES,
-    Traffic,
-    total,
-)
-from tconv.problem import Problem, Role
+from tconv.kernels.stencil.stencil import Block, Stencil, roles_of, tile_counts
+from tconv.launch.family import Config
+from tconv.launch.traffic import DRAM_BYTES, ISSUED, L2_BYTES, LANES, LINE_BYTES, SECTOR_BYTES, Traffic, total
 
 _SAMPLED_PROGRAMS, _WARPS = 4, 2
 # A length must not change the binary, so every line is taken to be this long.
@@ -33,7 +24,7 @@ def cheapest(problem: Problem, style: Style) -> Config:
 def traffic_of(problem: Problem, config: Config, style: Style) -> Traffic:
     """Of one thread and one tile, from the addresses of a few programs."""
     stencil, vector = tiling.stencil_for(problem, config, style), config["vector"]
-    source, result = tiling.roles_of(problem)
+    source, result = roles_of(problem)
     places = _places(problem, stencil, vector, style)
     window, tile = (
         _addresses(problem, role, block, *places)
@@ -62,7 +53,7 @@ def filter_traffic(problem: Problem, config: Config, style: Style) -> Traffic:
 
 def _places(problem: Problem, stencil: Stencil, vector: int, style: Style) -> tuple[np.ndarray, ...]:
     """As `place_threads`: the sample, the first group and the tile of some threads."""
-    counts = tile_counts(stencil.tile, _size(problem, tiling.roles_of(problem)[1]))
+    counts = tile_counts(stencil.tile, _size(problem, roles_of(problem)[1]))
     spread = [1, *counts[1:]] if style.sliding else counts
     # Programs that lie a prime apart meet every kind of edge.
     thread = np.arange(_SAMPLED_PROGRAMS)[:, None, None] * 37 * _WARPS * LANES
@@ -119,7 +110,7 @@ def _cost(problem: Problem, config: Config, style: Style) -> float:
             block.cells * vector + 2 * block.accesses + block.rows * (4 + sum(w < 4 for w in widths))
         )
         l1_bytes += block.rows * sum(max(width, 4) for width in widths)
-    tiles = math.prod(tile_counts(stencil.tile, _size(problem, tiling.roles_of(problem)[1]))) / vector
+    tiles = math.prod(tile_counts(stencil.tile, _size(problem, roles_of(problem)[1]))) / vector
     if has_adjacent_channels(problem):
         slots = max(instructions, l1_bytes) + 0.1 * l1_bytes
     else:

@@ -3,41 +3,21 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tconv.geometry import Shape, next_power_of_2
-from tconv.kernels.depthwise import stencil as stencils
-from tconv.kernels.depthwise.stencil import Block, Stencil
-from tconv.kernels.family import Config, combinations
-from tconv.kernels.indexing import Indexer, View
-from tconv.layout import VECTOR_BYTES
-from tconv.problem import Problem, Role
+from tconv.conv.problem import Problem, Role
+from tconv.kernels.common.indexing import Indexer, View
+from tconv.kernels.stencil import stencil as stencils
+from tconv.kernels.stencil.registers import Filter, Threads
+from tconv.kernels.stencil.stencil import Block, Stencil, roles_of
+from tconv.launch.family import Config, combinations
+from tconv.launch.layout import VECTOR_BYTES
+from tconv.launch.sizes import Shape, next_power_of_2
 
 # A thread's code is unrolled in full, and compile time grows with its accesses times its length.
 _MOST_ACCESSES = 130
 _MOST_PRODUCTS = 1000
 _MOST_ACCESSES_BY_PRODUCTS = 95_000
-
-
-class Threads(NamedTuple):
-    """How a program's threads share out groups and tiles."""
-
-    size: int
-    groups: int
-    vector: int
-    """Adjacent channels that one thread takes."""
-    channels_first: bool
-    """Whether neighbouring threads differ in channel, rather than in tile."""
-
-
-class Filter(NamedTuple):
-    """Where a group's taps lie in the weight."""
-
-    group_stride: Any
-    offsets: Any
-    dense: bool
-    adjacent: bool
-    """Whether each tap of neighbouring groups lies in aligned runs."""
 
 
 class Style(NamedTuple):
@@ -150,10 +130,6 @@ def tile_space(problem: Problem, style: Style) -> Iterator[Config]:
             and _registers(problem, stencil, config["vector"], style) <= 190
         ):
             yield config
-
-
-def roles_of(problem: Problem) -> tuple[Role, Role]:
-    return ("y", "x") if problem.kind == "dgrad" else ("x", "y")
 
 
 def _largest_sizes(problem: Problem, axis: int) -> tuple[int, int]:

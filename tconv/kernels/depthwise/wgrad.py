@@ -11,20 +11,20 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tconv.device import Device
-from tconv.geometry import next_power_of_2
+from tconv.conv.problem import Problem
+from tconv.hardware.device import Device
+from tconv.kernels.common.indexing import Indexer, View, program_index, unravel, zero_sums
+from tconv.kernels.common.reduce import GRADIENT_SLOTS, Slab, Totals, destination
 from tconv.kernels.depthwise import layouts, tiling
-from tconv.kernels.depthwise.registers import add_products, join_columns, repeated, unpack_runs
-from tconv.kernels.depthwise.slices import Slices, by_rows, locate_slice, of_at_most
-from tconv.kernels.depthwise.stencil import Stencil, by_tap, tile_counts
-from tconv.kernels.depthwise.sweep import Sweep, load_gradients, load_window, plan_sweep
 from tconv.kernels.depthwise.tile_costs import cheapest, traffic_of
-from tconv.kernels.depthwise.tiling import Style, Threads
-from tconv.kernels.family import WARPS_PER_SM, Config, Family, combinations, optional
-from tconv.kernels.indexing import Indexer, View, program_index, unravel, zero_sums
-from tconv.kernels.launch import Buffer, Launch, ceil_div
-from tconv.kernels.reduce import GRADIENT_SLOTS, Slab, Totals, destination
-from tconv.problem import Problem
+from tconv.kernels.depthwise.tiling import Style
+from tconv.kernels.stencil.registers import Threads, add_products, join_columns, repeated, unpack_runs
+from tconv.kernels.stencil.slices import Slices, by_rows, locate_slice, of_at_most
+from tconv.kernels.stencil.stencil import Stencil, by_tap, tile_counts
+from tconv.kernels.stencil.sweep import Sweep, load_gradients, load_window, plan_sweep
+from tconv.launch.family import WARPS_PER_SM, Config, Family, combinations, optional
+from tconv.launch.launch import Buffer, Launch
+from tconv.launch.sizes import ceil_div, next_power_of_2
 
 _MOST_UNCUT_TAPS, _SLICE_TAPS = 100, 40
 _FEW_WALKERS = (4, 8, 16)

@@ -19,10 +19,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tconv.kernels.epilogue import Epilogue, has_nan, load_terms, store_result
+from tconv.kernels.common.epilogue import Epilogue, has_nan, load_terms, store_result
+from tconv.kernels.common.indexing import View, in_runs, inside, program_index, unravel, zero_sums
 from tconv.kernels.gemm.tiles import multiply_add
 from tconv.kernels.gemm.unfolding import Unfolding
-from tconv.kernels.indexing import View, in_runs, inside, program_index, unravel, zero_sums
 
 
 class Axis(NamedTuple):

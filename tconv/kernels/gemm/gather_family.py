@@ -3,18 +3,19 @@
 import math
 from typing import NamedTuple
 
-from tconv.device import Device
-from tconv.kernels.epilogue import pointers_of
-from tconv.kernels.family import Config, Family, combinations
+from tconv.conv.problem import Problem
+from tconv.hardware.device import Device
+from tconv.kernels.common.epilogue import pointers_of
+from tconv.kernels.common.indexing import Indexer
+from tconv.kernels.common.relayout import copies_between, is_adjacent, with_adjacent
 from tconv.kernels.gemm import tiles
 from tconv.kernels.gemm.gather import Axis, Shape, Tile, gemm_gather
 from tconv.kernels.gemm.unfolding import Unfolding, access_of, can_unfold, unfolding_of
-from tconv.kernels.indexing import Indexer
-from tconv.kernels.launch import Launch, ceil_div
-from tconv.kernels.relayout import copies_between, is_adjacent, with_adjacent
-from tconv.kernels.traffic import Access
-from tconv.layout import VECTOR_BYTES
-from tconv.problem import Problem
+from tconv.launch.family import Config, Family, combinations
+from tconv.launch.launch import Launch
+from tconv.launch.layout import VECTOR_BYTES
+from tconv.launch.sizes import ceil_div
+from tconv.launch.traffic import Access
 
 _MOST_FOLDED_PHASES = 1024
 _MOST_STORE_WASTE = 6.5

@@ -6,10 +6,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tconv.device import Device
-from tconv.geometry import next_power_of_2
-from tconv.kernels.family import Config, combinations
-from tconv.kernels.traffic import (
+from tconv.conv.problem import Problem, Role
+from tconv.hardware.device import Device
+from tconv.launch.family import Config, combinations
+from tconv.launch.layout import VECTOR_BYTES
+from tconv.launch.sizes import next_power_of_2
+from tconv.launch.traffic import (
     DRAM_BYTES,
     ISSUED,
     L2_BYTES,
@@ -19,8 +21,6 @@ from tconv.kernels.traffic import (
     dot_operands,
     total,
 )
-from tconv.layout import VECTOR_BYTES
-from tconv.problem import Problem, Role
 
 _SIZES = (16, 32, 64, 128, 256)
 

@@ -9,11 +9,11 @@ import math
 import triton
 import triton.language as tl
 
-from tconv.geometry import next_power_of_2
-from tconv.kernels.indexing import Indexer, in_runs, program_index, widen, zero_sums
-from tconv.kernels.launch import BIAS, RESULT, Buffer, Launch, ceil_div
-from tconv.layout import VECTOR_BYTES
-from tconv.problem import Problem
+from tconv.conv.problem import Problem
+from tconv.kernels.common.indexing import Indexer, in_runs, program_index, widen, zero_sums
+from tconv.launch.launch import BIAS, RESULT, Buffer, Launch
+from tconv.launch.layout import VECTOR_BYTES
+from tconv.launch.sizes import ceil_div, next_power_of_2
 
 _LEAST_WEIGHTS = 2**16
 _TILE = 1024

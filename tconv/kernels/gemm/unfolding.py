@@ -7,10 +7,10 @@ So the taps go innermost on the GEMM's axis, and each row of the filter is padde
 import math
 from typing import NamedTuple
 
-from tconv.kernels.launch import ceil_div
-from tconv.kernels.traffic import Access
-from tconv.layout import VECTOR_BYTES
-from tconv.problem import Problem
+from tconv.conv.problem import Problem
+from tconv.launch.layout import VECTOR_BYTES
+from tconv.launch.sizes import ceil_div
+from tconv.launch.traffic import Access
 
 
 class Unfolding(NamedTuple):

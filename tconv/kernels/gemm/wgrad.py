@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tconv.kernels.gemm.row_sums import SUM_COLUMNS, add_row_sums
+from tconv.kernels.common.indexing import View, in_runs, inside, program_index, unravel, zero_sums
+from tconv.kernels.common.row_sums import SUM_COLUMNS, add_row_sums
 from tconv.kernels.gemm.tiles import multiply_add
 from tconv.kernels.gemm.unfolding import Unfolding
-from tconv.kernels.indexing import View, in_runs, inside, program_index, unravel, zero_sums
 
 
 class Shape(NamedTuple):

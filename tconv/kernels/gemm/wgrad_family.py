@@ -2,19 +2,20 @@
 
 import math
 
-from tconv.device import Device
-from tconv.kernels.family import Config, Family, combinations
+from tconv.conv.problem import Problem, Role
+from tconv.hardware.device import Device
+from tconv.kernels.common.indexing import Indexer, View
+from tconv.kernels.common.reduce import partial_sums, reduction, split_steps
+from tconv.kernels.common.relayout import copies_between, is_adjacent, with_adjacent
+from tconv.kernels.common.row_sums import SUM_COLUMNS, needs_second_load
 from tconv.kernels.gemm import tiles, turning
-from tconv.kernels.gemm.row_sums import SUM_COLUMNS, needs_second_load
 from tconv.kernels.gemm.unfolding import Unfolding, access_of, can_unfold, unfolding_of
 from tconv.kernels.gemm.wgrad import Shape, gemm_wgrad
-from tconv.kernels.indexing import Indexer, View
-from tconv.kernels.launch import Buffer, Launch, ceil_div
-from tconv.kernels.reduce import partial_sums, reduction, split_steps
-from tconv.kernels.relayout import copies_between, is_adjacent, with_adjacent
-from tconv.kernels.traffic import Access
-from tconv.layout import VECTOR_BYTES, dense_strides
-from tconv.problem import Problem, Role
+from tconv.launch.family import Config, Family, combinations
+from tconv.launch.launch import Buffer, Launch
+from tconv.launch.layout import VECTOR_BYTES, dense_strides
+from tconv.launch.sizes import ceil_div
+from tconv.launch.traffic import Access
 
 _CONVERTED: tuple[Role, ...] = ("x", "y")
 

@@ -3,12 +3,10 @@
 import math
 from typing import NamedTuple
 
-from tconv.geometry import next_power_of_2
-from tconv.kernels.depthwise.stencil import Axis, Stencil, channel_axis, multiply_out
-from tconv.kernels.depthwise.tiling import roles_of
-from tconv.kernels.launch import ceil_div
-from tconv.kernels.traffic import LINE_BYTES, Access, Traffic, total
-from tconv.problem import Problem
+from tconv.conv.problem import Problem
+from tconv.kernels.stencil.stencil import Axis, Stencil, channel_axis, multiply_out, roles_of
+from tconv.launch.sizes import ceil_div, next_power_of_2
+from tconv.launch.traffic import LINE_BYTES, Access, Traffic, total
 
 _LEAST_SIDE = 16
 """Of a tensor core's operand."""

@@ -16,15 +16,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tconv.device import Device
-from tconv.kernels.copying import CHANNELS, Offers, conversions, with_copies
-from tconv.kernels.depthwise.registers import load_block, repeated, store_block
-from tconv.kernels.depthwise.stencil import Stencil, sliding_axis, tile_axis, tile_counts
-from tconv.kernels.depthwise.walk import Walk, band_of, lead_of, plan_walk, split_oldest_step, with_new_step
-from tconv.kernels.epilogue import Epilogue, has_nan, load_terms, pointers_of
-from tconv.kernels.family import WARPS_PER_SM, Config, Family, combinations, nearest_config, optional
-from tconv.kernels.indexing import Indexer, View, program_index, unravel
-from tconv.kernels.launch import Launch, ceil_div
+from tconv.conv.problem import Problem
+from tconv.hardware.device import Device
+from tconv.kernels.common.copying import CHANNELS, Offers, conversions, with_copies
+from tconv.kernels.common.epilogue import Epilogue, has_nan, load_terms, pointers_of
+from tconv.kernels.common.indexing import Indexer, View, program_index, unravel
+from tconv.kernels.common.relayout import is_adjacent
 from tconv.kernels.narrow.cells import add_dots, block_channels
 from tconv.kernels.narrow.packing import (
     Side,
@@ -34,9 +31,13 @@ from tconv.kernels.narrow.packing import (
     stencil_of,
     trip_traffic,
 )
-from tconv.kernels.relayout import is_adjacent
-from tconv.kernels.traffic import Access, Traffic, total
-from tconv.problem import Problem
+from tconv.kernels.stencil.registers import load_block, repeated, store_block
+from tconv.kernels.stencil.stencil import Stencil, sliding_axis, tile_axis, tile_counts
+from tconv.kernels.stencil.walk import Walk, band_of, lead_of, plan_walk, split_oldest_step, with_new_step
+from tconv.launch.family import WARPS_PER_SM, Config, Family, combinations, nearest_config, optional
+from tconv.launch.launch import Launch
+from tconv.launch.sizes import ceil_div
+from tconv.launch.traffic import Access, Traffic, total
 
 
 class Shape(NamedTuple):

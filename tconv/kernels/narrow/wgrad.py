@@ -11,15 +11,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tconv.device import Device
-from tconv.kernels.copying import CHANNELS, Offers, with_copies
-from tconv.kernels.depthwise.registers import repeated
-from tconv.kernels.depthwise.slices import Slices, by_rows, locate_slice
-from tconv.kernels.depthwise.stencil import Stencil, by_tap, tile_axis, tile_counts
-from tconv.kernels.depthwise.sweep import Sweep, load_gradients, load_window, plan_sweep
-from tconv.kernels.family import WARPS_PER_SM, Config, Family, combinations, optional
-from tconv.kernels.indexing import Indexer, View, program_index, unravel, widen
-from tconv.kernels.launch import Buffer, Launch
+from tconv.conv.problem import Problem
+from tconv.hardware.device import Device
+from tconv.kernels.common.copying import CHANNELS, Offers, with_copies
+from tconv.kernels.common.indexing import Indexer, View, program_index, unravel, widen
+from tconv.kernels.common.reduce import partial_sums, reduction
 from tconv.kernels.narrow.cells import add_dots, block_channels
 from tconv.kernels.narrow.packing import (
     Packing,
@@ -29,9 +25,13 @@ from tconv.kernels.narrow.packing import (
     stencil_of,
     trip_traffic,
 )
-from tconv.kernels.reduce import partial_sums, reduction
-from tconv.kernels.traffic import L2_BYTES
-from tconv.problem import Problem
+from tconv.kernels.stencil.registers import repeated
+from tconv.kernels.stencil.slices import Slices, by_rows, locate_slice
+from tconv.kernels.stencil.stencil import Stencil, by_tap, tile_axis, tile_counts
+from tconv.kernels.stencil.sweep import Sweep, load_gradients, load_window, plan_sweep
+from tconv.launch.family import WARPS_PER_SM, Config, Family, combinations, optional
+from tconv.launch.launch import Buffer, Launch
+from tconv.launch.traffic import L2_BYTES
 
 
 class Shape(NamedTuple):

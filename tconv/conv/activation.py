@@ -1,0 +1,127 @@
+"""The activations that a convolution can fuse: their names, and their values and gradients in torch."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tconv import engine, tracing
+from tconv.errors import ArgumentError
+
+NAMES = ("linear", "relu", "relu6", "elu", "leaky_relu", "prelu", "silu", "gelu", "hardswish")
+
+_DEFAULT_SLOPE = 0.01
+_LARGEST: Any = 3e38  # In float32.
+_WITHOUT_SLOPE: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.relu,
+    "relu6": F.relu6,
+    "elu": F.elu,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "hardswish": F.hardswish,
+}
+
+
+class Activation(NamedTuple):
+    """Any but "linear", which is None."""
+
+    name: str
+    slope: float = 0.0
+    """Leaky ReLU's."""
+    shared: bool = False
+    """Whether PReLU has one slope for all channels."""
+
+    @property
+    def needs_sums(self) -> bool:
+        """Whether its gradient takes the sums that went in, because the output does not tell enough."""
+        return self.name in ("prelu", "silu", "gelu", "hardswish") or self.slope < 0
+
+
+def parse(name: Any, slope: Any = None) -> Activation | None:
+    """Checks a caller's `activation` and `slope`."""
+    if name is not None and not (isinstance(name, str) and name in NAMES):
+        raise ArgumentError(f"activation {name!r} is unknown; choose from {', '.join(NAMES)}")
+    if name == "prelu":
+        if not isinstance(slope, Tensor):
+            raise ArgumentError(
+                f'"prelu" needs a tensor as its slope, not {slope!r}; "leaky_relu" takes a number'
+            )
+        return Activation(name, 0.0, bool(slope.numel() == 1))
+    if name == "leaky_relu":
+        slope = _DEFAULT_SLOPE if slope is None else slope
+        if isinstance(slope, Tensor):
+            raise ArgumentError('"leaky_relu" needs a number as its slope; "prelu" takes a tensor')
+        if isinstance(slope, bool) or not isinstance(slope, numbers.Real) or not -_LARGEST < slope < _LARGEST:
+            raise ArgumentError(f"slope must be a finite number, not {slope!r}")
+        return Activation(name, float(slope))
+    if slope is not None:
+        raise ArgumentError(f'slope is only for "leaky_relu" and "prelu", not for activation {name!r}')
+    return None if name in (None, "linear") else Activation(name)
+
+
+def activate(sums: Tensor, activation: Activation | None, slope: Any = None) -> Tensor:
+    """torch's own operator. PReLU's `slope` has one value, or one for each channel."""
+    if activation is None:
+        return sums
+    if activation.name == "prelu":
+        return torch.prelu(sums, slope)
+    if activation.name == "leaky_relu":
+        return F.leaky_relu(sums, activation.slope)
+    if activation.name == "elu" and sums.requires_grad and engine.saves_through_hooks():
+        # In place it saves its output, as the kernels do. For ReLU6 and leaky ReLU either tensor serves.
+        return F.elu_(sums.clone()).clone()
+    return _WITHOUT_SLOPE[activation.name](sums)
+
+
+def broadcast_prelu(sums: Tensor, slope: Tensor) -> Tensor:
+    """PReLU with a slope of any shape that broadcasts to the sums'."""
+    with tracing.jit_paused():
+        sizes = zip(reversed(slope.shape), reversed(sums.shape), strict=False)
+        is_misfit = slope.dim() > sums.dim() or any(own != 1 and own != size for own, size in sizes)
+    if is_misfit:
+        raise ArgumentError(
+            f"slope {list(slope.shape)} must have one value for each output channel, "
+            f"or broadcast to the output {list(sums.shape)}"
+        )
+    if (slope.dtype, slope.device) != (sums.dtype, sums.device):
+        raise ArgumentError(
+            f"slope must have the output's dtype and device, {sums.dtype} on {sums.device}, "
+            f"not {slope.dtype} on {slope.device}"
+        )
+    return torch.where(sums > 0, sums, sums * slope)
+
+
+def differentiate(
+    activation: Activation, gradient: Tensor, kept: Tensor, slope: Any, differentiable: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients of the sums and of PReLU's slope, by the operators of torch's own backward pass.
+
+    `kept` is the sums if the activation needs them, and else its output.
+    """
+    aten, name = torch.ops.aten, activation.name
+    if name == "prelu":
+        slopes = slope.view(1, -1, *[1] * (kept.dim() - 2))
+        through, terms = aten._prelu_kernel_backward(gradient, kept, slopes)
+        return through, terms.sum_to_size(slopes.shape).view(slope.shape)
+    if name == "relu":
+        through = aten.threshold_backward(gradient, kept, 0)
+    elif name == "relu6":
+        through = aten.hardtanh_backward(gradient, kept, 0, 6)
+    elif name == "elu":
+        through = aten.elu_backward(gradient, 1, 1, 1, True, kept)
+    elif name == "leaky_relu":
+        through = aten.leaky_relu_backward(gradient, kept, activation.slope, False)
+    elif name == "silu" and kept.requires_grad and engine.saves_through_hooks():
+        # torch's node has the formula below, but in an order of its own, on which a checkpoint depends.
+        with engine.bypassing_hooks():
+            output = F.silu(kept := kept.view_as(kept))
+        (through,) = torch.autograd.grad(output, kept, gradient, create_graph=True)
+    elif name == "silu" and differentiable:  # `silu_backward` has no derivative of its own.
+        gate = kept.sigmoid()
+        through = gradient * gate * (1 + kept * (1 - gate))
+    else:
+        through = getattr(aten, f"{name}_backward")(gradient, kept)
+    return through, None

@@ -1,0 +1,83 @@
+"""What the kernels can take. The rest goes to torch, or under `backend="triton"` is an error."""
+
+import functools
+import importlib.util
+from typing import Any
+
+import torch
+
+from tconv.conv.problem import DTYPES, Operation
+from tconv.errors import UnsupportedError
+from tconv.hardware import gpu
+from tconv.tracing import is_in_dual_level, runs_when_traced
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+KERNEL_DTYPES = frozenset(DTYPES.values())
+_TRACERS = tuple(getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
+
+
+def wants_kernels(operation: Operation, where: torch.device, backend: str) -> bool:
+    # Meta tensors hold nothing to compute, and without input channels torch returns no output channels.
+    if backend == "torch" or where.type == "meta" or operation.geometry.x_channels == 0:
+        return False
+    return backend == "triton" or (gpu.is_gpu(where) and has_triton())
+
+
+def accepts(tensors: tuple[Any, ...], where: torch.device, backend: str, traced: bool = False) -> bool:
+    """Whether the kernels can take these tensors now. Under `backend="triton"`, True or an error.
+
+    A trace sees only the tensors' types. The dispatcher settles the rest before the operator runs.
+    """
+    obstacle = _obstacle(tensors, traced)
+    if backend != "triton":
+        # A dispatch mode expects to see torch's operators, and must not see a race's.
+        return obstacle is None and (traced or not torch._C._len_torch_dispatch_stack())
+    if not has_triton():
+        obstacle = "a machine without Triton"
+    elif where.type != "cpu" and not gpu.is_gpu(where):
+        obstacle = f"tensors on {where}"
+    elif (
+        not traced
+        and torch._C._len_torch_dispatch_stack()
+        and any(map(torch._C._get_dispatch_mode, _TRACERS))
+    ):
+        obstacle = "a mode that traces or fakes operators"
+    if obstacle:
+        raise UnsupportedError(f'backend="triton" cannot serve {obstacle}; "auto" leaves that to torch')
+    return True
+
+
+def handles_functions(*tensors: Any) -> bool:
+    """Whether any is of a subclass that may compute `F.conv2d` and its kin itself, as quantized ones do."""
+    for tensor in tensors:
+        is_subclass = isinstance(tensor, torch.Tensor) and type(tensor) not in PLAIN_TYPES
+        if is_subclass and torch.overrides.has_torch_function_unary(tensor):
+            return True
+    return False
+
+
+@runs_when_traced
+def has_triton() -> bool:
+    return _find_triton()
+
+
+@functools.cache
+def _find_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def _obstacle(tensors: tuple[Any, ...], traced: bool) -> str | None:
+    if torch._C._are_functorch_transforms_active():
+        return "torch.func transforms"
+    if traced and is_in_dual_level():
+        return "forward-mode differentiation under torch.compile"
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in PLAIN_TYPES:
+            return f"the tensor subclass {type(tensor).__name__}"
+        if tensor.dtype not in KERNEL_DTYPES:
+            return f"tensors of {tensor.dtype}"
+        if not traced and (not torch._C._has_storage(tensor) or tensor.is_neg() or tensor._is_zerotensor()):
+            return "tensors whose values do not lie in memory (batched, lazily negated or zero)"
+    return None

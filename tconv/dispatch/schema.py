@@ -1,0 +1,136 @@
+"""The operators that torch.compile sees: their arguments, and the shapes and layouts of their results.
+
+Inductor keeps compiled graphs on disk, and they call an operator by name. So an operator takes a new name
+whenever its arguments or their meaning change.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tconv.conv.activation import Activation
+from tconv.conv.geometry import Geometry
+from tconv.conv.layout import is_channels_last
+from tconv.conv.problem import ROLES, Operation, Pass, Role, shape_of
+from tconv.settings import Options
+
+AS_TRACED, CHANNELS_LAST = "as traced", "channels-last"
+"""The two ways in which a compiled layer may lie."""
+
+
+class Call(NamedTuple):
+    """A layer and the options, in values that a graph can hold: the last arguments of every operator."""
+
+    sizes: Sequence[Any]
+    """The geometry's, in one row. They may be symbolic."""
+    called: Pass
+    """The layer's own pass."""
+    channels_last: str
+    """The roles that are channels-last as results."""
+    traced: str
+    """What `channels_last` was before the compiler changed it, and so what it is in an eager call."""
+    torch_won: str | None
+    """AS_TRACED or CHANNELS_LAST, if the cache leaves every pass to torch that way. A graph on disk is found
+    by its arguments, so this is all that the compiler may know of the cache."""
+    activation: str | None
+    number: float
+    """Leaky ReLU's slope."""
+    backend: str
+    on_miss: str | None
+    cache: str
+    objective: str
+
+    @property
+    def options(self) -> Options:
+        return Options(self.backend, self.on_miss, self.cache, self.objective)
+
+    def operation(self, slope: Tensor | None = None) -> Operation:
+        sizes, rank = self.sizes, (len(self.sizes) - 4) // 6
+        axes: Any = [tuple(sizes[start : start + rank]) for start in range(4, len(sizes), rank)]
+        shared = slope is not None and bool(slope.numel() == 1)
+        activation = Activation(self.activation, self.number, shared) if self.activation else None
+        return Operation(self.called, Geometry(*sizes[:4], *axes), roles_in(self.channels_last), activation)
+
+    def following(self, first: Tensor, second: Tensor) -> "Call":
+        """The call in which each gradient lies as its operand does now."""
+        *roles, result = ROLES[self.called]
+        operands = zip(roles, (first, second), strict=True)
+        last = [role for role, own in operands if is_channels_last(own.shape, own.stride())]
+        return self._replace(channels_last="".join([*last, result] if result in self.traced else last))
+
+
+def call_of(operation: Operation, options: Options, torch_won: str | None = None) -> tuple[Any, ...]:
+    """The fields of a `Call`."""
+    kind, geometry, channels_last, activation = operation
+    sizes = [*geometry[:4], *[size for axes in geometry[4:] for size in axes]]
+    name, number = (activation.name, activation.slope) if activation else (None, 0.0)
+    return sizes, kind, "".join(channels_last), "".join(channels_last), torch_won, name, number, *options
+
+
+def roles_in(letters: Any) -> tuple[Role, ...]:
+    return tuple(letters)
+
+
+def may_be_moved(operation: Operation) -> bool:
+    """Whether Inductor may run a layer channels-last, however it was traced. It moves only 2D layers."""
+    return operation.geometry.rank == 2 and operation.kind != "wgrad"
+
+
+_CALL = (
+    "SymInt[] sizes, str called, str channels_last, str traced, str? torch_won, str? activation, "
+    "float number, str backend, str? on_miss, str cache, str objective"
+)
+_PASS = f"Tensor first, Tensor second, Tensor? bias, Tensor? slope, str kind, bool side, {_CALL}"
+
+library = torch.library.Library("tconv", "DEF")
+# One pass, which is `kind`. The second result is empty unless `side` asks for the sums that the activation's
+# gradient needs, or of a wgrad for the bias's gradient.
+library.define(
+    f"one_pass({_PASS}) -> (Tensor, Tensor)",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+)
+# The gradients of a layer's two operands and of its bias, each empty unless it is wanted. As in torch's
+# `convolution_backward`, they lie as the operands do, so a backward graph follows its forward graph's layout.
+library.define(
+    f"gradients(Tensor first, Tensor second, Tensor gradient, bool[3] wanted, {_CALL}) "
+    "-> (Tensor, Tensor, Tensor)",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+# `one_pass`, beside the sums and the result of torch's own layer. It exists only within Inductor.
+library.define(f"either(Tensor sums, Tensor result, {_PASS}) -> (Tensor, Tensor)")
+
+
+def _room(like: Tensor, operation: Operation, role: Role) -> Tensor:
+    return like.new_empty_strided(shape_of(operation.geometry, role), operation.result_layout(role).strides)
+
+
+def _one_pass(
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    slope: Tensor | None,
+    kind: Pass,
+    side: bool,
+    *call: Any,
+) -> tuple[Tensor, Tensor]:
+    operation, role = Call(*call).operation(), ROLES[kind][2]
+    result = _room(first, operation, role)
+    if side and kind != "wgrad":
+        return result, _room(first, operation, role)
+    return result, first.new_empty(operation.geometry.y_channels if side else 0)
+
+
+def _gradients(
+    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *call: Any
+) -> tuple[Tensor, ...]:
+    operation = Call(*call).following(first, second).operation()
+    roles = zip(ROLES[operation.kind][:2], wanted[:2], strict=True)
+    results = [_room(first, operation, role) if is_due else first.new_empty(0) for role, is_due in roles]
+    return *results, first.new_empty(operation.geometry.y_channels if wanted[2] else 0)
+
+
+torch.library.register_fake("tconv::one_pass", _one_pass, lib=library)
+torch.library.register_fake("tconv::gradients", _gradients, lib=library)
+torch.library.register_fake("tconv::either", lambda sums, result, *rest: _one_pass(*rest), lib=library)

@@ -1,0 +1,286 @@
+"""The warm path from a call to its plans. Only a first call reaches the cache, or imports Triton."""
+
+import functools
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from tconv.conv import eligibility, reference
+from tconv.conv.problem import (
+    GRADIENTS,
+    ROLES,
+    Operation,
+    Pass,
+    Problem,
+    allows_tf32,
+    is_deterministic,
+    shape_of,
+)
+from tconv.conv.reference import Run
+from tconv.errors import ArgumentError, UnsupportedError
+from tconv.hardware import gpu
+from tconv.launch.layout import VECTOR_BYTES, Layout
+from tconv.launch.sizes import Shape
+from tconv.settings import Options
+from tconv.tracing import guard_for, never_traced
+
+_MOST_PLANS = 64
+_MOST_GUARDS = 8
+
+Mode = tuple[bool, bool]
+"""The switches of torch's that a plan depends on: TF32, and determinism."""
+
+Planner = Callable[[Operation, Problem, torch.device, Options], tuple[Run | None, bool]]
+"""Gives a problem's kernels, or None for torch, and whether that answer may be kept."""
+
+
+class Step(NamedTuple):
+    """A pass of a site, planned for its operands' strides and alignment."""
+
+    site: "Site"
+    kind: Pass
+    run: Callable[..., Tensor]
+    fused: bool = False
+    """Whether it applies the activation too, and so takes the arguments of a `Plan`."""
+    captured: "Step | None" = None
+    """What serves in its place during graph capture: a kernel that is faster, but dearer for the host."""
+
+
+class Site:
+    """One kind of call, by its shapes, strides, dtype, device and options, with the plans of its passes.
+
+    The autograd graph holds it, so a backward pass follows its forward pass's options on any thread.
+    """
+
+    def __init__(
+        self,
+        operation: Operation,
+        dtype: torch.dtype,
+        where: torch.device,
+        options: Options,
+        planner: Planner | None = None,
+    ):
+        self.operation, self.dtype, self.where, self.backend = operation, dtype, where, options.backend
+        self._options = options
+        self.by_torch = reference.layer(operation)
+        self.uses_kernels = eligibility.wants_kernels(operation, where, self.backend)
+        self._torch_casts = reference.follows_autocast(operation, where)
+        self._activates = operation.activation is not None
+        self._planner = planner or ask_policy
+        result = ROLES[operation.kind][2]
+        self._shapes = {kind: [shape_of(operation.geometry, role) for role in ROLES[kind]] for kind in ROLES}
+        self._sums: Any = None
+        if operation.activation and operation.activation.needs_sums:
+            self._sums = self._shapes[operation.kind][2], operation.result_layout(result).strides
+        self._torch_won: set[tuple[Mode, Pass]] = set()
+        self._torch_serves_all: set[tuple[object, ...]] = set()
+        """The modes, with whether each operand wants a gradient, in which torch has won every pass due."""
+        self._differs_in_capture = False
+        self._plans: dict[tuple[object, ...], Step] = {}
+        self._guards: dict[Pass, tuple[Callable[..., bool], ...]] = {}
+        self._gradients: dict[tuple[object, ...], Any] = {}
+
+    def step(
+        self, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None, fused: bool = False
+    ) -> Step:
+        """One pass, outside autograd. If torch wins one that should be `fused`, it comes unactivated."""
+        # The binary is compiled for these alignments, and nothing checks them again at launch.
+        key = (
+            kind,
+            first.stride(),
+            second.stride(),
+            first.data_ptr() % VECTOR_BYTES == 0,
+            second.data_ptr() % VECTOR_BYTES == 0,
+            bias is None,
+            fused,
+            _mode(self.dtype),
+        )
+        step = self._plans.get(key) or self._plan(key, kind, first, second, bias is not None, fused)
+        return step if step.captured is None or not gpu.is_capturing(self.where) else step.captured
+
+    @never_traced
+    def _plan(
+        self, key: tuple[object, ...], kind: Pass, first: Tensor, second: Tensor, bias: bool, fused: bool
+    ) -> Step:
+        geometry, result = self.operation.geometry, ROLES[kind][2]
+        if geometry.batch == 0:
+            shape, strides = shape_of(geometry, result), self.operation.result_layout(result).strides
+            return Step(self, kind, functools.partial(_zeros, kind, shape, strides))
+        problem = self.operation.problem(kind, self.dtype, Layout.of(first), Layout.of(second), bias, fused)
+        kernels, lasting = self._planner(self.operation, problem, self.where, self._options)
+        step = Step(self, kind, kernels, fused) if kernels else self.torchs_step(kind)
+        if kernels is None and self._options.objective == "auto":
+            # A replayed graph costs the host nothing. Its kernel is checked now, since it cannot be then.
+            options = self._options._replace(objective="device")
+            captured, lasting = self._planner(self.operation, problem, self.where, options)
+            if captured:
+                step = step._replace(captured=Step(self, kind, captured, fused))
+                self._differs_in_capture = True
+        if lasting:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[key] = step
+        # A second derivative repeats the call's own pass without the activation, and says nothing of it.
+        if lasting and (fused or kind != self.operation.kind or not self.operation.activation):
+            # torch's own route would keep a padded copy for the backward pass, where the Function keeps x.
+            self._note_winner(_mode(self.dtype), kind, kernels is None and reference.is_native(geometry))
+        return step
+
+    def torchs_step(self, kind: Pass) -> Step:
+        run = reference.bind(self.operation, kind)
+        # A Function's result cannot be changed in place if it is a view, as a crop or a new layout is.
+        return Step(self, kind, lambda first, second, bias: run(first, second, bias).detach())
+
+    def room_for_sums(self, operand: Tensor) -> Tensor | None:
+        """A tensor like the result, if the activation's gradient needs the sums."""
+        return self._sums and operand.new_empty_strided(*self._sums)
+
+    def activation_gradient(self, fused: Step, gradient: Tensor, kept: Tensor, slope: Tensor | None) -> Any:
+        """The kernel for the backward pass of a fused step's activation, or None for torch's operators."""
+        problem = fused.run.problem  # type: ignore[attr-defined]
+        if slope is not None:
+            slopes = 1 if problem.activation.shared else problem.bias_channels
+            if (slope.numel(), slope.dtype, slope.device) != (slopes, self.dtype, self.where):
+                return None
+        if not (self._is_like(self._shapes[fused.kind][2], kept) and self.accepts(gradient, kept, slope)):
+            return None
+        # A hook on saved tensors may hand back a copy that lies otherwise.
+        key = (Layout.of(gradient), Layout.of(kept))
+        if (plan := self._gradients.get(key, False)) is False:
+            from tconv.tuning import policy
+
+            plan, lasting = policy.gradient_plan_for(fused.run, *key, self._options)
+            if len(self._gradients) >= _MOST_PLANS:
+                self._gradients.clear()
+            if lasting:
+                self._gradients[key] = plan
+        return plan
+
+    def entrance(self, first: Tensor, second: Tensor, bias: Tensor | None) -> Step | None:
+        """The step of the call itself, or None if torch should have it and its gradients.
+
+        Where torch has won, the Function would only add Python's cost, to the backward pass too.
+        """
+        mode = _mode(self.dtype)
+        if self._torch_serves_all and self._is_torchs(mode, first, second):
+            return None
+        # Forward-mode differentiation is left to torch's activation.
+        fused = self._activates and forward_ad._current_level < 0
+        # The site's own key holds the strides.
+        key = (not first.data_ptr() % VECTOR_BYTES, not second.data_ptr() % VECTOR_BYTES, fused, mode)
+        step = self._plans.get(key) or self._plan(
+            key, self.operation.kind, first, second, bias is not None, fused
+        )
+        return step if step.captured is None or not gpu.is_capturing(self.where) else step.captured
+
+    def leaves_casts_to_torch(self, first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
+        """Whether `by_torch` is due, and can take the tensors uncast: autocast's own casts are quicker."""
+        return self._torch_casts and (not self.uses_kernels or self._is_torchs(_mode(dtype), first, second))
+
+    def _is_torchs(self, mode: Mode, first: Tensor, second: Tensor) -> bool:
+        has_graph = torch.is_grad_enabled()
+        case = (mode, has_graph and first.requires_grad, has_graph and second.requires_grad)
+        return case in self._torch_serves_all and not (
+            self._differs_in_capture and gpu.is_capturing(self.where)
+        )
+
+    def accepts(self, *tensors: Tensor | None) -> bool:
+        return eligibility.accepts(tensors, self.where, self.backend)
+
+    def admits(self, kind: Pass, tensors: tuple[Tensor, ...]) -> bool:
+        """Whether kernels can take the two operands of a pass and its result's gradient as they come back.
+
+        A hook, or an assignment to `.data`, may have put anything in their place since the call's checks.
+        """
+        for fits in self._guards.get(kind, ()):
+            if fits(*tensors):
+                return True
+        if not (
+            self.uses_kernels
+            and all(map(self._is_like, self._shapes[kind], tensors))
+            and self.accepts(*tensors)
+        ):
+            return False
+        if guard := guard_for(tensors):
+            self._guards[kind] = (guard, *self._guards.get(kind, ()))[:_MOST_GUARDS]
+        return True
+
+    def require_operands(self, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None = None) -> None:
+        """Refuses, as torch does, the operands of a pass that are no longer of the call's kind."""
+        shapes = self._shapes[kind]
+        channels = shapes[1 if kind == "wgrad" else 2][1:2]
+        for shape, tensor in zip((*shapes[:2], channels), (first, second, bias), strict=True):
+            if tensor is not None and not self._is_like(shape, tensor):
+                raise ArgumentError(
+                    f"a derivative of this convolution needs a {self.dtype} tensor {list(shape)} on "
+                    f"{self.where}, not a {tensor.dtype} tensor {list(tensor.shape)} on {tensor.device}; a "
+                    "tangent, a saved-tensor hook or an assignment to .data must keep those"
+                )
+
+    def _is_like(self, shape: Shape, tensor: Tensor) -> bool:
+        return tensor.dtype is self.dtype and tensor.shape == shape and tensor.device == self.where
+
+    def _note_winner(self, mode: Mode, kind: Pass, is_torch: bool) -> None:
+        self._torch_won = self._torch_won | {(mode, kind)} if is_torch else self._torch_won - {(mode, kind)}
+        gradients = [needed for needed, _, _ in GRADIENTS[self.operation.kind]]
+        self._torch_serves_all = {
+            (mode, *wanted)
+            for mode, won in self._torch_won
+            for wanted in itertools.product((False, True), repeat=2)
+            if won == self.operation.kind
+            and all((mode, needed) in self._torch_won for needed in itertools.compress(gradients, wanted))
+        }
+
+
+def _zeros(
+    kind: Pass, shape: Shape, strides: Shape, first: Tensor, second: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Any pass over an empty batch."""
+    if kind == "wgrad" and bias is not None:
+        bias.zero_()
+    return first.new_empty_strided(shape, strides).zero_()
+
+
+def _mode(dtype: torch.dtype) -> Mode:
+    return allows_tf32(dtype), is_deterministic()
+
+
+def ask_policy(
+    operation: Operation, problem: Problem, where: torch.device, options: Options
+) -> tuple[Run | None, bool]:
+    if not is_triton_usable(options):
+        return None, True
+    from tconv.tuning import policy
+
+    return policy.plan_for(operation, problem, where, options)
+
+
+def is_triton_usable(options: Options) -> bool:
+    """Warns once if it is not. Under `backend="triton"`, True or an error."""
+    if fault := triton_fault():
+        if options.backend == "triton":
+            raise UnsupportedError(f'backend="triton" cannot serve: {fault}')
+        _warn_once(f"tconv leaves every layer to torch: {fault}")
+    return fault is None
+
+
+@functools.cache
+def triton_fault() -> str | None:
+    """Imports Triton and the kernels, and says why if that fails."""
+    if not eligibility.has_triton():
+        return "Triton is not installed"
+    try:
+        from tconv.tuning import policy  # noqa: F401
+    except Exception as error:  # A half-removed Triton, or a frozen program that lacks the kernels' source.
+        return f"Triton does not load the kernels ({type(error).__name__}: {error}); `tconv doctor` says more"
+    return None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

@@ -1,0 +1,1 @@
+"""Facts about GPUs, and every call that needs a real one."""

@@ -1,0 +1,154 @@
+"""Every call that needs a real GPU, apart from the launch itself. Tests stand in for these functions."""
+
+import contextlib
+import functools
+import os
+import re
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from tconv.hardware.device import Device
+
+# L2 does not always evict its oldest line, so the flush reads several times its size.
+_FLUSH_PASSES, _MOST_FLUSH_BYTES = 3, 192 * 2**20
+# No GPU's clock is faster, so a wait that is counted in these is never too short.
+_CYCLES_PER_US = 3000
+# The errors after which CUDA and HIP fail every call of a process.
+_CRASH = re.compile(
+    "illegal (memory access|instruction)|misaligned address|launch failure|device-side assert"
+    "|invalid program counter|global/shared address space|hardware stack error|launch timed out"
+    "|tensor memory not completely freed"
+)
+
+
+class Timing(NamedTuple):
+    """One call's times: on the device, and on the host until the call returns."""
+
+    device_us: float
+    host_us: float
+
+
+def is_gpu(where: torch.device) -> bool:
+    return where.type == "cuda"
+
+
+def current() -> torch.device | None:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+
+def on_this_host() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+@functools.cache
+def describe(where: torch.device) -> Device:
+    card: Any = torch.cuda.get_device_properties(where)
+    if torch.version.hip:
+        arch, shared_bytes = card.gcnArchName.split(":")[0], card.shared_memory_per_block
+    else:
+        arch, shared_bytes = f"sm_{card.major}{card.minor}", card.shared_memory_per_block_optin
+    return Device(card.name, arch, card.multi_processor_count, shared_bytes, card.warp_size)
+
+
+def software() -> dict[str, str]:
+    """The versions of the driver, and of the GPU libraries that torch has loaded."""
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, check=True, timeout=20)
+        driver = answer.stdout.split()[0]
+    except (OSError, subprocess.SubprocessError, IndexError):
+        driver = "unknown"
+    runtime, library = ("rocm", "miopen") if torch.version.hip else ("cuda", "cudnn")
+    return {
+        "driver": driver,
+        runtime: str(torch.version.hip or torch.version.cuda),
+        library: str(torch.backends.cudnn.version()),
+    }
+
+
+def selected(where: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Makes a GPU the current one, which is where Triton loads and launches."""
+    return (
+        contextlib.nullcontext() if where.index == torch.cuda.current_device() else torch.cuda.device(where)
+    )
+
+
+def adopt(where: torch.device) -> None:
+    """Makes a GPU the current one for good, so that a worker takes no memory on another rank's."""
+    torch.cuda.set_device(where)
+
+
+def is_capturing(where: torch.device) -> bool:
+    with selected(where):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def synchronize(where: torch.device) -> None:
+    """Waits for the current stream alone, since another may wait for a rank. Raises for a crash on it."""
+    if where.type == "cuda":
+        torch.cuda.current_stream(where).synchronize()
+
+
+def is_crash(error: BaseException) -> bool:
+    return _CRASH.search(str(error)) is not None
+
+
+def launches_block() -> str | None:
+    """The variable that makes each launch wait for its kernel, so that events time the host as well."""
+    names = ("CUDA_LAUNCH_BLOCKING", "HIP_LAUNCH_BLOCKING")
+    return next((name for name in names if os.environ.get(name, "") not in ("", "0")), None)
+
+
+def uuid(where: torch.device) -> str | None:
+    """What tells a card from all others, whichever number a process sees it by."""
+    return str(torch.cuda.get_device_properties(where).uuid) if where.type == "cuda" else None
+
+
+def peak_bytes(where: torch.device, call: Callable[[], object]) -> int:
+    """The most memory that a call holds at once, its results included."""
+    torch.cuda.reset_peak_memory_stats(where)
+    before = torch.cuda.memory_allocated(where)
+    call()
+    return torch.cuda.max_memory_allocated(where) - before
+
+
+class Stopwatch:
+    """Times calls on the current GPU, each on a cold L2.
+
+    The GPU idles for the head start before each call. A call of many launches is then queued
+    whole before its first kernel starts, and neither of its two times includes a wait for the other side.
+    """
+
+    def __init__(self, where: torch.device, head_start_us: float) -> None:
+        self._idle_cycles = round(head_start_us * _CYCLES_PER_US)
+        size = min(_FLUSH_PASSES * torch.cuda.get_device_properties(where).L2_cache_size, _MOST_FLUSH_BYTES)
+        self._flush = torch.zeros(size // 4, dtype=torch.float32, device=where)
+        self._laps: list[tuple[torch.cuda.Event, torch.cuda.Event, float]] = []
+
+    def run(self, call: Callable[[], object]) -> None:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda.current_stream().synchronize()
+        torch.cuda._sleep(self._idle_cycles)
+        # By reading: lines that a flush has written would be written back while the call is timed.
+        self._flush.sum()
+        start.record()
+        began = time.perf_counter()
+        call()
+        host_seconds = time.perf_counter() - began
+        end.record()
+        self._laps.append((start, end, host_seconds))
+
+    def read(self) -> list[Timing]:
+        """The times of every call so far. It waits for this stream alone: another may wait for a rank."""
+        torch.cuda.current_stream().synchronize()
+        return [Timing(start.elapsed_time(end) * 1e3, seconds * 1e6) for start, end, seconds in self._laps]
+
+
+@contextlib.contextmanager
+def stopwatch(where: torch.device, head_start_us: float) -> Iterator[Stopwatch]:
+    with selected(where):
+        yield Stopwatch(where, head_start_us)

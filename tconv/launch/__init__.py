@@ -1,0 +1,1 @@
+"""Describes, compiles, estimates and runs the launches of any kernel."""

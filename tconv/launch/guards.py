@@ -1,0 +1,39 @@
+"""Guard zones round the tensors that an unchecked kernel writes, so that a stray store lands in no other."""
+
+import torch
+from torch import Tensor
+
+from tconv.errors import KernelError
+from tconv.launch.layout import Layout
+from tconv.launch.sizes import Shape
+
+# Longer than a tile that overshoots its tensor, and a multiple of every alignment.
+_ZONE_BYTES = 2**20
+# On a CPU every access is checked anyway, and a longer zone would start threads that a forked child lacks.
+_CPU_ZONE_BYTES = 2**14
+_PATTERN = 0xA5
+
+
+class Guards:
+    """Allocates tensors with a zone before and after each, and finds out whether the zones were written."""
+
+    def __init__(self) -> None:
+        self._zones: list[Tensor] = []
+
+    def allocate(
+        self, like: Tensor, shape: Shape, strides: Shape, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """Takes the arguments of `Tensor.new_empty_strided`."""
+        dtype = dtype or like.dtype
+        size = Layout(strides).span(shape) * dtype.itemsize
+        zone = _CPU_ZONE_BYTES if like.is_cpu else _ZONE_BYTES
+        memory = like.new_empty(size + 2 * zone, dtype=torch.uint8)
+        before, inside, after = memory.split([zone, size, zone])
+        self._zones += [before.fill_(_PATTERN), after.fill_(_PATTERN)]
+        return inside.view(dtype).as_strided(shape, strides)
+
+    def require_intact(self) -> None:
+        """Raises KernelError after a stray store. Lets go of the tensors."""
+        zones, self._zones = self._zones, []
+        if any((zone != _PATTERN).any() for zone in zones):
+            raise KernelError("it writes outside its tensors")

@@ -1,0 +1,37 @@
+"""How launches on CPU tensors run: in Triton's interpreter, unless a tool has put in its own executor."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tconv import memos
+from tconv.hardware.device import DEFAULT_TARGET, Device, target
+from tconv.launch import triton_api
+from tconv.launch.launch import Launch
+
+
+class Executor(NamedTuple):
+    device: Device
+    """What the plans of calls on CPU tensors are shaped for."""
+    run: Callable[[Launch, Device, Sequence[Any]], object]
+    """Takes a launch, the device of its plan, and the tensors by slot."""
+
+
+executor = Executor(target(DEFAULT_TARGET), lambda launch, _, tensors: triton_api.interpret(launch, tensors))
+
+
+def run(launch: Launch, device: Device, tensors: Sequence[Any]) -> None:
+    executor.run(launch, device, tensors)
+
+
+@contextlib.contextmanager
+def executed_by(other: Executor) -> Iterator[None]:
+    """For the whole process. Plans are shaped for one device, so no remembered one passes in or out."""
+    global executor
+    before, executor = executor, other
+    memos.forget()
+    try:
+        yield
+    finally:
+        executor = before
+        memos.forget()

@@ -1,0 +1,23 @@
+"""Every use of Triton beyond its language. Much of it is private API, written against 3.6 and 3.8."""
+
+from tconv.launch.triton_api.compiler import (
+    binaries,
+    compile_launch,
+    disassemble,
+    precompile,
+    registers,
+    specialisation,
+)
+from tconv.launch.triton_api.interpreter import interpret
+from tconv.launch.triton_api.loader import launcher
+
+__all__ = [
+    "binaries",
+    "compile_launch",
+    "disassemble",
+    "interpret",
+    "launcher",
+    "precompile",
+    "registers",
+    "specialisation",
+]

@@ -1,0 +1,159 @@
+"""Compiles a launch for a GPU or a target, and disassembles it."""
+
+import contextlib
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.cache import get_cache_manager
+
+from tconv.errors import KernelError, PassingError
+from tconv.hardware.device import Device
+from tconv.launch.launch import Buffer, Dynamic, Launch
+from tconv.launch.layout import VECTOR_BYTES
+from tconv.launch.triton_api import language
+
+TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+
+# Kept once loaded: Triton unloads a binary that is collected, and a CUDA graph may still point to it.
+_binaries: dict[tuple[Any, ...], CompiledKernel] = {}
+
+
+def compile_launch(launch: Launch, device: Device, index: int | None = None) -> CompiledKernel:
+    """The binary for `device`, which need not be present. A GPU loads its own copy, by `index`."""
+    with language.compiling():
+        return _compile(launch, device, index)
+
+
+def evict(launch: Launch, device: Device, index: int) -> None:
+    """Forgets a binary that did not load: Triton would take it for loaded the next time."""
+    _binaries.pop((device.arch, index, specialisation(launch).key), None)
+
+
+def precompile(launches: Sequence[Launch], device: Device) -> None:
+    """Compiles and disassembles on all cores, ahead of `compile_launch`, which is left to report failures."""
+
+    def attempt(launch: Launch) -> None:
+        with contextlib.suppress(KernelError):
+            disassemble(_compile(launch, device, None))
+
+    with language.compiling(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(attempt, launches))
+
+
+def disassemble(binary: CompiledKernel) -> str:
+    """SASS with its resource usage, or AMDGCN with its metadata."""
+    if "amdgcn" in binary.asm:
+        return binary.asm["amdgcn"]
+    return _cuobjdump(binary, "-res-usage") + _cuobjdump(binary, "-sass")
+
+
+def _cuobjdump(binary: CompiledKernel, option: str) -> str:
+    # Disassembling takes most of a second, so the output is kept beside the binary.
+    cache, name = get_cache_manager(binary.hash), f"cuobjdump{option}.txt"
+    if path := cache.get_file(name):
+        return Path(path).read_text()
+    tools = triton.knobs.nvidia
+    environment = {**os.environ, "NVDISASM_PATH": str(Path(tools.nvdisasm.path).parent)}
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [tools.cuobjdump.path, option, file.name]
+        output = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT, env=environment)
+    cache.put(output, name, binary=False)
+    return output
+
+
+def registers(binary: CompiledKernel) -> int:
+    """Those of one thread, on an NVIDIA GPU."""
+    return _usage(binary)[0]
+
+
+def _usage(binary: CompiledKernel) -> tuple[int, int]:
+    """Registers and spilled bytes. A binary that does not say is taken to use all it may, and no more."""
+    usage = re.search(r"REG:(\d+) STACK:(\d+)", _cuobjdump(binary, "-res-usage"))
+    return (int(usage[1]), int(usage[2])) if usage else (255, 0)
+
+
+def _spills_below(binary: CompiledKernel, most_registers: int) -> bool:
+    """Left to itself, ptxas sometimes spills a few values to fit one more program on an SM."""
+    used, spilled = _usage(binary)
+    return used < most_registers and spilled > 0
+
+
+class Specialisation(NamedTuple):
+    """All that the compiler learns of a launch. Constants and hints go by their paths in the arguments."""
+
+    types: tuple[Any, ...]
+    constants: dict[tuple[int, ...], Any]
+    hints: dict[tuple[int, ...], int]
+    options: dict[str, int]
+    key: tuple[Any, ...]
+
+
+def specialisation(launch: Launch) -> Specialisation:
+    constants: dict[tuple[int, ...], Any] = {}
+    hints: dict[tuple[int, ...], int] = {}
+
+    def declare(leaf: Any, path: tuple[int, ...]) -> str:
+        if isinstance(leaf, Buffer):
+            hints[path] = VECTOR_BYTES if leaf.aligned else leaf.dtype.itemsize
+            return "*" + TYPES[leaf.dtype]
+        if isinstance(leaf, Dynamic):
+            hints[path] = leaf.multiple_of
+            return leaf.type
+        constants[path] = leaf
+        return "constexpr"
+
+    types = map_leaves((*launch.pointers, *launch.scalars), declare)
+    options = {"num_warps": launch.warps, "num_stages": launch.stages}
+    key = (launch.kernel.fn, types, *constants.values(), *hints.values(), *options.values())
+    return Specialisation(types, constants, hints, options, key)
+
+
+def binaries(launches: Sequence[Launch]) -> tuple[object, ...]:
+    """Equal for launches that run the same code."""
+    return tuple(specialisation(launch).key for launch in launches)
+
+
+def _compile(launch: Launch, device: Device, index: int | None) -> CompiledKernel:
+    types, constants, hints, options, key = specialisation(launch)
+    key = (device.arch, index, key)
+    if key not in _binaries:
+        signature = dict(zip(launch.kernel.arg_names, types, strict=True))
+        attributes = {path: [["tt.divisibility", hint]] for path, hint in hints.items() if hint > 1}
+        arch = device.arch if device.is_amd else int(device.arch.removeprefix("sm_"))
+        target = GPUTarget("hip" if device.is_amd else "cuda", arch, device.warp_size)
+        source = ASTSource(launch.kernel, signature, constants, attributes)
+        try:
+            binary = triton.compile(source, target, options)
+            most_registers = min(255, 2**16 // (launch.warps * device.warp_size))
+            if not device.is_amd and _spills_below(binary, most_registers):
+                binary = triton.compile(source, target, {**options, "maxnreg": most_registers})
+        except (triton.TritonError, RuntimeError, OSError, subprocess.CalledProcessError) as error:
+            # ptxas fails alike for a bad kernel, a full disk and Ctrl-C.
+            raise PassingError(
+                f"{launch.kernel.__name__} does not compile for {device.arch}: {error}"
+            ) from error
+        _binaries.setdefault(key, binary)  # Another thread's may be loaded by now.
+    if (shared := _binaries[key].metadata.shared) > device.shared_bytes:
+        raise KernelError(
+            f"{shared} bytes of shared memory exceed the {device.shared_bytes} of {device.name}"
+        )
+    return _binaries[key]
+
+
+def map_leaves(value: Any, change: Callable[[Any, tuple[int, ...]], Any], path: tuple[int, ...] = ()) -> Any:
+    if isinstance(value, Buffer) or not isinstance(value, tuple):
+        return change(value, path)
+    items = [map_leaves(item, change, (*path, position)) for position, item in enumerate(value)]
+    return value._make(items) if hasattr(value, "_make") else tuple(items)

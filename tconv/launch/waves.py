@@ -1,0 +1,56 @@
+"""Sizes a looping launch's grid for the programs that really fit on an SM.
+
+A config asks for so many warps on each SM. Only the compiled kernel's registers and shared memory tell how
+many fit at once. If the grid is a little larger than that, a second wave runs on a nearly idle GPU.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tconv.conv.problem import Problem
+from tconv.hardware.device import Device
+from tconv.launch import triton_api
+from tconv.launch.family import Choice
+from tconv.launch.launch import Launch
+from tconv.launch.sizes import ceil_div
+
+_FILL_KEYS = ("warps_per_sm", "programs_per_sm")
+_MANY_WAVES = 2
+# What a program does outside its loop, in trips.
+_OVERHEAD = 1
+_SCHEDULERS, _REGISTERS_A_LANE, _RESERVED_SHARED_BYTES = 4, 512, 1024
+
+
+def resident_programs(launch: Launch, device: Device) -> int:
+    """How many of a launch's programs one SM of an NVIDIA GPU holds. Compiles it."""
+    binary = triton_api.compile_launch(launch, device)
+    most_warps, most_programs = (64, 32) if device.arch in ("sm_80", "sm_90", "sm_100") else (48, 16)
+    registers = 8 * ceil_div(triton_api.registers(binary), 8)
+    warps = min(_REGISTERS_A_LANE // registers * _SCHEDULERS, most_warps)
+    shared = (device.shared_bytes + _RESERVED_SHARED_BYTES) // (
+        binary.metadata.shared + _RESERVED_SHARED_BYTES
+    )
+    return max(min(warps // launch.warps, shared, most_programs), 1)
+
+
+def fitted(launches: Sequence[Launch], problem: Problem, choice: Choice, device: Device) -> Sequence[Launch]:
+    """A choice's launches, or the same binaries on a grid that ends sooner."""
+    family, config = choice
+    if device.is_amd or (key := next((key for key in _FILL_KEYS if key in config), None)) is None:
+        return launches
+    at = next(at for at, launch in enumerate(launches) if launch.kernel.__name__ == family.name)
+    resident = resident_programs(launches[at], device)
+    room = resident * device.sms
+    if not room < launches[at].programs < _MANY_WAVES * room:
+        return launches
+    one_wave = resident * (launches[at].warps if key == "warps_per_sm" else 1)
+    values = {max(round(one_wave * share), 1) for share in (0.5, 0.67, 0.8, 0.9, 1, 2, 3)}
+    others = (family.launches(problem, config | {key: value}, device) for value in sorted(values))
+    binaries = triton_api.binaries(launches)
+
+    def duration(own: Sequence[Launch]) -> float:
+        # A wave with few programs ends sooner than a full one, but not in proportion.
+        waves = own[at].programs / room
+        return (waves + math.ceil(waves)) * (own[at].trips + _OVERHEAD)
+
+    return min([launches, *(own for own in others if triton_api.binaries(own) == binaries)], key=duration)

@@ -1,0 +1,62 @@
+"""What becomes of a failure within a call: torch serves, with a warning, unless the GPU has crashed."""
+
+import logging
+import warnings
+
+import torch
+
+from tconv import memos
+from tconv.cache import crashes
+from tconv.cache.key import Key
+from tconv.cache.store import Store
+from tconv.errors import CrashError, KernelError, PassingError
+from tconv.hardware import gpu
+
+log = logging.getLogger("tconv")
+
+_warned: dict[tuple[Store, bool], bool] = memos.new()
+
+
+def after_error(error: Exception, doing: str, key: Key, where: torch.device, store: Store) -> str:
+    """Warns, and returns the reason why torch serves. After a crash nothing can serve, so that is raised."""
+    if isinstance(error, CrashError):
+        device = gpu.describe(where).name
+        files = [crashes.note(store, device, key, kernel, str(error)) for kernel in error.kernels]
+        remedy = (
+            f"After a restart tconv skips that config, as {files[0]} notes"
+            if all(files)
+            else "No cache can be written to note that, so restart with TCONV_BACKEND=torch"
+        )
+        message = f"{error}. It was tried for {key}, and this process can no longer use the GPU. {remedy}."
+        raise CrashError(message, error.kernels) from error
+    if gpu.is_crash(error):
+        raise error
+    if isinstance(error, KernelError) and not isinstance(error, PassingError):
+        return leave_to_torch(key, f"{doing}: {error}")
+    is_memory = isinstance(error, torch.OutOfMemoryError)
+    cause = str(error) if isinstance(error, (RuntimeError, OSError)) else f"{type(error).__name__}: {error}"
+    reason = "there is not enough free GPU memory to try a kernel" if is_memory else f"{doing}: {cause}"
+    # A fault of the machine's meets every layer alike.
+    if (store, is_memory) in _warned:
+        log.info("%s: torch (%s)", key, reason)
+    else:
+        _warned[store, is_memory] = True
+        leave_to_torch(
+            key, f'{reason}\nNothing is stored. Further passes that fail so go to the "tconv" logger.'
+        )
+    return reason
+
+
+def leave_to_torch(key: Key, reason: str) -> str:
+    log.info("%s: torch (%s)", key, reason)
+    warnings.warn(f"tconv leaves {key} to torch: {reason}", stacklevel=2)
+    return reason
+
+
+def warn_of_a_moved_layer(cache: str, kind: str) -> None:
+    log.warning(
+        "the cache %s has the %s of a layer only in other layouts than torch.compile gives it, so no "
+        "tuned kernel serves it; record and tune the model channels-last as well",
+        cache,
+        kind,
+    )

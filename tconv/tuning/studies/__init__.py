@@ -1,0 +1,1 @@
+"""The search over configs. Only `study` and `journal` import Optuna."""

@@ -1,0 +1,1 @@
+"""Lists of layers, and the offline work on them."""

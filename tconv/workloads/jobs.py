@@ -1,0 +1,192 @@
+"""An offline run: a workload's distinct problems, each rank's share of them, and their order."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tconv.cache import crashes
+from tconv.cache.entry import Entry
+from tconv.cache.key import Key
+from tconv.cache.store import Store, digest
+from tconv.conv.problem import Problem, floor_us
+from tconv.errors import ArgumentError, BusyError, KernelError
+from tconv.hardware.device import DEFAULT_TARGET, Device, target
+from tconv.kernels import families_for
+from tconv.tuning.entries import choice_in, is_current
+from tconv.tuning.tuner import Subject, Tuner
+from tconv.tuning.workers import Failure
+from tconv.version import library_versions
+from tconv.workloads.offline import check_shrunken
+from tconv.workloads.workload import Layer
+
+# The fewest trials of a turn under a budget. Each turn ends in a final, which costs a few trials' time.
+_TURN_TRIALS = 8
+
+
+class Rank(NamedTuple):
+    """This process's place among those that torchrun started."""
+
+    number: int = 0
+    world: int = 1
+    local: int | None = None
+
+    @classmethod
+    def from_environment(cls) -> "Rank":
+        number, count, local = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+        if not (number and count):
+            return cls()
+        if not all(text.isdecimal() for text in (number, count, local or "0")) or int(number) >= int(count):
+            raise ArgumentError(f"RANK={number} WORLD_SIZE={count} LOCAL_RANK={local} name no rank")
+        return cls(int(number), int(count), int(local) if local else None)
+
+
+@dataclasses.dataclass(eq=False)
+class Job:
+    """One cache key, which is tuned once however many passes of the workload have it."""
+
+    layer: Layer
+    pass_name: str
+    problem: Problem
+    uses: list[int] = dataclasses.field(default_factory=list)
+    """The positions of those passes."""
+    wanted: int = 0
+    """The trials that its entry should have had."""
+    entry: Entry | None = None
+    was_tuned: bool = False
+    trials: int = 0
+    """Those of this run."""
+    failures: list[str] = dataclasses.field(default_factory=list)
+    passing: int = 0
+    """The failures among them that may pass. They count in this run, and the next tries them again."""
+    error: str | None = None
+    """Why no kernel could be tuned."""
+
+    @property
+    def done(self) -> int:
+        return (self.entry.trials if self.entry else 0) + self.passing
+
+    @property
+    def is_open(self) -> bool:
+        return self.done < self.wanted and self.error is None
+
+    @functools.cached_property
+    def floor_us(self) -> float:
+        """For one target whatever the GPU, so that ranks on different cards agree on it."""
+        return floor_us(self.problem, target(DEFAULT_TARGET))
+
+    @property
+    def time_us(self) -> float | None:
+        return self.entry.winner_us if self.entry else None
+
+
+def share_of(passes: Sequence[tuple[Layer, str]], rank: Rank) -> list[Job]:
+    """A rank's jobs, heaviest first. They follow from the workload alone, so ranks need not talk."""
+    jobs: dict[Key, Job] = {}
+    for position, (layer, pass_name) in enumerate(passes):
+        problem = layer.problem(pass_name)
+        jobs.setdefault(Key.of(problem), Job(layer, pass_name, problem)).uses.append(position)
+    return sorted(jobs.values(), key=lambda job: -len(job.uses) * job.floor_us)[rank.number :: rank.world]
+
+
+def journal_of(job: Job, device: Device, store: Store) -> Path:
+    """Beside the entry, and named after all that the times in it depend on."""
+    families = [(family.name, family.revision) for family in families_for(job.problem)]
+    libraries = [library_versions()[name] for name in ("torch", "triton")]
+    problem, stem = job.problem, store.stem(device.name, Key.of(job.problem))
+    # One that was begun when fewer families took the problem goes on.
+    paths = [
+        Path(f"{stem}.{digest([problem.geometry, problem.x, problem.y, list(some), libraries])}.log")
+        for count in range(len(families), 0, -1)
+        for some in itertools.combinations(families, count)
+    ]
+    return next(filter(Path.exists, paths), paths[0])
+
+
+class Run:
+    """Works through jobs until each has had its trials, or the deadline passes."""
+
+    def __init__(
+        self, jobs: Sequence[Job], tuner: Tuner, store: Store, trials: int | None, deadline: float = math.inf
+    ) -> None:
+        """`deadline` is by `time.monotonic`. With one, `trials` defaults to every config."""
+        self.jobs, self._tuner, self._store, self._deadline = jobs, tuner, store, deadline
+        for job in jobs:
+            configs = len({str(choice) for choice in tuner.choices(job.problem)})
+            job.wanted = min(trials or (tuner.default_trials if deadline == math.inf else configs), configs)
+            self._look_up(job)
+
+    def work(self, on_trial: Callable[[Job], object], on_turn: Callable[[Job], object]) -> None:
+        """Takes one turn at least, so that the shortest budget still gets somewhere."""
+        tuned = {(entry.device, entry.key): entry for entry in self._store.entries()}
+        busy: set[Job] = set()
+        while waiting := [job for job in self.jobs if job.is_open]:
+            if busy.issuperset(waiting):
+                busy.clear()
+                time.sleep(1)
+            job = self._most_promising([job for job in waiting if job not in busy])
+            try:
+                self._take_turn(job, list(tuned.values()), on_trial)
+            except BusyError:
+                busy.add(job)
+            else:
+                if job.entry:
+                    tuned[job.entry.device, job.entry.key] = job.entry
+                on_turn(job)
+            if time.monotonic() >= self._deadline:
+                return
+
+    def _most_promising(self, jobs: Sequence[Job]) -> Job:
+        """By the workload's time in each, and a distance from the best config that shrinks as 1 / trials."""
+        # A job that has no time yet is taken to be as far above its floor as the others are.
+        ratios = [job.time_us / job.floor_us for job in self.jobs if job.time_us]
+        slowness = statistics.median(ratios or [1.0])
+
+        def gain(job: Job) -> float:
+            return len(job.uses) * (job.time_us or job.floor_us * slowness) / (job.done + _TURN_TRIALS) ** 2
+
+        return max(jobs, key=gain)
+
+    def _take_turn(self, job: Job, tuned: list[Entry], on_trial: Callable[[Job], object]) -> None:
+        self._look_up(job)  # Another process may have been at it.
+        if not job.is_open:
+            return
+        pause_at = job.done + max(_TURN_TRIALS, job.done // 2) if self._deadline < math.inf else math.inf
+
+        def count(failure: Failure | None) -> None:
+            job.trials += 1
+            if failure:
+                job.failures.append(failure.reason)
+                job.passing += failure.cause == "machine"
+            on_trial(job)
+
+        def goes_on(done: int) -> bool:
+            return done < pause_at and time.monotonic() < self._deadline
+
+        journal = journal_of(job, self._tuner.device, self._store)
+        journal.parent.mkdir(parents=True, exist_ok=True)
+        check = functools.partial(check_shrunken, job.layer, job.pass_name)
+        subject = Subject(job.layer.operation, job.problem, journal, check, self._store)
+        try:
+            entry = self._tuner.tune(subject, tuned, job.wanted, count, goes_on)
+        except KernelError as error:
+            job.error = str(error)
+            return
+        job.error = entry.note
+        # An entry that came by a merge has no study here, and stays until this one has caught up.
+        if job.entry is None or (entry.family and entry.trials >= job.entry.trials):
+            self._store.write(entry)
+            job.entry, job.was_tuned = entry, True
+
+    def _look_up(self, job: Job) -> None:
+        device, key = self._tuner.device, Key.of(job.problem)
+        entry = self._store.exact(device.name, key)
+        choice = entry and is_current(entry) and choice_in(entry, job.problem, device)
+        if choice and not crashes.has_crashed(self._store, device.name, key, str(choice)):
+            job.entry = entry

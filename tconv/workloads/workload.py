@@ -1,0 +1,267 @@
+"""Reads workloads: lists of layers to tune. docs/formats.md describes the format."""
+
+import fnmatch
+import json
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from tconv.conv import activation as activations
+from tconv.conv import geometry as geometries
+from tconv.conv.problem import DTYPES, PASS_FOR, ROLES, Operation, Problem, shape_of
+from tconv.errors import ArgumentError
+from tconv.launch.layout import VECTOR_BYTES, Layout, dense_strides
+from tconv.launch.sizes import Shape
+from tconv.workloads import spelling
+from tconv.workloads.spelling import meaning, shown
+
+FORMAT_VERSION = 1
+BUILT_IN = Path(__file__).with_name("builtin_workload.json")
+PASSES = tuple(spelling.PASSES)
+
+# A large model has a few hundred layers, of 300 bytes each, and a pair of paddings lies 5 deep.
+MOST_BYTES = 8 * 2**20
+MOST_LAYERS = 10_000
+MOST_DEPTH = 16
+_MOST_ELEMENTS = 2**48
+
+_LABELS = ("name", "class", "source")
+_GEOMETRY = ("stride", "padding", "dilation", "groups", "output_padding")
+_TENSORS = (
+    "input",
+    "weight",
+    "bias",
+    "dtype",
+    "tf32",
+    "layout",
+    "weight_layout",
+    "output_layout",
+    "input_strides",
+    "offset",
+    "weight_strides",
+    "weight_offset",
+    "gradient_strides",
+    "gradient_offset",
+)
+_FIELDS = (*_LABELS, *_GEOMETRY, *_TENSORS, "op", "passes", "activation", "slope")
+
+
+class Layer(NamedTuple):
+    name: str
+    operation: Operation
+    dtype: torch.dtype
+    input: Layout
+    weight: Layout
+    bias: bool
+    passes: tuple[str, ...]
+    category: str | None = None
+    """The label `class`."""
+    gradient: Layout | None = None
+    """That of the output's gradient, where it does not lie as the output does."""
+    tf32: bool | None = None
+    """Whether float32 may use TF32. None follows torch's setting."""
+
+    def problem(self, pass_name: str) -> Problem:
+        """What a call of the layer looks up for one of its `PASSES`."""
+        input_role, _, output_role = ROLES[self.operation.kind]
+        layouts = {
+            input_role: self.input,
+            "w": self.weight,
+            output_role: self.gradient or self.operation.result_layout(output_role),
+        }
+        kind = (self.operation.kind, PASS_FOR[input_role], PASS_FOR["w"])[PASSES.index(pass_name)]
+        first, second, _ = ROLES[kind]
+        sums_bias = kind == "wgrad" and self.operation.fuses_bias_gradient
+        is_forward = pass_name == "forward"
+        bias = self.bias and (is_forward or sums_bias)
+        problem = self.operation.problem(kind, self.dtype, layouts[first], layouts[second], bias, is_forward)
+        return (
+            problem if self.tf32 is None else problem._replace(tf32=self.tf32 and self.dtype is torch.float32)
+        )
+
+
+def read(path: Path = BUILT_IN, only: str | None = None) -> list[Layer]:
+    """The layers of a file, or those whose names match the glob `only`."""
+    try:
+        records = _records(_document(path))
+    except OSError as error:
+        raise ArgumentError(f"{path}: {error.strerror}") from None
+    except ArgumentError as error:
+        raise ArgumentError(f"{path}: {error}") from None
+    layers = []
+    for number, record in enumerate(records, 1):
+        try:
+            layers.append(parse_layer(record, f"layer{number}"))
+        except ArgumentError as error:
+            name = record.get("name") if isinstance(record, dict) else None
+            layer = f"layer {number} ({shown(name)})" if name else f"layer {number}"
+            raise ArgumentError(f"{path}: {layer}: {error!s:.400}") from None
+    chosen = [
+        layer for layer in layers if only in (None, layer.name) or fnmatch.fnmatchcase(layer.name, only or "")
+    ]
+    if not chosen:
+        raise ArgumentError(f"{path}: no layer's name matches {only!r}")
+    return chosen
+
+
+def parse_layer(record: Any, default_name: str = "layer") -> Layer:
+    if not isinstance(record, dict):
+        raise ArgumentError("a layer must be an object with an input and a weight")
+    for field in record:
+        spelling.require_field(field, _FIELDS)
+    record = {field: value for field, value in record.items() if value is not None}
+    for field in ("input", "weight"):
+        if field not in record:
+            raise ArgumentError(f"{field} is missing")
+    input_shape, weight_shape = (
+        geometries.whole_shape(field, record[field]) for field in ("input", "weight")
+    )
+    if 0 in input_shape:
+        raise ArgumentError(f"input {list(input_shape)} is empty, so there is nothing to tune")
+    arguments = {field: record[field] for field in _GEOMETRY if field in record}
+    if isinstance(arguments.get("padding"), str):
+        arguments["padding"] = meaning("padding", arguments["padding"], spelling.PADDINGS)
+    transposed = meaning("op", record.get("op", "conv"), spelling.operations(len(weight_shape) - 2)) != "conv"
+    geometry = geometries.either(transposed, input_shape, weight_shape, **arguments)
+
+    dtype = DTYPES[meaning("dtype", record.get("dtype", "bfloat16"), spelling.DTYPES)]
+    input_layout = _layout(record, "input", input_shape, _is_channels_last(record, "layout", False), dtype)
+    extents = [math.prod(shape) for shape in (geometry.x_shape, geometry.y_shape, geometry.w_shape)]
+    if max(*extents, *geometry.covered, *geometry.stride, *geometry.dilation) >= _MOST_ELEMENTS:
+        raise ArgumentError(f"input {list(input_shape)} with this geometry is larger than any memory")
+    kind = PASS_FOR["x" if transposed else "y"]
+    input_role, _, output_role = ROLES[kind]
+    as_input = Operation.of(kind, geometry, input_layout.strides, dense_strides(weight_shape, False))
+    follows_input = geometry.rank > 1 and input_role in as_input.channels_last
+    weight_is_last = _is_channels_last(record, "weight_layout", follows_input)
+    weight_layout = _layout(record, "weight", weight_shape, weight_is_last, dtype)
+    operation = Operation.of(kind, geometry, input_layout.strides, weight_layout.strides)
+    last = [role for role in operation.channels_last if role != output_role]
+    if _is_channels_last(record, "output_layout", output_role in operation.channels_last):
+        last.append(output_role)
+    gradient = None
+    if "gradient_strides" in record or "gradient_offset" in record:
+        gradient = _layout(record, "gradient", shape_of(geometry, output_role), output_role in last, dtype)
+
+    name, bias, passes = (
+        record.get("name", default_name),
+        record.get("bias", False),
+        record.get("passes", PASSES),
+    )
+    if not isinstance(name, str):
+        raise ArgumentError(f"name must be text, not {name!r}")
+    for field in ("bias", "tf32"):
+        if not isinstance(record.get(field, False), bool):
+            raise ArgumentError(f"{field} must be true or false, not {record[field]!r}")
+    passes = [passes] if isinstance(passes, str) else passes
+    if not isinstance(passes, (list, tuple)) or not passes:
+        raise ArgumentError(f"passes must be a list of some of {', '.join(PASSES)}, not {passes!r}")
+    passes = tuple(dict.fromkeys(meaning("passes", item, spelling.PASSES) for item in passes))
+    operation = operation._replace(channels_last=tuple(last), activation=_activation(record))
+    category = str(record["class"]) if "class" in record else None
+    extras = (category, gradient, record.get("tf32"))
+    return Layer(name, operation, dtype, input_layout, weight_layout, bias, passes, *extras)
+
+
+def _activation(record: dict[str, Any]) -> activations.Activation | None:
+    name = meaning("activation", record.get("activation", "linear"), spelling.ACTIVATIONS)
+    if name != "prelu":
+        return activations.parse(name, record.get("slope"))
+    if "slope" in record:
+        raise ArgumentError('slope is only for "leaky_relu": the slopes of "prelu" are weights')
+    return activations.Activation(name)
+
+
+def _document(path: Path) -> Any:
+    """The JSON in a file, in UTF-8, 16 or 32, with or without a byte-order mark."""
+    with path.open("rb") as file:
+        data = file.read(MOST_BYTES + 1)
+    if len(data) > MOST_BYTES:
+        raise ArgumentError(f"it is larger than the limit of {MOST_BYTES >> 20} MiB")
+    too_deep = ArgumentError(f"it is nested deeper than the limit of {MOST_DEPTH}")
+    try:
+        document = json.loads(data, object_pairs_hook=_without_repeats, parse_float=_number)
+    except RecursionError:
+        raise too_deep from None
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"byte {error.start} is not {error.encoding}; save it as UTF-8") from None
+    except ArgumentError:
+        raise
+    except json.JSONDecodeError as error:
+        raise ArgumentError(_syntax_fault(error)) from None
+    except ValueError as error:  # A number of thousands of digits.
+        raise ArgumentError(f"not valid JSON: {error}") from None
+    level = [document] if isinstance(document, (list, dict)) else []
+    for _ in range(MOST_DEPTH):
+        inside = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [item for items in inside for item in items if isinstance(item, (list, dict))]
+    if level:
+        raise too_deep
+    return document
+
+
+def _syntax_fault(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not (before or after):
+        return "it is empty"
+    cause = error.msg
+    if after.startswith(("//", "/*", "#")):
+        cause = "JSON has no comments"
+    elif before.endswith(",") and after.startswith(("]", "}")):
+        cause = "a comma before the closing bracket"
+    found = shown(after[:20].splitlines()[0]) if after else "the end of the file"
+    return f"not valid JSON at line {error.lineno} column {error.colno}, {found}: {cause}"
+
+
+def _records(document: Any) -> list[Any]:
+    if isinstance(document, dict):
+        if document.get("version", FORMAT_VERSION) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
+            raise ArgumentError(f"version is {shown(document['version'])}; this tconv reads {FORMAT_VERSION}")
+        if "layers" not in document and not document.keys().isdisjoint(_FIELDS):
+            return [{field: value for field, value in document.items() if field != "version"}]
+        for field in document:
+            spelling.require_field(field, ("version", "layers"))
+        document = document.get("layers")
+        # PowerShell writes a list of one as its element.
+        document = [document] if isinstance(document, dict) else document
+    if not isinstance(document, list) or not document:
+        raise ArgumentError("layers must be a list of one layer or more")
+    if len(document) > MOST_LAYERS:
+        raise ArgumentError(f"it has {len(document)} layers, more than the limit of {MOST_LAYERS}")
+    return document
+
+
+def _number(text: str) -> float:
+    """Some tools write every number with a point, and 3.0 is a size all the same."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for field, value in pairs:
+        if field in fields:
+            raise ArgumentError(f"the field {shown(field)} is given twice in one object")
+        fields[field] = value
+    return fields
+
+
+def _is_channels_last(record: dict[str, Any], field: str, default: bool) -> bool:
+    return meaning(field, record[field], spelling.LAYOUTS) == "channels_last" if field in record else default
+
+
+def _layout(
+    record: dict[str, Any], tensor: str, shape: Shape, channels_last: bool, dtype: torch.dtype
+) -> Layout:
+    """The layout of the input, the weight or the gradient: dense, unless its fields say otherwise."""
+    field, start = f"{tensor}_strides", "offset" if tensor == "input" else f"{tensor}_offset"
+    strides = geometries.whole_shape(field, record.get(field, dense_strides(shape, channels_last)))
+    if len(strides) != len(shape):
+        raise ArgumentError(f"{field} {list(strides)} must have one stride for each axis of {list(shape)}")
+    (offset,) = geometries.whole_shape(start, [record.get(start, 0)])
+    layout = Layout(strides, offset * dtype.itemsize % VECTOR_BYTES == 0)
+    if layout.span(shape) >= _MOST_ELEMENTS:
+        raise ArgumentError(f"{tensor} {list(shape)} with these strides is larger than any memory")
+    return layout

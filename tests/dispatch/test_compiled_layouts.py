@@ -1,0 +1,436 @@
+"""Under Inductor a converted model lies as the plain one does, and moves no more bytes."""
+
+import contextlib
+import copy
+import sys
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch._inductor import config, decomposition, ir
+from torch._inductor.graph import GraphLowering
+from torch._prims_common import suggest_memory_format
+from torch.utils.checkpoint import checkpoint
+
+import tconv
+from tconv import memos
+from tconv.cache.entry import dump_export
+from tconv.cache.key import Key
+from tconv.cache.store import Store
+from tconv.dispatch import traced
+from tconv.hardware import gpu
+
+LONG, SLOW = pytest.mark.long, pytest.mark.slow
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def unit(inputs, outputs, taps, stride=1, groups=1, rank=2, then=nn.ReLU6):
+    layer, norm = (getattr(nn, f"{name}{rank}d") for name in ("Conv", "BatchNorm"))
+    return layer(inputs, outputs, taps, stride, taps // 2, groups=groups, bias=False), norm(outputs), then()
+
+
+def bottleneck(outer=16, inner=96, groups=None, stride=1, rank=2):
+    """MobileNetV2's block, or with fewer groups ResNeXt's."""
+    return (Residual if stride == 1 else nn.Sequential)(
+        *unit(outer, inner, 1, rank=rank),
+        *unit(inner, inner, 3, stride, groups or inner, rank),
+        *unit(inner, outer, 1, rank=rank, then=nn.Identity),
+    )
+
+
+def decoder():
+    return nn.Sequential(
+        *unit(16, 96, 1),
+        nn.ConvTranspose2d(96, 80, 4, 2, 1),
+        nn.ReLU(),
+        nn.Conv2d(80, 80, 3, padding=1),
+        nn.ReLU(),
+        nn.ConvTranspose2d(80, 72, 3, 2, 1, output_padding=1),
+        nn.Tanh(),
+        nn.Conv2d(72, 3, 1),
+    )
+
+
+def biased(activation):
+    return nn.Sequential(
+        nn.Conv2d(16, 96, 1),
+        activation(),
+        nn.Conv2d(96, 96, 3, padding=1, groups=96),
+        activation(),
+        nn.Conv2d(96, 16, 1),
+    )
+
+
+MODELS = {
+    "mobilenet": bottleneck,
+    "stride 2": lambda: bottleneck(stride=2),
+    "two blocks": lambda: nn.Sequential(bottleneck(stride=2), bottleneck()),
+    "narrow": lambda: bottleneck(inner=32),
+    "resnext": lambda: bottleneck(groups=24),
+    "decoder": decoder,
+    "bias and relu": lambda: biased(nn.ReLU),
+    "bias and silu": lambda: biased(nn.SiLU),
+    "nothing dense": lambda: nn.Sequential(*unit(16, 80, 3, groups=16), *unit(80, 80, 3, groups=80)),
+    "last layer": lambda: nn.Sequential(nn.Conv2d(16, 96, 1), nn.Conv2d(96, 96, 3, groups=96)),
+    "even filter": lambda: nn.Sequential(
+        nn.Conv2d(16, 96, 1), nn.Conv2d(96, 96, 2, padding="same", groups=96), nn.Conv2d(96, 16, 1)
+    ),
+    "1d": lambda: bottleneck(rank=1),
+    "3d": lambda: bottleneck(rank=3),
+}
+
+
+def converted(plain):
+    """A copy on tconv's layers. A depthwise one takes in the ReLU or SiLU that directly follows it."""
+    model = copy.deepcopy(plain)
+    tconv.convert(model)
+    for at, (layer, after) in enumerate(zip(list(model), list(model)[1:], strict=False)):
+        if isinstance(layer, tconv.nn.Conv2d) and isinstance(after, (nn.ReLU, nn.SiLU)):
+            layer._fuse(type(after).__name__.lower(), None)
+            model[at + 1] = nn.Identity()
+    return model
+
+
+def example(name, channels_last=False, size=12):
+    model, rank = MODELS[name](), {"1d": 1, "3d": 3}.get(name, 2)
+    x = torch.randn(2, 16, *[size] * rank)
+    if channels_last:
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+        model.to(memory_format=suggest_memory_format(x))
+    return model, x
+
+
+@pytest.fixture(autouse=True)
+def as_for_cuda(monkeypatch):
+    """With oneDNN, Inductor runs every CPU model channels-last. Without it, it decides as for a GPU."""
+    torch.compiler.reset()
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    with config.patch(compile_threads=1):
+        yield
+
+
+class Schedule:
+    """What Inductor would run for a step, forward and backward."""
+
+    def __init__(self):
+        self.bytes, self.operators, self.is_channels_last = 0, [], None
+        self.layers_last = set()
+        """Whether the input of each of tconv's operators is channels-last."""
+
+    def add(self, graph):
+        graph.init_wrapper_code()
+        graph._update_scheduler()
+        if not graph.is_backward:
+            self.is_channels_last = graph.layout_opt
+        for node in graph.scheduler.nodes:
+            self.bytes += node.get_read_write_buffers_sizes()
+            if node.is_extern() and node.node.op_overload:
+                self.operators.append(str(node.node.op_overload).removesuffix(".default"))
+                if self.operators[-1].startswith("tconv."):
+                    self.layers_last.add(node.node.inputs[0].get_stride()[1] == 1)
+
+    def count(self, *names):
+        return tuple(self.operators.count(name) for name in names)
+
+
+class Scheduled(BaseException):
+    pass
+
+
+def schedule(model, x, training, dynamic=False):
+    """Runs Inductor with the scheduler that it has for a GPU, and stops before any code is generated."""
+    found = Schedule()
+
+    def instead_of_compiling(graph):
+        found.add(graph)
+        if graph.is_backward or not training:
+            raise Scheduled
+        graph.cache_key, graph.cache_path, graph.cache_linemap = "", "", []
+        return types.SimpleNamespace(call=lambda inputs: None)
+
+    def cudnns_layout(x, weight, backend):
+        formats = {suggest_memory_format(x), suggest_memory_format(weight)} - {torch.contiguous_format}
+        return formats.pop() if formats else torch.contiguous_format
+
+    torch.compiler.reset()
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        config.patch(cpu_backend="triton", force_disable_caches=True, disable_padding_cpu=False),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        torch.set_grad_enabled(training),
+        contextlib.suppress(Scheduled),
+    ):
+        patch.setattr(GraphLowering, "compile_to_module", instead_of_compiling)
+        patch.setattr(torch._C, "_conv_determine_backend_memory_format", cudnns_layout)
+        patch.setattr(ir, "is_cpu", lambda device: False)
+        patch.setattr(decomposition, "is_gpu", lambda device: True)
+        compiled = torch.compile(model.train(training), fullgraph=True, dynamic=dynamic)
+        compiled(x.detach().requires_grad_(training))
+    return found
+
+
+def cases(*rows):
+    """Of a model's name, the words that a test looks for, and marks."""
+    return [
+        pytest.param(name, set(flags.split()), marks=marks, id=f"{name} {flags}".strip())
+        for name, flags, *marks in rows
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    cases(
+        ("mobilenet", "", LONG),
+        ("mobilenet", "training", LONG, pytest.mark.oldest),
+        *[(name, "", SLOW) for name in MODELS if name != "mobilenet"],
+        *[(name, "training", SLOW) for name in MODELS if name not in ("mobilenet", "last layer")],
+        *[
+            (name, f"{flag} {mode}", SLOW)
+            for name, flag in [("mobilenet", "last"), ("resnext", "last"), ("stride 2", "dynamic")]
+            for mode in ("", "training")
+        ],
+    ),
+)
+def test_a_converted_model_moves_no_more_bytes(name, flags, triton_backend):
+    plain, x = example(name, "last" in flags)
+    model, training = converted(plain), "training" in flags
+    theirs, ours = (schedule(own, x, training, "dynamic" in flags) for own in (plain, model))
+    layers = sum(type(layer).__module__ == "tconv.nn" for layer in model.modules())
+    (convolutions,) = theirs.count("aten.convolution")
+    assert layers > 0
+    assert ours.count("tconv.one_pass", "tconv.gradients") == (layers, layers * training)
+    assert ours.count("aten.convolution") == (convolutions - layers,)
+    assert ours.is_channels_last == theirs.is_channels_last
+    # A transposing copy that fuses with a norm adds no bytes, so the count alone would miss it.
+    assert ours.layers_last == {"last" in flags or (ours.is_channels_last and x.dim() == 4)}
+    assert 0 < ours.bytes <= theirs.bytes
+
+
+@SLOW
+@pytest.mark.parametrize("name", ["last layer", "decoder"])
+def test_a_gradient_from_outside_is_copied_at_most_once(name, triton_backend):
+    """It arrives in NCHW. cuDNN copies it too, but on torch 2.11 within its operator, where none counts."""
+    plain, x = example(name)
+    plain = plain[:-1] if name == "decoder" else plain
+    theirs, ours = (schedule(own, x, training=True) for own in (plain, converted(plain)))
+    assert ours.is_channels_last
+    assert ours.bytes <= theirs.bytes + 2 * plain(x).nbytes
+
+
+@SLOW
+def test_without_the_pattern_matcher_a_layer_keeps_its_layout_and_the_count_shows_it(triton_backend):
+    plain, x = example("resnext")
+    with config.patch(pattern_matcher=False):
+        theirs, ours = (schedule(own, x, training=False) for own in (plain, converted(plain)))
+    assert (ours.is_channels_last, ours.layers_last) == (True, {False})
+    assert ours.bytes > theirs.bytes
+
+
+def step(run, model, x):
+    """The output and the gradients. The gradient that goes in is NCHW, and is not uniform."""
+    x = x.detach().requires_grad_()
+    y = run(x)
+    gradient = torch.linspace(-1, 1, y.numel()).view(y.shape)
+    return y, *torch.autograd.grad(y, [x, *model.parameters()], gradient)
+
+
+def layouts(plans):
+    return {Key.of(plan.problem).bucket[at] for plan in plans for at in (-3, -1)}
+
+
+class Viewed(nn.Sequential):
+    """Takes a view of its output that only NCHW allows."""
+
+    def forward(self, x):
+        y = super().forward(x)
+        return y + y.view(len(y), -1).flip(1).view(y.shape)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    cases(
+        ("mobilenet", "moved", LONG),
+        ("last layer", "moved viewed", SLOW),
+        ("bias and silu", "moved", SLOW),
+        ("even filter", "moved", SLOW),
+        ("decoder", "moved", SLOW),
+        ("resnext", "", SLOW),
+    ),
+)
+def test_the_kernels_serve_and_the_caller_sees_what_the_plain_model_gives(name, flags, launched):
+    plain, x = example(name, size=4)
+    plain = Viewed(*plain) if "viewed" in flags else plain
+    model = converted(plain)
+    with tconv.options(backend="triton"):
+        ours = step(torch.compile(model, fullgraph=True), model, x)
+    expected = step(plain, plain, x)
+    torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-3)
+    assert ours[0].stride() == expected[0].stride()
+    # Inductor keeps the strides of an output, but not those of a gradient.
+    theirs = step(torch.compile(plain, fullgraph=True), plain, x)
+    assert [own.squeeze().stride() for own in ours] == [own.squeeze().stride() for own in theirs]
+    assert sorted(launched.kinds) == sorted(["fprop", "dgrad", "wgrad"] * (2 if name == "decoder" else 1))
+    assert layouts(launched) == {"channels_last" if "moved" in flags else "contiguous"}
+
+
+@SLOW
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_the_twin_does_not_tie_a_graph_to_its_sizes(launched, triton_backend):
+    def layer(x, w):
+        return tconv.conv2d(x, w, stride=2, padding="same", groups=4)
+
+    compiled, w = torch.compile(layer, fullgraph=True, dynamic=True), torch.randn(4, 1, 3, 3)
+    for size in [(9, 12), (12, 7), (14, 16)]:
+        x = torch.randn(2, 4, *size)
+        torch.testing.assert_close(compiled(x, w), layer(x, w))
+    assert len(launched) == 6
+
+
+def depthwise(x, w, **more):
+    return tconv.conv2d(x, w, padding=1, groups=4, **more)
+
+
+UNUSUAL = {
+    "slice": lambda x, w: depthwise(torch.cat([x, x * 2], 1).sin()[:, 2:6], w),
+    "prelu": lambda x, w: depthwise(x, w, activation="prelu", slope=w[:, 0, 0, 0]),
+    "checkpoint": lambda x, w: checkpoint(lambda x: depthwise(x, w).sin(), x, use_reentrant=False),
+    "batch from data": lambda x, w: depthwise(x[x[:, 0, 0, 0] > -9], w),
+    "no batch": lambda x, w: depthwise(x[:0], w).sum() + depthwise(x[0], w),
+    "cropped": lambda x, w: tconv.conv_transpose2d(x, w, stride=2, padding="same", groups=4),
+    "weight's gradient": lambda x, w: tconv.grad.conv2d_weight(x, w.shape, depthwise(x, w), 1, 1, 1, 4),
+}
+
+
+@SLOW
+@pytest.mark.parametrize("name", UNUSUAL)
+@config.patch(force_layout_optimization=True)
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_an_unusual_call_is_right_when_it_is_moved(name, launched):
+    tensors = [torch.randn(shape, requires_grad=True) for shape in [(2, 4, 5, 6), (4, 1, 3, 3)]]
+    results = []
+    for backend, run in [("triton", torch.compile(UNUSUAL[name], fullgraph=True)), ("torch", UNUSUAL[name])]:
+        tconv.configure(backend=backend)
+        y = run(*tensors)
+        results.append((y, y.stride(), torch.autograd.grad(y.sin().sum(), tensors)))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+    assert set(launched.kinds) == {"fprop", "dgrad", "wgrad"}
+
+
+class Program:
+    """A small NCHW model on the stand-in GPU, which Inductor runs channels-last."""
+
+    def __init__(self, fake_gpu, cache):
+        fake_gpu.skip_the_interpreter()
+        self.plain = nn.Sequential(nn.Conv2d(72, 72, 3, padding=1, groups=72), nn.ReLU())
+        self.model, self.x, self.cache = converted(self.plain), torch.randn(2, 72, 4, 4), cache
+
+    def run(self, compiled=True, channels_last=False):
+        """A step as a new process would make it, with Inductor's graphs still on disk."""
+        torch.compiler.reset()
+        memos.forget()
+        x = self.x.contiguous(memory_format=torch.channels_last) if channels_last else self.x
+        run = torch.compile(self.model, fullgraph=True) if compiled else self.model
+        results = step(run, self.model, x)
+        torch.testing.assert_close(results, step(self.plain, self.plain, x), rtol=1e-4, atol=1e-4)
+
+    def release(self):
+        exported = self.cache.with_name("released.json")
+        exported.write_text(dump_export(Store(self.cache).entries()))
+        tconv.configure(cache=exported, on_miss="error")
+
+
+@pytest.fixture
+def program(fake_gpu, cache):
+    return Program(fake_gpu, cache)
+
+
+@pytest.fixture
+def operated(monkeypatch):
+    """The passes that tconv's operators have run, whoever served them."""
+    kinds, run = [], traced._run
+
+    def recorded(*arguments):
+        kinds.append(arguments[4])
+        return run(*arguments)
+
+    monkeypatch.setattr(traced, "_run", recorded)
+    return kinds
+
+
+@pytest.mark.parametrize(
+    ("backend", "on_miss"),
+    [
+        pytest.param("auto", "torch", marks=LONG),
+        pytest.param("auto", "error", marks=SLOW),
+        pytest.param("triton", "error", marks=SLOW),
+    ],
+)
+def test_a_cache_tuned_in_nchw_is_no_miss(backend, on_miss, program, fake_gpu, launched, caplog):
+    program.run(compiled=False)
+    program.release()
+    tconv.configure(backend=backend, on_miss=on_miss)
+    launched.clear()
+    fake_gpu.timed.clear()
+    program.run()
+    assert len(launched) == (3 if backend == "triton" else 0)
+    assert not fake_gpu.timed
+    assert caplog.text.count("record and tune the model channels-last") == (3 if on_miss == "error" else 1)
+
+
+@SLOW
+def test_a_layer_that_was_never_tuned_is_still_a_miss(program):
+    tconv.configure(on_miss="error")
+    with pytest.raises(RuntimeError, match="has no entry for fprop float32 contiguous"):
+        program.run()
+
+
+@SLOW
+@pytest.mark.parametrize("how", [{"compiled": True}, {"compiled": False, "channels_last": True}])
+def test_a_cache_tuned_channels_last_serves_the_compiled_nchw_model(how, program, launched, caplog):
+    program.run(**how)
+    program.release()
+    launched.clear()
+    program.run()
+    assert launched.kinds == ["fprop", "dgrad", "wgrad"]
+    assert layouts(launched) == {"channels_last"}
+    assert "channels-last" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("lost", "moves"),
+    [
+        pytest.param("channels_last", True, marks=LONG),
+        pytest.param("channels_last", False, marks=SLOW),
+        pytest.param("contiguous", True, marks=SLOW),
+        pytest.param("contiguous", False, marks=SLOW),
+    ],
+)
+def test_torchs_own_operators_run_if_torch_has_won_in_the_layout_that_runs(
+    lost, moves, program, fake_gpu, operated
+):
+    fake_gpu.kernel_time = lambda plan: gpu.Timing(1e6 if layouts([plan]) == {lost} else 1.0, 1.0)
+    with config.patch(layout_optimization=moves):
+        program.run()
+        assert operated == ["fprop", "dgrad", "wgrad"]
+        program.run(compiled=False, channels_last=not moves)
+        operated.clear()
+        program.run()
+    assert operated == ([] if moves == (lost == "channels_last") else ["fprop", "dgrad", "wgrad"])
+
+
+def test_a_layer_runs_as_traced_if_inductors_names_have_changed(
+    monkeypatch, launched, triton_backend, caplog, request
+):
+    monkeypatch.setitem(sys.modules, "tconv.dispatch.inductor", None)
+    traced._import_the_rules.cache_clear()
+    request.addfinalizer(traced._import_the_rules.cache_clear)
+    x, w = torch.randn(1, 2, 6), torch.randn(2, 1, 3)
+    compiled = torch.compile(lambda: tconv.conv1d(x, w, groups=2), backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(), torch.conv1d(x, w, groups=2))
+    assert launched.kinds == ["fprop"]
+    assert "keep their traced layouts" in caplog.text

@@ -1,0 +1,291 @@
+"""Failures within a call on a fake GPU: what serves, what is said, and what is stored."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+import tconv
+from tconv.cache.entry import dump_export
+from tconv.cache.store import Store
+from tconv.errors import KernelError, PassingError
+from tconv.hardware import gpu
+from tconv.hardware.device import target
+from tconv.kernels import all_choices, default_choice
+from tconv.kernels.plan import Plan, launches_for
+from tconv.launch import triton_api
+from tconv.launch.launch import RESULT, SIDE_RESULT, WORKSPACE
+from tconv.launch.layout import Layout
+from tconv.launch.triton_api import compiler
+from tconv.tuning import race, vetting
+from tconv.tuning.entries import entry_for
+from tests.oracle import Case, check
+from tests.tuning.policy.support import CASE, FORWARD, forward, restart, rewrite, stored
+
+ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
+OTHER = next(
+    own for own in all_choices(FORWARD, target("sm_90")) if own != default_choice(FORWARD, target("sm_90"))
+)
+
+
+def raising(error):
+    def fail(*arguments, **named):
+        raise error
+
+    return fail
+
+
+@pytest.fixture
+def exported(fake_gpu, cache, tmp_path):
+    forward()
+    (path := tmp_path / "tuned.json").write_text(dump_export(stored(cache)))
+    restart()
+    return path
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (PassingError("it does not compile for sm_90: ptxas: No space left on device"), "No space left"),
+        (RuntimeError("Failed to find C compiler"), "C compiler"),
+        (AssertionError("libcuda.so cannot found!"), "AssertionError: libcuda"),
+        (torch.OutOfMemoryError(), "not enough free GPU memory"),
+    ],
+)
+def test_a_fault_of_the_machines_means_torch_one_warning_and_nothing_stored(
+    error, cause, fake_gpu, launched, monkeypatch, cache
+):
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match=cause) as caught:
+        patch.setattr(race, "Plan", raising(error))
+        check(CASE, "cpu")
+        forward(length=500)
+    assert (len(caught), launched, stored(cache)) == (1, [], [])
+    with tconv.options(backend="triton"):
+        forward()
+    restart()
+    forward()
+    assert [entry.winner for entry in stored(cache)] == ["triton"]
+
+
+@pytest.mark.parametrize(
+    "error", [subprocess.CalledProcessError(-2, "ptxas"), OSError(28, "No space left"), triton.TritonError()]
+)
+def test_no_failed_compile_is_held_against_its_config(error, monkeypatch):
+    monkeypatch.setattr(triton, "compile", raising(error))
+    monkeypatch.setattr(compiler, "_binaries", {})
+    device = target("sm_90")
+    with pytest.raises(PassingError, match="does not compile"):
+        triton_api.compile_launch(launches_for(FORWARD, OTHER, device)[0], device)
+
+
+def test_a_race_that_one_config_could_not_enter_is_not_stored(fake_gpu, launched, cache, monkeypatch):
+    def build(problem, choice, *place):
+        return raising(PassingError("ptxas"))() if choice == OTHER else Plan(problem, choice, *place)
+
+    Store(cache).write(entry_for(FORWARD, target("sm_90"), "estimated", OTHER, 8))
+    monkeypatch.setattr(race, "Plan", build)
+    forward()
+    assert (len(launched), [entry.kind for entry in stored(cache)]) == (2, ["estimated"])
+
+
+def test_a_failed_compile_that_format_1_stored_is_raced_again(fake_gpu, cache):
+    forward()
+    note = "depthwise_tile does not compile for sm_90: No space left"
+    rewrite(cache, version=1, winner="torch", family=None, revision=None, config=None, note=note)
+    with tconv.options(backend="triton"):
+        forward()
+    forward()
+    assert [entry.winner for entry in stored(cache)] == ["triton"]
+
+
+PROGRAM = """
+import sys, warnings, pytest, torch, tconv
+from tconv.hardware import gpu
+from tconv.hardware.device import target
+{spoil}
+gpu.is_gpu, gpu.is_capturing = (lambda where: True), (lambda where: False)
+gpu.describe = lambda where: target("sm_90")._replace(name="Fake GPU")
+layer = tconv.nn.Conv1d(4, 4, 3, groups=4, bias=False)
+torch.nn.init.ones_(layer.weight)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for length in (6, 60):
+        y = layer(torch.ones(1, 4, length, requires_grad=True))
+        y.sum().backward()
+        assert (y == 3).all()
+with tconv.options(backend="triton"), pytest.raises(RuntimeError, match="does not load"):
+    layer(y)
+print(*[warning.message for warning in caught], sep="\\n")
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        "sys.path.insert(0, sys.argv[1])",
+        "import inspect; inspect.getsourcelines = inspect.getsource = lambda _: open('/frozen.py')",
+    ],
+    ids=["half removed", "no source"],
+)
+def test_a_triton_that_does_not_load_means_torch_and_one_warning(spoil, tmp_path, cache):
+    (tmp_path / "triton").mkdir()
+    (tmp_path / "triton" / "__init__.py").touch()
+    command = [sys.executable, "-c", PROGRAM.format(spoil=spoil), tmp_path]
+    (warning,) = subprocess.check_output(command, cwd=Path(__file__).parents[3], text=True).splitlines()
+    assert warning.startswith("tconv leaves every layer to torch: Triton does not load the kernels")
+    assert not cache.exists()
+
+
+class TestACrash:
+    @pytest.fixture
+    def ran(self, fake_gpu, monkeypatch):
+        """The choices that have run. As on a GPU, a crash comes out at every later wait."""
+        choices, self.crashing = [], [default_choice(FORWARD, fake_gpu.device)]
+
+        def synchronize(where):
+            if any(choice in self.crashing for choice in choices):
+                raise RuntimeError(f"{ILLEGAL_ACCESS}\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1")
+
+        fake_gpu.skip_the_interpreter(lambda plan, result: choices.append(plan.choice), in_calls_too=True)
+        monkeypatch.setattr(gpu, "synchronize", synchronize)
+        return choices
+
+    def crash(self, ran):
+        with pytest.raises(
+            RuntimeError, match=f"kernel {self.crashing[0]} crashed: {ILLEGAL_ACCESS}. It was tried"
+        ):
+            forward()
+        ran.clear()
+        restart()
+
+    def test_names_its_kernel_and_is_not_met_again(self, ran, cache):
+        self.crash(ran)
+        with pytest.warns(UserWarning, match="has crashed this model of GPU before"):
+            forward(batch=64)
+        with tconv.options(backend="triton"), pytest.raises(KernelError, match="has crashed a Fake GPU"):
+            forward()
+        assert (ran, stored(cache)) == ([], [])
+
+    @pytest.mark.parametrize("kind", ["estimated", "measured"])
+    def test_leaves_the_other_configs_to_race(self, kind, ran, fake_gpu, cache):
+        self.crashing = [OTHER]
+        Store(cache).write(entry_for(FORWARD, fake_gpu.device, kind, OTHER, 8))
+        self.crash(ran)
+        forward()
+        assert ran == [default := default_choice(FORWARD, fake_gpu.device)] * 2
+        assert stored(cache)[0].config == default.config
+
+    def test_of_the_default_leaves_the_others_to_a_search(self, ran, cache):
+        self.crash(ran)
+        with tconv.options(on_miss="tune"):
+            forward()
+        assert self.crashing[0] not in ran
+        assert stored(cache)[0].config == ran[-1].config
+
+    def test_is_noted_in_the_default_cache_for_an_exported_file(self, exported, ran):
+        text = exported.read_text()
+        with tconv.options(cache=exported, on_miss="error"):
+            self.crash(ran)
+            with pytest.warns(UserWarning, match="has crashed"):
+                forward()
+        assert (ran, exported.read_text()) == ([], text)
+
+    def test_of_the_callers_own_is_laid_on_no_kernel(self, ran, cache):
+        ran.append(self.crashing[0])
+        with pytest.raises(RuntimeError, match=f"^{ILLEGAL_ACCESS}"):
+            forward()
+        assert (len(ran), cache.exists()) == (1, False)
+
+    def test_of_the_rival_is_laid_on_no_kernel(self, ran, cache, monkeypatch):
+        self.crashing = [None]
+        monkeypatch.setattr(race.reference, "layer", lambda operation: lambda *operands: ran.append(None))
+        x, w, bias = CASE.tensors("cpu")
+        with pytest.raises(RuntimeError, match=f"^{ILLEGAL_ACCESS}"):
+            tconv.conv1d(x, w, bias, groups=4, activation="relu")
+        assert not cache.exists()
+
+
+@pytest.mark.parametrize("distance", [-1, 1000])
+@pytest.mark.parametrize(("slot", "kind"), [(RESULT, "fprop"), (SIDE_RESULT, "fprop"), (WORKSPACE, "wgrad")])
+def test_a_stray_store_lands_in_a_guard_zone_and_rejects_the_kernel(
+    slot, kind, distance, fake_gpu, monkeypatch, cache
+):
+    interpret = triton_api.interpret
+
+    def stray(launch, tensors):
+        interpret(launch, tensors)
+        is_forward = launch.kernel.__name__ == "depthwise_tile"
+        if slot in [buffer.slot for buffer in launch.buffers] and is_forward == (kind == "fprop"):
+            tensor = tensors[slot]
+            beyond = tensor.storage_offset() + (distance if distance < 0 else tensor.numel() + distance)
+            tensor.as_strided((1,), (1,), beyond).zero_()
+
+    monkeypatch.setattr(triton_api, "interpret", stray)
+    case = Case((16, 2, 6, 6), (2, 1, 3, 3), groups=2, layout="contiguous", activation="silu")
+    x, w, bias = case.tensors("cpu")
+    with pytest.warns(UserWarning, match="it writes outside its tensors"):
+        case.run(x.detach(), w, bias.detach()).sum().backward()
+    assert [entry.key.identity.kind for entry in stored(cache) if entry.family is None] == [kind]
+
+
+class TestEachBinary:
+    def test_is_checked_once_on_two_samples(self, exported, launched):
+        with tconv.options(cache=exported):
+            for batch, length in ((9, 12), (5, 12), (9, 13), (7, 13)):
+                forward(batch, length)
+        ran = [(plan.problem.geometry.batch, *plan.problem.geometry.x_size) for plan in launched]
+        assert ran == [(2, 12), (9, 12), (5, 12), (2, 13), (9, 13), (7, 13)]
+
+    def test_that_has_passed_still_serves_after_another_met_a_lack_of_memory(
+        self, exported, launched, monkeypatch
+    ):
+        with tconv.options(cache=exported):
+            forward()
+            with (
+                monkeypatch.context() as patch,
+                pytest.warns(UserWarning, match="not enough free GPU memory"),
+            ):
+                patch.setattr(race, "Scratch", raising(torch.OutOfMemoryError()))
+                forward(length=13)
+            launched.clear()
+            for length in (13, 12, 28):
+                forward(6, length)
+        assert [plan.problem.shape("x") for plan in launched if plan.problem.geometry.batch == 6] == [
+            (6, 4, 12),
+            (6, 4, 28),
+        ]
+
+    def test_that_is_wrong_never_serves_though_the_raced_one_is_right(self, fake_gpu, launched):
+        def spoil(plan, result):
+            result.add_(plan.problem.geometry.x_size[0] % 2)
+
+        fake_gpu.skip_the_interpreter(spoil, in_calls_too=True)
+        forward()
+        with pytest.warns(UserWarning, match="fails its check: .* values differ") as caught:
+            forward(length=13)
+            forward(length=15)
+        assert (len(caught), len(fake_gpu.timed)) == (1, 2)
+
+    def test_that_is_unchecked_yields_during_capture(self, exported, fake_gpu, launched):
+        runs = []
+        with tconv.options(cache=exported):
+            for fake_gpu.capturing, batch, length in (
+                (True, 4, 12),
+                (False, 4, 12),
+                (True, 8, 12),
+                (True, 4, 13),
+            ):
+                launched.clear()
+                forward(batch, length)
+                runs.append(len(launched))
+        assert runs == [0, 2, 1, 0]
+
+    def test_is_checked_on_more_samples_if_two_would_run_another(self):
+        """From the 17th sample on, offsets need 64 bits."""
+        problem = FORWARD._replace(geometry=FORWARD.geometry._replace(batch=128), x=Layout((2**27, 12, 1)))
+        small = vetting._fewest_samples(problem, lambda own: launches_for(own, OTHER, target("sm_90")))
+        assert small.geometry.batch == 32

@@ -1,0 +1,177 @@
+"""`tconv tune` on a fake GPU, in one process: what it tunes, in what order, and for how long."""
+
+import json
+import types
+
+import pytest
+
+from tconv.cache.store import Store
+from tconv.cli import tune
+from tconv.conv.problem import floor_us
+from tconv.hardware import gpu
+from tconv.hardware.device import target
+from tconv.kernels import all_choices, default_choice
+from tconv.tuning.entries import entry_for, starting_choices
+from tconv.tuning.studies.study import Study
+from tconv.workloads import jobs, workload
+from tests.commands import rows, tconv
+
+
+def layer(name, length=64, channels=32, **changes):
+    shapes = {"input": [2, channels, length], "weight": [channels, 16, 3], "groups": channels // 16}
+    return {"name": name, **shapes, "passes": ["forward"], **changes}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(*layers):
+        (path := tmp_path / "my layers.json").write_text(json.dumps(layers))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def checked(fake_gpu, monkeypatch):
+    """The plans that were checked, in order. The budget's clock ticks one second for each."""
+    plans = []
+    fake_gpu.skip_the_interpreter(lambda plan, result: plans.append(plan))
+    fake_gpu.kernel_time = lambda plan: gpu.Timing(plan.problem.geometry.x_size[0] / 4, 0)
+    clock = types.SimpleNamespace(monotonic=lambda: len(plans), sleep=lambda seconds: plans.append(None))
+    for module in (jobs, tune):
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: {0, 1})
+    return plans
+
+
+def test_repeated_layers_are_tuned_once_and_count_as_heavier(save, checked):
+    path = save(layer("once", 128), *(layer(f"thrice{n}", 64 - n) for n in range(3)))
+    assert [row["trials"] for row in rows("tune", path, "--trials", 2)] == [2, 2, 0, 0]
+    assert list(dict.fromkeys(plan.problem.geometry.x_size for plan in checked)) == [(64,), (128,)]
+
+
+def test_a_short_budget_goes_to_the_heaviest_layer_and_the_same_command_goes_on(save, checked):
+    path = save(layer("light", 16), layer("heavy", 1024))
+    light, heavy = rows("tune", path, "--budget", "1s", "--trials", 4)
+    assert (light["kind"], light["trials"], heavy["kind"], heavy["trials"]) == (None, 0, "measured", 2)
+    assert "1 tuned, 1 left untuned" in tconv("tune", path, "--budget", "1s", "--trials", 4).stdout
+    assert [row["trials"] for row in rows("tune", path, "--budget", "1m", "--trials", 4)] == [4, 0]
+
+
+def test_a_long_budget_is_used_and_shared_by_where_the_time_is(save, checked, fake_gpu):
+    shape = {"weight": [64, 64, 3], "groups": 1, "channels": 64}
+    path = save(layer("light", 128, **shape), layer("heavy", 2048, **shape))
+    light, heavy = (row["trials"] for row in rows("tune", path, "--budget", "150s"))
+    assert heavy > max(2 * light, 48)
+    assert light >= 8
+    assert 150 <= len(checked) <= 150 + 2 + 3  # A last batch, and its final.
+
+
+def test_more_trials_add_to_the_study(save, checked, fake_gpu):
+    path = save(layer("a"))
+    (first,), (second,) = (rows("tune", path, "--trials", trials) for trials in (3, 5))
+    assert (first["trials"], second["trials"], first["study"]) == (3, 2, second["study"])
+    assert len({str(plan.choice) for plan in checked}) == 5
+
+
+def test_a_search_starts_from_the_default_and_the_most_alike_problems_winners(fake_gpu):
+    device = fake_gpu.device
+
+    def problem(pass_name="forward", **changes):
+        return workload.parse_layer(layer("a", **changes)).problem(pass_name)
+
+    default = default_choice(problem(), device)
+    a, b, c, d = [choice for choice in all_choices(problem(), device) if choice != default][:4]
+    tuned = [
+        entry_for(problem("input_grad"), device, "measured", d, 8),
+        entry_for(problem(channels=512, dtype="float16"), device, "measured", c, 8),
+        entry_for(problem(channels=64), device, "measured", b, 8),
+        entry_for(problem(length=100), device, "measured", a, 8),
+        entry_for(problem(), device, "measured", a._replace(config={**a.config, "warps": 3}), 8),
+    ]
+    assert starting_choices(problem(), device, tuned, winners=9) == [default, a, b, c]
+    assert starting_choices(problem(), device, tuned, winners=1) == [default, a]
+
+
+def test_one_layers_winner_is_tried_on_the_next(save, checked, fake_gpu):
+    fake_gpu.kernel_time = lambda plan: gpu.Timing(
+        900 if plan.choice == default_choice(plan.problem, fake_gpu.device) else 800, 0
+    )
+    first, _ = rows("tune", save(layer("first", 256), layer("second")), "--trials", 8)
+    default, winner = [plan for plan in checked if plan.problem.geometry.x_size == (64,)][:2]
+    assert default.choice == default_choice(default.problem, fake_gpu.device)
+    assert winner.choice.config == first["config"] != default.choice.config
+
+
+def test_a_layer_that_fails_stops_no_other_and_is_tried_afresh(save, fake_gpu):
+    broken = [True]
+    fake_gpu.skip_the_interpreter(lambda plan, result: result.add_(broken[0] and result.shape[2] > 99))
+    path = save(layer("bad", 128), layer("good"))
+    result = tconv("tune", path, "--trials", 2, "--json", status=1)
+    assert [(row["family"], len(row["failures"])) for row in json.loads(result.stdout)] == [
+        ("torch", 2),
+        ("gemm_gather", 0),
+    ]
+    assert "bad forward: none of 2 configs works on Fake GPU" in result.stderr
+    broken[0] = False
+    found = rows("tune", path, "--trials", 2)
+    assert [(row["family"], row["trials"]) for row in found] == [("gemm_gather", 2), ("gemm_gather", 0)]
+
+
+def test_a_study_that_another_run_holds_is_left_for_later(save, checked, fake_gpu, cache):
+    path = save(layer("held", 128), layer("free"))
+    job = jobs.share_of([(workload.read(path)[0], "forward")], jobs.Rank())[0]
+    with Study([{}], 1, journal=jobs.journal_of(job, fake_gpu.device, Store(cache))):
+        assert [row["trials"] for row in rows("tune", path, "--trials", 2, "--budget", "9s")] == [0, 2]
+    assert [row["trials"] for row in rows("tune", path, "--trials", 2)] == [2, 0]
+
+
+def test_a_merged_entry_is_not_replaced_by_a_shorter_search(save, checked, fake_gpu, cache):
+    path = save(layer("a"))
+    problem = workload.read(path)[0].problem("forward")
+    merged = entry_for(problem, fake_gpu.device, "measured", default_choice(problem, fake_gpu.device), 20)
+    Store(cache).write(merged)
+    assert rows("tune", path, "--budget", "1s")[0]["trials"] == 2
+    assert Store(cache).entries() == [merged]
+
+
+def test_ranks_share_out_every_problem_once(request):
+    layers = workload.read(request.config.rootpath / "tuning/real_layers.json")
+    passes = [(layer, name) for layer in layers * 2 for name in layer.passes]
+    shares = [jobs.share_of(passes, jobs.Rank(number, 8)) for number in range(8)]
+    assert sorted(use for share in shares for job in share for use in job.uses) == list(range(len(passes)))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("rank", "local", "message"), [("4", "0", "name no rank"), ("2", "2", "has no GPU of its own")]
+)
+def test_a_rank_without_a_place_is_refused(rank, local, message, fake_gpu, monkeypatch):
+    for name, value in {"RANK": rank, "WORLD_SIZE": "4", "LOCAL_RANK": local}.items():
+        monkeypatch.setenv(name, value)
+    assert message in tconv("tune", status=2).stderr
+
+
+def test_a_turn_goes_on_until_a_config_works(save, checked, fake_gpu):
+    tried = []
+    fake_gpu.skip_the_interpreter(lambda plan, result: tried.append(plan) or result.add_(len(tried) <= 10))
+    (row,) = rows("tune", save(layer("a")), "--trials", 12, "--budget", "1h")
+    assert (row["family"], row["trials"], len(row["failures"])) == ("gemm_gather", 12, 10)
+
+
+def test_a_card_that_is_no_target_has_rates_for_its_spill_check():
+    card = target("sm_90")._replace(name="New GPU", arch="sm_121")
+    assert floor_us(workload.parse_layer(layer("a")).problem("forward"), card) > 0
+
+
+def test_a_journal_goes_on_after_another_family_has_learnt_its_problem(cache, monkeypatch):
+    layer = workload.parse_layer({"input": [2, 4, 16, 16], "weight": [4, 1, 7, 7], "groups": 4})
+    job, place = jobs.Job(layer, "forward", layer.problem("forward")), (target("sm_90"), Store(cache))
+    fewer = [family for family in jobs.families_for(job.problem) if family.name != "depthwise_loop"]
+    with monkeypatch.context() as patch:
+        patch.setattr(jobs, "families_for", lambda problem: fewer)
+        begun = jobs.journal_of(job, *place)
+    assert jobs.journal_of(job, *place) != begun
+    begun.parent.mkdir(parents=True)
+    begun.touch()
+    assert jobs.journal_of(job, *place) == begun

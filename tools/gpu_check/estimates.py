@@ -1,0 +1,53 @@
+"""Prints, as JSON, the estimated and the measured time of each config that a tuning run has tried."""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+from tconv.cache.store import Store
+from tconv.hardware import gpu
+from tconv.kernels import all_choices
+from tconv.tuning import errands
+from tconv.tuning.studies.study import Study
+from tconv.tuning.workers import Failure, attempt
+from tconv.workloads import jobs, workload
+
+
+def rows(layers, cache, since):
+    """One for each study written to since that time. Triton's cache still has its binaries."""
+    device, store = gpu.describe(gpu.current()), Store(cache)
+    passes = [(layer, pass_name) for layer in workload.read(layers) for pass_name in layer.passes]
+    for job in jobs.share_of(passes, jobs.Rank()):
+        journal = jobs.journal_of(job, device, store)
+        if not journal.exists() or journal.stat().st_mtime < since:
+            continue
+        choices = all_choices(job.problem, device)
+        candidates = [{"family": choice.family.name, **choice.config} for choice in choices]
+        with Study(candidates, 1, journal=journal, isolated=True) as study:
+            trials = [
+                trial(job.problem, choices[index], device, time, study.reasons.get(index))
+                for index, time in study.times.items()
+            ]
+        yield {"name": job.layer.name, "pass": job.pass_name, "trials": trials}
+
+
+def trial(problem, choice, device, time, failure):
+    record = {"config": str(choice), "measured_us": None, "bound_us": None, "failure": failure}
+    # A config that failed may have hung or crashed the compiler.
+    if math.isfinite(time):
+        figures, _ = attempt(errands.figures, (problem, errands.named(choice), device))
+        record |= {
+            "measured_us": time,
+            "bound_us": None if isinstance(figures, Failure) else figures.bound_us,
+        }
+    return record
+
+
+if __name__ == "__main__":
+    found = []
+    try:
+        for row in rows(Path(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3])):
+            found.append(row)
+    finally:
+        print(json.dumps(found))

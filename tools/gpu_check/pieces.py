@@ -1,0 +1,177 @@
+"""`make gpu-check` and `make gpu-check-all`: what only a GPU can show, saved in a folder after each step.
+
+The folder is fit for results/: a README.md, its source run.json, log.txt, the benchmark's files, and
+tuned.json, the exported cache. None of them names a folder of this machine. `gpu_steps` has the steps.
+"""
+
+import argparse
+import contextlib
+import datetime
+import functools
+import json
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tconv.bench import files
+from tconv.bench.run import environment
+from tconv.cache import upkeep
+from tconv.cache.entry import dump_export
+from tconv.cache.store import Store, write_whole
+from tconv.hardware import gpu
+from tools.gpu_check import steps as gpu_steps
+from tools.gpu_check.report import readme
+from tools.gpu_check.steps import ROOT
+
+GRACE_SECONDS = 10
+"""For a step that is told to stop, to write what it has."""
+
+
+def run_process(arguments, variables, output, log, seconds):
+    """The exit status, or "timed out". Nothing that the step started outlives it."""
+    command = [sys.executable, "-u", *map(str, arguments)]
+    # tconv need not be installed, and the caller's options must not decide what is checked.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TCONV_")}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment.update(variables)
+    # A shell's background job ignores Ctrl-C, and its children would inherit that.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = subprocess.Popen(
+        command, cwd=ROOT, env=environment, stdout=output, stderr=log, start_new_session=True, preexec_fn=heed
+    )
+    try:
+        return process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return "timed out"
+    finally:
+        # At Ctrl-C pytest prints its failures so far, and the benchmark writes its report.
+        process.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE_SECONDS)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def run_step(step, seconds, folder, scratch):
+    """The step's record. Its output joins log.txt, unless it is a list of JSON rows."""
+    if missing := gpu_steps.absent(step.needs):
+        return {
+            "name": step.name,
+            "status": "skipped",
+            "seconds": 0,
+            "last_line": f"needs {', '.join(missing)}",
+        }
+    began = time.monotonic()
+    with (scratch / "stdout").open("w") as output, (scratch / "stderr").open("w") as log:
+        status = run_process(step.arguments(seconds), step.variables, output, log, seconds)
+    record = {"name": step.name, "status": status, "seconds": math.ceil(time.monotonic() - began)}
+    places = [(folder, "OUT"), (scratch, "TMP"), (sys.prefix, "PYTHON"), (ROOT, "."), (Path.home(), "~")]
+    texts = [(scratch / name).read_text(errors="replace") for name in ("stderr", "stdout")]
+    for path, short in sorted(places, key=lambda place: -len(str(place[0]))):
+        texts = [text.replace(f"{path}/", f"{short}/") for text in texts]
+    if step.is_quoted:
+        record["output"] = texts[1].strip()
+    with contextlib.suppress(ValueError):
+        rows = json.loads(texts[1])
+        record["rows"] = len(rows)
+        # The other steps' rows are in bench.json and tuned.json.
+        record |= {"estimates": rows} if step.name == "estimates" else {}
+        texts.pop()
+    text = "".join(texts).strip()
+    with (folder / "log.txt").open("a") as log:
+        log.write(f"==== {step.name}: {status}\n{text}\n\n")
+    print(f"==== {step.name}: {status}", *text.splitlines()[-8:], sep="\n", flush=True)
+    return record | {"last_line": text.rpartition("\n")[2][:300]}
+
+
+def save(report, folder):
+    if entries := Store(folder / "cache").entries():
+        write_whole(folder / "tuned.json", dump_export(entries))
+    write_whole(folder / "run.json", json.dumps(report, indent=1) + "\n")
+    write_whole(folder / "README.md", readme(report, folder))
+
+
+def open_report(folder, where, command):
+    """The report to go on with. Nothing that another run or anyone else wrote is replaced."""
+    machine = {"command": command, "device": gpu.describe(where).name, "environment": environment(where)}
+    held = [
+        name
+        for name in ("run.json", "README.md", "log.txt", "tuned.json", "cache")
+        if (folder / name).exists()
+    ]
+    if not held:
+        return machine | {"date": datetime.date.today().isoformat(), "phase": 0, "steps": []}
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        report = json.loads((folder / "run.json").read_text())
+        if command.endswith("-all") and machine.items() <= report.items():
+            return report
+    sys.exit(f"{folder} has a {held[0]} that this run cannot resume. Give another folder with OUT=folder.")
+
+
+def progress(folder):
+    """The benchmark so far, and the trials of the passes that have a working kernel."""
+    benchmark = files.read(folder / "bench.json") if (folder / "bench.json").exists() else None
+    return benchmark, sum(entry.trials for entry in Store(folder / "cache").entries() if entry.family)
+
+
+def is_done(record, seconds, before, after):
+    """Whether the first step of a phase has nothing left to do."""
+    if record["name"] != "tuning":
+        return bool(after[0]) and after[0].is_finished and (after[0] != before[0] or "rows" in record)
+    # Passes that no config serves are tried anew by every piece, and could fill each one's budget.
+    return "rows" in record and (record["seconds"] <= gpu_steps.budget(seconds) or after[1] == before[1])
+
+
+def main(folder, everything=False):
+    began = time.monotonic()
+    if (where := gpu.current()) is None:
+        sys.exit("gpu-check needs a GPU, and torch sees none. Without one, run `make test`.")
+    folder = folder.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    report = open_report(folder, where, "make gpu-check-all" if everything else "make gpu-check")
+    phases = gpu_steps.full_phases(folder)
+    if report["phase"] == len(phases):
+        print(f"{folder} is complete.")
+        return 0
+    if (folder / "tuned.json").exists():
+        upkeep.merge(Store(folder / "tuned.json").entries(), Store(folder / "cache"))
+    records, before = [], progress(folder)
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        machine = gpu_steps.Machine.of(where)
+        steps = phases[report["phase"]] if everything else gpu_steps.quick_steps(machine, folder, scratch)
+        report["lacks"] = gpu_steps.lacks(steps)
+        save(report, folder)
+        if report["lacks"]:
+            if everything:  # The later phases rest on this one.
+                sys.exit(report["lacks"])
+            print(report["lacks"], flush=True)
+        for step in steps:
+            seconds = max(step.ends_by - (time.monotonic() - began), 1)
+            records.append(run_step(step, seconds, folder, scratch))
+            report["steps"].append(records[-1])
+            if everything and len(records) == 1 and is_done(records[0], seconds, before, progress(folder)):
+                report["phase"] += 1
+            save(report, folder)
+    left = len(phases) - report["phase"] if everything else 0
+    # tuned.json has the entries. The studies only spare a later piece some trials.
+    if not left:
+        shutil.rmtree(folder / "cache", ignore_errors=True)
+    if everything:
+        print(f"{left} of {len(phases)} phases are left: run it again." if left else f"{folder} is complete.")
+    return int(any(record["status"] not in (0, "skipped") for record in records))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--all", action="store_true", help="the next piece of the run over all real layers")
+    options = parser.parse_args()
+    sys.exit(main(options.folder, options.all))

@@ -1,0 +1,39 @@
+"""Compiles a workload's default configs on all cores, into Triton's cache on disk.
+
+A model's first step then finds them there, where it would compile them one at a time.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from tconv.hardware import gpu
+from tconv.kernels import default_choice
+from tconv.tuning import errands
+from tconv.tuning.workers import FOR_COMPILERS, Failure, Pool
+from tconv.workloads import workload
+
+MOST_COMPILERS = 16
+SECONDS = 60
+
+
+def main(layers):
+    device = gpu.describe(gpu.current())
+    passes = [(layer, pass_name) for layer in workload.read(layers) for pass_name in layer.passes]
+    problems = [layer.problem(pass_name) for layer, pass_name in passes]
+    work = [(problem, errands.named(default_choice(problem, device)), device) for problem in problems]
+    pool, failures = Pool(min(len(os.sched_getaffinity(0)), MOST_COMPILERS), FOR_COMPILERS), 0
+    try:
+        for position, result in pool.map(errands.spill_bytes, work, SECONDS):
+            if isinstance(result, Failure):
+                layer, pass_name = passes[position]
+                print(f"{layer.name} {pass_name}: {result.reason}")
+                failures += 1
+    finally:
+        pool.close()
+    print(f"compiled {len(work) - failures} of {len(work)} passes")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

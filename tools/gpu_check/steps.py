@@ -1,0 +1,178 @@
+"""The steps of `make gpu-check` and `make gpu-check-all`: their commands, their order and their deadlines."""
+
+import importlib.util
+import json
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from tconv.workloads import workload
+
+ROOT = Path(__file__).parents[2]
+REAL_LAYERS = ROOT / "tuning" / "real_layers.json"
+BEST_KNOWN = (
+    "mobilenet_v2_c32_k3x3_s1_i112",
+    "convnext_tiny_c96_k7x7_s1_i56",
+    "mamba_130m_c1536_k4_s1_i2048",
+    "x3d_m_c216_k3x3x3_s1_i14",
+    "resnext50_32x4d_c128_k3x3_s1_i56",
+    "resnext50_32x4d_c512_k3x3_s1_i14",
+    "hifigan_v1_tc64_k4_s2_i4096",
+    "unet2d_tc512_k2x2_s2_i32",
+    "nnunet3d_tc64_k2x2x2_s2_i64",
+    "centernet_dla34_tc64_k4x4_s2_i64",
+)
+"""One layer of each class."""
+
+MODEL = ["mobilenet_v2", "--batch", 128, "--size", 224, "--layout", "channels_last"]
+MODEL_LAYERS = ROOT / "tuning" / "workloads" / "mobilenet_v2.json"
+"""What a step of that model runs."""
+
+SECONDS = 450
+"""When the last step is told to stop. Its grace and the check's start bring that to under 8 minutes."""
+QUICK_TRIALS, FULL_TRIALS = 8, 24
+# From a command's --budget to its end: its start, the work in flight, and its report.
+WIND_DOWN_SECONDS = 25
+
+EACH_FAMILY = "test_each_family_both_interprets_and_compiles"
+FAR_OFFSETS = "test_offsets_past_32_bits"
+CONTRACT, GPU_ONLY = "tests/kernels/test_contract.py", "tests/hardware/test_gpu.py"
+MOST_WORKERS = 14
+# A test worker's share of the GPU, with its context. A test of far offsets spans 4 GiB with one tensor.
+WORKER_BYTES, FAR_WORKER_BYTES = 2 * 2**30, 9 * 2**30
+
+FOR_TESTS, FOR_SEARCHES = ("pytest", "xdist", "hypothesis"), ("optuna", "colorlog")
+
+
+class Step(NamedTuple):
+    name: str
+    arguments: Callable[[float], list]
+    """Python's, given the seconds that the step has."""
+    ends_by: float
+    """In seconds from the run's start, so that a quick step leaves its time to the next."""
+    needs: tuple[str, ...] = ()
+    """The packages without which it is skipped."""
+    wants: tuple[str, ...] = ()
+    """The packages without which it skips some of its tests."""
+    variables: tuple[tuple[str, str], ...] = ()
+    is_quoted: bool = False
+    """Whether its output is a result, and so goes into the README."""
+
+
+class Machine(NamedTuple):
+    device: str
+    cores: int
+    gpu_bytes: int
+
+    @classmethod
+    def of(cls, where):
+        gpu_bytes = torch.cuda.mem_get_info(where)[0] if where.type == "cuda" else 2**40
+        return cls(where.type, len(os.sched_getaffinity(0)), gpu_bytes)
+
+    def workers(self, bytes_each):
+        return max(min(self.cores, MOST_WORKERS, self.gpu_bytes // bytes_each), 1)
+
+
+def absent(packages):
+    return [name for name in packages if importlib.util.find_spec(name) is None]
+
+
+def lacks(steps):
+    """One line on which step lacks what, or None."""
+    parts = [
+        f"{step.name} {effect} {', '.join(missing)}"
+        for step in steps
+        for effect, packages in (("needs", step.needs), ("skips some without", step.wants))
+        if (missing := absent(packages))
+    ]
+    return f"Missing packages: {'; '.join(parts)}." if parts else None
+
+
+def budget(seconds):
+    return max(round(seconds - WIND_DOWN_SECONDS), 1)
+
+
+def pytest_step(name, ends_by, machine, workers, *selection):
+    arguments = ["-m", "pytest", "-q", "--no-header", "--tb=short", "--continue-on-collection-errors"]
+    arguments += ["-p", "no:cacheprovider", "-p", "tools.gpu_check.guard", "-p", "tools.gpu_check.order"]
+    arguments += [f"--device={machine.device}", "-n", workers, "--maxschedchunk=1"]
+    arguments += ["-m", "kernel and not (long or slow)", *selection]
+    return Step(name, lambda seconds: arguments, ends_by, FOR_TESTS)
+
+
+def tconv_step(name, ends_by, *arguments):
+    def with_budget(seconds):
+        return ["-m", "tconv", *arguments, "--json", "--budget", budget(seconds)]
+
+    return Step(name, with_budget, ends_by, FOR_SEARCHES if arguments[0] == "tune" else ())
+
+
+def module_step(name, ends_by, *arguments, **fields):
+    return Step(name, lambda seconds: ["-m", *arguments], ends_by, **fields)
+
+
+def estimates_step(ends_by, layers, cache):
+    arguments = ["tools.gpu_check.estimates", layers, cache, time.time()]
+    return module_step("estimates", ends_by, *arguments, needs=FOR_SEARCHES)
+
+
+def quick_steps(machine, folder, scratch):
+    """In order of value."""
+    cache, layers = folder / "cache", scratch / "one_of_each_class.json"
+    layers.write_text(json.dumps(one_of_each_class()))
+    workers, far_workers = machine.workers(WORKER_BYTES), machine.workers(FAR_WORKER_BYTES)
+    others = ["-k", f"not ({EACH_FAMILY} or {FAR_OFFSETS})", *files_with_kernel_tests()]
+    return [
+        pytest_step("each family", 70, machine, workers, f"{CONTRACT}::{EACH_FAMILY}"),
+        tconv_step("benchmark", 210, "bench", layers, "--cache", cache, "--out", folder, "--timeout", "45s"),
+        module_step("the model's kernels", 240, "tools.gpu_check.precompile", MODEL_LAYERS),
+        module_step(
+            "the model's step",
+            285,
+            *("examples.time_models", *MODEL, "--device", machine.device),
+            needs=("torchvision",),
+            variables=(("TCONV_CACHE", str(cache)),),
+            is_quoted=True,
+        ),
+        tconv_step("tuning", 340, "tune", "--trials", QUICK_TRIALS, "--timeout", "30s", "--cache", cache),
+        estimates_step(355, workload.BUILT_IN, cache),
+        # These tests time things, so they have the GPU to themselves.
+        pytest_step("race and graph capture", 385, machine, 1, GPU_ONLY),
+        pytest_step("other kernel tests", 425, machine, workers, *others)._replace(
+            wants=("expecttest", *FOR_SEARCHES)
+        ),
+        pytest_step("64-bit offsets", SECONDS, machine, far_workers, f"{CONTRACT}::{FAR_OFFSETS}"),
+    ]
+
+
+def full_phases(folder):
+    """The steps of each phase. A piece runs one phase, which is repeated until its first step is done."""
+    cache = folder / "cache"
+    bench = ["bench", REAL_LAYERS, "--cache", cache, "--out", folder, "--timeout", "3m"]
+    tune = ["tune", REAL_LAYERS, "--trials", FULL_TRIALS, "--cache", cache]
+    return [
+        [tconv_step("benchmark of the default configs", SECONDS, *bench)],
+        [tconv_step("tuning", SECONDS - 30, *tune), estimates_step(SECONDS, REAL_LAYERS, cache)],
+        [tconv_step("benchmark of the tuned configs", SECONDS, *bench)],
+    ]
+
+
+def files_with_kernel_tests():
+    """Those beside GPU_ONLY. The other files may import packages that a machine with a GPU lacks."""
+    paths = (path for path in (ROOT / "tests").rglob("test_*.py") if "mark.kernel" in path.read_text())
+    return sorted({str(path.relative_to(ROOT)) for path in paths} - {GPU_ONLY})
+
+
+def one_of_each_class():
+    """A record for each row, in rounds of one pass and layout that each go through all the classes."""
+    own = [record for record in json.loads(REAL_LAYERS.read_text()) if record["name"] in BEST_KNOWN]
+    return [
+        record | {"name": f"{record['name']}.{layout}", "layout": layout, "passes": [pass_name]}
+        for pass_name in workload.PASSES
+        for layout in ("channels_last", "contiguous")
+        for record in own
+    ]

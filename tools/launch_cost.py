@@ -1,0 +1,174 @@
+"""Times what a warm call costs the host: `python -m tools.launch_cost`. Needs no GPU.
+
+Kernels go through Triton's real launcher to a stand-in driver that runs nothing. Prints a Markdown
+table, and exits with status 1 if a goal is missed.
+"""
+
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+import tconv
+from tconv.hardware import gpu
+from tconv.hardware.device import target
+from tconv.kernels import default_choice
+from tconv.kernels.plan import Plan
+from tconv.tuning import policy
+from tconv.version import library_versions
+from tools import stand_in_driver
+
+ROUNDS, CALLS = 150, 100
+NUMBERS = (1, 8, 4, 4, 4, 4, 128, 1, 32, 8, 9, 3, 1, 128, 1, 32, 8, 3, 3)
+
+
+@triton.jit
+def plain(
+    x,
+    w,
+    bias,
+    y,
+    n,
+    c,
+    h,
+    v,
+    p,
+    q,
+    x0,
+    x1,
+    x2,
+    x3,
+    w0,
+    w1,
+    w2,
+    y0,
+    y1,
+    y2,
+    y3,
+    A: tl.constexpr,
+    B: tl.constexpr,
+):
+    """Has the 23 arguments of a typical convolution kernel."""
+    tl.store(y, tl.load(x))
+
+
+def bare_function(launch):
+    class Bare(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w, bias):
+            ctx.save_for_backward(x, w)
+            y = x.new_empty_strided((1, 8, 4, 4), (128, 1, 32, 8))
+            launch(x, w, bias, y, *NUMBERS)
+            return y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, w = ctx.saved_tensors
+            results = torch.empty_like(x), torch.empty_like(w), w.new_empty(8)
+            for result in results[:2]:
+                launch(x, w, gradient, result, *NUMBERS)
+            return results
+
+    return Bare.apply
+
+
+def on_the_stand_in(backend_serves):
+    """Has the calls that are first made in this block take the path of GPU tensors with a cached winner."""
+
+    def plan_for(operation, problem, where, options):
+        device = target("sm_90")
+        if backend_serves == "torch":
+            return None, True
+        return Plan(problem, default_choice(problem, device), device, torch.device("cuda", 0)), True
+
+    return mock.patch.object(policy, "plan_for", plan_for), mock.patch.object(
+        gpu, "is_gpu", lambda where: True
+    )
+
+
+def least_us(calls):
+    best = dict.fromkeys(calls, float("inf"))
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            best[name] = min(best[name], timeit.timeit(call, number=CALLS) / CALLS * 1e6)
+    return best
+
+
+def measure():
+    library = stand_in_driver.activate()
+    torch.set_num_threads(1)
+    x = torch.randn(1, 8, 4, 4).bfloat16().contiguous(memory_format=torch.channels_last).requires_grad_()
+    w, bias = (torch.randn(shape).bfloat16().requires_grad_() for shape in ((8, 1, 3, 3), (8,)))
+    # So small that torch's convolution does next to no arithmetic.
+    tiny, one = (torch.randn(shape, requires_grad=True) for shape in ((1, 1, 4, 4), (1, 1, 3, 3)))
+    compiled = plain[1,](x, w, bias, x, *NUMBERS)
+    cached, binder = bare_function(compiled[1, 1, 1]), bare_function(plain[1,])
+    calls = {
+        "bare Function, cached launch": lambda: cached(x, w, bias),
+        "bare Function, `kernel[grid]`": lambda: binder(x, w, bias),
+        "`tconv.conv2d`": lambda: tconv.conv2d(x, w, bias, (1, 1), (1, 1), (1, 1), 8),
+        "`tconv.conv2d` with SiLU": lambda: tconv.conv2d(
+            x, w, bias, (1, 1), (1, 1), (1, 1), 8, activation="silu"
+        ),
+        "tiny `F.conv2d`": lambda: F.conv2d(tiny, one, None, 1, 1),
+        "the same through the CPU fallback": lambda: tconv.conv2d(tiny, one, None, 1, 1),
+        "the same where torch has won": lambda: tconv.conv2d(tiny, one, None, 1, (1, 1)),
+    }
+    for serves, names in (("triton", list(calls)[2:4]), ("torch", list(calls)[6:])):
+        first, second = on_the_stand_in(serves)
+        with first, second:
+            for name in names:
+                output = calls[name]()
+                output.backward(torch.ones_like(output))
+    launches = stand_in_driver.launch_counter(library)
+    for name, call in calls.items():
+        launches.value = 0
+        assert call().requires_grad
+        assert launches.value == (name in list(calls)[:4]), name
+
+    def with_backward(call, by_grad):
+        output = call()
+        leaves, gradient = (x, w, bias) if output.shape == x.shape else (tiny, one), torch.ones_like(output)
+
+        def backward():
+            call().backward(gradient)
+            for leaf in leaves:
+                leaf.grad = None
+
+        return (lambda: torch.autograd.grad(call(), leaves, gradient)) if by_grad else backward
+
+    best = least_us(calls)
+    both, by_grad = (
+        least_us({name: with_backward(call, way) for name, call in calls.items()}) for way in (False, True)
+    )
+    bare, jit, ours, _, alone, fallback, _ = best.values()
+    print(f"With torch {library_versions()['torch']} and Triton {library_versions()['triton']}:\n")
+    print(
+        "| Warm call, with gradients | Forward µs | With `backward` µs | With `grad` µs |\n|---|--:|--:|--:|"
+    )
+    print(
+        *(f"| {name} | {best[name]:.1f} | {both[name]:.1f} | {by_grad[name]:.1f} |" for name in calls),
+        sep="\n",
+    )
+    goals = {
+        f"`tconv.conv2d` costs {ours / bare:.2f} times the cached launch (goal: at most 1.5)": ours
+        <= 1.5 * bare,
+        f"It costs {ours / jit:.2f} times `kernel[grid]` (goal: under 1)": ours < jit,
+        f"The fallback adds {fallback - alone:.1f} µs (goal: at most 5, or half of the tiny call)": fallback
+        - alone
+        <= max(5, alone / 2),
+    }
+    print("", *(f"- {goal}{'.' if is_met else ': MISSED.'}" for goal, is_met in goals.items()), sep="\n")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        report = stand_in_driver.run("from tools.launch_cost import measure; measure()", Path(folder))
+    print(report, end="")
+    sys.exit("MISSED" in report)
