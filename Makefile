@@ -4,7 +4,7 @@ OLDEST := .venv-oldest
 PYTEST := $(VENV)/bin/python -m pytest -q -n auto
 # The GPU checks install nothing, so that they need no network: they take .venv if there is one.
 AT_HAND := $(if $(wildcard $(VENV)/.installed),$(VENV)/bin/python,$(PYTHON))
-GPU_CHECK := $(AT_HAND) -m tools.gpu_check.pieces
+GPU_CHECK := $(AT_HAND) -m tools.gpu_check
 
 .PHONY: run test test-long test-ptx test-slow test-oldest lint budgets main-job gpu-check gpu-check-all
 

@@ -7,19 +7,25 @@ table, and exits with status 1 if a goal is missed.
 import sys
 import tempfile
 import timeit
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
+from torch import Tensor
 
 import tconv
+from tconv.conv.problem import Operation, Problem
 from tconv.hardware import gpu
 from tconv.hardware.device import target
 from tconv.kernels import default_choice
 from tconv.kernels.plan import Plan
+from tconv.settings import Options
 from tconv.tuning import policy
 from tconv.version import library_versions
 from tools import stand_in_driver
@@ -30,45 +36,45 @@ NUMBERS = (1, 8, 4, 4, 4, 4, 128, 1, 32, 8, 9, 3, 1, 128, 1, 32, 8, 3, 3)
 
 @triton.jit
 def plain(
-    x,
-    w,
-    bias,
-    y,
-    n,
-    c,
-    h,
-    v,
-    p,
-    q,
-    x0,
-    x1,
-    x2,
-    x3,
-    w0,
-    w1,
-    w2,
-    y0,
-    y1,
-    y2,
-    y3,
+    x: tl.tensor,
+    w: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    n: tl.tensor,
+    c: tl.tensor,
+    h: tl.tensor,
+    v: tl.tensor,
+    p: tl.tensor,
+    q: tl.tensor,
+    x0: tl.tensor,
+    x1: tl.tensor,
+    x2: tl.tensor,
+    x3: tl.tensor,
+    w0: tl.tensor,
+    w1: tl.tensor,
+    w2: tl.tensor,
+    y0: tl.tensor,
+    y1: tl.tensor,
+    y2: tl.tensor,
+    y3: tl.tensor,
     A: tl.constexpr,
     B: tl.constexpr,
-):
+) -> None:
     """Has the 23 arguments of a typical convolution kernel."""
     tl.store(y, tl.load(x))
 
 
-def bare_function(launch):
+def bare_function(launch: Callable[..., object]) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     class Bare(torch.autograd.Function):
         @staticmethod
-        def forward(ctx, x, w, bias):
+        def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor) -> Tensor:
             ctx.save_for_backward(x, w)
             y = x.new_empty_strided((1, 8, 4, 4), (128, 1, 32, 8))
             launch(x, w, bias, y, *NUMBERS)
             return y
 
         @staticmethod
-        def backward(ctx, gradient):
+        def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             x, w = ctx.saved_tensors
             results = torch.empty_like(x), torch.empty_like(w), w.new_empty(8)
             for result in results[:2]:
@@ -78,10 +84,14 @@ def bare_function(launch):
     return Bare.apply
 
 
-def on_the_stand_in(backend_serves):
+def on_the_stand_in(
+    backend_serves: str,
+) -> tuple[AbstractContextManager[object], AbstractContextManager[object]]:
     """Has the calls that are first made in this block take the path of GPU tensors with a cached winner."""
 
-    def plan_for(operation, problem, where, options):
+    def plan_for(
+        operation: Operation, problem: Problem, where: torch.device, options: Options
+    ) -> tuple[Plan | None, bool]:
         device = target("sm_90")
         if backend_serves == "torch":
             return None, True
@@ -92,7 +102,7 @@ def on_the_stand_in(backend_serves):
     )
 
 
-def least_us(calls):
+def least_us(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     best = dict.fromkeys(calls, float("inf"))
     for _ in range(ROUNDS):
         for name, call in calls.items():
@@ -100,7 +110,7 @@ def least_us(calls):
     return best
 
 
-def measure():
+def measure() -> None:
     library = stand_in_driver.activate()
     torch.set_num_threads(1)
     x = torch.randn(1, 8, 4, 4).bfloat16().contiguous(memory_format=torch.channels_last).requires_grad_()
@@ -109,7 +119,7 @@ def measure():
     tiny, one = (torch.randn(shape, requires_grad=True) for shape in ((1, 1, 4, 4), (1, 1, 3, 3)))
     compiled = plain[1,](x, w, bias, x, *NUMBERS)
     cached, binder = bare_function(compiled[1, 1, 1]), bare_function(plain[1,])
-    calls = {
+    calls: dict[str, Callable[[], Tensor]] = {
         "bare Function, cached launch": lambda: cached(x, w, bias),
         "bare Function, `kernel[grid]`": lambda: binder(x, w, bias),
         "`tconv.conv2d`": lambda: tconv.conv2d(x, w, bias, (1, 1), (1, 1), (1, 1), 8),
@@ -132,11 +142,11 @@ def measure():
         assert call().requires_grad
         assert launches.value == (name in list(calls)[:4]), name
 
-    def with_backward(call, by_grad):
+    def with_backward(call: Callable[[], Tensor], by_grad: bool) -> Callable[[], object]:
         output = call()
         leaves, gradient = (x, w, bias) if output.shape == x.shape else (tiny, one), torch.ones_like(output)
 
-        def backward():
+        def backward() -> None:
             call().backward(gradient)
             for leaf in leaves:
                 leaf.grad = None

@@ -9,7 +9,7 @@ from pathlib import Path
 STREAM = 0x5EED
 
 
-def run(script, folder):
+def run(script: str, folder: Path) -> str:
     """Runs a Python script that begins with `activate()`, and returns its output."""
     library, source = folder / "libcuda.so.1", Path(__file__).with_name("stand_in_libcuda.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, source], check=True)
@@ -26,7 +26,7 @@ def run(script, folder):
     return done.stdout
 
 
-def activate():
+def activate() -> ctypes.CDLL:
     """Activates Triton's CUDA driver, with torch's view of GPU 0 filled in. Returns the library."""
     import torch
     import triton
@@ -40,5 +40,5 @@ def activate():
     return ctypes.CDLL("libcuda.so.1")
 
 
-def launch_counter(library):
+def launch_counter(library: ctypes.CDLL) -> ctypes.c_int:
     return ctypes.c_int.in_dll(library, "launches")

@@ -3,20 +3,27 @@
 import json
 import math
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from tconv.cache.store import Store
+from tconv.conv.problem import Problem
 from tconv.hardware import gpu
+from tconv.hardware.device import Device
 from tconv.kernels import all_choices
+from tconv.launch.family import Choice
 from tconv.tuning import errands
 from tconv.tuning.studies.study import Study
 from tconv.tuning.workers import Failure, attempt
 from tconv.workloads import jobs, workload
+from tools.gpu_check.records import PassTrials, Trial
 
 
-def rows(layers, cache, since):
+def rows(layers: Path, cache: Path, since: float) -> Iterator[PassTrials]:
     """One for each study written to since that time. Triton's cache still has its binaries."""
-    device, store = gpu.describe(gpu.current()), Store(cache)
+    where = gpu.current()
+    assert where is not None, "torch sees no GPU"
+    device, store = gpu.describe(where), Store(cache)
     passes = [(layer, pass_name) for layer in workload.read(layers) for pass_name in layer.passes]
     for job in jobs.share_of(passes, jobs.Rank()):
         journal = jobs.journal_of(job, device, store)
@@ -32,8 +39,8 @@ def rows(layers, cache, since):
         yield {"name": job.layer.name, "pass": job.pass_name, "trials": trials}
 
 
-def trial(problem, choice, device, time, failure):
-    record = {"config": str(choice), "measured_us": None, "bound_us": None, "failure": failure}
+def trial(problem: Problem, choice: Choice, device: Device, time: float, failure: str | None) -> Trial:
+    record: Trial = {"config": str(choice), "measured_us": None, "bound_us": None, "failure": failure}
     # A config that failed may have hung or crashed the compiler.
     if math.isfinite(time):
         figures, _ = attempt(errands.figures, (problem, errands.named(choice), device))

@@ -9,10 +9,11 @@ import pytest
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    seen, turns = collections.Counter(), {}
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    seen: collections.Counter[str] = collections.Counter()
+    turns: dict[pytest.Item, int] = {}
     for item in items:
         test = item.nodeid.partition("[")[0]
         turns[item] = seen[test]
         seen[test] += 1
-    items.sort(key=turns.get)
+    items.sort(key=lambda item: turns[item])

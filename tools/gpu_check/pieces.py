@@ -1,10 +1,9 @@
-"""`make gpu-check` and `make gpu-check-all`: what only a GPU can show, saved in a folder after each step.
+"""Runs the quick check, or one piece of the full one, and saves it in a folder after each step.
 
 The folder is fit for results/: a README.md, its source run.json, log.txt, the benchmark's files, and
-tuned.json, the exported cache. None of them names a folder of this machine. `gpu_steps` has the steps.
+tuned.json, the exported cache. None of them names a folder of this machine. steps.py has the steps.
 """
 
-import argparse
 import contextlib
 import datetime
 import functools
@@ -17,23 +16,41 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple, TextIO
+
+import torch
 
 from tconv.bench import files
+from tconv.bench.results import Results
 from tconv.bench.run import environment
 from tconv.cache import upkeep
 from tconv.cache.entry import dump_export
 from tconv.cache.store import Store, write_whole
 from tconv.hardware import gpu
 from tools.gpu_check import steps as gpu_steps
+from tools.gpu_check.records import Report, Status, StepRecord
 from tools.gpu_check.report import readme
-from tools.gpu_check.steps import ROOT
+from tools.gpu_check.steps import ROOT, Argument, Step
 
 GRACE_SECONDS = 10
 """For a step that is told to stop, to write what it has."""
 
 
-def run_process(arguments, variables, output, log, seconds):
+class Progress(NamedTuple):
+    benchmark: Results | None
+    trials: int
+    """Those of the passes that have a working kernel."""
+
+
+def run_process(
+    arguments: Iterable[Argument],
+    variables: Iterable[tuple[str, str]],
+    output: TextIO,
+    log: TextIO,
+    seconds: float,
+) -> Status:
     """The exit status, or "timed out". Nothing that the step started outlives it."""
     command = [sys.executable, "-u", *map(str, arguments)]
     # tconv need not be installed, and the caller's options must not decide what is checked.
@@ -59,7 +76,7 @@ def run_process(arguments, variables, output, log, seconds):
         process.wait()
 
 
-def run_step(step, seconds, folder, scratch):
+def run_step(step: Step, seconds: float, folder: Path, scratch: Path) -> StepRecord:
     """The step's record. Its output joins log.txt, unless it is a list of JSON rows."""
     if missing := gpu_steps.absent(step.needs):
         return {
@@ -71,7 +88,7 @@ def run_step(step, seconds, folder, scratch):
     began = time.monotonic()
     with (scratch / "stdout").open("w") as output, (scratch / "stderr").open("w") as log:
         status = run_process(step.arguments(seconds), step.variables, output, log, seconds)
-    record = {"name": step.name, "status": status, "seconds": math.ceil(time.monotonic() - began)}
+    record: StepRecord = {"name": step.name, "status": status, "seconds": math.ceil(time.monotonic() - began)}
     places = [(folder, "OUT"), (scratch, "TMP"), (sys.prefix, "PYTHON"), (ROOT, "."), (Path.home(), "~")]
     texts = [(scratch / name).read_text(errors="replace") for name in ("stderr", "stdout")]
     for path, short in sorted(places, key=lambda place: -len(str(place[0]))):
@@ -82,7 +99,8 @@ def run_step(step, seconds, folder, scratch):
         rows = json.loads(texts[1])
         record["rows"] = len(rows)
         # The other steps' rows are in bench.json and tuned.json.
-        record |= {"estimates": rows} if step.name == "estimates" else {}
+        if step.name == "estimates":
+            record["estimates"] = rows
         texts.pop()
     text = "".join(texts).strip()
     with (folder / "log.txt").open("a") as log:
@@ -91,45 +109,56 @@ def run_step(step, seconds, folder, scratch):
     return record | {"last_line": text.rpartition("\n")[2][:300]}
 
 
-def save(report, folder):
+def save(report: Report, folder: Path) -> None:
     if entries := Store(folder / "cache").entries():
         write_whole(folder / "tuned.json", dump_export(entries))
     write_whole(folder / "run.json", json.dumps(report, indent=1) + "\n")
     write_whole(folder / "README.md", readme(report, folder))
 
 
-def open_report(folder, where, command):
+def open_report(folder: Path, where: torch.device, command: str) -> Report:
     """The report to go on with. Nothing that another run or anyone else wrote is replaced."""
-    machine = {"command": command, "device": gpu.describe(where).name, "environment": environment(where)}
+    fresh: Report = {
+        "command": command,
+        "device": gpu.describe(where).name,
+        "environment": environment(where),
+        "date": datetime.date.today().isoformat(),
+        "phase": 0,
+        "steps": [],
+    }
     held = [
         name
         for name in ("run.json", "README.md", "log.txt", "tuned.json", "cache")
         if (folder / name).exists()
     ]
     if not held:
-        return machine | {"date": datetime.date.today().isoformat(), "phase": 0, "steps": []}
+        return fresh
     with contextlib.suppress(OSError, ValueError, AttributeError):
         report = json.loads((folder / "run.json").read_text())
-        if command.endswith("-all") and machine.items() <= report.items():
+        is_same = all(report.get(name) == fresh.get(name) for name in ("command", "device", "environment"))
+        if command.endswith("-all") and is_same:
             return report
     sys.exit(f"{folder} has a {held[0]} that this run cannot resume. Give another folder with OUT=folder.")
 
 
-def progress(folder):
-    """The benchmark so far, and the trials of the passes that have a working kernel."""
+def progress(folder: Path) -> Progress:
     benchmark = files.read(folder / "bench.json") if (folder / "bench.json").exists() else None
-    return benchmark, sum(entry.trials for entry in Store(folder / "cache").entries() if entry.family)
+    entries = Store(folder / "cache").entries()
+    return Progress(benchmark, sum(entry.trials for entry in entries if entry.family))
 
 
-def is_done(record, seconds, before, after):
+def is_done(record: StepRecord, seconds: float, before: Progress, after: Progress) -> bool:
     """Whether the first step of a phase has nothing left to do."""
     if record["name"] != "tuning":
-        return bool(after[0]) and after[0].is_finished and (after[0] != before[0] or "rows" in record)
+        is_finished = after.benchmark is not None and after.benchmark.is_finished
+        return is_finished and (after.benchmark != before.benchmark or "rows" in record)
     # Passes that no config serves are tried anew by every piece, and could fill each one's budget.
-    return "rows" in record and (record["seconds"] <= gpu_steps.budget(seconds) or after[1] == before[1])
+    return "rows" in record and (
+        record["seconds"] <= gpu_steps.budget(seconds) or after.trials == before.trials
+    )
 
 
-def main(folder, everything=False):
+def main(folder: Path, everything: bool = False) -> int:
     began = time.monotonic()
     if (where := gpu.current()) is None:
         sys.exit("gpu-check needs a GPU, and torch sees none. Without one, run `make test`.")
@@ -167,11 +196,3 @@ def main(folder, everything=False):
     if everything:
         print(f"{left} of {len(phases)} phases are left: run it again." if left else f"{folder} is complete.")
     return int(any(record["status"] not in (0, "skipped") for record in records))
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--all", action="store_true", help="the next piece of the run over all real layers")
-    options = parser.parse_args()
-    sys.exit(main(options.folder, options.all))

@@ -17,8 +17,10 @@ MOST_COMPILERS = 16
 SECONDS = 60
 
 
-def main(layers):
-    device = gpu.describe(gpu.current())
+def main(layers: Path) -> int:
+    where = gpu.current()
+    assert where is not None, "torch sees no GPU"
+    device = gpu.describe(where)
     passes = [(layer, pass_name) for layer in workload.read(layers) for pass_name in layer.passes]
     problems = [layer.problem(pass_name) for layer, pass_name in passes]
     work = [(problem, errands.named(default_choice(problem, device)), device) for problem in problems]

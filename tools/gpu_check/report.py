@@ -2,13 +2,16 @@
 
 import statistics
 import textwrap
+from collections.abc import Iterable
+from pathlib import Path
 
 from tconv.bench.report import markdown_table
 from tconv.bench.tables import Table
 from tconv.cache.store import Store
+from tools.gpu_check.records import PassTrials, Report
 
 
-def readme(report, folder):
+def readme(report: Report, folder: Path) -> str:
     environment = ", ".join(f"{name} {value}" for name, value in report["environment"].items())
     steps = report["steps"]
     parts = [
@@ -16,14 +19,16 @@ def readme(report, folder):
         f"    {report['command']}",
         f"{report['date']}: {environment}.",
     ]
-    if report.get("lacks"):
-        parts.append(report["lacks"])
+    if lacks := report.get("lacks"):
+        parts.append(lacks)
     if (folder / "bench.md").exists():
         parts.append("[bench.md](bench.md) has the benchmark.")
     for step in steps:
         if step.get("output"):
             parts += [f"## {step['name'].capitalize()}", textwrap.indent(step["output"], "    ")]
-    lines = [[step["name"], str(step["status"]), str(step["seconds"]), step["last_line"]] for step in steps]
+    lines: list[list[str | None]] = [
+        [step["name"], str(step["status"]), str(step["seconds"]), step["last_line"]] for step in steps
+    ]
     note = "Status 0 is a pass. log.txt has each step's output."
     tables = [Table("Steps", ["step", "status", "seconds", "last line"], lines, [note])]
     tables += [
@@ -33,7 +38,7 @@ def readme(report, folder):
     return "\n\n".join([*parts, *(markdown_table(table) for table in tables if table.rows)]) + "\n"
 
 
-def tuning(exported):
+def tuning(exported: Path) -> Table:
     lines = [
         [
             str(entry.key),
@@ -47,11 +52,15 @@ def tuning(exported):
     return Table("Tuning", ["problem", "winner", "trials", "triton us", "torch us"], lines, [note])
 
 
-def estimates(rows):
+def estimates(rows: Iterable[PassTrials]) -> Table:
     """A pass that several pieces have tuned counts by its latest row."""
     lines = []
     for row in {(row["name"], row["pass"]): row for row in rows}.values():
-        pairs = [(trial["bound_us"], trial["measured_us"]) for trial in row["trials"] if trial["bound_us"]]
+        pairs = [
+            (trial["bound_us"], trial["measured_us"])
+            for trial in row["trials"]
+            if trial["bound_us"] and trial["measured_us"] is not None
+        ]
         if pairs:
             ratios = [measured / bound for bound, measured in pairs]
             regret = min(pairs, key=lambda pair: pair[0])[1] / min(measured for _, measured in pairs)
@@ -65,5 +74,5 @@ def estimates(rows):
     return Table("Estimated against measured", headings, lines, [note])
 
 
-def number(value):
+def number(value: float | None) -> str | None:
     return None if value is None else f"{value:.2f}"

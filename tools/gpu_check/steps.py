@@ -4,7 +4,7 @@ import importlib.util
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ BEST_KNOWN = (
 )
 """One layer of each class."""
 
-MODEL = ["mobilenet_v2", "--batch", 128, "--size", 224, "--layout", "channels_last"]
+MODEL: list[str | int] = ["mobilenet_v2", "--batch", 128, "--size", 224, "--layout", "channels_last"]
 MODEL_LAYERS = ROOT / "tuning" / "workloads" / "mobilenet_v2.json"
 """What a step of that model runs."""
 
@@ -47,10 +47,13 @@ WORKER_BYTES, FAR_WORKER_BYTES = 2 * 2**30, 9 * 2**30
 
 FOR_TESTS, FOR_SEARCHES = ("pytest", "xdist", "hypothesis"), ("optuna", "colorlog")
 
+Argument = str | float | Path
+"""A word of a command line."""
+
 
 class Step(NamedTuple):
     name: str
-    arguments: Callable[[float], list]
+    arguments: Callable[[float], list[Argument]]
     """Python's, given the seconds that the step has."""
     ends_by: float
     """In seconds from the run's start, so that a quick step leaves its time to the next."""
@@ -69,19 +72,19 @@ class Machine(NamedTuple):
     gpu_bytes: int
 
     @classmethod
-    def of(cls, where):
+    def of(cls, where: torch.device) -> "Machine":
         gpu_bytes = torch.cuda.mem_get_info(where)[0] if where.type == "cuda" else 2**40
         return cls(where.type, len(os.sched_getaffinity(0)), gpu_bytes)
 
-    def workers(self, bytes_each):
+    def workers(self, bytes_each: int) -> int:
         return max(min(self.cores, MOST_WORKERS, self.gpu_bytes // bytes_each), 1)
 
 
-def absent(packages):
+def absent(packages: Iterable[str]) -> list[str]:
     return [name for name in packages if importlib.util.find_spec(name) is None]
 
 
-def lacks(steps):
+def lacks(steps: Iterable[Step]) -> str | None:
     """One line on which step lacks what, or None."""
     parts = [
         f"{step.name} {effect} {', '.join(missing)}"
@@ -92,35 +95,36 @@ def lacks(steps):
     return f"Missing packages: {'; '.join(parts)}." if parts else None
 
 
-def budget(seconds):
+def budget(seconds: float) -> int:
     return max(round(seconds - WIND_DOWN_SECONDS), 1)
 
 
-def pytest_step(name, ends_by, machine, workers, *selection):
-    arguments = ["-m", "pytest", "-q", "--no-header", "--tb=short", "--continue-on-collection-errors"]
+def pytest_step(name: str, ends_by: float, machine: Machine, workers: int, *selection: str) -> Step:
+    arguments: list[Argument] = ["-m", "pytest", "-q", "--no-header", "--tb=short"]
+    arguments += ["--continue-on-collection-errors"]
     arguments += ["-p", "no:cacheprovider", "-p", "tools.gpu_check.guard", "-p", "tools.gpu_check.order"]
     arguments += [f"--device={machine.device}", "-n", workers, "--maxschedchunk=1"]
     arguments += ["-m", "kernel and not (long or slow)", *selection]
     return Step(name, lambda seconds: arguments, ends_by, FOR_TESTS)
 
 
-def tconv_step(name, ends_by, *arguments):
-    def with_budget(seconds):
+def tconv_step(name: str, ends_by: float, *arguments: Argument) -> Step:
+    def with_budget(seconds: float) -> list[Argument]:
         return ["-m", "tconv", *arguments, "--json", "--budget", budget(seconds)]
 
     return Step(name, with_budget, ends_by, FOR_SEARCHES if arguments[0] == "tune" else ())
 
 
-def module_step(name, ends_by, *arguments, **fields):
-    return Step(name, lambda seconds: ["-m", *arguments], ends_by, **fields)
+def module_step(name: str, ends_by: float, *arguments: Argument) -> Step:
+    return Step(name, lambda seconds: ["-m", *arguments], ends_by)
 
 
-def estimates_step(ends_by, layers, cache):
-    arguments = ["tools.gpu_check.estimates", layers, cache, time.time()]
-    return module_step("estimates", ends_by, *arguments, needs=FOR_SEARCHES)
+def estimates_step(ends_by: float, layers: Path, cache: Path) -> Step:
+    arguments = ("tools.gpu_check.estimates", layers, cache, time.time())
+    return module_step("estimates", ends_by, *arguments)._replace(needs=FOR_SEARCHES)
 
 
-def quick_steps(machine, folder, scratch):
+def quick_steps(machine: Machine, folder: Path, scratch: Path) -> list[Step]:
     """In order of value."""
     cache, layers = folder / "cache", scratch / "one_of_each_class.json"
     layers.write_text(json.dumps(one_of_each_class()))
@@ -131,13 +135,8 @@ def quick_steps(machine, folder, scratch):
         tconv_step("benchmark", 210, "bench", layers, "--cache", cache, "--out", folder, "--timeout", "45s"),
         module_step("the model's kernels", 240, "tools.gpu_check.precompile", MODEL_LAYERS),
         module_step(
-            "the model's step",
-            285,
-            *("examples.time_models", *MODEL, "--device", machine.device),
-            needs=("torchvision",),
-            variables=(("TCONV_CACHE", str(cache)),),
-            is_quoted=True,
-        ),
+            "the model's step", 285, *("examples.time_models", *MODEL, "--device", machine.device)
+        )._replace(needs=("torchvision",), variables=(("TCONV_CACHE", str(cache)),), is_quoted=True),
         tconv_step("tuning", 340, "tune", "--trials", QUICK_TRIALS, "--timeout", "30s", "--cache", cache),
         estimates_step(355, workload.BUILT_IN, cache),
         # These tests time things, so they have the GPU to themselves.
@@ -149,11 +148,11 @@ def quick_steps(machine, folder, scratch):
     ]
 
 
-def full_phases(folder):
+def full_phases(folder: Path) -> list[list[Step]]:
     """The steps of each phase. A piece runs one phase, which is repeated until its first step is done."""
     cache = folder / "cache"
-    bench = ["bench", REAL_LAYERS, "--cache", cache, "--out", folder, "--timeout", "3m"]
-    tune = ["tune", REAL_LAYERS, "--trials", FULL_TRIALS, "--cache", cache]
+    bench: list[Argument] = ["bench", REAL_LAYERS, "--cache", cache, "--out", folder, "--timeout", "3m"]
+    tune: list[Argument] = ["tune", REAL_LAYERS, "--trials", FULL_TRIALS, "--cache", cache]
     return [
         [tconv_step("benchmark of the default configs", SECONDS, *bench)],
         [tconv_step("tuning", SECONDS - 30, *tune), estimates_step(SECONDS, REAL_LAYERS, cache)],
@@ -161,13 +160,13 @@ def full_phases(folder):
     ]
 
 
-def files_with_kernel_tests():
+def files_with_kernel_tests() -> list[str]:
     """Those beside GPU_ONLY. The other files may import packages that a machine with a GPU lacks."""
     paths = (path for path in (ROOT / "tests").rglob("test_*.py") if "mark.kernel" in path.read_text())
     return sorted({str(path.relative_to(ROOT)) for path in paths} - {GPU_ONLY})
 
 
-def one_of_each_class():
+def one_of_each_class() -> list[dict[str, object]]:
     """A record for each row, in rounds of one pass and layout that each go through all the classes."""
     own = [record for record in json.loads(REAL_LAYERS.read_text()) if record["name"] in BEST_KNOWN]
     return [
