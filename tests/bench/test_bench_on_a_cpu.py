@@ -20,7 +20,7 @@ from tconv.workloads.workload import parse_layer
 from tests.commands import rows, tconv
 
 ROOT, CPU = Path(__file__).parents[2], torch.device("cpu")
-SAVED = ROOT / "results" / "bench_cpu" / "bench.json"
+SAVED = ROOT / "tests" / "data" / "bench_v1.json"
 LAYER = {"input": [2, 4, 6, 7], "weight": [4, 1, 3, 3], "groups": 4, "bias": True, "dtype": "float32"}
 LINE = LAYER | {"input": [2, 4, 9], "weight": [4, 1, 3]}
 UP = LAYER | {"op": "conv_transpose", "weight": [4, 3, 3, 3], "groups": 2, "stride": 2}
