@@ -1,0 +1,107 @@
+"""A family's config keys change only with its revision, since users' caches and journals hold them."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tconv.hardware.device import target
+from tconv.kernels import FAMILIES
+from tests.kernels.contract import CASES, problems
+
+FILE = "tests/data/config_keys.json"
+RECORDED = {
+    (row["name"], row["revision"]): row for row in json.loads((Path(__file__).parents[2] / FILE).read_text())
+}
+PROBLEMS = [problem for case in CASES.values() for problem in problems(case)]
+
+
+def complaint(family, recorded):
+    """What is wrong and what to do about it, or None."""
+    spaces = [family.space(problem, target("sm_90")) for problem in PROBLEMS if family.supports(problem)]
+    forms = {frozenset(config) for space in spaces for config in space}
+    required, keys = frozenset.intersection(*forms), frozenset.union(*forms)
+    row = {
+        "name": family.name,
+        "revision": family.revision,
+        "required": sorted(required),
+        "optional": sorted(keys - required),
+    }
+    line = json.dumps(row)
+    if (old := recorded.get((family.name, family.revision))) is None:
+        return f"{family.name} has no record at revision {family.revision}. Add this line to {FILE}:\n{line}"
+    if old == row:
+        return None
+    known = {*old["required"], *old["optional"]}
+    if changed := (required ^ set(old["required"])) | (known - keys):
+        return (
+            f"{family.name} has changed the keys {sorted(changed)}, so stored configs no longer fit. "
+            "Undo that, or add a key with `optional`, or raise the family's revision. "
+            f"After a new revision, this test gives the line for {FILE}."
+        )
+    if not all(any(config.keys() <= known for config in space) for space in spaces):
+        return (
+            f"{family.name} needs the new keys {sorted(keys - known)} for some problems. "
+            "Add them with `optional`, or raise the family's revision. "
+            f"Only if it did not take those problems before, replace its line in {FILE} with:\n{line}"
+        )
+    return (
+        f"{family.name} has the new optional keys {sorted(keys - known)}. If a config without them means "
+        f"what it did, keep the revision and replace its line in {FILE} with:\n{line}"
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+def test_config_keys_are_those_of_the_revision(family):
+    found = complaint(family, RECORDED)
+    assert found is None, found
+
+
+def planted(change, revision=1):
+    """A family that takes any problem, with a change to its space."""
+    space = [{"tile": 4, "warps": 1}, {"tile": 8, "warps": 1}, {"tile": 8, "warps": 1, "split": 2}]
+    return FAMILIES[0]._replace(
+        name="planted",
+        revision=revision,
+        supports=lambda problem: True,
+        space=lambda problem, device: [new for config in space for new in change(config, problem)],
+    )
+
+
+def without(key, config):
+    return {name: value for name, value in config.items() if name != key}
+
+
+BEFORE = {
+    ("planted", 1): {"name": "planted", "revision": 1, "required": ["tile", "warps"], "optional": ["split"]}
+}
+BREAKING = {
+    "added": lambda config, problem: [config | {"stages": 2}],
+    "added for one pass": lambda config, problem: [
+        config | {"stages": 2} if problem.kind == "wgrad" else config
+    ],
+    "renamed": lambda config, problem: [without("tile", config) | {"block": config["tile"]}],
+    "removed": lambda config, problem: [without("warps", config)],
+    "optional, and removed": lambda config, problem: [without("split", config)],
+    "optional, and now required": lambda config, problem: [{"split": 1} | config],
+}
+
+
+def with_its_line(advice):
+    row = json.loads(advice.splitlines()[-1])
+    return BEFORE | {(row["name"], row["revision"]): row}
+
+
+@pytest.mark.parametrize("change", BREAKING)
+def test_a_planted_change_passes_only_with_a_new_revision(change):
+    assert complaint(planted(lambda config, problem: [config]), BEFORE) is None
+    assert "raise the family's revision" in complaint(planted(BREAKING[change]), BEFORE)
+    revised = planted(BREAKING[change], revision=2)
+    assert "has no record at revision 2" in (advice := complaint(revised, BEFORE))
+    assert complaint(revised, with_its_line(advice)) is None
+
+
+def test_a_planted_optional_key_needs_only_a_record():
+    family = planted(lambda config, problem: [config, config | {"stages": 2}])
+    assert "keep the revision" in (advice := complaint(family, BEFORE))
+    assert complaint(family, with_its_line(advice)) is None
