@@ -20,9 +20,9 @@ from tconv.conv.problem import floor_us  # noqa: E402
 from tconv.hardware.device import target  # noqa: E402
 from tconv.kernels import default_choice  # noqa: E402
 from tconv.launch import waves  # noqa: E402
-from tconv.kernels.plan import fitted_launches  # noqa: E402
+from tconv.launch.plan import fitted_launches  # noqa: E402
 from tconv.version import library_versions  # noqa: E402
-from tconv.workloads import offline, workload  # noqa: E402
+from tconv.workloads import inspection, workload  # noqa: E402
 from tools.ptxrun import traffic  # noqa: E402
 
 REAL_LAYERS = HERE.parent / "tuning" / "real_layers.json"
@@ -91,7 +91,7 @@ EPILOGUE_BUDGETS = {"relu": 4, "silu": 15}
 
 def inspect(work: tuple[Record, str]) -> Record:
     layer, device = workload.parse_layer(work[0]), target("sm_90")
-    row, problem = offline.inspect_pass(layer, work[1], device), layer.problem(work[1])
+    row, problem = inspection.inspect_pass(layer, work[1], device), layer.problem(work[1])
     choice, geometry = default_choice(problem, device), problem.geometry
     profiles = traffic.profile(problem, choice, device, SAMPLED_BLOCKS)
     launch, counts = next(

@@ -4,52 +4,26 @@ All are differentiable, and take every form of padding that the convolutions do.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from tconv.conv import geometry as geometries
-from tconv.conv.geometry import Geometry, Padding, PerAxis
-from tconv.dispatch.call import Describe, Described, autocast_dtype, call, require_tensors
-from tconv.errors import ArgumentError
-from tconv.launch.sizes import Shape
+from tconv.conv.geometry import Padding, PerAxis
+from tconv.dispatch.call import call
+from tconv.dispatch.checks import autocast_dtype, require_tensors
+from tconv.dispatch.requests import Gradient
 
 __all__ = ["conv1d_input", "conv1d_weight", "conv2d_input", "conv2d_weight", "conv3d_input", "conv3d_weight"]
 
 
-def _geometry(
-    rank: int, input_shape: Shape, weight_shape: Shape, gradient_shape: Shape, *rest: Any
-) -> Geometry:
-    if len(weight_shape) != rank + 2:
-        raise ArgumentError(
-            f"a {rank}D convolution needs a weight of {rank + 2} axes, not {list(weight_shape)}"
-        )
-    geometry = geometries.convolution(input_shape, weight_shape, *rest)
-    if gradient_shape != geometry.y_shape:
-        raise ArgumentError(
-            f"grad_output {list(gradient_shape)} must be {list(geometry.y_shape)}, the output of "
-            f"input {list(input_shape)} and weight {list(weight_shape)}"
-        )
-    return geometry
-
-
-def _input(gradient: Shape, weight: Shape, rank: int, size: Any, *rest: Any) -> Described:
-    return "dgrad", _geometry(rank, geometries.whole_shape("input_size", size), weight, gradient, *rest), None
-
-
-def _weight(input: Shape, gradient: Shape, rank: int, size: Any, *rest: Any) -> Described:
-    return "wgrad", _geometry(rank, input, geometries.whole_shape("weight_size", size), gradient, *rest), None
-
-
-def _gradient(describe: Describe, arguments: tuple[Any, ...], **operands: Tensor) -> Tensor:
+def _gradient(request: Gradient, **operands: Tensor) -> Tensor:
     require_tensors(**operands)
     first, second = operands.values()
     if autocast_dtype(first) is not None:
         # Like torch's own, these keep their operands' dtype.
         with torch.autocast(first.device.type, enabled=False):
-            return call(describe, first, second, None, arguments)
-    return call(describe, first, second, None, arguments)
+            return call(Gradient, tuple(request), first, second)
+    return call(Gradient, tuple(request), first, second)
 
 
 def conv1d_input(
@@ -62,8 +36,8 @@ def conv1d_input(
     groups: int = 1,
 ) -> Tensor:
     """The gradient of `conv1d` with respect to its input."""
-    arguments = (1, input_size, stride, padding, dilation, groups)
-    return _gradient(_input, arguments, grad_output=grad_output, weight=weight)
+    request = Gradient(1, "dgrad", input_size, stride, padding, dilation, groups)
+    return _gradient(request, grad_output=grad_output, weight=weight)
 
 
 def conv1d_weight(
@@ -76,8 +50,8 @@ def conv1d_weight(
     groups: int = 1,
 ) -> Tensor:
     """The gradient of `conv1d` with respect to its weight."""
-    arguments = (1, weight_size, stride, padding, dilation, groups)
-    return _gradient(_weight, arguments, input=input, grad_output=grad_output)
+    request = Gradient(1, "wgrad", weight_size, stride, padding, dilation, groups)
+    return _gradient(request, input=input, grad_output=grad_output)
 
 
 def conv2d_input(
@@ -90,8 +64,8 @@ def conv2d_input(
     groups: int = 1,
 ) -> Tensor:
     """The gradient of `conv2d` with respect to its input."""
-    arguments = (2, input_size, stride, padding, dilation, groups)
-    return _gradient(_input, arguments, grad_output=grad_output, weight=weight)
+    request = Gradient(2, "dgrad", input_size, stride, padding, dilation, groups)
+    return _gradient(request, grad_output=grad_output, weight=weight)
 
 
 def conv2d_weight(
@@ -104,8 +78,8 @@ def conv2d_weight(
     groups: int = 1,
 ) -> Tensor:
     """The gradient of `conv2d` with respect to its weight."""
-    arguments = (2, weight_size, stride, padding, dilation, groups)
-    return _gradient(_weight, arguments, input=input, grad_output=grad_output)
+    request = Gradient(2, "wgrad", weight_size, stride, padding, dilation, groups)
+    return _gradient(request, input=input, grad_output=grad_output)
 
 
 def conv3d_input(
@@ -118,8 +92,8 @@ def conv3d_input(
     groups: int = 1,
 ) -> Tensor:
     """The gradient of `conv3d` with respect to its input."""
-    arguments = (3, input_size, stride, padding, dilation, groups)
-    return _gradient(_input, arguments, grad_output=grad_output, weight=weight)
+    request = Gradient(3, "dgrad", input_size, stride, padding, dilation, groups)
+    return _gradient(request, grad_output=grad_output, weight=weight)
 
 
 def conv3d_weight(
@@ -132,5 +106,5 @@ def conv3d_weight(
     groups: int = 1,
 ) -> Tensor:
     """The gradient of `conv3d` with respect to its weight."""
-    arguments = (3, weight_size, stride, padding, dilation, groups)
-    return _gradient(_weight, arguments, input=input, grad_output=grad_output)
+    request = Gradient(3, "wgrad", weight_size, stride, padding, dilation, groups)
+    return _gradient(request, input=input, grad_output=grad_output)

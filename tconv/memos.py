@@ -16,18 +16,19 @@ EXACT = 2
 A tuple is no key for a caller's arguments: 2.0 equals 2 and True equals 1, yet only one of each is accepted.
 """
 
+_Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 _all: list[dict[Any, Any]] = []
-_locks: dict[tuple[int, object], Any] = {}
+_locks: dict[tuple[int, object], AbstractContextManager[object]] = {}
 
 
-def new() -> dict[Any, Any]:
+def new() -> dict[_Key, _Value]:
     """An empty memo, for a module to keep."""
     _all.append({})
     return _all[-1]
 
 
-def remember(memo: dict[Any, _Value], key: Any, value: _Value) -> _Value:
+def remember(memo: dict[_Key, _Value], key: _Key, value: _Value) -> _Value:
     """Adds to a memo. A full one starts again, which unlike picking a key to drop is safe among threads."""
     if len(memo) >= _MOST_KEYS:
         memo.clear()
@@ -46,9 +47,9 @@ def lock_for(subject: object) -> AbstractContextManager[object]:
     return _locks.setdefault((os.getpid(), subject), threading.RLock())
 
 
-def key_of(value: Any) -> bytes | None:
+def key_of(value: object) -> bytes | None:
     """For Python's own numbers and text, in lists and tuples. Anything else may change, and has no key."""
-    return marshal.dumps(value, EXACT) if _is_plain(value) else None
+    return marshal.dumps(value, EXACT) if _is_plain(value) else None  # type: ignore[arg-type]
 
 
 def plain(value: Any) -> Any:
@@ -62,5 +63,7 @@ def plain(value: Any) -> Any:
     return str.__str__(value) if isinstance(value, str) else value
 
 
-def _is_plain(value: Any) -> bool:
-    return type(value) in _SCALARS or (type(value) in (tuple, list) and all(map(_is_plain, value)))
+def _is_plain(value: object) -> bool:
+    if type(value) is tuple or type(value) is list:
+        return all(map(_is_plain, value))
+    return type(value) in _SCALARS

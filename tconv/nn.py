@@ -2,18 +2,21 @@
 
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Literal
 
 import torch
 import torch.fx
 import torch.nn.functional as F
 from torch import Tensor
 
-from tconv import functional, memos
+from tconv import memos, torch_api
 from tconv.conv import activation as activations
 from tconv.conv.eligibility import PLAIN_TYPES
-from tconv.conv.geometry import PerAxis
+from tconv.conv.geometry import Padding, PerAxis
+from tconv.dispatch.call import call
+from tconv.dispatch.requests import Forward, Transposed
 from tconv.errors import ArgumentError, UnsupportedError
+from tconv.launch.sizes import Shape
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
 
@@ -60,12 +63,11 @@ class _Layer(torch.nn.Module):
 
 class _Conv(_Layer):
     weight: Tensor
-    stride: Any
-    padding: Any
-    dilation: Any
+    stride: Shape
+    padding: Shape | str
+    dilation: Shape
     groups: int
-    padding_mode: Any
-    _reversed_padding_repeated_twice: list[int]
+    padding_mode: Literal["zeros", "reflect", "replicate", "circular"]
 
     def __init__(
         self,
@@ -78,7 +80,7 @@ class _Conv(_Layer):
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
         activation: str | None = None,
@@ -98,7 +100,7 @@ class _Conv(_Layer):
             padding = self.padding
             if self.padding_mode != "zeros":
                 input, padding = (
-                    F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode),
+                    F.pad(input, torch_api.pads_of(self), self.padding_mode),
                     (0,) * len(self.kernel_size),
                 )
             geometry = (self.stride, padding, self.dilation, self.groups)
@@ -110,10 +112,10 @@ class _Conv(_Layer):
 class _ConvTranspose(_Layer):
     weight: Tensor
     bias: Tensor | None
-    stride: Any
-    padding: Any
-    output_padding: Any
-    dilation: Any
+    stride: Shape
+    padding: Shape | str
+    output_padding: Shape
+    dilation: Shape
     groups: int
 
     def __init__(
@@ -128,7 +130,7 @@ class _ConvTranspose(_Layer):
         bias: bool = True,
         dilation: PerAxis = 1,
         padding_mode: str = "zeros",
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
         activation: str | None = None,
@@ -165,7 +167,7 @@ def _use_plain_numbers(layer: torch.nn.Module) -> None:
     for name in ("stride", "padding", "dilation", "output_padding", "groups"):
         if memos.key_of(value := getattr(layer, name)) is None:
             setattr(layer, name, memos.plain(value))
-    layer._reversed_padding_repeated_twice = list(memos.plain(layer._reversed_padding_repeated_twice))  # type: ignore[assignment]
+    torch_api.change_pads(layer, lambda pads: [int(cells) for cells in pads])
 
 
 def _is_subclass(weight: object) -> bool:
@@ -173,29 +175,44 @@ def _is_subclass(weight: object) -> bool:
     return isinstance(weight, Tensor) and type(weight) not in PLAIN_TYPES
 
 
-def _renamed(method: Any) -> Any:
+def _renamed(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A copy called `_by_torch`: TorchScript knows a method by its `__name__`, and has no `super()`."""
     copy = types.FunctionType(method.__code__, method.__globals__, "_by_torch", method.__defaults__)
     copy.__annotations__ = method.__annotations__
     return copy
 
 
+def _torchs_conv_forward(layer: type) -> Callable[..., Tensor]:
+    if method := torch_api.conv_forward_of(layer):
+        return _renamed(method)
+    # torch's own `forward` no longer calls the method that `_Conv` replaces.
+    _Conv.forward = lambda self, input: self._conv_forward(input, self.weight, self.bias)
+    return _refuse
+
+
+def _refuse(*_: object) -> Tensor:
+    raise UnsupportedError(
+        f"on torch {torch.__version__}, tconv's layers cannot be scripted or take a tensor subclass as their "
+        "weight; update tconv, or call tconv.revert"
+    )
+
+
 class Conv1d(_Conv, torch.nn.Conv1d):
     """`torch.nn.Conv1d`, with the `activation` and `slope` of `tconv.conv1d`, PReLU excepted."""
 
-    _by_torch = _renamed(torch.nn.Conv1d._conv_forward)
+    _by_torch = _torchs_conv_forward(torch.nn.Conv1d)
 
 
 class Conv2d(_Conv, torch.nn.Conv2d):
     """`torch.nn.Conv2d`, with the extras of `Conv1d`."""
 
-    _by_torch = _renamed(torch.nn.Conv2d._conv_forward)
+    _by_torch = _torchs_conv_forward(torch.nn.Conv2d)
 
 
 class Conv3d(_Conv, torch.nn.Conv3d):
     """`torch.nn.Conv3d`, with the extras of `Conv1d`."""
 
-    _by_torch = _renamed(torch.nn.Conv3d._conv_forward)
+    _by_torch = _torchs_conv_forward(torch.nn.Conv3d)
 
 
 class ConvTranspose1d(_ConvTranspose, torch.nn.ConvTranspose1d):
@@ -216,10 +233,6 @@ class ConvTranspose3d(_ConvTranspose, torch.nn.ConvTranspose3d):
     _by_torch = _renamed(torch.nn.ConvTranspose3d.forward)
 
 
-_CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
-_TRANSPOSES = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)
-
-
 # torch.fx records a call of a wrapped function as one node, where it could not trace the checks inside.
 @torch.fx.wrap
 def _convolve(
@@ -227,11 +240,11 @@ def _convolve(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    geometry: tuple[Any, Any, Any, int],
+    geometry: tuple[PerAxis, Padding, PerAxis, int],
     activation: str | None,
     slope: float | None,
 ) -> Tensor:
-    return _CONVOLUTIONS[rank - 1](input, weight, bias, *geometry, activation=activation, slope=slope)
+    return call(Forward, (rank, *geometry, "floor", activation, False), input, weight, bias, slope)
 
 
 @torch.fx.wrap
@@ -240,7 +253,7 @@ def _transpose(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    geometry: tuple[Any, Any, Any, int, Any],
+    geometry: tuple[PerAxis, Padding, PerAxis, int, PerAxis],
     output_size: Sequence[int] | None,
     activation: str | None,
     slope: float | None,
@@ -250,5 +263,5 @@ def _transpose(
         # As in torch, it overrides output_padding, and the batch and channels in it are not read.
         output_padding = 0
         output_size = tuple(output_size[-rank:] if len(output_size) == input.dim() else output_size)
-    arguments = (input, weight, bias, stride, padding, output_padding, groups, dilation)
-    return _TRANSPOSES[rank - 1](*arguments, output_size=output_size, activation=activation, slope=slope)
+    fields = (rank, stride, padding, dilation, groups, output_padding, output_size, activation, False)
+    return call(Transposed, fields, input, weight, bias, slope)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tconv.errors import ArgumentError
-from tconv.tracing import runs_when_traced
+from tconv.torch_api import runs_when_traced
 
 _VALUES = {
     "backend": ("auto", "triton", "torch"),
@@ -30,7 +30,7 @@ class Options(NamedTuple):
 _process: Options | None = None
 _UNCHANGED = (None,) * len(Options._fields)
 # The options that the open `with` blocks have set, in order. Each thread and asyncio task has its own.
-_changes: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar(
+_changes: contextvars.ContextVar[tuple[str | None, ...]] = contextvars.ContextVar(
     "tconv.options", default=_UNCHANGED
 )
 
@@ -97,7 +97,7 @@ def default_cache() -> str:
     return _checked({"cache": f"{user_folder}/tconv"})["cache"]
 
 
-def _changed(process: Any, changes: tuple[Any, ...]) -> Options:
+def _changed(process: Any, changes: tuple[str | None, ...]) -> Options:
     return Options(*[changes[at] or process[at] for at in range(len(changes))])
 
 

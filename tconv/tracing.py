@@ -2,20 +2,17 @@
 
 import contextlib
 import functools
-import sys
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import ParamSpec, TypeVar
 
 import numpy
 import torch
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+from tconv import torch_api
+from tconv.torch_api import runs_when_traced
 
-
-def runs_when_traced(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`: the tracer calls the function, and keeps its answer."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 @runs_when_traced
@@ -27,10 +24,10 @@ def is_exporting() -> bool:
 @runs_when_traced
 def is_in_dual_level() -> bool:
     """Whether forward-mode differentiation is on, as it may be for only a part of a trace."""
-    return torch.autograd.forward_ad._current_level >= 0
+    return torch_api.is_in_dual_level()
 
 
-def cannot_read(value: Any) -> bool:
+def cannot_read(value: object) -> bool:
     """Whether an argument holds a NumPy integer other than int64, whose value the tracer never knows."""
     if isinstance(value, (tuple, list)):
         return any([cannot_read(item) for item in value])  # noqa: C419 (the tracer has no generators here)
@@ -44,23 +41,22 @@ def jit_paused() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _without_jit() -> Iterator[None]:
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    state = torch_api.swap_jit_trace(None)
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+        torch_api.swap_jit_trace(state)
 
 
-def never_traced(function: _Function) -> _Function:
+def never_traced(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """`torch.compiler.disable`, once something else has loaded the tracer."""
 
     @functools.wraps(function)
-    def run(*arguments: Any, **named: Any) -> Any:
-        is_loaded = "torch._dynamo" in sys.modules
-        return (torch._disable_dynamo(function) if is_loaded else function)(*arguments, **named)
+    def run(*arguments: _Parameters.args, **named: _Parameters.kwargs) -> _Result:
+        own = torch_api.without_dynamo(function) if torch_api.is_dynamo_loaded() else function
+        return own(*arguments, **named)
 
-    return cast(_Function, run)
+    return run
 
 
 def guard_for(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool] | None:
@@ -69,19 +65,14 @@ def guard_for(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool] | None:
     The keys cover lazy negation and missing storage, and the thread's transforms, dispatch modes and tracer.
     None if the guard cannot serve: for subclasses, for one tensor given twice, or if torch no longer has it.
     """
-    if torch._C._len_torch_dispatch_stack():  # The guard sees that there is a dispatch mode, but not which.
+    if torch_api.is_in_dispatch_mode():  # The guard sees that there is a dispatch mode, but not which.
         return None
     if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors):
         return None
-    try:
-        guards: Any = torch._C._dynamo.guards
-        fits = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        return fits if fits(*tensors) else None
-    except (AttributeError, TypeError):
-        return None
+    return torch_api.tensor_guard(tensors)
 
 
-def are_static(sizes: list[Any]) -> bool:
+def are_static(sizes: Sequence[int | torch.SymInt]) -> bool:
     """Whether a trace knows these sizes. Asking does not tie it to them."""
     from torch.fx.experimental.symbolic_shapes import has_static_value
 

@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, settings
 import tconv
 from tconv.errors import ArgumentError
 from tconv.hardware.device import target
-from tconv.kernels.activation_gradient import GradientPlan
-from tconv.kernels.plan import Plan
+from tconv.kernels.activation_gradient import ActivationGradient
+from tconv.launch.plan import Plan
 from tests.fake_gpu import FakeGpu, run_tasks_inline
 from tools import ptxrun
 
@@ -93,33 +93,31 @@ def each_launch_among(ptx_runs, plan):
         assert ran == [launch.kernel.__name__ for launch in plan.launches]
 
 
-@pytest.fixture
-def launched(monkeypatch, ptx_runs):
-    """Records every plan that runs, and has each start from outputs full of NaN."""
-    plans, run = Launched(), Plan.__call__
+def record_plans(monkeypatch, ptx_runs, plans, of_activations):
+    run = Plan.__call__
 
-    def recorded(plan, *operands, poison=True):
+    def recorded(plan, *operands, **named):
+        if isinstance(plan.problem, ActivationGradient) != of_activations:
+            return run(plan, *operands, **named)
         with each_launch_among(ptx_runs, plan):
-            result = run(plan, *operands, poison=True)
+            results = run(plan, *operands, **named | {"poison": True})
         plans.append(plan)
-        return result
+        return results
 
     monkeypatch.setattr(Plan, "__call__", recorded)
     return plans
 
 
 @pytest.fixture
+def launched(monkeypatch, ptx_runs):
+    """Records every plan of a pass that runs, and has each start from outputs full of NaN."""
+    return record_plans(monkeypatch, ptx_runs, Launched(), of_activations=False)
+
+
+@pytest.fixture
 def differentiated(monkeypatch, ptx_runs):
-    """Records every run of the kernel for an activation's gradient."""
-    plans, run = [], GradientPlan.__call__
-
-    def recorded(plan, *operands, poison=True):
-        plans.append(plan)
-        with each_launch_among(ptx_runs, plan):
-            return run(plan, *operands, poison=True)
-
-    monkeypatch.setattr(GradientPlan, "__call__", recorded)
-    return plans
+    """The same for the kernel of an activation's gradient."""
+    return record_plans(monkeypatch, ptx_runs, [], of_activations=True)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Stands in for `hardware.gpu`, so that the race runs on CPU tensors with a clock that the test sets."""
 
 import contextlib
+import sys
 import weakref
 
 import torch
@@ -9,11 +10,13 @@ from tconv.bench import roofline
 from tconv.conv import reference
 from tconv.conv.activation import activate
 from tconv.conv.problem import Operation
+from tconv.dispatch.tasks import ConvolutionTask
 from tconv.hardware import gpu
 from tconv.hardware.device import target
-from tconv.kernels.plan import Plan
 from tconv.launch import estimate
-from tconv.tuning import errands, policy, race, workers
+from tconv.launch.plan import Plan
+from tconv.tuning import errands, workers
+from tconv.tuning.race import Race
 
 
 class FakeGpu:
@@ -49,23 +52,26 @@ class FakeGpu:
         """Has torch compute what the race's plans would, which is quicker. `after` may spoil the result."""
 
         class TorchPlan(Plan):
-            def __call__(self, first, second, bias, slope=None, sums=None, poison=False):
-                operation = Operation(self.problem.kind, self.problem.geometry, ())
-                wide_bias = None if bias is None else bias.double()
-                run = reference.bind(operation, self.problem.kind)
-                wide = run(first.double(), second.double(), wide_bias)
-                if sums is not None:
-                    sums.copy_(wide)
-                if bias is not None and self.problem.kind == "wgrad":
-                    bias.copy_(wide_bias)
-                wide = activate(wide, self.problem.activation, None if slope is None else slope.double())
-                strides = self.problem.layout(self.problem.roles[2]).strides
-                result = first.new_empty_strided(wide.shape, strides).copy_(wide)
-                after(self, result)
-                return result
+            def __call__(self, first, second, bias=None, slope=None, lean=False, poison=False):
+                problem = self.problem
+                run = reference.bind(Operation(problem.kind, problem.geometry, ()), problem.kind)
+                wide = run(first.double(), second.double(), None if bias is None else bias.double())
+                values = [
+                    activate(wide, problem.activation, None if slope is None else slope.double()),
+                    reference.sum_per_channel(second.double()) if problem.kind == "wgrad" else wide,
+                ]
+                results = [
+                    first.new_empty_strided(spec.shape, spec.strides).copy_(own) if spec.is_present else None
+                    for spec, own in zip(problem.tensors[-2:], values, strict=True)
+                ]
+                after(self, results[0])
+                return results
 
-        for module in (race, policy) if in_calls_too else (race,):
-            self._patch(module, "Plan", TorchPlan)
+        def bind(task, *arguments):
+            is_in_a_race = sys._getframe(1).f_code is Race.require_right.__code__
+            return (TorchPlan if in_calls_too or is_in_a_race else Plan)(task.problem, *arguments)
+
+        self._patch(ConvolutionTask, "bind", bind)
 
     def _stopwatch(self, where, head_start_us):
         self.head_starts.append(head_start_us)
@@ -97,10 +103,10 @@ class Stopwatch:
 
 
 def run_tasks_inline(monkeypatch):
-    """Has the tuner's tasks run in this process, where a test's patches hold."""
+    """Has the tuner's errands run in this process, where a test's patches hold."""
 
     def inline(pool, function, work, seconds):
-        return ((position, workers.attempt(function, task)[0]) for position, task in enumerate(work))
+        return ((position, workers.attempt(function, errand)[0]) for position, errand in enumerate(work))
 
     monkeypatch.setattr(workers.Pool, "map", inline)
-    monkeypatch.setattr(errands, "_tracks", {})
+    monkeypatch.setattr(errands, "_races", {})

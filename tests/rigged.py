@@ -51,10 +51,9 @@ def install():
 
 if __name__ == "__main__":
     from tconv.cli import app
-    from tconv.kernels import all_choices
     from tconv.tuning import tuner
 
     install()
     # Tries configs in the order of their space, so that a test knows which trial meets which fault.
-    tuner.starting_choices = lambda problem, device, *rest, **named: all_choices(problem, device)
+    tuner.starting_choices = lambda task, device, *rest, **named: task.choices(device)
     app()

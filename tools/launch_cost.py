@@ -20,13 +20,12 @@ import triton.language as tl
 from torch import Tensor
 
 import tconv
-from tconv.conv.problem import Operation, Problem
 from tconv.hardware import gpu
 from tconv.hardware.device import target
-from tconv.kernels import default_choice
-from tconv.kernels.plan import Plan
+from tconv.launch.plan import Plan
 from tconv.settings import Options
 from tconv.tuning import policy
+from tconv.tuning.task import Task
 from tconv.version import library_versions
 from tools import stand_in_driver
 
@@ -89,17 +88,13 @@ def on_the_stand_in(
 ) -> tuple[AbstractContextManager[object], AbstractContextManager[object]]:
     """Has the calls that are first made in this block take the path of GPU tensors with a cached winner."""
 
-    def plan_for(
-        operation: Operation, problem: Problem, where: torch.device, options: Options
-    ) -> tuple[Plan | None, bool]:
+    def run_for(task: Task[Plan], where: torch.device, options: Options) -> tuple[Plan | None, bool]:
         device = target("sm_90")
         if backend_serves == "torch":
             return None, True
-        return Plan(problem, default_choice(problem, device), device, torch.device("cuda", 0)), True
+        return task.bind(task.default(device), device, torch.device("cuda", 0)), True
 
-    return mock.patch.object(policy, "plan_for", plan_for), mock.patch.object(
-        gpu, "is_gpu", lambda where: True
-    )
+    return mock.patch.object(policy, "run_for", run_for), mock.patch.object(gpu, "is_gpu", lambda where: True)
 
 
 def least_us(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from tconv.cache.key import Key
 from tconv.cache.store import Store
 from tconv.conv.problem import Problem
 from tconv.hardware import gpu
@@ -15,7 +14,7 @@ from tconv.workloads.workload import Layer
 FORWARD_BACKWARD = "forward_backward"
 
 
-class Kernel(NamedTuple):
+class Entrant(NamedTuple):
     """The config that serves one pass."""
 
     family: str
@@ -29,7 +28,7 @@ class Case(NamedTuple):
 
     layer: Layer
     pass_name: str
-    kernels: dict[str, dict[str, Kernel]]
+    kernels: dict[str, dict[str, Entrant]]
     """Under "default", and "tuned" if the cache has them all: a kernel for each pass. Empty on a CPU."""
 
     @property
@@ -55,17 +54,17 @@ def cases_for(layers: Sequence[Layer], where: torch.device, store: Store) -> lis
     return cases
 
 
-def _kernels(layer: Layer, device: Device, store: Store) -> dict[str, dict[str, Kernel]]:
+def _kernels(layer: Layer, device: Device, store: Store) -> dict[str, dict[str, Entrant]]:
     """What `backend="triton"` runs with an empty cache, and with the layer's own measured entries."""
-    from tconv.kernels import default_choice  # Imports Triton.
     from tconv.tuning.entries import choice_in
+    from tconv.workloads.tasks import LayerTask  # Imports Triton.
 
     default, tuned = {}, {}
     for pass_name in layer.passes:
-        problem = layer.problem(pass_name)
-        family, config = default_choice(problem, device)
-        default[pass_name] = Kernel(family.name, config, 0)
-        entry = store.exact(device.name, Key.of(problem))
-        if entry and entry.kind == "measured" and (choice := choice_in(entry, problem, device)):
-            tuned[pass_name] = Kernel(choice.family.name, choice.config, entry.trials)
+        task = LayerTask.of(layer, pass_name)
+        family, config = task.default(device)
+        default[pass_name] = Entrant(family.name, config, 0)
+        entry = store.exact(device.name, task.key)
+        if entry and entry.kind == "measured" and (choice := choice_in(entry, task, device)):
+            tuned[pass_name] = Entrant(choice.family.name, choice.config, entry.trials)
     return {"default": default, "tuned": tuned}

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _as_written = functools.partial(reference.layer, as_written=True)
 
 
-class Tensors(NamedTuple):
+class Operands(NamedTuple):
     """A layer's operands, and the gradient of its output."""
 
     input: Tensor
@@ -38,7 +38,7 @@ class Tensors(NamedTuple):
     gradient: Tensor
 
     @classmethod
-    def random(cls, layer: Layer, where: torch.device) -> "Tensors":
+    def random(cls, layer: Layer, where: torch.device) -> "Operands":
         operation, generator = layer.operation, torch.Generator(where).manual_seed(0)
         roles = ROLES[operation.kind]
         input, weight, output = (shape_of(operation.geometry, role) for role in roles)
@@ -63,9 +63,9 @@ class Contender:
     def __init__(
         self,
         name: str,
-        layer: reference.Layer,
+        layer: reference.WholeCall,
         case: Case,
-        tensors: Tensors,
+        tensors: Operands,
         setting: Setting = contextlib.nullcontext,
     ) -> None:
         self.name, self.setting, self._layer, self._gradient = name, setting, layer, tensors.gradient
@@ -91,16 +91,16 @@ class Contender:
         return self._layer(*self._operands)  # type: ignore[arg-type]
 
 
-def ours(name: str, case: Case, tensors: Tensors, backend: str, cache: str) -> Contender:
+def ours(name: str, case: Case, tensors: Operands, backend: str, cache: str) -> Contender:
     setting = functools.partial(settings.options, backend=backend, on_miss="torch", cache=cache)
     return Contender(name, public_call(case.layer), case, tensors, setting)
 
 
-def plain_torch(name: str, case: Case, tensors: Tensors) -> Contender:
+def plain_torch(name: str, case: Case, tensors: Operands) -> Contender:
     return Contender(name, _as_written(case.layer.operation), case, tensors)
 
 
-def compiled_torch(name: str, case: Case, tensors: Tensors) -> Contender:
+def compiled_torch(name: str, case: Case, tensors: Operands) -> Contender:
     # Dynamo stops compiling a function after a few shapes, and would then time eager torch.
     torch.compiler.reset()
     mode = "max-autotune-no-cudagraphs" if tensors.input.is_cuda else None
@@ -136,7 +136,7 @@ class OtherLayout(Contender):
     torch has no channels-last in 1D, so there the layer runs as a 2D one of a single row.
     """
 
-    def __init__(self, name: str, case: Case, tensors: Tensors) -> None:
+    def __init__(self, name: str, case: Case, tensors: Operands) -> None:
         given, shape = case.layer.operation, tensors.weight.shape
         input_role, _, output_role = ROLES[given.kind]
         is_1d = given.geometry.rank == 1
@@ -166,22 +166,20 @@ class OtherLayout(Contender):
         return (_in_layout(results[0], self._input_is_last), *results[1:])
 
 
-def public_call(layer: Layer) -> reference.Layer:
+def public_call(layer: Layer) -> reference.WholeCall:
     """The call of a public function that looks up the layer's problems."""
     operation, geometry, activation = layer.operation, layer.operation.geometry, layer.operation.activation
     pairs = tuple(zip(geometry.padding, (max(after, 0) for after in geometry.padding_after), strict=True))
-    function: Any
+    functions: Sequence[Callable[..., Tensor]] = _CONVOLUTIONS if operation.kind == "fprop" else _TRANSPOSES
     if operation.kind == "fprop":
-        function = _CONVOLUTIONS[geometry.rank - 1]
         arguments: tuple[object, ...] = (geometry.stride, pairs, geometry.dilation, geometry.groups)
     else:
-        function = _TRANSPOSES[geometry.rank - 1]
         axes = zip(geometry.x_size, pairs, geometry.covered, strict=True)
         spare = tuple(size + before + after - covered for size, (before, after), covered in axes)
         arguments = (geometry.stride, pairs, spare, geometry.groups, geometry.dilation)
     number = activation.slope if activation and activation.name == "leaky_relu" else None
     name, keeps = activation and activation.name, _keeps_layout(layer)
-    return lambda x, w, bias, slope: function(
+    return lambda x, w, bias, slope: functions[geometry.rank - 1](
         x, w, bias, *arguments, activation=name, slope=number if slope is None else slope, keep_layout=keeps
     )
 

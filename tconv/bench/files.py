@@ -18,7 +18,7 @@ _KEYS = {"pass_name": "pass", "category": "class"}
 _MOST_BYTES = 256 * 2**20
 
 
-def row_json(row: Row) -> dict[str, Any]:
+def row_json(row: Row) -> dict[str, object]:
     entrant, rival = row.entrant, row.rival()
     kernel = row.kernels.get(entrant or "", {}).get(row.pass_name)
 
@@ -74,7 +74,7 @@ def set_aside(path: Path) -> Path:
     return path.rename(next(name for name in names if not name.exists()))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     if hasattr(value, "_asdict"):
         return {_KEYS.get(name, name): _plain(item) for name, item in value._asdict().items()}
     if isinstance(value, dict):

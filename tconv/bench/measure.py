@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tconv.bench import contenders
 from tconv.bench.cases import Case
-from tconv.bench.contenders import Contender, Tensors
+from tconv.bench.contenders import Contender, Operands
 from tconv.bench.results import Figures
 from tconv.conv import reference
 from tconv.conv.problem import tf32_allowed
@@ -32,13 +32,13 @@ class Conditions(NamedTuple):
     """Whether torch.compile is among the rivals."""
 
 
-class Outcome(NamedTuple):
+class Measurement(NamedTuple):
     figures: dict[str, Figures]
     failures: dict[str, str]
     """Why each contender that was not timed was left out."""
 
 
-def measure(case: Case, conditions: Conditions) -> Outcome:
+def measure(case: Case, conditions: Conditions) -> Measurement:
     """Times, in turns, the contenders that are right."""
     where = conditions.where
     if gpu.is_gpu(where):
@@ -50,28 +50,29 @@ def measure(case: Case, conditions: Conditions) -> Outcome:
             rivals = [own for own in field if own.name in ("torch", "torch_other_layout")]
             field += [faster for rival in rivals for faster in _faster_depthwise_kernels(rival, where)]
         figures = dict(zip((contender.name for contender in field), _figures(field, where), strict=True))
-    return Outcome(figures, failures)
+    return Measurement(figures, failures)
 
 
 def _wrong_kernels(case: Case, where: torch.device) -> dict[str, str]:
     """Holds each kernel to the check of a race: every element against float64, from an output full of NaN."""
-    from tconv.tuning import errands, race  # Imports Triton.
+    from tconv.tuning.race import Race, isolated
+    from tconv.workloads.tasks import LayerTask  # Imports Triton.
 
     failures: dict[str, str] = {}
-    for pass_name, problem in zip(case.passes, case.problems, strict=True):
-        track = None
+    for pass_name in case.passes:
+        task, race = LayerTask.of(case.layer, pass_name), None
         for entrant, kernels in case.kernels.items():
-            with race.isolated(where):
-                track = track or race.Track(case.layer.operation, problem, where)
-                if not track.checked_plan(errands.choice_of(problem, kernels[pass_name][:2])):
-                    failures.setdefault(entrant, f"{pass_name} by {track.failures[-1]}")
-                    track = None  # A wrong kernel may have written over the scratch tensors.
+            with isolated(where):
+                race = race or Race(task, where)
+                if not race.checked(task.choice_named(kernels[pass_name].family, kernels[pass_name].config)):
+                    failures.setdefault(entrant, f"{pass_name} by {race.failures[-1]}")
+                    race = None  # A wrong kernel may have written over the scratch tensors.
     return failures
 
 
 def _field(case: Case, conditions: Conditions, failures: dict[str, str]) -> list[Contender]:
     """The contenders whose whole call agrees with plain torch's. The others join `failures`."""
-    makers: dict[str, Callable[[str, Case, Tensors], Contender]] = {}
+    makers: dict[str, Callable[[str, Case, Operands], Contender]] = {}
     for entrant in case.kernels:
         # os.devnull is a cache with no entries.
         cache = conditions.cache if entrant == "tuned" else os.devnull
@@ -82,7 +83,7 @@ def _field(case: Case, conditions: Conditions, failures: dict[str, str]) -> list
     if conditions.compiles:
         makers["torch_compile"] = contenders.compiled_torch
 
-    tensors = Tensors.random(case.layer, conditions.where)
+    tensors = Operands.random(case.layer, conditions.where)
     field = [contenders.plain_torch("torch", case, tensors)]
     expected = field[0]()
     for name, make in makers.items():

@@ -4,12 +4,14 @@ import collections
 import itertools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import matplotlib
 from matplotlib import ticker
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from tconv.bench import tables
@@ -96,7 +98,7 @@ def _layers(results: Results) -> list[dict[str, Row]]:
     return list(layers.values())
 
 
-def _draw_speedup(panel: Any, line: int, row: Row, on_gpu: bool) -> None:
+def _draw_speedup(panel: Axes, line: int, row: Row, on_gpu: bool) -> None:
     ours, theirs = row.time(row.entrant), row.time(row.rival())
     if not (ours and theirs):
         panel.text(1, line, " failed", color=_LOSS, va="center")
@@ -108,12 +110,14 @@ def _draw_speedup(panel: Any, line: int, row: Row, on_gpu: bool) -> None:
     panel.plot(reach, [line] * 2, color="black", linewidth=0.8, label="between the quartiles")
     if on_gpu:
         eager = row.speedup(row.entrant, "eager_us")
-        panel.plot(eager, line, "o", color="black", markerfacecolor="white", markersize=4, label="eager")
+        panel.plot(
+            eager or math.nan, line, "o", color="black", markerfacecolor="white", markersize=4, label="eager"
+        )
     if row.entrant == "tuned" and (default := row.speedup("default")):
         panel.plot(default, line, "|", color="black", markersize=9, label="default config")
 
 
-def _plain_ticks(axis: Any, base: int) -> None:
+def _plain_ticks(axis: Axis, base: int) -> None:
     axis.set_major_locator(ticker.LogLocator(base, numticks=20))
     axis.set_major_formatter(
         lambda value, _: f"{value:g}" if base == 10 or value >= 1 else f"1/{1 / value:g}"
@@ -121,9 +125,9 @@ def _plain_ticks(axis: Any, base: int) -> None:
     axis.set_minor_locator(ticker.NullLocator())
 
 
-def _finish(figure: Figure, results: Results, panels: Any, subject: str) -> None:
+def _finish(figure: Figure, results: Results, panels: Sequence[Axes], subject: str) -> None:
     figure.suptitle(f"{''.join(filter(str.isprintable, tables.title(results)))}\n{subject}")
-    keys: dict[str, Any] = {}
+    keys: dict[str, Artist] = {}
     for panel in panels:
         handles, labels = panel.get_legend_handles_labels()
         keys.update(zip(labels, handles, strict=True))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tconv.bench.cases import Kernel
+from tconv.bench.cases import Entrant
 from tconv.hardware.gpu import Timing
 from tconv.tuning.timing import Quartiles
 
@@ -45,7 +45,7 @@ class Row(NamedTuple):
     multiply_adds: int
     floor_us: float
     """By the measured roofline."""
-    kernels: dict[str, dict[str, Kernel]]
+    kernels: dict[str, dict[str, Entrant]]
     contenders: dict[str, Figures]
     failures: dict[str, str]
     """By contender, or under "all" for a case that gave nothing."""

@@ -6,13 +6,13 @@ import os
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import torch
 
 from tconv.bench import roofline
 from tconv.bench.cases import Case
-from tconv.bench.measure import Conditions, Outcome, measure
+from tconv.bench.measure import Conditions, Measurement, measure
 from tconv.bench.results import Results, Roofline, Row
 from tconv.cache.store import digest
 from tconv.conv.problem import ROLES, allows_tf32, dtype_name
@@ -25,8 +25,10 @@ _MOST_COMPILERS = 16
 # Cases compiled ahead for each compiler. Nothing compiles while a case is timed: it would slow the host.
 _CASES_AHEAD = 3
 
+_Result = TypeVar("_Result")
 
-class Run(contextlib.AbstractContextManager["Run"]):
+
+class Benchmark(contextlib.AbstractContextManager["Benchmark"]):
     """Holds the worker processes. On a CPU there are none, since they need Triton."""
 
     def __init__(self, cases: Sequence[Case], conditions: Conditions, seconds: float) -> None:
@@ -40,7 +42,7 @@ class Run(contextlib.AbstractContextManager["Run"]):
         cores = len(os.sched_getaffinity(0)) if self._on_gpu else 1
         self._compilers, self._runner = Pool(min(cores, _MOST_COMPILERS), FOR_COMPILERS), Pool(1)
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._runner.close()
         self._compilers.close()
 
@@ -63,26 +65,28 @@ class Run(contextlib.AbstractContextManager["Run"]):
             for case in cases[start : start + step]:
                 outcome = self._call(measure, case, self._conditions)
                 if isinstance(outcome, Failure):
-                    outcome = Outcome({}, {"all": outcome.reason})
+                    outcome = Measurement({}, {"all": outcome.reason})
                 elif outcome.failures:
                     self._runner.close()  # A wrong kernel may have written anywhere.
                 yield _row(case, outcome, results.roofline, self._conditions.where)
 
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _call(self, function: Callable[..., _Result], *arguments: object) -> _Result | Failure:
         if self._on_gpu:
             return self._runner.call(function, *arguments, seconds=self._seconds)
         return attempt(function, arguments)[0]
 
     def _compile(self, cases: Sequence[Case]) -> None:
         """Fills Triton's cache on disk. A kernel that fails here is reported by its check."""
-        from tconv.tuning import errands  # Imports Triton.
+        from tconv.tuning import errands
+        from tconv.workloads.tasks import LayerTask  # Imports Triton.
 
         device = gpu.describe(self._conditions.where)
         work = {
-            (problem, repr(kernel[:2])): (problem, kernel[:2], device)
+            (task.problem, repr(kernel[:2])): (task, kernel[:2], device)
             for case in cases
             for kernels in case.kernels.values()
-            for problem, kernel in zip(case.problems, kernels.values(), strict=True)
+            for pass_name, kernel in kernels.items()
+            for task in [LayerTask.of(case.layer, pass_name)]
         }
         list(self._compilers.map(errands.spill_bytes, list(work.values()), self._seconds))
 
@@ -110,7 +114,7 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def _row(case: Case, outcome: Outcome, ceilings: Roofline, where: torch.device) -> Row:
+def _row(case: Case, outcome: Measurement, ceilings: Roofline, where: torch.device) -> Row:
     layer, problems = case.layer, case.problems
     bytes_moved = sum(problem.least_bytes for problem in problems)
     multiply_adds = sum(problem.geometry.multiply_adds for problem in problems)

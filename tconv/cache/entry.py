@@ -6,9 +6,9 @@ import types
 import typing
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-from tconv.cache.key import Bucket, Identity, Key
+from tconv.cache.key import FIRST_OPERATION, KEY_TYPES, Key, operation_of
 
 FORMAT_VERSION = 2
 READABLE_VERSIONS = (1, 2)
@@ -21,6 +21,8 @@ _MOST_BYTES = {ENTRY_FORMAT: 2**20, EXPORT_FORMAT: 256 * 2**20}
 _LEAST_SAVED_US, _LEAST_SAVED_SHARE = 2.0, 0.05
 # Measured on a CPU: what the autograd.Function and the launch cost the host beyond torch's own operator.
 _HOST_US = 20.0
+
+_Record = TypeVar("_Record")
 
 
 class FormatError(Exception):
@@ -74,20 +76,25 @@ class Entry(NamedTuple):
             return self.bound_us
         return self.triton_us if self.winner == "triton" else self.torch_us
 
-    def to_json(self) -> dict[str, Any]:
-        fields = self._asdict()
-        identity, bucket = fields.pop("key")
-        return {**fields, "problem": identity._asdict(), "bucket": bucket._asdict()}
+    def to_json(self) -> dict[str, object]:
+        key, fields = self.key, self._asdict()
+        del fields["key"]
+        place = {"device": self.device, "operation": operation_of(key)}
+        return place | {"problem": key.identity._asdict(), "bucket": key.bucket._asdict()} | fields
 
     @classmethod
-    def from_json(cls, fields: Any, version: int) -> "Entry":
+    def from_json(cls, fields: object, version: object) -> "Entry":
         if not isinstance(fields, dict):
             raise FormatError("an entry is not an object")
-        key = Key(_record(Identity, fields.get("problem")), _record(Bucket, fields.get("bucket")))
+        operation = fields.get("operation", FIRST_OPERATION)
+        if not (isinstance(operation, str) and (key_type := KEY_TYPES.get(operation))):
+            raise FormatError(f"its operation {operation!r:.40} is unknown to this tconv")
+        parts = zip(key_type.__annotations__.values(), ("problem", "bucket"), strict=True)
+        key = key_type(*(_record(part, fields.get(name)) for part, name in parts))
         entry = _record(cls, {**fields, "key": key, **({"clock": "slower"} if version == 1 else {})})
         if entry.kind not in ("measured", "estimated") or entry.winner not in ("triton", "torch"):
             raise FormatError("its kind or winner is unknown")
-        if min(key.bucket.batch, key.bucket.length) < 1:
+        if min(key.sizes) < 1:
             raise FormatError("its batch or length is out of range")
         if (entry.family is None) != (entry.config is None) or (
             entry.winner == "triton" and not entry.family
@@ -102,26 +109,36 @@ def dump_entry(entry: Entry) -> str:
 
 def dump_export(entries: list[Entry]) -> str:
     """One entry a line, sorted, so that equal caches give equal files and changes diff well."""
-    lines = ",\n".join(sorted(json.dumps(_key_first(entry.to_json())) for entry in entries))
-    return f"{export_heading(FORMAT_VERSION)}\n{lines}\n]}}\n"
+    lines = ",\n".join(sorted(json.dumps(entry.to_json()) for entry in entries))
+    return f'{{"format": "{EXPORT_FORMAT}", "version": {FORMAT_VERSION}, "entries": [\n{lines}\n]}}\n'
 
 
-def export_heading(version: int) -> str:
-    return f'{{"format": "{EXPORT_FORMAT}", "version": {version}, "entries": ['
+def read_entry(path: Path) -> Entry:
+    document = _read_document(path, ENTRY_FORMAT)
+    return Entry.from_json(document, document["version"])
 
 
-def read_limited(path: Path, format_name: str) -> bytes:
+def read_export(path: Path) -> tuple[list[Entry], dict[int, str]]:
+    """The entries of an exported file, and by number from 1 what is wrong with its other records."""
+    document, entries, faults = _read_document(path, EXPORT_FORMAT), [], {}
+    if not isinstance(records := document.get("entries"), list):
+        raise FormatError("it has no list of entries")
+    for number, record in enumerate(records, 1):
+        try:
+            entries.append(Entry.from_json(record, document["version"]))
+        except FormatError as error:
+            faults[number] = str(error)
+    return entries, faults
+
+
+def _read_document(path: Path, format_name: str) -> dict[str, object]:
+    """The JSON object in a file, if it is of this format and of a version that this release reads."""
     if not path.is_file():  # Reading a pipe would block.
         raise FormatError("it is not a plain file")
     if path.stat().st_size > _MOST_BYTES[format_name]:
         raise FormatError(f"it is larger than the limit of {_MOST_BYTES[format_name] >> 20} MiB")
-    return path.read_bytes()
-
-
-def parse_document(data: bytes, format_name: str) -> dict[str, Any]:
-    """The JSON object in a file, if it is of this format and of a version that this release reads."""
     try:
-        document = json.loads(data)
+        document = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise TornError(f"it is not whole JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != format_name:
@@ -133,11 +150,7 @@ def parse_document(data: bytes, format_name: str) -> dict[str, Any]:
     return document
 
 
-def _key_first(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: fields[name] for name in ("device", "problem", "bucket")} | fields
-
-
-def _record(record_type: Any, fields: Any) -> Any:
+def _record(record_type: type[_Record], fields: object) -> _Record:
     """A named tuple from a JSON object, with each field held to its annotation."""
     if not isinstance(fields, dict):
         raise FormatError("its problem or bucket is missing")
@@ -152,7 +165,7 @@ def _record(record_type: Any, fields: Any) -> Any:
 
 
 @functools.cache
-def _test_for(annotation: Any) -> Callable[[Any], bool]:
+def _test_for(annotation: object) -> Callable[[object], bool]:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     tests = [_test_for(argument) for argument in arguments]
     if origin in (types.UnionType, typing.Union):
@@ -162,7 +175,9 @@ def _test_for(annotation: Any) -> Callable[[Any], bool]:
     if origin is dict:
         return lambda value: type(value) is dict and all(map(tests[1], value.values()))
     if annotation is float:
-        return lambda value: type(value) in (int, float) and 0 <= value < 2**64
+        return lambda value: (
+            isinstance(value, (int, float)) and type(value) is not bool and 0 <= value < 2**64
+        )
     if annotation is int:
         return lambda value: type(value) is int and abs(value) < 2**64
-    return lambda value: type(value) is annotation
+    return lambda value: annotation is Key or type(value) is annotation

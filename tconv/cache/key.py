@@ -1,135 +1,62 @@
-"""What a cache entry is filed under, and how near two keys are."""
+"""What an entry is filed under. Each operation, such as the convolutions, has a type of key of its own."""
 
-import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
-from tconv.conv.layout import is_channels_last
-from tconv.conv.problem import Problem, dtype_name
-from tconv.launch.layout import Layout
-from tconv.launch.sizes import Shape, next_power_of_2
-
-# Of a doubling in each of `Key._sizes`. What shapes a tile counts more than what sets the grid's size.
-_SIZE_WEIGHTS = (2, 2, 2, 2, 1, 1, 0.5)
+FIRST_OPERATION = "convolution"
+"""That of the entries which name none."""
 
 
-class Identity(NamedTuple):
-    """What must be equal for an entry to serve a problem. Every name is in forward terms."""
+class Key(Protocol):
+    """A named tuple of two named tuples, whose fields are JSON values.
 
-    kind: str
-    dtype: str
-    precision: str
-    epilogue: str
-    groups: int
-    x_channels: int
-    y_channels: int
-    kernel: Shape
-    stride: Shape
-    dilation: Shape
-    plane: Shape
-    """The bucket of x's size in 2D and 3D. Empty in 1D."""
+    Their values, in order, are hashed for a cache's file names, so a released field must stay as it is.
+    """
 
+    @property
+    def identity(self) -> NamedTuple:
+        """What must be equal for an entry to serve a problem."""
 
-class Bucket(NamedTuple):
-    """What may differ, when the problem has no entry of its own."""
+    @property
+    def bucket(self) -> NamedTuple:
+        """What may differ, when the problem has no entry of its own."""
 
-    batch: int
-    length: int
-    """The bucket of x's length in 1D, and otherwise 1."""
-    padding: Shape
-    symmetric: bool
-    """Whether torch takes the padding as it is. Where it must pad a copy, it is slower."""
-    x_layout: str
-    w_layout: str
-    y_layout: str
+    @property
+    def kind(self) -> str:
+        """The name of the pass."""
 
-    def distance(self, other: "Bucket") -> float:
-        """Doublings of batch and length. Another padding adds 2, and one other layout 100.
+    @property
+    def label(self) -> str:
+        """A few words for the name of the identity's folder."""
 
-        Two other layouts make another problem, on which the entry says nothing: infinity.
-        """
-        layouts = sum(getattr(self, name) != getattr(other, name) for name in self._fields[-3:])
-        if layouts > 1:
-            return math.inf
-        doublings = abs(math.log2(self.batch / other.batch)) + abs(math.log2(self.length / other.length))
-        same_padding = (self.padding, self.symmetric) == (other.padding, other.symmetric)
-        return doublings + (0 if same_padding else 2) + 100 * layouts
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The bucket's sizes, such as the batch. There is one at least, and each is positive."""
 
+    @property
+    def form(self) -> tuple[object, ...]:
+        """The rest of the bucket. A config that fails at one size is taken to fail for the whole form."""
 
-class Key(NamedTuple):
-    identity: Identity
-    bucket: Bucket
+    @property
+    def layouts(self) -> tuple[str, ...]:
+        """The part of the form that a workload cannot always foresee."""
 
-    @classmethod
-    def of(cls, problem: Problem) -> "Key":
-        geometry = problem.geometry
-        size = tuple(next_power_of_2(cells) for cells in geometry.x_size)
-        identity = Identity(
-            problem.kind,
-            dtype_name(problem.dtype),
-            "tf32" if problem.tf32 else "ieee",
-            _epilogue_name(problem),
-            geometry.groups,
-            geometry.x_channels,
-            geometry.y_channels,
-            geometry.kernel,
-            geometry.stride,
-            geometry.dilation,
-            size if geometry.rank > 1 else (),
-        )
-        bucket = Bucket(
-            next_power_of_2(geometry.batch),
-            size[0] if geometry.rank == 1 else 1,
-            geometry.padding,
-            geometry.padding_after == geometry.padding,
-            _layout_name(geometry.x_shape, problem.x),
-            _layout_name(geometry.w_shape, problem.w),
-            _layout_name(geometry.y_shape, problem.y),
-        )
-        return cls(identity, bucket)
+    def distance(self, other: "Key") -> float:
+        """From a key of the same identity, in doublings of the sizes. Infinity if its entry cannot serve."""
 
     def unlikeness(self, other: "Key") -> float:
-        """How poor a guide one problem's winner is to the other's search. Infinity for another pass."""
-        ours, theirs = self.identity, other.identity
-        if (ours.kind, len(ours.kernel)) != (theirs.kind, len(theirs.kernel)):
-            return math.inf
-        doublings = sum(
-            weight * abs(math.log2(max(a, 1) / max(b, 1)))
-            for weight, a, b in zip(_SIZE_WEIGHTS, self._sizes(), other._sizes(), strict=True)
-        )
-        traits = [(key.identity.dtype, key.identity.precision, *key.bucket[-3:]) for key in (self, other)]
-        return doublings + 4 * sum(a != b for a, b in zip(*traits, strict=True)) + (ours != theirs)
-
-    def _sizes(self) -> tuple[int, ...]:
-        identity, bucket = self
-        groups = max(identity.groups, 1)
-        shapes = (identity.kernel, identity.stride, identity.dilation)
-        pixels = math.prod((bucket.batch, bucket.length, *identity.plane))
-        widths = (identity.x_channels // groups, identity.y_channels // groups)
-        return tuple(min(size, 2**63) for size in (*widths, *map(math.prod, shapes), groups, pixels))
-
-    def __str__(self) -> str:
-        identity, bucket = self
-        size, kernel, stride = (
-            "x".join(map(str, values))
-            for values in (identity.plane or (bucket.length,), identity.kernel, identity.stride)
-        )
-        return (
-            f"{identity.kind} {identity.dtype} {bucket.x_layout} batch<={bucket.batch} size<={size} "
-            f"channels={identity.x_channels}>{identity.y_channels} groups={identity.groups} "
-            f"kernel={kernel} stride={stride}"
-        ) + ("" if identity.epilogue == "none" else f" {identity.epilogue}")
+        """How poor a guide any other key's winner is to this one's search. Infinity if it is none."""
 
 
-def _epilogue_name(problem: Problem) -> str:
-    steps = ["bias"] if problem.bias else []
-    return "+".join([*steps, problem.activation.name] if problem.activation else steps) or "none"
+_Key = TypeVar("_Key", bound=Key)
+
+KEY_TYPES: dict[str, type] = {}
+"""By the name of their operation in a file."""
 
 
-def _layout_name(shape: Shape, layout: Layout) -> str:
-    if layout.is_dense(shape, channels_last=False):
-        name = "contiguous"
-    elif layout.is_dense(shape, channels_last=True):
-        name = "channels_last"
-    else:
-        name = "channels_last_view" if is_channels_last(shape, layout.strides) else "strided"
-    return name if layout.aligned else f"{name}_unaligned"
+def register(operation: str, key_type: type[_Key]) -> None:
+    """Lets the cache read and write the entries of an operation."""
+    KEY_TYPES[operation] = key_type
+
+
+def operation_of(key: Key) -> str:
+    return next(operation for operation, key_type in KEY_TYPES.items() if type(key) is key_type)

@@ -1,7 +1,6 @@
 """Finds and stores entries, in a folder or in an exported file."""
 
 import collections
-import functools
 import hashlib
 import itertools
 import json
@@ -13,11 +12,11 @@ import uuid
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from tconv.cache.entry import ENTRY_FORMAT, Entry, FormatError, dump_entry, parse_document, read_limited
-from tconv.cache.exported import Export, Record
-from tconv.cache.key import Identity, Key
+from tconv import memos
+from tconv.cache.entry import Entry, FormatError, dump_entry, read_entry, read_export
+from tconv.cache.key import Key, operation_of
 from tconv.errors import ArgumentError
 
 
@@ -25,38 +24,33 @@ class Store:
     """A cache. In a folder, the entries that may stand in for each other share a subfolder.
 
     A lookup so reads a few files however many there are, and sees what other processes have written.
-    Whatever cannot be written is kept in memory.
+    An exported file is read once. Its entries, and whatever cannot be written, are kept in memory.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.read_only = os.path.isfile(path)  # noqa: PTH113 (pathlib raises under a folder that is locked)
-        self._memory: dict[tuple[str, Identity], dict[Key, Entry]] = collections.defaultdict(dict)
+        self._memory: dict[tuple[str, NamedTuple], dict[Key, Entry]] = collections.defaultdict(dict)
         self._warned: set[object] = set()
-        self._export = self._open_export() if self.read_only else None
+        if self.read_only:
+            self._load_export()
 
     def neighbours(self, device: str, key: Key) -> list[Entry]:
         """The entries that may serve `key`, nearest first."""
-        identity = key.identity
-        if self._export:
-            entries = self._checked(self._export, self._export.near(device, identity))
-        else:
-            entries = self._read_all(self._folder(device, identity), "*.json")
-        found = {entry.key: entry for entry in entries if (entry.device, entry.key[0]) == (device, identity)}
-        found.update(self._memory.get((device, identity), {}))
-        near = [entry for entry in found.values() if key.bucket.distance(entry.key.bucket) < math.inf]
-        return sorted(near, key=lambda entry: (key.bucket.distance(entry.key.bucket), entry.key.bucket))
+        place = (device, key.identity)
+        stored = [] if self.read_only else self._read_all(self._folder(device, key), "*.json")
+        found = {entry.key: entry for entry in stored if (entry.device, entry.key.identity) == place}
+        found.update(self._memory.get(place, {}))
+        near = [entry for entry in found.values() if key.distance(entry.key) < math.inf]
+        return sorted(near, key=lambda entry: (key.distance(entry.key), entry.key.bucket))
 
     def exact(self, device: str, key: Key) -> Entry | None:
         return next((entry for entry in self.neighbours(device, key) if entry.key == key), None)
 
     def entries(self) -> list[Entry]:
-        if self._export:
-            stored = self._checked(self._export, self._export.all())
-        else:
-            stored = self._read_all(self.path, "*/*/*.json")
+        stored = [] if self.read_only else self._read_all(self.path, "*/*/*.json")
         in_memory = [entry for group in self._memory.values() for entry in group.values()]
-        found = {(entry.device, entry.key): entry for entry in stored + in_memory}
+        found = {(entry.device, operation_of(entry.key), entry.key): entry for entry in stored + in_memory}
         return [found[key] for key in sorted(found)]
 
     def put(self, entry: Entry) -> None:
@@ -67,7 +61,7 @@ class Store:
                 return
             except OSError as error:
                 self._warn_once("write", f"cannot write to {self.path} ({error}); results stay in memory")
-        self._memory[entry.device, entry.key.identity][entry.key] = entry
+        self._keep(entry)
 
     def write(self, entry: Entry) -> None:
         """Stores an entry on disk, or raises OSError. A file that cannot be read is never replaced."""
@@ -92,12 +86,13 @@ class Store:
 
     def stem(self, device: str, key: Key) -> Path:
         """The path of a key's entry and studies, short of their endings."""
-        return self._folder(device, key.identity) / f"n{key.bucket.batch}-{digest(key.bucket)}"
+        return self._folder(device, key) / f"n{key.sizes[0]}-{digest(key.bucket)}"
 
-    def _folder(self, device: str, identity: Identity) -> Path:
-        kernel = "x".join(map(str, identity.kernel))
-        label = f"{identity.kind}-{identity.dtype}-c{identity.x_channels}-g{identity.groups}-k{kernel}"
-        return self.path / _device_folder(device) / f"{_file_name(label)}-{digest(identity)}"
+    def _folder(self, device: str, key: Key) -> Path:
+        return self.path / _device_folder(device) / f"{_file_name(key.label)}-{digest(key.identity)}"
+
+    def _keep(self, entry: Entry) -> None:
+        self._memory[entry.device, entry.key.identity][entry.key] = entry
 
     def _is_free(self, path: Path) -> bool:
         """Whether a path holds nothing, or an entry that another process has just written."""
@@ -119,22 +114,15 @@ class Store:
                 self._warn_once(path, f"ignoring {path}: {error}")
             return None
 
-    def _open_export(self) -> Export:
+    def _load_export(self) -> None:
         try:
-            export = Export(self.path)
+            entries, faults = read_export(self.path)
         except (OSError, FormatError) as error:
             raise ArgumentError(f"cache {self.path} is not a folder or an exported cache: {error}") from None
-        self._checked(export, export.malformed)  # Warns, with the reason.
-        return export
-
-    def _checked(self, export: Export, records: Iterable[Record]) -> list[Entry]:
-        entries = []
-        for number, content in records:
-            try:
-                entries.append(export.entry_in(content))
-            except FormatError as error:
-                self._warn_once("entry", f"ignoring entry {number} of {self.path}: {error}")
-        return entries
+        for number, fault in faults.items():
+            self._warn_once("entry", f"ignoring entry {number} of {self.path}: {fault}")
+        for entry in entries:
+            self._keep(entry)
 
     def _warn_once(self, subject: object, message: str) -> None:
         if subject not in self._warned:
@@ -142,18 +130,17 @@ class Store:
             warnings.warn(f"tconv cache: {message}", stacklevel=2)
 
 
-@functools.cache
+_stores: dict[str, Store] = memos.new()
+
+
 def open_store(path: str) -> Store:
     """The process's one store for a path."""
-    if path.endswith(".json") and not os.path.exists(path):  # noqa: PTH110
-        # Taken for a new folder, a misspelt deployment file would silently start races.
-        raise ArgumentError(f"the exported cache {path} does not exist")
-    return Store(Path(path))
-
-
-def read_entry(path: Path) -> Entry:
-    document = parse_document(read_limited(path, ENTRY_FORMAT), ENTRY_FORMAT)
-    return Entry.from_json(document, document["version"])
+    if (store := _stores.get(path)) is None:
+        if path.endswith(".json") and not os.path.exists(path):  # noqa: PTH110
+            # Taken for a new folder, a misspelt deployment file would silently start races.
+            raise ArgumentError(f"the exported cache {path} does not exist")
+        store = _stores.setdefault(path, Store(Path(path)))
+    return store
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -166,7 +153,7 @@ def write_whole(path: Path, text: str) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def digest(values: Iterable[Any]) -> str:
+def digest(values: Iterable[object]) -> str:
     return hashlib.sha256(json.dumps(list(values)).encode()).hexdigest()[:12]
 
 

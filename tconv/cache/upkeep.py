@@ -5,10 +5,9 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-from tconv.cache.entry import Entry, FormatError, TornError, dump_entry
-from tconv.cache.store import Store, read_entry
+from tconv.cache.entry import Entry, FormatError, TornError, dump_entry, read_entry
+from tconv.cache.store import Store
 from tconv.version import is_installed
 
 _ENTRY_NAME = re.compile(r"(n\d+-[0-9a-f]{12})(-\d+)?\.json")
@@ -54,7 +53,7 @@ def unneeded(store: Store, objection: Callable[[Entry], str | None]) -> Iterator
                             yield study, "the study of that entry"
 
 
-def _merit(entry: Entry) -> tuple[Any, ...]:
+def _merit(entry: Entry) -> tuple[bool, bool, int, bool, float, str]:
     """A total order, so that a merge does not depend on the order of its sources."""
     speed = -(entry.winner_us or float("inf"))
     grounds = entry.kind == "measured", is_installed(entry.versions), entry.trials, entry.clock == "device"

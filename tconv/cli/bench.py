@@ -17,7 +17,7 @@ from tconv.bench import files, report, tables
 from tconv.bench.cases import cases_for
 from tconv.bench.measure import Conditions
 from tconv.bench.results import Results
-from tconv.bench.run import Run
+from tconv.bench.run import Benchmark
 from tconv.cli import layers, output
 from tconv.cli.tune import require_free_launches, seconds_in
 from tconv.errors import ArgumentError, UnsupportedError
@@ -68,7 +68,7 @@ def bench(
             require_free_launches()
         file = out and _writable(out) / "bench.json"
         conditions = Conditions(where, str(store.path), compiles)
-        with Run(cases_for(chosen, where, store), conditions, seconds) as run:
+        with Benchmark(cases_for(chosen, where, store), conditions, seconds) as run:
             earlier = _unfinished(file, run.fingerprint) if file else None
             results = earlier or run.begin(_command(path, device, only, compiles))
             if file and file.exists() and not earlier:
@@ -127,7 +127,7 @@ def _command(path: Path | None, device: str, only: str | None, compiles: bool) -
     return shlex.join([*words, *(["--compile"] if compiles else [])])
 
 
-def _measure(run: Run, results: Results, file: Path | None, deadline: float) -> bool:
+def _measure(run: Benchmark, results: Results, file: Path | None, deadline: float) -> bool:
     """Adds rows to the results, at least one, and saves after each. Returns whether Ctrl-C stopped it."""
     # Drawn only between rows: a thread that redraws it would disturb the host's times.
     with output.progress_bar(animated=False) as bar:

@@ -12,7 +12,7 @@ from tconv.cache.entry import Entry, dump_export
 from tconv.cache.store import Store, write_whole
 from tconv.cli import output
 from tconv.cli.layers import entry_row
-from tconv.dispatch.site import triton_fault
+from tconv.dispatch.planning import triton_fault
 from tconv.errors import ArgumentError, UnsupportedError
 from tconv.version import __version__, is_installed
 
@@ -27,7 +27,7 @@ def show(cache: output.CacheOption = None, as_json: output.JsonOption = False) -
         rows = [
             {
                 "name": str(entry.key),
-                "pass": entry.key.identity.kind,
+                "pass": entry.key.kind,
                 **entry_row(entry),
                 "trials": entry.trials,
             }
@@ -97,7 +97,7 @@ def prune(
     with output.plain_errors():
         if fault := triton_fault():
             raise UnsupportedError(f"this command asks the kernels, and {fault}")
-        from tconv.tuning.entries import is_retired  # Imports Triton.
+        from tconv.kernels import is_retired  # Imports Triton.
 
         def objection(entry: Entry) -> str | None:
             # Another release's kernels may be newer than ours, and its users may share this folder.

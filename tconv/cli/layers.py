@@ -2,14 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tconv import settings
 from tconv.cache.entry import Entry
 from tconv.cli import output
-from tconv.dispatch import site
+from tconv.dispatch import planning
 from tconv.errors import UnsupportedError
 from tconv.hardware.device import DEFAULT_TARGET, target
 from tconv.workloads import workload
@@ -42,16 +42,16 @@ def inspect(
         passes, device = passes_of(path, only), target(arch)
         if dump:
             dump.mkdir(parents=True, exist_ok=True)
-        from tconv.workloads import offline  # Imports Triton.
+        from tconv.workloads import inspection  # Imports Triton.
 
         rows, stems = [], set()
         with output.progress_bar() as bar:
             task = bar.add_task("compiling", total=len(passes))
-            for number, (layer, pass_name) in enumerate(offline.compiled_ahead(passes, device), 1):
+            for number, (layer, pass_name) in enumerate(inspection.compiled_ahead(passes, device), 1):
                 stem = f"{re.sub(r'[^A-Za-z0-9_-]+', '_', layer.name)[:100]}.{pass_name}"
                 stem += f".{number}" if stem in stems else ""
                 stems.add(stem)
-                rows.append(offline.inspect_pass(layer, pass_name, device, dump and dump / stem))
+                rows.append(inspection.inspect_pass(layer, pass_name, device, dump and dump / stem))
                 bar.advance(task)
     if as_json:
         output.print_json(rows)
@@ -62,7 +62,7 @@ def inspect(
     output.print_table(title, headings, ([row[column] for column in columns] for row in rows), [BOUND_NOTE])
 
 
-def entry_row(entry: Entry) -> dict[str, Any]:
+def entry_row(entry: Entry) -> dict[str, object]:
     """The winner of an entry, with those of its figures that belong to its kind."""
     won = entry.kernel_wins(settings.current().objective)
     figures = ("triton_us", "torch_us") if entry.kind == "measured" else ("bound_us",)
@@ -77,6 +77,6 @@ def entry_row(entry: Entry) -> dict[str, Any]:
 
 def passes_of(path: Path | None, only: str | None) -> list[tuple[workload.Layer, str]]:
     layers = workload.read(path or workload.BUILT_IN, only)
-    if fault := site.triton_fault():
+    if fault := planning.triton_fault():
         raise UnsupportedError(f"this command compiles kernels, and {fault}")
     return [(layer, pass_name) for layer in layers for pass_name in layer.passes]

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich import box
@@ -73,14 +73,14 @@ def progress_bar(shown: bool = True, animated: bool = True) -> Progress:
     )
 
 
-def print_json(rows: Sequence[dict[str, Any]]) -> None:
+def print_json(rows: Sequence[dict[str, object]]) -> None:
     # In one write, so that the lists of several ranks do not mix.
     sys.stdout.write("[\n" + ",\n".join(f"  {json.dumps(row)}" for row in rows) + "\n]\n")
     sys.stdout.flush()
 
 
 def print_table(
-    title: str, headings: Sequence[str], rows: Iterable[Sequence[Any]], notes: Sequence[str]
+    title: str, headings: Sequence[str], rows: Iterable[Sequence[object]], notes: Sequence[str]
 ) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in headings:
@@ -94,7 +94,7 @@ def print_table(
     )
 
 
-def _cell(value: Any) -> Text:
+def _cell(value: object) -> Text:
     if isinstance(value, dict):
         return Text(printable(" ".join(f"{name}={item}" for name, item in value.items())))
     if isinstance(value, (int, float)):

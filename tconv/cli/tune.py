@@ -5,8 +5,8 @@ import math
 import re
 import sys
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, cast
 
 import torch
 import typer
@@ -18,7 +18,7 @@ from tconv.hardware import gpu
 from tconv.hardware.device import DEFAULT_TARGET, target
 
 if TYPE_CHECKING:
-    from tconv.workloads.jobs import Job, Run
+    from tconv.workloads.jobs import Campaign, Job
 
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
 _AMOUNT = r"(\d+(?:\.\d*)?|\.\d+) *(?:(h)(?:ours?|rs?)?|(m)(?:inutes?|ins?)?|(s)(?:econds?|ecs?)?|$) *"
@@ -61,8 +61,12 @@ def tune(
 
         rank = jobs.Rank.from_environment()
         where = None if arch else _own_gpu(rank.local)
-        tuner = Measuring(where, seconds) if where else Estimating(target(arch or DEFAULT_TARGET), seconds)
-        run = jobs.Run(jobs.share_of(passes, rank), tuner, store, trials, deadline)
+        tuner = (
+            Measuring(where, seconds, store)
+            if where
+            else Estimating(target(arch or DEFAULT_TARGET), seconds, store)
+        )
+        run = jobs.Campaign(jobs.share_of(passes, rank), tuner, store, trials, deadline)
         has_work = any(job.is_open for job in run.jobs)
         if has_work or store.read_only:
             store.require_writable()
@@ -89,7 +93,7 @@ def tune(
         _print_table(rows, where, tuner.device.name, label, f"{_tally(run)} at {store.path}")
     failed = [job for job in run.jobs if job.error]
     for job in failed:
-        output.say(f"{job.layer.name} {job.pass_name}: {job.error}")
+        output.say(f"{job}: {job.error}")
     # torchrun answers one rank's failure by killing the others, in the middle of their work.
     if failed and rank.world == 1:
         raise typer.Exit(1)
@@ -125,7 +129,9 @@ def _own_gpu(local_rank: int | None) -> torch.device | None:
 
 
 @contextlib.contextmanager
-def _progress(run: "Run", deadline: float, label: str) -> Iterator[tuple[Any, Any]]:
+def _progress(
+    run: "Campaign", deadline: float, label: str
+) -> Iterator[tuple[Callable[["Job"], None], Callable[["Job"], None]]]:
     """What to call after a trial and after a turn. A terminal gets a bar, and a log a line for each turn."""
     began, due = time.monotonic(), sum(max(job.wanted - job.done, 0) for job in run.jobs)
     with output.progress_bar(shown=not label) as bar:
@@ -136,24 +142,24 @@ def _progress(run: "Run", deadline: float, label: str) -> Iterator[tuple[Any, An
                 sum(job.trials for job in run.jobs) / due,
                 (time.monotonic() - began) / (deadline - began),
             )
-            name = output.printable(f"{job.layer.name} {job.pass_name}")
+            name = output.printable(str(job))
             bar.update(task, description=name, completed=min(max(shares), 0.99))
 
         def on_turn(job: "Job") -> None:
             if label or not sys.stderr.isatty():
-                output.say(f"{label}{job.layer.name} {job.pass_name}: {job.done} of {job.wanted} trials")
+                output.say(f"{label}{job}: {job.done} of {job.wanted} trials")
 
         yield on_trial, on_turn
         bar.update(task, description="done", completed=1)
 
 
-def _outcome(job: "Job", is_first: bool) -> dict[str, Any]:
+def _outcome(job: "Job", is_first: bool) -> dict[str, object]:
     """A repeated layer's trials count in its first row."""
     winner = layers.entry_row(job.entry) if job.entry else dict.fromkeys(("family", "config", "kind"))
     return {**winner, "trials": job.trials if is_first else 0, "failures": job.failures if is_first else []}
 
 
-def _tally(run: "Run") -> str:
+def _tally(run: "Campaign") -> str:
     tuned = sum(job.was_tuned for job in run.jobs)
     rows = [job for job in run.jobs for _ in job.uses]
     untuned = sum(job.entry is None for job in rows)
@@ -162,7 +168,7 @@ def _tally(run: "Run") -> str:
 
 
 def _print_table(
-    rows: list[dict[str, Any]], where: torch.device | None, device: str, label: str, summary: str
+    rows: list[dict[str, object]], where: torch.device | None, device: str, label: str, summary: str
 ) -> None:
     if where is None:
         title, figures, note = f"Estimated for {device}, without a GPU", ["bound_us"], layers.BOUND_NOTE
@@ -170,5 +176,7 @@ def _print_table(
         title, figures = f"Measured on {device}", ["triton_us", "torch_us"]
         note = "Times are the device's, as medians on a cold L2. " + layers.WINNER_NOTE
     columns = ["name", "pass", "family", "config", "kind", *figures, "trials"]
-    cells = ([*(row.get(column) for column in columns), len(row["failures"])] for row in rows)
+    cells = (
+        [*(row.get(column) for column in columns), len(cast(list[str], row["failures"]))] for row in rows
+    )
     output.print_table(label + title, [*columns, "failed"], cells, [note, summary])

@@ -1,7 +1,6 @@
 """Convolutions and their gradients, with TensorFlow's arguments."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -133,13 +132,13 @@ def conv_backprop_filter(
 
 def _run(
     functions: Sequence[Callable[..., Tensor]],
-    layer: layers.Layer,
+    layer: layers.Translation,
     output: Axes,
     x: Tensor,
     filter: Tensor,
     bias: Tensor | None = None,
     activation: str | None = None,
-    slope: Any = None,
+    slope: float | Tensor | None = None,
 ) -> Tensor:
     format, arguments = layer.format, layer.arguments
     input, weight = format.to_torch(x), _weight(filter)

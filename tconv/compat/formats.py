@@ -75,7 +75,7 @@ class Format(NamedTuple):
         shape = (*batch, *size, channels) if self.channels_last else (*batch, channels, *size)
         return Axes("the output", shape, batch, channels, size)
 
-    def written(self, name: str, value: Any, batch: Shape, channels: int) -> Axes:
+    def written(self, name: str, value: object, batch: Shape, channels: int) -> Axes:
         """A shape that the caller wrote out: in full, or its spatial sizes alone."""
         shape = written_shape(name, value)
         if len(shape) == self.rank:
@@ -98,7 +98,7 @@ class Format(NamedTuple):
         tensor = (tensor.movedim(1, -1) if self.channels_last else tensor).contiguous()
         return unviewed(tensor if len(batch) == 1 else tensor.view(*batch, *tensor.shape[1:]))
 
-    def steps(self, name: str, value: Any) -> Shape:
+    def steps(self, name: str, value: object) -> Shape:
         """Strides or dilations for the spatial axes, from one for all, one for each, or TensorFlow's list."""
         if isinstance(value, (tuple, list)) and len(value) == self.rank + 2:
             value = self._without_outer(name, value, (1,))
@@ -128,6 +128,6 @@ class Format(NamedTuple):
         return self._spatial(items[1:])
 
 
-def written_shape(name: str, value: Any) -> Shape:
+def written_shape(name: str, value: object) -> Shape:
     """From a list, or from a tensor or an array of sizes."""
     return whole_shape(name, value.tolist() if hasattr(value, "tolist") else value)

@@ -14,7 +14,7 @@ from tconv.errors import ArgumentError
 from tconv.launch.sizes import Shape
 
 
-class Layer(NamedTuple):
+class Translation(NamedTuple):
     format: Format
     filter_shape: Shape
     """As the caller gave it."""
@@ -23,7 +23,9 @@ class Layer(NamedTuple):
     """The geometry, as keyword arguments of tconv's functions."""
 
     @classmethod
-    def of(cls, filter: Shape, strides: Any, padding: Any, dilations: Any, data_format: Any) -> "Layer":
+    def of(
+        cls, filter: Shape, strides: object, padding: object, dilations: object, data_format: str | None
+    ) -> "Translation":
         format = Format.of(data_format, filter)
         arguments = {
             "stride": format.steps("strides", strides),
@@ -36,19 +38,19 @@ class Layer(NamedTuple):
     def label(self) -> str:
         return f"filter {list(self.filter_shape)}"
 
-    def given(self, **arguments: Any) -> "Layer":
+    def given(self, **arguments: object) -> "Translation":
         return self._replace(arguments={**self.arguments, **arguments})
 
 
-Describe = Callable[..., tuple[Layer, Axes]]
+Describe = Callable[..., tuple[Translation, Axes]]
 """Checks shapes, then strides, padding, dilations and a data format. Gives the layer and its output."""
 
 
 def _remembered(describe: Describe) -> Describe:
     """Spares a repeated call its checks."""
-    known = memos.new()
+    known: dict[bytes, tuple[Translation, Axes]] = memos.new()
 
-    def recall(*arguments: Any) -> tuple[Layer, Axes]:
+    def recall(*arguments: object) -> tuple[Translation, Axes]:
         # Sizes that are symbolic, or held in a tensor or an array, have no key.
         if torch.compiler.is_compiling() or (key := memos.key_of(plain := memos.plain(arguments))) is None:
             return describe(*arguments)
@@ -58,25 +60,27 @@ def _remembered(describe: Describe) -> Describe:
 
 
 @_remembered
-def forward(x: Shape, filter: Shape, rounding: str, *rest: Any) -> tuple[Layer, Axes]:
-    layer = Layer.of(filter, *rest).given(rounding=rounding)
+def forward(x: Shape, filter: Shape, rounding: str, *rest: Any) -> tuple[Translation, Axes]:
+    layer = Translation.of(filter, *rest).given(rounding=rounding)
     input = layer.format.split("x", x)
     return _with_output(_grouped(layer, input), input)
 
 
 @_remembered
-def depthwise(x: Shape, filter: Shape, rounding: str, *rest: Any) -> tuple[Layer, Axes]:
+def depthwise(x: Shape, filter: Shape, rounding: str, *rest: Any) -> tuple[Translation, Axes]:
     if len(filter) != 4:
         raise ArgumentError(f"filter {list(filter)} must be [height, width, channels, multiplier]")
-    layer, (*kernel, channels, multiplier) = Layer.of(filter, *rest), filter
+    layer, (*kernel, channels, multiplier) = Translation.of(filter, *rest), filter
     input = _of_depth(layer, x, channels)
     layer = layer._replace(weight_shape=(channels * multiplier, 1, *kernel))
     return _with_output(layer.given(groups=channels, rounding=rounding), input)
 
 
 @_remembered
-def transposed(x: Shape, filter: Shape, output_shape: Any, extra: Any, *rest: Any) -> tuple[Layer, Axes]:
-    layer = Layer.of(filter, *rest)
+def transposed(
+    x: Shape, filter: Shape, output_shape: Any, extra: Any, *rest: Any
+) -> tuple[Translation, Axes]:
+    layer = Translation.of(filter, *rest)
     format, input, wanted = layer.format, _of_depth(layer, x, filter[-1]), None
     layer = layer.given(output_padding=geometries.per_axis("output_padding", extra, format.rank, least=0))
     if output_shape is not None:
@@ -87,9 +91,9 @@ def transposed(x: Shape, filter: Shape, output_shape: Any, extra: Any, *rest: An
 
 
 @_remembered
-def input_gradient(input_shape: Any, filter: Shape, grad: Shape, *rest: Any) -> tuple[Layer, Axes]:
+def input_gradient(input_shape: Any, filter: Shape, grad: Shape, *rest: Any) -> tuple[Translation, Axes]:
     """As a transposed layer, since only that can be told to keep its input's layout."""
-    layer = Layer.of(filter, *rest)
+    layer = Translation.of(filter, *rest)
     input = layer.format.written(
         "input_shape", input_shape, layer.format.split("grad", grad).batch, filter[-2]
     )
@@ -101,12 +105,12 @@ def input_gradient(input_shape: Any, filter: Shape, grad: Shape, *rest: Any) -> 
 
 
 @_remembered
-def filter_gradient(x: Shape, filter_shape: Any, grad: Shape, *rest: Any) -> tuple[Layer, Axes]:
-    layer = Layer.of(written_shape("filter_shape", filter_shape), *rest)
+def filter_gradient(x: Shape, filter_shape: Any, grad: Shape, *rest: Any) -> tuple[Translation, Axes]:
+    layer = Translation.of(written_shape("filter_shape", filter_shape), *rest)
     return _for_gradient(layer, layer.format.split("x", x), grad), layer.format.split("grad", grad)
 
 
-def _of_depth(layer: Layer, x: Shape, depth: int) -> Axes:
+def _of_depth(layer: Translation, x: Shape, depth: int) -> Axes:
     input = layer.format.split("x", x)
     if input.channels != depth:
         raise ArgumentError(
@@ -116,7 +120,7 @@ def _of_depth(layer: Layer, x: Shape, depth: int) -> Axes:
     return input
 
 
-def _grouped(layer: Layer, x: Axes) -> Layer:
+def _grouped(layer: Translation, x: Axes) -> Translation:
     """With the groups that the filter makes of x, which is the output of a transposed layer."""
     *_, width, other_depth = layer.filter_shape
     if x.channels == 0 or x.channels % width:
@@ -132,12 +136,12 @@ def _grouped(layer: Layer, x: Axes) -> Layer:
     return layer.given(groups=x.channels // width)
 
 
-def _with_output(layer: Layer, input: Axes) -> tuple[Layer, Axes]:
+def _with_output(layer: Translation, input: Axes) -> tuple[Translation, Axes]:
     geometry = _geometry(geometries.convolution, layer, input)
     return layer, layer.format.output(input.batch, geometry.y_channels, geometry.y_size)
 
 
-def _for_gradient(layer: Layer, input: Axes, grad: Shape) -> Layer:
+def _for_gradient(layer: Translation, input: Axes, grad: Shape) -> Translation:
     layer, output = _with_output(_grouped(layer, input), input)
     if tuple(grad) != output.shape:
         raise ArgumentError(
@@ -147,7 +151,7 @@ def _for_gradient(layer: Layer, input: Axes, grad: Shape) -> Layer:
 
 
 def _geometry(
-    check: Callable[..., Geometry], layer: Layer, input: Axes, output: Axes | None = None
+    check: Callable[..., Geometry], layer: Translation, input: Axes, output: Axes | None = None
 ) -> Geometry:
     """Makes the checks of tconv's own functions, and puts the caller's names and shapes in their errors."""
     try:

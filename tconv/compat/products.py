@@ -72,7 +72,11 @@ def _result_shape(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) ->
 
 
 def _fusable(
-    shape: Shape, channel_axes: range, bias: Tensor | None, activation: str | None, slope: Any
+    shape: Shape,
+    channel_axes: range,
+    bias: Tensor | None,
+    activation: str | None,
+    slope: float | Tensor | None,
 ) -> dict[str, Any]:
     """The arguments that a convolution can take over, if these axes of the result are its channels."""
     fused = {}

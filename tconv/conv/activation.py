@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tconv import engine, tracing
+from tconv import engine, torch_api, tracing
 from tconv.errors import ArgumentError
 
 NAMES = ("linear", "relu", "relu6", "elu", "leaky_relu", "prelu", "silu", "gelu", "hardswish")
@@ -40,7 +40,7 @@ class Activation(NamedTuple):
         return self.name in ("prelu", "silu", "gelu", "hardswish") or self.slope < 0
 
 
-def parse(name: Any, slope: Any = None) -> Activation | None:
+def parse(name: object, slope: object = None) -> Activation | None:
     """Checks a caller's `activation` and `slope`."""
     if name is not None and not (isinstance(name, str) and name in NAMES):
         raise ArgumentError(f"activation {name!r} is unknown; choose from {', '.join(NAMES)}")
@@ -62,11 +62,12 @@ def parse(name: Any, slope: Any = None) -> Activation | None:
     return None if name in (None, "linear") else Activation(name)
 
 
-def activate(sums: Tensor, activation: Activation | None, slope: Any = None) -> Tensor:
+def activate(sums: Tensor, activation: Activation | None, slope: Tensor | None = None) -> Tensor:
     """torch's own operator. PReLU's `slope` has one value, or one for each channel."""
     if activation is None:
         return sums
     if activation.name == "prelu":
+        assert slope is not None
         return torch.prelu(sums, slope)
     if activation.name == "leaky_relu":
         return F.leaky_relu(sums, activation.slope)
@@ -95,7 +96,7 @@ def broadcast_prelu(sums: Tensor, slope: Tensor) -> Tensor:
 
 
 def differentiate(
-    activation: Activation, gradient: Tensor, kept: Tensor, slope: Any, differentiable: bool
+    activation: Activation, gradient: Tensor, kept: Tensor, slope: Tensor | None, differentiable: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of the sums and of PReLU's slope, by the operators of torch's own backward pass.
 
@@ -103,8 +104,9 @@ def differentiate(
     """
     aten, name = torch.ops.aten, activation.name
     if name == "prelu":
+        assert slope is not None
         slopes = slope.view(1, -1, *[1] * (kept.dim() - 2))
-        through, terms = aten._prelu_kernel_backward(gradient, kept, slopes)
+        through, terms = torch_api.prelu_backward(gradient, kept, slopes)
         return through, terms.sum_to_size(slopes.shape).view(slope.shape)
     if name == "relu":
         through = aten.threshold_backward(gradient, kept, 0)

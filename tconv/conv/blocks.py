@@ -29,8 +29,11 @@ class Block(NamedTuple):
 
     def of(self, tensor: Tensor, role: Role) -> Tensor:
         """The block's part of a whole tensor."""
+        return tensor[self.slices(role)]
+
+    def slices(self, role: Role) -> tuple[slice, ...]:
         axes = zip(getattr(self, role), shape_of(self.geometry, role), strict=True)
-        return tensor[tuple(slice(start, start + size) for start, size in axes)]
+        return tuple(slice(start, start + size) for start, size in axes)
 
     def channels_of(self, values: Tensor, role: Role) -> Tensor:
         """The block's part of a bias or of slopes."""
@@ -52,7 +55,8 @@ def exact_results(
         # As a forward layer's passes: where torch has no library for float64, as on ROCm, its transposed
         # convolution loops over the groups and samples of a depthwise layer.
         run = reference.bind(Operation("fprop", block.geometry, ()), kind)
-        return run(block.of(first, first_role).double(), block.of(second, second_role).double(), None)
+        with reference.cudnn_benchmark(False):  # cuDNN's trials would take long, and decide nothing.
+            return run(block.of(first, first_role).double(), block.of(second, second_role).double(), None)
 
     for filters in _by_weight(Block.whole(geometry), kind):
         if kind == "wgrad":
@@ -125,13 +129,10 @@ def _cropped(block: Block, kind: Pass, axis: int, start: int, size: int) -> Bloc
         touched = (start * stride - padding, (start + size - 1) * stride - padding + halo)
         x = _within(*touched, geometry.x_size[axis])
 
-    def changed(values: Shape, value: int) -> Shape:
-        return (*values[:axis], value, *values[axis + 1 :])
-
     smaller = geometry._replace(
-        x_size=changed(geometry.x_size, x[1]),
-        y_size=changed(geometry.y_size, y[1]),
-        padding=changed(geometry.padding, padding + x[0] - y[0] * stride),
+        x_size=_changed(geometry.x_size, axis, x[1]),
+        y_size=_changed(geometry.y_size, axis, y[1]),
+        padding=_changed(geometry.padding, axis, padding + x[0] - y[0] * stride),
     )
     return block.moved("x", axis + 2, x[0]).moved("y", axis + 2, y[0])._replace(geometry=smaller)
 
@@ -144,3 +145,17 @@ def _within(first: int, last: int, size: int) -> tuple[int, int]:
 
 def _halves(count: int) -> tuple[tuple[int, int], ...]:
     return (0, count // 2), (count // 2, count - count // 2)
+
+
+def with_all_channels(shape: Shape, start: Shape = ()) -> Iterator[tuple[slice, ...]]:
+    """Cuts an activation into parts of a block's size."""
+    start, axis = start or (0,) * len(shape), max((0, *range(2, len(shape))), key=shape.__getitem__)
+    if math.prod(shape) <= MOST_ELEMENTS or shape[axis] == 1:
+        yield tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
+        return
+    for first, size in _halves(shape[axis]):
+        yield from with_all_channels(_changed(shape, axis, size), _changed(start, axis, start[axis] + first))
+
+
+def _changed(values: Shape, axis: int, value: int) -> Shape:
+    return (*values[:axis], value, *values[axis + 1 :])

@@ -2,18 +2,18 @@
 
 import functools
 import importlib.util
-from typing import Any
 
 import torch
 
+from tconv import torch_api
 from tconv.conv.problem import DTYPES, Operation
 from tconv.errors import UnsupportedError
 from tconv.hardware import gpu
-from tconv.tracing import is_in_dual_level, runs_when_traced
+from tconv.torch_api import runs_when_traced
+from tconv.tracing import is_in_dual_level
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 KERNEL_DTYPES = frozenset(DTYPES.values())
-_TRACERS = tuple(getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
 
 
 def wants_kernels(operation: Operation, where: torch.device, backend: str) -> bool:
@@ -23,7 +23,9 @@ def wants_kernels(operation: Operation, where: torch.device, backend: str) -> bo
     return backend == "triton" or (gpu.is_gpu(where) and has_triton())
 
 
-def accepts(tensors: tuple[Any, ...], where: torch.device, backend: str, traced: bool = False) -> bool:
+def accepts(
+    tensors: tuple[torch.Tensor | None, ...], where: torch.device, backend: str, traced: bool = False
+) -> bool:
     """Whether the kernels can take these tensors now. Under `backend="triton"`, True or an error.
 
     A trace sees only the tensors' types. The dispatcher settles the rest before the operator runs.
@@ -31,23 +33,19 @@ def accepts(tensors: tuple[Any, ...], where: torch.device, backend: str, traced:
     obstacle = _obstacle(tensors, traced)
     if backend != "triton":
         # A dispatch mode expects to see torch's operators, and must not see a race's.
-        return obstacle is None and (traced or not torch._C._len_torch_dispatch_stack())
+        return obstacle is None and (traced or not torch_api.is_in_dispatch_mode())
     if not has_triton():
         obstacle = "a machine without Triton"
     elif where.type != "cpu" and not gpu.is_gpu(where):
         obstacle = f"tensors on {where}"
-    elif (
-        not traced
-        and torch._C._len_torch_dispatch_stack()
-        and any(map(torch._C._get_dispatch_mode, _TRACERS))
-    ):
+    elif not traced and torch_api.is_in_dispatch_mode() and torch_api.is_in_tracing_mode():
         obstacle = "a mode that traces or fakes operators"
     if obstacle:
         raise UnsupportedError(f'backend="triton" cannot serve {obstacle}; "auto" leaves that to torch')
     return True
 
 
-def handles_functions(*tensors: Any) -> bool:
+def handles_functions(*tensors: object) -> bool:
     """Whether any is of a subclass that may compute `F.conv2d` and its kin itself, as quantized ones do."""
     for tensor in tensors:
         is_subclass = isinstance(tensor, torch.Tensor) and type(tensor) not in PLAIN_TYPES
@@ -66,8 +64,8 @@ def _find_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
-def _obstacle(tensors: tuple[Any, ...], traced: bool) -> str | None:
-    if torch._C._are_functorch_transforms_active():
+def _obstacle(tensors: tuple[torch.Tensor | None, ...], traced: bool) -> str | None:
+    if torch_api.is_in_transform():
         return "torch.func transforms"
     if traced and is_in_dual_level():
         return "forward-mode differentiation under torch.compile"
@@ -78,6 +76,8 @@ def _obstacle(tensors: tuple[Any, ...], traced: bool) -> str | None:
             return f"the tensor subclass {type(tensor).__name__}"
         if tensor.dtype not in KERNEL_DTYPES:
             return f"tensors of {tensor.dtype}"
-        if not traced and (not torch._C._has_storage(tensor) or tensor.is_neg() or tensor._is_zerotensor()):
+        if not traced and (
+            not torch_api.has_storage(tensor) or tensor.is_neg() or torch_api.is_lazy_zero(tensor)
+        ):
             return "tensors whose values do not lie in memory (batched, lazily negated or zero)"
     return None

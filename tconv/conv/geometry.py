@@ -201,7 +201,7 @@ def either(transposed: bool, input_shape: Shape, weight_shape: Shape, **argument
     return geometry
 
 
-def per_axis(name: str, value: Any, rank: int, least: int) -> Shape:
+def per_axis(name: str, value: object, rank: int, least: int) -> Shape:
     """One whole number for each spatial axis, from one for all or one for each."""
     return tuple([_whole(name, item, least) for item in _each_axis(name, value, rank)])
 
@@ -217,7 +217,7 @@ def _reach(kernel: int, dilation: int) -> int:
     return (kernel - 1) * dilation + 1
 
 
-def _slack(rounding: Any, stride: int) -> int:
+def _slack(rounding: object, stride: int) -> int:
     """The cells by which the last window may overhang the padded input."""
     if not isinstance(rounding, str) or rounding not in ("floor", "round", "ceil"):
         raise ArgumentError(f'rounding {rounding!r} is not "floor", "round" or "ceil"')
@@ -225,7 +225,7 @@ def _slack(rounding: Any, stride: int) -> int:
 
 
 def _common(
-    input_shape: Sequence[int], weight_shape: Sequence[int], stride: Any, dilation: Any, groups: Any
+    input_shape: Sequence[int], weight_shape: Sequence[int], stride: object, dilation: object, groups: object
 ) -> tuple[int, int, Shape, Shape, Shape, Shape, int]:
     rank = len(weight_shape) - 2
     if not 1 <= rank <= 3:
@@ -244,7 +244,7 @@ def _common(
     return input_shape[0], input_shape[1], size, kernel, stride, dilation, groups
 
 
-def _whole(name: str, value: Any, least: int) -> int:
+def _whole(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise ArgumentError(f"{name} must hold whole numbers, not {value!r}")
     if (
@@ -259,7 +259,7 @@ def _whole(name: str, value: Any, least: int) -> int:
     return number
 
 
-def _each_axis(name: str, value: Any, rank: int) -> list[Any]:
+def _each_axis(name: str, value: object, rank: int) -> list[object]:
     items = list(value) if isinstance(value, (tuple, list)) else [value]
     if len(items) not in (1, rank):
         hint = f"; a (before, after) pair is nested: [{tuple(items)}]" if name == "padding" else ""
@@ -270,7 +270,7 @@ def _each_axis(name: str, value: Any, rank: int) -> list[Any]:
     return items * rank if len(items) == 1 else items
 
 
-def _padding_pairs(padding: Any, size: Shape, reach: list[int], stride: Shape) -> list[tuple[int, int]]:
+def _padding_pairs(padding: object, size: Shape, reach: list[int], stride: Shape) -> list[tuple[int, int]]:
     if not isinstance(padding, str):
         return [_padding_pair(item) for item in _each_axis("padding", padding, len(size))]
     if padding == "valid":
@@ -283,14 +283,14 @@ def _padding_pairs(padding: Any, size: Shape, reach: list[int], stride: Shape) -
     raise ArgumentError(f'padding {padding!r} is not "valid", "same" or "causal"')
 
 
-def _padding_pair(item: Any) -> tuple[int, int]:
+def _padding_pair(item: object) -> tuple[int, int]:
     pair = item if isinstance(item, (tuple, list)) else (item, item)
     if len(pair) != 2:
         raise ArgumentError(f"padding {list(pair)} is not a (before, after) pair")
     return _whole("padding", pair[0], 0), _whole("padding", pair[1], 0)
 
 
-def _spatial_size(output_size: Any, batch: int, channels: int, rank: int) -> Shape:
+def _spatial_size(output_size: object, batch: int, channels: int, rank: int) -> Shape:
     """The spatial part of an `output_size` that may start with the channels, or batch and channels."""
     shape = whole_shape("output_size", output_size)
     if len(shape) < rank or shape[:-rank] not in ((), (channels,), (batch, channels)):

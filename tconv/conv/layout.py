@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tconv import tracing
+from tconv import torch_api, tracing
 from tconv.launch.layout import innermost_first
 
 
@@ -41,8 +41,8 @@ def with_layout(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
 
 def unviewed(tensor: torch.Tensor) -> torch.Tensor:
     """A result as a tensor of its own. Autograd refuses to see a view from `no_grad` changed in place."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or not tensor._is_view():
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or not torch_api.may_be_view(tensor):
         return tensor
     # A trace would keep the detach, and a tangent would be lost to it.
-    is_followed = torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() or tracing.is_in_dual_level()
+    is_followed = torch.jit.is_tracing() or torch_api.is_in_dispatch_mode() or tracing.is_in_dual_level()
     return tensor if is_followed else tensor.detach()

@@ -7,12 +7,14 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from tconv import torch_api
 from tconv.conv.activation import Activation
 from tconv.conv.geometry import Geometry
 from tconv.conv.layout import is_channels_last, torch_sees_channels_last
 from tconv.hardware.device import Device, rates
 from tconv.launch.layout import Layout, dense_strides
 from tconv.launch.sizes import Shape
+from tconv.launch.tensors import TensorSpec
 
 Pass = Literal["fprop", "dgrad", "wgrad"]
 Role = Literal["x", "w", "y"]
@@ -31,15 +33,10 @@ ROLES: dict[Pass, tuple[Role, Role, Role]] = {
 }
 """Each pass's first operand, second operand and result. A gradient has the role of its tensor."""
 
+_NAMES = {"fprop": ("x", "w", "y"), "dgrad": ("dy", "w", "dx"), "wgrad": ("x", "dy", "dw")}
+
 PASS_FOR: dict[Role, Pass] = {roles[2]: kind for kind, roles in ROLES.items()}
 """The pass that computes each role from the other two."""
-
-GRADIENTS: dict[Pass, list[tuple[Pass, int, int]]] = {
-    kind: [(PASS_FOR[role], *map(roles.index, ROLES[PASS_FOR[role]][:2])) for role in roles[:2]]  # type: ignore[misc]
-    for kind, roles in ROLES.items()
-}
-"""For each operand of a pass, the pass that gives its gradient, and where that finds its own operands among
-the first's two operands and its result's gradient."""
 
 
 def shape_of(geometry: Geometry, role: Role) -> Shape:
@@ -52,20 +49,13 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def allows_tf32(dtype: torch.dtype) -> bool:
     """Whether torch's own setting for convolutions lets this dtype use TF32 just now."""
-    # What `torch.backends.cudnn.conv.fp32_precision` reads, in a seventh of its time.
-    return dtype is torch.float32 and torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
-
-
-def is_deterministic() -> bool:
-    """Whether the caller has asked for runs that repeat, which a race's noise would spoil."""
-    # What `are_deterministic_algorithms_enabled` and `cudnn.deterministic` read, for less of the host's time.
-    return torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
+    return dtype is torch.float32 and torch_api.convolutions_use_tf32()
 
 
 @contextlib.contextmanager
 def tf32_allowed(allowed: bool) -> Iterator[None]:
     """Sets that switch, for the whole process, while a block runs."""
-    cudnn: Any = torch.backends.cudnn
+    cudnn: Any = torch.backends.cudnn  # Its stubs lack the newer switches.
 
     def set_precisions(convolutions: str, recurrences: str) -> None:
         # Inductor reads the older switch, which raises unless all three agree.
@@ -90,7 +80,7 @@ class Problem(NamedTuple):
     w: Layout
     y: Layout
     bias: bool = False
-    """fprop and dgrad add one. wgrad also writes y's sum for each channel, to a tensor in its place."""
+    """fprop and dgrad add one. wgrad also writes the bias's gradient, dy's sum for each channel."""
     tf32: bool = False
     activation: Activation | None = None
     """Only in a layer's forward pass."""
@@ -100,6 +90,39 @@ class Problem(NamedTuple):
     @property
     def roles(self) -> tuple[Role, Role, Role]:
         return ROLES[self.kind]
+
+    @property
+    def features(self) -> frozenset[str]:
+        asked = {"bias": self.bias, "activation": self.activation}
+        return frozenset(name for name in asked if asked[name])
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        """A plan takes the two operands, and for fprop and dgrad the bias and PReLU's slope.
+
+        It returns the result with a second one: wgrad's dbias, or else the sums before the activation.
+        """
+        first, second, result = map(self.tensor, self.roles)
+        if self.kind == "wgrad":
+            return first, second, result, self.bias_tensor
+        return first, second, self.bias_tensor, self.slope_tensor, result, self.sums_tensor
+
+    @property
+    def bias_tensor(self) -> TensorSpec:
+        bias = TensorSpec("bias", "read", self.dtype, (self.bias_channels,), is_present=self.bias)
+        return bias._replace(name="dbias", access="write") if self.kind == "wgrad" else bias
+
+    @property
+    def slope_tensor(self) -> TensorSpec:
+        name, _, is_shared = self.activation or Activation("linear")
+        shape = (1 if is_shared else self.bias_channels,)
+        return TensorSpec("slope", "read", self.dtype, shape, is_present=name == "prelu")
+
+    @property
+    def sums_tensor(self) -> TensorSpec:
+        """There if the activation's gradient needs it. A call that wants no gradient does without."""
+        result, is_needed = self.tensor(self.roles[2]), bool(self.activation and self.activation.needs_sums)
+        return result._replace(name="sums", is_present=is_needed, stand_in=result.name)
 
     @property
     def accumulator(self) -> torch.dtype:
@@ -114,11 +137,25 @@ class Problem(NamedTuple):
         """Those of x, w and y, once each."""
         return sum(math.prod(self.shape(role)) for role in self.roles) * self.dtype.itemsize
 
+    def tensor(self, role: Role) -> TensorSpec:
+        """An operand, its copy if the plan has made one, or the result."""
+        at = self.roles.index(role)
+        name = _NAMES[self.kind][at] + ("_copy" if role in self.copied else "")
+        return TensorSpec(
+            name, "read" if at < 2 else "write", self.dtype, self.shape(role), self.layout(role)
+        )
+
     def shape(self, role: Role) -> Shape:
         return shape_of(self.geometry, role)
 
     def layout(self, role: Role) -> Layout:
         return getattr(self, role)
+
+    def with_layout(self, role: Role, layout: Layout) -> "Problem":
+        return self._replace(**{role: layout})  # type: ignore[arg-type]
+
+    def with_batch(self, batch: int) -> "Problem":
+        return self._replace(geometry=self.geometry._replace(batch=batch))
 
     def is_pixel_major(self, role: Role) -> bool:
         """Whether an activation has several channels, and they are adjacent."""
@@ -153,14 +190,6 @@ class Operation(NamedTuple):
         if (first in last) if keep_layout else like_torch:
             last.append(result)
         return cls(kind, geometry, tuple(last), activation)
-
-    @property
-    def fuses_bias_gradient(self) -> bool:
-        """Whether wgrad sums the bias's gradient on its way, since it reads the same tensor.
-
-        PReLU's own backward pass has a sum to make for the slope, and makes this one with it.
-        """
-        return self.kind == "fprop" and not (self.activation and self.activation.name == "prelu")
 
     def result_layout(self, role: Role) -> Layout:
         return Layout(dense_strides(shape_of(self.geometry, role), role in self.channels_last))

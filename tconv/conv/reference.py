@@ -6,13 +6,12 @@ All are differentiable.
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tconv import engine
+from tconv import engine, torch_api
 from tconv.conv import eligibility
 from tconv.conv.activation import activate
 from tconv.conv.geometry import Geometry
@@ -20,17 +19,17 @@ from tconv.conv.layout import unviewed, with_layout
 from tconv.conv.problem import ROLES, Operation, Pass, Role, shape_of
 from tconv.launch.sizes import Shape
 
-Run = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-"""A pass with its geometry bound: `(first, second, bias) -> result`. wgrad writes to its `bias`."""
+OnePass = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""A pass with its geometry bound: `(first, second, bias) -> result`. wgrad takes no bias."""
 
-Layer = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
+WholeCall = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
 """A whole call: `(first, second, bias, slope) -> activated result`."""
 
 _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 _TRANSPOSES = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 
 
-def bind(operation: Operation, kind: Pass, as_written: bool = False) -> Run:
+def bind(operation: Operation, kind: Pass, as_written: bool = False) -> OnePass:
     """One pass of `operation`, unactivated. Its own result has the promised layout; gradients lie as torch
     leaves them.
 
@@ -51,7 +50,12 @@ def bind(operation: Operation, kind: Pass, as_written: bool = False) -> Run:
     return lambda first, second, bias: unviewed(with_layout(run(first, second, bias), channels_last))
 
 
-def layer(operation: Operation, as_written: bool = False) -> Layer:
+def with_bias_gradient(run: OnePass) -> Callable[..., tuple[Tensor, Tensor]]:
+    """A wgrad that gives dbias too, as the kernels do."""
+    return lambda x, dy, bias=None: (run(x, dy, None), sum_per_channel(dy))
+
+
+def layer(operation: Operation, as_written: bool = False) -> WholeCall:
     """The call as one would make it without tconv: the convolution, then the activation."""
     kind, geometry, channels_last, activation = operation
     if as_written or kind == "wgrad" or not is_native(geometry):
@@ -70,7 +74,7 @@ def layer(operation: Operation, as_written: bool = False) -> Layer:
     return directly
 
 
-def for_any_size(operation: Operation, after: Shape, is_symmetric: bool) -> Layer:
+def for_any_size(operation: Operation, after: Shape, is_symmetric: bool) -> WholeCall:
     """A forward layer for a graph whose sizes vary, with the padding that the caller wrote.
 
     `layer` picks its operators by the cells that this size leaves over, and would tie the graph to it.
@@ -91,21 +95,21 @@ def for_any_size(operation: Operation, after: Shape, is_symmetric: bool) -> Laye
 def follows_autocast(operation: Operation, where: torch.device) -> bool:
     """Whether `layer` casts its operands under autocast. On a GPU torch's operator does, but not on a CPU."""
     key = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}.get(where.type)
-    casts = key is not None and torch._C._dispatch_has_kernel_for_dispatch_key("aten::convolution", key)
+    casts = key is not None and torch_api.casts_convolutions(key)
     return casts and is_native(operation.geometry)
 
 
 @contextlib.contextmanager
 def cudnn_benchmark(is_on: bool) -> Iterator[None]:
     """Sets whether cuDNN tries its algorithms, for the whole process, while a block runs."""
-    if (before := torch._C._get_cudnn_benchmark()) == is_on:
+    if (before := torch.backends.cudnn.benchmark) == is_on:
         yield  # Another thread's block may end meanwhile, and this one must not undo that.
         return
-    torch._C._set_cudnn_benchmark(is_on)  # `cudnn.benchmark` raises where a program has frozen the flags.
+    torch_api.set_cudnn_benchmark(is_on)
     try:
         yield
     finally:
-        torch._C._set_cudnn_benchmark(before)
+        torch_api.set_cudnn_benchmark(before)
 
 
 def is_native(geometry: Geometry) -> bool:
@@ -113,27 +117,27 @@ def is_native(geometry: Geometry) -> bool:
     return geometry.padding_after == geometry.padding
 
 
-def sum_per_channel(gradient: Tensor, out: Tensor | None = None) -> Tensor:
+def sum_per_channel(gradient: Tensor) -> Tensor:
     """The gradient of a bias."""
     axes = [0, *range(2, gradient.dim())]
     if gradient.is_cuda:
-        return torch.sum(gradient, axes, out=out)  # CUDA's reduction keeps float32 sums by itself.
+        return torch.sum(gradient, axes)  # CUDA's reduction keeps float32 sums by itself.
     sums = gradient.sum(axes, dtype=torch.promote_types(gradient.dtype, torch.float32))
-    return sums.to(gradient.dtype) if out is None else out.copy_(sums)
+    return sums.to(gradient.dtype)
 
 
-def _arguments(geometry: Geometry, transposed: bool) -> tuple[Any, ...]:
+def _arguments(geometry: Geometry, transposed: bool) -> tuple[Shape, Shape, Shape, bool, Shape, int]:
     """Those of `torch.convolution`, with the geometry's padding if it is native, and else with none."""
     zeros, native = (0,) * geometry.rank, is_native(geometry)
     padding, spare = geometry.padding if native else zeros, geometry.spare if transposed and native else zeros
     return geometry.stride, padding, geometry.dilation, transposed, spare, geometry.groups
 
 
-def _operator(geometry: Geometry, transposed: bool, as_written: bool, unreached: Shape = ()) -> Run:
+def _operator(geometry: Geometry, transposed: bool, as_written: bool, unreached: Shape = ()) -> OnePass:
     function: Callable[..., Tensor] = torch.convolution
     stride, padding, dilation, _, spare, groups = _arguments(geometry, transposed)
     spare = unreached or spare
-    arguments: tuple[Any, ...] = (stride, padding, dilation, transposed, spare, groups)
+    arguments: tuple[object, ...] = (stride, padding, dilation, transposed, spare, groups)
     if as_written and transposed:
         function, arguments = _TRANSPOSES[geometry.rank - 1], (stride, padding, spare, groups, dilation)
     elif as_written:
@@ -141,7 +145,7 @@ def _operator(geometry: Geometry, transposed: bool, as_written: bool, unreached:
     return lambda input, weight, bias: function(input, weight, bias, *arguments)
 
 
-def _fprop(geometry: Geometry, as_written: bool) -> Run:
+def _fprop(geometry: Geometry, as_written: bool) -> OnePass:
     convolve = _operator(geometry, False, as_written)
     if is_native(geometry):
         return convolve
@@ -170,7 +174,7 @@ def _by_wider_padding(
     return _operator(wider, False, as_written)(x, w, bias)[(slice(None), slice(None), *kept)]
 
 
-def _transposed(geometry: Geometry, as_written: bool) -> Run:
+def _transposed(geometry: Geometry, as_written: bool) -> OnePass:
     if is_native(geometry):
         return _operator(geometry, True, as_written)
     # With no padding, but with the cells at the end that no tap reaches: they hold the bias too.
@@ -180,7 +184,7 @@ def _transposed(geometry: Geometry, as_written: bool) -> Run:
     return lambda y, w, bias: _with_margins(transpose(y, w, bias), *cuts)
 
 
-def _gradient(operation: Operation, role: Role) -> Run:
+def _gradient(operation: Operation, role: Role) -> OnePass:
     """The gradient of x or of w, through the operator behind torch's backward pass."""
     geometry = operation.geometry
     native = is_native(geometry)
@@ -194,8 +198,6 @@ def _gradient(operation: Operation, role: Role) -> Run:
         # Only its shape and layout are read. A dense one saves torch from copying it.
         blank = first.new_empty_strided(shape, strides)
         if role == "w":
-            if bias is not None:
-                sum_per_channel(second, out=bias)
             x = first if native else _pad(first, geometry)
             return torch.ops.aten.convolution_backward(second, x, blank, None, *settings)[1]
         dx = torch.ops.aten.convolution_backward(first, blank, second, None, *settings)[0]
@@ -204,7 +206,7 @@ def _gradient(operation: Operation, role: Role) -> Run:
     return run
 
 
-def _transposed_gradient(operation: Operation, role: Role) -> Run:
+def _transposed_gradient(operation: Operation, role: Role) -> OnePass:
     """The same for y or w of a transposed layer. A forward convolution gives equal values, but on a GPU
     torch picks other kernels for it.
     """

@@ -1,26 +1,29 @@
-"""The autograd Functions. Each pass is bilinear, and its two gradients are the other two passes.
+"""The autograd Functions of eager calls.
 
 They save what torch's own convolution and activation would, in the same order: see
 `engine.saves_through_hooks`.
 """
 
 import contextlib
-import itertools
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from tconv import engine
+from tconv import engine, torch_api
 from tconv.conv import activation as activations
 from tconv.conv import reference
-from tconv.conv.problem import GRADIENTS, Pass
+from tconv.conv.problem import Pass
+from tconv.conv.schedule import Due, Name, Wanted, gradients, schedule, sums_bias
 from tconv.dispatch.site import Site, Step
 from tconv.errors import TconvError
 
-Wanted = tuple[bool, bool, bool, bool]
-"""For the first operand, the second, the bias and the slope."""
+Context = Any
+"""What autograd hands a Function, which takes whatever attributes it is given."""
+
+Gradients = tuple[Tensor | None, ...]
 
 
 class Convolution(torch.autograd.Function):
@@ -28,23 +31,27 @@ class Convolution(torch.autograd.Function):
 
     # The classic signature: with `setup_context` a call costs the host about 40 us more.
     @staticmethod
-    def forward(ctx: Any, step: Step, first: Tensor, second: Tensor, bias: Tensor | None, slope: None) -> Any:
+    def forward(
+        ctx: Context, step: Step, first: Tensor, second: Tensor, bias: Tensor | None, slope: None
+    ) -> Tensor:
         ctx.step = step
         ctx.save_for_backward(first, second)
-        if forward_ad._current_level >= 0:
+        if torch_api.is_in_dual_level():
             ctx.save_for_forward(first, second)
-        return step.run(first, second, bias)
+        return step.run(first, second, bias)[0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, ...]:
-        return None, *_gradients(ctx.step, _wanted(ctx), (*ctx.saved_tensors, gradient), None), None
+    def backward(ctx: Context, gradient: Tensor) -> Gradients:  # type: ignore[override]
+        first, second = ctx.saved_tensors
+        found = _gradients(ctx.step, _wanted(ctx), first, second, gradient)
+        return None, found.get("first"), found.get("second"), found.get("bias"), None
 
     @staticmethod
-    def jvp(ctx: Any, _step: None, *tangents: Any) -> Tensor:
-        (first, second), (site, kind, *_) = ctx.saved_tensors, ctx.step
-        return _derived(site, kind, tangents[0], second, tangents[2]) + _derived(
-            site, kind, first, tangents[1]
-        )
+    def jvp(
+        ctx: Context, _step: None, of_first: Tensor, of_second: Tensor, of_bias: Tensor | None, _: None
+    ) -> Tensor:  # type: ignore[override]
+        (first, second), site, kind = ctx.saved_tensors, ctx.step.site, ctx.step.kind
+        return _derived(site, kind, of_first, second, of_bias) + _derived(site, kind, first, of_second)
 
 
 class Activated(torch.autograd.Function):
@@ -55,10 +62,11 @@ class Activated(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, step: Step, first: Tensor, second: Tensor, bias: Tensor | None, slope: Any) -> Any:
+    def forward(
+        ctx: Context, step: Step, first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         ctx.step, ctx.watch = step, None
-        kept = step.site.room_for_sums(first)
-        output = step.run(first, second, bias, None if slope is None else slope.view(-1), kept)
+        output, kept = step.run(first, second, bias, None if slope is None else slope.view(-1))
         if kept is None and step.site.operation.activation.name != "relu":  # type: ignore[union-attr]
             # torch keeps the sums here, so the caller may change the output in place. Backward then computes
             # it again. A node of torch's that a recomputation feeds could not, and gets a copy.
@@ -73,7 +81,7 @@ class Activated(torch.autograd.Function):
         return output, kept
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any, of_kept: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, gradient: Tensor | None, of_kept: Tensor | None) -> Gradients:  # type: ignore[override]
         step, wanted, (first, second, kept, slope) = ctx.step, _wanted(ctx), ctx.saved_tensors
         of_bias = of_slope = None
         if ctx.watch is not None:
@@ -83,18 +91,22 @@ class Activated(torch.autograd.Function):
             elif torch.is_grad_enabled():  # The new graph keeps it, while the output may yet be changed.
                 kept = kept.clone()
         if gradient is not None:
-            is_plain = _is_plain_backward()
-            wants_sums = wanted[3] or (wanted[2] and not _sums_bias_with_weight(step.site, wanted, is_plain))
-            by_kernel = wants_sums and is_plain and of_kept is None
+            has_graph = not _is_plain_backward()
+            passes = schedule(step.kind, step.site.operation.activation, wanted, has_graph)
+            has_sums = wanted.slope or (wanted.bias and not sums_bias(passes))
+            # With nothing to sum, torch's operator is one pass too, and costs the host less than the kernel.
+            by_kernel = has_sums and not has_graph and of_kept is None
             gradient, of_bias, of_slope = _through_activation(step, gradient, by_kernel, kept, slope)
         if (gradient := _sum(gradient, of_kept)) is None:
             return None, None, None, None, None
-        return None, *_gradients(step, wanted, (first, second, gradient), of_bias), of_slope
+        found = _gradients(
+            step, wanted if of_bias is None else wanted._replace(bias=False), first, second, gradient
+        )
+        return None, found.get("first"), found.get("second"), found.get("bias", of_bias), of_slope
 
 
-# `apply`, less the Python that torch 2.11 puts around it for torch.func, which never gets here.
-_enter = super(torch.autograd.Function, Convolution).apply  # type: ignore[misc]
-_enter_activated = super(torch.autograd.Function, Activated).apply  # type: ignore[misc]
+# torch.func never gets here.
+_enter, _enter_activated = torch_api.bare_apply(Convolution), torch_api.bare_apply(Activated)
 
 
 def convolve(
@@ -105,107 +117,113 @@ def convolve(
     The site `uses_kernels`, and `accepts` the tensors.
     """
     step = site.entrance(first, second, bias)
-    if step is None or (forward_ad._current_level >= 0 and engine.saves_through_hooks()):
+    if step is None:
         return site.by_torch(first, second, bias, slope)
-    if not step.fused and site.operation.activation is not None:
-        return activations.activate(_apply(step, first, second, bias), site.operation.activation, slope)
+    if torch_api.is_in_dual_level():
+        if engine.saves_through_hooks():
+            return site.by_torch(first, second, bias, slope)
+        return activations.activate(_enter(step, first, second, bias, None), site.operation.activation, slope)
+    wants_gradient = torch.is_grad_enabled() and (
+        second.requires_grad or first.requires_grad or (bias is not None and bias.requires_grad)
+    )
     if not step.fused:
-        return _apply(step, first, second, bias)
-    if torch.is_grad_enabled():
-        for tensor in (second, first, bias, slope):
-            if tensor is not None and tensor.requires_grad:
-                if slope is not None:  # In the shape in which torch's PReLU saves it.
-                    slope = slope.view(1, -1, *[1] * (first.dim() - 2))
-                return _enter_activated(step, first, second, bias, slope)[0]
-    return step.run(first, second, bias, slope)
+        sums = _enter(step, first, second, bias, None) if wants_gradient else step.run(first, second, bias)[0]
+        activation = site.operation.activation
+        return sums if activation is None else activations.activate(sums, activation, slope)
+    if wants_gradient or (slope is not None and slope.requires_grad and torch.is_grad_enabled()):
+        if slope is not None:  # In the shape in which torch's PReLU saves it.
+            slope = slope.view(1, -1, *[1] * (first.dim() - 2))
+        return _enter_activated(step, first, second, bias, slope)[0]
+    return step.run(first, second, bias, slope, lean=True)[0]
 
 
-def weight_gradient_by_torch(site: Site, first: Tensor, second: Tensor, bias: None, slope: None) -> Tensor:
+def weight_gradient_by_torch(site: Site, first: Tensor, second: Tensor, *_: Tensor | None) -> Tensor:
     """The `by_torch` of `tconv.grad`'s weight gradients. torch's operator would save a third tensor."""
-    if engine.saves_through_hooks() and not torch._C._are_functorch_transforms_active():
+    if engine.saves_through_hooks() and not torch_api.is_in_transform():
         return _apply(site.torchs_step("wgrad"), first, second, None)
     return reference.bind(site.operation, "wgrad")(first, second, None)
 
 
-def _wanted(ctx: Any) -> Wanted:
+def _wanted(ctx: Context) -> Wanted:
     """What this backward pass is for. `autograd.grad` and `backward(inputs=...)` may want only a part."""
     _, first, second, bias, slope = ctx.needs_input_grad
-    if engine.wants_everything():
-        return first, second, bias, slope
+    if torch_api.wants_every_gradient():
+        return Wanted(first, second, bias, slope)
     edges = ctx.next_functions
     second = second and engine.is_waited_for(edges[1][0])
     # The answer can cost the host more than the bias's gradient, which comes with the weight's.
     bias = bias and (second or engine.is_waited_for(edges[2][0]))
     slope = slope and engine.is_waited_for(edges[-1][0])
     first = first and engine.is_waited_for(edges[0][0])
-    return first, second, bias, slope
+    return Wanted(first, second, bias, slope)
 
 
 def _gradients(
-    step: Step, wanted: Wanted, tensors: tuple[Any, ...], of_bias: Tensor | None
-) -> list[Tensor | None]:
-    """Those of the two operands and the bias, from the operands and the result's gradient.
-
-    `of_bias` is given if it has been summed already.
-    """
-    site, gradient, is_plain = step.site, tensors[2], _is_plain_backward()
+    step: Step, wanted: Wanted, first: Tensor, second: Tensor, gradient: Tensor
+) -> Mapping[Name, Tensor]:
+    """The wanted ones of the two operands and the bias."""
+    site, is_plain = step.site, _is_plain_backward()
     if not is_plain and any(wanted[:3]) and engine.saves_through_hooks():
-        return _by_torchs_graph(step, wanted, *tensors)
-    gradients = [None, None, of_bias]
-    is_direct = is_plain and (wanted[0] or wanted[1]) and site.admits(step.kind, tensors)
-    for position, (kind, left, right) in enumerate(GRADIENTS[step.kind]):
-        if wanted[position]:
-            first, second, sums = tensors[left], tensors[right], None
-            if is_direct and kind == "wgrad" and _sums_bias_with_weight(site, wanted, is_plain):
-                gradients[2] = sums = gradient.new_empty(gradient.size(1))
-            if is_direct and not torch._C._is_any_autocast_enabled():
-                gradients[position] = site.step(kind, first, second, sums).run(first, second, sums)
-            else:
-                gradients[position] = _derived(site, kind, first, second, sums)
-    if wanted[2] and gradients[2] is None:
-        gradients[2] = reference.sum_per_channel(gradient)
-    return gradients
+        return _by_torchs_graph(step, wanted, first, second, gradient)
+    # Without a graph to build, and with the tensors that the call had, the passes need no Function.
+    is_direct = (
+        is_plain and (wanted.first or wanted.second) and site.admits(step.kind, first, second, gradient)
+    )
+    passes = schedule(step.kind, site.operation.activation, wanted, create_graph=not is_direct)
+    tensors: dict[Name, Tensor] = {"first": first, "second": second, "gradient": gradient}
+    if is_direct and not torch_api.may_autocast():
+        found = gradients(passes, tensors, site.run)
+    else:
+        with _without_autocast(site):
+            found = gradients(
+                passes, tensors, site.run if is_direct else functools.partial(_with_graph, site)
+            )
+    if wanted.bias and "bias" not in found:
+        found["bias"] = reference.sum_per_channel(gradient)
+    return found
+
+
+def _with_graph(site: Site, due: Due, first: Tensor, second: Tensor) -> Sequence[Tensor]:
+    return [_derived(site, due.kind, first, second)]
 
 
 def _by_torchs_graph(
     step: Step, wanted: Wanted, first: Tensor, second: Tensor, gradient: Tensor
-) -> list[Tensor | None]:
+) -> Mapping[Name, Tensor]:
     """`_gradients` with `create_graph` inside a checkpoint, where they too must save what torch's would.
 
     Only torch's own node is sure to, so the pass is done again to get one.
     """
-    bias = gradient.new_zeros(gradient.size(1), requires_grad=True) if wanted[2] else None
-    operands: Any = (first.view_as(first), second.view_as(second), bias)
+    operands: dict[Name, Tensor] = {"first": first.view_as(first), "second": second.view_as(second)}
+    if wanted.bias:
+        operands["bias"] = gradient.new_zeros(gradient.size(1), requires_grad=True)
+    names, run = (
+        [name for name in operands if getattr(wanted, name)],
+        reference.bind(step.site.operation, step.kind),
+    )
     with _without_autocast(step.site):
         with engine.bypassing_hooks():
-            result = reference.bind(step.site.operation, step.kind)(*operands)
-        inputs = list(itertools.compress(operands, wanted))
-        found = iter(torch.autograd.grad(result, inputs, gradient, create_graph=True))
-    return [next(found) if is_wanted else None for is_wanted in wanted[:3]]
-
-
-def _sums_bias_with_weight(site: Site, wanted: Wanted, is_plain: bool) -> bool:
-    """A sum that a kernel makes on its way has no graph, so it serves only where none is wanted."""
-    return wanted[1] and wanted[2] and is_plain and site.operation.fuses_bias_gradient
+            result = run(operands["first"], operands["second"], operands.get("bias"))
+        found = torch.autograd.grad(result, [operands[name] for name in names], gradient, create_graph=True)
+    return dict(zip(names, found, strict=True))
 
 
 def _through_activation(
     step: Step, gradient: Tensor, by_kernel: bool, kept: Tensor, slope: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The gradients of the sums, the bias (or None, if it is still to be summed) and the slope.
-
-    With nothing to sum, torch's operator is one pass too, and costs the host less than the kernel.
-    """
-    site = step.site
-    if by_kernel and (plan := site.activation_gradient(step, gradient, kept, slope)):
-        return plan(gradient, kept, slope)
-    activation: Any = site.operation.activation
-    through, of_slope = activations.differentiate(activation, gradient, kept, slope, not _is_plain_backward())
+    """The gradients of the sums, the bias (or None, if it is still to be summed) and the slope."""
+    site, forward = step.site, step.fused
+    assert forward and forward.activation
+    if by_kernel and (kernels := site.activation_gradient(forward, gradient, kept, slope)):
+        through, of_bias, of_slopes = kernels(gradient, kept, slope)
+        return through, of_bias, None if slope is None else of_slopes.view(slope.shape)
+    has_graph = not _is_plain_backward()
+    through, of_slope = activations.differentiate(forward.activation, gradient, kept, slope, has_graph)
     # If a hook has changed the dtype of `kept`, the engine would cast between torch's two nodes.
     return through if through.dtype is site.dtype else through.to(site.dtype), None, of_slope
 
 
-def _output_again(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
+def _output_again(ctx: Context, first: Tensor, second: Tensor) -> Tensor:
     site, bias = ctx.step.site, None
     if ctx.bias is not None:
         live, bias, version = ctx.bias
@@ -226,30 +244,30 @@ def _derived(site: Site, kind: Pass, first: Tensor, second: Tensor, bias: Tensor
     site.require_operands(kind, first, second, bias)
     with _without_autocast(site):
         if site.uses_kernels and site.accepts(first, second, bias):
-            return _apply(site.step(kind, first, second, bias), first, second, bias)
+            return _apply(site.step(kind, first, second, bias is not None), first, second, bias)
         return reference.bind(site.operation, kind)(first, second, bias)
 
 
 def _apply(step: Step, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
     wants_gradient = second.requires_grad or first.requires_grad or (bias is not None and bias.requires_grad)
-    if (wants_gradient and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+    if (wants_gradient and torch.is_grad_enabled()) or torch_api.is_in_dual_level():
         return _enter(step, first, second, bias, None)
-    return step.run(first, second, bias)
+    return step.run(first, second, bias)[0]
 
 
 def _without_autocast(site: Site) -> contextlib.AbstractContextManager[object]:
     """A derived pass keeps its operands' dtype."""
-    is_on = torch._C._is_any_autocast_enabled() and torch.amp.is_autocast_available(site.where.type)
+    is_on = torch_api.may_autocast() and torch.amp.is_autocast_available(site.where.type)
     return torch.autocast(site.where.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def _is_plain_backward() -> bool:
-    return not torch.is_grad_enabled() and forward_ad._current_level < 0
+    return not torch.is_grad_enabled() and not torch_api.is_in_dual_level()
 
 
-def _sum(left: Any, right: Any) -> Any:
+def _sum(left: Tensor | None, right: Tensor | None) -> Tensor | None:
     return left if right is None else right if left is None else left + right
 
 
 def _version_of(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
+    return None if tensor.is_inference() else torch_api.version_of(tensor)

@@ -13,69 +13,91 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor.fx_passes.post_grad import pass_patterns
-from torch._inductor.ir import ExternKernel
-from torch._inductor.lowering import add_needs_realized_inputs, fallback_handler, register_lowering
-from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, register_graph_pattern
-from torch._inductor.virtualized import V
 from torch.fx import Node, map_arg
 
-from tconv import tracing
+from tconv import torch_api, tracing
 from tconv.conv import reference
 from tconv.conv.activation import activate
 from tconv.conv.geometry import Geometry
 from tconv.conv.problem import ROLES, Pass
-from tconv.dispatch.schema import AS_TRACED, CHANNELS_LAST, Call, may_be_moved
-from tconv.tuning import policy, setbacks
+from tconv.dispatch.schema import AS_TRACED, CHANNELS_LAST, Field, GraphCall, may_be_moved
+from tconv.dispatch.tasks import ConvolutionTask
+from tconv.dispatch.traced import warn_of_a_moved_layer
+from tconv.launch.sizes import Shape
+from tconv.tuning import policy
+
+Untyped = Any
+"""One of Inductor's own objects, such as a buffer."""
+
+V, ExternKernel = map(torch_api.inductor, ("V", "ExternKernel"))
+pass_patterns, register_graph_pattern, CallFunctionVarArgs = map(
+    torch_api.inductor, ("pass_patterns", "register_graph_pattern", "CallFunctionVarArgs")
+)
+register_lowering, fallback_handler, add_needs_realized_inputs = map(
+    torch_api.inductor, ("register_lowering", "fallback_handler", "add_needs_realized_inputs")
+)
 
 _ONE_PASS = torch.ops.tconv.one_pass.default
 _GRADIENTS = torch.ops.tconv.gradients.default
 _EITHER = torch.ops.tconv.either.default
 
 
-def _replaces(operator: Any, when: Callable[..., bool]) -> Callable[[Callable[..., Any]], Any]:
+def _replaces(operator: Untyped, when: Callable[..., bool]) -> Callable[[Callable[..., Untyped]], Untyped]:
     """Registers a function to be traced in an operator's place. It and `when` take the node's arguments."""
 
-    def register(replacement: Callable[..., Any]) -> Any:
-        def replace(match: Match, *arguments: Any) -> None:
+    def register(replacement: Callable[..., Untyped]) -> Untyped:
+        def replace(match: Untyped, *arguments: Untyped) -> None:
             inputs = match.output_node().all_input_nodes
 
-            def traced(*values: Any) -> Any:
+            def traced(*values: Untyped) -> Untyped:
                 return replacement(*map_arg(arguments, dict(zip(inputs, values, strict=True)).__getitem__))
 
             match.replace_by_example(traced, inputs)
 
-        def is_due(match: Match) -> bool:
+        def is_due(match: Untyped) -> bool:
             return when(*_fakes(match.output_node()))
 
-        patterns: Any = pass_patterns[-1]
-        register_graph_pattern(CallFunctionVarArgs(operator), is_due, pass_dict=patterns)(replace)
+        register_graph_pattern(CallFunctionVarArgs(operator), is_due, pass_dict=pass_patterns[-1])(replace)
         return replacement
 
     return register
 
 
-def _fakes(node: Node) -> Any:
+def _fakes(node: Node) -> Untyped:
     """A node's arguments, with each tensor as the graph has it."""
     return map_arg(node.args, lambda own: own.meta["val"])
 
 
-def _is_a_layer(first: Any, second: Any, bias: Any, slope: Any, kind: Pass, side: bool, *call: Any) -> bool:
+def _is_a_layer(
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    slope: Tensor | None,
+    kind: Pass,
+    side: bool,
+    *call: Field,
+) -> bool:
     """Whether torch would run this pass as `aten.convolution`."""
-    return kind == Call(*call).called and kind != "wgrad"
+    return kind == GraphCall(*call).called and kind != "wgrad"
 
 
 @_replaces(_ONE_PASS, when=_is_a_layer)
 def _with_twin(
-    first: Tensor, second: Tensor, bias: Any, slope: Any, kind: Pass, side: bool, *call: Any
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    slope: Tensor | None,
+    kind: Pass,
+    side: bool,
+    *call: Field,
 ) -> tuple[Tensor, Tensor]:
-    operation = Call(*call).operation()
+    operation = GraphCall(*call).operation()
     sums = torch.convolution(first, second, bias, *_twins_arguments(operation.geometry, kind == "dgrad"))
     result = activate(sums, operation.activation, slope)
     return _EITHER(sums, result, first, second, bias, slope, kind, side, *call)
 
 
-def _twins_arguments(geometry: Geometry, transposed: bool) -> tuple[Any, ...]:
+def _twins_arguments(geometry: Geometry, transposed: bool) -> tuple[Shape, Shape, Shape, bool, Shape, int]:
     """Those of `torch.convolution`. They are the layer's own wherever the twin may be kept.
 
     Elsewhere the padding is one that is legal at every size, and so does not tie the graph to this one.
@@ -92,9 +114,17 @@ def _twins_arguments(geometry: Geometry, transposed: bool) -> tuple[Any, ...]:
 
 @register_lowering(_EITHER, type_promotion_kind=None)
 def _lower_either(
-    sums: Any, result: Any, first: Any, second: Any, bias: Any, slope: Any, kind: Pass, side: bool, *rest: Any
-) -> Any:
-    call, fakes = Call(*rest), _fakes(V.graph.current_node)
+    sums: Untyped,
+    result: Untyped,
+    first: Untyped,
+    second: Untyped,
+    bias: Untyped,
+    slope: Untyped,
+    kind: Pass,
+    side: bool,
+    *rest: Field,
+) -> Untyped:
+    call, fakes = GraphCall(*rest), _fakes(V.graph.current_node)
     is_moved = V.graph.layout_opt and may_be_moved(call.operation())
     if call.torch_won == (CHANNELS_LAST if is_moved else AS_TRACED):
         if is_moved:
@@ -109,29 +139,33 @@ def _lower_either(
     return fallback_handler(_ONE_PASS, add_to_fallback_set=False)(*operands, *vectors, kind, side, *call)
 
 
-def _warn_if_untuned(call: Call, like: Tensor, bias: bool) -> None:
+def _warn_if_untuned(call: GraphCall, like: Tensor, bias: bool) -> None:
     """A kernel may serve the layer as traced. Moved, it goes to torch, perhaps only for want of an entry."""
     operation = call.operation()._replace(channels_last=ROLES[call.called])
     first, second = (operation.result_layout(role) for role in ROLES[call.called][:2])
     problem = operation.problem(call.called, like.dtype, first, second, bias, fused=True)
-    if not policy.has_entry(problem, like.device, call.options):
-        setbacks.warn_of_a_moved_layer(call.cache, call.called)
+    if not policy.has_entry(ConvolutionTask(problem, operation), like.device, call.options):
+        warn_of_a_moved_layer(call.cache, call.called)
 
 
-def _moved_roles(first: Tensor, second: Tensor, call: Call) -> set[str]:
+def _moved_roles(first: Tensor, second: Tensor, call: GraphCall) -> set[str]:
     """The operands that were saved channels-last, though they were not traced so."""
     moved = set(call.following(first, second).channels_last) - set(call.traced)
     return moved if may_be_moved(call.operation()) else set()
 
 
-def _has_torch_won(first: Tensor, second: Tensor, gradient: Tensor, wanted: Any, *rest: Any) -> bool:
-    call = Call(*rest)
+def _has_torch_won(
+    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *rest: Field
+) -> bool:
+    call = GraphCall(*rest)
     return call.torch_won == (CHANNELS_LAST if _moved_roles(first, second, call) else AS_TRACED)
 
 
 @_replaces(_GRADIENTS, when=_has_torch_won)
-def _torchs_gradients(first: Tensor, second: Tensor, gradient: Tensor, wanted: Any, *call: Any) -> Any:
-    operation = Call(*call).operation()
+def _torchs_gradients(
+    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *call: Field
+) -> Sequence[Tensor]:
+    operation = GraphCall(*call).operation()
     arguments = _twins_arguments(operation.geometry, operation.kind == "dgrad")
     bias_sizes = [gradient.shape[1]] if wanted[2] else None
     return torch.ops.aten.convolution_backward(gradient, first, second, bias_sizes, *arguments, wanted)
@@ -142,8 +176,10 @@ add_needs_realized_inputs(_GRADIENTS)
 
 
 @register_lowering(_GRADIENTS, type_promotion_kind=None)
-def _lower_gradients(first: Any, second: Any, gradient: Any, wanted: Any, *rest: Any) -> Any:
-    call, fakes = Call(*rest), _fakes(V.graph.current_node)
+def _lower_gradients(
+    first: Untyped, second: Untyped, gradient: Untyped, wanted: Sequence[bool], *rest: Field
+) -> Untyped:
+    call, fakes = GraphCall(*rest), _fakes(V.graph.current_node)
     operands = _as_in_the_graph((first, second), fakes[:2])
     gradient.realize()
     if ROLES[call.called][0] in _moved_roles(fakes[0], fakes[1], call):
@@ -153,7 +189,7 @@ def _lower_gradients(first: Any, second: Any, gradient: Any, wanted: Any, *rest:
     return fallback_handler(_GRADIENTS, add_to_fallback_set=False)(*operands, gradient, wanted, *call)
 
 
-def _as_in_the_graph(buffers: Sequence[Any], fakes: Sequence[Any]) -> list[Any]:
+def _as_in_the_graph(buffers: Sequence[Untyped], fakes: Sequence[Untyped]) -> list[Untyped]:
     """Each with its exact strides: padded rows would make it another problem than the eager call's."""
     pairs = zip(buffers, fakes, strict=True)
     return [

@@ -5,7 +5,7 @@ whenever its arguments or their meaning change.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -20,10 +20,14 @@ AS_TRACED, CHANNELS_LAST = "as traced", "channels-last"
 """The two ways in which a compiled layer may lie."""
 
 
-class Call(NamedTuple):
+Field = Any
+"""One of a `GraphCall`'s, as an operator gets it."""
+
+
+class GraphCall(NamedTuple):
     """A layer and the options, in values that a graph can hold: the last arguments of every operator."""
 
-    sizes: Sequence[Any]
+    sizes: Sequence[int]
     """The geometry's, in one row. They may be symbolic."""
     called: Pass
     """The layer's own pass."""
@@ -48,12 +52,13 @@ class Call(NamedTuple):
 
     def operation(self, slope: Tensor | None = None) -> Operation:
         sizes, rank = self.sizes, (len(self.sizes) - 4) // 6
-        axes: Any = [tuple(sizes[start : start + rank]) for start in range(4, len(sizes), rank)]
+        axes = [tuple(sizes[start : start + rank]) for start in range(4, len(sizes), rank)]
+        geometry = Geometry._make([*sizes[:4], *axes])
         shared = slope is not None and bool(slope.numel() == 1)
         activation = Activation(self.activation, self.number, shared) if self.activation else None
-        return Operation(self.called, Geometry(*sizes[:4], *axes), roles_in(self.channels_last), activation)
+        return Operation(self.called, geometry, roles_in(self.channels_last), activation)
 
-    def following(self, first: Tensor, second: Tensor) -> "Call":
+    def following(self, first: Tensor, second: Tensor) -> "GraphCall":
         """The call in which each gradient lies as its operand does now."""
         *roles, result = ROLES[self.called]
         operands = zip(roles, (first, second), strict=True)
@@ -61,16 +66,28 @@ class Call(NamedTuple):
         return self._replace(channels_last="".join([*last, result] if result in self.traced else last))
 
 
-def call_of(operation: Operation, options: Options, torch_won: str | None = None) -> tuple[Any, ...]:
-    """The fields of a `Call`."""
+def call_of(operation: Operation, options: Options, torch_won: str | None = None) -> GraphCall:
     kind, geometry, channels_last, activation = operation
     sizes = [*geometry[:4], *[size for axes in geometry[4:] for size in axes]]
     name, number = (activation.name, activation.slope) if activation else (None, 0.0)
-    return sizes, kind, "".join(channels_last), "".join(channels_last), torch_won, name, number, *options
+    roles = "".join(channels_last)
+    return GraphCall(
+        sizes,
+        kind,
+        roles,
+        roles,
+        torch_won,
+        name,
+        number,
+        backend=options.backend,
+        on_miss=options.on_miss,
+        cache=options.cache,
+        objective=options.objective,
+    )
 
 
-def roles_in(letters: Any) -> tuple[Role, ...]:
-    return tuple(letters)
+def roles_in(letters: str) -> tuple[Role, ...]:
+    return cast(tuple[Role, ...], tuple(letters))
 
 
 def may_be_moved(operation: Operation) -> bool:
@@ -113,9 +130,9 @@ def _one_pass(
     slope: Tensor | None,
     kind: Pass,
     side: bool,
-    *call: Any,
+    *call: Field,
 ) -> tuple[Tensor, Tensor]:
-    operation, role = Call(*call).operation(), ROLES[kind][2]
+    operation, role = GraphCall(*call).operation(), ROLES[kind][2]
     result = _room(first, operation, role)
     if side and kind != "wgrad":
         return result, _room(first, operation, role)
@@ -123,9 +140,9 @@ def _one_pass(
 
 
 def _gradients(
-    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *call: Any
+    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *call: Field
 ) -> tuple[Tensor, ...]:
-    operation = Call(*call).following(first, second).operation()
+    operation = GraphCall(*call).following(first, second).operation()
     roles = zip(ROLES[operation.kind][:2], wanted[:2], strict=True)
     results = [_room(first, operation, role) if is_due else first.new_empty(0) for role, is_due in roles]
     return *results, first.new_empty(operation.geometry.y_channels if wanted[2] else 0)

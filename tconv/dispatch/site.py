@@ -1,28 +1,19 @@
-"""The warm path from a call to its plans. Only a first call reaches the cache, or imports Triton."""
+"""One kind of call, with the plans of its passes. Only a pass's first run reaches the cache."""
 
-import functools
 import itertools
-import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from tconv import torch_api
 from tconv.conv import eligibility, reference
-from tconv.conv.problem import (
-    GRADIENTS,
-    ROLES,
-    Operation,
-    Pass,
-    Problem,
-    allows_tf32,
-    is_deterministic,
-    shape_of,
-)
-from tconv.conv.reference import Run
-from tconv.errors import ArgumentError, UnsupportedError
+from tconv.conv.problem import ROLES, Operation, Pass, Problem, shape_of
+from tconv.conv.schedule import Due, Wanted, schedule
+from tconv.dispatch import planning
+from tconv.dispatch.planning import Compute, Planner
+from tconv.errors import ArgumentError
 from tconv.hardware import gpu
 from tconv.launch.layout import VECTOR_BYTES, Layout
 from tconv.launch.sizes import Shape
@@ -35,18 +26,15 @@ _MOST_GUARDS = 8
 Mode = tuple[bool, bool]
 """The switches of torch's that a plan depends on: TF32, and determinism."""
 
-Planner = Callable[[Operation, Problem, torch.device, Options], tuple[Run | None, bool]]
-"""Gives a problem's kernels, or None for torch, and whether that answer may be kept."""
-
 
 class Step(NamedTuple):
     """A pass of a site, planned for its operands' strides and alignment."""
 
     site: "Site"
     kind: Pass
-    run: Callable[..., Tensor]
-    fused: bool = False
-    """Whether it applies the activation too, and so takes the arguments of a `Plan`."""
+    run: Compute
+    fused: Problem | None = None
+    """Its problem, if it applies the activation too."""
     captured: "Step | None" = None
     """What serves in its place during graph capture: a kernel that is faster, but dearer for the host."""
 
@@ -71,23 +59,17 @@ class Site:
         self.uses_kernels = eligibility.wants_kernels(operation, where, self.backend)
         self._torch_casts = reference.follows_autocast(operation, where)
         self._activates = operation.activation is not None
-        self._planner = planner or ask_policy
-        result = ROLES[operation.kind][2]
+        self._planner = planner or planning.ask_policy
         self._shapes = {kind: [shape_of(operation.geometry, role) for role in ROLES[kind]] for kind in ROLES}
-        self._sums: Any = None
-        if operation.activation and operation.activation.needs_sums:
-            self._sums = self._shapes[operation.kind][2], operation.result_layout(result).strides
         self._torch_won: set[tuple[Mode, Pass]] = set()
         self._torch_serves_all: set[tuple[object, ...]] = set()
         """The modes, with whether each operand wants a gradient, in which torch has won every pass due."""
         self._differs_in_capture = False
         self._plans: dict[tuple[object, ...], Step] = {}
         self._guards: dict[Pass, tuple[Callable[..., bool], ...]] = {}
-        self._gradients: dict[tuple[object, ...], Any] = {}
+        self._gradients: dict[Layout, Compute | None] = {}
 
-    def step(
-        self, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None, fused: bool = False
-    ) -> Step:
+    def step(self, kind: Pass, first: Tensor, second: Tensor, bias: bool, fused: bool = False) -> Step:
         """One pass, outside autograd. If torch wins one that should be `fused`, it comes unactivated."""
         # The binary is compiled for these alignments, and nothing checks them again at launch.
         key = (
@@ -96,30 +78,37 @@ class Site:
             second.stride(),
             first.data_ptr() % VECTOR_BYTES == 0,
             second.data_ptr() % VECTOR_BYTES == 0,
-            bias is None,
+            bias,
             fused,
             _mode(self.dtype),
         )
-        step = self._plans.get(key) or self._plan(key, kind, first, second, bias is not None, fused)
+        step = self._plans.get(key) or self._plan(key, kind, first, second, bias, fused)
         return step if step.captured is None or not gpu.is_capturing(self.where) else step.captured
+
+    def run(self, due: Due, first: Tensor, second: Tensor) -> Sequence[Tensor]:
+        """One pass of a backward step, outside autograd, on tensors that the site `admits`."""
+        return self.step(due.kind, first, second, due.sums_bias).run(first, second)
 
     @never_traced
     def _plan(
         self, key: tuple[object, ...], kind: Pass, first: Tensor, second: Tensor, bias: bool, fused: bool
     ) -> Step:
-        geometry, result = self.operation.geometry, ROLES[kind][2]
+        geometry, sums_bias = self.operation.geometry, bias and kind == "wgrad"
         if geometry.batch == 0:
-            shape, strides = shape_of(geometry, result), self.operation.result_layout(result).strides
-            return Step(self, kind, functools.partial(_zeros, kind, shape, strides))
+            return self._step_without_samples(kind)
         problem = self.operation.problem(kind, self.dtype, Layout.of(first), Layout.of(second), bias, fused)
         kernels, lasting = self._planner(self.operation, problem, self.where, self._options)
-        step = Step(self, kind, kernels, fused) if kernels else self.torchs_step(kind)
+        step = (
+            Step(self, kind, kernels, problem if fused else None)
+            if kernels
+            else self.torchs_step(kind, sums_bias)
+        )
         if kernels is None and self._options.objective == "auto":
             # A replayed graph costs the host nothing. Its kernel is checked now, since it cannot be then.
             options = self._options._replace(objective="device")
             captured, lasting = self._planner(self.operation, problem, self.where, options)
             if captured:
-                step = step._replace(captured=Step(self, kind, captured, fused))
+                step = step._replace(captured=Step(self, kind, captured, problem if fused else None))
                 self._differs_in_capture = True
         if lasting:
             if len(self._plans) >= _MOST_PLANS:
@@ -131,35 +120,54 @@ class Site:
             self._note_winner(_mode(self.dtype), kind, kernels is None and reference.is_native(geometry))
         return step
 
-    def torchs_step(self, kind: Pass) -> Step:
-        run = reference.bind(self.operation, kind)
-        # A Function's result cannot be changed in place if it is a view, as a crop or a new layout is.
-        return Step(self, kind, lambda first, second, bias: run(first, second, bias).detach())
+    def torchs_step(self, kind: Pass, sums_bias: bool = False) -> Step:
+        one_pass = reference.bind(self.operation, kind)
 
-    def room_for_sums(self, operand: Tensor) -> Tensor | None:
-        """A tensor like the result, if the activation's gradient needs the sums."""
-        return self._sums and operand.new_empty_strided(*self._sums)
+        def run(*given: Tensor | None, lean: bool = False) -> Sequence[Tensor]:
+            first, second, bias, *_ = (*given, None)
+            assert first is not None and second is not None
+            # A Function's result cannot be changed in place if it is a view, as a crop or a new layout is.
+            result = one_pass(first, second, bias).detach()
+            return (result, reference.sum_per_channel(second)) if sums_bias else (result,)
 
-    def activation_gradient(self, fused: Step, gradient: Tensor, kept: Tensor, slope: Tensor | None) -> Any:
+        return Step(self, kind, run)
+
+    def _step_without_samples(self, kind: Pass) -> Step:
+        shape, strides = self._shapes[kind][2], self.operation.result_layout(ROLES[kind][2]).strides
+
+        def run(*given: Tensor | None, lean: bool = False) -> Sequence[Tensor]:
+            dbias = torch.zeros(self.operation.geometry.y_channels, dtype=self.dtype, device=self.where)
+            return dbias.new_empty_strided(shape, strides).zero_(), dbias
+
+        return Step(self, kind, run)
+
+    def activation_gradient(
+        self, forward: Problem, gradient: Tensor, kept: Tensor, slope: Tensor | None
+    ) -> Compute | None:
         """The kernel for the backward pass of a fused step's activation, or None for torch's operators."""
-        problem = fused.run.problem  # type: ignore[attr-defined]
         if slope is not None:
-            slopes = 1 if problem.activation.shared else problem.bias_channels
+            slopes = forward.slope_tensor.elements
             if (slope.numel(), slope.dtype, slope.device) != (slopes, self.dtype, self.where):
                 return None
-        if not (self._is_like(self._shapes[fused.kind][2], kept) and self.accepts(gradient, kept, slope)):
+        if not (self._is_like(self._shapes[forward.kind][2], kept) and self.accepts(gradient, kept, slope)):
             return None
         # A hook on saved tensors may hand back a copy that lies otherwise.
-        key = (Layout.of(gradient), Layout.of(kept))
-        if (plan := self._gradients.get(key, False)) is False:
-            from tconv.tuning import policy
+        if Layout.of(kept) != forward.layout(forward.roles[2]):
+            return None
+        layout = Layout.of(gradient)
+        try:
+            return self._gradients[layout]
+        except KeyError:
+            return self._plan_activation_gradient(forward, layout)
 
-            plan, lasting = policy.gradient_plan_for(fused.run, *key, self._options)
-            if len(self._gradients) >= _MOST_PLANS:
-                self._gradients.clear()
-            if lasting:
-                self._gradients[key] = plan
-        return plan
+    @never_traced
+    def _plan_activation_gradient(self, forward: Problem, gradient: Layout) -> Compute | None:
+        kernels, lasting = planning.plan_activation_gradient(forward, gradient, self.where, self._options)
+        if len(self._gradients) >= _MOST_PLANS:
+            self._gradients.clear()
+        if lasting:
+            self._gradients[gradient] = kernels
+        return kernels
 
     def entrance(self, first: Tensor, second: Tensor, bias: Tensor | None) -> Step | None:
         """The step of the call itself, or None if torch should have it and its gradients.
@@ -170,7 +178,7 @@ class Site:
         if self._torch_serves_all and self._is_torchs(mode, first, second):
             return None
         # Forward-mode differentiation is left to torch's activation.
-        fused = self._activates and forward_ad._current_level < 0
+        fused = self._activates and not torch_api.is_in_dual_level()
         # The site's own key holds the strides.
         key = (not first.data_ptr() % VECTOR_BYTES, not second.data_ptr() % VECTOR_BYTES, fused, mode)
         step = self._plans.get(key) or self._plan(
@@ -192,7 +200,7 @@ class Site:
     def accepts(self, *tensors: Tensor | None) -> bool:
         return eligibility.accepts(tensors, self.where, self.backend)
 
-    def admits(self, kind: Pass, tensors: tuple[Tensor, ...]) -> bool:
+    def admits(self, kind: Pass, *tensors: Tensor) -> bool:
         """Whether kernels can take the two operands of a pass and its result's gradient as they come back.
 
         A hook, or an assignment to `.data`, may have put anything in their place since the call's checks.
@@ -227,60 +235,14 @@ class Site:
 
     def _note_winner(self, mode: Mode, kind: Pass, is_torch: bool) -> None:
         self._torch_won = self._torch_won | {(mode, kind)} if is_torch else self._torch_won - {(mode, kind)}
-        gradients = [needed for needed, _, _ in GRADIENTS[self.operation.kind]]
         self._torch_serves_all = {
             (mode, *wanted)
             for mode, won in self._torch_won
             for wanted in itertools.product((False, True), repeat=2)
             if won == self.operation.kind
-            and all((mode, needed) in self._torch_won for needed in itertools.compress(gradients, wanted))
+            and all((mode, due.kind) in self._torch_won for due in schedule(won, None, Wanted(*wanted)))
         }
 
 
-def _zeros(
-    kind: Pass, shape: Shape, strides: Shape, first: Tensor, second: Tensor, bias: Tensor | None
-) -> Tensor:
-    """Any pass over an empty batch."""
-    if kind == "wgrad" and bias is not None:
-        bias.zero_()
-    return first.new_empty_strided(shape, strides).zero_()
-
-
 def _mode(dtype: torch.dtype) -> Mode:
-    return allows_tf32(dtype), is_deterministic()
-
-
-def ask_policy(
-    operation: Operation, problem: Problem, where: torch.device, options: Options
-) -> tuple[Run | None, bool]:
-    if not is_triton_usable(options):
-        return None, True
-    from tconv.tuning import policy
-
-    return policy.plan_for(operation, problem, where, options)
-
-
-def is_triton_usable(options: Options) -> bool:
-    """Warns once if it is not. Under `backend="triton"`, True or an error."""
-    if fault := triton_fault():
-        if options.backend == "triton":
-            raise UnsupportedError(f'backend="triton" cannot serve: {fault}')
-        _warn_once(f"tconv leaves every layer to torch: {fault}")
-    return fault is None
-
-
-@functools.cache
-def triton_fault() -> str | None:
-    """Imports Triton and the kernels, and says why if that fails."""
-    if not eligibility.has_triton():
-        return "Triton is not installed"
-    try:
-        from tconv.tuning import policy  # noqa: F401
-    except Exception as error:  # A half-removed Triton, or a frozen program that lacks the kernels' source.
-        return f"Triton does not load the kernels ({type(error).__name__}: {error}); `tconv doctor` says more"
-    return None
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+    return dtype is torch.float32 and torch_api.convolutions_use_tf32(), torch_api.is_deterministic()

@@ -8,39 +8,47 @@ import functools
 import importlib
 import itertools
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from tconv import memos, settings, tracing
+from tconv import memos, settings, torch_api, tracing
 from tconv.conv import activation as activations
 from tconv.conv import eligibility, reference
 from tconv.conv.layout import with_layout
-from tconv.conv.problem import GRADIENTS, ROLES, Operation, Pass, Problem
+from tconv.conv.problem import ROLES, Operation, Pass, Problem
+from tconv.conv.schedule import Due, Name, Wanted, gradients, schedule, sums_bias
 from tconv.dispatch import schema
-from tconv.dispatch.schema import AS_TRACED, CHANNELS_LAST, Call
-from tconv.dispatch.site import Site, ask_policy, is_triton_usable
+from tconv.dispatch.autograd import Context
+from tconv.dispatch.planning import Compute, ask_policy, is_triton_usable
+from tconv.dispatch.schema import AS_TRACED, CHANNELS_LAST, Field, GraphCall
+from tconv.dispatch.site import Site
 from tconv.errors import CacheMissError
 from tconv.launch.layout import Layout
 from tconv.launch.sizes import Shape
 from tconv.settings import Options
-from tconv.tuning import setbacks
 
 log = logging.getLogger("tconv")
 
-_sites: dict[tuple[Any, ...], Site] = memos.new()
+_RESULTS: tuple[Name, ...] = ("first", "second", "bias")
+"""Whose gradients `tconv::gradients` returns."""
+
+_sites: dict[tuple[object, ...], Site] = memos.new()
 
 
 def convolve(
-    operation: Operation, after: Shape | None, first: Tensor, second: Tensor, bias: Tensor | None, slope: Any
+    operation: Operation,
+    after: Shape | None,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    slope: Tensor | None,
 ) -> Tensor:
     """The operator where a kernel may serve, and else torch's own, which the compiler can see into.
 
     `after` is a forward layer's padding after, as the caller wrote it.
     """
-    slope = slope if isinstance(slope, Tensor) else None
     if torch.compiler.is_dynamo_compiling() and not tracing.is_exporting():
         options, tensors = settings.current_when_traced(), (first, second, bias, slope)
         place = (first.device, options.backend)
@@ -59,7 +67,7 @@ def convolve(
     return reference.layer(operation, as_written=True)(first, second, bias, slope)
 
 
-@tracing.runs_when_traced
+@torch_api.runs_when_traced
 def _teach_inductor() -> bool:
     return _import_the_rules()
 
@@ -82,25 +90,33 @@ def _where_torch_has_won(
 
     Sizes that vary have no one answer.
     """
-    sizes, *rest = schema.call_of(operation, options)
-    if options.backend == "triton" or not tracing.are_static([*sizes, *first.stride(), *second.stride()]):
+    call = schema.call_of(operation, options)
+    if options.backend == "triton" or not tracing.are_static(
+        [*call.sizes, *first.stride(), *second.stride()]
+    ):
         return ()
-    sizes, *strides = [tuple([int(n) for n in own]) for own in (sizes, first.stride(), second.stride())]
-    return _ask_the_cache((sizes, *rest), strides, first.dtype, first.device, bias, wanted)
+    sizes, *strides = [tuple([int(n) for n in own]) for own in (call.sizes, first.stride(), second.stride())]
+    return _ask_the_cache(tuple(call._replace(sizes=sizes)), strides, first.dtype, first.device, bias, wanted)
 
 
-@tracing.runs_when_traced
+@torch_api.runs_when_traced
 def _ask_the_cache(
-    call: Any, strides: Any, dtype: torch.dtype, where: torch.device, bias: bool, wanted: list[bool]
+    call: Sequence[Field],
+    strides: list[Shape],
+    dtype: torch.dtype,
+    where: torch.device,
+    bias: bool,
+    wanted: list[bool],
 ) -> tuple[str, ...]:
-    operation, options = Call(*call).operation(), Call(*call).options
+    operation, options = GraphCall(*call).operation(), GraphCall(*call).options
     if operation.geometry.batch == 0 or not is_triton_usable(options):
         return AS_TRACED, CHANNELS_LAST
+    from tconv.dispatch.tasks import ConvolutionTask
     from tconv.tuning import policy
 
     def has_won(laid: Operation, operands: Sequence[Layout], options: Options) -> bool:
-        problems = _passes_due(laid, operands, dtype, bias, wanted)
-        return all(policy.has_torch_won(own, where, options) for own in problems)
+        problems = _passes_due(laid, operands, dtype, bias, Wanted(*wanted))
+        return all(policy.has_torch_won(ConvolutionTask(own, laid), where, options) for own in problems)
 
     as_traced = when_moved = has_won(operation, [Layout(tuple(own)) for own in strides], options)
     if schema.may_be_moved(operation):
@@ -114,14 +130,15 @@ def _ask_the_cache(
 
 
 def _passes_due(
-    operation: Operation, operands: Sequence[Layout], dtype: torch.dtype, bias: bool, wanted: list[bool]
+    operation: Operation, operands: Sequence[Layout], dtype: torch.dtype, bias: bool, wanted: Wanted
 ) -> list[Problem]:
-    layouts = (*operands, operation.result_layout(ROLES[operation.kind][2]))
-    problems = [operation.problem(operation.kind, dtype, layouts[0], layouts[1], bias, fused=True)]
-    for kind, left, right in itertools.compress(GRADIENTS[operation.kind], wanted):
-        sums_bias = kind == "wgrad" and wanted[2] and operation.fuses_bias_gradient
-        problems.append(operation.problem(kind, dtype, layouts[left], layouts[right], sums_bias))
-    return problems
+    (first, second), gradient = operands, operation.result_layout(ROLES[operation.kind][2])
+    layouts: dict[Name, Layout] = {"first": first, "second": second, "gradient": gradient}
+    backward = [
+        due.problem(operation, dtype, layouts)
+        for due in schedule(operation.kind, operation.activation, wanted)
+    ]
+    return [operation.problem(operation.kind, dtype, first, second, bias, fused=True), *backward]
 
 
 def _dense_operands(operation: Operation, kind: Pass) -> list[Layout]:
@@ -129,29 +146,39 @@ def _dense_operands(operation: Operation, kind: Pass) -> list[Layout]:
 
 
 def _ask_policy(
-    call: Call, operation: Operation, problem: Problem, where: torch.device, options: Options
-) -> Any:
+    call: GraphCall, operation: Operation, problem: Problem, where: torch.device, options: Options
+) -> tuple[Compute | None, bool]:
     """A site's planner. A cache made by eager calls cannot foresee the compiler's layouts, so a pass is a
     miss only if it is one as it was traced, too.
     """
     traced = operation._replace(channels_last=schema.roles_in(call.traced))
     if set(traced.channels_last) == set(operation.channels_last) or not is_triton_usable(options):
         return ask_policy(operation, problem, where, options)
+    from tconv.dispatch.tasks import ConvolutionTask
     from tconv.tuning import policy
 
     if policy.on_miss_of(options) in ("race", "tune"):
         return ask_policy(operation, problem, where, options)
     with contextlib.suppress(CacheMissError):
         return ask_policy(operation, problem, where, options._replace(on_miss="error"))
-    layouts: Any = {role: traced.result_layout(role) for role in problem.roles}
-    as_traced = policy.by_entries(traced, problem._replace(**layouts), where, options)
+    x, w, y = map(traced.result_layout, ROLES["fprop"])
+    as_traced = policy.by_entries(ConvolutionTask(problem._replace(x=x, w=w, y=y), traced), where, options)
     # A site asks a second time, for graph capture.
     if as_traced.choice and as_traced.entry and options == call.options:
-        setbacks.warn_of_a_moved_layer(call.cache, problem.kind)
+        warn_of_a_moved_layer(call.cache, problem.kind)
     return ask_policy(operation, problem, where, options._replace(on_miss="torch"))
 
 
-def _new_site(call: Call, slope: Tensor | None, like: Tensor) -> Site:
+def warn_of_a_moved_layer(cache: str, kind: Pass) -> None:
+    log.warning(
+        "the cache %s has the %s of a layer only in other layouts than torch.compile gives it, so no "
+        "tuned kernel serves it; record and tune the model channels-last as well",
+        cache,
+        kind,
+    )
+
+
+def _new_site(call: GraphCall, slope: Tensor | None, like: Tensor) -> Site:
     return Site(
         call.operation(slope), like.dtype, like.device, call.options, functools.partial(_ask_policy, call)
     )
@@ -164,90 +191,85 @@ def _run(
     slope: Tensor | None,
     kind: Pass,
     side: bool,
-    *call: Any,
+    *call: Field,
 ) -> tuple[Tensor, Tensor]:
-    key = (*call[0], *call[1:], first.dtype, first.device, slope is not None and slope.numel())
+    sizes, *others = call
+    key = (*sizes, *others, first.dtype, first.device, slope is not None and slope.numel())
     if (site := _sites.get(key)) is None:
-        site = memos.remember(_sites, key, _new_site(Call(*call), slope, first))
-    operation, role, kept = site.operation, ROLES[kind][2], None
+        site = memos.remember(_sites, key, _new_site(GraphCall(*call), slope, first))
     site.require_operands(kind, first, second)  # A saved tensor may have come back through a hook.
-    if side and kind == "wgrad":
-        bias = kept = first.new_empty(operation.geometry.y_channels)
-    step = site.step(kind, first, second, bias, operation.activation is not None)
-    if step.fused:
-        kept = site.room_for_sums(first) if side else None
-        result = step.run(first, second, bias, slope, kept)
-    else:
+    operation, sums_bias = site.operation, side and kind == "wgrad"
+    step = site.step(kind, first, second, sums_bias or bias is not None, operation.activation is not None)
+    results = step.run(first, second, bias, slope, lean=not side)
+    if not step.fused:
         # The graph was promised a dense tensor of its own, and torch may return a view in any layout.
-        result = with_layout(step.run(first, second, bias), role in operation.channels_last)
-        result = result.clone() if result.storage_offset() else result
-        if operation.activation:
-            kept, result = result if side else None, activations.activate(result, operation.activation, slope)
-    return result, first.new_empty(0) if kept is None else kept
+        sums = with_layout(results[0], ROLES[kind][2] in operation.channels_last)
+        sums = sums.clone() if sums.storage_offset() else sums
+        results = activations.activate(sums, operation.activation, slope), results[1] if sums_bias else sums
+    return results[0], results[1] if side else first.new_empty(0)
 
 
-def _pass_by_pass(
-    run: Any, of: Pass, tensors: tuple[Tensor, Tensor, Tensor], wanted: Sequence[bool], call: Call
-) -> list[Tensor | None]:
-    """The wanted gradients of a pass's operands and bias, and None for the rest. `run` is `one_pass`."""
-    gradients: list[Tensor | None] = [None, None, None]
-    for position, (kind, left, right) in enumerate(GRADIENTS[of]):
-        if wanted[position]:
-            side = wanted[2] and kind == "wgrad"
-            gradients[position], sums = run(tensors[left], tensors[right], None, None, kind, side, *call)
-            gradients[2] = sums if side else gradients[2]
-    return gradients
+def _one_by_one(
+    one_pass: Callable[..., Sequence[Tensor]],
+    passes: Sequence[Due],
+    tensors: dict[Name, Tensor],
+    call: GraphCall,
+) -> dict[Name, Tensor]:
+    def run(due: Due, first: Tensor, second: Tensor) -> Sequence[Tensor]:
+        return one_pass(first, second, None, None, due.kind, due.sums_bias, *call)
+
+    return gradients(passes, tensors, run)
 
 
 def _run_gradients(
-    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *call: Any
+    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *fields: Field
 ) -> tuple[Tensor, ...]:
-    following = Call(*call).following(first, second)
-    gradients = _pass_by_pass(_run_plainly, following.called, (first, second, gradient), wanted, following)
-    return tuple(first.new_empty(0) if own is None else own for own in gradients)
+    call = GraphCall(*fields).following(first, second)
+    tensors: dict[Name, Tensor] = {"first": first, "second": second, "gradient": gradient}
+    found = _one_by_one(_run_plainly, schedule(call.called, None, Wanted(*wanted)), tensors, call)
+    return tuple(found[name] if name in found else first.new_empty(0) for name in _RESULTS)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Context, inputs: tuple[Field, ...], output: tuple[Tensor, Tensor]) -> None:
     first, second, _, slope, ctx.kind, ctx.side, *ctx.call = inputs
-    activation = Call(*ctx.call).operation(slope).activation
+    activation = GraphCall(*ctx.call).operation(slope).activation
     ctx.save_for_backward(first, second, slope, output[activation.needs_sums] if activation else None)
     ctx.set_materialize_grads(False)
     if not (activation and ctx.side):
         ctx.mark_non_differentiable(output[1])
 
 
-def _backward(ctx: Any, gradient: Any, of_sums: Tensor | None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Context, gradient: Tensor | None, of_sums: Tensor | None) -> tuple[Tensor | None, ...]:
     """The activation's part is in torch's operators, which the compiler fuses with its sums."""
     first, second, slope, kept = ctx.saved_tensors
-    call, wanted = Call(*ctx.call), ctx.needs_input_grad
-    operation = call.operation(slope)
-    gradients: list[Tensor | None] = [None] * len(wanted)
-    if operation.activation and gradient is not None:
-        gradient, gradients[3] = activations.differentiate(
-            operation.activation, gradient, kept, slope, torch.is_grad_enabled()
-        )
+    call, wanted = GraphCall(*ctx.call), Wanted(*ctx.needs_input_grad[:4])
+    activation, has_graph, of_slope = call.operation(slope).activation, torch.is_grad_enabled(), None
+    if activation and gradient is not None:
+        gradient, of_slope = activations.differentiate(activation, gradient, kept, slope, has_graph)
     if of_sums is not None:
         gradient = of_sums if gradient is None else gradient + of_sums
-    if gradient is None:
-        return tuple(gradients)
-    tensors, call = (first, second, gradient), call._replace(activation=None, number=0.0)
-    # Only `one_pass` has derivatives, and theirs are passes of the same layer.
-    is_plain = ctx.kind == call.called and not torch.is_grad_enabled()
-    due = [*wanted[:2], is_plain and wanted[1] and wanted[2] and operation.fuses_bias_gradient]
-    if any(due):
-        if is_plain:
-            results = torch.ops.tconv.gradients(*tensors, due, *call)
+    found: dict[Name, Tensor] = {}
+    if gradient is not None:
+        # Only `one_pass` has derivatives, and theirs are passes of the same layer.
+        is_plain = ctx.kind == call.called and not has_graph
+        passes, call = (
+            schedule(ctx.kind, activation, wanted, not is_plain),
+            call._replace(activation=None, number=0.0),
+        )
+        if passes and is_plain:
+            mask = [wanted.first, wanted.second, sums_bias(passes)]
+            results = torch.ops.tconv.gradients(first, second, gradient, mask, *call)
+            found = dict(itertools.compress(zip(_RESULTS, results, strict=True), mask))
         else:
-            results = _pass_by_pass(torch.ops.tconv.one_pass, ctx.kind, tensors, due, call)
-        for position in itertools.compress(range(3), due):
-            gradients[position] = results[position]
-    # Last, or Inductor would fix the gradient's layout for this sum, and copy it for the passes.
-    if wanted[2] and not due[2]:
-        gradients[2] = reference.sum_per_channel(gradient)
-    return tuple(gradients)
+            tensors: dict[Name, Tensor] = {"first": first, "second": second, "gradient": gradient}
+            found = _one_by_one(torch.ops.tconv.one_pass, passes, tensors, call)
+        # Last, or Inductor would fix the gradient's layout for this sum, and copy it for the passes.
+        if wanted.bias and "bias" not in found:
+            found["bias"] = reference.sum_per_channel(gradient)
+    return *map(found.get, _RESULTS), of_slope, *[None] * len(ctx.needs_input_grad[4:])
 
 
-def _run_plainly(first: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _run_plainly(first: Tensor, *rest: Field) -> tuple[Tensor, Tensor]:
     """Autocast has done its work before the operator, and must not reach torch's passes within it."""
     if not torch.is_autocast_enabled(first.device.type):
         return _run(first, *rest)

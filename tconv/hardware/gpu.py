@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tconv import torch_api
 from tconv.hardware.device import Device
 
 # L2 does not always evict its oldest line, so the flush reads several times its size.
@@ -132,7 +133,7 @@ class Stopwatch:
     def run(self, call: Callable[[], object]) -> None:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda.current_stream().synchronize()
-        torch.cuda._sleep(self._idle_cycles)
+        torch_api.idle_gpu(self._idle_cycles)
         # By reading: lines that a flush has written would be written back while the call is timed.
         self._flush.sum()
         start.record()

@@ -1,6 +1,6 @@
 """The kernel families. Importing this package imports Triton."""
 
-from tconv.conv.problem import Problem
+from tconv.cache.entry import Entry
 from tconv.hardware.device import Device
 from tconv.kernels.depthwise import banded, banded_wgrad, line, loop, plane, slide, tile
 from tconv.kernels.depthwise import wgrad as depthwise_wgrad
@@ -8,10 +8,11 @@ from tconv.kernels.gemm import gather_family, wgrad_family
 from tconv.kernels.narrow import stream
 from tconv.kernels.narrow import wgrad as narrow_wgrad
 from tconv.launch.family import Choice, Family
+from tconv.launch.tensors import Work
 
 __all__: list[str] = []
 
-FAMILIES = (
+FAMILIES: tuple[Family, ...] = (
     plane.FAMILY,
     banded.FAMILY,
     banded_wgrad.FAMILY,
@@ -26,18 +27,24 @@ FAMILIES = (
     gather_family.FAMILY,
     wgrad_family.FAMILY,
 )
-"""Most specialised first. The last two take every valid problem between them."""
+"""Most specialised first. The last two take every convolution between them."""
 
 
-def families_for(problem: Problem) -> list[Family]:
+def families_for(problem: Work) -> list[Family[Work]]:
     return [family for family in FAMILIES if family.supports(problem)]
 
 
-def default_choice(problem: Problem, device: Device) -> Choice:
-    family = next(family for family in FAMILIES if family.suits(problem) and family.supports(problem))
+def default_choice(problem: Work, device: Device) -> Choice:
+    family = next(family for family in FAMILIES if family.supports(problem) and family.suits(problem))
     return Choice(family, family.default(problem, device))
 
 
-def all_choices(problem: Problem, device: Device) -> list[Choice]:
+def all_choices(problem: Work, device: Device) -> list[Choice]:
     families = families_for(problem)
     return [Choice(family, config) for family in families for config in family.space(problem, device)]
+
+
+def is_retired(entry: Entry) -> bool:
+    """Whether the entry names a family that is gone, or that has been revised since."""
+    known = [(None, None), *((family.name, family.revision) for family in FAMILIES)]
+    return (entry.family, entry.revision) not in known

@@ -6,30 +6,59 @@ then adds the programs' shares in a fixed order.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from tconv.conv.problem import Problem
 from tconv.hardware.device import Device
 from tconv.kernels.common.activations import Function, differentiate, function_of, load_slope
 from tconv.kernels.common.indexing import Indexer, View, in_runs, program_index, unravel, widen, zero_sums
 from tconv.kernels.common.reduce import column_sums
-from tconv.kernels.plan import Bound
-from tconv.launch.launch import FIRST, FIRST_COPY, RESULT, SECOND, SIDE_RESULT, WORKSPACE, Buffer, Launch
+from tconv.launch.family import Choice, Config, Family, Scope
+from tconv.launch.launch import Launch
 from tconv.launch.layout import VECTOR_BYTES, Layout
 from tconv.launch.sizes import ceil_div, next_power_of_2
+from tconv.launch.tensors import TensorSpec, if_present
 
+_NAME = "activation_gradient"
 _WARPS = 4
 _PROGRAMS_PER_SM = 8
 # Two vectors a thread, of each tensor.
 _TILE_BYTES = 4096
 
 
-class Tile(NamedTuple):
+class ActivationGradient(NamedTuple):
+    """The backward pass of a forward pass's activation."""
+
+    forward: Problem
+    gradient: Layout
+    """That of the output's gradient."""
+
+    @property
+    def kind(self) -> str:
+        return _NAME
+
+    @property
+    def features(self) -> frozenset[str]:
+        return frozenset()
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        """`kept` is the sums if the activation needs them, and else the output."""
+        output, slope = self.forward.tensor(self.forward.roles[2]), self.forward.slope_tensor
+        return (
+            output._replace(name="gradient", access="read", layout=self.gradient),
+            output._replace(name="kept", access="read"),
+            slope,
+            output._replace(name="dsums"),
+            self.forward.bias_tensor._replace(name="dbias", access="write"),
+            slope._replace(name="dslope", access="write"),
+        )
+
+
+class GradientTile(NamedTuple):
     channels: int
     block_p: int
     block_c: int
@@ -65,7 +94,7 @@ def activation_gradient(
     pixels: tl.tensor,
     sizes: tl.tuple,
     splits: tl.tensor,
-    tile: Tile,
+    tile: GradientTile,
     WIDE: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (tile.channels + tile.block_c - 1) // tile.block_c
@@ -100,11 +129,10 @@ def activation_gradient(
             tl.store(slope_partials + split * tile.channels + channel, per_channel, is_channel)
 
 
-def launches_for(problem: Problem, gradient: Layout, device: Device) -> list[Launch]:
-    """For a forward pass with an activation, whose result's gradient lies so."""
-    role, function = problem.roles[2], function_of(problem)
-    changes: dict[str, Any] = {role: gradient}
-    sides = [Indexer(problem._replace(**changes)), Indexer(problem)]
+def _launches(work: ActivationGradient, config: Config, device: Device) -> list[Launch]:
+    problem, gradient = work
+    role = problem.roles[2]
+    sides = [Indexer(problem.with_layout(role, gradient)), Indexer(problem)]
     indexer = sides[1]
     sides[0].wide = indexer.wide = sides[0].wide or indexer.wide
     batch, channels, *size = shape = problem.shape(role)
@@ -119,59 +147,47 @@ def launches_for(problem: Problem, gradient: Layout, device: Device) -> list[Lau
     widest = 1 if all(runs) else 32 if any(runs) or channels % 64 else 64
     block_c = min(next_power_of_2(channels), widest)
     shared = problem.activation is not None and problem.activation.shared
-    tile = Tile(channels, _TILE_BYTES // problem.dtype.itemsize // block_c, block_c, runs[0], runs[1], shared)
+    tile = GradientTile(
+        channels, _TILE_BYTES // problem.dtype.itemsize // block_c, block_c, runs[0], runs[1], shared
+    )
     blocks_c, blocks_p = ceil_div(channels, block_c), ceil_div(pixels, tile.block_p)
     splits = min(ceil_div(device.sms * _PROGRAMS_PER_SM, blocks_c), blocks_p)
 
-    result, bias = Buffer.of(problem, role), Buffer.bias(problem)
-    slope = function.slope._replace(slot=SIDE_RESULT) if function.activation == "prelu" else None
-    partials = [
-        bias and Buffer(WORKSPACE, problem.accumulator, True, splits * channels),
-        slope and Buffer(FIRST_COPY, problem.accumulator, True, splits * (blocks_c if shared else channels)),
-    ]
-    operands = (result._replace(slot=FIRST, aligned=gradient.aligned), result._replace(slot=SECOND))
-    scalars = (
-        *(side.view(role) for side in sides),
-        indexer.number(pixels, max(*runs, 1)),
-        indexer.divisors(size),
-        indexer.number(splits),
-        tile,
-        indexer.wide,
-    )
+    outer, kept, _, dsums, dbias, dslope = work.tensors
+
+    def partials_of(total: TensorSpec, each: int) -> TensorSpec:
+        partials = TensorSpec.scratch(f"{total.name}_partials", problem.accumulator, splits * each)
+        return partials._replace(is_present=total.is_present)
+
+    partials = partials_of(dbias, channels), partials_of(dslope, blocks_c if shared else channels)
     launch = Launch(
         activation_gradient,
         splits * blocks_c,
-        (*operands, function, result, *partials),
-        scalars,
+        dict(
+            gradient=outer,
+            kept=kept,
+            function=function_of(problem),
+            result=dsums,
+            bias_partials=if_present(partials[0]),
+            slope_partials=if_present(partials[1]),
+            gradient_view=sides[0].view(role),
+            result_view=sides[1].view(role),
+            pixels=indexer.number(pixels, max(*runs, 1)),
+            sizes=indexer.divisors(size),
+            splits=indexer.number(splits),
+            tile=tile,
+            WIDE=indexer.wide,
+        ),
         _WARPS,
         trips=blocks_p / splits,
-        writes=(RESULT, WORKSPACE, FIRST_COPY),
     )
     return [launch] + [
-        column_sums(indexer, (parts, total, None), parts.elements // total.elements, [(total.elements, 1)])
-        for parts, total in zip(partials, (bias, slope), strict=True)
-        if parts and total
+        column_sums(indexer, parts, total, None, parts.elements // total.elements, [(total.elements, 1)])
+        for parts, total in zip(partials, (dbias, dslope), strict=True)
+        if total.is_present
     ]
 
 
-class GradientPlan(Bound):
-    """The kernels above, bound as a `Plan` binds a pass's."""
-
-    NAME = "activation_gradient"
-
-    def __init__(self, problem: Problem, gradient: Layout, device: Device, where: torch.device) -> None:
-        super().__init__(problem, launches_for(problem, gradient, device), device, where)
-        self.gradient = gradient
-
-    def __call__(
-        self, gradient: Tensor, kept: Tensor, slope: Tensor | None, poison: bool = False
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The gradients of the sums, the bias and the slope. `kept` lies as the forward result does."""
-        allocate = self._steps.allocate
-        result, slopes = allocate(kept, kept.shape, kept.stride()), None
-        bias = allocate(kept, (self.problem.bias_channels,), (1,)) if self.problem.bias else None
-        if slope is not None:
-            slope = slope.contiguous()
-            slopes = allocate(slope, slope.shape, slope.stride())
-        self._steps.run([gradient, kept, bias, slope, result, slopes], poison)
-        return result, bias, slopes
+FAMILY = Family(_NAME, 1, Scope((_NAME,)), lambda work: True, lambda *_: [{}], lambda *_: {}, _launches)
+CHOICE = Choice(FAMILY, {})
+"""The only one. It is checked before it serves, but never raced, and so is not among `FAMILIES`."""

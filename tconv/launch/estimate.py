@@ -2,44 +2,26 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from tconv.conv.problem import Problem
 from tconv.hardware.device import Device, rates
-from tconv.kernels.plan import fitted_launches, launches_for
 from tconv.launch import disassembly, triton_api
 from tconv.launch.family import Choice
+from tconv.launch.figures import Estimate
 from tconv.launch.launch import Launch
+from tconv.launch.plan import fitted_launches, launches_for
+from tconv.launch.tensors import Work
 from tconv.launch.traffic import L2_BYTES, LINE_BYTES, Traffic
 
 _UNHIDDEN = 0.1
 """The share of each unit's time that the others fail to hide. It orders configs that memory bounds alike."""
 
 
-class Estimate(NamedTuple):
-    """A plan's figures: the largest of its kernels' resources, and the sums of their work."""
-
-    registers: int
-    spill_bytes: int
-    shared_bytes: int
-    instructions: float
-    """Thread instructions."""
-    bound_us: float
-    strain_us: float = 0
-    """No bound: what the lines that L1 looks up and the bytes that L2 moves may add to it."""
-
-    @property
-    def score(self) -> float:
-        """The bound misses a spill's latency, so any spill adds half, and a large one more."""
-        return (self.bound_us + self.strain_us) * (1.5 + self.spill_bytes / 256 if self.spill_bytes else 1.0)
-
-
-def prepare(work: Sequence[tuple[Problem, Choice]], device: Device) -> None:
+def prepare(work: Sequence[tuple[Work, Choice]], device: Device) -> None:
     """Does the slow part of several estimates side by side."""
     triton_api.precompile([launch for pair in work for launch in launches_for(*pair, device)], device)
 
 
-def estimate(problem: Problem, choice: Choice, device: Device) -> Estimate:
+def estimate(problem: Work, choice: Choice, device: Device) -> Estimate:
     """Compiles a choice for `device` and reads its figures. Raises KernelError if it does not compile."""
     kernels = [estimate_launch(launch, device) for launch in fitted_launches(problem, choice, device)]
     registers, spill_bytes, shared_bytes, *work = zip(*kernels, strict=True)
@@ -54,16 +36,16 @@ def estimate_launch(launch: Launch, device: Device) -> Estimate:
     )
     peak = rates(device)
     threads = launch.programs * launch.warps * device.warp_size
-    buffers = launch.buffers
+    tensors = launch.tensors
     tensor_work = launch.programs * launch.trips * launch.dot_multiply_adds if counts.uses_tensor_cores else 0
     # On tensor cores TF32 runs at half the 16-bit rate, and float64 at a sixteenth or less.
-    tensor_rate = peak.tensor_multiply_adds / {2: 1, 4: 2, 8: 16}[buffers[0].dtype.itemsize]
+    tensor_rate = peak.tensor_multiply_adds / {2: 1, 4: 2, 8: 16}[tensors[0].dtype.itemsize]
     on_sms_us = max(
         counts.instructions * threads / peak.instructions,
         counts.l1_bytes * threads / peak.l1_bytes,
         tensor_work / tensor_rate,
     )
-    memory_us = sum(buffer.elements * buffer.dtype.itemsize for buffer in buffers) / peak.memory_bytes
+    memory_us = sum(spec.elements * spec.dtype.itemsize for spec in tensors) / peak.memory_bytes
     share = min(launch.programs / device.sms, 1)
     bound_us = max(memory_us, on_sms_us / share)
     wavefronts, l2_bytes = launch.traffic() if launch.traffic else Traffic()
@@ -76,7 +58,7 @@ def estimate_launch(launch: Launch, device: Device) -> Estimate:
     )
 
 
-def dump(problem: Problem, choice: Choice, device: Device, stem: Path) -> None:
+def dump(problem: Work, choice: Choice, device: Device, stem: Path) -> None:
     """Saves each kernel's binary, disassembly and intermediate forms, in files that start with `stem`."""
     for launch in launches_for(problem, choice, device):
         binary = triton_api.compile_launch(launch, device)

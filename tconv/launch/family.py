@@ -1,12 +1,15 @@
 """What a kernel family provides."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from tconv.conv.problem import Problem
 from tconv.hardware.device import Device
 from tconv.launch.launch import Launch
+from tconv.launch.tensors import Work
+
+_Work = TypeVar("_Work", bound=Work)
 
 Config = dict[str, int]
 """Named tile sizes, warps, stages and splits."""
@@ -18,29 +21,55 @@ WARPS_PER_SM = (4, 8, 12, 16, 32)
 """How far a looping kernel may split its work."""
 
 
-class Family(NamedTuple):
-    """A kernel, with the rules for choosing its tile sizes."""
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """What a cache entry names."""
 
     name: str
     revision: int
     """Raised when stored configs stop meaning what they did; their entries then count as misses."""
-    supports: Callable[[Problem], bool]
-    space: Callable[[Problem, Device], list[Config]]
+
+
+class Scope(NamedTuple):
+    """The passes that a family computes, and the features that it knows. It is never asked about others."""
+
+    passes: tuple[str, ...]
+    features: frozenset[str] = frozenset()
+
+
+@dataclasses.dataclass(frozen=True)
+class Family(Kernel, Generic[_Work]):
+    """A kernel, with the rules for choosing its tile sizes."""
+
+    scope: Scope
+    fits: Callable[[_Work], bool]
+    """Whether it can compute a problem within its scope."""
+    space: Callable[[_Work, Device], list[Config]]
     """The legal configs. Batch and spatial sizes must not change it: one entry serves many."""
-    default: Callable[[Problem, Device], Config]
+    default: Callable[[_Work, Device], Config]
     """A member of the space that is good untuned."""
-    launches: Callable[[Problem, Config, Device], Sequence[Launch]]
-    """The kernels that write every element of the result, in order. The problem is not empty."""
-    suits: Callable[[Problem], bool] = lambda problem: True
+    launches: Callable[[_Work, Config, Device], Sequence[Launch]]
+    """The kernels that write every element of the results, in order. The problem is not empty."""
+    suits: Callable[[_Work], bool] = lambda problem: True
     """Whether a problem that it supports should take its default, before the families listed later."""
+
+    def supports(self, problem: _Work) -> bool:
+        passes, features = self.scope
+        return problem.kind in passes and problem.features <= features and self.fits(problem)
 
 
 class Choice(NamedTuple):
-    family: Family
+    family: Kernel
     config: Config
 
     def __str__(self) -> str:
         return " ".join([self.family.name, *(f"{name}={value}" for name, value in self.config.items())])
+
+
+def family_of(kernel: Kernel) -> Family[Work]:
+    if not isinstance(kernel, Family):
+        raise TypeError(f"{kernel.name} does not describe its launches")
+    return kernel
 
 
 def combinations(**values: Iterable[int]) -> Iterator[Config]:

@@ -1,35 +1,13 @@
 """A kernel launch as plain data, so that one description is compiled, interpreted and estimated."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-
-from tconv.conv.problem import Problem, Role
+from tconv.launch.tensors import TensorSpec
 from tconv.launch.traffic import Traffic
 
-FIRST, SECOND, BIAS, SLOPE, RESULT, SIDE_RESULT, WORKSPACE, FIRST_COPY, SECOND_COPY = range(9)
-"""The slots of the tensors that a plan runs on. From WORKSPACE on, the plan allocates them for one call."""
-
-
-class Buffer(NamedTuple):
-    """A pointer argument. `elements` counts what it holds, not the span of its strides."""
-
-    slot: int
-    dtype: torch.dtype
-    aligned: bool
-    elements: int
-
-    @classmethod
-    def of(cls, problem: Problem, role: Role) -> "Buffer":
-        slots = (FIRST_COPY, SECOND_COPY) if role in problem.copied else (FIRST, SECOND, RESULT)
-        slot = slots[problem.roles.index(role)]
-        return cls(slot, problem.dtype, problem.layout(role).aligned, math.prod(problem.shape(role)))
-
-    @classmethod
-    def bias(cls, problem: Problem) -> "Buffer | None":
-        return cls(BIAS, problem.dtype, False, problem.bias_channels) if problem.bias else None
+if TYPE_CHECKING:
+    from triton import JITFunction
 
 
 class Dynamic:
@@ -48,12 +26,13 @@ class Dynamic:
 class Launch(NamedTuple):
     """One kernel on a grid of one axis, the only one that CUDA lets pass 65,535."""
 
-    kernel: Any
+    kernel: "JITFunction"
     programs: int
-    pointers: Sequence[Any]
-    """The leading arguments: each a `Buffer`, None, or a flat named tuple with some in it."""
-    scalars: tuple[Any, ...]
-    """The others: constants, `Dynamic`s, and tuples or named tuples of these."""
+    arguments: Mapping[str, object]
+    """By the names of the kernel's parameters: tensors, `Dynamic`s, constants, and tuples of these.
+
+    A tensor lies at most one tuple deep. The launch may store to it unless its access is "read".
+    """
     warps: int
     stages: int = 1
     trips: float = 0
@@ -62,15 +41,25 @@ class Launch(NamedTuple):
     """For estimates: the work of `tl.dot` in one trip of one program, padding included."""
     guarded: bool = False
     """For estimates: the kernel ends in loops that only a NaN reaches."""
-    writes: tuple[int, ...] = (RESULT, SIDE_RESULT, WORKSPACE)
-    """The slots that the interpreter lets it store to."""
     traffic: Callable[[], Traffic] | None = None
-    """For estimates: that of the whole grid, if it does more than move each buffer once, coalesced."""
+    """For estimates: that of the whole grid, if it does more than move each tensor once, coalesced."""
 
     @property
-    def buffers(self) -> list[Buffer]:
-        groups = [[item] if item is None or isinstance(item, Buffer) else item for item in self.pointers]
-        return [item for group in groups for item in group if isinstance(item, Buffer)]
+    def ordered(self) -> tuple[object, ...]:
+        """The arguments in the order of the kernel's parameters."""
+        names = self.kernel.arg_names
+        if unmatched := self.arguments.keys() ^ set(names):
+            raise TypeError(
+                f"the arguments and parameters of {self.kernel.__name__} differ in {sorted(unmatched)}"
+            )
+        return tuple(self.arguments[name] for name in names)
+
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        """Each once."""
+        groups = (own if isinstance(own, tuple) else () for own in self.ordered)
+        items = (item for own in groups for item in ([own] if isinstance(own, TensorSpec) else own))
+        return list({item.name: item for item in items if isinstance(item, TensorSpec)}.values())
 
 
 def has_dots(launches: Sequence[Launch]) -> bool:

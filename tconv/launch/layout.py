@@ -57,5 +57,7 @@ def dense_strides(shape: Sequence[int], channels_last: bool) -> Shape:
 
 
 def innermost_first(axes: int, channels_last: bool) -> list[int]:
+    if axes < 2:
+        return list(range(axes))
     spatial = list(range(axes - 1, 1, -1))
     return [1, *spatial, 0] if channels_last else [*spatial, 1, 0]

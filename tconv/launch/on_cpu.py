@@ -1,8 +1,10 @@
 """How launches on CPU tensors run: in Triton's interpreter, unless a tool has put in its own executor."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
 
 from tconv import memos
 from tconv.hardware.device import DEFAULT_TARGET, Device, target
@@ -13,15 +15,18 @@ from tconv.launch.launch import Launch
 class Executor(NamedTuple):
     device: Device
     """What the plans of calls on CPU tensors are shaped for."""
-    run: Callable[[Launch, Device, Sequence[Any]], object]
-    """Takes a launch, the device of its plan, and the tensors by slot."""
+    run: Callable[[Launch, Device, Mapping[str, Tensor]], object]
+    """Takes a launch, the device of its plan, and the tensors by name."""
 
 
 executor = Executor(target(DEFAULT_TARGET), lambda launch, _, tensors: triton_api.interpret(launch, tensors))
 
 
-def run(launch: Launch, device: Device, tensors: Sequence[Any]) -> None:
-    executor.run(launch, device, tensors)
+def run(
+    launch: Launch, device: Device, positions: Mapping[str, int], tensors: Sequence[Tensor | None]
+) -> None:
+    named = {name: tensor for name, at in positions.items() if (tensor := tensors[at]) is not None}
+    executor.run(launch, device, named)
 
 
 @contextlib.contextmanager

@@ -7,12 +7,12 @@ many fit at once. If the grid is a little larger than that, a second wave runs o
 import math
 from collections.abc import Sequence
 
-from tconv.conv.problem import Problem
 from tconv.hardware.device import Device
 from tconv.launch import triton_api
-from tconv.launch.family import Choice
+from tconv.launch.family import Choice, family_of
 from tconv.launch.launch import Launch
 from tconv.launch.sizes import ceil_div
+from tconv.launch.tensors import Work
 
 _FILL_KEYS = ("warps_per_sm", "programs_per_sm")
 _MANY_WAVES = 2
@@ -33,9 +33,9 @@ def resident_programs(launch: Launch, device: Device) -> int:
     return max(min(warps // launch.warps, shared, most_programs), 1)
 
 
-def fitted(launches: Sequence[Launch], problem: Problem, choice: Choice, device: Device) -> Sequence[Launch]:
+def fitted(launches: Sequence[Launch], problem: Work, choice: Choice, device: Device) -> Sequence[Launch]:
     """A choice's launches, or the same binaries on a grid that ends sooner."""
-    family, config = choice
+    family, config = family_of(choice.family), choice.config
     if device.is_amd or (key := next((key for key in _FILL_KEYS if key in config), None)) is None:
         return launches
     at = next(at for at, launch in enumerate(launches) if launch.kernel.__name__ == family.name)

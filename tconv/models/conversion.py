@@ -7,10 +7,9 @@ hooks and whatever refers to them, such as an optimizer or DDP, are untouched.
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils import parametrize
 
-from tconv import nn
+from tconv import nn, torch_api
 from tconv.models.report import Report, labelled_modules
 
 _OURS: dict[type, type] = {getattr(torch.nn, name): getattr(nn, name) for name in nn.__all__}
@@ -35,7 +34,7 @@ def convert(model: torch.nn.Module) -> Report[Outcome]:
     for name, module in labelled_modules(model):
         if _is_scripted_layer(module):
             rows.append(Outcome(name, "scripted", "skipped", "TorchScript has compiled it"))
-        elif not isinstance(module, _ConvNd):
+        elif not isinstance(module, torch_api.convolution_classes()):
             continue
         elif is_ours(module):
             nn._use_plain_numbers(module)
@@ -118,7 +117,7 @@ def _is_scripted_layer(module: torch.nn.Module) -> bool:
     return name in nn.__all__
 
 
-def _kind(module: Any) -> str:
+def _kind(module: torch.nn.Module) -> str:
     if module.transposed:
         return "transposed"
     if module.groups == 1:

@@ -6,18 +6,17 @@ import random
 import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
-from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from tconv import settings
+from tconv import settings, torch_api
 from tconv.conv import eligibility
 from tconv.conv.problem import Operation, dtype_name
-from tconv.dispatch.site import triton_fault
+from tconv.dispatch.planning import triton_fault
 from tconv.errors import CacheMissError, KernelError, UnsupportedError
 from tconv.hardware import gpu
 from tconv.models import interception, layers
@@ -26,7 +25,7 @@ from tconv.models.report import Report, labelled_modules
 from tconv.workloads.workload import Layer
 
 
-class Row(NamedTuple):
+class Explanation(NamedTuple):
     layer: str
     pass_: str | None
     kernel: str | None
@@ -46,7 +45,7 @@ class _Call(NamedTuple):
     why_torch: str | None
 
 
-def explain(model: torch.nn.Module, batch: Any) -> Report[Row]:
+def explain(model: torch.nn.Module, batch: object) -> Report[Explanation]:
     """Runs one forward pass, and returns a report to print: each layer's and pass's kernel, and why.
 
     A tuple or dict is spread over the model's arguments if it fits them. The model's buffers and gradients
@@ -81,32 +80,37 @@ def explain(model: torch.nn.Module, batch: Any) -> Report[Row]:
     rows = [row for call in calls for row in _rows(call)]
     idle = [name for name, module in labelled_modules(model) if is_ours(module) and name not in ran]
     reason = "converted, but never ran: this batch skips it, or its weight is used without calling it"
-    rows += [Row(name, None, None, reason=reason) for name in idle]
+    rows += [Explanation(name, None, None, reason=reason) for name in idle]
     return Report(rows, _notes(rows))
 
 
-def _rows(call: _Call) -> list[Row]:
+def _rows(call: _Call) -> list[Explanation]:
     if call.layer is None:
-        return [Row(call.name, "forward", "torch", reason=call.why_torch or "")]
+        return [Explanation(call.name, "forward", "torch", reason=call.why_torch or "")]
     options = settings.current()
     why_torch = call.why_torch or _why_no_kernels(call.layer.operation, call.where, options)
     if why_torch:
-        return [Row(call.name, name, "torch", reason=why_torch) for name in call.layer.passes]
+        return [Explanation(call.name, name, "torch", reason=why_torch) for name in call.layer.passes]
     return [_decided(call.name, call.layer, name, call.where, options) for name in call.layer.passes]
 
 
-def _decided(name: str, layer: Layer, pass_name: str, where: torch.device, options: settings.Options) -> Row:
+def _decided(
+    name: str, layer: Layer, pass_name: str, where: torch.device, options: settings.Options
+) -> Explanation:
     try:
         eligibility.accepts((), where, options.backend)
         if fault := triton_fault():
-            return Row(name, pass_name, "error" if options.backend == "triton" else "torch", reason=fault)
+            return Explanation(
+                name, pass_name, "error" if options.backend == "triton" else "torch", reason=fault
+            )
         from tconv.tuning import policy
+        from tconv.workloads.tasks import LayerTask
 
-        decision = policy.decision_for(layer.operation, layer.problem(pass_name), where, options)
+        decision = policy.decision_for(LayerTask.of(layer, pass_name), where, options)
     except (CacheMissError, KernelError, UnsupportedError) as error:
-        return Row(name, pass_name, "error", reason=str(error))
+        return Explanation(name, pass_name, "error", reason=str(error))
     choice, entry = decision.choice, decision.entry
-    row = Row(name, pass_name, "torch", reason=decision.reason)
+    row = Explanation(name, pass_name, "torch", reason=decision.reason)
     if entry:
         row = row._replace(triton_us=entry.triton_us, torch_us=entry.torch_us, bound_us=entry.bound_us)
     if choice:
@@ -125,12 +129,12 @@ def _why_no_kernels(operation: Operation, where: torch.device, options: settings
 
 
 def _why_unreached(module: torch.nn.Module, caller: torch.nn.Module) -> str:
-    if module is caller and isinstance(module, _ConvNd) and not obstacle(module):
+    if module is caller and isinstance(module, torch_api.convolution_classes()) and not obstacle(module):
         return "not converted; tconv.convert takes it"
     return "a call of torch's function; tconv.enable() reaches it"
 
 
-def _notes(rows: list[Row]) -> list[str]:
+def _notes(rows: list[Explanation]) -> list[str]:
     passes = [row for row in rows if row.pass_]
     if not rows:
         return ["No depthwise, grouped or transposed convolution ran."]
@@ -154,13 +158,17 @@ def _caller(names: dict[int, str]) -> torch.nn.Module | None:
 def _owner(caller: torch.nn.Module, weight: Tensor) -> torch.nn.Module:
     """The layer below the caller whose weight it has passed to a function, as Mamba does, or else itself."""
     for module in caller.modules():
-        own = module._parameters.get("weight") if isinstance(module, _ConvNd) else None
-        if own is not None and (weight is own or weight._base is own):
+        own = (
+            dict(module.named_parameters(recurse=False)).get("weight")
+            if isinstance(module, torch_api.convolution_classes())
+            else None
+        )
+        if own is not None and (weight is own or torch_api.base_of(weight) is own):
             return module
     return caller
 
 
-def _spread(model: torch.nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _spread(model: torch.nn.Module, batch: object) -> tuple[tuple[object, ...], dict[str, object]]:
     if not isinstance(batch, (tuple, Mapping)):
         return (batch,), {}
     arguments, keywords = (batch, {}) if isinstance(batch, tuple) else ((), dict(batch))
@@ -169,7 +177,7 @@ def _spread(model: torch.nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[s
     return (batch,), {}
 
 
-def _fits(model: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+def _fits(model: torch.nn.Module, arguments: tuple[object, ...], keywords: dict[str, object]) -> bool:
     try:
         inspect.signature(model.forward).bind(*arguments, **keywords)
     except TypeError:
@@ -184,7 +192,7 @@ def _untouched(model: torch.nn.Module) -> Iterator[None]:
     """The block gets copies of the buffers: writing back to the real ones would spoil a pending backward."""
     # A lazy module cannot be put back. Attributes go with the buffers, since one may hold a buffer's length.
     modules = [module for module in model.modules() if not isinstance(module, LazyModuleMixin)]
-    saved = [(module, dict(vars(module)), dict(module._buffers.items())) for module in modules]
+    saved = [(module, dict(vars(module)), dict(torch_api.buffers_of(module).items())) for module in modules]
     gpus = {tensor.device for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda}
     states = random.getstate(), numpy.random.get_state()
     copies: dict[int, Tensor] = {}
@@ -192,16 +200,16 @@ def _untouched(model: torch.nn.Module) -> Iterator[None]:
         for module, _, buffers in saved:
             for name, buffer in buffers.items():
                 if buffer is not None:
-                    module._buffers[name] = copies.setdefault(id(buffer), buffer.clone())
+                    torch_api.buffers_of(module)[name] = copies.setdefault(id(buffer), buffer.clone())
         with torch.random.fork_rng(devices=gpus):
             yield
     finally:
         for module, attributes, buffers in saved:
             vars(module).clear()
             vars(module).update(attributes)
-            for name in set(module._buffers.keys()) - set(buffers):
-                del module._buffers[name]
+            for name in set(torch_api.buffers_of(module).keys()) - set(buffers):
+                del torch_api.buffers_of(module)[name]
             for name, buffer in buffers.items():
-                module._buffers[name] = buffer
+                torch_api.buffers_of(module)[name] = buffer
         random.setstate(states[0])
         numpy.random.set_state(states[1])

@@ -7,13 +7,13 @@ autocast. The fallback calls `aten::convolution`, which lies below them, so it c
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tconv import engine, functional, settings
+from tconv import engine, functional, settings, torch_api
 from tconv.conv.eligibility import KERNEL_DTYPES, PLAIN_TYPES
 from tconv.dispatch import call
 
@@ -35,8 +35,8 @@ def enable() -> None:
     """Has tconv compute every depthwise, grouped or transposed `torch.nn.functional` call in the process."""
     global _enabled
     with _lock:
+        _settle(True, _watches)
         _enabled = True
-        _settle()
 
 
 def disable() -> None:
@@ -44,29 +44,29 @@ def disable() -> None:
     global _enabled
     with _lock:
         _enabled = False
-        _settle()
+        _settle(False, _watches)
 
 
 @contextlib.contextmanager
-def watching(watcher: Callable[..., None]) -> Iterator[None]:
+def watching(watcher: call.Watcher) -> Iterator[None]:
     """Shows a watcher tconv's calls on every thread, and the calls that `enable` would take.
 
     Torch still computes the latter. Compiled code runs eagerly meanwhile, or its calls could not be seen.
     """
     global _watches
     with _lock:
+        _settle(_enabled, _watches + 1)
         if not _watches:
             _eager.enter_context(torch.compiler.set_stance("force_eager"))
         _watches += 1
         call.watchers.append(watcher)
-        _settle()
     try:
         yield
     finally:
         with _lock:
             call.watchers.remove(watcher)
             _watches -= 1
-            _settle()
+            _settle(_enabled, _watches)
             if not _watches:
                 _eager.close()
 
@@ -76,13 +76,13 @@ def is_only_watched() -> bool:
     return getattr(_thread, "only_watched", False)
 
 
-def _settle() -> None:
+def _settle(is_enabled: bool, watches: int) -> None:
     """Leaves the kernels registered only while they are needed, since dense calls pay for them too."""
     global _library
-    if _enabled or _watches:
+    if is_enabled or watches:
         _library = _library or _register()
     elif _library:
-        _library._destroy()
+        torch_api.remove_kernels(_library)
         _library = None
 
 
@@ -105,19 +105,21 @@ def _register() -> torch.library.Library:
     return library
 
 
-def _kernel(operator: Any, function: Callable[..., Tensor], transposed: bool) -> Callable[..., Tensor]:
+def _kernel(operator: object, function: Callable[..., Tensor], transposed: bool) -> Callable[..., Tensor]:
+    by_torch = torch_api.decomposition_of(operator)
+
     def kernel(*arguments: Any) -> Tensor:
         # The dispatcher leaves out trailing arguments that have their defaults. The seventh is groups.
         is_dense = not transposed and (len(arguments) < 7 or arguments[6] == 1)
         if is_dense or not _is_plain_call(*arguments):
-            return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments)
+            return by_torch(*arguments)
         if not (engine.saves_through_hooks() and _pads_a_copy(*arguments)):
             return by_tconv(*arguments)
         # A checkpoint's other run may be torch's alone, and no route of tconv's saves that copy.
         if _watches:
             with engine.bypassing_hooks():
                 by_tconv(*arguments)
-        return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments)
+        return by_torch(*arguments)
 
     def by_tconv(*arguments: Any) -> Tensor:
         if _enabled:
@@ -135,11 +137,11 @@ def _kernel(operator: Any, function: Callable[..., Tensor], transposed: bool) ->
 def _pads_a_copy(
     input: Tensor,
     weight: Tensor,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = (1,),
-    *_: Any,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] | str = (0,),
+    dilation: Sequence[int] = (1,),
+    *_: object,
 ) -> bool:
     """Whether torch's "same" needs more zeros after than before."""
     if padding != "same":
@@ -148,14 +150,19 @@ def _pads_a_copy(
 
 
 def _is_plain_call(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = (1,), padding: Any = 0, *_: Any
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] | str = (0,),
+    *_: object,
 ) -> bool:
     """Whether real tensors are being convolved eagerly, with a padding that torch accepts too."""
     if (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
+        or torch_api.is_in_dispatch_mode()
+        or torch_api.is_in_transform()
     ):
         return False
     if isinstance(padding, str) and padding != "valid" and (padding != "same" or set(stride) != {1}):
@@ -165,6 +172,6 @@ def _is_plain_call(
         and tensor.dtype in KERNEL_DTYPES
         and tensor.layout is torch.strided
         and (tensor.is_cuda or tensor.is_cpu)
-        and not torch._is_functional_tensor(tensor)
+        and not torch_api.is_functional(tensor)
         for tensor in ((input, weight) if bias is None else (input, weight, bias))
     )

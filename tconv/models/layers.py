@@ -1,25 +1,25 @@
 """From a watched call to the workload layers that it looks up, and from a layer to its form in a file."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from tconv import torch_api
 from tconv.conv.eligibility import KERNEL_DTYPES, PLAIN_TYPES
 from tconv.conv.geometry import Geometry
 from tconv.conv.layout import is_channels_last
 from tconv.conv.problem import ROLES, Operation, allows_tf32, dtype_name, shape_of
+from tconv.conv.schedule import Wanted, schedule, sums_bias
 from tconv.launch.layout import Layout, dense_strides
-from tconv.workloads.workload import Layer
+from tconv.workloads.workload import PASSES, Layer
 
 
 def is_tunable(operation: Operation, first: Tensor, second: Tensor) -> bool:
     """Whether a kernel could serve the call. Meta and fake tensors do not have the real layouts."""
     operands = (first, second)
     return (
-        not torch._C._are_functorch_transforms_active()
+        not torch_api.is_in_transform()
         and all(type(tensor) in PLAIN_TYPES for tensor in operands)
-        and all(torch._C._has_storage(tensor) and not tensor.is_meta for tensor in operands)
+        and all(torch_api.has_storage(tensor) and not tensor.is_meta for tensor in operands)
         and first.dtype in KERNEL_DTYPES
         and 0 not in operation.geometry.x_shape
     )
@@ -27,28 +27,30 @@ def is_tunable(operation: Operation, first: Tensor, second: Tensor) -> bool:
 
 def layers_of(operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None) -> list[Layer]:
     """A call's passes, with those of the gradients that autograd will ask for. The layers have no names."""
-    first_grad, second_grad = (torch.is_grad_enabled() and own.requires_grad for own in (first, second))
+    wanted = Wanted(
+        *(torch.is_grad_enabled() and own is not None and own.requires_grad for own in (first, second, bias))
+    )
+    backward = schedule(operation.kind, operation.activation, wanted)
     tf32 = allows_tf32(first.dtype) if first.dtype is torch.float32 else None
+    layer = Layer(
+        "", operation, first.dtype, Layout.of(first), Layout.of(second), bias is not None, (), tf32=tf32
+    )
     if operation.kind == "wgrad":
         # `tconv.grad.conv2d_weight` is one pass of a forward layer, and its gradients are the other two.
-        passes = _passes(second_grad, first_grad, True)
         forward, weight = operation._replace(kind="fprop"), operation.result_layout("w")
-        layer = Layer("", forward, first.dtype, Layout.of(first), weight, False, passes, tf32=tf32)
-        return [with_gradient(layer, second)]
-    passes = _passes(True, first_grad, second_grad)
-    layer = Layer(
-        "", operation, first.dtype, Layout.of(first), Layout.of(second), bias is not None, passes, tf32=tf32
-    )
-    if second_grad and operation.fuses_bias_gradient and bias is not None and not bias.requires_grad:
+        layer = with_gradient(layer._replace(operation=forward, weight=weight), second)
+    kinds = {operation.kind, *(due.kind for due in backward)}
+    passes = tuple(name for name in PASSES if layer.problem(name).kind in kinds)
+    if "weight_grad" in passes and layer.problem("weight_grad").bias != sums_bias(backward):
         # The weight's gradient has no bias gradient to sum on its way, and so is another problem.
         return [layer._replace(passes=passes[:-1]), bare(layer)._replace(passes=passes[-1:])]
-    return [layer]
+    return [layer._replace(passes=passes)]
 
 
 def with_gradient(layer: Layer, gradient: Tensor) -> Layer:
     """The layer whose output gets this gradient. A fused activation passes on a new tensor instead."""
     operation, role = layer.operation, ROLES[layer.operation.kind][2]
-    if operation.activation or not torch._C._has_storage(gradient):
+    if operation.activation or not torch_api.has_storage(gradient):
         return layer
     layout = Layout.of(gradient)
     is_as_output = layout.aligned and layout.is_dense(gradient.shape, role in operation.channels_last)
@@ -73,7 +75,7 @@ def short_name(layer: Layer) -> str:
     return f"{kind}_c{shape[1]}_k{k}_s{s}_i{i}"
 
 
-def to_json(layer: Layer) -> dict[str, Any]:
+def to_json(layer: Layer) -> dict[str, object]:
     """What `workload.parse_layer` reads back as this layer."""
     operation, geometry = layer.operation, layer.operation.geometry
     input_role, _, output_role = ROLES[operation.kind]
@@ -113,12 +115,7 @@ def to_json(layer: Layer) -> dict[str, Any]:
     return fields | {"passes": layer.passes}
 
 
-def _passes(forward: bool, input_grad: bool, weight_grad: bool) -> tuple[str, ...]:
-    wanted = {"forward": forward, "input_grad": input_grad, "weight_grad": weight_grad}
-    return tuple(name for name in wanted if wanted[name])
-
-
-def _padding(geometry: Geometry, transposed: bool) -> dict[str, Any]:
+def _padding(geometry: Geometry, transposed: bool) -> dict[str, object]:
     """The arguments that give both of the geometry's sizes, in torch's own form where there is one."""
     padding: list[int | tuple[int, int]] = []
     extra = []

@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tconv.cache.key import Key
 from tconv.cache.store import write_whole
+from tconv.conv.key import ConvolutionKey
 from tconv.conv.problem import Operation
 from tconv.errors import ArgumentError
 from tconv.models import layers
@@ -76,7 +76,10 @@ class _Recorder:
             ]
         if len(seen) > workload.MOST_LAYERS:
             # Lengths and batch sizes that vary. Those of one bucket are tuned as one anyway.
-            keyed = {tuple(Key.of(layer.problem(name)) for name in layer.passes): layer for layer in seen}
+            keyed = {
+                tuple(ConvolutionKey.of(layer.problem(name)) for name in layer.passes): layer
+                for layer in seen
+            }
             seen = list(keyed.values())
         counts: collections.Counter[str] = collections.Counter()
         for position, layer in enumerate(seen):

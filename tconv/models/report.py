@@ -1,17 +1,17 @@
 """What the model tools return."""
 
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 
-Row = TypeVar("Row", bound=tuple[Any, ...])
+_Row = TypeVar("_Row", bound=tuple[object, ...])
 
 
-class Report(Generic[Row]):
+class Report(Generic[_Row]):
     """Prints as a table with a heading for each field of its rows, and notes below."""
 
-    def __init__(self, rows: Sequence[Row], notes: Sequence[str]) -> None:
+    def __init__(self, rows: Sequence[_Row], notes: Sequence[str]) -> None:
         self.rows, self.notes = rows, notes
 
     def __repr__(self) -> str:

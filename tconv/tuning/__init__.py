@@ -58,7 +58,7 @@ def search(
     return Result(dict(configs[ranked[0]]), study.times[ranked[0]], len(study.times))
 
 
-def _configs(name: str, given: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+def _configs(name: str, given: Iterable[Mapping[str, object]]) -> list[Mapping[str, object]]:
     configs = list(given)
     for config in configs:
         if not isinstance(config, Mapping) or not all(isinstance(key, str) for key in config):
@@ -66,7 +66,7 @@ def _configs(name: str, given: Iterable[Mapping[str, Any]]) -> list[Mapping[str,
     return configs
 
 
-def _time(value: Any) -> float:
+def _time(value: object) -> float:
     if not hasattr(value, "__float__") or float(value) == -math.inf:
         raise ArgumentError(f"measure must return a time, or infinity for a failure, not {value!r}")
     return float(value)

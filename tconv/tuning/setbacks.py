@@ -51,12 +51,3 @@ def leave_to_torch(key: Key, reason: str) -> str:
     log.info("%s: torch (%s)", key, reason)
     warnings.warn(f"tconv leaves {key} to torch: {reason}", stacklevel=2)
     return reason
-
-
-def warn_of_a_moved_layer(cache: str, kind: str) -> None:
-    log.warning(
-        "the cache %s has the %s of a layer only in other layouts than torch.compile gives it, so no "
-        "tuned kernel serves it; record and tune the model channels-last as well",
-        cache,
-        kind,
-    )

@@ -1,4 +1,4 @@
-"""The full search for one problem: by timings on a GPU, or by estimates for a target.
+"""The full search for one task: by timings on a GPU, or by estimates for a target.
 
 Whatever compiles or runs a config does so in another process, under a time limit.
 """
@@ -11,22 +11,20 @@ import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TypeVar
 
 import torch
 
 from tconv.cache import crashes
 from tconv.cache.entry import Entry
-from tconv.cache.key import Key
 from tconv.cache.store import Store
-from tconv.conv.problem import Operation, Problem
 from tconv.errors import KernelError, PassingError
 from tconv.hardware import gpu
 from tconv.hardware.device import Device
-from tconv.kernels import all_choices, default_choice
 from tconv.launch.family import Choice
 from tconv.tuning import errands
-from tconv.tuning.entries import contending_families, entry_for, starting_choices
+from tconv.tuning.entries import entry_for, has_crashed, starting_choices
+from tconv.tuning.task import Task
 from tconv.tuning.turns import sole_use
 from tconv.tuning.workers import FOR_COMPILERS, Failure, Pool
 
@@ -40,59 +38,48 @@ TIMEOUT_SECONDS = 120.0
 
 _FINALISTS = 3
 # A float64 reference, a final and an interpreted check are each several trials' work.
-_LONG_TASK = 5
+_LONG_ERRAND = 5
 # The search loses little by choosing this many configs before it hears of any.
 _MOST_COMPILERS = 8
 _SPILLS = "it spills"
 _HAS_CRASHED = "it has crashed this model of GPU before"
 
 
-class Subject(NamedTuple):
-    """What is tuned."""
-
-    operation: Operation
-    problem: Problem
-    journal: Path | None = None
-    check: Callable[[Choice, Device], None] | None = None
-    """For estimates: raises KernelError for a wrong choice. It must pickle."""
-    store: Store | None = None
-    """Where the notes of crashes lie."""
-
-    def has_crashed(self, choice: Choice, device: Device) -> bool:
-        key = Key.of(self.problem)
-        return self.store is not None and crashes.has_crashed(self.store, device.name, key, str(choice))
+_Result = TypeVar("_Result")
 
 
 class Tuner(contextlib.AbstractContextManager["Tuner"]):
-    """Holds the worker processes from one problem to the next."""
+    """Holds the worker processes from one task to the next."""
 
     default_trials: int
 
-    def __init__(self, device: Device, seconds: float) -> None:
-        self.device, self._seconds = device, seconds
+    def __init__(self, device: Device, seconds: float, store: Store | None = None) -> None:
+        """`store` has the notes of crashes."""
+        self.device, self._seconds, self._store = device, seconds, store
         # What a failure's cause must meet again to hold: a journal outlives a full disk or a short limit.
         self._conditions = {"machine": f"run {uuid.uuid4().hex}", "time": f"time limit {seconds:g} s"}
         cores = len(os.sched_getaffinity(0)) // max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
         self._compilers = Pool(min(max(cores, 1), _MOST_COMPILERS), FOR_COMPILERS)
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._compilers.close()
 
-    def choices(self, problem: Problem) -> list[Choice]:
+    def choices(self, task: Task) -> list[Choice]:
         """The configs to search. Where none can win, the default is still timed, to make an entry."""
-        families = contending_families(problem, self.device)
-        choices = [choice for choice in all_choices(problem, self.device) if choice.family in families]
-        return choices or [default_choice(problem, self.device)]
+        kernels = [choice.family for choice in task.contenders(self.device)]
+        choices = [choice for choice in task.choices(self.device) if choice.family in kernels]
+        return choices or [task.default(self.device)]
 
     def tune(
         self,
-        subject: Subject,
+        task: Task,
         tuned: Iterable[Entry],
         trials: int,
         on_trial: Callable[[Failure | None], object] = lambda failure: None,
         goes_on: Callable[[int], bool] = lambda done: True,
+        journal: Path | None = None,
     ) -> Entry:
-        """Brings the subject's study to `trials`, from the winners in `tuned`, and names its winner.
+        """Brings the task's study to `trials`, from the winners in `tuned`, and names its winner.
 
         `on_trial` hears of each trial's end. `goes_on` is asked after each batch, with the trials so far.
         The entry's `trials` leaves out those that failed for a cause that may pass.
@@ -100,13 +87,13 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         """
         from tconv.tuning.studies.study import Study  # Imports Optuna.
 
-        choices = self.choices(subject.problem)
-        start = starting_choices(subject.problem, self.device, tuned, winners=min(max(trials // 4, 1), 3))
+        choices = self.choices(task)
+        start = starting_choices(task, self.device, tuned, winners=min(max(trials // 4, 1), 3))
         candidates = [{"family": choice.family.name, **choice.config} for choice in choices]
         first, conditions = [choices.index(own) for own in start if own in choices], self._conditions.values()
-        with Study(candidates, trials, first, subject.journal, isolated=True, conditions=conditions) as study:
+        with Study(candidates, trials, first, journal, isolated=True, conditions=conditions) as study:
             while batch := study.ask(self._compilers.size):
-                for position, result in self._scores(subject, [choices[index] for index in batch]):
+                for position, result in self._scores(task, [choices[index] for index in batch]):
                     index, failure = batch[position], None
                     if isinstance(result, Failure):
                         study.tell(index, math.inf, result.reason, self._conditions.get(result.cause))
@@ -122,7 +109,7 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
             # A config that spills is better than none.
             ranked = study.ranked() or [at for at, why in study.reasons.items() if why.startswith(_SPILLS)]
 
-            ranked = [at for at in ranked if not subject.has_crashed(choices[at], self.device)]
+            ranked = [at for at in ranked if not self._has_crashed(task, choices[at])]
 
             def strike(choice: Choice, reason: str) -> None:
                 study.overrule(choices.index(choice), reason)
@@ -132,7 +119,7 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
                 at for at, condition in study.conditions.items() if condition == self._conditions["machine"]
             ]
             lasting = len(study.times) - len(passing)
-            entry = self._winner(subject, [choices[index] for index in ranked], lasting, strike)
+            entry = self._winner(task, [choices[index] for index in ranked], lasting, strike)
             if entry and entry.family:
                 return entry
             # The fault is likely the machine's, so a later run starts afresh.
@@ -145,23 +132,27 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
             return entry._replace(note=note)
 
     @abc.abstractmethod
-    def _scores(self, subject: Subject, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
+    def _scores(self, task: Task, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
         """Each choice's position and score, as they become known."""
 
     @abc.abstractmethod
     def _winner(
-        self, subject: Subject, ranked: Sequence[Choice], trials: int, strike: Callable[[Choice, str], None]
+        self, task: Task, ranked: Sequence[Choice], trials: int, strike: Callable[[Choice, str], None]
     ) -> Entry | None:
         """The entry. Each choice that fails at this last stage goes to `strike`."""
 
+    def _has_crashed(self, task: Task, choice: Choice) -> bool:
+        return self._store is not None and has_crashed(choice, task, self.device, self._store)
+
     def _compile(
-        self, task: Callable[..., Any], problem: Problem, choices: Sequence[Choice]
-    ) -> Iterator[tuple[int, Any]]:
-        work = [(problem, errands.named(choice), self.device) for choice in choices]
-        for position, result in self._compilers.map(task, work, self._seconds):
+        self, errand: Callable[..., _Result], task: Task, choices: Sequence[Choice]
+    ) -> Iterator[tuple[int, _Result | Failure]]:
+        work = [(task, errands.named(choice), self.device) for choice in choices]
+        for position, result in self._compilers.map(errand, work, self._seconds):
             # A compile that is slow says more of the machine's load than of the config.
-            is_slow = isinstance(result, Failure) and result.cause == "time"
-            yield position, result._replace(cause="machine") if is_slow else result
+            if isinstance(result, Failure) and result.cause == "time":
+                result = result._replace(cause="machine")
+            yield position, result
 
 
 class Measuring(Tuner):
@@ -169,40 +160,42 @@ class Measuring(Tuner):
 
     default_trials = MEASURED_TRIALS
 
-    def __init__(self, where: torch.device, seconds: float = TIMEOUT_SECONDS) -> None:
-        super().__init__(gpu.describe(where), seconds)
+    def __init__(
+        self, where: torch.device, seconds: float = TIMEOUT_SECONDS, store: Store | None = None
+    ) -> None:
+        super().__init__(gpu.describe(where), seconds, store)
         self._where, self._runner = where, Pool(1)
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._runner.close()
         super().__exit__(*exception)
 
-    def _scores(self, subject: Subject, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
+    def _scores(self, task: Task, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
         # Nothing compiles while a config is timed: it would slow the host.
-        for position, spilled in list(self._compile(errands.spill_bytes, subject.problem, choices)):
+        for position, spilled in list(self._compile(errands.spill_bytes, task, choices)):
             choice = choices[position]
             if isinstance(spilled, Failure):
-                yield position, self._noted(subject, choice, spilled)
-            elif subject.has_crashed(choice, self.device):
+                yield position, self._noted(task, choice, spilled)
+            elif self._has_crashed(task, choice):
                 yield position, Failure(_HAS_CRASHED)
             elif spilled:
                 yield position, Failure(f"{_SPILLS} {spilled} bytes")
             else:
-                time = self._run(errands.quick_time, subject, errands.named(choice))
-                yield position, self._noted(subject, choice, time)
+                time = self._run(errands.quick_time, task, errands.named(choice))
+                yield position, self._noted(task, choice, time)
 
-    def _noted(self, subject: Subject, choice: Choice, result: Any) -> Any:
+    def _noted(self, task: Task, choice: Choice, result: _Result) -> _Result:
         """What has cost a worker its process must not cost a training run its own."""
-        if subject.store and isinstance(result, Failure) and result.cause == "crash":
-            crashes.note(subject.store, self.device.name, Key.of(subject.problem), str(choice), result.reason)
+        if self._store and isinstance(result, Failure) and result.cause == "crash":
+            crashes.note(self._store, self.device.name, task.key, str(choice), result.reason)
         return result
 
     def _winner(
-        self, subject: Subject, ranked: Sequence[Choice], trials: int, strike: Callable[[Choice, str], None]
+        self, task: Task, ranked: Sequence[Choice], trials: int, strike: Callable[[Choice, str], None]
     ) -> Entry | None:
-        def final(choices: Sequence[Choice]) -> Any:
+        def final(choices: Sequence[Choice]) -> Entry | Failure:
             kernels = [errands.named(choice) for choice in choices]
-            result = self._run(errands.final, subject, kernels, trials, length=_LONG_TASK)
+            result = self._run(errands.final, task, kernels, trials, length=_LONG_ERRAND)
             if isinstance(result, Failure) and result.cause == "machine":
                 raise PassingError(f"its final on {self.device.name} has failed: {result.reason}")
             return result
@@ -211,39 +204,41 @@ class Measuring(Tuner):
             return entry
         # One of them spoils the final, so each gets one of its own.
         for choice in ranked[: _FINALISTS + 1]:
-            if isinstance(entry := self._noted(subject, choice, final([choice])), Entry) and entry.family:
+            if isinstance(entry := self._noted(task, choice, final([choice])), Entry) and entry.family:
                 return entry
-            strike(choice, entry.reason if isinstance(entry, Failure) else entry.note)
+            strike(choice, entry.reason if isinstance(entry, Failure) else str(entry.note))
         return entry if isinstance(entry := final([]), Entry) else None
 
-    def _run(self, task: Callable[..., Any], subject: Subject, *arguments: Any, length: int = 1) -> Any:
-        """Has the measuring process, which may be a new one, make its scratch tensors and do a task."""
-        course = errands.Course.of(subject.operation, subject.problem, self._where)
+    def _run(
+        self, errand: Callable[..., _Result], task: Task, *arguments: object, length: int = 1
+    ) -> _Result | Failure:
+        """Has the measuring process, which may be a new one, make its scratch tensors and run an errand."""
+        venue, seconds = errands.Venue.of(self._where), self._seconds
         with sole_use(self._where):
-            if failure := self._runner.call(errands.set_up, course, seconds=self._seconds * _LONG_TASK):
+            if failure := self._runner.call(errands.set_up, task, venue, seconds=seconds * _LONG_ERRAND):
                 raise PassingError(f"cannot make its scratch tensors on {self.device.name}: {failure.reason}")
-            return self._runner.call(task, course, *arguments, seconds=self._seconds * length)
+            return self._runner.call(errand, task, *arguments, venue, seconds=seconds * length)
 
 
 class Estimating(Tuner):
-    """Scores compiled configs by their bounds. The best one that passes the subject's check wins."""
+    """Scores compiled configs by their bounds. The best one that passes the task's check wins."""
 
     default_trials = ESTIMATED_TRIALS
 
-    def _scores(self, subject: Subject, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
-        for position, figures in self._compile(errands.figures, subject.problem, choices):
+    def _scores(self, task: Task, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
+        for position, figures in self._compile(errands.figures, task, choices):
             yield position, figures if isinstance(figures, Failure) else figures.score
 
     def _winner(
-        self, subject: Subject, ranked: Sequence[Choice], trials: int, strike: Callable[[Choice, str], None]
+        self, task: Task, ranked: Sequence[Choice], trials: int, strike: Callable[[Choice, str], None]
     ) -> Entry | None:
         for choice in ranked:
-            arguments = (subject.check, subject.problem, errands.named(choice), self.device)
+            arguments = (task, errands.named(choice), self.device)
             bound = self._compilers.call(
-                errands.checked_bound, *arguments, seconds=self._seconds * _LONG_TASK
+                errands.checked_bound, *arguments, seconds=self._seconds * _LONG_ERRAND
             )
             if not isinstance(bound, Failure):
-                entry = entry_for(subject.problem, self.device, "estimated", choice, trials)
+                entry = entry_for(task, self.device, "estimated", choice, trials)
                 return entry._replace(bound_us=bound)
             strike(choice, f"in the interpreter, {bound.reason}")
         return None

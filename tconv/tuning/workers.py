@@ -1,4 +1,4 @@
-"""Processes that can be replaced, so that a task which hangs or crashes costs only itself.
+"""Processes that can be replaced, so that an errand which hangs or crashes costs only itself.
 
 They are plain subprocesses. multiprocessing's would import the caller's main script again, and a
 fork cannot use CUDA once its parent has.
@@ -16,7 +16,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from tconv.errors import KernelError, PassingError, TconvError
 from tconv.hardware import gpu
@@ -27,7 +27,7 @@ FOR_COMPILERS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM
 _PROGRAM = "from tconv.tuning import errands, workers; workers.serve(int(sys.argv[1]))"
 _START_SECONDS = 600
 # A process keeps every binary that it compiles or loads, which adds up over a night.
-_MOST_TASKS = 500
+_MOST_ERRANDS = 500
 # A lack of memory, a scheduler and a full disk end a process with these.
 _FROM_OUTSIDE = {
     number
@@ -35,13 +35,15 @@ _FROM_OUTSIDE = {
     if number.name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGBUS", "SIGXFSZ")
 }
 
+_Result = TypeVar("_Result")
+
 
 class Failure(NamedTuple):
-    """Stands in for the result of a task that gave none."""
+    """Stands in for the result of an errand that gave none."""
 
     reason: str
-    cause: Literal["task", "crash", "time", "machine"] = "task"
-    """Whether the task failed, ruined its process, ran past its limit, or met something that may pass."""
+    cause: Literal["errand", "crash", "time", "machine"] = "errand"
+    """Whether the errand failed, ruined its process, ran past its limit, or met something that may pass."""
 
 
 class Pool:
@@ -52,17 +54,17 @@ class Pool:
         self._idle: list[_Worker] = []
         self._busy: dict[_Worker, int] = {}
 
-    def call(self, function: Callable[..., Any], *arguments: Any, seconds: float) -> Any:
+    def call(self, function: Callable[..., _Result], *arguments: object, seconds: float) -> _Result | Failure:
         """`function(*arguments)` from another process, or a `Failure`."""
         ((_, result),) = self.map(function, [arguments], seconds)
         return result
 
     def map(
-        self, function: Callable[..., Any], tasks: Sequence[tuple[Any, ...]], seconds: float
-    ) -> Iterator[tuple[int, Any]]:
-        """Each task's position with its result or `Failure`, as they end. Each has `seconds` to do so."""
+        self, function: Callable[..., _Result], errands: Sequence[tuple[object, ...]], seconds: float
+    ) -> Iterator[tuple[int, _Result | Failure]]:
+        """Each errand's position with its result or `Failure`, as they end. Each has `seconds` to do so."""
         self._stop_busy()  # Left by a map whose caller gave up on it.
-        waiting, busy = collections.deque(enumerate(tasks)), self._busy
+        waiting, busy = collections.deque(enumerate(errands)), self._busy
         while waiting or busy:
             while len(self._idle) < min(len(waiting), self.size - len(busy)):
                 self._idle.append(_Worker(self._environment))
@@ -91,7 +93,7 @@ class Pool:
 class _Worker:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.pipe, theirs = multiprocessing.connection.Pipe()
-        self.deadline, self._seconds, self._tasks = math.inf, 0.0, 0
+        self.deadline, self._seconds, self._errands = math.inf, 0.0, 0
         # A compiler's chatter must not reach the caller's output, but it may explain a crash.
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by `stop`)
         program = f"import sys; sys.path[:] = sys.argv[2:]; {_PROGRAM}"
@@ -107,12 +109,12 @@ class _Worker:
                 start_new_session=True,
             )
 
-    def begin(self, function: Callable[..., Any], arguments: tuple[Any, ...], seconds: float) -> None:
-        """Sends a task, once the process is up: its imports do not count against the time limit."""
-        if self._tasks == 0 and not (self.pipe.poll(_START_SECONDS) and self._receive()):
+    def begin(self, function: Callable[..., object], arguments: tuple[object, ...], seconds: float) -> None:
+        """Sends an errand, once the process is up: its imports do not count against the time limit."""
+        if self._errands == 0 and not (self.pipe.poll(_START_SECONDS) and self._receive()):
             raise TconvError(f"a tuning process did not start: it {self.stop()}")
         self._output.truncate(0)
-        self.deadline, self._seconds, self._tasks = time.monotonic() + seconds, seconds, self._tasks + 1
+        self.deadline, self._seconds, self._errands = time.monotonic() + seconds, seconds, self._errands + 1
         with contextlib.suppress(OSError):  # It has died, which `result` reports.
             self.pipe.send((function, arguments, seconds))
 
@@ -120,7 +122,7 @@ class _Worker:
         return self.pipe.poll() or time.monotonic() >= self.deadline
 
     def result(self) -> Any:
-        """What the task gave. Stops the process unless it is fit for another."""
+        """What the errand gave. Stops the process unless it is fit for another."""
         if not self.pipe.poll():
             self.stop()
             return Failure(f"it ran past the time limit of {self._seconds:g} s", "time")
@@ -128,7 +130,7 @@ class _Worker:
             reason = f"its process {self.stop()}"
             return Failure(reason, "machine" if -self._process.returncode in _FROM_OUTSIDE else "crash")
         result, is_sound = answer
-        if not is_sound or self._tasks >= _MOST_TASKS:
+        if not is_sound or self._errands >= _MOST_ERRANDS:
             self.stop()
         return result
 
@@ -158,12 +160,14 @@ class _Worker:
             return None
 
 
-def attempt(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, bool]:
-    """A task's result or `Failure`, and whether the process is still sound."""
+def attempt(
+    function: Callable[..., _Result], arguments: tuple[object, ...]
+) -> tuple[_Result | Failure, bool]:
+    """An errand's result or `Failure`, and whether the process is still sound."""
     try:
         return function(*arguments), True
     except KernelError as error:
-        return Failure(str(error), "machine" if isinstance(error, PassingError) else "task"), True
+        return Failure(str(error), "machine" if isinstance(error, PassingError) else "errand"), True
     except Exception as error:
         # An illegal access comes as an exception, and spoils the CUDA context for good.
         return Failure(
@@ -179,7 +183,7 @@ def serve(descriptor: int) -> None:
         pipe.send(True)
         while True:
             function, arguments, seconds = pipe.recv()
-            # Ends an orphan whose task hangs while it holds the GIL, which keeps that thread from running.
+            # Ends an orphan whose errand hangs while it holds the GIL, which keeps that thread from running.
             signal.alarm(math.ceil(seconds) + 60)
             answer = attempt(function, arguments)
             signal.alarm(0)

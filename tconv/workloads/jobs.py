@@ -11,19 +11,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tconv.cache import crashes
 from tconv.cache.entry import Entry
-from tconv.cache.key import Key
 from tconv.cache.store import Store, digest
-from tconv.conv.problem import Problem, floor_us
+from tconv.conv.key import ConvolutionKey
+from tconv.conv.problem import floor_us
 from tconv.errors import ArgumentError, BusyError, KernelError
 from tconv.hardware.device import DEFAULT_TARGET, Device, target
-from tconv.kernels import families_for
-from tconv.tuning.entries import choice_in, is_current
-from tconv.tuning.tuner import Subject, Tuner
+from tconv.tuning.entries import sound_choice_in
+from tconv.tuning.tuner import Tuner
 from tconv.tuning.workers import Failure
 from tconv.version import library_versions
-from tconv.workloads.offline import check_shrunken
+from tconv.workloads.tasks import LayerTask
 from tconv.workloads.workload import Layer
 
 # The fewest trials of a turn under a budget. Each turn ends in a final, which costs a few trials' time.
@@ -51,9 +49,7 @@ class Rank(NamedTuple):
 class Job:
     """One cache key, which is tuned once however many passes of the workload have it."""
 
-    layer: Layer
-    pass_name: str
-    problem: Problem
+    task: LayerTask
     uses: list[int] = dataclasses.field(default_factory=list)
     """The positions of those passes."""
     wanted: int = 0
@@ -68,6 +64,9 @@ class Job:
     error: str | None = None
     """Why no kernel could be tuned."""
 
+    def __str__(self) -> str:
+        return f"{self.task.layer.name} {self.task.pass_name}"
+
     @property
     def done(self) -> int:
         return (self.entry.trials if self.entry else 0) + self.passing
@@ -79,7 +78,7 @@ class Job:
     @functools.cached_property
     def floor_us(self) -> float:
         """For one target whatever the GPU, so that ranks on different cards agree on it."""
-        return floor_us(self.problem, target(DEFAULT_TARGET))
+        return floor_us(self.task.problem, target(DEFAULT_TARGET))
 
     @property
     def time_us(self) -> float | None:
@@ -88,18 +87,18 @@ class Job:
 
 def share_of(passes: Sequence[tuple[Layer, str]], rank: Rank) -> list[Job]:
     """A rank's jobs, heaviest first. They follow from the workload alone, so ranks need not talk."""
-    jobs: dict[Key, Job] = {}
+    jobs: dict[ConvolutionKey, Job] = {}
     for position, (layer, pass_name) in enumerate(passes):
-        problem = layer.problem(pass_name)
-        jobs.setdefault(Key.of(problem), Job(layer, pass_name, problem)).uses.append(position)
+        task = LayerTask.of(layer, pass_name)
+        jobs.setdefault(task.key, Job(task)).uses.append(position)
     return sorted(jobs.values(), key=lambda job: -len(job.uses) * job.floor_us)[rank.number :: rank.world]
 
 
 def journal_of(job: Job, device: Device, store: Store) -> Path:
     """Beside the entry, and named after all that the times in it depend on."""
-    families = [(family.name, family.revision) for family in families_for(job.problem)]
+    families = [(family.name, family.revision) for family in job.task.kernels]
     libraries = [library_versions()[name] for name in ("torch", "triton")]
-    problem, stem = job.problem, store.stem(device.name, Key.of(job.problem))
+    problem, stem = job.task.problem, store.stem(device.name, job.task.key)
     # One that was begun when fewer families took the problem goes on.
     paths = [
         Path(f"{stem}.{digest([problem.geometry, problem.x, problem.y, list(some), libraries])}.log")
@@ -109,7 +108,7 @@ def journal_of(job: Job, device: Device, store: Store) -> Path:
     return next(filter(Path.exists, paths), paths[0])
 
 
-class Run:
+class Campaign:
     """Works through jobs until each has had its trials, or the deadline passes."""
 
     def __init__(
@@ -118,7 +117,7 @@ class Run:
         """`deadline` is by `time.monotonic`. With one, `trials` defaults to every config."""
         self.jobs, self._tuner, self._store, self._deadline = jobs, tuner, store, deadline
         for job in jobs:
-            configs = len({str(choice) for choice in tuner.choices(job.problem)})
+            configs = len({str(choice) for choice in tuner.choices(job.task)})
             job.wanted = min(trials or (tuner.default_trials if deadline == math.inf else configs), configs)
             self._look_up(job)
 
@@ -171,10 +170,8 @@ class Run:
 
         journal = journal_of(job, self._tuner.device, self._store)
         journal.parent.mkdir(parents=True, exist_ok=True)
-        check = functools.partial(check_shrunken, job.layer, job.pass_name)
-        subject = Subject(job.layer.operation, job.problem, journal, check, self._store)
         try:
-            entry = self._tuner.tune(subject, tuned, job.wanted, count, goes_on)
+            entry = self._tuner.tune(job.task, tuned, job.wanted, count, goes_on, journal)
         except KernelError as error:
             job.error = str(error)
             return
@@ -185,8 +182,7 @@ class Run:
             job.entry, job.was_tuned = entry, True
 
     def _look_up(self, job: Job) -> None:
-        device, key = self._tuner.device, Key.of(job.problem)
-        entry = self._store.exact(device.name, key)
-        choice = entry and is_current(entry) and choice_in(entry, job.problem, device)
-        if choice and not crashes.has_crashed(self._store, device.name, key, str(choice)):
+        device = self._tuner.device
+        entry = self._store.exact(device.name, job.task.key)
+        if entry and sound_choice_in(entry, job.task, device, self._store):
             job.entry = entry

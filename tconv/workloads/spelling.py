@@ -3,7 +3,6 @@
 import difflib
 import reprlib
 from collections.abc import Mapping
-from typing import Any
 
 from tconv.conv import activation
 from tconv.errors import ArgumentError
@@ -36,7 +35,7 @@ _brief = reprlib.Repr()
 _brief.maxstring = 80
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     """A value from a file, short enough for a message."""
     return _brief.repr(value)
 
@@ -46,7 +45,7 @@ def operations(rank: int) -> Vocabulary:
     return {"conv": (f"conv{rank}d",), "conv_transpose": transposed}
 
 
-def meaning(field: str, value: Any, vocabulary: Vocabulary) -> str:
+def meaning(field: str, value: object, vocabulary: Vocabulary) -> str:
     """The value's own name. Case, spaces, "torch." and a hyphen for an underscore make no difference."""
     names = {other: name for name, others in vocabulary.items() for other in (name, *others)}
     word = ""

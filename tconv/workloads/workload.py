@@ -11,6 +11,7 @@ import torch
 from tconv.conv import activation as activations
 from tconv.conv import geometry as geometries
 from tconv.conv.problem import DTYPES, PASS_FOR, ROLES, Operation, Problem, shape_of
+from tconv.conv.schedule import Name, Wanted, schedule
 from tconv.errors import ArgumentError
 from tconv.launch.layout import VECTOR_BYTES, Layout, dense_strides
 from tconv.launch.sizes import Shape
@@ -65,18 +66,17 @@ class Layer(NamedTuple):
 
     def problem(self, pass_name: str) -> Problem:
         """What a call of the layer looks up for one of its `PASSES`."""
-        input_role, _, output_role = ROLES[self.operation.kind]
-        layouts = {
-            input_role: self.input,
-            "w": self.weight,
-            output_role: self.gradient or self.operation.result_layout(output_role),
-        }
-        kind = (self.operation.kind, PASS_FOR[input_role], PASS_FOR["w"])[PASSES.index(pass_name)]
-        first, second, _ = ROLES[kind]
-        sums_bias = kind == "wgrad" and self.operation.fuses_bias_gradient
-        is_forward = pass_name == "forward"
-        bias = self.bias and (is_forward or sums_bias)
-        problem = self.operation.problem(kind, self.dtype, layouts[first], layouts[second], bias, is_forward)
+        operation = self.operation
+        if pass_name == "forward":
+            problem = operation.problem(
+                operation.kind, self.dtype, self.input, self.weight, self.bias, fused=True
+            )
+        else:
+            gradient = self.gradient or operation.result_layout(ROLES[operation.kind][2])
+            layouts: dict[Name, Layout] = {"first": self.input, "second": self.weight, "gradient": gradient}
+            wanted = Wanted(pass_name == "input_grad", pass_name == "weight_grad", self.bias)
+            (due,) = schedule(operation.kind, operation.activation, wanted)
+            problem = due.problem(operation, self.dtype, layouts)
         return (
             problem if self.tf32 is None else problem._replace(tf32=self.tf32 and self.dtype is torch.float32)
         )
@@ -106,7 +106,7 @@ def read(path: Path = BUILT_IN, only: str | None = None) -> list[Layer]:
     return chosen
 
 
-def parse_layer(record: Any, default_name: str = "layer") -> Layer:
+def parse_layer(record: object, default_name: str = "layer") -> Layer:
     if not isinstance(record, dict):
         raise ArgumentError("a layer must be an object with an input and a weight")
     for field in record:
@@ -174,7 +174,7 @@ def _activation(record: dict[str, Any]) -> activations.Activation | None:
     return activations.Activation(name)
 
 
-def _document(path: Path) -> Any:
+def _document(path: Path) -> object:
     """The JSON in a file, in UTF-8, 16 or 32, with or without a byte-order mark."""
     with path.open("rb") as file:
         data = file.read(MOST_BYTES + 1)
@@ -215,7 +215,7 @@ def _syntax_fault(error: json.JSONDecodeError) -> str:
     return f"not valid JSON at line {error.lineno} column {error.colno}, {found}: {cause}"
 
 
-def _records(document: Any) -> list[Any]:
+def _records(document: object) -> list[object]:
     if isinstance(document, dict):
         if document.get("version", FORMAT_VERSION) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
             raise ArgumentError(f"version is {shown(document['version'])}; this tconv reads {FORMAT_VERSION}")
@@ -239,8 +239,8 @@ def _number(text: str) -> float:
     return int(number) if number.is_integer() else number
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    fields: dict[str, object] = {}
     for field, value in pairs:
         if field in fields:
             raise ArgumentError(f"the field {shown(field)} is given twice in one object")

@@ -68,10 +68,10 @@ def test_the_public_call_looks_up_the_layers_own_problems(record, monkeypatch):
         return None, False
 
     monkeypatch.setattr(Site, "__init__", lambda *given: begin(*given, planner))
-    monkeypatch.setattr("tconv.dispatch.call._sites", {})
-    monkeypatch.setattr("tconv.dispatch.call._shortcuts", {})
+    monkeypatch.setattr("tconv.dispatch.sites._sites", {})
+    monkeypatch.setattr("tconv.dispatch.sites._shortcuts", {})
     case = Case(layer, "forward", {})
-    ours = contenders.ours("default", case, contenders.Tensors.random(layer, CPU), "triton", "unused")
+    ours = contenders.ours("default", case, contenders.Operands.random(layer, CPU), "triton", "unused")
     with ours.setting():
         ours()
     assert asked == case.problems
@@ -80,7 +80,7 @@ def test_the_public_call_looks_up_the_layers_own_problems(record, monkeypatch):
 @pytest.mark.parametrize("record", FORMS)
 def test_the_other_layout_is_the_other_one_and_pays_for_the_way_back(record):
     layer = parse_layer(record)
-    case, tensors = Case(layer, FORWARD_BACKWARD, {}), contenders.Tensors.random(layer, CPU)
+    case, tensors = Case(layer, FORWARD_BACKWARD, {}), contenders.Operands.random(layer, CPU)
     expected = contenders.plain_torch("torch", case, tensors)()
     with Convolutions() as seen:
         results = contenders.OtherLayout("other", case, tensors)()
@@ -96,7 +96,7 @@ def test_the_other_layout_is_the_other_one_and_pays_for_the_way_back(record):
 
 def test_a_gradient_alone_runs_no_forward_pass_and_no_other_gradient():
     layer = parse_layer(LAYER)
-    tensors = contenders.Tensors.random(layer, CPU)
+    tensors = contenders.Operands.random(layer, CPU)
     for pass_name, shapes in (("input_grad", [(2, 4, 6, 7)]), ("weight_grad", [(4, 1, 3, 3), (4,)])):
         contender = contenders.plain_torch("torch", Case(layer, pass_name, {}), tensors)
         with Convolutions() as seen:

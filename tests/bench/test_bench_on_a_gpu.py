@@ -19,6 +19,7 @@ from tconv.tuning.entries import entry_for
 from tconv.tuning.workers import Failure, Pool
 from tconv.workloads import workload
 from tests.commands import rows, tconv
+from tests.tasks import task_of
 
 DEPTHWISE = {
     "name": "a",
@@ -76,7 +77,7 @@ def tune(record, passes, card, cache):
         chosen[pass_name] = next(
             choice for choice in others if choice != default_choice(problem, card.device)
         )
-        entry = entry_for(problem, card.device, "measured", chosen[pass_name], 48)
+        entry = entry_for(task_of(problem), card.device, "measured", chosen[pass_name], 48)
         Store(cache).write(entry._replace(winner="torch"))
     return chosen
 

@@ -7,8 +7,8 @@ import pytest
 
 import tconv
 from tconv.cache.entry import dump_export
-from tconv.cache.key import Key
 from tconv.cache.store import Store
+from tconv.conv.key import ConvolutionKey
 from tconv.kernels import default_choice
 from tests import commands
 from tests.kernels.contract import CASES, problems
@@ -48,7 +48,7 @@ def test_every_stored_kernel_serves(name, cases, fake_gpu, launched, tmp_path):
     with tconv.options(cache=path, on_miss="error"):
         for case in cases:
             check(CASES[case], "cpu")
-    served = {Key.of(plan.problem): plan for plan in launched}
+    served = {ConvolutionKey.of(plan.problem): plan for plan in launched}
     for key, entry in entries.items():
         family, config = choice = served[key].choice
         assert (family.name, family.revision) == (entry.family, entry.revision)
@@ -81,7 +81,9 @@ def test_stale_files_read_whole_and_their_configs_are_passed_over(fake_gpu, laun
     assert folder.entries() == exported.entries()
     forward = problems(STALE)[0]
     for store in (folder, exported):
-        estimated, measured = (store.exact(device, Key.of(forward)) for device in ("sm_90", "Fake GPU"))
+        estimated, measured = (
+            store.exact(device, ConvolutionKey.of(forward)) for device in ("sm_90", "Fake GPU")
+        )
         assert (estimated.kind, estimated.family, estimated.bound_us) == ("estimated", "gemm_gather", 1.5)
         assert estimated.config == {"block_m": 128, "block_n": 16, "block_k": 32, "warps": 4, "stages": 3}
         assert (measured.winner, measured.triton_us, measured.torch_us) == ("torch", 20.0, 10.0)

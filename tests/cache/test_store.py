@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 
 from tconv.cache.entry import dump_export
-from tconv.cache.key import Key
 from tconv.cache.store import Store, open_store
+from tconv.conv.key import ConvolutionKey
 from tconv.hardware.device import target
 from tconv.kernels import default_choice
 from tconv.tuning.entries import entry_for
 from tests.kernels.contract import problems
 from tests.oracle import Case
+from tests.tasks import task_of
 
 DATA = Path(__file__).parents[1] / "data"
 CASE = Case((8, 16, 30, 30), (16, 4, 3, 3), padding=1, groups=4, dtype="bfloat16")
@@ -22,7 +23,9 @@ SM_90 = target("sm_90")
 
 def entry(**changes):
     problem = problems(dataclasses.replace(CASE, **changes))[0]
-    return entry_for(problem, SM_90, "estimated", default_choice(problem, SM_90), 8)._replace(bound_us=1.5)
+    return entry_for(task_of(problem), SM_90, "estimated", default_choice(problem, SM_90), 8)._replace(
+        bound_us=1.5
+    )
 
 
 def test_an_entry_is_one_file_that_reads_back(cache):
@@ -61,7 +64,7 @@ def test_neighbours_come_nearest_first(cache):
 def test_a_gradient_in_another_layout_is_a_far_neighbour():
     dgrad = problems(CASE)[1]
     expanded = dgrad._replace(y=dgrad.y._replace(strides=(0, 0, 0, 0)))
-    assert 1 < Key.of(dgrad).bucket.distance(Key.of(expanded).bucket) < math.inf
+    assert 1 < ConvolutionKey.of(dgrad).distance(ConvolutionKey.of(expanded)) < math.inf
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,8 @@ from tconv.errors import KernelError
 from tconv.hardware import gpu
 from tconv.hardware.device import target
 from tconv.kernels import all_choices, default_choice
-from tconv.kernels.plan import Steps
-from tconv.launch.launch import BIAS, RESULT
-from tconv.workloads import offline, workload
+from tconv.launch import triton_api
+from tconv.workloads import tasks, workload
 from tests.commands import rows, tconv
 
 LAYER = {"name": "[red]up", "op": "conv_transpose", "input": [4, 32, 50], "weight": [32, 16, 4], "stride": 2}
@@ -24,6 +23,17 @@ def layers(tmp_path):
     path = tmp_path / "layers.json"
     path.write_text(json.dumps([LAYER, LAYER | {"name": "again", "passes": ["forward"]}]))
     return path
+
+
+def write_zeros(monkeypatch, *names):
+    interpret = triton_api.interpret
+
+    def spoilt(launch, tensors):
+        interpret(launch, tensors)
+        for name in tensors.keys() & names:
+            tensors[name].zero_()
+
+    monkeypatch.setattr(triton_api, "interpret", spoilt)
 
 
 def test_tuning_without_a_gpu_estimates_once_and_then_reads_the_cache(layers, inline_workers, launched):
@@ -58,7 +68,7 @@ def test_tuning_on_a_gpu_measures_and_may_name_torch(layers, fake_gpu):
 
 
 def test_a_winner_that_is_wrong_in_the_interpreter_is_not_stored(layers, inline_workers, monkeypatch, cache):
-    monkeypatch.setattr(Steps, "run", lambda steps, tensors, poison: tensors[RESULT].zero_())
+    write_zeros(monkeypatch, "y", "dx", "dw")
     result = tconv("tune", layers, "--trials", 1, "--target", "sm_90", status=1)
     assert "values differ from torch's" in result.stderr
     assert not Store(cache).entries()
@@ -68,22 +78,22 @@ def test_a_winner_that_is_wrong_in_the_interpreter_is_not_stored(layers, inline_
 @pytest.mark.parametrize("layer", workload.read(), ids=lambda layer: layer.name)
 def test_the_shrunken_check_runs_the_choice_and_sees_an_error(layer, pass_name, launched, monkeypatch):
     choice = default_choice(layer.problem(pass_name), target("sm_90"))
-    offline.check_shrunken(layer, pass_name, choice, target("sm_90"))
+    tasks.check_shrunken(layer, pass_name, choice, target("sm_90"))
     assert [(plan.problem.kind, plan.choice) for plan in launched] == [
         (layer.problem(pass_name).kind, choice)
     ]
-    monkeypatch.setattr(Steps, "run", lambda steps, tensors, poison: tensors[RESULT].zero_())
+    write_zeros(monkeypatch, "y", "dx", "dw")
     with pytest.raises(KernelError):
-        offline.check_shrunken(layer, pass_name, choice, target("sm_90"))
+        tasks.check_shrunken(layer, pass_name, choice, target("sm_90"))
 
 
 def test_the_shrunken_check_sees_a_wrong_bias_gradient(monkeypatch):
     layer = workload.parse_layer({"input": [2, 4, 9], "weight": [4, 1, 3], "groups": 4, "bias": True})
-    choice, run = default_choice(layer.problem("weight_grad"), target("sm_90")), Steps.run
-    offline.check_shrunken(layer, "weight_grad", choice, target("sm_90"))
-    monkeypatch.setattr(Steps, "run", lambda *given: run(*given) or given[1][BIAS].zero_())
+    choice = default_choice(layer.problem("weight_grad"), target("sm_90"))
+    tasks.check_shrunken(layer, "weight_grad", choice, target("sm_90"))
+    write_zeros(monkeypatch, "dbias")
     with pytest.raises(KernelError, match="of 4 values"):
-        offline.check_shrunken(layer, "weight_grad", choice, target("sm_90"))
+        tasks.check_shrunken(layer, "weight_grad", choice, target("sm_90"))
 
 
 def test_every_config_is_legal_on_its_shrunken_copy(request):
@@ -92,21 +102,20 @@ def test_every_config_is_legal_on_its_shrunken_copy(request):
         for pass_name in layer.passes:
             choices = all_choices(layer.problem(pass_name), device)
             for choice in (choices[0], choices[len(choices) // 2], choices[-1]):
-                problem = offline._smallest_for(layer, pass_name, choice, device).problem(pass_name)
+                problem = tasks._smallest_for(layer, pass_name, choice, device).problem(pass_name)
                 assert choice.config in choice.family.space(problem, device)
 
 
 WRITER = """
 import sys
-from tconv import kernels
 from tconv.cli import app
 from tconv.tuning import tuner
-tuner.starting_choices = lambda problem, device, *rest, **named: kernels.all_choices(problem, device)[:1]
+tuner.starting_choices = lambda task, device, *rest, **named: task.choices(device)[:1]
 app(sys.argv[1:])
 """
 READER = """
 import json, sys, torch, tconv
-from tconv.kernels.plan import Plan
+from tconv.launch.plan import Plan
 run = Plan.__call__
 Plan.__call__ = lambda plan, *tensors: print(json.dumps(plan.choice.config)) or run(plan, *tensors)
 x, w = torch.ones(1, 32, 9).bfloat16(), torch.ones(32, 16, 4).bfloat16()

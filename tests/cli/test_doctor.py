@@ -15,6 +15,7 @@ from tconv.tuning.entries import entry_for
 from tconv.tuning.workers import Pool
 from tconv.workloads.workload import parse_layer
 from tests.commands import rows, tconv
+from tests.tasks import task_of
 
 PROBLEM = parse_layer({"input": [2, 8, 16], "weight": [8, 1, 3], "groups": 8}).problem("forward")
 
@@ -96,7 +97,7 @@ def test_with_no_triton_no_gpu_bad_variables_and_a_broken_cache_it_still_gets_to
 
 
 def test_it_tells_of_torn_stale_foreign_and_failed_entries(no_self_test, fake_gpu, cache):
-    entry = entry_for(PROBLEM, fake_gpu.device, "measured", None, 1)
+    entry = entry_for(task_of(PROBLEM), fake_gpu.device, "measured", None, 1)
     Store(cache).write(entry._replace(device="Old GPU", versions={"torch": "1.0"}))
     torn = next(cache.glob("*/*")) / "n2-0123456789ab.json"
     torn.write_text("{")

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import tconv
 from tconv import compat
-from tconv.kernels.plan import Plan
+from tconv.launch.plan import Plan
 from tests.compat.test_compat import (
     LAYERS,
     assert_same,
@@ -34,7 +34,7 @@ def seen(monkeypatch, launched):
 
     def recorded(plan, first, second, *rest, **named):
         result = run(plan, first, second, *rest, **named)
-        addresses.append((first.data_ptr(), second.data_ptr(), result.data_ptr()))
+        addresses.append((first.data_ptr(), second.data_ptr(), result[0].data_ptr()))
         return result
 
     monkeypatch.setattr(Plan, "__call__", recorded)

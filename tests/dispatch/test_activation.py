@@ -14,6 +14,7 @@ from tconv.cache.store import Store
 from tconv.hardware import gpu
 from tconv.kernels import activation_gradient
 from tconv.launch import on_cpu
+from tconv.launch.plan import Plan
 from tests.oracle import ACTIVATIONS, Case, check, lay_out
 
 pytestmark = pytest.mark.kernel
@@ -266,10 +267,10 @@ class TestOnAFakeGpu:
         assert len(Store(cache).entries()) == 3
 
     def test_a_wrong_gradient_kernel_leaves_the_gradient_to_torch(self, fake_gpu, monkeypatch):
-        run = activation_gradient.GradientPlan.__call__
-        monkeypatch.setattr(
-            activation_gradient.GradientPlan, "__call__", lambda plan, g, *rest, **named: run(plan, -g, *rest)
-        )
+        def negated(plan, first, *rest, run=Plan.__call__, **named):
+            return run(plan, -first if plan.problem.kind == "activation_gradient" else first, *rest, **named)
+
+        monkeypatch.setattr(Plan, "__call__", negated)
         with pytest.warns(UserWarning, match="activation's gradient fails: .* differ from torch's") as caught:
             check(self.CASE, "cpu")
             check(self.CASE, "cpu")

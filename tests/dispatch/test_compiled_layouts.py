@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import tconv
 from tconv import memos
 from tconv.cache.entry import dump_export
-from tconv.cache.key import Key
 from tconv.cache.store import Store
+from tconv.conv.key import ConvolutionKey
 from tconv.dispatch import traced
 from tconv.hardware import gpu
 
@@ -240,7 +240,7 @@ def step(run, model, x):
 
 
 def layouts(plans):
-    return {Key.of(plan.problem).bucket[at] for plan in plans for at in (-3, -1)}
+    return {ConvolutionKey.of(plan.problem).bucket[at] for plan in plans for at in (-3, -1)}
 
 
 class Viewed(nn.Sequential):

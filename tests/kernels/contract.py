@@ -154,7 +154,8 @@ def only(family, seed=None, form=None):
     """
     chosen = []
 
-    def decide(problem, device, store, on_miss):
+    def decide(task, device, store, on_miss):
+        problem = task.problem
         if not family.supports(problem):
             return policy.Decision(default_choice(problem, device), "not under test", lasting=False)
         space = family.space(problem, device)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from tconv.hardware.device import target
-from tconv.kernels.plan import Plan
 from tconv.launch.family import Choice
-from tconv.tuning.check import Scratch
+from tconv.launch.plan import Plan
+from tests import tasks
 from tests.kernels.contract import problems
 from tests.oracle import Case
 
@@ -65,4 +65,4 @@ def require_right(problem, family, config, arch):
     """Compares one pass with float64. It is shaped for one SM, so that its loops make many trips."""
     cpu = torch.device("cpu")
     plan = Plan(problem, Choice(family, config), target(arch)._replace(sms=1), cpu)
-    Scratch(problem, cpu).require_right(plan, tf32=plan.uses_tf32)
+    tasks.require_right(problem, plan)

@@ -12,13 +12,13 @@ import pytest
 
 from tconv.conv.activation import Activation
 from tconv.hardware.device import target
-from tconv.kernels import FAMILIES, activation_gradient, default_choice, families_for
-from tconv.kernels.plan import launches_for
+from tconv.kernels import FAMILIES, default_choice, families_for
+from tconv.kernels.activation_gradient import CHOICE, ActivationGradient
 from tconv.launch import triton_api
 from tconv.launch.estimate import estimate, estimate_launch
 from tconv.launch.family import Choice
-from tconv.launch.launch import WORKSPACE
 from tconv.launch.layout import Layout
+from tconv.launch.plan import launches_for, scratch_of
 from tconv.launch.sizes import next_power_of_2
 from tconv.workloads import workload
 from tests.kernels.contract import CASES, family_named, own_launch, pairs, problems, sample_case
@@ -152,7 +152,7 @@ def test_grids_and_workspaces_stay_within_limits(case):
                     type(launch.programs) is int and 1 <= launch.programs < 2**31 for launch in launches
                 )
                 assert all(launch.warps * 32 <= 1024 for launch in launches)
-                own = {buffer for launch in launches for buffer in launch.buffers if buffer.slot >= WORKSPACE}
+                own = scratch_of(problem, launches)
                 assert (
                     problem.kind != "wgrad"
                     or sum(buffer.elements * buffer.dtype.itemsize for buffer in own) <= room
@@ -220,7 +220,7 @@ def activated(case, activation, **changes):
 def test_each_activation_and_its_gradient_compile(activation, dtype, arch):
     problem = activated(Case((2, 8, 9), (8, 1, 2), groups=8, dtype=dtype), activation)
     launches = default_launches(family_named("depthwise_line"), problem, target(arch))
-    launches += activation_gradient.launches_for(problem, problem.y, target(arch))
+    launches += launches_for(ActivationGradient(problem, problem.y), CHOICE, target(arch))
     assert all(estimate_launch(launch, target(arch)).spill_bytes == 0 for launch in launches)
 
 
@@ -228,7 +228,7 @@ def test_each_activation_and_its_gradient_compile(activation, dtype, arch):
 def test_an_activations_gradient_moves_vectors(layout):
     case = Case((32, 96, 56, 56), (96, 1, 3, 3), padding=1, groups=96, dtype="bfloat16", layout=layout)
     problem = activated(case, "silu")
-    launch = activation_gradient.launches_for(problem, problem.y, SM_90)[0]
+    launch = launches_for(ActivationGradient(problem, problem.y), CHOICE, SM_90)[0]
     listing = triton_api.disassemble(triton_api.compile_launch(launch, SM_90))
     assert set(re.findall(r"LDG\.\S+", listing)) == {"LDG.E.128"}
     assert "STG.E.128" in listing
@@ -249,5 +249,5 @@ def test_an_activations_gradient_moves_vectors(layout):
 def test_an_activations_gradient_compiles_for_any_layout(layout, strides, shared):
     case = Case((2, 6, 5, 4, 5), (6, 1, 1, 1, 1), groups=6, dtype="float16", layout=layout)
     problem = activated(case, "prelu")._replace(activation=Activation("prelu", shared=shared))
-    launches = activation_gradient.launches_for(problem, Layout(strides, aligned=False), SM_90)
+    launches = launches_for(ActivationGradient(problem, Layout(strides, aligned=False)), CHOICE, SM_90)
     assert [estimate_launch(launch, SM_90).spill_bytes for launch in launches] == [0, 0, 0]

@@ -6,9 +6,9 @@ import pytest
 
 from tconv.hardware.device import target
 from tconv.kernels import default_choice
-from tconv.kernels.plan import fitted_launches, launches_for
 from tconv.launch import triton_api, waves
 from tconv.launch.layout import Layout
+from tconv.launch.plan import fitted_launches, launches_for
 from tconv.workloads import workload
 from tests.kernels.contract import problems
 from tests.oracle import Case, check

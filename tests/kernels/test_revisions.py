@@ -1,5 +1,6 @@
 """A family's config keys change only with its revision, since users' caches and journals hold them."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -60,7 +61,8 @@ def test_config_keys_are_those_of_the_revision(family):
 def planted(change, revision=1):
     """A family that takes any problem, with a change to its space."""
     space = [{"tile": 4, "warps": 1}, {"tile": 8, "warps": 1}, {"tile": 8, "warps": 1, "split": 2}]
-    return FAMILIES[0]._replace(
+    return dataclasses.replace(
+        FAMILIES[0],
         name="planted",
         revision=revision,
         supports=lambda problem: True,

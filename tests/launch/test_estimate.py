@@ -14,7 +14,8 @@ from tconv.kernels.common.epilogue import has_nan
 from tconv.kernels.gemm.gather_family import FAMILY
 from tconv.launch import disassembly, triton_api
 from tconv.launch.estimate import Estimate, estimate, estimate_launch
-from tconv.launch.launch import FIRST, RESULT, Buffer, Dynamic, Launch
+from tconv.launch.launch import Dynamic, Launch
+from tconv.launch.tensors import TensorSpec
 from tests.kernels.contract import problems
 from tests.oracle import Case
 
@@ -34,10 +35,9 @@ def chain(source, result, trips, LINKS: tl.constexpr, THREADS: tl.constexpr):
 
 
 def chain_launch(trips, links, programs=1, threads=128, dynamic=True):
-    buffers = (Buffer(FIRST, torch.float32, True, 512), Buffer(RESULT, torch.float32, True, 512))
-    return Launch(
-        chain, programs, buffers, (Dynamic(trips) if dynamic else trips, links, threads), 4, trips=trips
-    )
+    source, result = (TensorSpec.scratch(name, torch.float32, 512) for name in ("source", "result"))
+    arguments = {"source": source, "result": result, "trips": Dynamic(trips) if dynamic else trips}
+    return Launch(chain, programs, arguments | {"LINKS": links, "THREADS": threads}, 4, trips=trips)
 
 
 def counts(launch, device=SM_90):

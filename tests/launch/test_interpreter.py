@@ -8,7 +8,8 @@ import triton.language as tl
 from tconv.errors import KernelError
 from tconv.kernels.common.indexing import Indexer, divide, in_runs
 from tconv.launch import triton_api
-from tconv.launch.launch import FIRST, RESULT, Buffer, Launch
+from tconv.launch.launch import Launch
+from tconv.launch.tensors import TensorSpec
 from tests.kernels.contract import CASES, problems
 
 
@@ -26,10 +27,13 @@ def quotients(source, result, divisor, SIZE: tl.constexpr):
     tl.store(result + tl.arange(0, SIZE), divide(numbers, divisor).to(tl.float64))
 
 
-def interpret(kernel, source, result, *scalars, slots=(FIRST, RESULT)):
-    tensors = dict(zip(slots, (source, result), strict=True))
-    buffers = [Buffer(slot, tensor.dtype, False, len(tensor)) for slot, tensor in tensors.items()]
-    triton_api.interpret(Launch(kernel, 1, buffers, (*scalars, len(source)), 1), tensors)
+def interpret(kernel, source, result, *scalars, access="write"):
+    specs = (
+        TensorSpec("source", "read", source.dtype, source.shape),
+        TensorSpec("result", access, result.dtype, result.shape),
+    )
+    arguments = dict(zip(kernel.arg_names, (*specs, *scalars, len(source)), strict=True))
+    triton_api.interpret(Launch(kernel, 1, arguments, 1), {"source": source, "result": result})
     return result
 
 
@@ -55,7 +59,7 @@ def test_an_access_out_of_bounds_is_caught_before_it_happens(read, write, access
 
 def test_a_store_to_an_operand_is_caught():
     with pytest.raises(KernelError, match="store is out of bounds"):
-        interpret(copy, torch.ones(8), torch.zeros(8), 0, 0, False, slots=(RESULT, FIRST))
+        interpret(copy, torch.ones(8), torch.zeros(8), 0, 0, False, access="read")
 
 
 @triton.jit

@@ -14,11 +14,13 @@ import triton
 from tconv.conv.activation import Activation
 from tconv.hardware.device import target
 from tconv.kernels import FAMILIES
-from tconv.kernels.plan import Plan
 from tconv.launch import triton_api
 from tconv.launch.family import Choice
-from tconv.launch.launch import RESULT, SIDE_RESULT, WORKSPACE, Buffer, Dynamic
+from tconv.launch.launch import Dynamic
 from tconv.launch.layout import Layout
+from tconv.launch.plan import Plan
+from tconv.launch.tensors import TensorSpec
+from tconv.launch.triton_api import loader
 from tests.kernels.contract import family_named, sample_case
 from tests.kernels.test_compile import supported
 from tools import stand_in_driver
@@ -42,6 +44,26 @@ def test_a_tensor_on_another_gpu_is_launched_there(tmp_path):
 def test_a_binary_whose_load_failed_loads_the_next_time(tmp_path):
     script = "from tests.launch.test_launcher import launch_after_a_failed_load; launch_after_a_failed_load()"
     assert stand_in_driver.run(script, tmp_path) == "depthwise_tile\n"
+
+
+@pytest.mark.oldest
+@pytest.mark.long
+@pytest.mark.parametrize("change", ["version", "name"])
+def test_the_public_launcher_serves_a_triton_whose_private_one_may_differ(change, tmp_path):
+    script = f"from tests.launch.test_launcher import launch_publicly; launch_publicly({change!r})"
+    assert stand_in_driver.run(script, tmp_path) == "depthwise_tile\ngemm_wgrad\n"
+
+
+def launch_publicly(change):
+    library = stand_in_driver.activate()
+    if change == "version":
+        loader._KNOWN_VERSIONS = ()
+    else:
+        loader.replaced = lambda binary, name, value: binary.renamed
+    for family in map(family_named, ("depthwise_tile", "gemm_wgrad")):
+        with mock.patch.object(loader, "_public_launcher", wraps=loader._public_launcher) as public:
+            check_launch(library, family, supported(family, sample_case(family.name))[0])
+        assert public.called
 
 
 def launch_after_a_failed_load():
@@ -87,7 +109,7 @@ def launch_each_family():
         problem = supported(family, sample_case(family.name))[0]
         check_launch(library, family, problem)
         if family.name == "depthwise_tile":
-            # Its slope is a float64 number among the pointers, and its sums go where the result does.
+            # Its slope is a float64 number among the pointers.
             leaky = problem._replace(dtype=torch.float64, activation=Activation("leaky_relu", -0.1))
             check_launch(library, family, leaky)
             check_launch(library, family, problem._replace(activation=Activation("leaky_relu", 0.3)))
@@ -98,8 +120,8 @@ def launch_each_family():
 
 def bits_of(arguments, addresses):
     for argument in arguments:
-        if isinstance(argument, Buffer):
-            yield addresses[argument.slot]
+        if isinstance(argument, TensorSpec):
+            yield addresses[argument.name]
         elif isinstance(argument, tuple):
             yield from bits_of(argument, addresses)
         elif isinstance(argument, Dynamic):
@@ -121,18 +143,19 @@ def check_launch(library, family, problem):
     launches.value = 0
 
     operands = [torch.empty(8, dtype=problem.dtype) for _ in range(3)]
-    result = plan(*operands[:2], operands[2] if problem.bias else None)
+    results = plan(*operands)
 
     assert launches.value == len(plan.launches)
     received = (ctypes.c_uint64 * 128 * 8).in_dll(library, "parameters")
-    addresses = dict(enumerate(tensor.data_ptr() for tensor in operands))
-    addresses[RESULT] = addresses[SIDE_RESULT] = result.data_ptr()
+    given, made = ([spec for spec in problem.tensors if spec.is_given == own] for own in (True, False))
+    pairs = [*zip(given, operands, strict=False), *zip(made, results, strict=True)]
+    addresses = {spec.name: tensor.data_ptr() for spec, tensor in pairs if spec.is_present}
     for number, (launch, binary) in enumerate(zip(plan.launches, binaries, strict=True)):
-        slots = [buffer.slot for buffer in launch.buffers]
-        if WORKSPACE in slots:
-            addresses.setdefault(WORKSPACE, received[number][slots.index(WORKSPACE)])
+        for at, argument in enumerate(triton_api.run_time_arguments(launch)):
+            if isinstance(argument, TensorSpec) and argument.access == "scratch":
+                addresses.setdefault(argument.name, received[number][at])
         # Triton appends two pointers to scratch memory, which these kernels do not use.
-        expected = [*bits_of((*launch.pointers, *launch.scalars), addresses), 0, 0]
+        expected = [*bits_of(launch.ordered, addresses), 0, 0]
         assert received[number][: len(declared[number])] == expected
         shape = (ctypes.c_uint * 7 * 8).in_dll(library, "shapes")[number][:]
         assert shape == [launch.programs, 1, 1, 32 * launch.warps, 1, 1, binary.metadata.shared]

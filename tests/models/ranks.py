@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import tconv
-from tconv.kernels.plan import Plan
+from tconv.launch.plan import Plan
 from tests.models.support import network
 
 

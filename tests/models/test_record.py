@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tconv
-from tconv.cache.key import Key
+from tconv.conv.key import ConvolutionKey
 from tconv.models.interception import watching
 from tconv.models.layers import layers_of
 from tconv.workloads import workload
@@ -231,7 +231,9 @@ def test_any_call_reads_back_with_its_own_geometry_and_keys(tmp_path_factory, ca
         case.run(*case.tensors("cpu"))
     (seen,), (read,) = layers_of(*calls[0][:4]), workload.read(path)
     assert (read.operation.geometry, read.input) == (seen.operation.geometry, seen.input)
-    assert [Key.of(read.problem(name)) for name in ALL] == [Key.of(seen.problem(name)) for name in ALL]
+    assert [ConvolutionKey.of(read.problem(name)) for name in ALL] == [
+        ConvolutionKey.of(seen.problem(name)) for name in ALL
+    ]
 
 
 @pytest.mark.parametrize("field", ["weight_strides", "gradient_strides"])

@@ -12,8 +12,8 @@ import torch
 
 import tconv
 from examples import deploy
-from tconv.cache.key import Key
 from tconv.cache.store import open_store
+from tconv.conv.key import ConvolutionKey
 from tconv.workloads import workload
 
 ROOT = Path(__file__).parents[2]
@@ -38,7 +38,7 @@ def test_a_new_process_trains_on_the_exported_cache_without_a_miss(tmp_path, lau
         with pytest.raises(RuntimeError, match="has no entry"):
             layer.half()(x.half())
     stored = {entry.key: entry.config for entry in open_store(tuned).entries()}
-    assert {Key.of(plan.problem): plan.choice.config for plan in launched} == stored
+    assert {ConvolutionKey.of(plan.problem): plan.choice.config for plan in launched} == stored
     assert len(stored) == 5
     assert all(row.reason == "estimated entry" and row.bound_us > 0 for row in report.rows)
     assert "not a timing" in str(report)

@@ -12,7 +12,7 @@ import torch
 pytest.importorskip("torchvision")
 
 import tconv
-from tconv.kernels.plan import Plan
+from tconv.launch.plan import Plan
 from tools.main_job import __main__ as command
 from tools.main_job import job, losses, pipeline
 from tools.main_job.models import TASKS
@@ -51,8 +51,8 @@ class TestOnCompiledKernels:
     @pytest.mark.parametrize("kind", ["dgrad", "wgrad"])
     def test_a_kernel_with_a_wrong_gradient_fails_it(self, kind, finished, monkeypatch):
         def mirrored(plan, *operands, run=Plan.__call__):
-            result = run(plan, *operands)
-            return result.copy_(result.flip(-1)) if plan.problem.kind == kind else result
+            result, *others = run(plan, *operands)
+            return result.copy_(result.flip(-1)) if plan.problem.kind == kind else result, *others
 
         monkeypatch.setattr(Plan, "__call__", mirrored)
         (objection,) = objections(backend="triton", on_miss="error", cache=str(finished[1]))

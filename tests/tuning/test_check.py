@@ -12,12 +12,12 @@ from tconv.conv.problem import DTYPES, Operation
 from tconv.errors import KernelError
 from tconv.kernels import default_choice
 from tconv.launch.layout import Layout
-from tconv.tuning import check
-from tconv.tuning.race import Track
+from tconv.tuning.race import Race
 from tconv.workloads.workload import parse_layer
 from tests.kernels.contract import problems
 from tests.oracle import Case
 from tests.strategies import cases
+from tests.tasks import require_right, task_of
 
 CASE = Case((5, 8, 9, 9), (8, 4, 3, 3), stride=2, padding=1, groups=2)
 CPU = torch.device("cpu")
@@ -25,12 +25,20 @@ CPU = torch.device("cpu")
 
 def test_scratch_tensors_lie_as_the_calls_do():
     problem = problems(CASE, input_strides=[2000, 1, 200, 20], offset=1)[0]
-    scratch = check.Scratch(problem, CPU)
-    assert (Layout.of(scratch.first), Layout.of(scratch.second)) == (((2000, 1, 200, 20), False), problem.w)
+    first, second, *_ = inputs_of(problem)
+    assert (Layout.of(first), Layout.of(second)) == (((2000, 1, 200, 20), False), problem.w)
 
 
-def torchs(problem):
-    return reference.bind(Operation("fprop", problem.geometry, ()), problem.kind)
+def inputs_of(problem):
+    return task_of(problem).make_inputs(CPU)
+
+
+def torchs(problem, first, second, bias=None, slope=None):
+    return reference.bind(Operation("fprop", problem.geometry, ()), problem.kind)(first, second, bias)
+
+
+def giving(problem, result):
+    return lambda *inputs: {problem.tensor(problem.roles[2]).name: result}
 
 
 @pytest.mark.parametrize("most", [pytest.param(1, marks=pytest.mark.long), 40])
@@ -41,14 +49,12 @@ def test_the_reference_is_the_same_in_blocks(most, monkeypatch):
     @given(cases().filter(lambda case: problems(case)[0].geometry.multiply_adds < 3000))
     def run(case):
         for problem in problems(case, dtype="float64", bias=True):
-            scratch, role = check.Scratch(problem, CPU), problem.roles[2]
-            whole = torchs(problem)(scratch.first, scratch.second, None)
+            (first, second, bias, *_), role = [*inputs_of(problem), None], problem.roles[2]
+            whole = torchs(problem, first, second)
             if problem.bias and role != "w":
-                whole = whole + scratch.bias.view(-1, *[1] * case.rank)
+                whole = whole + bias.view(-1, *[1] * case.rank)
             pieced = torch.zeros_like(whole)
-            for block, exact in blocks.exact_results(
-                problem.kind, problem.geometry, *scratch.operands()[:2], scratch.bias
-            ):
+            for block, exact in blocks.exact_results(problem.kind, problem.geometry, first, second, bias):
                 block.of(pieced, role).add_(exact)
             torch.testing.assert_close(pieced, whole)
 
@@ -94,9 +100,9 @@ def test_a_check_holds_a_dozen_blocks_beyond_the_passes_own_tensors(case, positi
     assert 12 * blocks.MOST_ELEMENTS * 8 <= 256 * 2**20
     monkeypatch.setattr(blocks, "MOST_ELEMENTS", 2**12)
     problem = problems(case, bias=False)[position]
-    result = torchs(problem)(*check.Scratch(problem, CPU).operands())
+    result = torchs(problem, *inputs_of(problem))
     with Memory() as memory:
-        check.Scratch(problem, CPU).require_right(lambda *operands: result.clone())
+        require_right(problem, giving(problem, result.clone()))
     assert problem.least_bytes < memory.peak <= problem.least_bytes + 12 * 2**12 * 8
 
 
@@ -104,26 +110,27 @@ def test_a_check_holds_a_dozen_blocks_beyond_the_passes_own_tensors(case, positi
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_rounding_passes_and_one_wrong_element_does_not(dtype, error):
     problem = problems(CASE, dtype=dtype)[0]
-    scratch = check.Scratch(problem, CPU)
-    result = torchs(problem)(*(operand.double() for operand in scratch.operands())).to(problem.dtype)
-    scratch.require_right(lambda *operands: result)
+    result = torchs(problem, *(operand.double() for operand in inputs_of(problem)[:3])).to(problem.dtype)
+    require_right(problem, giving(problem, result))
     result[4, 7, 4, 4] += error
     with pytest.raises(KernelError, match="1 of 1000 values"):
-        scratch.require_right(lambda *operands: result)
+        require_right(problem, giving(problem, result))
 
 
 def test_a_wrong_bias_gradient_fails_the_check():
     problem = problems(Case((5, 8, 9, 9), (8, 1, 3, 3), groups=8))[2]
-    scratch = check.Scratch(problem, CPU)
 
-    def wrong(first, second, bias):
-        result = torchs(problem)(first, second, bias)
-        bias[3] += 1
-        return result
+    def right(x, dy):
+        return {"dw": torchs(problem, x, dy), "dbias": reference.sum_per_channel(dy)}
 
-    scratch.require_right(torchs(problem))
+    def wrong(x, dy):
+        results = right(x, dy)
+        results["dbias"][3] += 1
+        return results
+
+    require_right(problem, right)
     with pytest.raises(KernelError, match="1 of 8 values"):
-        scratch.require_right(wrong)
+        require_right(problem, wrong)
 
 
 @pytest.mark.parametrize(("weight", "groups", "passes"), [((32, 1, 3), 32, False), ((32, 16, 3), 2, True)])
@@ -131,7 +138,7 @@ def test_only_a_kernel_that_multiplies_in_tf32_gets_its_tolerance(weight, groups
     fake_gpu.skip_the_interpreter(lambda plan, result: result.mul_(1 - 2**-10))
     layer = parse_layer({"input": [2, 32, 20], "weight": weight, "groups": groups, "dtype": "float32"})
     problem = layer.problem("forward")._replace(tf32=True)
-    plan = Track(layer.operation, problem, CPU).checked_plan(default_choice(problem, fake_gpu.device))
+    plan = Race(task_of(problem), CPU).checked(default_choice(problem, fake_gpu.device))
     assert (plan is not None) == passes
 
 
@@ -141,7 +148,7 @@ def test_hardswish_is_spelt_out_since_a_gpus_is_not_exact_in_float64(fake_gpu, m
     record = {"input": [2, 4, 20], "weight": [4, 1, 3], "groups": 4, "dtype": "float64"}
     layer = parse_layer(record | {"activation": "hardswish"})
     problem = layer.problem("forward")
-    assert Track(layer.operation, problem, CPU).checked_plan(default_choice(problem, fake_gpu.device))
+    assert Race(task_of(problem), CPU).checked(default_choice(problem, fake_gpu.device))
 
 
 def test_the_reference_runs_no_transposed_convolution_and_no_cudnn_trials(monkeypatch):
@@ -157,8 +164,7 @@ def test_the_reference_runs_no_transposed_convolution_and_no_cudnn_trials(monkey
 
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     for problem in problems(Case((2, 4, 5), (4, 1, 3), "conv_transpose", bias=False, groups=4)):
-        scratch = check.Scratch(problem, CPU)
-        result = torchs(problem)(*scratch.operands())
+        result = torchs(problem, *inputs_of(problem))
         with Convolutions():
-            scratch.require_right(lambda *operands, result=result: result)
+            require_right(problem, giving(problem, result))
     assert (seen, torch.backends.cudnn.benchmark) == ([(False, False)] * 3, True)

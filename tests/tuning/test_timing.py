@@ -10,15 +10,15 @@ import torch
 from tconv.errors import KernelError
 from tconv.hardware import gpu
 from tconv.hardware.device import target
-from tconv.kernels import all_choices, default_choice
 from tconv.tuning import errands
 from tconv.tuning.timing import device_times
-from tconv.tuning.tuner import Measuring, Subject
+from tconv.tuning.tuner import Measuring
+from tconv.workloads.tasks import LayerTask
 from tconv.workloads.workload import parse_layer
 
 CPU = torch.device("cpu")
 LAYER = parse_layer({"input": [2, 32, 20], "weight": [32, 16, 3], "groups": 2})
-SUBJECT = Subject(LAYER.operation, LAYER.problem("forward"))
+TASK = LayerTask.of(LAYER, "forward")
 
 
 class Scripted(list):
@@ -56,7 +56,7 @@ def test_unsteady_times_are_taken_again(scripted):
 def tune(trials=6):
     failures = []
     with Measuring(CPU) as tuner:
-        return tuner.tune(SUBJECT, [], trials, failures.append), [
+        return tuner.tune(TASK, [], trials, failures.append), [
             failure.reason for failure in failures if failure
         ]
 
@@ -129,23 +129,20 @@ def test_no_room_for_scratch_tensors_is_no_configs_fault(fake_gpu, monkeypatch, 
         raise torch.OutOfMemoryError("no room")
 
     fake_gpu.skip_the_interpreter()
-    subject, choices = (
-        SUBJECT._replace(journal=tmp_path / "s.log"),
-        all_choices(SUBJECT.problem, fake_gpu.device),
-    )
+    journal, choices = tmp_path / "s.log", TASK.choices(fake_gpu.device)
     with Measuring(CPU) as tuner:
         with monkeypatch.context() as patch, pytest.raises(KernelError, match="no room"):
-            patch.setattr("tconv.tuning.race.Scratch", no_memory)
-            tuner.tune(subject, [], len(choices))
-        tuner.tune(subject, [], len(choices))
+            patch.setattr(LayerTask, "make_inputs", no_memory)
+            tuner.tune(TASK, [], len(choices), journal=journal)
+        tuner.tune(TASK, [], len(choices), journal=journal)
     assert fake_gpu.timed.index(None) == len(choices)
 
 
 @pytest.mark.slow
 def test_the_spill_check_reads_real_compiled_code():
     """256 float32 sums for each thread cannot stay in its 255 registers."""
-    problem, device = SUBJECT.problem, target("sm_90")
-    name, config = errands.named(default_choice(problem, device))
-    assert errands.spill_bytes(problem, (name, config), device) == 0
+    task, device = TASK, target("sm_90")
+    name, config = errands.named(task.default(device))
+    assert errands.spill_bytes(task, (name, config), device) == 0
     greedy = {**config, "block_m": 256, "block_n": 32, "block_k": 16, "warps": 1, "stages": 2}
-    assert errands.spill_bytes(problem, (name, greedy), device) > 0
+    assert errands.spill_bytes(task, (name, greedy), device) > 0

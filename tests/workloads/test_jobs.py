@@ -15,6 +15,7 @@ from tconv.tuning.entries import entry_for, starting_choices
 from tconv.tuning.studies.study import Study
 from tconv.workloads import jobs, workload
 from tests.commands import rows, tconv
+from tests.tasks import task_of
 
 
 def layer(name, length=64, channels=32, **changes):
@@ -83,14 +84,14 @@ def test_a_search_starts_from_the_default_and_the_most_alike_problems_winners(fa
     default = default_choice(problem(), device)
     a, b, c, d = [choice for choice in all_choices(problem(), device) if choice != default][:4]
     tuned = [
-        entry_for(problem("input_grad"), device, "measured", d, 8),
-        entry_for(problem(channels=512, dtype="float16"), device, "measured", c, 8),
-        entry_for(problem(channels=64), device, "measured", b, 8),
-        entry_for(problem(length=100), device, "measured", a, 8),
-        entry_for(problem(), device, "measured", a._replace(config={**a.config, "warps": 3}), 8),
+        entry_for(task_of(problem("input_grad")), device, "measured", d, 8),
+        entry_for(task_of(problem(channels=512, dtype="float16")), device, "measured", c, 8),
+        entry_for(task_of(problem(channels=64)), device, "measured", b, 8),
+        entry_for(task_of(problem(length=100)), device, "measured", a, 8),
+        entry_for(task_of(problem()), device, "measured", a._replace(config={**a.config, "warps": 3}), 8),
     ]
-    assert starting_choices(problem(), device, tuned, winners=9) == [default, a, b, c]
-    assert starting_choices(problem(), device, tuned, winners=1) == [default, a]
+    assert starting_choices(task_of(problem()), device, tuned, winners=9) == [default, a, b, c]
+    assert starting_choices(task_of(problem()), device, tuned, winners=1) == [default, a]
 
 
 def test_one_layers_winner_is_tried_on_the_next(save, checked, fake_gpu):
@@ -129,7 +130,9 @@ def test_a_study_that_another_run_holds_is_left_for_later(save, checked, fake_gp
 def test_a_merged_entry_is_not_replaced_by_a_shorter_search(save, checked, fake_gpu, cache):
     path = save(layer("a"))
     problem = workload.read(path)[0].problem("forward")
-    merged = entry_for(problem, fake_gpu.device, "measured", default_choice(problem, fake_gpu.device), 20)
+    merged = entry_for(
+        task_of(problem), fake_gpu.device, "measured", default_choice(problem, fake_gpu.device), 20
+    )
     Store(cache).write(merged)
     assert rows("tune", path, "--budget", "1s")[0]["trials"] == 2
     assert Store(cache).entries() == [merged]
@@ -166,10 +169,10 @@ def test_a_card_that_is_no_target_has_rates_for_its_spill_check():
 
 def test_a_journal_goes_on_after_another_family_has_learnt_its_problem(cache, monkeypatch):
     layer = workload.parse_layer({"input": [2, 4, 16, 16], "weight": [4, 1, 7, 7], "groups": 4})
-    job, place = jobs.Job(layer, "forward", layer.problem("forward")), (target("sm_90"), Store(cache))
-    fewer = [family for family in jobs.families_for(job.problem) if family.name != "depthwise_loop"]
+    job, place = jobs.Job(jobs.LayerTask.of(layer, "forward")), (target("sm_90"), Store(cache))
+    fewer = [family for family in job.task.kernels if family.name != "depthwise_loop"]
     with monkeypatch.context() as patch:
-        patch.setattr(jobs, "families_for", lambda problem: fewer)
+        patch.setattr("tconv.kernels.families_for", lambda problem: fewer)
         begun = jobs.journal_of(job, *place)
     assert jobs.journal_of(job, *place) != begun
     begun.parent.mkdir(parents=True)

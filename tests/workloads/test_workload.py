@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tconv
-from tconv.cache.key import Key
+from tconv.conv.key import ConvolutionKey
 from tconv.workloads import workload
 from tests.kernels.contract import CASES, problems
 
@@ -50,7 +50,9 @@ def test_a_layer_gives_the_keys_that_its_call_looks_up(case, launched):
     with tconv.options(backend="triton"):
         output = case.run(*tensors)
     torch.autograd.grad(output, tensors, torch.ones_like(output))
-    assert [Key.of(plan.problem) for plan in launched] == [Key.of(problem) for problem in problems(case)]
+    assert [ConvolutionKey.of(plan.problem) for plan in launched] == [
+        ConvolutionKey.of(problem) for problem in problems(case)
+    ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
@@ -170,7 +172,7 @@ def test_a_bad_file_is_named(document, message, tmp_path):
 )
 def test_an_activation_belongs_to_the_forward_pass(fields, epilogues):
     layer = workload.parse_layer({"input": [1, 2, 5], "weight": [2, 2, 3], **fields})
-    assert [Key.of(layer.problem(name)).identity.epilogue for name in workload.PASSES] == epilogues
+    assert [ConvolutionKey.of(layer.problem(name)).identity.epilogue for name in workload.PASSES] == epilogues
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tconv.cache.store import Store
-from tconv.conv.problem import Problem
 from tconv.hardware import gpu
 from tconv.hardware.device import Device
-from tconv.kernels import all_choices
 from tconv.launch.family import Choice
 from tconv.tuning import errands
 from tconv.tuning.studies.study import Study
+from tconv.tuning.task import Task
 from tconv.tuning.workers import Failure, attempt
 from tconv.workloads import jobs, workload
 from tools.gpu_check.records import PassTrials, Trial
@@ -29,21 +28,21 @@ def rows(layers: Path, cache: Path, since: float) -> Iterator[PassTrials]:
         journal = jobs.journal_of(job, device, store)
         if not journal.exists() or journal.stat().st_mtime < since:
             continue
-        choices = all_choices(job.problem, device)
+        choices = job.task.choices(device)
         candidates = [{"family": choice.family.name, **choice.config} for choice in choices]
         with Study(candidates, 1, journal=journal, isolated=True) as study:
             trials = [
-                trial(job.problem, choices[index], device, time, study.reasons.get(index))
+                trial(job.task, choices[index], device, time, study.reasons.get(index))
                 for index, time in study.times.items()
             ]
-        yield {"name": job.layer.name, "pass": job.pass_name, "trials": trials}
+        yield {"name": job.task.layer.name, "pass": job.task.pass_name, "trials": trials}
 
 
-def trial(problem: Problem, choice: Choice, device: Device, time: float, failure: str | None) -> Trial:
+def trial(task: Task, choice: Choice, device: Device, time: float, failure: str | None) -> Trial:
     record: Trial = {"config": str(choice), "measured_us": None, "bound_us": None, "failure": failure}
     # A config that failed may have hung or crashed the compiler.
     if math.isfinite(time):
-        figures, _ = attempt(errands.figures, (problem, errands.named(choice), device))
+        figures, _ = attempt(errands.figures, (task, errands.named(choice), device))
         record |= {
             "measured_us": time,
             "bound_us": None if isinstance(figures, Failure) else figures.bound_us,

@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 from tconv.hardware import gpu
-from tconv.kernels import default_choice
 from tconv.tuning import errands
 from tconv.tuning.workers import FOR_COMPILERS, Failure, Pool
 from tconv.workloads import workload
+from tconv.workloads.tasks import LayerTask
 
 MOST_COMPILERS = 16
 SECONDS = 60
@@ -22,8 +22,8 @@ def main(layers: Path) -> int:
     assert where is not None, "torch sees no GPU"
     device = gpu.describe(where)
     passes = [(layer, pass_name) for layer in workload.read(layers) for pass_name in layer.passes]
-    problems = [layer.problem(pass_name) for layer, pass_name in passes]
-    work = [(problem, errands.named(default_choice(problem, device)), device) for problem in problems]
+    tasks = [LayerTask.of(layer, pass_name) for layer, pass_name in passes]
+    work = [(task, errands.named(task.default(device)), device) for task in tasks]
     pool, failures = Pool(min(len(os.sched_getaffinity(0)), MOST_COMPILERS), FOR_COMPILERS), 0
     try:
         for position, result in pool.map(errands.spill_bytes, work, SECONDS):

@@ -7,7 +7,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from unittest import mock
 
 import torch
@@ -15,10 +15,11 @@ from torch.profiler import ProfilerActivity, profile
 
 import tconv
 from tconv import settings
-from tconv.cache.key import Key
 from tconv.cache.store import open_store
+from tconv.conv.key import ConvolutionKey
+from tconv.conv.problem import Problem
 from tconv.hardware import gpu
-from tconv.kernels.plan import Plan
+from tconv.launch.plan import Plan
 from tools import ptxrun
 from tools.main_job.models import TASKS, Task, fresh_model, train
 
@@ -57,15 +58,18 @@ def run(task: Task, where: torch.device) -> Outcome:
     ):
         losses = train(task, model)
     plans = [call.args[0] for call in calls.call_args_list]
+    passes = [plan for plan in plans if isinstance(plan.problem, Problem)]  # Not an activation's gradient.
     launches, ptx_runs = sum(len(plan.launches) for plan in plans), None if runs is None else len(runs)
-    return Outcome(losses, len(plans), _tuned(plans), launches, ptx_runs, _torch_calls(trace.events()))
+    return Outcome(losses, len(passes), _tuned(passes), launches, ptx_runs, _torch_calls(trace.events()))
 
 
 def _tuned(plans: Sequence[Plan]) -> int:
     entries = open_store(settings.current().cache).entries()
     stored = {entry.key: (entry.family, entry.config) for entry in entries}
     return sum(
-        stored.get(Key.of(plan.problem)) == (plan.choice.family.name, plan.choice.config) for plan in plans
+        stored.get(ConvolutionKey.of(cast(Problem, plan.problem)))
+        == (plan.choice.family.name, plan.choice.config)
+        for plan in plans
     )
 
 

@@ -6,16 +6,18 @@ from typing import NamedTuple
 
 import torch
 
-from tconv.conv.problem import Problem
+from tconv.conv.problem import Operation, Problem
+from tconv.dispatch.tasks import ActivationGradientTask, ConvolutionTask
 from tconv.errors import KernelError
 from tconv.hardware.device import Device
 from tconv.kernels import all_choices, default_choice
-from tconv.kernels.activation_gradient import GradientPlan
-from tconv.kernels.plan import Plan, launches_for
+from tconv.kernels.activation_gradient import CHOICE, ActivationGradient
 from tconv.launch import triton_api
-from tconv.launch.family import Choice
+from tconv.launch.family import Choice, family_of
 from tconv.launch.layout import Layout
-from tconv.tuning.check import Scratch
+from tconv.launch.plan import launches_for
+from tconv.tuning.check import require_right
+from tconv.tuning.task import Task
 from tools.ptxrun.hook import compiled
 from tools.ptxrun.ptx import PtxError
 
@@ -47,7 +49,9 @@ def choices(problem: Problem, device: Device, count: int) -> list[Choice]:
 
 def check(problem: Problem, choice: Choice, device: Device, most_multiply_adds: float) -> Verdict:
     small = shrunken(problem, most_multiply_adds)
-    if not choice.family.supports(small) or choice.config not in choice.family.space(small, device):
+    if not (family := family_of(choice.family)).supports(small) or choice.config not in family.space(
+        small, device
+    ):
         small = _resized(problem, small.geometry.batch, [0] * problem.geometry.rank)
     # With fewer SMs in proportion, a loop makes about as many trips as in the whole layer.
     sms = math.ceil(device.sms * small.geometry.multiply_adds / problem.geometry.multiply_adds)
@@ -61,17 +65,21 @@ def check(problem: Problem, choice: Choice, device: Device, most_multiply_adds: 
             triton_api.compile_launch(launch, few)
     except KernelError as error:
         return Verdict(str(error), ran=False)
-    scratch = Scratch(small, _CPU)
     try:
         with compiled(device.arch):
-            plan = Plan(small, choice, few, _CPU)
-            scratch.require_right(plan, tf32=plan.uses_tf32)
+            _require_right(ConvolutionTask(small, Operation(small.kind, small.geometry, ())), choice, few)
             if small.activation:
-                layout = small.layout(small.roles[2])
-                scratch.require_right_gradient(lambda smaller: GradientPlan(smaller, layout, few, _CPU))
+                forward = small.with_batch(min(small.geometry.batch, 2))
+                backward = ActivationGradient(forward, small.layout(small.roles[2]))
+                _require_right(ActivationGradientTask(backward), CHOICE, few)
     except (KernelError, PtxError) as error:
         return Verdict(str(error), same)
     return Verdict(None, same)
+
+
+def _require_right(task: Task, choice: Choice, device: Device) -> None:
+    run, inputs = task.bind(choice, device, _CPU), task.make_inputs(_CPU)
+    require_right(task, run, inputs, run.trial(inputs))
 
 
 def shrunken(problem: Problem, most_multiply_adds: float) -> Problem:

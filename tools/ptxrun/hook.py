@@ -2,32 +2,30 @@
 
 import contextlib
 import random
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
+
+from torch import Tensor
 
 from tconv.hardware.device import DEFAULT_TARGET, Device, target
 from tconv.launch import on_cpu, triton_api
-from tconv.launch.launch import Buffer, Dynamic, Launch
-from tconv.launch.triton_api.compiler import map_leaves
+from tconv.launch.launch import Launch
+from tconv.launch.tensors import TensorSpec
 from tools.ptxrun import machine
 from tools.ptxrun.ptx import PtxError, parse
 
 
 def run_launch(
-    launch: Launch, device: Device, tensors: Sequence[Any], sample: int | None = None
+    launch: Launch, device: Device, tensors: Mapping[str, Tensor], sample: int | None = None
 ) -> machine.Run:
-    """Runs the binary that `device` would, on tensors by slot: every block, or `sample` random ones."""
+    """Runs the binary that `device` would, on tensors by name: every block, or `sample` random ones."""
     if device.is_amd:
         raise PtxError(f"not supported: {device.arch} has no PTX")
-    arguments: list[machine.Pointer | float] = []
-
-    def collect(leaf: Any, _: tuple[int, ...]) -> None:
-        if isinstance(leaf, Buffer):
-            arguments.append(machine.Pointer(tensors[leaf.slot], leaf.slot in launch.writes))
-        elif isinstance(leaf, Dynamic):
-            arguments.append(float(leaf.value) if leaf.type.startswith("fp") else int(leaf.value))
-
-    map_leaves((*launch.pointers, *launch.scalars), collect)
+    arguments = [
+        machine.Pointer(tensors[own.name], own.access != "read")
+        if isinstance(own, TensorSpec)
+        else (float if own.type.startswith("fp") else int)(own.value)
+        for own in triton_api.run_time_arguments(launch)
+    ]
     binary = triton_api.compile_launch(launch, device)
     blocks = random.Random(0).sample(range(launch.programs), min(sample, launch.programs)) if sample else None
     return machine.run(parse(binary.asm["ptx"]), launch.programs, arguments, binary.metadata.shared, blocks)
@@ -42,7 +40,7 @@ def compiled(arch: str = DEFAULT_TARGET) -> Iterator[list[machine.Run]]:
     machine.require_core()
     runs: list[machine.Run] = []
 
-    def execute(launch: Launch, device: Device, tensors: Sequence[Any]) -> None:
+    def execute(launch: Launch, device: Device, tensors: Mapping[str, Tensor]) -> None:
         runs.append(run_launch(launch, device, tensors))
 
     with on_cpu.executed_by(on_cpu.Executor(target(arch), execute)):

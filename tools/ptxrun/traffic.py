@@ -8,10 +8,12 @@ import torch
 
 from tconv.conv.problem import Problem
 from tconv.hardware.device import Device, rates
-from tconv.kernels.plan import fitted_launches
 from tconv.launch import estimate
 from tconv.launch.family import Choice
-from tconv.launch.launch import Buffer, Launch
+from tconv.launch.launch import Launch
+from tconv.launch.layout import Layout
+from tconv.launch.plan import fitted_launches
+from tconv.launch.tensors import TensorSpec
 from tools.ptxrun.hook import run_launch
 from tools.ptxrun.machine import SECTOR_BYTES, Counts, Run
 
@@ -65,18 +67,15 @@ class Profile(NamedTuple):
 def profile(problem: Problem, choice: Choice, device: Device, sample: int) -> list[Profile]:
     """One for each launch. The tensors hold zeros, so no kernel takes its path for a NaN."""
     launches = fitted_launches(problem, choice, device)
-    spans = {
-        Buffer.of(problem, role).slot: problem.layout(role).span(problem.shape(role))
-        for role in problem.roles
-    }
-    tensors: list[torch.Tensor | None] = [None] * (1 + max(b.slot for one in launches for b in one.buffers))
-    for launch in launches:
-        for slot, dtype, aligned, elements in launch.buffers:
-            if tensors[slot] is None:
-                # NumPy's zeros take no memory until they are written.
-                memory = np.zeros((spans.get(slot, elements) + (not aligned)) * dtype.itemsize, np.uint8)
-                tensors[slot] = torch.from_numpy(memory).view(dtype)[int(not aligned) :]
+    tensors = {spec.name: _zeros(spec) for launch in launches for spec in launch.tensors}
     return [_derive(launch, device, run_launch(launch, device, tensors, sample)) for launch in launches]
+
+
+def _zeros(spec: TensorSpec) -> torch.Tensor:
+    """NumPy's take no memory until they are written."""
+    offset = int(not spec.aligned)
+    memory = np.zeros((Layout(spec.strides).span(spec.shape) + offset) * spec.dtype.itemsize, np.uint8)
+    return torch.from_numpy(memory).view(spec.dtype)[offset:]
 
 
 def _derive(launch: Launch, device: Device, run: Run) -> Profile:
@@ -90,11 +89,11 @@ def _derive(launch: Launch, device: Device, run: Run) -> Profile:
     share = min(launch.programs / device.sms, 1)
     clocks = peak.l1_bytes / 128
     l2_bytes = (counts.l2_load_sectors + counts.store_sectors) * SECTOR_BYTES
-    slowness = {2: 1, 4: 2, 8: 16}[launch.buffers[0].dtype.itemsize]
+    slowness = {2: 1, 4: 2, 8: 16}[launch.tensors[0].dtype.itemsize]
     bounds = Bounds(
         issue=executed.instructions / peak.instructions / share,
         l1=counts.least_wavefronts / clocks / share,
-        dram=sum(buffer.elements * buffer.dtype.itemsize for buffer in launch.buffers) / peak.memory_bytes,
+        dram=sum(spec.elements * spec.dtype.itemsize for spec in launch.tensors) / peak.memory_bytes,
         tensor=counts.multiply_adds * slowness / peak.tensor_multiply_adds / share,
     )
     strains = Strains(

@@ -1,9 +1,9 @@
 """`tconv doctor`."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from unittest import mock
 
 import typer
 
@@ -16,7 +16,8 @@ def doctor(cache: output.CacheOption = None, as_json: output.JsonOption = False)
     """Check the versions, the GPU and the cache, run a self-test, and say what to do about each problem."""
     findings = []
     # The variables that are found to be bad are left out for the later checks.
-    with output.plain_errors(), mock.patch.dict(os.environ):
+    with output.plain_errors(), contextlib.ExitStack() as undo:
+        undo.callback(os.environ.update, os.environ.copy())
         for name, check in {
             "versions": checks.versions,
             "variables": checks.variables,

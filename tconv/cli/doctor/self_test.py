@@ -4,7 +4,6 @@ Kernels run in a worker process, so that a crash or a hang becomes a finding. No
 """
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import torch
 
 from tconv.bench.cases import FORWARD_BACKWARD, Case, cases_for
-from tconv.bench.measure import Conditions, Outcome, measure
+from tconv.bench.measure import Conditions, Measurement, measure
 from tconv.cache.store import Store
 from tconv.cli.doctor.checks import Finding, has
 from tconv.errors import TconvError
@@ -61,20 +60,19 @@ def _kernel(layer: Layer, pool: Pool) -> Finding:
         (case,) = cases_for([layer], where, Store(Path(os.devnull)))
         outcome = pool.call(measure, case, Conditions(where, os.devnull, compiles=False), seconds=_SECONDS)
         return _finding(f"{subject} compiles, is right and can be timed on the GPU", outcome, _ADVICE)
-    from tconv import kernels  # Imports Triton.
     from tconv.tuning import errands
-    from tconv.workloads import offline  # Imports Triton.
+    from tconv.workloads.tasks import LayerTask  # Imports Triton.
 
-    device, problem = target(DEFAULT_TARGET), layer.problem(pass_name)
-    check = functools.partial(offline.check_shrunken, layer, pass_name)
-    kernel = errands.named(kernels.default_choice(problem, device))
-    outcome = pool.call(errands.checked_bound, check, problem, kernel, device, seconds=_SECONDS)
-    return _finding(f"{subject} is right in the interpreter and compiles for {device.arch}", outcome, _ADVICE)
+    device, task = target(DEFAULT_TARGET), LayerTask.of(layer, pass_name)
+    bound = pool.call(
+        errands.checked_bound, task, errands.named(task.default(device)), device, seconds=_SECONDS
+    )
+    return _finding(f"{subject} is right in the interpreter and compiles for {device.arch}", bound, _ADVICE)
 
 
 def _finding(claim: str, outcome: object, advice: str) -> Finding:
     reasons = [outcome.reason] if isinstance(outcome, Failure) else []
-    if isinstance(outcome, Outcome):
+    if isinstance(outcome, Measurement):
         reasons = [f"{name}: {reason}" for name, reason in outcome.failures.items()]
     if reasons:
         return Finding("self-test", "problem", f"it is not true that {claim}: {reasons[0]}", advice)

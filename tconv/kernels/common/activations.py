@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tconv.conv.problem import Problem
 from tconv.kernels.common.indexing import widen
-from tconv.launch.launch import SLOPE, Buffer, Dynamic
+from tconv.launch.launch import Dynamic
 
 _KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -17,7 +17,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 class Function(NamedTuple):
     activation: Any
     slope: Any
-    """Leaky ReLU's number, or PReLU's buffer. A new value compiles nothing."""
+    """Leaky ReLU's number, or PReLU's tensor. A new value compiles nothing."""
     slope_step: Any
     """For PReLU: 1 if each channel has a slope, and 0 if they share one."""
 
@@ -26,8 +26,7 @@ def function_of(problem: Problem) -> Function:
     if (activation := problem.activation) is None:
         return Function(None, None, None)
     if activation.name == "prelu":
-        slopes = Buffer(SLOPE, problem.dtype, False, 1 if activation.shared else problem.bias_channels)
-        return Function("prelu", slopes, Dynamic(int(not activation.shared)))
+        return Function("prelu", problem.slope_tensor, Dynamic(int(not activation.shared)))
     slope = Dynamic(activation.slope, f"fp{8 * problem.accumulator.itemsize}")
     return Function(activation.name, slope if activation.name == "leaky_relu" else None, None)
 

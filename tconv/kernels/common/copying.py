@@ -1,5 +1,6 @@
 """Lets any family copy its operands first, where they lie badly for its kernel."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -17,8 +18,10 @@ Offers = Mapping[str, tuple[Role, int]]
 
 
 def with_copies(
-    family: Family, offers: Callable[[Problem], Offers], wanted: Callable[[Problem, Device], Iterable[str]]
-) -> Family:
+    family: Family[Problem],
+    offers: Callable[[Problem], Offers],
+    wanted: Callable[[Problem, Device], Iterable[str]],
+) -> Family[Problem]:
     """The family with those keys added. A config has one only if it makes that copy.
 
     `wanted` names the default's copies. One whose operand already lies so is never made.
@@ -36,9 +39,9 @@ def with_copies(
         """The sets of copies after which the kernel takes the problem."""
         keys = useful(problem)
         sets = (form for count in range(len(keys) + 1) for form in itertools.combinations(keys, count))
-        return (form for form in sets if family.supports(after(problem, form)))
+        return (form for form in sets if family.fits(after(problem, form)))
 
-    def supports(problem: Problem) -> bool:
+    def fits(problem: Problem) -> bool:
         return next(forms(problem), None) is not None
 
     def space(problem: Problem, device: Device) -> list[Config]:
@@ -57,7 +60,7 @@ def with_copies(
         seen = after(problem, config)
         return [*copies_between(problem, seen), *family.launches(seen, config, device)]
 
-    return family._replace(supports=supports, space=space, default=default, launches=launches)
+    return dataclasses.replace(family, fits=fits, space=space, default=default, launches=launches)
 
 
 def conversions(problem: Problem, axis: int) -> dict[str, tuple[Role, int]]:

@@ -8,7 +8,7 @@ import triton.language as tl
 from tconv.conv.problem import Problem
 from tconv.kernels.common.activations import activate, function_of, load_slope
 from tconv.kernels.common.indexing import widen
-from tconv.launch.launch import SIDE_RESULT, Buffer
+from tconv.launch.tensors import if_present
 
 
 class Epilogue(NamedTuple):
@@ -27,16 +27,9 @@ class Epilogue(NamedTuple):
 
 
 def epilogue_of(problem: Problem) -> Epilogue:
-    result = Buffer.of(problem, problem.roles[2])
-    keeps = problem.activation is not None and problem.activation.needs_sums
-    kept, origin = (result._replace(slot=SIDE_RESULT), result._replace(elements=0)) if keeps else (None, None)
-    return Epilogue(Buffer.bias(problem), *function_of(problem), kept, origin)
-
-
-def pointers_of(problem: Problem) -> tuple[Buffer, Buffer, Epilogue, Buffer]:
-    """The leading arguments of an fprop or dgrad kernel."""
-    source, weight, result = (Buffer.of(problem, role) for role in problem.roles)
-    return source, weight, epilogue_of(problem), result
+    kept = if_present(problem.sums_tensor)
+    origin = kept and problem.tensor(problem.roles[2])
+    return Epilogue(if_present(problem.bias_tensor), *function_of(problem), kept, origin)
 
 
 @triton.jit

@@ -14,12 +14,10 @@ import triton.language as tl
 from tconv.conv.problem import Problem
 from tconv.hardware.device import Device
 from tconv.kernels.common.indexing import Indexer, View, program_index, zero_sums
-from tconv.launch.launch import BIAS, RESULT, WORKSPACE, Buffer, Launch
+from tconv.launch.launch import Launch
 from tconv.launch.layout import dense_strides
 from tconv.launch.sizes import ceil_div
-
-GRADIENT_SLOTS = (RESULT, BIAS, WORKSPACE)
-"""What a kernel that stores to its `destination` may write."""
+from tconv.launch.tensors import TensorSpec, if_present
 
 WORKSPACE_BYTES = 32_000_000
 _WARPS = 4
@@ -77,16 +75,16 @@ def split_steps(problem: Problem, device: Device, steps: int, programs: int, per
     return ceil_div(steps, each), each
 
 
-def partial_sums(problem: Problem, splits: int) -> Buffer:
-    return Buffer(WORKSPACE, problem.accumulator, True, splits * _slab(problem))
+def partial_sums(problem: Problem, splits: int) -> TensorSpec:
+    return TensorSpec.scratch("partials", problem.accumulator, splits * _slab(problem))
 
 
 def reduction(problem: Problem, splits: int, axes: Sequence[tuple[int, int]]) -> Launch:
     """The launch that sums `partial_sums`. `axes` has the size of each axis of a slab's weights,
     outermost first, and its stride in the gradient.
     """
-    buffers = (partial_sums(problem, splits), Buffer.of(problem, "w"), Buffer.bias(problem))
-    return column_sums(Indexer(problem), buffers, splits, axes)
+    dw, dbias = problem.tensor("w"), if_present(problem.bias_tensor)
+    return column_sums(Indexer(problem), partial_sums(problem, splits), dw, dbias, splits, axes)
 
 
 class Totals(NamedTuple):
@@ -108,22 +106,23 @@ def destination(problem: Problem, splits: int) -> tuple[Totals, Slab, list[Launc
     """The gradients themselves for a single split, and else the partial sums, with their reduction."""
     indexer, shape = Indexer(problem), problem.geometry.w_shape
     if splits == 1:
-        return Totals(Buffer.of(problem, "w"), Buffer.bias(problem)), Slab(indexer.view("w"), 0, 0), []
+        return Totals(problem.tensor("w"), if_present(problem.bias_tensor)), Slab(indexer.view("w"), 0, 0), []
     partials, (outer, channel, *spatial) = partial_sums(problem, splits), dense_strides(shape, False)
     slab = Slab(View(shape[2:], outer, channel, tuple(spatial)), math.prod(shape), _slab(problem))
-    # The bias's pointer counts no elements of its own.
-    totals = Totals(partials, partials._replace(elements=0) if problem.bias else None)
+    totals = Totals(partials, partials if problem.bias else None)
     return totals, slab, [reduction(problem, splits, list(zip(shape, problem.w.strides, strict=True)))]
 
 
 def column_sums(
     indexer: Indexer,
-    buffers: tuple[Buffer, Buffer, Buffer | None],
+    partials: TensorSpec,
+    result: TensorSpec,
+    bias: TensorSpec | None,
     splits: int,
     axes: Sequence[tuple[int, int]],
 ) -> Launch:
-    """Adds up the `splits` rows of the first buffer: into the second along `axes`, then into the third."""
-    elements = buffers[0].elements // splits
+    """Adds up the `splits` rows of `partials`: into `result` along `axes`, and the rest into `bias`."""
+    elements = partials.elements // splits
     # Few elements mean many splits: the threads then spread over those.
     block_splits = 32 if elements < 2**12 else 8 if elements < 2**14 else 1
     block = _TILE // block_splits
@@ -131,18 +130,19 @@ def column_sums(
     return Launch(
         reduce_splits,
         ceil_div(elements, block),
-        buffers,
-        (
-            indexer.number(splits),
-            shape,
-            strides,
-            math.prod(shape),
-            elements,
-            block_splits,
-            block,
-            indexer.wide,
+        dict(
+            partials=partials.read_only(),
+            result=result,
+            bias=bias,
+            splits=indexer.number(splits),
+            shape=shape,
+            strides=strides,
+            WEIGHTS=math.prod(shape),
+            ELEMENTS=elements,
+            BLOCK_SPLITS=block_splits,
+            BLOCK=block,
+            WIDE=indexer.wide,
         ),
         _WARPS,
         trips=ceil_div(splits, block_splits),
-        writes=tuple(buffer.slot for buffer in buffers[1:] if buffer),
     )

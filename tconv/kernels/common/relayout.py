@@ -12,14 +12,14 @@ import triton.language as tl
 
 from tconv.conv.problem import Problem, Role
 from tconv.kernels.common.indexing import Indexer, in_runs, program_index, unravel
-from tconv.launch.launch import Buffer, Launch
+from tconv.launch.launch import Launch
 from tconv.launch.layout import VECTOR_BYTES, Layout
 from tconv.launch.sizes import ceil_div, next_power_of_2
 
 _TILE = 4096
 
 
-class Side(NamedTuple):
+class Matrix(NamedTuple):
     """The source or the copy, as a matrix whose rows count through several axes."""
 
     row_strides: Any
@@ -34,8 +34,8 @@ def relayout(
     copy: tl.tensor,
     rows: tl.tensor,
     row_sizes: tl.tuple,
-    source_side: Side,
-    copy_side: Side,
+    source_side: Matrix,
+    copy_side: Matrix,
     COLUMNS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -51,7 +51,7 @@ def relayout(
 
 
 @triton.jit
-def _offsets(row: tl.tensor, column: tl.tensor, row_sizes: tl.tuple, side: Side) -> tl.tensor:
+def _offsets(row: tl.tensor, column: tl.tensor, row_sizes: tl.tuple, side: Matrix) -> tl.tensor:
     if len(side.row_strides) == 1:
         offsets = row * side.row_strides[0]
     else:
@@ -77,8 +77,7 @@ def with_adjacent(problem: Problem, role: Role, axis: int) -> Problem:
     strides, step = [0] * len(shape), 1
     for other in (axis % len(shape), *reversed(_other_axes(problem, role, axis % len(shape)))):
         strides[other], step = step, step * shape[other]
-    changes: dict[str, Any] = {role: Layout(tuple(strides)), "copied": (*problem.copied, role)}
-    return problem._replace(**changes)
+    return problem.with_layout(role, Layout(tuple(strides)))._replace(copied=(*problem.copied, role))
 
 
 def copies_between(given: Problem, problem: Problem) -> list[Launch]:
@@ -93,37 +92,40 @@ def _copy(given: Problem, problem: Problem, role: Role) -> Launch:
     axis = 0 if role == "w" and problem.w.strides[0] == 1 < shape[0] else 1
     order = _other_axes(given, role, axis)
 
-    def side(layout: Layout) -> Side:
+    def side(layout: Layout) -> Matrix:
         # The stride of an axis of one cell is arbitrary, and must not spoil the alignment.
         strides = [layout.strides[other] if shape[other] > 1 else 0 for other in order]
         if layout.strides[axis] != 1:
             run = layout.run_along(shape, order, vector)
-            return Side(tuple(map(indexer.number, strides)), indexer.number(layout.strides[axis]), run)
+            return Matrix(tuple(map(indexer.number, strides)), indexer.number(layout.strides[axis]), run)
         if all(
             layout.strides[other] == math.prod(shape[inner] for inner in (*order[at + 1 :], axis))
             for at, other in enumerate(order)
         ):
-            return Side((shape[axis],), 1, 0)
-        return Side(tuple(indexer.number(stride, math.gcd(vector, *strides)) for stride in strides), 1, 0)
+            return Matrix((shape[axis],), 1, 0)
+        return Matrix(tuple(indexer.number(stride, math.gcd(vector, *strides)) for stride in strides), 1, 0)
 
     sides = side(given.layout(role)), side(problem.layout(role))
     runs = [own.run for own in sides if own.run]
     rows = math.prod(shape[other] for other in order)
     block_columns = min(next_power_of_2(shape[axis]), 64)
     block_rows = min(_TILE // block_columns, 256) // (1 if min(runs, default=vector) > 2 else 2)
-    buffers = Buffer.of(given, role), Buffer.of(problem, role)
     return Launch(
         relayout,
         ceil_div(rows, block_rows) * ceil_div(shape[axis], block_columns),
-        buffers,
-        (
-            indexer.number(rows, max(runs, default=1)),
-            indexer.divisors([shape[other] for other in order[1:]]),
-            *sides,
-            *(shape[axis], block_rows, block_columns, indexer.wide),
+        dict(
+            source=given.tensor(role),
+            copy=problem.tensor(role)._replace(access="scratch"),
+            rows=indexer.number(rows, max(runs, default=1)),
+            row_sizes=indexer.divisors([shape[other] for other in order[1:]]),
+            source_side=sides[0],
+            copy_side=sides[1],
+            COLUMNS=shape[axis],
+            BLOCK_ROWS=block_rows,
+            BLOCK_COLUMNS=block_columns,
+            WIDE=indexer.wide,
         ),
         4,
-        writes=(buffers[1].slot,),
     )
 
 

@@ -16,7 +16,8 @@ import triton.language as tl
 
 from tconv.conv.problem import Problem
 from tconv.hardware.device import Device
-from tconv.kernels.common.epilogue import Epilogue, has_nan, load_terms, pointers_of, store_result
+from tconv.kernels.common.arguments import DATA_PASSES, tensors_of
+from tconv.kernels.common.epilogue import Epilogue, has_nan, load_terms, store_result
 from tconv.kernels.common.indexing import Indexer, View, inside, program_index, widen
 from tconv.kernels.depthwise import bands
 from tconv.kernels.depthwise.bands import (
@@ -29,14 +30,15 @@ from tconv.kernels.depthwise.bands import (
     step_down,
 )
 from tconv.launch.family import Config, Family, combinations, nearest_config
-from tconv.launch.launch import WORKSPACE, Buffer, Launch
+from tconv.launch.launch import Launch
 from tconv.launch.sizes import ceil_div, next_power_of_2
+from tconv.launch.tensors import TensorSpec
 from tconv.launch.traffic import Access, dot_operands, total
 
 _COPIES = tl.constexpr(8)
 
 
-class Table(NamedTuple):
+class BandTable(NamedTuple):
     """[channels, filter_rows, copies, length]. Lane 0 of a strip's first column is at `origin`."""
 
     filter_rows: int
@@ -46,7 +48,7 @@ class Table(NamedTuple):
 
 @triton.jit
 def expand_bands(
-    weight: tl.tensor, table: tl.tensor, view: View, band: Band, shape: Table, BLOCK: tl.constexpr
+    weight: tl.tensor, table: tl.tensor, view: View, band: Band, shape: BandTable, BLOCK: tl.constexpr
 ) -> None:
     LAST: tl.constexpr = len(band.kernel) - 1
     line = program_index(True)
@@ -74,7 +76,7 @@ def depthwise_banded(
     result_view: View,
     rows: Rows,
     band: Band,
-    shape: Table,
+    shape: BandTable,
     CHUNKS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -199,21 +201,22 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     chunks = max(ceil_div(min(window, problem.shape(source)[-1]) if is_one_strip else window, block_k), 1)
     rows, count = bands.rows_for(problem, indexer, result, block_n)
     filter_rows = math.prod(geometry.kernel[:-1])
-    views = (
-        indexer.view(source, source_run),
-        indexer.view("w"),
-        indexer.view(result, bands.row_run(problem, result)),
-    )
     origin = ceil_div(block_n * band.stride[-1], _COPIES.value) * _COPIES.value
-    shape = Table(filter_rows, origin + chunks * block_k, origin)
+    shape = BandTable(filter_rows, origin + chunks * block_k, origin)
     lines = band.channels * filter_rows
-    table = Buffer(WORKSPACE, problem.dtype, True, lines * _COPIES.value * shape.length)
+    table = TensorSpec.scratch("table", problem.dtype, lines * _COPIES.value * shape.length)
     block = next_power_of_2(shape.length)
     expansion = Launch(
         expand_bands,
         lines,
-        (Buffer.of(problem, "w"), table),
-        (views[1], band, shape, block),
+        dict(
+            weight=problem.tensor("w"),
+            table=table,
+            view=indexer.view("w"),
+            band=band,
+            shape=shape,
+            BLOCK=block,
+        ),
         min(max(block // 64, 1), 8),
     )
     programs, trips = ceil_div(count, block_m) * band.channels, filter_rows * chunks
@@ -226,8 +229,21 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         depthwise_banded,
         programs,
-        (*pointers_of(problem), table),
-        (*views, rows, band, shape, chunks, *blocks, indexer.wide),
+        dict(
+            **tensors_of(problem),
+            table=table.read_only(),
+            source_view=indexer.view(source, source_run),
+            weight_view=indexer.view("w"),
+            result_view=indexer.view(result, bands.row_run(problem, result)),
+            rows=rows,
+            band=band,
+            shape=shape,
+            CHUNKS=chunks,
+            BLOCK_M=block_m,
+            BLOCK_N=block_n,
+            BLOCK_K=block_k,
+            WIDE=indexer.wide,
+        ),
         config["warps"],
         config["stages"],
         trips=trips,
@@ -238,10 +254,8 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     return [expansion, launch]
 
 
-def _supports(problem: Problem) -> bool:
-    return problem.kind != "wgrad" and bands.is_bandable(problem)
-
-
 FAMILY = bands.with_rows_copied(
-    Family("depthwise_banded", 1, _supports, _space, _default, _launches, bands.suits_bands)
+    Family(
+        "depthwise_banded", 1, DATA_PASSES, bands.is_bandable, _space, _default, _launches, bands.suits_bands
+    )
 )

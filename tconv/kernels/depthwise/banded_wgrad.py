@@ -12,14 +12,15 @@ import triton.language as tl
 
 from tconv.conv.problem import Problem
 from tconv.hardware.device import Device
+from tconv.kernels.common.arguments import WEIGHT_PASS, tensors_of
 from tconv.kernels.common.epilogue import has_nan
 from tconv.kernels.common.indexing import Indexer, View, program_index, widen
-from tconv.kernels.common.reduce import GRADIENT_SLOTS, Slab, Totals, destination, split_steps
+from tconv.kernels.common.reduce import Slab, Totals, destination, split_steps
 from tconv.kernels.common.row_sums import SUM_COLUMNS, add_row_sums, first_column
 from tconv.kernels.depthwise import bands
 from tconv.kernels.depthwise.bands import Band, Rows, as_columns, filter_row_offset, load_cells, locate_rows
 from tconv.launch.family import WARPS_PER_SM, Config, Family, combinations, nearest_config
-from tconv.launch.launch import Buffer, Launch
+from tconv.launch.launch import Launch
 from tconv.launch.sizes import ceil_div, next_power_of_2
 from tconv.launch.traffic import dot_operands, total
 
@@ -171,8 +172,6 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     rows, count = bands.rows_for(problem, indexer, "y", strip)
     programs, steps = band.channels * filter_rows * ceil_div(row_taps, taps), ceil_div(count, block_k)
     splits, each = split_steps(problem, device, steps, programs, config["warps_per_sm"] // config["warps"])
-    views = (indexer.view("x", x_run), indexer.view("y", bands.row_run(problem, "y")))
-    tile = (filter_rows, taps, strip, window, block_k)
     totals, slab, second_stage = destination(problem, splits)
     step = total(
         bands.row_access(problem, "y", strip).load().times(strip * block_k),
@@ -182,23 +181,41 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         depthwise_banded_wgrad,
         programs * splits,
-        (Buffer.of(problem, "x"), Buffer.of(problem, "y"), totals),
-        (*views, slab, rows, indexer.number(each * block_k), band, *tile, indexer.wide),
+        dict(
+            **tensors_of(problem),
+            totals=totals,
+            x_view=indexer.view("x", x_run),
+            y_view=indexer.view("y", bands.row_run(problem, "y")),
+            slab=slab,
+            rows=rows,
+            split_rows=indexer.number(each * block_k),
+            band=band,
+            FILTER_ROWS=filter_rows,
+            TAPS=taps,
+            STRIP=strip,
+            WINDOW=window,
+            BLOCK_K=block_k,
+            WIDE=indexer.wide,
+        ),
         config["warps"],
         config["stages"],
         trips=steps / splits,
         dot_multiply_adds=strip * (window + SUM_COLUMNS.value * problem.bias) * block_k,
         guarded=True,
-        writes=GRADIENT_SLOTS,
         traffic=lambda: step.times(programs * steps),
     )
     return [launch, *second_stage]
 
 
-def _supports(problem: Problem) -> bool:
-    return problem.kind == "wgrad" and bands.is_bandable(problem)
-
-
 FAMILY = bands.with_rows_copied(
-    Family("depthwise_banded_wgrad", 1, _supports, _space, _default, _launches, bands.suits_bands)
+    Family(
+        "depthwise_banded_wgrad",
+        1,
+        WEIGHT_PASS,
+        bands.is_bandable,
+        _space,
+        _default,
+        _launches,
+        bands.suits_bands,
+    )
 )

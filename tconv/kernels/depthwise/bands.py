@@ -73,7 +73,7 @@ def suits_bands(problem: Problem) -> bool:
     return geometry.taps > 100 or (along_rows and geometry.kernel[-1] > 24)
 
 
-def with_rows_copied(family: Family) -> Family:
+def with_rows_copied(family: Family[Problem]) -> Family[Problem]:
     """Every row of the filter reads the operands again, so one copy beats gathering their cells."""
 
     def wanted(problem: Problem, device: Device) -> list[str]:

@@ -17,7 +17,9 @@ _LEAST_CHANNELS = 8
 _TINY_SIDE, _MANY_TAPS = 8, 64
 
 
-def with_better_layouts(family: Family, repacks: Callable[[Problem], bool] = lambda problem: False) -> Family:
+def with_better_layouts(
+    family: Family[Problem], repacks: Callable[[Problem], bool] = lambda problem: False
+) -> Family[Problem]:
     """`repacks` says whether the default copies the weight, so that threads load their filters together."""
 
     def wanted(problem: Problem, device: Device) -> list[str]:

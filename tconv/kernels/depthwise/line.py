@@ -6,6 +6,7 @@ round in shared memory where the two differ. So token-major input gives contiguo
 copy, and rows of odd length, where a register tile can use no vectors, stay coalesced.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import triton
@@ -13,7 +14,8 @@ import triton.language as tl
 
 from tconv.conv.problem import Problem, Role
 from tconv.hardware.device import Device
-from tconv.kernels.common.epilogue import Epilogue, load_terms, pointers_of, store_result
+from tconv.kernels.common.arguments import DATA_PASSES, WEIGHT_PASS, tensors_of, views_of
+from tconv.kernels.common.epilogue import Epilogue, load_terms, store_result
 from tconv.kernels.common.indexing import (
     Divisor,
     Indexer,
@@ -28,7 +30,7 @@ from tconv.kernels.common.reduce import partial_sums, reduction, split_steps
 from tconv.kernels.stencil.registers import repeated
 from tconv.kernels.stencil.stencil import roles_of
 from tconv.launch.family import WARPS_PER_SM, Config, Family, combinations, nearest_config
-from tconv.launch.launch import Buffer, Launch
+from tconv.launch.launch import Launch
 from tconv.launch.layout import VECTOR_BYTES
 from tconv.launch.sizes import ceil_div
 from tconv.launch.traffic import Access, Traffic, total
@@ -36,7 +38,7 @@ from tconv.launch.traffic import Access, Traffic, total
 _MOST_TAPS = 32
 
 
-class Tile(NamedTuple):
+class LineTile(NamedTuple):
     channels: int
     block_c: int
     block_l: int
@@ -49,7 +51,7 @@ def _load_line(rows: tl.tensor, view: View, position: tl.tensor, mask: tl.tensor
 
 
 @triton.jit
-def _channels(program: tl.tensor, tile: Tile) -> tl.tuple:
+def _channels(program: tl.tensor, tile: LineTile) -> tl.tuple:
     """The rest of a program's number, its channels as a column, and their mask."""
     BLOCKS: tl.constexpr = (tile.channels + tile.block_c - 1) // tile.block_c
     channel = program % BLOCKS * tile.block_c + tl.arange(0, tile.block_c)[:, None]
@@ -60,7 +62,7 @@ def _channels(program: tl.tensor, tile: Tile) -> tl.tuple:
 
 
 @triton.jit
-def _positions(block: tl.tensor, tile: Tile) -> tl.tuple:
+def _positions(block: tl.tensor, tile: LineTile) -> tl.tuple:
     """A block's sample, and its positions as a row."""
     sample = divide(block, tile.blocks_l)
     return sample, (block - sample * tile.blocks_l.value) * tile.block_l + tl.arange(0, tile.block_l)[None, :]
@@ -76,7 +78,7 @@ def depthwise_line(
     weight_view: View,
     result_view: View,
     shifts: tl.tuple,
-    tile: Tile,
+    tile: LineTile,
     WIDE: tl.constexpr,
 ) -> None:
     block, channel, is_channel = _channels(program_index(WIDE), tile)
@@ -102,7 +104,7 @@ def depthwise_line_wgrad(
     blocks: tl.tensor,
     split_blocks: tl.tensor,
     shifts: tl.tuple,
-    tile: Tile,
+    tile: LineTile,
     BIAS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
@@ -200,37 +202,25 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     sign, (length,) = (-1, geometry.x_size) if problem.kind == "dgrad" else (1, geometry.y_size)
     shifts = tuple(sign * (k * geometry.dilation[0] - geometry.padding[0]) for k in range(geometry.taps))
     blocks_c, blocks_l = ceil_div(geometry.groups, config["block_c"]), ceil_div(length, config["block_l"])
-    tile = Tile(geometry.groups, config["block_c"], config["block_l"], *indexer.divisors([blocks_l]))
-    blocks, views = geometry.batch * blocks_l, [indexer.view(role) for role in problem.roles]
+    tile = LineTile(geometry.groups, config["block_c"], config["block_l"], *indexer.divisors([blocks_l]))
+    blocks = geometry.batch * blocks_l
+    shared = dict(**tensors_of(problem), **views_of(indexer), shifts=shifts, tile=tile, WIDE=indexer.wide)
 
     def traffic() -> Traffic:
         return _traffic(problem, config).times(blocks * blocks_c)
 
     if problem.kind != "wgrad":
-        scalars = (*views, shifts, tile, indexer.wide)
-        return [
-            Launch(
-                depthwise_line,
-                blocks * blocks_c,
-                pointers_of(problem),
-                scalars,
-                config["warps"],
-                traffic=traffic,
-            )
-        ]
+        return [Launch(depthwise_line, blocks * blocks_c, shared, config["warps"], traffic=traffic)]
     splits, each = split_steps(problem, device, blocks, blocks_c, config["warps_per_sm"] // config["warps"])
     launch = Launch(
         depthwise_line_wgrad,
         splits * blocks_c,
-        (Buffer.of(problem, "x"), Buffer.of(problem, "y"), partial_sums(problem, splits)),
-        (
-            *views[:2],
-            indexer.number(blocks),
-            indexer.number(each),
-            shifts,
-            tile,
-            int(problem.bias),
-            indexer.wide,
+        dict(
+            **shared,
+            partials=partial_sums(problem, splits),
+            blocks=indexer.number(blocks),
+            split_blocks=indexer.number(each),
+            BIAS=int(problem.bias),
         ),
         config["warps"],
         trips=blocks / splits,
@@ -243,12 +233,11 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
 FAMILY = Family(
     "depthwise_line",
     1,
-    lambda problem: problem.kind != "wgrad" and _is_short_line(problem),
+    DATA_PASSES,
+    _is_short_line,
     _space,
     _default,
     _launches,
     _suits,
 )
-WGRAD_FAMILY = FAMILY._replace(
-    name="depthwise_line_wgrad", supports=lambda problem: problem.kind == "wgrad" and _is_short_line(problem)
-)
+WGRAD_FAMILY = dataclasses.replace(FAMILY, name="depthwise_line_wgrad", scope=WEIGHT_PASS)

@@ -14,7 +14,8 @@ import triton.language as tl
 
 from tconv.conv.problem import Problem
 from tconv.hardware.device import Device
-from tconv.kernels.common.epilogue import Epilogue, pointers_of
+from tconv.kernels.common.arguments import DATA_PASSES, tensors_of
+from tconv.kernels.common.epilogue import Epilogue
 from tconv.kernels.common.indexing import Indexer, View, program_index, zero_sums
 from tconv.kernels.depthwise import layouts, tiling
 from tconv.kernels.depthwise.tile_costs import cheapest, traffic_of
@@ -142,8 +143,8 @@ def _edge(problem: Problem, slices: Slices, indexer: Indexer) -> Edge:
     return Edge(strides, limits * (geometry.x_width * geometry.y_width))
 
 
-def _supports(problem: Problem) -> bool:
-    if problem.kind == "wgrad" or not tiling.is_depthwise(problem):
+def _fits(problem: Problem) -> bool:
+    if not tiling.is_depthwise(problem):
         return False
     slices, part, style = _cut(problem)
     return slices.number > 1 and any(tiling.tile_space(part, style))
@@ -168,18 +169,18 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         depthwise_loop,
         programs,
-        pointers_of(problem),
-        (
-            *tiling.views(problem, indexer, stencil),
-            tiling.filter_for(part, indexer),
-            indexer.number(batch),
-            indexer.divisors(counts),
-            indexer.number(slices.number),
-            slices,
-            _edge(problem, slices, indexer),
-            stencil,
-            threads,
-            indexer.wide,
+        dict(
+            **tensors_of(problem),
+            **tiling.views(problem, indexer, stencil),
+            filter=tiling.filter_for(part, indexer),
+            batch=indexer.number(batch),
+            counts=indexer.divisors(counts),
+            trips=indexer.number(slices.number),
+            slices=slices,
+            edge=_edge(problem, slices, indexer),
+            stencil=stencil,
+            threads=threads,
+            WIDE=indexer.wide,
         ),
         config["warps"],
         trips=slices.number,
@@ -189,6 +190,6 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
 
 
 FAMILY = layouts.with_better_layouts(
-    Family("depthwise_loop", 1, _supports, _space, _default, _launches, tiling.has_few_lanes),
+    Family("depthwise_loop", 1, DATA_PASSES, _fits, _space, _default, _launches, tiling.has_few_lanes),
     repacks=lambda problem: True,
 )

@@ -13,7 +13,8 @@ import triton.language as tl
 
 from tconv.conv.problem import Problem
 from tconv.hardware.device import Device
-from tconv.kernels.common.epilogue import Epilogue, has_nan, load_terms, pointers_of, store_result
+from tconv.kernels.common.arguments import DATA_PASSES, tensors_of, views_of
+from tconv.kernels.common.epilogue import Epilogue, has_nan, load_terms, store_result
 from tconv.kernels.common.indexing import Indexer, View, program_index, widen
 from tconv.kernels.depthwise.bands import Band, band_for
 from tconv.launch.family import Config, Family, combinations
@@ -84,12 +85,11 @@ def depthwise_plane(
         store_result(pointers, exact, (sample < batch) & is_result, epilogue, terms)
 
 
-def _supports(problem: Problem) -> bool:
+def _fits(problem: Problem) -> bool:
     geometry = problem.geometry
     axes = zip(geometry.kernel, geometry.padding, strict=True)
     return (
-        problem.kind != "wgrad"
-        and problem.dtype.itemsize == 2
+        problem.dtype.itemsize == 2
         and geometry.x_width == geometry.y_width == 1
         and geometry.stride == geometry.dilation == (1, 1)
         and geometry.taps >= 25
@@ -107,12 +107,18 @@ def _space(problem: Problem, device: Device) -> list[Config]:
 def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     geometry, indexer = problem.geometry, Indexer(problem)
     side = max(next_power_of_2(max(geometry.x_size)), 4)
-    views = (indexer.view(role) for role in problem.roles)
     launch = Launch(
         depthwise_plane,
         ceil_div(geometry.batch, config["block_m"]) * geometry.groups,
-        pointers_of(problem),
-        (*views, indexer.number(geometry.batch), band_for(problem, 1), side, config["block_m"], indexer.wide),
+        dict(
+            **tensors_of(problem),
+            **views_of(indexer),
+            batch=indexer.number(geometry.batch),
+            band=band_for(problem, 1),
+            SIDE=side,
+            BLOCK_M=config["block_m"],
+            WIDE=indexer.wide,
+        ),
         config["warps"],
         trips=1,
         dot_multiply_adds=config["block_m"] * math.pow(side, 4),
@@ -124,7 +130,8 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
 FAMILY = Family(
     "depthwise_plane",
     1,
-    _supports,
+    DATA_PASSES,
+    _fits,
     _space,
     lambda problem, device: {"block_m": 32, "warps": 4},
     _launches,

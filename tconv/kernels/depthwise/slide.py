@@ -13,7 +13,8 @@ import triton.language as tl
 
 from tconv.conv.problem import Problem
 from tconv.hardware.device import Device
-from tconv.kernels.common.epilogue import Epilogue, pointers_of
+from tconv.kernels.common.arguments import DATA_PASSES, tensors_of
+from tconv.kernels.common.epilogue import Epilogue
 from tconv.kernels.common.indexing import Indexer, View, program_index, zero_sums
 from tconv.kernels.depthwise import layouts, tiling
 from tconv.kernels.depthwise.tile_costs import cheapest, filter_traffic, traffic_of
@@ -96,10 +97,9 @@ def depthwise_slide(
         step += 1
 
 
-def _supports(problem: Problem) -> bool:
+def _fits(problem: Problem) -> bool:
     return (
-        problem.kind != "wgrad"
-        and problem.geometry.rank > 1
+        problem.geometry.rank > 1
         and 0 < lead_of(problem) <= 16
         and tiling.is_depthwise(problem)
         and any(tiling.tile_space(problem, _STYLE))
@@ -142,16 +142,16 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         depthwise_slide,
         programs * bands,
-        pointers_of(problem),
-        (
-            *tiling.views(problem, indexer, stencil),
-            tiling.filter_for(problem, indexer),
-            indexer.number(batch),
-            indexer.divisors(counts),
-            walk,
-            stencil,
-            threads,
-            indexer.wide,
+        dict(
+            **tensors_of(problem),
+            **tiling.views(problem, indexer, stencil),
+            filter=tiling.filter_for(problem, indexer),
+            batch=indexer.number(batch),
+            counts=indexer.divisors(counts),
+            walk=walk,
+            stencil=stencil,
+            threads=threads,
+            WIDE=indexer.wide,
         ),
         config["warps"],
         trips=trips,
@@ -166,5 +166,5 @@ def _repacks(problem: Problem) -> bool:
 
 
 FAMILY = layouts.with_better_layouts(
-    Family("depthwise_slide", 1, _supports, _space, _default, _launches, _suits), _repacks
+    Family("depthwise_slide", 1, DATA_PASSES, _fits, _space, _default, _launches, _suits), _repacks
 )

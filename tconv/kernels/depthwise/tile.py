@@ -16,7 +16,8 @@ import triton.language as tl
 
 from tconv.conv.problem import Problem
 from tconv.hardware.device import Device
-from tconv.kernels.common.epilogue import Epilogue, pointers_of
+from tconv.kernels.common.arguments import DATA_PASSES, tensors_of
+from tconv.kernels.common.epilogue import Epilogue
 from tconv.kernels.common.indexing import Indexer, View, program_index, zero_sums
 from tconv.kernels.depthwise import layouts, tiling
 from tconv.kernels.depthwise.tile_costs import cheapest, traffic_of
@@ -66,10 +67,8 @@ def depthwise_tile(
     store_block(result, result_view, stencil.tile, sample, groups, tile, live, sums, epilogue, terms)
 
 
-def _supports(problem: Problem) -> bool:
-    return (
-        problem.kind != "wgrad" and tiling.is_depthwise(problem) and any(tiling.tile_space(problem, Style()))
-    )
+def _fits(problem: Problem) -> bool:
+    return tiling.is_depthwise(problem) and any(tiling.tile_space(problem, Style()))
 
 
 def _space(problem: Problem, device: Device) -> list[Config]:
@@ -91,15 +90,15 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         depthwise_tile,
         programs,
-        pointers_of(problem),
-        (
-            *tiling.views(problem, indexer, stencil),
-            tiling.filter_for(problem, indexer),
-            indexer.number(batch),
-            indexer.divisors(counts),
-            stencil,
-            threads,
-            indexer.wide,
+        dict(
+            **tensors_of(problem),
+            **tiling.views(problem, indexer, stencil),
+            filter=tiling.filter_for(problem, indexer),
+            batch=indexer.number(batch),
+            counts=indexer.divisors(counts),
+            stencil=stencil,
+            threads=threads,
+            WIDE=indexer.wide,
         ),
         config["warps"],
         traffic=lambda: traffic_of(problem, config, Style()).times(programs * threads.size),
@@ -113,5 +112,5 @@ def _repacks(problem: Problem) -> bool:
 
 
 FAMILY = layouts.with_better_layouts(
-    Family("depthwise_tile", 1, _supports, _space, _default, _launches), _repacks
+    Family("depthwise_tile", 1, DATA_PASSES, _fits, _space, _default, _launches), _repacks
 )

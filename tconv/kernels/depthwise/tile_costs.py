@@ -8,7 +8,7 @@ import numpy as np
 from tconv.conv.problem import Problem, Role
 from tconv.kernels.depthwise import tiling
 from tconv.kernels.depthwise.tiling import Style, group_taps, has_adjacent_channels
-from tconv.kernels.stencil.stencil import Block, Stencil, roles_of, tile_counts
+from tconv.kernels.stencil.stencil import Cells, Stencil, roles_of, tile_counts
 from tconv.launch.family import Config
 from tconv.launch.traffic import DRAM_BYTES, ISSUED, L2_BYTES, LANES, LINE_BYTES, SECTOR_BYTES, Traffic, total
 
@@ -68,7 +68,7 @@ def _places(problem: Problem, stencil: Stencil, vector: int, style: Style) -> tu
     return sample, group * vector, *(own.reshape(thread.shape) for own in (first, *others))
 
 
-def _addresses(problem: Problem, role: Role, block: Block, *place: np.ndarray) -> np.ndarray:
+def _addresses(problem: Problem, role: Role, block: Cells, *place: np.ndarray) -> np.ndarray:
     """The byte that each access of each thread starts at, or -1 where it is masked."""
     sample, group, *tile = place
     outer, channel, *strides = problem.layout(role).strides

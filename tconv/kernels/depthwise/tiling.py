@@ -9,7 +9,7 @@ from tconv.conv.problem import Problem, Role
 from tconv.kernels.common.indexing import Indexer, View
 from tconv.kernels.stencil import stencil as stencils
 from tconv.kernels.stencil.registers import Filter, Threads
-from tconv.kernels.stencil.stencil import Block, Stencil, roles_of
+from tconv.kernels.stencil.stencil import Cells, Stencil, roles_of
 from tconv.launch.family import Config, combinations
 from tconv.launch.layout import VECTOR_BYTES
 from tconv.launch.sizes import Shape, next_power_of_2
@@ -68,10 +68,16 @@ def filter_for(problem: Problem, indexer: Indexer) -> Filter:
     return Filter(indexer.constant(stride), tuple(map(indexer.constant, offsets)), dense, adjacent)
 
 
-def views(problem: Problem, indexer: Indexer, stencil: Stencil) -> tuple[View, View]:
+def views(problem: Problem, indexer: Indexer, stencil: Stencil) -> dict[str, View]:
     """The window's tensor and the tile's, each known to be as aligned as its runs need."""
     source, result = roles_of(problem)
-    return indexer.view(source, max(stencil.window.runs)), indexer.view(result, max(stencil.tile.runs))
+    window, tile = (
+        indexer.view(source, max(stencil.window.runs)),
+        indexer.view(result, max(stencil.tile.runs)),
+    )
+    if problem.kind == "wgrad":
+        return {"x_view": window, "y_view": tile}
+    return {"source_view": window, "result_view": tile}
 
 
 def stencil_for(problem: Problem, config: Config, style: Style, exact: bool = True) -> Stencil:
@@ -160,5 +166,5 @@ def _registers(problem: Problem, stencil: Stencil, vector: int, style: Style) ->
     return widened + pointers + rows * loaded_registers(problem, stencil.window, vector) / stencil.window.rows
 
 
-def loaded_registers(problem: Problem, block: Block, vector: int) -> float:
+def loaded_registers(problem: Problem, block: Cells, vector: int) -> float:
     return block.rows * sum(max(run * vector * problem.dtype.itemsize / 4, 1) for run in block.runs)

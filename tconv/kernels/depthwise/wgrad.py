@@ -13,8 +13,9 @@ import triton.language as tl
 
 from tconv.conv.problem import Problem
 from tconv.hardware.device import Device
+from tconv.kernels.common.arguments import WEIGHT_PASS, tensors_of
 from tconv.kernels.common.indexing import Indexer, View, program_index, unravel, zero_sums
-from tconv.kernels.common.reduce import GRADIENT_SLOTS, Slab, Totals, destination
+from tconv.kernels.common.reduce import Slab, Totals, destination
 from tconv.kernels.depthwise import layouts, tiling
 from tconv.kernels.depthwise.tile_costs import cheapest, traffic_of
 from tconv.kernels.depthwise.tiling import Style
@@ -23,7 +24,7 @@ from tconv.kernels.stencil.slices import Slices, by_rows, locate_slice, of_at_mo
 from tconv.kernels.stencil.stencil import Stencil, by_tap, tile_counts
 from tconv.kernels.stencil.sweep import Sweep, load_gradients, load_window, plan_sweep
 from tconv.launch.family import WARPS_PER_SM, Config, Family, combinations, optional
-from tconv.launch.launch import Buffer, Launch
+from tconv.launch.launch import Launch
 from tconv.launch.sizes import ceil_div, next_power_of_2
 
 _MOST_UNCUT_TAPS, _SLICE_TAPS = 100, 40
@@ -172,8 +173,8 @@ def _crew(problem: Problem, config: Config, threads: Threads, sums: int) -> Crew
     return Crew(across, threads.size // across, problem.geometry.x_width, tuple(batches))
 
 
-def _supports(problem: Problem) -> bool:
-    return problem.kind == "wgrad" and tiling.is_depthwise(problem) and bool(_forms(problem))
+def _fits(problem: Problem) -> bool:
+    return tiling.is_depthwise(problem) and bool(_forms(problem))
 
 
 def _suits(problem: Problem) -> bool:
@@ -217,25 +218,25 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         depthwise_wgrad,
         programs * splits,
-        (Buffer.of(problem, "x"), Buffer.of(problem, "y"), totals),
-        (
-            *tiling.views(problem, indexer, stencil),
-            slab,
-            sweep,
-            stencil._replace(terms=by_tap(stencil, taps)),
-            slices,
-            threads,
-            crew,
-            indexer.wide,
+        dict(
+            **tensors_of(problem),
+            totals=totals,
+            **tiling.views(problem, indexer, stencil),
+            slab=slab,
+            sweep=sweep,
+            stencil=stencil._replace(terms=by_tap(stencil, taps)),
+            slices=slices,
+            threads=threads,
+            crew=crew,
+            WIDE=indexer.wide,
         ),
         config["warps"],
         trips=trips,
-        writes=GRADIENT_SLOTS,
         traffic=lambda: traffic_of(part, config, style).times(programs * splits * threads.size * trips),
     )
     return [launch, *second_stage]
 
 
 FAMILY = layouts.with_better_layouts(
-    Family("depthwise_wgrad", 1, _supports, _space, _default, _launches, _suits)
+    Family("depthwise_wgrad", 1, WEIGHT_PASS, _fits, _space, _default, _launches, _suits)
 )

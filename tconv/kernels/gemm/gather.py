@@ -25,7 +25,7 @@ from tconv.kernels.gemm.tiles import multiply_add
 from tconv.kernels.gemm.unfolding import Unfolding
 
 
-class Axis(NamedTuple):
+class GatherAxis(NamedTuple):
     """One spatial axis. Step t of result cell `q * phases + phase - crop` multiplies the source cell
     `q * cell_step + offset + t * source_step` by the tap `first + t * tap_step`; see `_phase_taps`.
     """
@@ -42,7 +42,7 @@ class Axis(NamedTuple):
     crop: int
 
 
-class Shape(NamedTuple):
+class GatherShape(NamedTuple):
     blocks: int
     """Of `pack` groups each."""
     pack: int
@@ -55,7 +55,7 @@ class Shape(NamedTuple):
     unfolding: Unfolding
 
 
-class Tile(NamedTuple):
+class GatherTile(NamedTuple):
     m: int
     n: int
     k: int
@@ -83,8 +83,8 @@ def gemm_gather(
     pixels: tl.tensor,
     phase_size: tl.tuple,
     axes: tl.tuple,
-    shape: Shape,
-    tile: Tile,
+    shape: GatherShape,
+    tile: GatherTile,
     WIDE: tl.constexpr,
 ) -> None:
     COLUMN_BLOCKS: tl.constexpr = (
@@ -139,7 +139,7 @@ def gemm_gather(
 
 
 @triton.jit
-def _split_column(column: tl.tensor, grid_phase: tl.tensor, shape: Shape, tile: Tile) -> tl.tuple:
+def _split_column(column: tl.tensor, grid_phase: tl.tensor, shape: GatherShape, tile: GatherTile) -> tl.tuple:
     """A column's channel in its block, its phase, and whether it exists."""
     CHANNELS: tl.constexpr = shape.pack * shape.result_width
     exists = column < CHANNELS * shape.folded_phases
@@ -152,7 +152,7 @@ def _split_column(column: tl.tensor, grid_phase: tl.tensor, shape: Shape, tile: 
 
 
 @triton.jit
-def _phase_taps(phase: tl.tensor, axis: Axis, shape: Shape) -> tl.tuple:
+def _phase_taps(phase: tl.tensor, axis: GatherAxis, shape: GatherShape) -> tl.tuple:
     """A phase's first tap, its number of taps, and the source offset of the first."""
     if not shape.transposed:
         return 0, axis.taps, -axis.padding
@@ -183,8 +183,8 @@ def _sum_tile(
     pixels: tl.tensor,
     phase_size: tl.tuple,
     axes: tl.tuple,
-    shape: Shape,
-    tile: Tile,
+    shape: GatherShape,
+    tile: GatherTile,
     place: tl.tuple,
     part: tl.tensor,
 ) -> tl.tensor:
@@ -307,8 +307,8 @@ def _store_tile(
     pixels: tl.tensor,
     phase_size: tl.tuple,
     axes: tl.tuple,
-    shape: Shape,
-    tile: Tile,
+    shape: GatherShape,
+    tile: GatherTile,
     place: tl.tuple,
     sums: tl.tensor,
     is_wanted: tl.tensor,

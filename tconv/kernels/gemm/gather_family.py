@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from tconv.conv.problem import Problem
 from tconv.hardware.device import Device
-from tconv.kernels.common.epilogue import pointers_of
+from tconv.kernels.common.arguments import DATA_PASSES, tensors_of, views_of
 from tconv.kernels.common.indexing import Indexer
 from tconv.kernels.common.relayout import copies_between, is_adjacent, with_adjacent
 from tconv.kernels.gemm import tiles
-from tconv.kernels.gemm.gather import Axis, Shape, Tile, gemm_gather
+from tconv.kernels.gemm.gather import GatherAxis, GatherShape, GatherTile, gemm_gather
 from tconv.kernels.gemm.unfolding import Unfolding, access_of, can_unfold, unfolding_of
 from tconv.launch.family import Config, Family, combinations
 from tconv.launch.launch import Launch
@@ -24,8 +24,8 @@ _MOST_STORE_WASTE = 6.5
 class _Gemm(NamedTuple):
     """A problem as a GEMM, whatever the tile."""
 
-    axes: tuple[Axis, ...]
-    shape: Shape
+    axes: tuple[GatherAxis, ...]
+    shape: GatherShape
     phase_size: list[int]
     pixels: int
     columns: int
@@ -52,15 +52,17 @@ def _gemm(problem: Problem, form: Config) -> _Gemm:
             common = math.gcd(stride, dilation)
             inverse, crop = pow(dilation // common, -1, stride // common), padding % stride if fold else 0
             axes.append(
-                Axis(stride, 1, -dilation // common, stride // common, taps, padding, dilation, inverse, crop)
+                GatherAxis(
+                    stride, 1, -dilation // common, stride // common, taps, padding, dilation, inverse, crop
+                )
             )
         else:
-            axes.append(Axis(1, stride, dilation, 1, taps, padding, dilation, 0, 0))
+            axes.append(GatherAxis(1, stride, dilation, 1, taps, padding, dilation, 0, 0))
     widths = (geometry.y_width, geometry.x_width) if transposed else (geometry.x_width, geometry.y_width)
     phases = math.prod(axis.phases for axis in axes)
     guarded = pack > 1 or bool(fold and any(axis.taps % axis.phases for axis in axes))
     guarded = guarded or unfolding.row > geometry.kernel[-1]
-    shape = Shape(
+    shape = GatherShape(
         geometry.groups // pack,
         pack,
         *widths,
@@ -86,7 +88,7 @@ def _depth_axis(problem: Problem) -> int:
     return 0 if problem.kind == "dgrad" else 1
 
 
-def _lies_along_depth(problem: Problem, shape: Shape) -> bool:
+def _lies_along_depth(problem: Problem, shape: GatherShape) -> bool:
     """Whether a weight gives no vectors, and its cells lie closest together along the GEMM's sum."""
     axis, strides = _depth_axis(problem), problem.w.strides
     return (
@@ -94,7 +96,7 @@ def _lies_along_depth(problem: Problem, shape: Shape) -> bool:
     )
 
 
-def _tile(problem: Problem, gemm: _Gemm, config: Config, device: Device) -> Tile:
+def _tile(problem: Problem, gemm: _Gemm, config: Config, device: Device) -> GatherTile:
     source, _, result = problem.roles
     last, vector, shape = gemm.axes[-1], VECTOR_BYTES // problem.dtype.itemsize, problem.shape("w")
     source_run = source_axis = result_run = weight_run = weight_axis = 0
@@ -138,7 +140,7 @@ def _tile(problem: Problem, gemm: _Gemm, config: Config, device: Device) -> Tile
             )
             result_run = problem.layout(result).row_alignment(problem.shape(result), most)
     blocks = (config["block_m"], config["block_n"], config["block_k"])
-    return Tile(
+    return GatherTile(
         *blocks,
         tiles.precision(problem, device),
         source_run,
@@ -213,7 +215,7 @@ def _best_tile(given: Problem, device: Device, form: Config) -> tuple[float, Con
     return clocks(best) + tiles.copy_clocks(problem, device), best
 
 
-def _registers(problem: Problem, shape: Shape, result: Access) -> int:
+def _registers(problem: Problem, shape: GatherShape, result: Access) -> int:
     """Those left for a tile's sums and accesses, beside a guard's second loop or an epilogue."""
     if shape.guarded:
         return 60
@@ -223,16 +225,16 @@ def _registers(problem: Problem, shape: Shape, result: Access) -> int:
     return 140 if problem.activation else 200
 
 
-def _work(problem: Problem, gemm: _Gemm, tile: Tile, config: Config) -> tiles.Work:
+def _work(problem: Problem, gemm: _Gemm, tile: GatherTile, config: Config) -> tiles.Cost:
     source, weight, result = (
         own(problem, gemm, tile) for own in (_source_access, _weight_access, _result_access)
     )
     # A third axis nearly doubles what an access costs in masks and offsets.
     indexing = 8 * tile.m * tile.k / source.run * (problem.geometry.rank == 3)
-    return tiles.Work(gemm.programs(config), gemm.mean_steps(config), source, weight, result, 0, indexing)
+    return tiles.Cost(gemm.programs(config), gemm.mean_steps(config), source, weight, result, 0, indexing)
 
 
-def _source_access(problem: Problem, gemm: _Gemm, tile: Tile) -> Access:
+def _source_access(problem: Problem, gemm: _Gemm, tile: GatherTile) -> Access:
     if gemm.shape.unfolding.run:
         return access_of(problem, gemm.shape.unfolding)
     last, depth = gemm.axes[-1], gemm.shape.pack * gemm.shape.source_width
@@ -245,7 +247,7 @@ def _source_access(problem: Problem, gemm: _Gemm, tile: Tile) -> Access:
     return Access(problem.dtype.itemsize, tile.source_run, row, last.cell_step, reuse)
 
 
-def _weight_access(problem: Problem, gemm: _Gemm, tile: Tile) -> Access:
+def _weight_access(problem: Problem, gemm: _Gemm, tile: GatherTile) -> Access:
     shape, itemsize, depth_axis = gemm.shape, problem.dtype.itemsize, _depth_axis(problem)
     depth, columns = min(tile.k, shape.source_width), min(tile.n, shape.result_width)
     if shape.unfolding.run:
@@ -263,7 +265,7 @@ def _weight_access(problem: Problem, gemm: _Gemm, tile: Tile) -> Access:
     return Access(itemsize, run, columns, pitch, 1 / min(shape.grid_phases, pitch, 16))
 
 
-def _result_access(problem: Problem, gemm: _Gemm, tile: Tile) -> Access:
+def _result_access(problem: Problem, gemm: _Gemm, tile: GatherTile) -> Access:
     channels, last = gemm.shape.pack * gemm.shape.result_width, gemm.axes[-1]
     if tile.result_run == 0:
         run = tiles.channel_run(problem, problem.roles[2], channels)
@@ -285,15 +287,15 @@ def _launches(given: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         gemm_gather,
         gemm.programs(config),
-        pointers_of(problem),
-        (
-            *(indexer.view(role) for role in problem.roles),
-            indexer.number(gemm.pixels, pixels_run),
-            indexer.divisors(gemm.phase_size),
-            gemm.axes,
-            gemm.shape,
-            tile,
-            indexer.wide,
+        dict(
+            **tensors_of(problem),
+            **views_of(indexer),
+            pixels=indexer.number(gemm.pixels, pixels_run),
+            phase_size=indexer.divisors(gemm.phase_size),
+            axes=gemm.axes,
+            shape=gemm.shape,
+            tile=tile,
+            WIDE=indexer.wide,
         ),
         config["warps"],
         config["stages"],
@@ -308,7 +310,8 @@ def _launches(given: Problem, config: Config, device: Device) -> list[Launch]:
 FAMILY = Family(
     "gemm_gather",
     1,
-    lambda problem: problem.kind != "wgrad",
+    DATA_PASSES,
+    lambda problem: True,
     _space,
     _default,
     _launches,

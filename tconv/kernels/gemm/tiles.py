@@ -31,7 +31,7 @@ _BARRIER_CLOCKS = 10
 UNUSABLE = 1e15
 
 
-class Work(NamedTuple):
+class Cost(NamedTuple):
     """One GEMM launch."""
 
     programs: int
@@ -81,7 +81,7 @@ def pixel_run(problem: Problem, role: Role) -> int:
     return problem.layout(role).run_along(shape, range(2, len(shape)), VECTOR_BYTES // problem.dtype.itemsize)
 
 
-def clocks(problem: Problem, device: Device, config: Config, work: Work, registers: int = 200) -> float:
+def clocks(problem: Problem, device: Device, config: Config, work: Cost, registers: int = 200) -> float:
     """A rough time for one GEMM, to rank default configs by. A tile that may spill ranks last."""
     block_m, block_n, block_k = config["block_m"], config["block_n"], config["block_k"]
     threads, itemsize = config["warps"] * device.warp_size, problem.dtype.itemsize

@@ -11,9 +11,10 @@ import triton.language as tl
 
 from tconv.conv.problem import Problem
 from tconv.kernels.common.indexing import Indexer, in_runs, program_index, widen, zero_sums
-from tconv.launch.launch import BIAS, RESULT, Buffer, Launch
+from tconv.launch.launch import Launch
 from tconv.launch.layout import VECTOR_BYTES
 from tconv.launch.sizes import ceil_div, next_power_of_2
+from tconv.launch.tensors import TensorSpec, if_present
 
 _LEAST_WEIGHTS = 2**16
 _TILE = 1024
@@ -66,19 +67,29 @@ def is_due(problem: Problem) -> bool:
     )
 
 
-def launch_for(problem: Problem, partials: Buffer, splits: int) -> Launch:
+def launch_for(problem: Problem, partials: TensorSpec, splits: int) -> Launch:
     indexer, (filters, width, *_), taps = Indexer(problem), problem.geometry.w_shape, problem.geometry.taps
     block_taps = min(next_power_of_2(taps), 32)
     block_pairs = _TILE // block_taps
     programs = ceil_div(taps, block_taps) * ceil_div(filters * width, block_pairs)
     run = math.gcd(width, partials.elements // splits, VECTOR_BYTES // partials.dtype.itemsize)
-    blocks = (block_taps, block_pairs, next_power_of_2(ceil_div(filters, programs)))
     return Launch(
         reduce_and_turn,
         programs,
-        (partials, Buffer.of(problem, "w"), Buffer.bias(problem)),
-        (indexer.number(splits), filters, width, taps, run, *blocks, indexer.wide),
+        dict(
+            partials=partials.read_only(),
+            result=problem.tensor("w"),
+            bias=if_present(problem.bias_tensor),
+            splits=indexer.number(splits),
+            FILTERS=filters,
+            WIDTH=width,
+            TAPS=taps,
+            RUN=run,
+            BLOCK_TAPS=block_taps,
+            BLOCK_PAIRS=block_pairs,
+            BLOCK_BIASES=next_power_of_2(ceil_div(filters, programs)),
+            WIDE=indexer.wide,
+        ),
         4,
         trips=splits,
-        writes=(RESULT, BIAS),
     )

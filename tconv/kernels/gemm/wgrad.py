@@ -18,7 +18,7 @@ from tconv.kernels.gemm.tiles import multiply_add
 from tconv.kernels.gemm.unfolding import Unfolding
 
 
-class Shape(NamedTuple):
+class WgradShape(NamedTuple):
     blocks: int
     """Of `pack` groups each."""
     pack: int
@@ -51,7 +51,7 @@ def gemm_wgrad(
     pixels: tl.tensor,
     split_pixels: tl.tensor,
     y_size: tl.tuple,
-    shape: Shape,
+    shape: WgradShape,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,

@@ -4,23 +4,25 @@ import math
 
 from tconv.conv.problem import Problem, Role
 from tconv.hardware.device import Device
+from tconv.kernels.common.arguments import WEIGHT_PASS, tensors_of, views_of
 from tconv.kernels.common.indexing import Indexer, View
 from tconv.kernels.common.reduce import partial_sums, reduction, split_steps
 from tconv.kernels.common.relayout import copies_between, is_adjacent, with_adjacent
 from tconv.kernels.common.row_sums import SUM_COLUMNS, needs_second_load
 from tconv.kernels.gemm import tiles, turning
 from tconv.kernels.gemm.unfolding import Unfolding, access_of, can_unfold, unfolding_of
-from tconv.kernels.gemm.wgrad import Shape, gemm_wgrad
+from tconv.kernels.gemm.wgrad import WgradShape, gemm_wgrad
 from tconv.launch.family import Config, Family, combinations
-from tconv.launch.launch import Buffer, Launch
+from tconv.launch.launch import Launch
 from tconv.launch.layout import VECTOR_BYTES, dense_strides
 from tconv.launch.sizes import ceil_div
+from tconv.launch.tensors import TensorSpec
 from tconv.launch.traffic import Access
 
 _CONVERTED: tuple[Role, ...] = ("x", "y")
 
 
-def _shape(problem: Problem, form: Config) -> Shape:
+def _shape(problem: Problem, form: Config) -> WgradShape:
     geometry, pack = problem.geometry, form["pack"]
     axes = zip(geometry.padding, geometry.covered, geometry.x_size, strict=True)
     checked = tuple(before > 0 or covered > size for before, covered, size in axes)
@@ -32,7 +34,7 @@ def _shape(problem: Problem, form: Config) -> Shape:
     y_is_flat = geometry.y_size[-1] > 1 and problem.y.is_dense(geometry.y_shape, channels_last=True)
     unfolding = unfolding_of(problem) if form.get("unfold") else Unfolding()
     widths = (geometry.groups // pack, pack, geometry.x_width, geometry.y_width, geometry.taps)
-    return Shape(
+    return WgradShape(
         *widths,
         geometry.stride,
         geometry.dilation,
@@ -115,7 +117,7 @@ def _best_tile(given: Problem, device: Device, form: Config) -> tuple[float, Con
     return clocks(best) + tiles.copy_clocks(problem, device), best
 
 
-def _work(problem: Problem, shape: Shape, config: Config, device: Device) -> tiles.Work:
+def _work(problem: Problem, shape: WgradShape, config: Config, device: Device) -> tiles.Cost:
     geometry, itemsize = problem.geometry, problem.dtype.itemsize
     block_m, block_n, block_k = config["block_m"], config["block_n"], config["block_k"]
     x_channels, y_channels, stride = shape.pack * shape.x_width, shape.pack * shape.y_width, shape.stride[-1]
@@ -153,12 +155,12 @@ def _work(problem: Problem, shape: Shape, config: Config, device: Device) -> til
     # Accesses of 4 bytes are so many that their masks and addresses no longer stay in registers.
     divided *= 2.2 if shape.unfolding.run * itemsize == 4 else 1
     slab_bytes = slabs.elements * stored if slabs else 0
-    return tiles.Work(
+    return tiles.Cost(
         count * splits, steps / splits, y, x, result, slab_bytes, 9 * geometry.rank * divided * block_k
     )
 
 
-def _slabs(problem: Problem, shape: Shape, splits: int) -> Buffer | None:
+def _slabs(problem: Problem, shape: WgradShape, splits: int) -> TensorSpec | None:
     """Where the splits write their sums, or None if there is one and it writes the gradient itself."""
     if splits > 1 or problem.bias:
         return partial_sums(problem, splits)
@@ -167,17 +169,17 @@ def _slabs(problem: Problem, shape: Shape, splits: int) -> Buffer | None:
     return partial_sums(problem, 1)._replace(dtype=problem.dtype) if is_staged else None
 
 
-def _is_turned(problem: Problem, shape: Shape) -> bool:
+def _is_turned(problem: Problem, shape: WgradShape) -> bool:
     return not shape.unfolding.run and turning.is_due(problem)
 
 
 def _launches(given: Problem, config: Config, device: Device) -> list[Launch]:
     problem = _after_copies(given, config)
     geometry, indexer, shape = problem.geometry, Indexer(problem), _shape(problem, config)
-    blocks = (config["block_m"], config["block_n"], config["block_k"])
+    block_m, block_n, block_k = config["block_m"], config["block_n"], config["block_k"]
     count, steps, splits, steps_each = _split(problem, config, device)
     if (slabs := _slabs(problem, shape, splits)) is None:
-        slabs, slab_view, second_stage = Buffer.of(problem, "w"), indexer.view("w"), []
+        slabs, slab_view, second_stage = problem.tensor("w"), indexer.view("w"), []
     else:
         outer, channel, *spatial = strides = dense_strides(
             geometry.w_shape, channels_last=not shape.unfolding.run
@@ -193,25 +195,29 @@ def _launches(given: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         gemm_wgrad,
         count * splits,
-        (Buffer.of(problem, "x"), Buffer.of(problem, "y"), slabs),
-        (
-            indexer.view("x"),
-            indexer.view("y"),
-            slab_view,
-            indexer.number(geometry.batch * math.prod(geometry.y_size), max(shape.x_run, shape.y_run, 1)),
-            indexer.number(steps_each * config["block_k"], config["block_k"]),
-            indexer.divisors(geometry.y_size),
-            shape,
-            *blocks,
-            tiles.precision(problem, device),
-            int(problem.bias),
-            needs_second_load(problem, device, config["block_m"]),
-            indexer.wide,
+        dict(
+            **tensors_of(problem),
+            slabs=slabs,
+            **views_of(indexer),
+            slab_view=slab_view,
+            pixels=indexer.number(
+                geometry.batch * math.prod(geometry.y_size), max(shape.x_run, shape.y_run, 1)
+            ),
+            split_pixels=indexer.number(steps_each * block_k, block_k),
+            y_size=indexer.divisors(geometry.y_size),
+            shape=shape,
+            BLOCK_M=block_m,
+            BLOCK_N=block_n,
+            BLOCK_K=block_k,
+            PRECISION=tiles.precision(problem, device),
+            BIAS=int(problem.bias),
+            RELOAD_Y=needs_second_load(problem, device, block_m),
+            WIDE=indexer.wide,
         ),
         config["warps"],
         config["stages"],
         trips=steps / splits,
-        dot_multiply_adds=blocks[0] * (blocks[1] + SUM_COLUMNS.value * problem.bias) * blocks[2],
+        dot_multiply_adds=block_m * (block_n + SUM_COLUMNS.value * problem.bias) * block_k,
         traffic=lambda: _work(problem, shape, config, device).traffic(config),
     )
     return [*copies_between(given, problem), launch, *second_stage]
@@ -220,7 +226,8 @@ def _launches(given: Problem, config: Config, device: Device) -> list[Launch]:
 FAMILY = Family(
     "gemm_wgrad",
     1,
-    lambda problem: problem.kind == "wgrad",
+    WEIGHT_PASS,
+    lambda problem: True,
     _space,
     _default,
     _launches,

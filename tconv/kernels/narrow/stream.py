@@ -18,8 +18,9 @@ import triton.language as tl
 
 from tconv.conv.problem import Problem
 from tconv.hardware.device import Device
+from tconv.kernels.common.arguments import DATA_PASSES, tensors_of, views_of
 from tconv.kernels.common.copying import CHANNELS, Offers, conversions, with_copies
-from tconv.kernels.common.epilogue import Epilogue, has_nan, load_terms, pointers_of
+from tconv.kernels.common.epilogue import Epilogue, has_nan, load_terms
 from tconv.kernels.common.indexing import Indexer, View, program_index, unravel
 from tconv.kernels.common.relayout import is_adjacent
 from tconv.kernels.narrow.cells import add_dots, block_channels
@@ -40,7 +41,7 @@ from tconv.launch.sizes import ceil_div
 from tconv.launch.traffic import Access, Traffic, total
 
 
-class Shape(NamedTuple):
+class StreamShape(NamedTuple):
     blocks: int
     groups: int
     source: Side
@@ -63,7 +64,7 @@ def narrow_stream(
     counts: tl.tuple,
     walk: Walk,
     stencil: Stencil,
-    shape: Shape,
+    shape: StreamShape,
     WIDE: tl.constexpr,
 ) -> None:
     program, first, begin, trips = band_of(program_index(WIDE), walk)
@@ -97,7 +98,9 @@ def narrow_stream(
 
 
 @triton.jit
-def _load_taps(weight: tl.tensor, view: View, offsets: tl.tuple, block: tl.tensor, shape: Shape) -> tl.tuple:
+def _load_taps(
+    weight: tl.tensor, view: View, offsets: tl.tuple, block: tl.tensor, shape: StreamShape
+) -> tl.tuple:
     """For each tap, [source lanes, result lanes]."""
     source_lane = tl.arange(0, shape.source.padded)[:, None]
     result_lane = tl.arange(0, shape.result.padded)[None, :]
@@ -125,7 +128,7 @@ def _walk(
     place: tl.tuple,
     walk: Walk,
     stencil: Stencil,
-    shape: Shape,
+    shape: StreamShape,
     group: tl.tensor,
 ) -> tl.tensor:
     """Streams a band, for all of a block's groups or for one. Returns the checksum."""
@@ -196,10 +199,10 @@ def _tiles(problem: Problem) -> list[Config]:
     ]
 
 
-def _supports(problem: Problem) -> bool:
+def _fits(problem: Problem) -> bool:
     geometry = problem.geometry
     is_small = geometry.taps <= 27 and math.prod(geometry.stride) <= 8 and lead_of(problem) <= 4
-    return problem.kind != "wgrad" and is_narrow(problem) and is_small and bool(_tiles(problem))
+    return is_narrow(problem) and is_small and bool(_tiles(problem))
 
 
 def _suits(problem: Problem) -> bool:
@@ -261,7 +264,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     )
     transposed = problem.kind == "dgrad"
     sides = (packing.y, packing.x) if transposed else (packing.x, packing.y)
-    shape = Shape(packing.blocks, packing.groups, *sides, transposed, config["positions"])
+    shape = StreamShape(packing.blocks, packing.groups, *sides, transposed, config["positions"])
     steps, *counts = tile_counts(stencil.tile, problem.shape(problem.roles[2])[2:])
     programs = packing.blocks * ceil_div(geometry.batch * math.prod(counts), shape.positions)
     walk, bands, trips = plan_walk(problem, indexer, stencil, steps, programs, config, device)
@@ -281,16 +284,16 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         narrow_stream,
         programs * bands,
-        pointers_of(problem),
-        (
-            *(indexer.view(role) for role in problem.roles),
-            tuple(map(indexer.constant, offsets)),
-            indexer.number(geometry.batch),
-            indexer.divisors(counts),
-            walk,
-            stencil,
-            shape,
-            indexer.wide,
+        dict(
+            **tensors_of(problem),
+            **views_of(indexer),
+            tap_offsets=tuple(map(indexer.constant, offsets)),
+            batch=indexer.number(geometry.batch),
+            counts=indexer.divisors(counts),
+            walk=walk,
+            stencil=stencil,
+            shape=shape,
+            WIDE=indexer.wide,
         ),
         config["warps"],
         config["stages"],
@@ -303,5 +306,5 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
 
 
 FAMILY = with_copies(
-    Family("narrow_stream", 1, _supports, _space, _default, _launches, _suits), _offers, _copies
+    Family("narrow_stream", 1, DATA_PASSES, _fits, _space, _default, _launches, _suits), _offers, _copies
 )

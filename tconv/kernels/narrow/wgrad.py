@@ -13,6 +13,7 @@ import triton.language as tl
 
 from tconv.conv.problem import Problem
 from tconv.hardware.device import Device
+from tconv.kernels.common.arguments import WEIGHT_PASS, tensors_of, views_of
 from tconv.kernels.common.copying import CHANNELS, Offers, with_copies
 from tconv.kernels.common.indexing import Indexer, View, program_index, unravel, widen
 from tconv.kernels.common.reduce import partial_sums, reduction
@@ -30,11 +31,11 @@ from tconv.kernels.stencil.slices import Slices, by_rows, locate_slice
 from tconv.kernels.stencil.stencil import Stencil, by_tap, tile_axis, tile_counts
 from tconv.kernels.stencil.sweep import Sweep, load_gradients, load_window, plan_sweep
 from tconv.launch.family import WARPS_PER_SM, Config, Family, combinations, optional
-from tconv.launch.launch import Buffer, Launch
+from tconv.launch.launch import Launch
 from tconv.launch.traffic import L2_BYTES
 
 
-class Shape(NamedTuple):
+class SumsShape(NamedTuple):
     positions: int
     bias: int
 
@@ -50,7 +51,7 @@ def narrow_wgrad(
     stencil: Stencil,
     slices: Slices,
     packing: Packing,
-    shape: Shape,
+    shape: SumsShape,
     WIDE: tl.constexpr,
 ) -> None:
     TAPS: tl.constexpr = len(stencil.terms)
@@ -104,12 +105,8 @@ def _stencil(problem: Problem, config: Config) -> Stencil:
     return stencil_of(problem, [tile_axis(False, *axis) for axis in axes])
 
 
-def _supports(problem: Problem) -> bool:
-    return (
-        problem.kind == "wgrad"
-        and is_narrow(problem)
-        and problem.geometry.taps <= 9 * _slices(problem).number
-    )
+def _fits(problem: Problem) -> bool:
+    return is_narrow(problem) and problem.geometry.taps <= 9 * _slices(problem).number
 
 
 def _space(problem: Problem, device: Device) -> list[Config]:
@@ -169,7 +166,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     sweep, splits, trips = plan_sweep(
         problem, indexer, stencil, counts, config["positions"], programs, config, device
     )
-    shape = Shape(config["positions"], int(problem.bias))
+    shape = SumsShape(config["positions"], int(problem.bias))
     terms = by_tap(stencil, geometry.taps // slices.number)
     y_first = stencil._replace(
         terms=tuple(tuple((y_cell, x_cell) for x_cell, y_cell in pairs) for pairs in terms)
@@ -177,8 +174,17 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     launch = Launch(
         narrow_wgrad,
         programs * splits,
-        (Buffer.of(problem, "x"), Buffer.of(problem, "y"), partial_sums(problem, splits)),
-        (indexer.view("x"), indexer.view("y"), sweep, y_first, slices, packing, shape, indexer.wide),
+        dict(
+            **tensors_of(problem),
+            partials=partial_sums(problem, splits),
+            **views_of(indexer),
+            sweep=sweep,
+            stencil=y_first,
+            slices=slices,
+            packing=packing,
+            shape=shape,
+            WIDE=indexer.wide,
+        ),
         config["warps"],
         config["stages"],
         trips=trips,
@@ -197,7 +203,7 @@ def _offers(problem: Problem) -> Offers:
 
 
 FAMILY = with_copies(
-    Family("narrow_wgrad", 1, _supports, _space, _default, _launches, has_packed_groups),
+    Family("narrow_wgrad", 1, WEIGHT_PASS, _fits, _space, _default, _launches, has_packed_groups),
     _offers,
     lambda problem, device: ["convert_x"] if problem.geometry.rank == 3 else [],
 )

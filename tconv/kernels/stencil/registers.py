@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tconv.kernels.common.epilogue import Epilogue, load_terms, store_result
 from tconv.kernels.common.indexing import View, in_runs, inside, unravel, widen
-from tconv.kernels.stencil.stencil import Block
+from tconv.kernels.stencil.stencil import Cells
 
 
 class Threads(NamedTuple):
@@ -54,7 +54,7 @@ def corner_of(tile: tl.tuple, step: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def cell_pointers(
-    tensor: tl.tensor, view: View, block: Block, sample: tl.tensor, groups: tl.tensor, corner: tl.tuple
+    tensor: tl.tensor, view: View, block: Cells, sample: tl.tensor, groups: tl.tensor, corner: tl.tuple
 ) -> tl.tuple:
     """A pointer for each of a block's accesses."""
     offset = sample * view.outer
@@ -78,7 +78,7 @@ def cell_pointers(
 
 
 @triton.jit
-def cell_masks(block: Block, corner: tl.tuple, size: tl.tuple, live: tl.tensor) -> tl.tuple:
+def cell_masks(block: Cells, corner: tl.tuple, size: tl.tuple, live: tl.tensor) -> tl.tuple:
     """For each of a block's accesses, whether it lies within `size`."""
     masks: tl.tuple = ()
     for _ in tl.static_range(block.lanes):
@@ -102,7 +102,7 @@ def cell_masks(block: Block, corner: tl.tuple, size: tl.tuple, live: tl.tensor) 
 def load_block(
     tensor: tl.tensor,
     view: View,
-    block: Block,
+    block: Cells,
     sample: tl.tensor,
     groups: tl.tensor,
     tile: tl.tuple,
@@ -138,7 +138,7 @@ def unpack_runs(loaded: tl.tuple, runs: tl.tuple) -> tl.tuple:
 def store_block(
     tensor: tl.tensor,
     view: View,
-    block: Block,
+    block: Cells,
     sample: tl.tensor,
     groups: tl.tensor,
     tile: tl.tuple,

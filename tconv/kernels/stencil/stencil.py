@@ -12,7 +12,7 @@ from tconv.launch.sizes import Shape, ceil_div
 Terms = tuple[tuple[tuple[int, int], ...], ...]
 
 
-class Block(NamedTuple):
+class Cells(NamedTuple):
     """A thread's cells of one tensor: `lanes` channels of a group, by `offsets` from a corner.
 
     Cells count in row-major order. Along the last axis an offset starts a run of adjacent cells,
@@ -43,8 +43,8 @@ class Block(NamedTuple):
 class Stencil(NamedTuple):
     """A tile of result cells, and the window that it reads."""
 
-    window: Block
-    tile: Block
+    window: Cells
+    tile: Cells
     terms: Terms
     """For each sum, the (window cell, tap) pairs that it takes. Taps count through a group's filters."""
 
@@ -114,7 +114,7 @@ def sliding_axis(transposed: bool, taps: int, stride: int, dilation: int, paddin
     return Axis(terms, taps, stride, 1, (0,))
 
 
-def tile_counts(block: Block, size: Sequence[int]) -> list[int]:
+def tile_counts(block: Cells, size: Sequence[int]) -> list[int]:
     """How many tiles cover each spatial axis of the result."""
     axes = zip(size, block.step, block.offsets, strict=True)
     return [ceil_div(cells - offsets[0], step) if step else 1 for cells, step, offsets in axes]
@@ -150,14 +150,14 @@ def multiply_out(axes: tuple[Axis, ...], source_run: int = 1, result_run: int = 
     return Stencil(window, tile, terms)
 
 
-def _block(offsets: Sequence[Sequence[int]], steps: list[int], longest_run: int) -> Block:
+def _block(offsets: Sequence[Sequence[int]], steps: list[int], longest_run: int) -> Cells:
     """Covers the last axis's offsets with the shortest aligned runs, one for each `longest_run` cells."""
     starts, runs = [], []
     for _, group in itertools.groupby(offsets[-1], lambda offset: offset // longest_run):
         cells = list(group)
         runs.append(1 << (cells[0] ^ cells[-1]).bit_length())
         starts.append(cells[0] // runs[-1] * runs[-1])
-    return Block(len(offsets[0]), tuple(steps[1:]), (*map(tuple, offsets[1:-1]), tuple(starts)), tuple(runs))
+    return Cells(len(offsets[0]), tuple(steps[1:]), (*map(tuple, offsets[1:-1]), tuple(starts)), tuple(runs))
 
 
 def roles_of(problem: Problem) -> tuple[Role, Role]:

@@ -15,7 +15,7 @@ from tconv.hardware.device import Device
 from tconv.kernels.common.indexing import Indexer, View
 from tconv.kernels.common.reduce import split_steps
 from tconv.kernels.stencil.registers import cell_masks, cell_pointers, load_runs
-from tconv.kernels.stencil.stencil import Block, Stencil
+from tconv.kernels.stencil.stencil import Cells, Stencil
 from tconv.launch.family import Config
 from tconv.launch.sizes import Shape, ceil_div
 
@@ -60,7 +60,7 @@ def plan_sweep(
 def load_gradients(
     y: tl.tensor,
     view: View,
-    block: Block,
+    block: Cells,
     sweep: Sweep,
     sample: tl.tensor,
     groups: tl.tensor,

@@ -6,6 +6,7 @@ from tconv.launch.triton_api.compiler import (
     disassemble,
     precompile,
     registers,
+    run_time_arguments,
     specialisation,
 )
 from tconv.launch.triton_api.interpreter import interpret
@@ -19,5 +20,6 @@ __all__ = [
     "launcher",
     "precompile",
     "registers",
+    "run_time_arguments",
     "specialisation",
 ]

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -18,14 +18,22 @@ from triton.runtime.cache import get_cache_manager
 
 from tconv.errors import KernelError, PassingError
 from tconv.hardware.device import Device
-from tconv.launch.launch import Buffer, Dynamic, Launch
+from tconv.launch.launch import Dynamic, Launch
 from tconv.launch.layout import VECTOR_BYTES
+from tconv.launch.tensors import TensorSpec
 from tconv.launch.triton_api import language
 
-TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+TYPES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
 
 # Kept once loaded: Triton unloads a binary that is collected, and a CUDA graph may still point to it.
-_binaries: dict[tuple[Any, ...], CompiledKernel] = {}
+_binaries: dict[tuple[object, ...], CompiledKernel] = {}
 
 
 def compile_launch(launch: Launch, device: Device, index: int | None = None) -> CompiledKernel:
@@ -93,19 +101,19 @@ def _spills_below(binary: CompiledKernel, most_registers: int) -> bool:
 class Specialisation(NamedTuple):
     """All that the compiler learns of a launch. Constants and hints go by their paths in the arguments."""
 
-    types: tuple[Any, ...]
-    constants: dict[tuple[int, ...], Any]
+    types: tuple[object, ...]
+    constants: dict[tuple[int, ...], object]
     hints: dict[tuple[int, ...], int]
     options: dict[str, int]
-    key: tuple[Any, ...]
+    key: tuple[object, ...]
 
 
 def specialisation(launch: Launch) -> Specialisation:
-    constants: dict[tuple[int, ...], Any] = {}
+    constants: dict[tuple[int, ...], object] = {}
     hints: dict[tuple[int, ...], int] = {}
 
-    def declare(leaf: Any, path: tuple[int, ...]) -> str:
-        if isinstance(leaf, Buffer):
+    def declare(leaf: object, path: tuple[int, ...]) -> str:
+        if isinstance(leaf, TensorSpec):
             hints[path] = VECTOR_BYTES if leaf.aligned else leaf.dtype.itemsize
             return "*" + TYPES[leaf.dtype]
         if isinstance(leaf, Dynamic):
@@ -114,7 +122,7 @@ def specialisation(launch: Launch) -> Specialisation:
         constants[path] = leaf
         return "constexpr"
 
-    types = map_leaves((*launch.pointers, *launch.scalars), declare)
+    types = map_leaves(launch.ordered, declare)
     options = {"num_warps": launch.warps, "num_stages": launch.stages}
     key = (launch.kernel.fn, types, *constants.values(), *hints.values(), *options.values())
     return Specialisation(types, constants, hints, options, key)
@@ -152,8 +160,22 @@ def _compile(launch: Launch, device: Device, index: int | None) -> CompiledKerne
     return _binaries[key]
 
 
-def map_leaves(value: Any, change: Callable[[Any, tuple[int, ...]], Any], path: tuple[int, ...] = ()) -> Any:
-    if isinstance(value, Buffer) or not isinstance(value, tuple):
-        return change(value, path)
-    items = [map_leaves(item, change, (*path, position)) for position, item in enumerate(value)]
-    return value._make(items) if hasattr(value, "_make") else tuple(items)
+def map_leaves(
+    values: tuple[object, ...],
+    change: Callable[[object, tuple[int, ...]], object],
+    path: tuple[int, ...] = (),
+) -> tuple[object, ...]:
+    items = [
+        map_leaves(value, change, (*path, at))
+        if isinstance(value, tuple) and not isinstance(value, TensorSpec)
+        else change(value, (*path, at))
+        for at, value in enumerate(values)
+    ]
+    return values._make(items) if hasattr(values, "_make") else tuple(items)
+
+
+def run_time_arguments(launch: Launch) -> list[TensorSpec | Dynamic]:
+    """What the binary takes, in order."""
+    leaves: list[object] = []
+    map_leaves(launch.ordered, lambda leaf, _: leaves.append(leaf))
+    return [leaf for leaf in leaves if isinstance(leaf, (TensorSpec, Dynamic))]

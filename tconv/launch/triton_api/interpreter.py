@@ -2,45 +2,44 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
-from unittest import mock
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction
 
 from tconv.errors import KernelError
-from tconv.launch.launch import Buffer, Dynamic, Launch
+from tconv.launch.launch import Dynamic, Launch
 from tconv.launch.layout import VECTOR_BYTES, Layout
+from tconv.launch.tensors import TensorSpec
 from tconv.launch.triton_api import language
 from tconv.launch.triton_api.compiler import TYPES, map_leaves
+from tconv.launch.triton_api.patches import replaced
 from tconv.tracing import never_traced
 
 
 @never_traced
-def interpret(launch: Launch, tensors: Sequence[Any]) -> None:
-    """Runs a launch on CPU tensors, given by slot. An access outside them raises `KernelError`."""
+def interpret(launch: Launch, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Runs a launch on CPU tensors, given by name. An access outside them raises `KernelError`."""
 
-    def argument(leaf: Any, _: tuple[int, ...]) -> Any:
-        if isinstance(leaf, Buffer):
-            if leaf.aligned and tensors[leaf.slot].data_ptr() % VECTOR_BYTES:
+    def argument(leaf: object, _: tuple[int, ...]) -> object:
+        if isinstance(leaf, TensorSpec):
+            if leaf.aligned and tensors[leaf.name].data_ptr() % VECTOR_BYTES:
                 raise KernelError("a tensor is not as aligned as the kernel is compiled to assume")
-            return _scalar(tensors[leaf.slot].data_ptr(), "*" + TYPES[leaf.dtype])
+            return _scalar(tensors[leaf.name].data_ptr(), "*" + TYPES[leaf.dtype])
         if isinstance(leaf, Dynamic) and leaf.multiple_of > 1 and leaf.value % leaf.multiple_of:
             raise KernelError(
                 f"{leaf.value} is not the multiple of {leaf.multiple_of} that the kernel assumes"
             )
         return _scalar(leaf.value, leaf.type) if isinstance(leaf, Dynamic) else leaf
 
-    slots = [buffer.slot for buffer in launch.buffers]
-    with (
-        language.interpreting(),
-        _interpreting({slot: tensors[slot] for slot in slots}, launch.writes) as builder,
-    ):
-        arguments = map_leaves((*launch.pointers, *launch.scalars), argument)
+    readable = [_extent(tensors[spec.name]) for spec in launch.tensors]
+    writable = [_extent(tensors[spec.name]) for spec in launch.tensors if spec.access != "read"]
+    with language.interpreting(), _interpreting(readable, writable) as builder:
+        arguments = map_leaves(launch.ordered, argument)
         builder.set_grid_dim(launch.programs, 1, 1)
         for program in range(launch.programs):
             builder.set_grid_idx(program, 0, 0)
@@ -50,7 +49,7 @@ def interpret(launch: Launch, tensors: Sequence[Any]) -> None:
 def _scalar(value: float, type_name: str) -> tl.tensor:
     dtype = tl.str_to_ty(type_name, None)
     data = np.array([value], dtype=interpreter._get_np_dtype(dtype))
-    return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
+    return tl.tensor(TensorHandle(data, dtype), dtype)
 
 
 class _StrictBuilder(interpreter.InterpreterBuilder):
@@ -59,52 +58,58 @@ class _StrictBuilder(interpreter.InterpreterBuilder):
     The stock one holds bfloat16 as uint16, computes on those integers, and truncates casts.
     """
 
-    readable: list[range]
-    writable: list[range]
+    readable: Sequence[range] = ()
+    writable: Sequence[range] = ()
 
-    def create_masked_load(self, pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
+    def create_masked_load(
+        self, pointers: TensorHandle, mask: TensorHandle, *rest: object, **named: object
+    ) -> TensorHandle:
         mask = _checked_mask(pointers, mask, self.readable, "load")
         return super().create_masked_load(pointers, mask, *rest, **named)
 
-    def create_masked_store(self, pointers: Any, values: Any, mask: Any, *rest: Any, **named: Any) -> Any:
+    def create_masked_store(
+        self, pointers: TensorHandle, values: TensorHandle, mask: TensorHandle, *rest: object, **named: object
+    ) -> TensorHandle:
         mask = _checked_mask(pointers, mask, self.writable, "store")
         return super().create_masked_store(pointers, values, mask, *rest, **named)
 
-    def cast_impl(self, source: Any, dtype: Any) -> Any:
+    def cast_impl(self, source: TensorHandle, dtype: tl.dtype) -> TensorHandle:
         source = _from_bfloat16(source)
         if dtype.scalar != tl.bfloat16:
             return super().cast_impl(source, dtype)
         rounded = torch.from_numpy(np.array(source.data, dtype=np.float32)).bfloat16()
-        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
-    def create_dot(self, left: Any, right: Any, *rest: Any) -> Any:
+    def create_dot(self, left: TensorHandle, right: TensorHandle, *rest: object) -> TensorHandle:
         return super().create_dot(_from_bfloat16(left), _from_bfloat16(right), *rest)
 
-    def binary_op(self, left: Any, right: Any, operation: Any) -> Any:
+    def binary_op(self, left: TensorHandle, right: TensorHandle, operation: np.ufunc) -> TensorHandle:
         if left.dtype.scalar.is_bf16():
             raise KernelError("the interpreter has no bfloat16 arithmetic: widen the values first")
         result = super().binary_op(left, right, operation)
         # The stock one gives a comparison its operands' type, and a broadcast then makes it a number.
-        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
-def _from_bfloat16(handle: Any) -> Any:
+def _from_bfloat16(handle: TensorHandle) -> TensorHandle:
     if not handle.dtype.scalar.is_bf16():
         return handle
-    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
-def _checked_mask(pointers: Any, mask: Any, extents: list[range], access: str) -> Any:
+def _checked_mask(
+    pointers: TensorHandle, mask: TensorHandle, extents: Sequence[range], access: str
+) -> TensorHandle:
     live = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
     addresses = pointers.data[live]
     if addresses.size:
         low, high = int(addresses.min()), int(addresses.max())
         if not any(low in extent and high in extent for extent in extents):
             raise KernelError(f"a {access} is out of bounds")
-    return interpreter.TensorHandle(live, tl.int1)
+    return TensorHandle(live, tl.int1)
 
 
-def _runs_of(values: tl.tensor, lengths: Sequence[int]) -> Any:
+def _runs_of(values: tl.tensor, lengths: Sequence[int]) -> np.ndarray:
     """A 2D tensor with the axis that a claim is about cut into runs, which become the last axis."""
     length = max(lengths)
     data = np.broadcast_to(values.handle.data, [int(size) for size in values.shape])
@@ -134,10 +139,10 @@ def _extent(tensor: torch.Tensor) -> range:
     )
 
 
-_rewritten: dict[Callable[..., Any], Callable[..., Any]] = {}
+_rewritten: dict[Callable[..., object], Callable[..., object]] = {}
 
 
-def _call_interpreted(function: JITFunction, *arguments: Any, **named: Any) -> Any:
+def _call_interpreted(function: JITFunction, *arguments: object, **named: object) -> object:
     # Keyed on the Python function: a JITFunction cannot be hashed while the language is patched.
     if function.fn not in _rewritten:
         _rewritten[function.fn] = interpreter.InterpretedFunction(function.fn).rewrite()
@@ -145,20 +150,20 @@ def _call_interpreted(function: JITFunction, *arguments: Any, **named: Any) -> A
 
 
 @contextlib.contextmanager
-def _interpreting(tensors: dict[int, torch.Tensor], writes: Sequence[int]) -> Iterator[Any]:
+def _interpreting(readable: list[range], writable: list[range]) -> Iterator[_StrictBuilder]:
     """Makes jitted functions run as Python, without TRITON_INTERPRET, and undoes it all afterwards."""
     builder = interpreter.interpreter_builder
-    state = {
-        "readable": [_extent(tensor) for tensor in tensors.values()],
-        "writable": [_extent(tensors[slot]) for slot in writes if slot in tensors],
+    changes = {
+        "__class__": _StrictBuilder,
+        "readable": readable,
+        "writable": writable,
         # Its overflow checks assert nothing outside debug mode, and take half of the time.
         "options": dataclasses.replace(builder.options, sanitize_overflow=False),
     }
     with contextlib.ExitStack() as undo:
-        undo.callback(setattr, builder, "__class__", type(builder))
-        builder.__class__ = _StrictBuilder
-        undo.enter_context(mock.patch.dict(vars(builder), state))
-        undo.enter_context(mock.patch.object(JITFunction, "__call__", _call_interpreted))
+        for name, value in changes.items():
+            undo.enter_context(replaced(builder, name, value))
+        undo.enter_context(replaced(JITFunction, "__call__", _call_interpreted))
         undo.enter_context(np.errstate(all="ignore"))
         patches = interpreter._patch_lang(tl.standard.sum.fn)
         undo.callback(patches.restore)

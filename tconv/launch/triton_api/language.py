@@ -4,12 +4,12 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
-from typing import Any
-from unittest import mock
 
 import triton
 import triton.language as tl
 from triton.compiler.code_generator import ASTFunction
+
+from tconv.launch.triton_api.patches import replaced
 
 _lock = threading.Condition()
 _compilers = 0
@@ -23,9 +23,7 @@ def compiling() -> Iterator[None]:
     with _lock:
         if not _compilers and triton.__version__.startswith(("3.6.", "3.7.")):
             stock = ASTFunction.deserialize
-            _mends.enter_context(
-                mock.patch.object(ASTFunction, "deserialize", lambda *a: _retyped(stock(*a)))
-            )
+            _mends.enter_context(replaced(ASTFunction, "deserialize", lambda *a: _retyped(stock(*a))))
         _compilers += 1
     try:
         yield
@@ -45,7 +43,7 @@ def interpreting() -> Iterator[None]:
         yield
 
 
-def _retyped(value: Any) -> Any:
+def _retyped(value: "tl.base_value") -> "tl.base_value":
     """Mends Triton 3.6, where a loop turns a nested tuple's constants into None.
 
     It fills in a tuple argument's elements without updating the types of the tuples around it.

@@ -1,50 +1,92 @@
 """Loads a binary on a GPU, and launches it at the least cost to the host."""
 
+import contextlib
+import logging
 import types
-from collections.abc import Callable, Sequence
-from typing import Any
-from unittest import mock
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import triton
+from torch import Tensor
+from triton.compiler import CompiledKernel
 
 from tconv import memos
 from tconv.errors import KernelError
 from tconv.hardware.device import Device
-from tconv.launch.launch import Buffer, Dynamic, Launch
-from tconv.launch.triton_api.compiler import TYPES, compile_launch, evict, map_leaves
+from tconv.launch.launch import Dynamic, Launch
+from tconv.launch.tensors import TensorSpec
+from tconv.launch.triton_api.compiler import TYPES, compile_launch, evict, map_leaves, run_time_arguments
+from tconv.launch.triton_api.patches import replaced
+
+log = logging.getLogger("tconv")
+
+Launcher = Callable[[Sequence[Tensor | None]], None]
+"""Launches on the current stream."""
+
+# Arguments in another order would reach the kernel unnoticed, so only a launcher that was read is called.
+_KNOWN_VERSIONS = ("3.6.", "3.7.", "3.8.")
 
 
-def launcher(launch: Launch, device: Device, index: int) -> Callable[[Sequence[Any]], None]:
-    """Loads the binary on the current GPU. The function takes the tensors by slot, on the current stream."""
-    leaves: list[Any] = []
-    map_leaves((*launch.pointers, *launch.scalars), lambda leaf, _: leaves.append(leaf))
-    arguments = [leaf for leaf in leaves if isinstance(leaf, (Buffer, Dynamic))]
+def launcher(launch: Launch, device: Device, index: int, positions: Mapping[str, int]) -> Launcher:
+    """Loads the binary on the current GPU. `positions` says where among a call's tensors each name lies."""
+    if triton.__version__.startswith(_KNOWN_VERSIONS):
+        try:
+            return _private_launcher(launch, device, index, positions)
+        except (AttributeError, TypeError) as error:
+            log.info("Triton's private launcher has changed, so its public one serves: %s", error)
+    return _public_launcher(launch, device, index, positions)
+
+
+def _private_launcher(launch: Launch, device: Device, index: int, positions: Mapping[str, int]) -> Launcher:
     # Triton's launcher walks every argument on every call, and a stencil holds hundreds of constants.
     # So it is built for a flat signature of what the binary really takes.
-    kinds = ["*" + TYPES[leaf.dtype] if isinstance(leaf, Buffer) else leaf.type for leaf in arguments]
+    arguments = run_time_arguments(launch)
+    kinds = ["*" + TYPES[own.dtype] if isinstance(own, TensorSpec) else own.type for own in arguments]
     flat = types.SimpleNamespace(fn=launch.kernel, signature=dict(enumerate(kinds)), constants={})
     # Before the compile, which a machine with no libcuda or no C compiler need not wait for.
     stream = triton.runtime.driver.active.get_current_stream
+    with _loading(launch, device, index) as binary, replaced(binary, "src", flat):
+        run = binary.run.__call__  # Python calls a bound method sooner than an object.
+        # After the binary come its metadata and the hooks of Triton's own profiler, which are left out.
+        fixed = [launch.programs, 1, 1, None, binary.function, binary.packed_metadata, None, None, None]
+    places = enumerate(arguments, len(fixed))
+    pointers = [(at, positions[own.name]) for at, own in places if isinstance(own, TensorSpec)]
+    fixed += [None if isinstance(own, TensorSpec) else own.value for own in arguments]
+
+    def step(tensors: Sequence[Tensor | None]) -> None:
+        values = fixed.copy()
+        values[3] = stream(index)
+        for at, position in pointers:
+            values[at] = tensors[position].data_ptr()  # type: ignore[union-attr]
+        run(*values)
+
+    return step
+
+
+def _public_launcher(launch: Launch, device: Device, index: int, positions: Mapping[str, int]) -> Launcher:
+    """Costs the host more, since every call builds and walks all the arguments."""
+    with _loading(launch, device, index) as binary:
+        run = binary[launch.programs, 1, 1]
+    arguments = launch.ordered
+
+    def step(tensors: Sequence[Tensor | None]) -> None:
+        def value(leaf: object, _: tuple[int, ...]) -> object:
+            if isinstance(leaf, TensorSpec):
+                return tensors[positions[leaf.name]].data_ptr()  # type: ignore[union-attr]
+            return leaf.value if isinstance(leaf, Dynamic) else leaf
+
+        run(*map_leaves(arguments, value))
+
+    return step
+
+
+@contextlib.contextmanager
+def _loading(launch: Launch, device: Device, index: int) -> Iterator[CompiledKernel]:
     binary = compile_launch(launch, device, index)
     try:
-        with memos.lock_for(binary.hash), mock.patch.object(binary, "src", flat):
-            run = binary.run
+        with memos.lock_for(binary.hash):
+            yield binary
     except BaseException as error:
         evict(launch, device, index)
         if isinstance(error, triton.OutOfResources):
             raise KernelError(f"{launch.kernel.__name__} does not fit {device.name}: {error}") from error
         raise
-
-    # After the binary come its metadata and the hooks of Triton's own profiler, which are left out.
-    fixed = [launch.programs, 1, 1, None, binary.function, binary.packed_metadata, None, None, None]
-    pointers = [(at, leaf.slot) for at, leaf in enumerate(arguments, len(fixed)) if isinstance(leaf, Buffer)]
-    fixed += [None if isinstance(leaf, Buffer) else leaf.value for leaf in arguments]
-
-    def step(tensors: Sequence[Any]) -> None:
-        values = fixed.copy()
-        values[3] = stream(index)
-        for at, slot in pointers:
-            values[at] = tensors[slot].data_ptr()
-        run(*values)
-
-    return step

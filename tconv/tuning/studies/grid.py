@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-Candidate = Mapping[str, Any]
+Candidate = Mapping[str, object]
 Label = bool | int | float | str | None
 """What Optuna can store as a parameter's value."""
 
 _ABSENT = object()
 
 
-class Axis:
+class Parameter:
     """One key's values, and how far apart they are. The last level stands for a family without the key."""
 
     def __init__(self, name: str, labels: list[Label]) -> None:
@@ -43,14 +43,14 @@ class Grid:
     """Candidates go by their positions. Of several equal ones, only the first is `distinct`."""
 
     def __init__(self, candidates: Sequence[Candidate]) -> None:
-        self.axes: list[Axis] = []
+        self.axes: list[Parameter] = []
         columns = []
         for name in dict.fromkeys(name for candidate in candidates for name in candidate):
             column = [_label(candidate.get(name, _ABSENT)) for candidate in candidates]
             labels = [label for label in dict.fromkeys(column) if label is not _ABSENT]
             if all(isinstance(label, (int, float)) for label in labels):
                 labels.sort()
-            self.axes.append(axis := Axis(name, labels))
+            self.axes.append(axis := Parameter(name, labels))
             columns.append([axis.levels.get(label, len(labels)) for label in column])
         self.points = np.array(columns, dtype=np.int32).reshape(len(columns), len(candidates))
         """[axes, candidates]"""
@@ -59,7 +59,7 @@ class Grid:
             self._positions.setdefault(tuple(point), position)
         self.distinct = np.zeros(len(candidates), dtype=bool)
         self.distinct[list(self._positions.values())] = True
-        families: dict[tuple[Any, ...], int] = {}
+        families: dict[tuple[object, ...], int] = {}
         kinds = ((frozenset(candidate), _label(candidate.get("family"))) for candidate in candidates)
         self.families = np.array([families.setdefault(kind, len(families)) for kind in kinds])
         """A number for each candidate, shared by those with the same keys and the same "family"."""

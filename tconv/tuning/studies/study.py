@@ -5,7 +5,6 @@ import math
 import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import optuna
@@ -13,7 +12,7 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from tconv.cache.store import digest
-from tconv.tuning.studies.grid import Candidate, Grid
+from tconv.tuning.studies.grid import Candidate, Grid, Label
 from tconv.tuning.studies.surrogate import Surrogate
 
 _INTERRUPTED = "interrupted"
@@ -27,7 +26,7 @@ class _Sampler(optuna.samplers.BaseSampler):
     def __init__(self, grid: Grid, start: Iterable[int], random_trials: int, seed: int | None) -> None:
         self.times: dict[int, float] = {}
         self.pending: list[int] = []
-        self.params: dict[str, Any] = {}
+        self.params: dict[str, Label] = {}
         self.starts = list(dict.fromkeys(start))
         self._grid, self._random_trials = grid, random_trials
         self._model = Surrogate(grid, np.random.default_rng(seed))
@@ -43,17 +42,19 @@ class _Sampler(optuna.samplers.BaseSampler):
             self.pending.append(self._model.propose(self.times, self.pending, untried))
         self.params = self._grid.params(self.pending[-1])
 
-    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, Any]:
+    def infer_relative_search_space(
+        self, study: optuna.Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
         return {}
 
     def sample_relative(
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         return {}
 
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
-    ) -> Any:
+    ) -> object:
         return self.params[param_name]
 
 
@@ -99,7 +100,7 @@ class Study(contextlib.AbstractContextManager["Study"]):
             self.__exit__()
             raise
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         try:
             for trial in self._asked.values():
                 trial.set_user_attr("reason", _INTERRUPTED)

@@ -13,7 +13,6 @@ import torch
 
 import tconv
 from tconv import memos
-from tconv.dispatch import call
 from tconv.launch.triton_api import language
 from tconv.settings import current
 from tests.tuning.policy.support import forward, restart
@@ -57,7 +56,7 @@ def test_numpys_numbers_enums_and_sizes_still_make_a_warm_call(monkeypatch):
         return y, tconv.grad.conv1d_input(X.shape, W, y, 2, "same", groups=2)
 
     cold = calls()
-    monkeypatch.setattr(call, "_site", None)
+    monkeypatch.setattr("tconv.dispatch.sites.find", None)
     torch.testing.assert_close(calls(), cold)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tconv.kernels.plan import Plan
+from tconv.launch.plan import Plan
 
 
 @pytest.fixture
@@ -9,8 +9,8 @@ def wrong_kernels(monkeypatch):
     run = Plan.__call__
 
     def wrong(plan, *operands, **named):
-        result = run(plan, *operands, **named)
-        result[(0,) * result.dim()] += 0.5
-        return result
+        results = run(plan, *operands, **named)
+        results[0][(0,) * results[0].dim()] += 0.5
+        return results
 
     return lambda: monkeypatch.setattr(Plan, "__call__", wrong)

@@ -6,7 +6,6 @@ import torch
 
 from tconv import memos
 from tconv.cache.store import Store
-from tconv.tuning import policy
 from tests.kernels.contract import problems
 from tests.oracle import Case
 
@@ -25,7 +24,6 @@ def forward(batch=4, length=12):
 def restart():
     """Forgets what a new process would not know."""
     memos.forget()
-    policy.open_store.cache_clear()
 
 
 def stored(cache):

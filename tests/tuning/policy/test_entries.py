@@ -1,5 +1,7 @@
 """Which stored entry serves a call on a fake GPU, and what happens when none can."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -7,16 +9,17 @@ import tconv
 from tconv import kernels
 from tconv.cache.entry import dump_export
 from tconv.cache.store import Store
+from tconv.dispatch.tasks import ConvolutionTask
 from tconv.errors import KernelError
 from tconv.hardware import gpu
 from tconv.hardware.device import target
 from tconv.kernels import all_choices, default_choice
-from tconv.kernels.plan import launches_for
 from tconv.launch import triton_api
-from tconv.tuning import policy
+from tconv.launch.plan import launches_for
 from tconv.tuning.entries import entry_for
 from tests.kernels.contract import problems
 from tests.oracle import Case, check
+from tests.tasks import task_of
 from tests.tuning.policy.support import CASE, FORWARD, forward, restart, rewrite, stored
 
 
@@ -35,7 +38,9 @@ def test_on_miss_error_names_the_problem_and_the_cache(backend, fake_gpu, cache)
 
 def test_the_triton_backend_takes_the_best_kernel_even_where_torch_won(fake_gpu, launched, cache):
     choice = all_choices(FORWARD, fake_gpu.device)[0]
-    Store(cache).write(entry_for(FORWARD, fake_gpu.device, "measured", choice, 8)._replace(winner="torch"))
+    Store(cache).write(
+        entry_for(task_of(FORWARD), fake_gpu.device, "measured", choice, 8)._replace(winner="torch")
+    )
     with tconv.options(backend="triton"):
         forward()
     assert [plan.choice for plan in launched] == [choice]
@@ -111,7 +116,7 @@ def test_a_cached_config_that_stops_compiling_falls_back_with_one_warning(
 
     forward()
     restart()
-    monkeypatch.setattr(policy, "Plan", fail)
+    monkeypatch.setattr(ConvolutionTask, "bind", fail)
     with tconv.options(on_miss="torch"), pytest.warns(UserWarning, match=f"not compile: {error}") as caught:
         for batch, length in ((4, 12), (4, 13), (64, 12), (1, 500)):
             forward(batch, length)
@@ -133,7 +138,9 @@ def test_an_exported_entry_of_other_libraries_is_checked_once_for_all_batches(
 
 def test_a_decision_does_not_carry_over_to_a_problem_that_its_family_refuses(fake_gpu, launched, monkeypatch):
     general = kernels.families_for(FORWARD)[-1]
-    picky = general._replace(name="even", supports=lambda problem: problem.geometry.x_size[0] % 2 == 0)
+    picky = dataclasses.replace(
+        general, name="even", fits=lambda problem: problem.geometry.x_size[0] % 2 == 0
+    )
     monkeypatch.setattr(kernels, "FAMILIES", (picky, general))
     with tconv.options(backend="triton"):
         forward(length=12)
@@ -149,7 +156,7 @@ def test_a_config_is_checked_against_the_space_of_each_alignment(fake_gpu, launc
         listed.append(problem)
         return [configs[problem.geometry.x_size[0] % 2]]
 
-    picky = general._replace(space=space, default=lambda *arguments: space(*arguments)[0])
+    picky = dataclasses.replace(general, space=space, default=lambda *arguments: space(*arguments)[0])
     monkeypatch.setattr(kernels, "FAMILIES", (picky,))
     with tconv.options(backend="triton"):
         for length in (10, 11, 13, 15):
@@ -176,7 +183,7 @@ def test_an_entry_serves_a_gradient_that_needs_no_conversion(family, without, ca
     choice = next(
         own for own in all_choices(dgrad, device) if own.family.name == family and own.config.get("convert")
     )
-    Store(cache).write(entry_for(dgrad, device, "estimated", choice, 8))
+    Store(cache).write(entry_for(task_of(dgrad), device, "estimated", choice, 8))
     x, w = case.tensors("cpu")
     with tconv.options(backend="triton"):
         output = case.run(x, w.detach())

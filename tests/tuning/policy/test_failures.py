@@ -11,18 +11,20 @@ import triton
 import tconv
 from tconv.cache.entry import dump_export
 from tconv.cache.store import Store
+from tconv.conv import reference
+from tconv.dispatch.tasks import ConvolutionTask
 from tconv.errors import KernelError, PassingError
 from tconv.hardware import gpu
 from tconv.hardware.device import target
 from tconv.kernels import all_choices, default_choice
-from tconv.kernels.plan import Plan, launches_for
 from tconv.launch import triton_api
-from tconv.launch.launch import RESULT, SIDE_RESULT, WORKSPACE
 from tconv.launch.layout import Layout
+from tconv.launch.plan import Plan, launches_for
 from tconv.launch.triton_api import compiler
-from tconv.tuning import race, vetting
+from tconv.tuning import vetting
 from tconv.tuning.entries import entry_for
 from tests.oracle import Case, check
+from tests.tasks import task_of
 from tests.tuning.policy.support import CASE, FORWARD, forward, restart, rewrite, stored
 
 ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
@@ -59,7 +61,7 @@ def test_a_fault_of_the_machines_means_torch_one_warning_and_nothing_stored(
     error, cause, fake_gpu, launched, monkeypatch, cache
 ):
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match=cause) as caught:
-        patch.setattr(race, "Plan", raising(error))
+        patch.setattr(ConvolutionTask, "bind", raising(error))
         check(CASE, "cpu")
         forward(length=500)
     assert (len(caught), launched, stored(cache)) == (1, [], [])
@@ -82,11 +84,11 @@ def test_no_failed_compile_is_held_against_its_config(error, monkeypatch):
 
 
 def test_a_race_that_one_config_could_not_enter_is_not_stored(fake_gpu, launched, cache, monkeypatch):
-    def build(problem, choice, *place):
-        return raising(PassingError("ptxas"))() if choice == OTHER else Plan(problem, choice, *place)
+    def build(task, choice, *place):
+        return raising(PassingError("ptxas"))() if choice == OTHER else Plan(task.problem, choice, *place)
 
-    Store(cache).write(entry_for(FORWARD, target("sm_90"), "estimated", OTHER, 8))
-    monkeypatch.setattr(race, "Plan", build)
+    Store(cache).write(entry_for(task_of(FORWARD), target("sm_90"), "estimated", OTHER, 8))
+    monkeypatch.setattr(ConvolutionTask, "bind", build)
     forward()
     assert (len(launched), [entry.kind for entry in stored(cache)]) == (2, ["estimated"])
 
@@ -173,7 +175,7 @@ class TestACrash:
     @pytest.mark.parametrize("kind", ["estimated", "measured"])
     def test_leaves_the_other_configs_to_race(self, kind, ran, fake_gpu, cache):
         self.crashing = [OTHER]
-        Store(cache).write(entry_for(FORWARD, fake_gpu.device, kind, OTHER, 8))
+        Store(cache).write(entry_for(task_of(FORWARD), fake_gpu.device, kind, OTHER, 8))
         self.crash(ran)
         forward()
         assert ran == [default := default_choice(FORWARD, fake_gpu.device)] * 2
@@ -202,7 +204,7 @@ class TestACrash:
 
     def test_of_the_rival_is_laid_on_no_kernel(self, ran, cache, monkeypatch):
         self.crashing = [None]
-        monkeypatch.setattr(race.reference, "layer", lambda operation: lambda *operands: ran.append(None))
+        monkeypatch.setattr(reference, "layer", lambda operation: lambda *operands: ran.append(None))
         x, w, bias = CASE.tensors("cpu")
         with pytest.raises(RuntimeError, match=f"^{ILLEGAL_ACCESS}"):
             tconv.conv1d(x, w, bias, groups=4, activation="relu")
@@ -210,17 +212,17 @@ class TestACrash:
 
 
 @pytest.mark.parametrize("distance", [-1, 1000])
-@pytest.mark.parametrize(("slot", "kind"), [(RESULT, "fprop"), (SIDE_RESULT, "fprop"), (WORKSPACE, "wgrad")])
+@pytest.mark.parametrize(("name", "kind"), [("y", "fprop"), ("sums", "fprop"), ("partials", "wgrad")])
 def test_a_stray_store_lands_in_a_guard_zone_and_rejects_the_kernel(
-    slot, kind, distance, fake_gpu, monkeypatch, cache
+    name, kind, distance, fake_gpu, monkeypatch, cache
 ):
     interpret = triton_api.interpret
 
     def stray(launch, tensors):
         interpret(launch, tensors)
         is_forward = launch.kernel.__name__ == "depthwise_tile"
-        if slot in [buffer.slot for buffer in launch.buffers] and is_forward == (kind == "fprop"):
-            tensor = tensors[slot]
+        if name in [spec.name for spec in launch.tensors] and is_forward == (kind == "fprop"):
+            tensor = tensors[name]
             beyond = tensor.storage_offset() + (distance if distance < 0 else tensor.numel() + distance)
             tensor.as_strided((1,), (1,), beyond).zero_()
 
@@ -249,7 +251,7 @@ class TestEachBinary:
                 monkeypatch.context() as patch,
                 pytest.warns(UserWarning, match="not enough free GPU memory"),
             ):
-                patch.setattr(race, "Scratch", raising(torch.OutOfMemoryError()))
+                patch.setattr(ConvolutionTask, "make_inputs", raising(torch.OutOfMemoryError()))
                 forward(length=13)
             launched.clear()
             for length in (13, 12, 28):
@@ -287,5 +289,5 @@ class TestEachBinary:
     def test_is_checked_on_more_samples_if_two_would_run_another(self):
         """From the 17th sample on, offsets need 64 bits."""
         problem = FORWARD._replace(geometry=FORWARD.geometry._replace(batch=128), x=Layout((2**27, 12, 1)))
-        small = vetting._fewest_samples(problem, lambda own: launches_for(own, OTHER, target("sm_90")))
+        small = vetting.smallest_alike(task_of(problem), OTHER, target("sm_90")).problem
         assert small.geometry.batch == 32

@@ -14,6 +14,7 @@ from tconv.tuning import policy
 from tests import commands
 from tests.kernels.contract import problems
 from tests.oracle import Case, check
+from tests.tasks import task_of
 from tests.tuning.policy.support import CASE, FORWARD, forward, restart, stored
 
 CPU = torch.device("cpu")
@@ -44,14 +45,16 @@ def test_a_kernel_serves_by_what_it_saves(kernel, rival, in_eager, on_the_device
     (entry,) = stored(cache)
     assert (entry.triton_us, entry.torch_us, entry.clock) == (kernel[0], rival[0], "device")
     assert entry.config == default_choice(FORWARD, fake_gpu.device).config
-    assert (entry.winner == "triton") == in_eager != policy.has_torch_won(FORWARD, CPU, current())
+    assert (entry.winner == "triton") == in_eager != policy.has_torch_won(task_of(FORWARD), CPU, current())
     fake_gpu.capturing = True
     assert kernel_serves(launched) == on_the_device
     fake_gpu.capturing = False
     assert kernel_serves(launched) == in_eager
     restart()
     with tconv.options(objective="device"):
-        assert kernel_serves(launched) == on_the_device != policy.has_torch_won(FORWARD, CPU, current())
+        assert (
+            kernel_serves(launched) == on_the_device != policy.has_torch_won(task_of(FORWARD), CPU, current())
+        )
         assert (commands.rows("cache", "show")[0]["family"] != "torch") == on_the_device
     assert len(fake_gpu.timed) == 2
 
@@ -65,7 +68,7 @@ def test_a_warm_site_holds_both_steps(activation, is_new_process, fake_gpu, laun
     if is_new_process:
         restart()
         check(case, "cpu")
-    monkeypatch.setattr(policy, "plan_for", None)
+    monkeypatch.setattr(policy, "run_for", None)
     for fake_gpu.capturing in (True, False, True):
         launched.clear()
         is_torchs = not isinstance(check(case, "cpu").grad_fn, torch.autograd.function.BackwardCFunction)
@@ -166,10 +169,10 @@ def test_explain_says_why_a_faster_kernel_does_not_serve(fake_gpu):
 @pytest.mark.parametrize("obstacle", ["determinism", "no tensor cores"])
 def test_where_no_race_can_run_a_traced_graph_gets_torchs_operator(obstacle, fake_gpu, monkeypatch):
     dense = problems(Case((2, 16, 12), (16, 16, 3), "conv_transpose"))[0]
-    assert not policy.has_torch_won(dense, CPU, current())
+    assert not policy.has_torch_won(task_of(dense), CPU, current())
     if obstacle == "determinism":
         monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     else:
         fake_gpu.device = fake_gpu.device._replace(arch="sm_75")
-    assert policy.has_torch_won(dense, CPU, current())
-    assert not policy.has_torch_won(dense, CPU, current()._replace(on_miss="error"))
+    assert policy.has_torch_won(task_of(dense), CPU, current())
+    assert not policy.has_torch_won(task_of(dense), CPU, current()._replace(on_miss="error"))

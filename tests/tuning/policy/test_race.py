@@ -15,9 +15,9 @@ from tconv.hardware import gpu
 from tconv.hardware.device import target
 from tconv.kernels import all_choices, default_choice
 from tconv.launch import triton_api
-from tconv.tuning import tuner
 from tconv.tuning.entries import entry_for
 from tests.oracle import Case, check
+from tests.tasks import task_of
 from tests.tuning.policy.support import CASE, FORWARD, forward, restart, stored
 
 
@@ -90,7 +90,7 @@ def test_a_race_leaves_the_callers_state_alone(fake_gpu):
 def test_on_miss_tune_finds_the_fastest_config(fake_gpu, launched, cache, monkeypatch):
     choices = all_choices(FORWARD, fake_gpu.device)[:12]
     choices += [default] if (default := default_choice(FORWARD, fake_gpu.device)) not in choices else []
-    monkeypatch.setattr(tuner, "all_choices", lambda *arguments: choices)
+    monkeypatch.setattr("tconv.kernels.all_choices", lambda *arguments: choices)
     fake_gpu.kernel_time = lambda plan: gpu.Timing(50 if plan.choice == choices[4] else 200, 1)
     with tconv.options(on_miss="tune"):
         forward()
@@ -102,7 +102,7 @@ def test_on_miss_tune_finds_the_fastest_config(fake_gpu, launched, cache, monkey
 
 def test_an_estimate_is_raced_first_and_never_trusted(fake_gpu, launched, cache):
     choice = all_choices(FORWARD, fake_gpu.device)[0]
-    Store(cache).write(entry_for(FORWARD, target("sm_90"), "estimated", choice, 8))
+    Store(cache).write(entry_for(task_of(FORWARD), target("sm_90"), "estimated", choice, 8))
     with tconv.options(on_miss="torch"):
         forward()
     assert not launched
@@ -157,7 +157,7 @@ def test_threads_that_miss_together_race_once(fake_gpu, cache):
 
 def test_a_race_yields_to_an_entry_that_another_process_tuned_meanwhile(fake_gpu, launched, cache):
     choice = all_choices(FORWARD, fake_gpu.device)[0]
-    tuned = entry_for(FORWARD, fake_gpu.device, "measured", choice, 48)
+    tuned = entry_for(task_of(FORWARD), fake_gpu.device, "measured", choice, 48)
     fake_gpu.kernel_time = lambda plan: Store(cache).write(tuned) or gpu.Timing(100, 1)
     forward()
     assert (stored(cache), launched[-1].choice) == ([tuned], choice)

@@ -1,67 +1,42 @@
-"""What a layer's kernels show without a GPU: their compiled figures, and their values on a small copy."""
+"""A workload's pass as a task, with its check in the interpreter. Importing this imports Triton."""
 
+import dataclasses
 import functools
-import math
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 
 from tconv import settings
 from tconv.conv import reference
 from tconv.conv.layout import is_channels_last
-from tconv.conv.problem import ROLES, Operation, Problem, floor_us, shape_of, tf32_allowed
+from tconv.conv.problem import ROLES, Operation, Problem, shape_of, tf32_allowed
 from tconv.dispatch import autograd
+from tconv.dispatch.planning import Compute
 from tconv.dispatch.site import Site
+from tconv.dispatch.tasks import ConvolutionTask
 from tconv.hardware.device import Device
-from tconv.kernels import default_choice
-from tconv.kernels.plan import Plan
-from tconv.launch import estimate
-from tconv.launch.family import Choice
+from tconv.launch.family import Choice, family_of
 from tconv.launch.layout import Layout, dense_strides
+from tconv.launch.plan import Plan
 from tconv.tuning.check import random_tensor, require_close
 from tconv.workloads.workload import Layer
 
-_COMPILE_BATCH = 16
 # The groups, and the channels of each, that a shrunken copy keeps at least.
 _COPIES = ((2, 128), (2, 256), (16, 128), (64, 256))
 
 
-def compiled_ahead(passes: Sequence[tuple[Layer, str]], device: Device) -> Iterator[tuple[Layer, str]]:
-    """Yields the passes, with their default configs compiled several at a time."""
-    for start in range(0, len(passes), _COMPILE_BATCH):
-        batch = passes[start : start + _COMPILE_BATCH]
-        problems = [layer.problem(pass_name) for layer, pass_name in batch]
-        estimate.prepare([(problem, default_choice(problem, device)) for problem in problems], device)
-        yield from batch
+@dataclasses.dataclass(frozen=True)
+class LayerTask(ConvolutionTask):
+    layer: Layer
+    pass_name: str
 
+    @classmethod
+    def of(cls, layer: Layer, pass_name: str) -> "LayerTask":
+        return cls(layer.problem(pass_name), layer.operation, layer, pass_name)
 
-def inspect_pass(
-    layer: Layer, pass_name: str, device: Device, dump_stem: Path | None = None
-) -> dict[str, Any]:
-    """The figures of a pass's default config, from its compiled code."""
-    problem = layer.problem(pass_name)
-    choice = default_choice(problem, device)
-    figures = estimate.estimate(problem, choice, device)
-    if dump_stem:
-        estimate.dump(problem, choice, device, dump_stem)
-    input_role, _, output_role = ROLES[layer.operation.kind]
-    elements = math.prod(problem.shape(output_role if pass_name == "forward" else input_role))
-    return {
-        "name": layer.name,
-        "pass": pass_name,
-        "family": choice.family.name,
-        "config": choice.config,
-        "kind": "estimated",
-        "target": device.arch,
-        "registers": figures.registers,
-        "spill_bytes": figures.spill_bytes,
-        "shared_bytes": figures.shared_bytes,
-        "instructions_per_element": figures.instructions / elements,
-        "floor_us": floor_us(problem, device),
-        "bound_us": figures.bound_us,
-    }
+    def check_without_gpu(self, choice: Choice, device: Device) -> None:
+        check_shrunken(self.layer, self.pass_name, choice, device)
 
 
 def check_shrunken(layer: Layer, pass_name: str, choice: Choice, device: Device) -> None:
@@ -88,28 +63,34 @@ def check_shrunken(layer: Layer, pass_name: str, choice: Choice, device: Device)
         for is_there in (layer.bias, is_prelu)
     ]
 
-    def results(run: reference.Layer, dtype: torch.dtype) -> Sequence[torch.Tensor]:
-        operands: Any = [None if own is None else own.detach().to(dtype) for own in (input, weight, *extras)]
+    def results(run: reference.WholeCall, dtype: torch.dtype) -> Sequence[torch.Tensor]:
+        operands = cast(
+            list[torch.Tensor],
+            [None if own is None else own.detach().to(dtype) for own in (input, weight, *extras)],
+        )
         positions = {"forward": [], "input_grad": [0], "weight_grad": [1, 2] if wanted.bias else [1]}
         leaves = [operands[position].requires_grad_() for position in positions[pass_name]]
         output = run(*operands)
         return torch.autograd.grad(output, leaves, gradient.to(dtype)) if leaves else [output]
 
-    def planner(_: Operation, problem: Problem, *rest: Any) -> tuple[Plan | None, bool]:
-        return Plan(problem, choice, device, cpu) if problem.kind == wanted.kind else None, False
+    def planner(_: Operation, problem: Problem, *rest: object) -> tuple[Compute | None, bool]:
+        return cast(
+            Compute, Plan(problem, choice, device, cpu)
+        ) if problem.kind == wanted.kind else None, False
 
     site = Site(operation, layer.dtype, cpu, settings.Options("triton", None, ""), planner)
     with torch.enable_grad(), tf32_allowed(wanted.tf32):
         ours = results(functools.partial(autograd.convolve, site), layer.dtype)
         for got, expected in zip(ours, results(site.by_torch, torch.float64), strict=True):
-            require_close(wanted, got.detach(), expected.detach())
+            require_close(got.detach(), expected.detach())
 
 
 def _smallest_for(layer: Layer, pass_name: str, choice: Choice, device: Device) -> Layer:
     """The smallest copy for which the choice is still legal: a config may span many groups or channels."""
+    family = family_of(choice.family)
     for groups, width in _COPIES:
         problem = (copy := _shrunken(layer, groups, width)).problem(pass_name)
-        if choice.family.supports(problem) and choice.config in choice.family.space(problem, device):
+        if family.supports(problem) and choice.config in family.space(problem, device):
             break
     return copy
 

@@ -1,0 +1,83 @@
+"""Which passes a backward step runs. Eager calls, the traced operator, workloads and `explain` all ask here.
+
+Each pass is bilinear, so the gradients of its two operands are the other two passes.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tconv.conv.activation import Activation
+from tconv.conv.problem import PASS_FOR, ROLES, Operation, Pass, Problem
+from tconv.launch.layout import Layout
+
+Name = Literal["first", "second", "bias", "gradient"]
+"""The tensors of the pass that is differentiated: its operands, its bias, and its result's gradient."""
+
+
+class Wanted(NamedTuple):
+    """Whose gradients a backward step is for."""
+
+    first: bool
+    second: bool
+    bias: bool = False
+    slope: bool = False
+
+
+class Due(NamedTuple):
+    """One pass of a backward step."""
+
+    kind: Pass
+    first: Name
+    second: Name
+    gives: Name
+    """Whose gradient it computes."""
+    sums_bias: bool
+    """Whether it gives the bias's too. wgrad can, since it reads the same tensor."""
+
+    def problem(self, operation: Operation, dtype: torch.dtype, layouts: Mapping[Name, Layout]) -> Problem:
+        return operation.problem(self.kind, dtype, layouts[self.first], layouts[self.second], self.sums_bias)
+
+
+def schedule(
+    of: Pass, activation: Activation | None, wanted: Wanted, create_graph: bool = False
+) -> Sequence[Due]:
+    """The passes that give the wanted gradients of a pass. A bias's that none gives is a plain sum."""
+    # A sum that a kernel makes on its way has no graph. PReLU's own backward pass has a sum to make for
+    # the slope, and makes the bias's with it.
+    sums_bias = wanted.bias and not (create_graph or (activation and activation.name == "prelu"))
+    return _passes(of, wanted.first, wanted.second, sums_bias and of == "fprop")
+
+
+def sums_bias(passes: Sequence[Due]) -> bool:
+    return bool(passes) and passes[-1].sums_bias  # A forward layer's wgrad comes last.
+
+
+def gradients(
+    passes: Sequence[Due],
+    tensors: Mapping[Name, Tensor],
+    run: Callable[[Due, Tensor, Tensor], Sequence[Tensor]],
+) -> dict[Name, Tensor]:
+    """Runs a schedule. `run` gives a pass's result, and after it the bias's gradient if that is due."""
+    found = {}
+    for due in passes:
+        results = run(due, tensors[due.first], tensors[due.second])
+        found[due.gives] = results[0]
+        if due.sums_bias:
+            found["bias"] = results[1]
+    return found
+
+
+@functools.cache
+def _passes(of: Pass, first: bool, second: bool, sums_bias: bool) -> tuple[Due, ...]:
+    in_order: tuple[Name, ...] = ("first", "second", "gradient")
+    names = dict(zip(ROLES[of], in_order, strict=True))
+    passes = []
+    for role, is_wanted in zip(ROLES[of], (first, second), strict=False):
+        left, right, _ = ROLES[kind := PASS_FOR[role]]
+        if is_wanted:
+            passes.append(Due(kind, names[left], names[right], names[role], sums_bias and kind == "wgrad"))
+    return tuple(passes)

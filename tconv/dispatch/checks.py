@@ -1,0 +1,89 @@
+"""The checks of a call's tensors, and the casts that autocast asks for."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from tconv import torch_api, tracing
+from tconv.conv import activation as activations
+from tconv.conv.problem import ROLES, Operation, shape_of
+from tconv.dispatch.requests import Forward, Request, Slope, Transposed
+from tconv.errors import ArgumentError
+
+_Operand = TypeVar("_Operand", bound=Slope)
+
+
+def require_tensors(**named: object) -> None:
+    for name, value in named.items():
+        if not isinstance(value, Tensor) and not (name == "bias" and value is None):
+            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+
+
+def is_batched(rank: int, input: Tensor, weight: Tensor) -> bool:
+    """Refuses a layer's operands of another rank."""
+    if weight.dim() != rank + 2 or input.dim() not in (rank + 1, rank + 2):
+        raise ArgumentError(
+            f"a {rank}D convolution needs an input of {rank + 2} axes ({rank + 1} without a batch) and a "
+            f"weight of {rank + 2}, not input {list(input.shape)} and weight {list(weight.shape)}"
+        )
+    return input.dim() == rank + 2
+
+
+def can_fuse(slope: Tensor, request: Forward | Transposed, input: Tensor, weight: Tensor) -> bool:
+    with tracing.jit_paused():
+        return is_per_channel(slope, request.rank, input.dim(), request.output_channels(weight))
+
+
+def is_per_channel(slope: Tensor, rank: int, axes: int, channels: int) -> bool:
+    """Whether a slope has one value, or one for each channel: as a list, or along the channels' axis."""
+    if slope.dim() > axes or slope.numel() not in (1, channels):
+        return False
+    return (
+        slope.numel() == 1 or slope.dim() == 1 or (slope.dim() > rank and slope.shape[-rank - 1] == channels)
+    )
+
+
+def described(request: Request, first: Tensor, second: Tensor, slope: Slope) -> Operation:
+    """The operation, with only its shapes and arguments checked."""
+    kind, geometry = request.described(tuple(first.shape), tuple(second.shape))
+    activation = activations.parse(request.activation, slope)
+    return Operation.of(kind, geometry, first.stride(), second.stride(), request.keep_layout, activation)
+
+
+def checked(request: Request, first: Tensor, second: Tensor, bias: Tensor | None, slope: Slope) -> Operation:
+    """The same, with the bias, the dtypes and the devices checked too."""
+    operation = described(request, first, second, slope)
+    extras = {name: own for name, own in (("bias", bias), ("slope", slope)) if isinstance(own, Tensor)}
+    tensors = [first, second, *extras.values()]
+    for quality in ("dtype", "device"):
+        found = [getattr(tensor, quality) for tensor in tensors]
+        if any(value != found[0] for value in found):
+            *others, last = ["input", "weight", *extras]
+            names = f"{', '.join(others)} and {last}" if extras else "the two operands"
+            raise ArgumentError(f"{names} must have one {quality}, not {', '.join(map(str, found))}")
+    channels = shape_of(operation.geometry, ROLES[operation.kind][2])[1]
+    if bias is not None and tuple(bias.shape) != (channels,):
+        raise ArgumentError(
+            f"bias {list(bias.shape)} must have one value for each of {channels} output channels"
+        )
+    return operation
+
+
+def autocast_dtype(tensor: object) -> torch.dtype | None:
+    """What autocast casts to on this tensor's device, if it is on."""
+    if not (torch_api.may_autocast() and isinstance(tensor, Tensor)):
+        return None
+    device = tensor.device.type
+    # torch 2.11 cannot trace the question whether a device has autocast.
+    is_available = device in ("cuda", "cpu") or torch.amp.is_autocast_available(device)
+    return torch.get_autocast_dtype(device) if is_available and torch.is_autocast_enabled(device) else None
+
+
+def autocast(operand: _Operand, dtype: torch.dtype | None) -> _Operand:
+    """A tensor as torch's autocast would hand it to a convolution. Anything else stays as it is."""
+    if operand is None or dtype is None or not isinstance(operand, Tensor):
+        return operand
+    if (own := operand.dtype) is dtype or own is torch.float64 or not own.is_floating_point:
+        return operand
+    return operand.to(dtype=dtype)  # type: ignore[return-value]

@@ -1,0 +1,82 @@
+"""Where a site gets its kernels. This is the first step of a call that imports Triton."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from tconv.conv import eligibility
+from tconv.conv.problem import Operation, Problem
+from tconv.errors import UnsupportedError
+from tconv.launch.layout import Layout
+from tconv.settings import Options
+
+
+class Compute(Protocol):
+    """A `Plan`, or torch in its place. It takes and returns a problem's `tensors`; an absent one is None."""
+
+    def __call__(self, *given: Tensor | None, lean: bool = False) -> Sequence[Tensor]: ...
+
+
+Planner = Callable[[Operation, Problem, torch.device, Options], tuple[Compute | None, bool]]
+"""Gives a problem's kernels, or None for torch, and whether that answer may be kept."""
+
+
+def ask_policy(
+    operation: Operation, problem: Problem, where: torch.device, options: Options
+) -> tuple[Compute | None, bool]:
+    """The usual planner."""
+    if not is_triton_usable(options):
+        return None, True
+    from tconv.dispatch.tasks import ConvolutionTask
+    from tconv.tuning import policy
+
+    return _as_compute(*policy.run_for(ConvolutionTask(problem, operation), where, options))
+
+
+def plan_activation_gradient(
+    forward: Problem, gradient: Layout, where: torch.device, options: Options
+) -> tuple[Compute | None, bool]:
+    """The same for the backward pass of a fused activation."""
+    from tconv.dispatch.tasks import ActivationGradientTask
+    from tconv.kernels.activation_gradient import ActivationGradient
+    from tconv.tuning import policy
+
+    task = ActivationGradientTask(ActivationGradient(forward, gradient))
+    return _as_compute(
+        *policy.unraced_run_for(task, where, options, "the kernel for its activation's gradient")
+    )
+
+
+def _as_compute(plan: Callable[..., object] | None, lasting: bool) -> tuple[Compute | None, bool]:
+    """Python calls a bound method sooner than an object."""
+    return None if plan is None else cast(Compute, plan.__call__), lasting  # type: ignore[operator]
+
+
+def is_triton_usable(options: Options) -> bool:
+    """Warns once if it is not. Under `backend="triton"`, True or an error."""
+    if fault := triton_fault():
+        if options.backend == "triton":
+            raise UnsupportedError(f'backend="triton" cannot serve: {fault}')
+        _warn_once(f"tconv leaves every layer to torch: {fault}")
+    return fault is None
+
+
+@functools.cache
+def triton_fault() -> str | None:
+    """Imports Triton and the kernels, and says why if that fails."""
+    if not eligibility.has_triton():
+        return "Triton is not installed"
+    try:
+        from tconv.dispatch import tasks  # noqa: F401
+    except Exception as error:  # A half-removed Triton, or a frozen program that lacks the kernels' source.
+        return f"Triton does not load the kernels ({type(error).__name__}: {error}); `tconv doctor` says more"
+    return None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

@@ -1,0 +1,87 @@
+"""Finds the site of an eager call: by a shortcut if the call is as before, and else by checking it."""
+
+import functools
+import marshal
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tconv import memos, settings, tracing
+from tconv.conv import reference
+from tconv.dispatch import autograd, checks
+from tconv.dispatch.requests import Fields, Request, Slope
+from tconv.dispatch.site import Site
+
+_MOST_SHORTCUTS_A_KEY = 16
+
+_sites: dict[tuple[object, ...], Site] = memos.new()
+# Small layers are decided by the host's microseconds, and each question put to a tensor costs a quarter
+# of one. So a warm call asks one guard, in C++, whether its tensors and its thread's modes are as before.
+_shortcuts: dict[tuple[object, ...], tuple[tuple[Callable[..., bool], Site], ...]] = memos.new()
+
+
+def recognise(
+    form: type[Request],
+    fields: Fields,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    slope: Slope,
+    autocast: torch.dtype | None,
+    learn: Site | None = None,
+) -> Site | None:
+    """The site of a call that has passed every check before. Its arguments may be anything at all.
+
+    With `learn`, such calls get that site from now on. The tensors are those before autocast's casts.
+    """
+    tensors: tuple[Tensor, ...] = (first, second) if bias is None else (first, second, bias)
+    if slope is not None:
+        fields += (() if isinstance(slope, Tensor) else slope,)
+        tensors += (slope,) if isinstance(slope, Tensor) else ()
+    try:
+        key = (
+            marshal.dumps(fields, memos.EXACT),
+            form,
+            first.shape,
+            bias is None,
+            autocast,
+            settings.current(),
+        )
+        shortcuts = _shortcuts.get(key, ())
+        for fits, site in shortcuts:
+            if fits(*tensors):
+                return site
+    except (ValueError, TypeError, AttributeError):  # Other types, symbolic sizes, or what will be refused.
+        return None
+    # An argument that is not Python's own may change unseen.
+    if learn and memos.key_of(fields) and (guard := tracing.guard_for(tensors)):
+        memos.remember(_shortcuts, key, ((guard, learn), *shortcuts)[:_MOST_SHORTCUTS_A_KEY])
+    return learn
+
+
+def find(request: Request, first: Tensor, second: Tensor, bias: Tensor | None, slope: Slope) -> Site:
+    """The site of calls with these arguments, whatever their tensors' types and the thread's modes."""
+    written, options = as_written(request, slope), settings.current()
+    try:
+        tensors = [
+            (own.shape, own.stride(), own.dtype, own.device) if isinstance(own, Tensor) else None
+            for own in (first, second, bias, slope)
+        ]
+        key = (written, type(request), *tensors, options)
+        if site := _sites.get(key):
+            return site
+    except TypeError:  # Symbolic sizes.
+        written = None
+    operation = checks.checked(request, first, second, bias, slope)
+    site = Site(operation, first.dtype, first.device, options)
+    if first.is_complex():
+        site.by_torch = reference.layer(operation, as_written=True)
+    elif operation.kind == "wgrad":
+        site.by_torch = functools.partial(autograd.weight_gradient_by_torch, site)
+    return memos.remember(_sites, key, site) if written else site
+
+
+def as_written(request: Request, slope: Slope) -> bytes | None:
+    """A key for the arguments, if they are Python's own numbers and text."""
+    return memos.key_of((() if isinstance(slope, Tensor) else slope, *request))

@@ -1,0 +1,114 @@
+"""The convolutions as the tuner sees them. Importing this imports Triton."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from tconv import memos
+from tconv.conv import blocks, exact, reference
+from tconv.conv.activation import activate
+from tconv.conv.key import ConvolutionKey
+from tconv.conv.problem import Operation, Problem
+from tconv.hardware.device import Device
+from tconv.kernels.activation_gradient import CHOICE, ActivationGradient
+from tconv.kernels.task import FamilyTask
+from tconv.launch.family import Choice
+from tconv.launch.launch import has_dots
+from tconv.launch.plan import Plan
+from tconv.launch.tensors import TensorSpec
+from tconv.tuning.check import TF32_TOLERANCE
+from tconv.tuning.task import Expected, Inputs, Run
+
+_legal_forms: dict[tuple[object, ...], Choice | None] = memos.new()
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvolutionTask(FamilyTask[Problem]):
+    """One pass of a convolution."""
+
+    operation: Operation
+    """The call that it belongs to, on which torch's way to compute it depends."""
+
+    @functools.cached_property
+    def key(self) -> ConvolutionKey:
+        return ConvolutionKey.of(self.problem)
+
+    def legal_form(self, choice: Choice, device: Device) -> Choice | None:
+        """Listing a space takes milliseconds, too long for every new length. Only alignments change it."""
+        strides = (*self.problem.x.strides, *self.problem.w.strides, *self.problem.y.strides)
+        alignments = tuple((min(stride, 2), math.gcd(stride, 16)) for stride in strides)
+        if (case := (self.key, choice.family, str(choice), device, alignments)) in _legal_forms:
+            return _legal_forms[case]
+        form = _legal_forms[case] = super().legal_form(choice, device)
+        return form
+
+    def scale_of(self, spec: TensorSpec) -> float:
+        """Keeps the longest sum within float16, and the bias visible beside it."""
+        problem = self.problem
+        terms = problem.geometry.multiply_adds / problem.tensor(problem.roles[2]).elements
+        return 1.0 if spec.name in ("bias", "slope") else max(terms, 1) ** -0.25
+
+    def expected(self, inputs: Inputs) -> Iterable[Expected]:
+        return exact.of_pass(self.problem, *cast(list[Tensor], inputs))
+
+    def tolerance(self, run: Run, dtype: torch.dtype) -> float:
+        """Only kernels that multiply in TF32 get its tolerance, not all of a problem that allows it."""
+        if self.problem.tf32 and isinstance(run, Plan) and not run.device.is_amd and has_dots(run.launches):
+            return TF32_TOLERANCE
+        return super().tolerance(run, dtype)
+
+    def baseline(self, inputs: Inputs) -> Callable[[], object]:
+        first, second, bias, slope = cast(list[Tensor], [*inputs, None, None][:4])
+        if self.problem.activation:
+            return functools.partial(reference.layer(self.operation), first, second, bias, slope)
+        run = reference.bind(self.operation, self.problem.kind)
+        sums_bias = self.problem.bias and self.problem.kind == "wgrad"
+        return functools.partial(reference.with_bias_gradient(run) if sums_bias else run, first, second, bias)
+
+    def smaller(self) -> Iterator["ConvolutionTask"]:
+        return (dataclasses.replace(self, problem=own) for own in _with_fewer_samples(self.problem))
+
+    def prepare_process(self) -> None:
+        torch.backends.cudnn.conv.fp32_precision = "tf32" if self.problem.tf32 else "ieee"  # type: ignore[attr-defined]
+
+
+@dataclasses.dataclass(frozen=True)
+class ActivationGradientTask(FamilyTask[ActivationGradient]):
+    """It has one config, so it is only checked. Its crashes are noted under the forward pass's key."""
+
+    @functools.cached_property
+    def key(self) -> ConvolutionKey:
+        return ConvolutionKey.of(self.problem.forward)
+
+    def default(self, device: Device) -> Choice:
+        return CHOICE
+
+    def scale_of(self, spec: TensorSpec) -> float:
+        return {"gradient": spec.elements**-0.25, "kept": 3.0}.get(spec.name, 1.0)
+
+    def make_inputs(self, where: torch.device) -> Inputs:
+        _, kept, _ = inputs = super().make_inputs(where)
+        if kept is not None and not self.problem.forward.sums_tensor.is_present:
+            for part in blocks.with_all_channels(kept.shape):
+                kept[part] = activate(kept[part], self.problem.forward.activation)
+        return inputs
+
+    def expected(self, inputs: Inputs) -> Iterable[Expected]:
+        return exact.of_activation_gradient(self.problem.forward, *cast(list[Tensor], inputs))
+
+    def smaller(self) -> Iterator["ActivationGradientTask"]:
+        forwards = _with_fewer_samples(self.problem.forward)
+        return (ActivationGradientTask(self.problem._replace(forward=own)) for own in forwards)
+
+
+def _with_fewer_samples(problem: Problem) -> Iterator[Problem]:
+    """Two, four and so on. The batch may decide a weight gradient's splits, or the width of the offsets."""
+    batch = 2
+    while batch < problem.geometry.batch:
+        yield problem.with_batch(batch)
+        batch *= 2

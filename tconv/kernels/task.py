@@ -1,0 +1,92 @@
+"""The task of any pass that the families compute. A subclass adds its key and its right values."""
+
+import dataclasses
+import functools
+from typing import Generic, TypeVar
+
+import torch
+
+from tconv import kernels
+from tconv.cache.entry import Entry
+from tconv.hardware.device import Device
+from tconv.launch import estimate, triton_api
+from tconv.launch.family import COPY_KEYS, Choice, Family, family_of
+from tconv.launch.figures import Estimate
+from tconv.launch.launch import has_dots
+from tconv.launch.layout import Layout
+from tconv.launch.plan import Plan, launches_for
+from tconv.launch.tensors import TensorSpec, Work
+from tconv.tuning import check
+from tconv.tuning.task import Inputs, Run, Task
+
+_Work = TypeVar("_Work", bound=Work)
+
+
+@dataclasses.dataclass(frozen=True)
+class FamilyTask(Task[Plan], Generic[_Work]):
+    problem: _Work
+
+    @property
+    def kernels(self) -> list[Family[Work]]:
+        return kernels.families_for(self.problem)
+
+    def choices(self, device: Device) -> list[Choice]:
+        return kernels.all_choices(self.problem, device)
+
+    def default(self, device: Device) -> Choice:
+        return kernels.default_choice(self.problem, device)
+
+    def contenders(self, device: Device) -> list[Choice]:
+        """Without tensor cores, a kernel that is built on dots cannot win."""
+        first = self.default(device)
+        others = [family for family in self.kernels if family != first.family]
+        return [
+            choice
+            for choice in (
+                first,
+                *(Choice(family, family.default(self.problem, device)) for family in others),
+            )
+            if device.has_tensor_cores or not has_dots(launches_for(self.problem, choice, device))
+        ]
+
+    def legal_form(self, choice: Choice, device: Device) -> Choice | None:
+        """An entry made for another layout loses the copies that this problem has no need of."""
+        space = family_of(choice.family).space(self.problem, device)
+        needless = [key for key in COPY_KEYS if not any(config.get(key) for config in space)]
+        config = {key: value for key, value in choice.config.items() if key not in needless}
+        config |= {key: 0 for key in needless if key in choice.config and key in space[0]}
+        return Choice(choice.family, config) if config in space else None
+
+    def is_retired(self, entry: Entry) -> bool:
+        return kernels.is_retired(entry)
+
+    def binaries(self, choice: Choice, device: Device) -> tuple[object, ...]:
+        return triton_api.binaries(launches_for(self.problem, choice, device))
+
+    def compile(self, choice: Choice, device: Device) -> Estimate:
+        return estimate.estimate(self.problem, choice, device)
+
+    def bind(self, choice: Choice, device: Device, where: torch.device) -> Plan:
+        return Plan(self.problem, choice, device, where)
+
+    def make_inputs(self, where: torch.device) -> Inputs:
+        draw = functools.partial(check.random_tensor, generator=torch.Generator(where).manual_seed(0))
+        return [
+            draw(spec.shape, spec.layout or Layout(spec.strides), spec.dtype, scale=self.scale_of(spec))
+            if spec.is_present
+            else None
+            for spec in self.problem.tensors
+            if spec.is_given
+        ]
+
+    def scale_of(self, spec: TensorSpec) -> float:
+        """The standard deviation of an input's random values."""
+        return 1.0
+
+    def tolerance(self, run: Run, dtype: torch.dtype) -> float:
+        return check.TOLERANCES.get(dtype, 0.0)
+
+    def check_without_gpu(self, choice: Choice, device: Device) -> None:
+        cpu, task = torch.device("cpu"), next(self.smaller(), self)
+        plan, inputs = task.bind(choice, device, cpu), task.make_inputs(cpu)
+        check.require_right(task, plan, inputs, plan.trial(inputs))

@@ -1,0 +1,139 @@
+"""A problem and a choice of kernel, bound to a device and ready to run."""
+
+import copy
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tconv.errors import KernelError
+from tconv.hardware import gpu
+from tconv.hardware.device import Device
+from tconv.launch import on_cpu, triton_api, waves
+from tconv.launch.family import Choice, family_of
+from tconv.launch.guards import Guards
+from tconv.launch.launch import Launch
+from tconv.launch.tensors import TensorSpec, Work
+
+_MOST_PROGRAMS = 2**31 - 1
+
+Tensors = Sequence[Tensor | None]
+"""In the order of their specs. An absent one is None."""
+
+
+def launches_for(problem: Work, choice: Choice, device: Device) -> Sequence[Launch]:
+    launches = family_of(choice.family).launches(problem, choice.config, device)
+    if (programs := max(launch.programs for launch in launches)) > _MOST_PROGRAMS:
+        raise KernelError(f"{choice} needs {programs} programs, more than a grid holds")
+    return launches
+
+
+def fitted_launches(problem: Work, choice: Choice, device: Device) -> Sequence[Launch]:
+    """The launches as a GPU gets them. Unlike `launches_for`, this compiles."""
+    return waves.fitted(launches_for(problem, choice, device), problem, choice, device)
+
+
+def scratch_of(problem: Work, launches: Sequence[Launch]) -> list[TensorSpec]:
+    """The tensors that the launches add to the problem's. Refuses launches that misuse the latter."""
+    declared = {spec.name: spec for spec in problem.tensors if spec.is_present}
+    scratch: dict[str, TensorSpec] = {}
+    for launch in launches:
+        for spec in launch.tensors:
+            if spec.access == "scratch" and spec.name not in declared:
+                scratch[spec.name] = spec
+            elif (own := (declared | scratch).get(spec.name)) is None or spec not in (own, own.read_only()):
+                raise TypeError(f"{launch.kernel.__name__} takes {spec}, where its problem has {own}")
+    return list(scratch.values())
+
+
+class Plan:
+    """Compiles and loads when it is made, so a call only allocates and launches.
+
+    On the CPU its launches run as `on_cpu` says, shaped for `device`.
+    """
+
+    def __init__(self, problem: Work, choice: Choice, device: Device, where: torch.device) -> None:
+        self.problem, self.choice, self.device, self.where = problem, choice, device, where
+        self._index, self._is_on_cpu = where.index, where.type == "cpu"
+        self.launches = (launches_for if self._is_on_cpu else fitted_launches)(problem, choice, device)
+        self._given = [spec for spec in problem.tensors if spec.is_given]
+        self._results = [spec for spec in problem.tensors if not spec.is_given]
+        made = [*self._results, *scratch_of(problem, self.launches)]
+        # Names become positions here, once: first what a call allocates, then what it is given.
+        positions = {spec.name: at for at, spec in enumerate((*made, *self._given)) if spec.is_present}
+        self._rooms = [(spec.shape, spec.strides, spec.dtype) if spec.is_present else None for spec in made]
+        self._lean_rooms = [
+            None if spec.stand_in else own for spec, own in zip(made, self._rooms, strict=True)
+        ]
+        present = [spec for spec in problem.tensors if spec.is_present]
+        self._stand_ins = [(positions[own.name], positions[own.stand_in]) for own in present if own.stand_in]
+        self._loose = [positions[own.name] for own in present if own.access == "read" and not own.layout]
+        self._result_count = len(self._results)
+        self._allocate: Callable[..., Tensor] = torch.empty_strided
+        self._steps = [self._step(launch, positions) for launch in self.launches]
+
+    def __call__(self, *given: Tensor | None, lean: bool = False, poison: bool = False) -> Tensors:
+        """Takes the given tensors, laid out as the problem says, and returns those that it writes.
+
+        `lean` leaves out the results that have a stand-in. With `poison`, and always on the CPU, whatever
+        the kernels leave unwritten is NaN.
+        """
+        allocate, where = self._allocate, given[0].device  # type: ignore[union-attr]
+        tensors: list[Tensor | None] = []
+        for room in self._lean_rooms if lean else self._rooms:
+            tensors.append(room and allocate(room[0], room[1], dtype=room[2], device=where))
+        results = tensors[: self._result_count]
+        if poison or self._is_on_cpu:
+            _poison(tensors)
+        tensors += given
+        for at in self._loose:
+            tensors[at] = tensors[at].contiguous()  # type: ignore[union-attr]
+        if lean:
+            for at, other in self._stand_ins:
+                tensors[at] = tensors[other]
+        if self._is_on_cpu or torch.cuda.current_device() == self._index:
+            for step in self._steps:
+                step(tensors)
+        else:
+            with gpu.selected(self.where):
+                for step in self._steps:
+                    step(tensors)
+        return results
+
+    def trial(self, inputs: Tensors) -> dict[str, Tensor]:
+        """All that a call writes or updates, by name. The inputs stay as they are, and a stray store lands
+        in no other tensor: it raises KernelError.
+        """
+        guards, guarded = Guards(), copy.copy(self)
+        guarded._allocate = guards.allocate
+        given = self._with_copies(inputs, guards.allocate)
+        results = guarded(*given, poison=True)
+        guards.require_intact()
+        named = zip((*self._results, *self._given), (*results, *given), strict=True)
+        return {spec.name: own for spec, own in named if own is not None and spec.access != "read"}
+
+    def repeatable(self, inputs: Tensors) -> Callable[[], object]:
+        """A call to be timed, which leaves the inputs as they are."""
+        return functools.partial(self, *self._with_copies(inputs, torch.empty_strided))
+
+    def _with_copies(self, inputs: Tensors, allocate: Callable[..., Tensor]) -> Tensors:
+        return [
+            allocate(spec.shape, spec.strides, dtype=spec.dtype, device=own.device).copy_(own)
+            if own is not None and spec.access == "update"
+            else own
+            for spec, own in zip(self._given, inputs, strict=True)
+        ]
+
+    def _step(self, launch: Launch, positions: Mapping[str, int]) -> Callable[[Tensors], None]:
+        if self._is_on_cpu:
+            return functools.partial(on_cpu.run, launch, self.device, positions)
+        with gpu.selected(self.where):
+            return triton_api.launcher(launch, self.device, self._index, positions)
+
+
+def _poison(tensors: Tensors) -> None:
+    for tensor in tensors:
+        if tensor is not None:
+            tensor.fill_(math.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max)

@@ -1,0 +1,311 @@
+"""Every private name of torch's that tconv uses.
+
+Each is read when it is needed, so a rename in a later torch cannot break an import. Without the name, a
+function takes a slower public way, gives the answer that is safe, or raises UnsupportedError.
+"""
+
+import functools
+import importlib
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.graph import Node
+
+from tconv.errors import UnsupportedError
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+_PADS = "_reversed_padding_repeated_twice"
+_INDUCTOR_MODULES = {
+    "pass_patterns": "fx_passes.post_grad",
+    "ExternKernel": "ir",
+    **dict.fromkeys(("add_needs_realized_inputs", "fallback_handler", "register_lowering"), "lowering"),
+    **dict.fromkeys(("CallFunctionVarArgs", "register_graph_pattern"), "pattern_matcher"),
+    "V": "virtualized",
+}
+
+
+def _required(owner: object, name: str, purpose: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise UnsupportedError(
+            f"torch {torch.__version__} has no {name}, which tconv needs {purpose}; update tconv"
+        ) from None
+
+
+@functools.cache
+def _warn_of_fallback(name: str) -> bool:
+    """For a question whose safe answer, True, keeps the kernels from serving."""
+    warnings.warn(
+        f"torch {torch.__version__} has no {name}, so tconv leaves layers to torch; update tconv",
+        stacklevel=3,
+    )
+    return True
+
+
+# The switches. Where a public name reads one too, it costs the host up to seven times as much.
+
+
+def may_autocast() -> bool:
+    """False only if autocast is off on every device."""
+    try:
+        return torch._C._is_any_autocast_enabled()
+    except AttributeError:
+        return True
+
+
+def convolutions_use_tf32() -> bool:
+    try:
+        return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+    except AttributeError:
+        return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
+def is_deterministic() -> bool:
+    """Whether the caller has asked for runs that repeat, which a race's noise would spoil."""
+    try:
+        return torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
+    except AttributeError:
+        return torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+
+
+def set_cudnn_benchmark(is_on: bool) -> None:
+    try:
+        torch._C._set_cudnn_benchmark(is_on)
+    except AttributeError:
+        torch.backends.cudnn.benchmark = is_on  # This raises where a program has frozen the flags.
+
+
+def set_grad_enabled(is_on: bool) -> None:
+    getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)(is_on)
+
+
+# The thread's modes.
+
+
+def is_in_transform() -> bool:
+    """Whether one of torch.func's is active."""
+    try:
+        return torch._C._are_functorch_transforms_active()
+    except AttributeError:
+        return _warn_of_fallback("_are_functorch_transforms_active")
+
+
+def is_in_dispatch_mode() -> bool:
+    try:
+        return torch._C._len_torch_dispatch_stack() > 0
+    except AttributeError:
+        return _warn_of_fallback("_len_torch_dispatch_stack")
+
+
+def is_in_tracing_mode() -> bool:
+    """Whether a dispatch mode traces or fakes operators."""
+    purpose = 'for backend="triton" within a dispatch mode'
+    keys, mode_for = (
+        _required(torch._C, own, purpose) for own in ("_TorchDispatchModeKey", "_get_dispatch_mode")
+    )
+    return any(mode_for(_required(keys, name, purpose)) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
+
+
+def is_in_dual_level() -> bool:
+    """Whether forward-mode differentiation is on."""
+    try:
+        return forward_ad._current_level >= 0
+    except AttributeError:
+        return True
+
+
+# Tensors and modules.
+
+
+def has_storage(tensor: Tensor) -> bool:
+    try:
+        return torch._C._has_storage(tensor)
+    except AttributeError:
+        return not _warn_of_fallback("_has_storage")
+
+
+def is_lazy_zero(tensor: Tensor) -> bool:
+    try:
+        return tensor._is_zerotensor()
+    except AttributeError:
+        return tensor.numel() > 0 and tensor.data_ptr() == 0
+
+
+def is_functional(tensor: Tensor) -> bool:
+    try:
+        return torch._is_functional_tensor(tensor)
+    except AttributeError:
+        return _warn_of_fallback("_is_functional_tensor")
+
+
+def may_be_view(tensor: Tensor) -> bool:
+    try:
+        return tensor._is_view()
+    except AttributeError:
+        return True
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return getattr(view, "_base", None)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts a tensor's changes in place."""
+    return _required(tensor, "_version", "to train with a fused activation")
+
+
+def convolution_classes() -> tuple[type[torch.nn.Module], ...]:
+    """Every convolution layer is an instance of one."""
+    if base := getattr(torch.nn.modules.conv, "_ConvNd", None):
+        return (base,)
+    return tuple(getattr(torch.nn, f"Conv{kind}{rank}d") for kind in ("", "Transpose") for rank in (1, 2, 3))
+
+
+def conv_forward_of(layer: type) -> Callable[..., Tensor] | None:
+    """The method to which a convolution layer's `forward` hands its input, weight and bias."""
+    return getattr(layer, "_conv_forward", None)
+
+
+def pads_of(layer: torch.nn.Module) -> list[int]:
+    """A layer's padding as `F.pad` takes it."""
+    return _required(layer, _PADS, "for a padding_mode other than zeros")
+
+
+def change_pads(layer: torch.nn.Module, change: Callable[[list[int]], list[int]]) -> None:
+    if hasattr(layer, _PADS):
+        setattr(layer, _PADS, change(getattr(layer, _PADS)))
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """The module's own dictionary of them."""
+    return _required(module, "_buffers", "for explain")
+
+
+# Autograd's engine.
+
+
+def may_be_in_backward() -> bool:
+    try:
+        return torch._C._current_graph_task_id() != -1
+    except AttributeError:
+        return True
+
+
+def has_saved_tensor_hooks() -> bool:
+    """`save_on_cpu` does not count: it gives back what it got."""
+    try:
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    except AttributeError:
+        return True
+    return hooks is not None and getattr(hooks[0], "__module__", None) != "torch.autograd.graph"
+
+
+def wants_every_gradient() -> bool:
+    """False within `autograd.grad` and `backward(inputs=...)`, where `needs_input_grad` may say too much."""
+    try:
+        return torch.autograd._is_checkpoint_valid()
+    except AttributeError:
+        return True
+
+
+def may_execute(node: Node) -> bool:
+    """Whether this backward pass reaches a node. It will not speak of one that has no inputs."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except (AttributeError, RuntimeError):
+        return True
+
+
+def prelu_backward(gradient: Tensor, sums: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient of the sums, and each cell's term of the slopes' gradient."""
+    if operator := getattr(torch.ops.aten, "_prelu_kernel_backward", None):
+        return operator(gradient, sums, slopes)
+    return torch.where(sums > 0, gradient, gradient * slopes), torch.where(sums > 0, 0, gradient * sums)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`apply`, less the Python that torch 2.11 puts round it for torch.func."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+# The dispatcher.
+
+
+def casts_convolutions(dispatch_key: str) -> bool:
+    """Whether `torch.convolution` is known to follow autocast under this key."""
+    try:
+        return torch._C._dispatch_has_kernel_for_dispatch_key("aten::convolution", dispatch_key)
+    except AttributeError:
+        return False
+
+
+def decomposition_of(operator: object) -> Callable[..., Tensor]:
+    """An aten operator's own composite kernel, whatever has been registered above it."""
+    call = _required(operator, "_op_dk", "for enable, record and explain")
+    return functools.partial(call, torch.DispatchKey.CompositeImplicitAutograd)
+
+
+def remove_kernels(library: torch.library.Library) -> None:
+    """Otherwise they go when the library is collected."""
+    if destroy := getattr(library, "_destroy", None):
+        destroy()
+
+
+def idle_gpu(cycles: int) -> None:
+    _required(torch.cuda, "_sleep", "to time kernels")(cycles)
+
+
+# The tracers.
+
+
+def runs_when_traced(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """`torch.compiler.assume_constant_result`, which would import the tracer, and Triton with it.
+
+    The tracer calls the function, and keeps its answer.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_dynamo_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def without_dynamo(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """`torch.compiler.disable`, but it imports the tracer only when it is called."""
+    if disable := getattr(torch, "_disable_dynamo", None):
+        return disable(function)
+    return lambda *arguments, **named: torch.compiler.disable(function)(*arguments, **named)
+
+
+def swap_jit_trace(state: object) -> object:
+    """Sets the thread's `torch.jit.trace`, and returns the last. Without the names, it only warns more."""
+    try:
+        before = torch._C._get_tracing_state()
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+    except AttributeError:
+        return None
+    return before
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """Dynamo's test, in C++, of whether other tensors and the thread's modes are like these."""
+    try:
+        guards: Any = torch._C._dynamo.guards
+        fits = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        return fits if fits(*tensors) else None
+    except (AttributeError, TypeError):
+        return None
+
+
+def inductor(name: str) -> Any:
+    """Imports Inductor. Raises ImportError or AttributeError, and the caller does without it."""
+    return getattr(importlib.import_module(f"torch._inductor.{_INDUCTOR_MODULES[name]}"), name)

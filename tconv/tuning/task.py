@@ -1,0 +1,118 @@
+"""What the tuner, the race and the policy know of the thing that they tune."""
+
+import abc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from tconv.cache.entry import Entry
+from tconv.cache.key import Key
+from tconv.hardware.device import Device
+from tconv.launch.family import Choice, Config, Kernel
+from tconv.launch.figures import Estimate
+
+Inputs = Sequence[Tensor | None]
+
+
+class Run(Protocol):
+    """A choice that is compiled and loaded on a device."""
+
+    def trial(self, inputs: Inputs) -> dict[str, Tensor]:
+        """Runs once, and gives all that it writes or updates, by name. The inputs stay as they are."""
+
+    def repeatable(self, inputs: Inputs) -> Callable[[], object]:
+        """A call to be timed, which leaves the inputs as they are too."""
+
+
+class Expected(NamedTuple):
+    """The right values of one result, or of a part of it: a whole one in float64 may not fit in memory."""
+
+    name: str
+    values: Tensor
+    part: tuple[slice, ...] = ()
+
+
+_Run = TypeVar("_Run", bound=Run, covariant=True)
+
+
+class Task(abc.ABC, Generic[_Run]):
+    """One problem, with the kernels that can compute it. Equal tasks hash alike, and pickle for a worker."""
+
+    # What there is to choose from. None of this compiles.
+
+    @property
+    @abc.abstractmethod
+    def key(self) -> Key: ...
+
+    @property
+    @abc.abstractmethod
+    def kernels(self) -> Sequence[Kernel]:
+        """Those that can compute it."""
+
+    @abc.abstractmethod
+    def choices(self, device: Device) -> list[Choice]:
+        """Every legal config of each."""
+
+    @abc.abstractmethod
+    def default(self, device: Device) -> Choice:
+        """One that is good untuned."""
+
+    def contenders(self, device: Device) -> list[Choice]:
+        """A config for each kernel that can beat the baseline on this device, the likeliest first."""
+        return [self.default(device)]
+
+    def legal_form(self, choice: Choice, device: Device) -> Choice | None:
+        """A stored choice as it can serve this problem, if it can."""
+        return choice if choice in self.choices(device) else None
+
+    def is_retired(self, entry: Entry) -> bool:
+        """Whether the entry names a kernel that is gone, or that has been revised since."""
+        known = [(None, None), *((kernel.name, kernel.revision) for kernel in self.kernels)]
+        return (entry.family, entry.revision) not in known
+
+    def choice_named(self, name: str, config: Config) -> Choice:
+        return Choice(next(kernel for kernel in self.kernels if kernel.name == name), config)
+
+    # One choice.
+
+    @abc.abstractmethod
+    def binaries(self, choice: Choice, device: Device) -> tuple[object, ...]:
+        """A name for each binary that it runs, without compiling any."""
+
+    @abc.abstractmethod
+    def compile(self, choice: Choice, device: Device) -> Estimate:
+        """Needs no GPU. Raises KernelError if it does not compile or fit."""
+
+    @abc.abstractmethod
+    def bind(self, choice: Choice, device: Device, where: torch.device) -> _Run: ...
+
+    # The check, and the race.
+
+    @abc.abstractmethod
+    def make_inputs(self, where: torch.device) -> Inputs:
+        """The same each time, and without touching torch's own seed."""
+
+    @abc.abstractmethod
+    def expected(self, inputs: Inputs) -> Iterable[Expected]:
+        """All that a run must write or update."""
+
+    @abc.abstractmethod
+    def tolerance(self, run: Run, dtype: torch.dtype) -> float:
+        """For a result of this dtype: the share of an element's own size, plus of the typical one."""
+
+    def baseline(self, inputs: Inputs) -> Callable[[], object] | None:
+        """The call that a kernel must beat, if there is one. It leaves the inputs as they are."""
+        return None
+
+    def smaller(self) -> Iterator["Task[_Run]"]:
+        """Smaller copies, the least first. One that runs the same binaries is checked in this one's place."""
+        return iter(())
+
+    def prepare_process(self) -> None:
+        """Sets the switches of torch's that the problem assumes, in a worker that has none of its own."""
+
+    @abc.abstractmethod
+    def check_without_gpu(self, choice: Choice, device: Device) -> None:
+        """Raises KernelError if a choice is wrong in the interpreter. An estimate's winner must pass this."""
