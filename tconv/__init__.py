@@ -5,6 +5,7 @@ whole public interface.
 """
 
 from tconv import compat, grad, nn, tuning
+from tconv.conv import key as _key  # noqa: F401 (has the cache know the entries of convolutions)
 from tconv.functional import (
     conv1d,
     conv2d,

@@ -41,10 +41,10 @@ def _required(owner: object, name: str, purpose: str) -> Any:
 
 
 @functools.cache
-def _warn_of_fallback(name: str) -> bool:
-    """For a question whose safe answer, True, keeps the kernels from serving."""
+def _warn_of_fallback(name: str, cost: str = "leaves layers to torch") -> bool:
+    """For a question whose safe answer, True, has a cost."""
     warnings.warn(
-        f"torch {torch.__version__} has no {name}, so tconv leaves layers to torch; update tconv",
+        f"torch {torch.__version__} has no {name}, so tconv {cost}; update tconv",
         stacklevel=3,
     )
     return True
@@ -119,7 +119,7 @@ def is_in_dual_level() -> bool:
     try:
         return forward_ad._current_level >= 0
     except AttributeError:
-        return True
+        return _warn_of_fallback("_current_level", "takes a slower way through every layer")
 
 
 # Tensors and modules.

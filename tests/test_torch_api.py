@@ -62,7 +62,10 @@ def test_the_kernels_serve_without_a_name_that_has_an_equal(name, fake_gpu, laun
 
 def test_the_kernels_serve_without_the_level_of_forward_mode(launched, triton_backend, monkeypatch):
     monkeypatch.setattr(torch_api, "forward_ad", types.SimpleNamespace())
-    check(CASE, "cpu")
+    torch_api._warn_of_fallback.cache_clear()
+    with pytest.warns(UserWarning, match="has no _current_level, so tconv takes a slower way") as caught:
+        check(CASE, "cpu")
+    assert len(caught) == 1
     assert sorted(launched.kinds) == ["dgrad", "fprop", "wgrad"]
 
 
@@ -109,7 +112,7 @@ for layer in (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d):
 import tconv
 layer = tconv.nn.Conv1d(2, 2, 3, groups=2, activation="relu")
 layer.load_state_dict(expected.state_dict())
-torch.testing.assert_close(layer(x), y)
+assert torch.allclose(layer(x), y)
 print(tconv.convert(expected).rows[0].outcome)
 """
 

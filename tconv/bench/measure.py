@@ -66,7 +66,7 @@ def _wrong_kernels(case: Case, where: torch.device) -> dict[str, str]:
                 race = race or Race(task, where)
                 if not race.checked(task.choice_named(kernels[pass_name].family, kernels[pass_name].config)):
                     failures.setdefault(entrant, f"{pass_name} by {race.failures[-1]}")
-                    race = None  # A wrong kernel may have written over the scratch tensors.
+                    race = None  # A wrong kernel may have written over the trial tensors.
     return failures
 
 

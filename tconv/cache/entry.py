@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from tconv.cache.key import FIRST_OPERATION, KEY_TYPES, Key, operation_of
+from tconv.cache.key import FIRST_SUBJECT, KEY_TYPES, Key, subject_of
 
 FORMAT_VERSION = 2
 READABLE_VERSIONS = (1, 2)
@@ -79,16 +79,16 @@ class Entry(NamedTuple):
     def to_json(self) -> dict[str, object]:
         key, fields = self.key, self._asdict()
         del fields["key"]
-        place = {"device": self.device, "operation": operation_of(key)}
+        place = {"device": self.device, "subject": subject_of(key)}
         return place | {"problem": key.identity._asdict(), "bucket": key.bucket._asdict()} | fields
 
     @classmethod
     def from_json(cls, fields: object, version: object) -> "Entry":
         if not isinstance(fields, dict):
             raise FormatError("an entry is not an object")
-        operation = fields.get("operation", FIRST_OPERATION)
-        if not (isinstance(operation, str) and (key_type := KEY_TYPES.get(operation))):
-            raise FormatError(f"its operation {operation!r:.40} is unknown to this tconv")
+        subject = fields.get("subject", FIRST_SUBJECT)
+        if not (isinstance(subject, str) and (key_type := KEY_TYPES.get(subject))):
+            raise FormatError(f"its subject {subject!r:.40} is unknown to this tconv")
         parts = zip(key_type.__annotations__.values(), ("problem", "bucket"), strict=True)
         key = key_type(*(_record(part, fields.get(name)) for part, name in parts))
         entry = _record(cls, {**fields, "key": key, **({"clock": "slower"} if version == 1 else {})})

@@ -1,8 +1,8 @@
-"""What an entry is filed under. Each operation, such as the convolutions, has a type of key of its own."""
+"""What an entry is filed under. Each subject, such as the convolutions, has a type of key of its own."""
 
 from typing import NamedTuple, Protocol, TypeVar
 
-FIRST_OPERATION = "convolution"
+FIRST_SUBJECT = "convolution"
 """That of the entries which name none."""
 
 
@@ -50,13 +50,13 @@ class Key(Protocol):
 _Key = TypeVar("_Key", bound=Key)
 
 KEY_TYPES: dict[str, type] = {}
-"""By the name of their operation in a file."""
+"""By the name of their subject in a file."""
 
 
-def register(operation: str, key_type: type[_Key]) -> None:
-    """Lets the cache read and write the entries of an operation."""
-    KEY_TYPES[operation] = key_type
+def register(subject: str, key_type: type[_Key]) -> None:
+    """Lets the cache read and write the entries of a subject."""
+    KEY_TYPES[subject] = key_type
 
 
-def operation_of(key: Key) -> str:
-    return next(operation for operation, key_type in KEY_TYPES.items() if type(key) is key_type)
+def subject_of(key: Key) -> str:
+    return next(subject for subject, key_type in KEY_TYPES.items() if type(key) is key_type)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from tconv import memos
 from tconv.cache.entry import Entry, FormatError, dump_entry, read_entry, read_export
-from tconv.cache.key import Key, operation_of
+from tconv.cache.key import Key, subject_of
 from tconv.errors import ArgumentError
 
 
@@ -50,7 +50,7 @@ class Store:
     def entries(self) -> list[Entry]:
         stored = [] if self.read_only else self._read_all(self.path, "*/*/*.json")
         in_memory = [entry for group in self._memory.values() for entry in group.values()]
-        found = {(entry.device, operation_of(entry.key), entry.key): entry for entry in stored + in_memory}
+        found = {(entry.device, subject_of(entry.key), entry.key): entry for entry in stored + in_memory}
         return [found[key] for key in sorted(found)]
 
     def put(self, entry: Entry) -> None:

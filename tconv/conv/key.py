@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from tconv.cache.key import FIRST_OPERATION, Key, register
+from tconv.cache.key import FIRST_SUBJECT, Key, register
 from tconv.conv.layout import is_channels_last
 from tconv.conv.problem import Problem, dtype_name
 from tconv.launch.layout import Layout
@@ -144,7 +144,7 @@ class ConvolutionKey(NamedTuple):
         ) + ("" if identity.epilogue == "none" else f" {identity.epilogue}")
 
 
-register(FIRST_OPERATION, ConvolutionKey)
+register(FIRST_SUBJECT, ConvolutionKey)
 
 
 def _epilogue_name(problem: Problem) -> str:

@@ -3,7 +3,7 @@
 Each pass is bilinear, so the gradients of its two operands are the other two passes.
 """
 
-import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -49,7 +49,7 @@ def schedule(
     # A sum that a kernel makes on its way has no graph. PReLU's own backward pass has a sum to make for
     # the slope, and makes the bias's with it.
     sums_bias = wanted.bias and not (create_graph or (activation and activation.name == "prelu"))
-    return _passes(of, wanted.first, wanted.second, sums_bias and of == "fprop")
+    return _PASSES[of, wanted.first, wanted.second, sums_bias and of == "fprop"]
 
 
 def sums_bias(passes: Sequence[Due]) -> bool:
@@ -71,7 +71,6 @@ def gradients(
     return found
 
 
-@functools.cache
 def _passes(of: Pass, first: bool, second: bool, sums_bias: bool) -> tuple[Due, ...]:
     in_order: tuple[Name, ...] = ("first", "second", "gradient")
     names = dict(zip(ROLES[of], in_order, strict=True))
@@ -81,3 +80,8 @@ def _passes(of: Pass, first: bool, second: bool, sums_bias: bool) -> tuple[Due, 
         if is_wanted:
             passes.append(Due(kind, names[left], names[right], names[role], sums_bias and kind == "wgrad"))
     return tuple(passes)
+
+
+_PASSES = {
+    (of, *flags): _passes(of, *flags) for of in ROLES for flags in itertools.product((False, True), repeat=3)
+}

@@ -126,7 +126,7 @@ def convolve(
     wants_gradient = torch.is_grad_enabled() and (
         second.requires_grad or first.requires_grad or (bias is not None and bias.requires_grad)
     )
-    if not step.fused:
+    if not step.fused_problem:
         sums = _enter(step, first, second, bias, None) if wants_gradient else step.run(first, second, bias)[0]
         activation = site.operation.activation
         return sums if activation is None else activations.activate(sums, activation, slope)
@@ -212,7 +212,7 @@ def _through_activation(
     step: Step, gradient: Tensor, by_kernel: bool, kept: Tensor, slope: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The gradients of the sums, the bias (or None, if it is still to be summed) and the slope."""
-    site, forward = step.site, step.fused
+    site, forward = step.site, step.fused_problem
     assert forward and forward.activation
     if by_kernel and (kernels := site.activation_gradient(forward, gradient, kept, slope)):
         through, of_bias, of_slopes = kernels(gradient, kept, slope)

@@ -103,7 +103,7 @@ def _route(
     site, slopes = sites.find(request, first, second, bias, slope), _as_tensor(slope)
     if site.uses_kernels and not site.accepts(first, second, bias, slopes):
         return _watched(site.operation, first, second, bias, site.by_torch(first, second, bias, slopes))
-    sites.recognise(type(request), tuple(request), *uncast, dtype, learn=site)
+    sites.learn(site, request, *uncast, dtype)
     return _run(site, first, second, bias, slope, None)
 
 

@@ -20,7 +20,7 @@ from tconv.conv import reference
 from tconv.conv.activation import activate
 from tconv.conv.geometry import Geometry
 from tconv.conv.problem import ROLES, Pass
-from tconv.dispatch.schema import AS_TRACED, CHANNELS_LAST, Field, GraphCall, may_be_moved
+from tconv.dispatch.schema import AS_TRACED, CHANNELS_LAST, GraphCall, SchemaValue, may_be_moved
 from tconv.dispatch.tasks import ConvolutionTask
 from tconv.dispatch.traced import warn_of_a_moved_layer
 from tconv.launch.sizes import Shape
@@ -75,7 +75,7 @@ def _is_a_layer(
     slope: Tensor | None,
     kind: Pass,
     side: bool,
-    *call: Field,
+    *call: SchemaValue,
 ) -> bool:
     """Whether torch would run this pass as `aten.convolution`."""
     return kind == GraphCall(*call).called and kind != "wgrad"
@@ -89,7 +89,7 @@ def _with_twin(
     slope: Tensor | None,
     kind: Pass,
     side: bool,
-    *call: Field,
+    *call: SchemaValue,
 ) -> tuple[Tensor, Tensor]:
     operation = GraphCall(*call).operation()
     sums = torch.convolution(first, second, bias, *_twins_arguments(operation.geometry, kind == "dgrad"))
@@ -122,7 +122,7 @@ def _lower_either(
     slope: Untyped,
     kind: Pass,
     side: bool,
-    *rest: Field,
+    *rest: SchemaValue,
 ) -> Untyped:
     call, fakes = GraphCall(*rest), _fakes(V.graph.current_node)
     is_moved = V.graph.layout_opt and may_be_moved(call.operation())
@@ -155,7 +155,7 @@ def _moved_roles(first: Tensor, second: Tensor, call: GraphCall) -> set[str]:
 
 
 def _has_torch_won(
-    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *rest: Field
+    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *rest: SchemaValue
 ) -> bool:
     call = GraphCall(*rest)
     return call.torch_won == (CHANNELS_LAST if _moved_roles(first, second, call) else AS_TRACED)
@@ -163,7 +163,7 @@ def _has_torch_won(
 
 @_replaces(_GRADIENTS, when=_has_torch_won)
 def _torchs_gradients(
-    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *call: Field
+    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *call: SchemaValue
 ) -> Sequence[Tensor]:
     operation = GraphCall(*call).operation()
     arguments = _twins_arguments(operation.geometry, operation.kind == "dgrad")
@@ -177,7 +177,7 @@ add_needs_realized_inputs(_GRADIENTS)
 
 @register_lowering(_GRADIENTS, type_promotion_kind=None)
 def _lower_gradients(
-    first: Untyped, second: Untyped, gradient: Untyped, wanted: Sequence[bool], *rest: Field
+    first: Untyped, second: Untyped, gradient: Untyped, wanted: Sequence[bool], *rest: SchemaValue
 ) -> Untyped:
     call, fakes = GraphCall(*rest), _fakes(V.graph.current_node)
     operands = _as_in_the_graph((first, second), fakes[:2])

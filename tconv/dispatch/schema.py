@@ -20,7 +20,7 @@ AS_TRACED, CHANNELS_LAST = "as traced", "channels-last"
 """The two ways in which a compiled layer may lie."""
 
 
-Field = Any
+SchemaValue = Any
 """One of a `GraphCall`'s, as an operator gets it."""
 
 
@@ -130,7 +130,7 @@ def _one_pass(
     slope: Tensor | None,
     kind: Pass,
     side: bool,
-    *call: Field,
+    *call: SchemaValue,
 ) -> tuple[Tensor, Tensor]:
     operation, role = GraphCall(*call).operation(), ROLES[kind][2]
     result = _room(first, operation, role)
@@ -140,7 +140,7 @@ def _one_pass(
 
 
 def _gradients(
-    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *call: Field
+    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *call: SchemaValue
 ) -> tuple[Tensor, ...]:
     operation = GraphCall(*call).following(first, second).operation()
     roles = zip(ROLES[operation.kind][:2], wanted[:2], strict=True)

@@ -33,7 +33,7 @@ class Step(NamedTuple):
     site: "Site"
     kind: Pass
     run: Compute
-    fused: Problem | None = None
+    fused_problem: Problem | None = None
     """Its problem, if it applies the activation too."""
     captured: "Step | None" = None
     """What serves in its place during graph capture: a kernel that is faster, but dearer for the host."""

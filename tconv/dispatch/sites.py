@@ -14,6 +14,8 @@ from tconv.dispatch.requests import Fields, Request, Slope
 from tconv.dispatch.site import Site
 
 _MOST_SHORTCUTS_A_KEY = 16
+# From arguments of other types, from symbolic sizes, or from what will be refused.
+_NO_KEY = (ValueError, TypeError, AttributeError)
 
 _sites: dict[tuple[object, ...], Site] = memos.new()
 # Small layers are decided by the host's microseconds, and each question put to a tensor costs a quarter
@@ -29,35 +31,60 @@ def recognise(
     bias: Tensor | None,
     slope: Slope,
     autocast: torch.dtype | None,
-    learn: Site | None = None,
 ) -> Site | None:
-    """The site of a call that has passed every check before. Its arguments may be anything at all.
+    """The site of a call that has passed every check before. Its arguments may be anything at all."""
+    try:
+        key, tensors = _shortcut_key(form, fields, first, second, bias, slope, autocast)
+        for fits, site in _shortcuts.get(key, ()):
+            if fits(*tensors):
+                return site
+    except _NO_KEY:
+        pass
+    return None
 
-    With `learn`, such calls get that site from now on. The tensors are those before autocast's casts.
-    """
+
+def learn(
+    site: Site,
+    request: Request,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    slope: Slope,
+    autocast: torch.dtype | None,
+) -> None:
+    """Has `recognise` give the site for such calls. The tensors are those before autocast's casts."""
+    try:
+        key, tensors = _shortcut_key(type(request), tuple(request), first, second, bias, slope, autocast)
+        others = _shortcuts.get(key, ())
+    except _NO_KEY:
+        return
+    # An argument that is not Python's own may change unseen.
+    if as_written(request, slope) and (guard := tracing.guard_for(tensors)):
+        memos.remember(_shortcuts, key, ((guard, site), *others)[:_MOST_SHORTCUTS_A_KEY])
+
+
+def _shortcut_key(
+    form: type[Request],
+    fields: Fields,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    slope: Slope,
+    autocast: torch.dtype | None,
+) -> tuple[tuple[object, ...], tuple[Tensor, ...]]:
+    """The key, and the tensors for the guards under it."""
     tensors: tuple[Tensor, ...] = (first, second) if bias is None else (first, second, bias)
     if slope is not None:
         fields += (() if isinstance(slope, Tensor) else slope,)
         tensors += (slope,) if isinstance(slope, Tensor) else ()
-    try:
-        key = (
-            marshal.dumps(fields, memos.EXACT),
-            form,
-            first.shape,
-            bias is None,
-            autocast,
-            settings.current(),
-        )
-        shortcuts = _shortcuts.get(key, ())
-        for fits, site in shortcuts:
-            if fits(*tensors):
-                return site
-    except (ValueError, TypeError, AttributeError):  # Other types, symbolic sizes, or what will be refused.
-        return None
-    # An argument that is not Python's own may change unseen.
-    if learn and memos.key_of(fields) and (guard := tracing.guard_for(tensors)):
-        memos.remember(_shortcuts, key, ((guard, learn), *shortcuts)[:_MOST_SHORTCUTS_A_KEY])
-    return learn
+    return (
+        marshal.dumps(fields, memos.EXACT),
+        form,
+        first.shape,
+        bias is None,
+        autocast,
+        settings.current(),
+    ), tensors
 
 
 def find(request: Request, first: Tensor, second: Tensor, bias: Tensor | None, slope: Slope) -> Site:

@@ -22,7 +22,7 @@ from tconv.conv.schedule import Due, Name, Wanted, gradients, schedule, sums_bia
 from tconv.dispatch import schema
 from tconv.dispatch.autograd import Context
 from tconv.dispatch.planning import Compute, ask_policy, is_triton_usable
-from tconv.dispatch.schema import AS_TRACED, CHANNELS_LAST, Field, GraphCall
+from tconv.dispatch.schema import AS_TRACED, CHANNELS_LAST, GraphCall, SchemaValue
 from tconv.dispatch.site import Site
 from tconv.errors import CacheMissError
 from tconv.launch.layout import Layout
@@ -101,7 +101,7 @@ def _where_torch_has_won(
 
 @torch_api.runs_when_traced
 def _ask_the_cache(
-    call: Sequence[Field],
+    call: Sequence[SchemaValue],
     strides: list[Shape],
     dtype: torch.dtype,
     where: torch.device,
@@ -191,7 +191,7 @@ def _run(
     slope: Tensor | None,
     kind: Pass,
     side: bool,
-    *call: Field,
+    *call: SchemaValue,
 ) -> tuple[Tensor, Tensor]:
     sizes, *others = call
     key = (*sizes, *others, first.dtype, first.device, slope is not None and slope.numel())
@@ -201,7 +201,7 @@ def _run(
     operation, sums_bias = site.operation, side and kind == "wgrad"
     step = site.step(kind, first, second, sums_bias or bias is not None, operation.activation is not None)
     results = step.run(first, second, bias, slope, lean=not side)
-    if not step.fused:
+    if not step.fused_problem:
         # The graph was promised a dense tensor of its own, and torch may return a view in any layout.
         sums = with_layout(results[0], ROLES[kind][2] in operation.channels_last)
         sums = sums.clone() if sums.storage_offset() else sums
@@ -222,7 +222,7 @@ def _one_by_one(
 
 
 def _run_gradients(
-    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *fields: Field
+    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *fields: SchemaValue
 ) -> tuple[Tensor, ...]:
     call = GraphCall(*fields).following(first, second)
     tensors: dict[Name, Tensor] = {"first": first, "second": second, "gradient": gradient}
@@ -230,7 +230,7 @@ def _run_gradients(
     return tuple(found[name] if name in found else first.new_empty(0) for name in _RESULTS)
 
 
-def _save(ctx: Context, inputs: tuple[Field, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Context, inputs: tuple[SchemaValue, ...], output: tuple[Tensor, Tensor]) -> None:
     first, second, _, slope, ctx.kind, ctx.side, *ctx.call = inputs
     activation = GraphCall(*ctx.call).operation(slope).activation
     ctx.save_for_backward(first, second, slope, output[activation.needs_sums] if activation else None)
@@ -269,7 +269,7 @@ def _backward(ctx: Context, gradient: Tensor | None, of_sums: Tensor | None) -> 
     return *map(found.get, _RESULTS), of_slope, *[None] * len(ctx.needs_input_grad[4:])
 
 
-def _run_plainly(first: Tensor, *rest: Field) -> tuple[Tensor, Tensor]:
+def _run_plainly(first: Tensor, *rest: SchemaValue) -> tuple[Tensor, Tensor]:
     """Autocast has done its work before the operator, and must not reach torch's passes within it."""
     if not torch.is_autocast_enabled(first.device.type):
         return _run(first, *rest)

@@ -36,18 +36,23 @@ class FamilyTask(Task[Plan], Generic[_Work]):
     def default(self, device: Device) -> Choice:
         return kernels.default_choice(self.problem, device)
 
-    def contenders(self, device: Device) -> list[Choice]:
+    def contenders(self, device: Device) -> list[Family[Work]]:
         """Without tensor cores, a kernel that is built on dots cannot win."""
-        first = self.default(device)
-        others = [family for family in self.kernels if family != first.family]
+        if device.has_tensor_cores:
+            return self.kernels
+        defaults = (self._default_of(family, device) for family in self.kernels)
         return [
-            choice
-            for choice in (
-                first,
-                *(Choice(family, family.default(self.problem, device)) for family in others),
-            )
-            if device.has_tensor_cores or not has_dots(launches_for(self.problem, choice, device))
+            family_of(own.family) for own in defaults if not has_dots(launches_for(self.problem, own, device))
         ]
+
+    def first_contender(self, device: Device) -> Choice | None:
+        default, families = self.default(device), self.contenders(device)
+        if default.family in families:
+            return default
+        return self._default_of(families[0], device) if families else None
+
+    def _default_of(self, family: Family[Work], device: Device) -> Choice:
+        return Choice(family, family.default(self.problem, device))
 
     def legal_form(self, choice: Choice, device: Device) -> Choice | None:
         """An entry made for another layout loses the copies that this problem has no need of."""

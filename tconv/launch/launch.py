@@ -59,7 +59,7 @@ class Launch(NamedTuple):
         """Each once."""
         groups = (own if isinstance(own, tuple) else () for own in self.ordered)
         items = (item for own in groups for item in ([own] if isinstance(own, TensorSpec) else own))
-        return list({item.name: item for item in items if isinstance(item, TensorSpec)}.values())
+        return list(dict.fromkeys(item for item in items if isinstance(item, TensorSpec)))
 
 
 def has_dots(launches: Sequence[Launch]) -> bool:

@@ -42,8 +42,8 @@ def scratch_of(problem: Work, launches: Sequence[Launch]) -> list[TensorSpec]:
     for launch in launches:
         for spec in launch.tensors:
             if spec.access == "scratch" and spec.name not in declared:
-                scratch[spec.name] = spec
-            elif (own := (declared | scratch).get(spec.name)) is None or spec not in (own, own.read_only()):
+                scratch.setdefault(spec.name, spec)
+            if (own := (declared | scratch).get(spec.name)) is None or spec not in (own, own.read_only()):
                 raise TypeError(f"{launch.kernel.__name__} takes {spec}, where its problem has {own}")
     return list(scratch.values())
 
@@ -59,6 +59,10 @@ class Plan:
         self._index, self._is_on_cpu = where.index, where.type == "cpu"
         self.launches = (launches_for if self._is_on_cpu else fitted_launches)(problem, choice, device)
         self._given = [spec for spec in problem.tensors if spec.is_given]
+        if not (self._given and self._given[0].is_present):
+            raise TypeError(f"the first tensor that a {problem.kind} pass is given must be present")
+        if loose := [spec.name for spec in self._given if spec.access == "update" and not spec.layout]:
+            raise TypeError(f"{loose[0]} needs a layout, since a copy of it would take the update")
         self._results = [spec for spec in problem.tensors if not spec.is_given]
         made = [*self._results, *scratch_of(problem, self.launches)]
         # Names become positions here, once: first what a call allocates, then what it is given.
@@ -72,7 +76,7 @@ class Plan:
         self._loose = [positions[own.name] for own in present if own.access == "read" and not own.layout]
         self._result_count = len(self._results)
         self._allocate: Callable[..., Tensor] = torch.empty_strided
-        self._steps = [self._step(launch, positions) for launch in self.launches]
+        self._launchers = [self._launcher(launch, positions) for launch in self.launches]
 
     def __call__(self, *given: Tensor | None, lean: bool = False, poison: bool = False) -> Tensors:
         """Takes the given tensors, laid out as the problem says, and returns those that it writes.
@@ -94,12 +98,12 @@ class Plan:
             for at, other in self._stand_ins:
                 tensors[at] = tensors[other]
         if self._is_on_cpu or torch.cuda.current_device() == self._index:
-            for step in self._steps:
-                step(tensors)
+            for launcher in self._launchers:
+                launcher(tensors)
         else:
             with gpu.selected(self.where):
-                for step in self._steps:
-                    step(tensors)
+                for launcher in self._launchers:
+                    launcher(tensors)
         return results
 
     def trial(self, inputs: Tensors) -> dict[str, Tensor]:
@@ -126,7 +130,7 @@ class Plan:
             for spec, own in zip(self._given, inputs, strict=True)
         ]
 
-    def _step(self, launch: Launch, positions: Mapping[str, int]) -> Callable[[Tensors], None]:
+    def _launcher(self, launch: Launch, positions: Mapping[str, int]) -> Callable[[Tensors], None]:
         if self._is_on_cpu:
             return functools.partial(on_cpu.run, launch, self.device, positions)
         with gpu.selected(self.where):

@@ -1,4 +1,4 @@
-"""Compares what a kernel writes with the right values, on scratch tensors."""
+"""Compares what a kernel writes with the right values, on trial tensors."""
 
 import collections
 import math

@@ -90,9 +90,10 @@ def first_choices(task: Task, device: Device, store: Store) -> list[Choice]:
     for owner in (device.arch, device.name):
         stored = (choice_in(entry, task, device) for entry in store.neighbours(owner, task.key))
         choices.append(next(filter(None, stored), None))
-    contenders = task.contenders(device)
-    kernels = [choice.family for choice in contenders]
-    worthy = [choice for choice in (*choices, *contenders[:1]) if choice and choice.family in kernels]
+    kernels = task.contenders(device)
+    worthy = [
+        choice for choice in (*choices, task.first_contender(device)) if choice and choice.family in kernels
+    ]
     return [choice for index, choice in enumerate(worthy) if choice not in worthy[:index]]
 
 

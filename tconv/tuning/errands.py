@@ -31,7 +31,7 @@ class Venue(NamedTuple):
         return cls(where, torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark)
 
 
-# One at a time: scratch tensors may take much of the GPU.
+# One at a time: trial tensors may take much of the GPU.
 _races: dict[tuple[Task, Venue], Race] = memos.new()
 
 
@@ -57,7 +57,7 @@ def spill_bytes(task: Task, kernel: Named, device: Device) -> int:
 
 
 def set_up(task: Task, venue: Venue) -> None:
-    """Makes the scratch tensors, unless they are there. A failure here is no config's fault."""
+    """Makes the trial tensors, unless they are there. A failure here is no config's fault."""
     if (task, venue) not in _races:
         _races.clear()
         gpu.adopt(venue.where)
@@ -75,7 +75,7 @@ def quick_time(task: Task, kernel: Named, venue: Venue) -> float:
         with isolated(venue.where):
             return _races[task, venue].quick_time(task.choice_named(*kernel))
     except KernelError:
-        _races.clear()  # A wrong kernel may have written over the scratch tensors.
+        _races.clear()  # A wrong kernel may have written over the trial tensors.
         raise
 
 

@@ -24,7 +24,7 @@ _FINAL_ROUNDS = 25
 
 
 class Race:
-    """One task's scratch tensors on one GPU. Use it inside `isolated()`."""
+    """One task's trial tensors on one GPU. Use it inside `isolated()`."""
 
     def __init__(self, task: Task, where: torch.device) -> None:
         self.task, self.where, self.device = task, where, gpu.describe(where)

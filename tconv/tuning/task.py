@@ -59,9 +59,13 @@ class Task(abc.ABC, Generic[_Run]):
     def default(self, device: Device) -> Choice:
         """One that is good untuned."""
 
-    def contenders(self, device: Device) -> list[Choice]:
-        """A config for each kernel that can beat the baseline on this device, the likeliest first."""
-        return [self.default(device)]
+    def contenders(self, device: Device) -> Sequence[Kernel]:
+        """Those of its kernels that can beat the baseline on this device."""
+        return self.kernels
+
+    def first_contender(self, device: Device) -> Choice | None:
+        """The default, or what a race has in its place if that cannot win."""
+        return self.default(device)
 
     def legal_form(self, choice: Choice, device: Device) -> Choice | None:
         """A stored choice as it can serve this problem, if it can."""

@@ -66,7 +66,7 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
 
     def choices(self, task: Task) -> list[Choice]:
         """The configs to search. Where none can win, the default is still timed, to make an entry."""
-        kernels = [choice.family for choice in task.contenders(self.device)]
+        kernels = task.contenders(self.device)
         choices = [choice for choice in task.choices(self.device) if choice.family in kernels]
         return choices or [task.default(self.device)]
 
@@ -212,11 +212,11 @@ class Measuring(Tuner):
     def _run(
         self, errand: Callable[..., _Result], task: Task, *arguments: object, length: int = 1
     ) -> _Result | Failure:
-        """Has the measuring process, which may be a new one, make its scratch tensors and run an errand."""
+        """Has the measuring process, which may be a new one, make its trial tensors and run an errand."""
         venue, seconds = errands.Venue.of(self._where), self._seconds
         with sole_use(self._where):
             if failure := self._runner.call(errands.set_up, task, venue, seconds=seconds * _LONG_ERRAND):
-                raise PassingError(f"cannot make its scratch tensors on {self.device.name}: {failure.reason}")
+                raise PassingError(f"cannot make its trial tensors on {self.device.name}: {failure.reason}")
             return self._runner.call(errand, task, *arguments, venue, seconds=seconds * length)
 
 

@@ -17,6 +17,7 @@ from tconv.hardware.device import target
 from tconv.kernels.task import FamilyTask
 from tconv.launch.family import Family, Scope, combinations
 from tconv.launch.launch import Dynamic, Launch
+from tconv.launch.layout import Layout
 from tconv.launch.sizes import ceil_div, next_power_of_2
 from tconv.launch.tensors import TensorSpec
 from tconv.tuning import policy
@@ -40,7 +41,7 @@ class Tally(NamedTuple):
         x = TensorSpec("x", "read", torch.float16, (self.length,))
         return (
             x,
-            x._replace(name="total", access="update", dtype=torch.float32),
+            x._replace(name="total", access="update", dtype=torch.float32, layout=Layout((1,))),
             x._replace(name="square", access="write"),
             x._replace(name="signs", access="write", dtype=torch.int32),
         )
@@ -171,10 +172,26 @@ def test_families_get_only_the_passes_and_features_that_they_declare(listed):
     [
         ({"x": Tally(100).tensors[0]._replace(access="update")}, "where its problem has"),
         ({"x": Tally(100).tensors[0]._replace(name="y")}, "where its problem has None"),
+        (
+            {name: TensorSpec.scratch("spare", torch.float32, len(name)) for name in ("signs", "square")},
+            "where its problem has",
+        ),
         ({"WIDTH": 3}, r"differ in \['WIDTH'\]"),
     ],
 )
 def test_a_launch_that_does_not_match_is_refused(changes, cause, listed):
     listed(family(**changes))
+    with pytest.raises(TypeError, match=cause):
+        serve(backend="triton")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"is_present": False}, "must be present"), ({"access": "update"}, "x needs a layout")],
+)
+def test_a_pass_whose_tensors_no_plan_can_take_is_refused(changes, cause, listed, monkeypatch):
+    listed(family())
+    x, *others = Tally(100).tensors
+    monkeypatch.setattr(Tally, "tensors", (x._replace(**changes), *others))
     with pytest.raises(TypeError, match=cause):
         serve(backend="triton")

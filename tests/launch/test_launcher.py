@@ -48,19 +48,21 @@ def test_a_binary_whose_load_failed_loads_the_next_time(tmp_path):
 
 @pytest.mark.oldest
 @pytest.mark.long
-@pytest.mark.parametrize("change", ["version", "name"])
+@pytest.mark.parametrize("change", ["version", "name", "source"])
 def test_the_public_launcher_serves_a_triton_whose_private_one_may_differ(change, tmp_path):
     script = f"from tests.launch.test_launcher import launch_publicly; launch_publicly({change!r})"
-    assert stand_in_driver.run(script, tmp_path) == "depthwise_tile\ngemm_wgrad\n"
+    assert stand_in_driver.run(script, tmp_path) == "depthwise_tile\ndepthwise_tile\ngemm_wgrad\n"
 
 
 def launch_publicly(change):
     library = stand_in_driver.activate()
     if change == "version":
         loader._KNOWN_VERSIONS = ()
-    else:
+    elif change == "name":
         loader.replaced = lambda binary, name, value: binary.renamed
-    for family in map(family_named, ("depthwise_tile", "gemm_wgrad")):
+    else:
+        loader.types = mock.Mock(SimpleNamespace=lambda **_: object())
+    for family in map(family_named, ("depthwise_tile", "depthwise_tile", "gemm_wgrad")):
         with mock.patch.object(loader, "_public_launcher", wraps=loader._public_launcher) as public:
             check_launch(library, family, supported(family, sample_case(family.name))[0])
         assert public.called

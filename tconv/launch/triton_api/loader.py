@@ -24,14 +24,17 @@ Launcher = Callable[[Sequence[Tensor | None]], None]
 
 # Arguments in another order would reach the kernel unnoticed, so only a launcher that was read is called.
 _KNOWN_VERSIONS = ("3.6.", "3.7.", "3.8.")
+# Not a memo. After one failure a binary holds Triton's own launcher, which a second attempt would misuse.
+_private_failures: list[str] = []
 
 
 def launcher(launch: Launch, device: Device, index: int, positions: Mapping[str, int]) -> Launcher:
     """Loads the binary on the current GPU. `positions` says where among a call's tensors each name lies."""
-    if triton.__version__.startswith(_KNOWN_VERSIONS):
+    if triton.__version__.startswith(_KNOWN_VERSIONS) and not _private_failures:
         try:
             return _private_launcher(launch, device, index, positions)
         except (AttributeError, TypeError) as error:
+            _private_failures.append(str(error))
             log.info("Triton's private launcher has changed, so its public one serves: %s", error)
     return _public_launcher(launch, device, index, positions)
 
@@ -52,14 +55,14 @@ def _private_launcher(launch: Launch, device: Device, index: int, positions: Map
     pointers = [(at, positions[own.name]) for at, own in places if isinstance(own, TensorSpec)]
     fixed += [None if isinstance(own, TensorSpec) else own.value for own in arguments]
 
-    def step(tensors: Sequence[Tensor | None]) -> None:
+    def run_with(tensors: Sequence[Tensor | None]) -> None:
         values = fixed.copy()
         values[3] = stream(index)
         for at, position in pointers:
             values[at] = tensors[position].data_ptr()  # type: ignore[union-attr]
         run(*values)
 
-    return step
+    return run_with
 
 
 def _public_launcher(launch: Launch, device: Device, index: int, positions: Mapping[str, int]) -> Launcher:
@@ -68,7 +71,7 @@ def _public_launcher(launch: Launch, device: Device, index: int, positions: Mapp
         run = binary[launch.programs, 1, 1]
     arguments = launch.ordered
 
-    def step(tensors: Sequence[Tensor | None]) -> None:
+    def run_with(tensors: Sequence[Tensor | None]) -> None:
         def value(leaf: object, _: tuple[int, ...]) -> object:
             if isinstance(leaf, TensorSpec):
                 return tensors[positions[leaf.name]].data_ptr()  # type: ignore[union-attr]
@@ -76,7 +79,7 @@ def _public_launcher(launch: Launch, device: Device, index: int, positions: Mapp
 
         run(*map_leaves(arguments, value))
 
-    return step
+    return run_with
 
 
 @contextlib.contextmanager
