@@ -5,6 +5,7 @@ whole public interface.
 """
 
 from tconv import compat, grad, nn, tuning
+from tconv.autotuning import autotune
 from tconv.conv import key as _key  # noqa: F401 (has the cache know the entries of convolutions)
 from tconv.functional import (
     conv1d,
@@ -24,6 +25,7 @@ from tconv.version import __version__
 
 __all__ = [
     "__version__",
+    "autotune",
     "compat",
     "configure",
     "conv1d",

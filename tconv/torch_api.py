@@ -146,6 +146,16 @@ def is_functional(tensor: Tensor) -> bool:
         return _warn_of_fallback("_is_functional_tensor")
 
 
+def is_symbolic(tensor: Tensor) -> bool:
+    """Whether it stands for a tensor in a trace, and has no values."""
+    try:
+        if torch._is_functional_tensor(tensor) or not torch._C._has_storage(tensor):
+            return True
+    except AttributeError:
+        pass
+    return tensor.untyped_storage().device.type == "meta"
+
+
 def may_be_view(tensor: Tensor) -> bool:
     try:
         return tensor._is_view()
@@ -284,6 +294,12 @@ def without_dynamo(function: Callable[_Parameters, _Result]) -> Callable[_Parame
     if disable := getattr(torch, "_disable_dynamo", None):
         return disable(function)
     return lambda *arguments, **named: torch.compiler.disable(function)(*arguments, **named)
+
+
+def break_graph(reason: str) -> None:
+    """Within a trace. `fullgraph=True` then fails with the reason."""
+    if hasattr(torch._dynamo, "graph_break"):
+        torch._dynamo.graph_break(msg=reason)
 
 
 def swap_jit_trace(state: object) -> object:

@@ -109,4 +109,4 @@ def run_tasks_inline(monkeypatch):
         return ((position, workers.attempt(function, errand)[0]) for position, errand in enumerate(work))
 
     monkeypatch.setattr(workers.Pool, "map", inline)
-    monkeypatch.setattr(errands, "_races", {})
+    monkeypatch.setattr(errands, "_held", errands._Held())

@@ -1,6 +1,5 @@
 """Faults that still stand. Each test states the right behaviour, and loses its mark with the fix."""
 
-import contextlib
 import json
 import stat
 
@@ -70,12 +69,3 @@ def test_only_may_be_given_twice(fake_gpu, tmp_path):
     layers.write_text(json.dumps([layer | {"name": name} for name in ("stem", "block", "head")]))
     rows = commands.rows("tune", layers, "--trials", 1, "--only", "st*", "--only", "he*")
     assert [row["name"] for row in rows] == ["stem", "head"]
-
-
-@known_fault('search takes an Optuna database URL for a path, and makes a folder called "sqlite:"')
-def test_a_storage_url_is_not_taken_for_a_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    # To refuse it is as right as to open the database.
-    with contextlib.suppress(ValueError):
-        tconv.tuning.search([{"n": 1}], lambda config: 1.0, trials=1, storage="sqlite:///study.db")
-    assert not (tmp_path / "sqlite:").exists()

@@ -4,6 +4,9 @@ Kernels go through Triton's real launcher to a stand-in driver that runs nothing
 table, and exits with status 1 if a goal is missed.
 """
 
+import ctypes
+import functools
+import os
 import sys
 import tempfile
 import timeit
@@ -25,7 +28,7 @@ from tconv.hardware.device import target
 from tconv.launch.plan import Plan
 from tconv.settings import Options
 from tconv.tuning import policy
-from tconv.tuning.task import Task
+from tconv.tuning.task import OfflineTask
 from tconv.version import library_versions
 from tools import stand_in_driver
 
@@ -88,7 +91,7 @@ def on_the_stand_in(
 ) -> tuple[AbstractContextManager[object], AbstractContextManager[object]]:
     """Has the calls that are first made in this block take the path of GPU tensors with a cached winner."""
 
-    def run_for(task: Task[Plan], where: torch.device, options: Options) -> tuple[Plan | None, bool]:
+    def run_for(task: OfflineTask[Plan], where: torch.device, options: Options) -> tuple[Plan | None, bool]:
         device = target("sm_90")
         if backend_serves == "torch":
             return None, True
@@ -103,6 +106,27 @@ def least_us(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
         for name, call in calls.items():
             best[name] = min(best[name], timeit.timeit(call, number=CALLS) / CALLS * 1e6)
     return best
+
+
+def tuned_launches(library: ctypes.CDLL) -> dict[str, float]:
+    """A warm launch of one kernel under each decorator. Both search, by a timer that reads no clock."""
+    configs, x = [triton.Config({"B": own}) for own in (3, 4)], torch.zeros(8)
+    launches, calls = stand_in_driver.launch_counter(library), {}
+    decorators: dict[str, Any] = {"`triton.autotune`": triton.autotune, "`tconv.autotune`": tconv.autotune}
+    for name, decorator in decorators.items():
+        kernel = decorator(configs, ["n", "c", "h"], do_bench=lambda call, quantiles: [1.0] * 3)(plain)
+        calls[name] = functools.partial(lambda own: own[1,](x, x, x, x, *NUMBERS[:-1]), kernel)
+        with (
+            mock.patch.object(gpu, "current", lambda: x.device),
+            mock.patch.multiple(
+                gpu, describe=lambda where: target("sm_90"), is_capturing=lambda where: False
+            ),
+        ):
+            calls[name]()
+        launches.value = 0
+        calls[name]()
+        assert launches.value == 1, name
+    return least_us({"`kernel[grid]` alone": lambda: plain[1,](x, x, x, x, *NUMBERS), **calls})
 
 
 def measure() -> None:
@@ -161,6 +185,10 @@ def measure() -> None:
         *(f"| {name} | {best[name]:.1f} | {both[name]:.1f} | {by_grad[name]:.1f} |" for name in calls),
         sep="\n",
     )
+    tuned = tuned_launches(library)
+    print("\n| Warm launch of that kernel | µs |\n|---|--:|")
+    print(*(f"| {name} | {time:.1f} |" for name, time in tuned.items()), sep="\n")
+    _, tritons, tconvs = tuned.values()
     goals = {
         f"`tconv.conv2d` costs {ours / bare:.2f} times the cached launch (goal: at most 1.5)": ours
         <= 1.5 * bare,
@@ -168,12 +196,15 @@ def measure() -> None:
         f"The fallback adds {fallback - alone:.1f} µs (goal: at most 5, or half of the tiny call)": fallback
         - alone
         <= max(5, alone / 2),
+        f"`tconv.autotune` costs {tconvs / tritons:.2f} times `triton.autotune` (goal: at most 1)": tconvs
+        <= tritons,
     }
     print("", *(f"- {goal}{'.' if is_met else ': MISSED.'}" for goal, is_met in goals.items()), sep="\n")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["TCONV_CACHE"] = str(Path(folder, "cache"))
         report = stand_in_driver.run("from tools.launch_cost import measure; measure()", Path(folder))
     print(report, end="")
     sys.exit("MISSED" in report)

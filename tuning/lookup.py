@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tconv.cache.entry import Entry, dump_export
+from tconv.cache.entry import Entry, Value, dump_export
 from tconv.cache.store import Store, open_store
 from tconv.conv.key import ConvolutionKey
 from tconv.version import library_versions
@@ -34,7 +34,7 @@ def key_of(layer: int, batch: int, length: int) -> ConvolutionKey:
 def entry_of(number: int) -> Entry:
     layer, bucket = divmod(number, BATCHES * LENGTHS)
     key = key_of(layer, 2 ** (bucket % BATCHES), 64 * 2 ** (bucket // BATCHES))
-    config = {"block_m": 128, "block_n": 16, "block_k": 16, "warps": 4, "stages": 3}
+    config: dict[str, Value] = {"block_m": 128, "block_n": 16, "block_k": 16, "warps": 4, "stages": 3}
     return Entry(
         DEVICE, key, "measured", "triton", "gemm_gather", 1, config, 48, library_versions(), 1.0, 2.0
     )

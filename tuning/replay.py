@@ -10,6 +10,7 @@ import os
 import platform
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -30,13 +31,20 @@ class Table:
         self.times = np.array([math.inf if row[-1] == "invalid" else float(row[-1]) for row in rows])
         self.positions = {tuple(config.values()): at for at, config in enumerate(self.candidates)}
 
+    def winners_of(self, tables: Sequence["Table"]) -> list[int]:
+        """Where the best configs of the other tables of this kernel lie in this one."""
+        winners = (own.candidates[own.times.argmin()] for own in tables if own is not self)
+        return [self.candidates.index(config) for config in winners if config in self.candidates]
+
     def shares(self, order: list[int], trials: int) -> np.ndarray:
         """The best speed so far over the optimum's, after each measurement."""
         shares = self.times.min() / np.minimum.accumulate(self.times[order])
         return np.pad(shares, (0, trials - len(shares)), mode="edge")
 
 
-def searched(table: Table, seed: int, trials: int, batch: int) -> tuple[np.ndarray, float]:
+def searched(
+    table: Table, seed: int, trials: int, batch: int, start: Sequence[int] = ()
+) -> tuple[np.ndarray, float]:
     """The shares, and the search's own milliseconds a trial, with its set-up and its journal."""
     order: list[int] = []
 
@@ -47,9 +55,12 @@ def searched(table: Table, seed: int, trials: int, batch: int) -> tuple[np.ndarr
     with tempfile.TemporaryDirectory() as folder:
         journal, began = Path(folder, "study.log"), time.perf_counter()
         if batch == 1:
-            tconv.tuning.search(table.candidates, measure, trials=trials, seed=seed, storage=journal)
+            first = [table.candidates[at] for at in start]
+            tconv.tuning.search(
+                table.candidates, measure, trials=trials, seed=seed, start=first, storage=journal
+            )
         else:
-            with Study(table.candidates, trials, journal=journal, seed=seed) as study:
+            with Study(table.candidates, trials, start, journal=journal, seed=seed) as study:
                 while asked := study.ask(batch):
                     for index in asked:
                         study.tell(index, measure(table.candidates[index]))
@@ -81,6 +92,18 @@ def report(tables: list[Table], curves: dict[str, np.ndarray], costs: dict[str, 
         cost = f"{costs[method]:.1f}" if method in costs else ""
         print("|", " | ".join([method, str(len(by_seed)), *cells, cost]), "|")
     print("\nThe cost is the mean on the table where it is highest.")
+
+
+def report_warm_starts(tables: list[Table], seeds: range, cold: np.ndarray) -> None:
+    """`cold` has the shares of searches from nothing, as [tables, seeds, trials]."""
+    marks = (1, 10, *MARKS)
+    print(f"\nWarm starts: the share after {' / '.join(map(str, marks))} measurements.\n")
+    print("| Table | From nothing | From the winners of the kernel's other tables |\n|---|---|---|")
+    for table, own in zip(tables, cold, strict=True):
+        if start := table.winners_of(tables):
+            warm = np.array([searched(table, seed, MARKS[-1], 1, start)[0] for seed in seeds])
+            cells = [" / ".join(f"{runs[:, mark - 1].mean():.3f}" for mark in marks) for runs in (own, warm)]
+            print("|", " | ".join([table.name, *cells]), "|")
 
 
 def plot(tables: list[Table], curves: dict[str, np.ndarray], path: Path) -> None:
@@ -124,6 +147,8 @@ def main() -> None:
     print(f"Python {platform.python_version()},")
     print(f"tconv {tconv.__version__}, Optuna {optuna.__version__}, NumPy {np.__version__}.")
     report(tables, curves, costs)
+    if "search" in curves:
+        report_warm_starts(tables, seeds, curves["search"])
     if given.plot:
         plot(tables, curves, given.plot)
 

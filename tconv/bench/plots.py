@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import matplotlib
 from matplotlib import ticker
@@ -21,12 +22,14 @@ from tconv.bench.results import Results, Row
 _OURS, _LOSS, _THEIRS = "#0072b2", "#d55e00", "#777777"
 _MOST_LAYERS = 400
 
+_Data = TypeVar("_Data")
 
-def save(draw: Callable[[Results], Figure], results: Results, path: Path) -> None:
+
+def save(draw: Callable[[_Data], Figure], data: _Data, path: Path) -> None:
     # A layer's name is not a formula, and may have letters that the font lacks.
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        draw(results).savefig(path, dpi=110)
+        draw(data).savefig(path, dpi=110)
 
 
 def speedups(results: Results) -> Figure:

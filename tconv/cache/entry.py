@@ -22,6 +22,9 @@ _LEAST_SAVED_US, _LEAST_SAVED_SHARE = 2.0, 0.05
 # Measured on a CPU: what the autograd.Function and the launch cost the host beyond torch's own operator.
 _HOST_US = 20.0
 
+Value = bool | int | float | str
+"""One of a config's."""
+
 _Record = TypeVar("_Record")
 
 
@@ -46,7 +49,7 @@ class Entry(NamedTuple):
     family: str | None
     """None if no config passed its check."""
     revision: int | None
-    config: dict[str, int] | None
+    config: dict[str, Value] | None
     trials: int
     versions: dict[str, str]
     triton_us: float | None = None
@@ -61,6 +64,9 @@ class Entry(NamedTuple):
     """The kernel's upper quartile less its median, plus torch's median less its lower quartile."""
     cudnn_benchmark: bool | None = None
     """Whether cuDNN tried its algorithms for `torch_us`."""
+    arch: str | None = None
+    sms: int | None = None
+    """The device's architecture and its number of SMs, which tell how like another it is."""
 
     def kernel_wins(self, objective: str) -> bool:
         """Under "device", whether it is clearly faster. Under "auto" it must also repay the host's time."""
@@ -166,6 +172,10 @@ def _record(record_type: type[_Record], fields: object) -> _Record:
 
 @functools.cache
 def _test_for(annotation: object) -> Callable[[object], bool]:
+    if annotation == Value:
+        return lambda value: (
+            isinstance(value, str) or (isinstance(value, (int, float)) and abs(value) < 2**64)
+        )
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     tests = [_test_for(argument) for argument in arguments]
     if origin in (types.UnionType, typing.Union):

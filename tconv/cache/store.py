@@ -44,6 +44,14 @@ class Store:
         near = [entry for entry in found.values() if key.distance(entry.key) < math.inf]
         return sorted(near, key=lambda entry: (key.distance(entry.key), entry.key.bucket))
 
+    def everywhere(self, key: Key) -> list[Entry]:
+        """The entries that may serve `key` on any device."""
+        folder = self._folder("", key).name
+        stored = [] if self.read_only else self._read_all(self.path, f"*/{folder}/*.json")
+        held = [entry for group in list(self._memory.values()) for entry in group.values()]
+        alike = (entry for entry in stored + held if entry.key.identity == key.identity)
+        return [entry for entry in alike if key.distance(entry.key) < math.inf]
+
     def exact(self, device: str, key: Key) -> Entry | None:
         return next((entry for entry in self.neighbours(device, key) if entry.key == key), None)
 

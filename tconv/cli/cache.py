@@ -12,6 +12,7 @@ from tconv.cache.entry import Entry, dump_export
 from tconv.cache.store import Store, write_whole
 from tconv.cli import output
 from tconv.cli.layers import entry_row
+from tconv.conv.key import ConvolutionKey
 from tconv.dispatch.planning import triton_fault
 from tconv.errors import ArgumentError, UnsupportedError
 from tconv.version import __version__, is_installed
@@ -100,8 +101,10 @@ def prune(
         from tconv.kernels import is_retired  # Imports Triton.
 
         def objection(entry: Entry) -> str | None:
+            # Users' own kernels are out of sight here.
+            is_gone = isinstance(entry.key, ConvolutionKey) and is_retired(entry)
             # Another release's kernels may be newer than ours, and its users may share this folder.
-            if is_retired(entry) and (stale or not _is_later(entry.versions.get("tconv", ""))):
+            if is_gone and (stale or not _is_later(entry.versions.get("tconv", ""))):
                 return "its kernel has been revised or dropped"
             return "made with other libraries" if stale and not is_installed(entry.versions) else None
 

@@ -48,7 +48,7 @@ def inspect(
         with output.progress_bar() as bar:
             task = bar.add_task("compiling", total=len(passes))
             for number, (layer, pass_name) in enumerate(inspection.compiled_ahead(passes, device), 1):
-                stem = f"{re.sub(r'[^A-Za-z0-9_-]+', '_', layer.name)[:100]}.{pass_name}"
+                stem = f"{file_name(layer.name)}.{pass_name}"
                 stem += f".{number}" if stem in stems else ""
                 stems.add(stem)
                 rows.append(inspection.inspect_pass(layer, pass_name, device, dump and dump / stem))
@@ -60,6 +60,10 @@ def inspect(
     headings = [column.replace("instructions_per_element", "instr/element") for column in columns]
     title = f"Default configs, estimated for {device.arch}"
     output.print_table(title, headings, ([row[column] for column in columns] for row in rows), [BOUND_NOTE])
+
+
+def file_name(layer_name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", layer_name)[:100]
 
 
 def entry_row(entry: Entry) -> dict[str, object]:

@@ -1,23 +1,28 @@
 """`tconv tune`."""
 
 import contextlib
+import functools
 import math
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
 import torch
 import typer
 
+from tconv.bench.report import can_plot
+from tconv.cache.store import Store
 from tconv.cli import layers, output
 from tconv.conv import reference
-from tconv.errors import ArgumentError
+from tconv.errors import ArgumentError, BusyError
 from tconv.hardware import gpu
 from tconv.hardware.device import DEFAULT_TARGET, target
 
 if TYPE_CHECKING:
+    from tconv.tuning.tuner import Tuner
     from tconv.workloads.jobs import Campaign, Job
 
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
@@ -48,6 +53,10 @@ def tune(
     ] = None,
     only: layers.OnlyOption = None,
     as_json: output.JsonOption = False,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Draw each pass's convergence here. Needs the plot extra."),
+    ] = None,
 ) -> None:
     """Find the best config for each layer and pass, and store it in the cache. Run it again to resume."""
     with output.plain_errors():
@@ -55,6 +64,8 @@ def tune(
             raise ArgumentError(f"--trials must be at least 1, not {trials}")
         deadline = math.inf if budget is None else time.monotonic() + seconds_in("--budget", budget)
         seconds = seconds_in("--timeout", timeout)
+        if plot and not can_plot():
+            raise ArgumentError("--plot needs matplotlib; install it, or tconv's plot extra")
         passes, store = layers.passes_of(path, only), output.store_at(cache)
         from tconv.tuning.tuner import Estimating, Measuring
         from tconv.workloads import jobs  # Imports Triton.
@@ -62,7 +73,7 @@ def tune(
         rank = jobs.Rank.from_environment()
         where = None if arch else _own_gpu(rank.local)
         tuner = (
-            Measuring(where, seconds, store)
+            Measuring(where, seconds, store, shows_progress=True)
             if where
             else Estimating(target(arch or DEFAULT_TARGET), seconds, store)
         )
@@ -72,6 +83,8 @@ def tune(
             store.require_writable()
         if has_work and where:
             require_free_launches()
+        if plot:
+            plot.mkdir(parents=True, exist_ok=True)
         label = f"rank {rank.number} of {rank.world}: " if rank.world > 1 else ""
         try:
             if has_work:
@@ -81,6 +94,8 @@ def tune(
         except KeyboardInterrupt:
             output.say("interrupted; the same command resumes from the last finished trial")
             raise typer.Exit(130) from None
+        if plot:
+            _draw(run, tuner, store, plot)
     rows = []
     for position, job in sorted((use, own) for own in run.jobs for use in own.uses):
         study = jobs.journal_of(job, tuner.device, store)
@@ -142,15 +157,35 @@ def _progress(
                 sum(job.trials for job in run.jobs) / due,
                 (time.monotonic() - began) / (deadline - began),
             )
-            name = output.printable(str(job))
+            name = output.printable(f"{job}: {job.standing}")
             bar.update(task, description=name, completed=min(max(shares), 0.99))
 
         def on_turn(job: "Job") -> None:
             if label or not sys.stderr.isatty():
-                output.say(f"{label}{job}: {job.done} of {job.wanted} trials")
+                standing = f"; {job.standing}" if job.standing else ""
+                output.say(f"{label}{job}: {job.done} of {job.wanted} trials{standing}")
 
         yield on_trial, on_turn
         bar.update(task, description="done", completed=1)
+
+
+def _draw(run: "Campaign", tuner: "Tuner", store: Store, folder: Path) -> None:
+    """A picture for each pass that has a study, be it this run's or an earlier one's."""
+    from tconv.bench import plots  # Imports matplotlib.
+    from tconv.cli import convergence
+    from tconv.workloads.jobs import journal_of
+
+    for job in run.jobs:
+        standing, journal = job.standing, journal_of(job, tuner.device, store)
+        with contextlib.suppress(BusyError):
+            standing = standing or (tuner.standing_in(job.task, journal) if journal.exists() else None)
+        if standing is None:
+            output.say(f"{job} has no study here to draw")
+            continue
+        # The position keeps apart layers of one name, also among ranks.
+        name = f"{job.uses[0] + 1}.{layers.file_name(job.task.layer.name)}.{job.task.pass_name}.png"
+        title = output.printable(f"{str(job)[-80:]} on {tuner.device.name}")
+        plots.save(functools.partial(convergence.draw, title=title), standing, folder / name)
 
 
 def _outcome(job: "Job", is_first: bool) -> dict[str, object]:

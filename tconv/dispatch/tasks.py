@@ -13,7 +13,7 @@ from tconv import memos
 from tconv.conv import blocks, exact, reference
 from tconv.conv.activation import activate
 from tconv.conv.key import ConvolutionKey
-from tconv.conv.problem import Operation, Problem
+from tconv.conv.problem import Operation, Problem, floor_us
 from tconv.hardware.device import Device
 from tconv.kernels.activation_gradient import CHOICE, ActivationGradient
 from tconv.kernels.task import FamilyTask
@@ -72,6 +72,9 @@ class ConvolutionTask(FamilyTask[Problem]):
 
     def smaller(self) -> Iterator["ConvolutionTask"]:
         return (dataclasses.replace(self, problem=own) for own in _with_fewer_samples(self.problem))
+
+    def floor_us(self, device: Device) -> float:
+        return floor_us(self.problem, device)
 
     def prepare_process(self) -> None:
         torch.backends.cudnn.conv.fp32_precision = "tf32" if self.problem.tf32 else "ieee"  # type: ignore[attr-defined]

@@ -17,13 +17,13 @@ from tconv.launch.layout import Layout
 from tconv.launch.plan import Plan, launches_for
 from tconv.launch.tensors import TensorSpec, Work
 from tconv.tuning import check
-from tconv.tuning.task import Inputs, Run, Task
+from tconv.tuning.task import Inputs, OfflineTask, Run
 
 _Work = TypeVar("_Work", bound=Work)
 
 
 @dataclasses.dataclass(frozen=True)
-class FamilyTask(Task[Plan], Generic[_Work]):
+class FamilyTask(OfflineTask[Plan], Generic[_Work]):
     problem: _Work
 
     @property
@@ -60,7 +60,7 @@ class FamilyTask(Task[Plan], Generic[_Work]):
         needless = [key for key in COPY_KEYS if not any(config.get(key) for config in space)]
         config = {key: value for key, value in choice.config.items() if key not in needless}
         config |= {key: 0 for key in needless if key in choice.config and key in space[0]}
-        return Choice(choice.family, config) if config in space else None
+        return Choice(choice.family, space[space.index(config)]) if config in space else None
 
     def is_retired(self, entry: Entry) -> bool:
         return kernels.is_retired(entry)

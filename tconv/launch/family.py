@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from tconv.hardware.device import Device
 from tconv.launch.launch import Launch
@@ -60,7 +60,8 @@ class Family(Kernel, Generic[_Work]):
 
 class Choice(NamedTuple):
     family: Kernel
-    config: Config
+    config: dict[str, Any]
+    """A family's is a `Config`. That of a user's kernel may hold any value that an entry can."""
 
     def __str__(self) -> str:
         return " ".join([self.family.name, *(f"{name}={value}" for name, value in self.config.items())])

@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tconv import memos
+from tconv.hardware import gpu
 from tconv.hardware.device import DEFAULT_TARGET, Device, target
 from tconv.launch import triton_api
 from tconv.launch.launch import Launch
@@ -20,6 +22,10 @@ class Executor(NamedTuple):
 
 
 executor = Executor(target(DEFAULT_TARGET), lambda launch, _, tensors: triton_api.interpret(launch, tensors))
+
+
+def device_at(where: torch.device) -> Device:
+    return gpu.describe(where) if gpu.is_gpu(where) else executor.device
 
 
 def run(

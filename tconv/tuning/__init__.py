@@ -3,22 +3,38 @@
 import math
 import operator
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
 
 from tconv.errors import ArgumentError, KernelError
+from tconv.hardware import gpu
+
+if TYPE_CHECKING:
+    import optuna
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
 
 __all__ = ["search"]
 
 
-class Result(NamedTuple):
+class _Best(NamedTuple):
     config: dict[str, Any]
     """The fastest candidate."""
     time: float
     """What `measure` gave for it."""
     trials: int
     """The candidates measured, failures and those resumed from `storage` included."""
+
+
+class Result(_Best):
+    """It unpacks and compares as those three values."""
+
+    study: "optuna.Study | None" = None
+    """A copy of the Optuna study."""
 
 
 def search(
@@ -49,13 +65,29 @@ def search(
     grid = Grid(configs)
     first = [index for config in starts if (index := grid.find(config)) is not None]
     journal = None if storage is None else Path(storage).expanduser()
+    # The first release took a URL for a path, and so may have left a journal there.
+    if isinstance(storage, str) and _URL.match(storage) and not Path(storage).is_file():
+        raise ArgumentError(
+            "storage must be the path of a journal file, such as study.log, not a database's URL"
+        )
     with Study(grid, operator.index(trials), first, journal, seed=seed) as study:
+        study.describe(
+            problem=getattr(measure, "__qualname__", type(measure).__name__),
+            device=gpu.describe(where).name
+            if torch.cuda.is_initialized() and (where := gpu.current())
+            else "unknown",
+            unit="that of measure",
+            baseline="the first of start" if first else "none",
+        )
         while asked := study.ask(1):
             time = _time(measure(dict(configs[asked[0]])))
             study.tell(asked[0], time, f"measure returned {time}")
+        snapshot = study.snapshot()
     if not (ranked := study.ranked()):
         raise KernelError(f"all {len(study.times)} configs tried have failed")
-    return Result(dict(configs[ranked[0]]), study.times[ranked[0]], len(study.times))
+    result = Result(dict(configs[ranked[0]]), study.times[ranked[0]], len(study.times))
+    result.study = snapshot
+    return result
 
 
 def _configs(name: str, given: Iterable[Mapping[str, object]]) -> list[Mapping[str, object]]:

@@ -2,7 +2,6 @@
 
 import collections
 import math
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -30,29 +29,34 @@ def random_tensor(
 def require_right(task: Task, run: Run, inputs: Inputs, results: dict[str, Tensor]) -> None:
     """Raises KernelError unless `results`, of a trial of the run on these inputs, are as the task expects."""
     wrong, checked = collections.Counter[str](), collections.Counter[str]()
-    for name, values, part in task.expected(inputs):
+    for name, values, part, margin in task.expected(inputs):
         got = results[name][part]
-        wrong[name] += _count_wrong(got, values, task.tolerance(run, got.dtype))
+        wrong[name] += _count_wrong(got, values, task.tolerance(run, got.dtype), margin)
         checked[name] += got.numel()
     if unchecked := results.keys() - checked.keys():
         raise TypeError(f"{task.key} expects no values of {sorted(unchecked)}")
-    _require_none((wrong[name], checked[name]) for name in checked)
+    for name, count in checked.items():
+        if wrong[name]:
+            raise KernelError(f"in {name}, {wrong[name]} of {count} values differ from {task.authority}")
 
 
 def require_close(result: Tensor, expected: Tensor) -> None:
     """Raises KernelError unless every element is right, to the precision of the result's dtype."""
-    _require_none([(_count_wrong(result, expected, TOLERANCES[result.dtype]), result.numel())])
+    if wrong := _count_wrong(result, expected, TOLERANCES[result.dtype], None):
+        raise KernelError(f"{wrong} of {result.numel()} values differ from torch's")
 
 
-def _count_wrong(got: Tensor, wanted: Tensor, tolerance: float) -> int:
-    """Holds every element to a share of its own size plus the typical one. NaN never passes."""
-    if not got.is_floating_point():
+def widened(tensor: Tensor) -> Tensor:
+    """In a float type that torch has arithmetic for, and that holds its values."""
+    return tensor.to(torch.float32 if tensor.is_floating_point() and tensor.itemsize <= 4 else torch.float64)
+
+
+def _count_wrong(got: Tensor, wanted: Tensor, tolerance: float, margin: float | None) -> int:
+    """Holds every element to a share of its own size, plus the margin. A NaN passes only for a NaN."""
+    if not (got.is_floating_point() or tolerance or margin):
         return int((got != wanted).sum())
-    typical = torch.linalg.vector_norm(wanted) / math.sqrt(wanted.numel())
-    return int((~((got - wanted).abs_() <= (wanted.abs() + typical).mul_(tolerance))).sum())
-
-
-def _require_none(counts: Iterable[tuple[int, int]]) -> None:
-    for wrong, count in counts:
-        if wrong:
-            raise KernelError(f"{wrong} of {count} values differ from torch's")
+    wanted = widened(wanted)
+    got = got.to(wanted.dtype)
+    if margin is None:
+        margin = tolerance * float(torch.linalg.vector_norm(wanted)) / math.sqrt(wanted.numel())
+    return int((~torch.isclose(got, wanted, tolerance, margin, equal_nan=True)).sum())

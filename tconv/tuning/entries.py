@@ -1,7 +1,9 @@
 """Between a task's choices and the cache's entries, which know kernels only by name."""
 
+import difflib
 import heapq
 import math
+import re
 from collections.abc import Iterable
 
 from tconv.cache import crashes
@@ -19,6 +21,7 @@ def entry_for(task: Task, device: Device, kind: str, choice: Choice | None, tria
     """An entry without figures, which `choice` wins if there is one."""
     owner = device.name if kind == "measured" else device.arch
     entry = Entry(owner, task.key, kind, "torch", None, None, None, trials, library_versions())
+    entry = entry._replace(arch=device.arch, sms=device.sms)
     if choice is None:
         return entry
     family, config = choice
@@ -85,11 +88,18 @@ def kept(entry: Entry, task: Task, device: Device, store: Store) -> Entry:
 
 
 def first_choices(task: Task, device: Device, store: Store) -> list[Choice]:
-    """The configs most worth a race: the nearest estimate's, the nearest measured one's, the default."""
-    choices = []
-    for owner in (device.arch, device.name):
-        stored = (choice_in(entry, task, device) for entry in store.neighbours(owner, task.key))
-        choices.append(next(filter(None, stored), None))
+    """The configs most worth a race: the nearest estimate's, the nearest measured one's, the default.
+
+    Where this model of GPU has no entry, the most alike one that has stands in for it.
+    """
+
+    def first_in(entries: Iterable[Entry]) -> Choice | None:
+        return next(filter(None, (choice_in(entry, task, device) for entry in entries)), None)
+
+    estimated, measured = (
+        first_in(store.neighbours(owner, task.key)) for owner in (device.arch, device.name)
+    )
+    choices = [estimated, measured or first_in(_of_other_devices(task, device, store.everywhere(task.key)))]
     kernels = task.contenders(device)
     worthy = [
         choice for choice in (*choices, task.first_contender(device)) if choice and choice.family in kernels
@@ -98,15 +108,42 @@ def first_choices(task: Task, device: Device, store: Store) -> list[Choice]:
 
 
 def starting_choices(task: Task, device: Device, tuned: Iterable[Entry], winners: int) -> list[Choice]:
-    """Where a search starts: the default, then legal winners of the most alike problems in `tuned`."""
-    choices = [task.default(device)]
+    """Where a search starts: the default, then this problem's winners on other devices, then those of the
+    most alike problems. Of each kind there are up to `winners`.
+    """
+    tuned = list(tuned)
 
     def remoteness(entry: Entry) -> float:
-        return task.key.unlikeness(entry.key) + {device.arch: 2, device.name: 0}.get(entry.device, 4)
+        return task.key.unlikeness(entry.key) + _strangeness(entry, device)
 
-    for entry in heapq.nsmallest(_MOST_LOOKS, tuned, key=remoteness):
-        if len(choices) > winners or remoteness(entry) == math.inf:
-            break
-        if (choice := choice_in(entry, task, device)) and choice not in choices:
-            choices.append(choice)
+    elsewhere = _of_other_devices(task, device, [entry for entry in tuned if entry.key == task.key])
+    alike = [
+        entry for entry in heapq.nsmallest(_MOST_LOOKS, tuned, key=remoteness) if remoteness(entry) < math.inf
+    ]
+    choices = [task.default(device)]
+    for entries in (elsewhere, alike):
+        most = len(choices) + winners
+        for entry in entries:
+            if len(choices) < most and (choice := choice_in(entry, task, device)) and choice not in choices:
+                choices.append(choice)
     return choices
+
+
+def _of_other_devices(task: Task, device: Device, entries: Iterable[Entry]) -> list[Entry]:
+    """Their measured entries, the most alike device's first, and of those the nearest."""
+    others = (entry for entry in entries if entry.kind == "measured" and entry.device != device.name)
+    return sorted(others, key=lambda entry: (_strangeness(entry, device), task.key.distance(entry.key)))
+
+
+def _strangeness(entry: Entry, device: Device) -> float:
+    """How poor a guide an entry's device is to this one, on the scale of `Key.unlikeness`."""
+    if entry.device in (device.name, device.arch):
+        return 0 if entry.device == device.name else 2
+    arch, sms = entry.arch or entry.device, entry.sms or device.sms
+    if entry.arch is None and entry.kind == "measured":  # Format 1 has only the name to go by.
+        return 3 + 4 * (1 - difflib.SequenceMatcher(None, entry.device, device.name).ratio())
+    ours, theirs = (re.fullmatch(r"(sm_|gfx)(\d{1,4}).*", own) for own in (device.arch, arch))
+    if not (ours and theirs and ours[1] == theirs[1]):
+        return 8  # Another maker's.
+    generations = min(abs(int(ours[2]) - int(theirs[2])) / 10, 2) + (arch != device.arch)
+    return 3 + generations + min(abs(math.log2(max(sms, 1) / device.sms)), 1) + (entry.kind != "measured")

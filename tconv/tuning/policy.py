@@ -17,7 +17,7 @@ from tconv.settings import Options
 from tconv.tuning import entries, setbacks
 from tconv.tuning.entries import choice_in, has_crashed, is_current
 from tconv.tuning.race import Race, isolated
-from tconv.tuning.task import Run, Task
+from tconv.tuning.task import OfflineTask, Run, Task
 from tconv.tuning.vetting import Vetted
 
 log = logging.getLogger("tconv")
@@ -62,38 +62,38 @@ _faults: dict[tuple[object, ...], str] = memos.new()
 _vetted: dict[tuple[Store, torch.device], Vetted] = memos.new()
 
 
-def run_for(task: Task[_Run], where: torch.device, options: Options) -> tuple[_Run | None, bool]:
+def run_for(task: OfflineTask[_Run], where: torch.device, options: Options) -> tuple[_Run | None, bool]:
     """The kernels to run, or None for torch, and whether the answer may be kept."""
     decision, run = _bound(by_entries(task, where, options), task, where, options)
     return run, decision.lasting
 
 
 def unraced_run_for(
-    task: Task[_Run], where: torch.device, options: Options, role: str
+    task: OfflineTask[_Run], where: torch.device, options: Options, role: str
 ) -> tuple[_Run | None, bool]:
     """The same for a kernel that serves wherever it passes its check. `role` names it in a warning."""
-    decision = Decision(task.default(_device(where)), "default config")
+    decision = Decision(task.default(on_cpu.device_at(where)), "default config")
     decision, run = _bound(decision, task, where, options, f"{role} fails")
     return run, decision.lasting
 
 
-def decision_for(task: Task, where: torch.device, options: Options) -> Decision:
+def decision_for(task: OfflineTask, where: torch.device, options: Options) -> Decision:
     """Who serves a task, and why. A miss is dealt with as the options say."""
     decision = by_entries(task, where, options)
     return decision if options.backend == "triton" else _bound(decision, task, where, options)[0]
 
 
-def has_torch_won(task: Task, where: torch.device, options: Options) -> bool:
+def has_torch_won(task: OfflineTask, where: torch.device, options: Options) -> bool:
     """Whether a call outside graph capture would go to torch with no race. Only reads the cache."""
     device, on_miss = gpu.describe(where), on_miss_of(options)
     entry, choice = entries.nearest_measured(task, device, open_store(options.cache))
     is_torchs = entry is None or choice is None or not entry.kernel_wins(options.objective)
-    if on_miss == "torch" or (on_miss != "error" and not (_can_time() and task.contenders(device))):
+    if on_miss == "torch" or (on_miss != "error" and not (can_time() and task.contenders(device))):
         return is_torchs
     return entry is not None and is_torchs and _is_near(entry, task) and is_current(entry, task)
 
 
-def has_entry(task: Task, where: torch.device, options: Options) -> bool:
+def has_entry(task: OfflineTask, where: torch.device, options: Options) -> bool:
     return entries.nearest_measured(task, gpu.describe(where), open_store(options.cache))[0] is not None
 
 
@@ -101,7 +101,7 @@ def on_miss_of(options: Options) -> str:
     return options.on_miss or ("torch" if open_store(options.cache).read_only else "race")
 
 
-def by_entries(task: Task, where: torch.device, options: Options) -> Decision:
+def by_entries(task: OfflineTask, where: torch.device, options: Options) -> Decision:
     """The decision before any binary is compiled for it, or checked."""
     if decision := _decide(task, where, options, may_race=False):
         return decision
@@ -112,9 +112,9 @@ def by_entries(task: Task, where: torch.device, options: Options) -> Decision:
     return decision
 
 
-def _decide(task: Task, where: torch.device, options: Options, may_race: bool) -> Decision | None:
+def _decide(task: OfflineTask, where: torch.device, options: Options, may_race: bool) -> Decision | None:
     """None if that takes a race, and it may not."""
-    device = _device(where)
+    device = on_cpu.device_at(where)
     # A key rounds sizes and names layouts loosely, so its problems may differ in the kernels that suit them.
     kernels = tuple(kernel.name for kernel in task.kernels)
     memo_key = (task.key, kernels, where, options._replace(objective="device"), torch_api.is_deterministic())
@@ -133,7 +133,7 @@ def _decide(task: Task, where: torch.device, options: Options, may_race: bool) -
     return decision
 
 
-def _best_kernel(task: Task, device: Device, store: Store, on_miss: str) -> Decision:
+def _best_kernel(task: OfflineTask, device: Device, store: Store, on_miss: str) -> Decision:
     """For `backend="triton"`, where nothing is raced."""
     key = task.key
     for owner in dict.fromkeys((device.name, device.arch)):
@@ -143,7 +143,7 @@ def _best_kernel(task: Task, device: Device, store: Store, on_miss: str) -> Deci
             if entry.family is None and entry.key == key and is_current(entry, task):
                 raise KernelError(f"no kernel passed its check for {key} on {device.name}: {entry.note}")
     if on_miss == "error" and not entries.is_tuned_otherwise(task, store, device.name, device.arch):
-        raise _miss(task, device, store)
+        raise miss(task, device, store)
     if has_crashed(choice := task.default(device), task, device, store):
         raise KernelError(
             f"{choice} has crashed a {device.name} for {key}; `tconv tune` finds another config"
@@ -151,7 +151,9 @@ def _best_kernel(task: Task, device: Device, store: Store, on_miss: str) -> Deci
     return Decision(choice, "default config")
 
 
-def _winner(task: Task, where: torch.device, store: Store, on_miss: str, may_race: bool) -> Decision | None:
+def _winner(
+    task: OfflineTask, where: torch.device, store: Store, on_miss: str, may_race: bool
+) -> Decision | None:
     """For `backend="auto"`, where a kernel serves only after it has beaten torch on this model of GPU."""
     device = gpu.describe(where)
     entry, choice = entries.nearest_measured(task, device, store)
@@ -160,17 +162,17 @@ def _winner(task: Task, where: torch.device, store: Store, on_miss: str, may_rac
     wants_race = on_miss in ("race", "tune") and not (is_near and is_sound)
     if wants_race and gpu.is_capturing(where):
         return Decision(choice, _CAPTURING, lasting=False, entry=entry)
-    if wants_race and _can_time():
+    if wants_race and can_time():
         return _raced(task, where, store, search=on_miss == "tune" and not is_near) if may_race else None
     if entry:
         reason = "measured entry" if entry.key == task.key else "nearest measured entry"
         return Decision(choice, reason, entry=entry)
     if on_miss == "error" and not entries.is_tuned_otherwise(task, store, device.name):
-        raise _miss(task, device, store)
+        raise miss(task, device, store)
     return Decision(None, "no entry, and nothing may be timed")
 
 
-def _raced(task: Task, where: torch.device, store: Store, search: bool) -> Decision:
+def _raced(task: OfflineTask, where: torch.device, store: Store, search: bool) -> Decision:
     """Races or searches, and stores the entry unless a failure that may pass has had a part in it."""
     key, device, doubt = task.key, gpu.describe(where), None
     if not (worthy := entries.first_choices(task, device, store)):
@@ -208,12 +210,12 @@ def _raced(task: Task, where: torch.device, store: Store, search: bool) -> Decis
 
 
 def _bound(
-    decision: Decision, task: Task[_Run], where: torch.device, options: Options, failure: str = ""
+    decision: Decision, task: OfflineTask[_Run], where: torch.device, options: Options, failure: str = ""
 ) -> tuple[Decision, _Run | None]:
     """The decision with its kernels. Under `backend="auto"` it becomes torch unless every binary is right."""
     if (choice := decision.choice) is None:
         return decision, None
-    key, device = task.key, _device(where)
+    key, device = task.key, on_cpu.device_at(where)
     if options.backend == "triton":
         return decision, task.bind(choice, device, where)
     store = open_store(options.cache)
@@ -241,20 +243,17 @@ def _bound(
     return decision._replace(choice=None, reason=_faults[attempt]), None
 
 
-def _can_time() -> bool:
+def can_time() -> bool:
     return not (torch_api.is_deterministic() or gpu.launches_block())
 
 
-def _is_near(entry: Entry, task: Task) -> bool:
+def _is_near(entry: Entry, task: OfflineTask) -> bool:
     return task.key.distance(entry.key) <= _MOST_DOUBLINGS
 
 
-def _device(where: torch.device) -> Device:
-    return gpu.describe(where) if gpu.is_gpu(where) else on_cpu.executor.device
-
-
-def _miss(task: Task, device: Device, store: Store) -> CacheMissError:
+def miss(
+    task: Task, device: Device, store: Store, remedy: str = "add the layer to a workload and run `tconv tune`"
+) -> CacheMissError:
     return CacheMissError(
-        f'on_miss="error": the cache {store.path} has no entry for {task.key} on {device.name}; '
-        "add the layer to a workload and run `tconv tune`"
+        f'on_miss="error": the cache {store.path} has no entry for {task.key} on {device.name}; {remedy}'
     )

@@ -9,11 +9,11 @@ import torch
 from tconv.cache.entry import Entry
 from tconv.errors import CrashError, KernelError, PassingError
 from tconv.hardware import gpu
+from tconv.launch import on_cpu
 from tconv.launch.family import Choice
 from tconv.tuning import check
 from tconv.tuning.entries import entry_for
 from tconv.tuning.task import Run, Task
-from tconv.tuning.timing import device_times
 
 log = logging.getLogger("tconv")
 
@@ -27,7 +27,7 @@ class Race:
     """One task's trial tensors on one GPU. Use it inside `isolated()`."""
 
     def __init__(self, task: Task, where: torch.device) -> None:
-        self.task, self.where, self.device = task, where, gpu.describe(where)
+        self.task, self.where, self.device = task, where, on_cpu.device_at(where)
         self.failures: list[str] = []
         self.doubt: str | None = None
         """Why the last final's entry must not be stored: something went wrong that may pass."""
@@ -56,10 +56,14 @@ class Race:
         """The device's time in microseconds. Raises KernelError, untimed, for a choice that fails."""
         call = self.require_right(choice).repeatable(self._inputs)
         with _blamed(self.where, [choice]):
-            (time,) = device_times([call], self.where, _TRIAL_ROUNDS)
+            (time,) = self.task.time([call], self.where, _TRIAL_ROUNDS)
         if not time.is_steady:
             raise PassingError(BUSY)
         return time.median
+
+    def baseline_time(self) -> float | None:
+        baseline = self.task.baseline(self._inputs)
+        return self.task.time([baseline], self.where, _TRIAL_ROUNDS)[0].median if baseline else None
 
     def final(self, choices: Sequence[Choice], trials: int) -> Entry:
         """Times the choices that pass their check in turns with the baseline. The entry has the fastest."""
@@ -70,7 +74,7 @@ class Race:
             baseline()  # A crash of torch's own is not to be laid on a kernel.
             calls.insert(0, baseline)
         with _blamed(self.where, passed):
-            times = device_times(calls, self.where, _FINAL_ROUNDS) if calls else []
+            times = self.task.time(calls, self.where, _FINAL_ROUNDS) if calls else []
         if not all(time.is_steady for time in times):
             self.doubt = self.doubt or BUSY
         rival = times.pop(0) if baseline else None

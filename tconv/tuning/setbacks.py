@@ -20,15 +20,7 @@ _warned: dict[tuple[Store, bool], bool] = memos.new()
 def after_error(error: Exception, doing: str, key: Key, where: torch.device, store: Store) -> str:
     """Warns, and returns the reason why torch serves. After a crash nothing can serve, so that is raised."""
     if isinstance(error, CrashError):
-        device = gpu.describe(where).name
-        files = [crashes.note(store, device, key, kernel, str(error)) for kernel in error.kernels]
-        remedy = (
-            f"After a restart tconv skips that config, as {files[0]} notes"
-            if all(files)
-            else "No cache can be written to note that, so restart with TCONV_BACKEND=torch"
-        )
-        message = f"{error}. It was tried for {key}, and this process can no longer use the GPU. {remedy}."
-        raise CrashError(message, error.kernels) from error
+        raise noted(error, key, where, store, "restart with TCONV_BACKEND=torch") from error
     if gpu.is_crash(error):
         raise error
     if isinstance(error, KernelError) and not isinstance(error, PassingError):
@@ -45,6 +37,20 @@ def after_error(error: Exception, doing: str, key: Key, where: torch.device, sto
             key, f'{reason}\nNothing is stored. Further passes that fail so go to the "tconv" logger.'
         )
     return reason
+
+
+def noted(error: CrashError, key: Key, where: torch.device, store: Store, last_resort: str) -> CrashError:
+    """Notes a crash for later processes, and gives the error that says so."""
+    files = [
+        crashes.note(store, gpu.describe(where).name, key, kernel, str(error)) for kernel in error.kernels
+    ]
+    remedy = (
+        f"After a restart tconv skips that config, as {files[0]} notes"
+        if all(files)
+        else f"No cache can be written to note that, so {last_resort}"
+    )
+    message = f"{error}. It was tried for {key}, and this process can no longer use the GPU. {remedy}."
+    return CrashError(message, error.kernels)
 
 
 def leave_to_torch(key: Key, reason: str) -> str:

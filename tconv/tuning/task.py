@@ -12,6 +12,7 @@ from tconv.cache.key import Key
 from tconv.hardware.device import Device
 from tconv.launch.family import Choice, Config, Kernel
 from tconv.launch.figures import Estimate
+from tconv.tuning.timing import Call, Quartiles, device_times
 
 Inputs = Sequence[Tensor | None]
 
@@ -32,6 +33,8 @@ class Expected(NamedTuple):
     name: str
     values: Tensor
     part: tuple[slice, ...] = ()
+    margin: float | None = None
+    """What any element may be off by. None is the tolerance's share of the typical one."""
 
 
 _Run = TypeVar("_Run", bound=Run, covariant=True)
@@ -39,6 +42,9 @@ _Run = TypeVar("_Run", bound=Run, covariant=True)
 
 class Task(abc.ABC, Generic[_Run]):
     """One problem, with the kernels that can compute it. Equal tasks hash alike, and pickle for a worker."""
+
+    authority = "torch's"
+    """Whose values `expected` gives, for messages."""
 
     # What there is to choose from. None of this compiles.
 
@@ -79,16 +85,6 @@ class Task(abc.ABC, Generic[_Run]):
     def choice_named(self, name: str, config: Config) -> Choice:
         return Choice(next(kernel for kernel in self.kernels if kernel.name == name), config)
 
-    # One choice.
-
-    @abc.abstractmethod
-    def binaries(self, choice: Choice, device: Device) -> tuple[object, ...]:
-        """A name for each binary that it runs, without compiling any."""
-
-    @abc.abstractmethod
-    def compile(self, choice: Choice, device: Device) -> Estimate:
-        """Needs no GPU. Raises KernelError if it does not compile or fit."""
-
     @abc.abstractmethod
     def bind(self, choice: Choice, device: Device, where: torch.device) -> _Run: ...
 
@@ -110,13 +106,32 @@ class Task(abc.ABC, Generic[_Run]):
         """The call that a kernel must beat, if there is one. It leaves the inputs as they are."""
         return None
 
-    def smaller(self) -> Iterator["Task[_Run]"]:
-        """Smaller copies, the least first. One that runs the same binaries is checked in this one's place."""
-        return iter(())
+    def time(self, calls: Sequence[Call], where: torch.device, rounds: int) -> list[Quartiles]:
+        return device_times(calls, where, rounds)
 
     def prepare_process(self) -> None:
         """Sets the switches of torch's that the problem assumes, in a worker that has none of its own."""
 
+
+class OfflineTask(Task[_Run]):
+    """One that can also be compiled, estimated and checked where there is no GPU."""
+
+    @abc.abstractmethod
+    def binaries(self, choice: Choice, device: Device) -> tuple[object, ...]:
+        """A name for each binary that a choice runs, without compiling any."""
+
+    @abc.abstractmethod
+    def compile(self, choice: Choice, device: Device) -> Estimate:
+        """Raises KernelError if it does not compile or fit."""
+
     @abc.abstractmethod
     def check_without_gpu(self, choice: Choice, device: Device) -> None:
         """Raises KernelError if a choice is wrong in the interpreter. An estimate's winner must pass this."""
+
+    def smaller(self) -> Iterator["OfflineTask[_Run]"]:
+        """Smaller copies, the least first. One that runs the same binaries is checked in this one's place."""
+        return iter(())
+
+    def floor_us(self, device: Device) -> float | None:
+        """The least time that any kernel could take, if that is known."""
+        return None

@@ -1,6 +1,7 @@
 """The full search for one task: by timings on a GPU, or by estimates for a target.
 
-Whatever compiles or runs a config does so in another process, under a time limit.
+Whatever compiles or runs a config does so in another process, under a time limit, unless a tuner is told to
+stay in this one.
 """
 
 import abc
@@ -11,7 +12,7 @@ import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -19,14 +20,20 @@ from tconv.cache import crashes
 from tconv.cache.entry import Entry
 from tconv.cache.store import Store
 from tconv.errors import KernelError, PassingError
-from tconv.hardware import gpu
 from tconv.hardware.device import Device
+from tconv.launch import on_cpu
 from tconv.launch.family import Choice
 from tconv.tuning import errands
 from tconv.tuning.entries import entry_for, has_crashed, starting_choices
-from tconv.tuning.task import Task
+from tconv.tuning.standing import Standing
+from tconv.tuning.task import OfflineTask, Task
 from tconv.tuning.turns import sole_use
-from tconv.tuning.workers import FOR_COMPILERS, Failure, Pool
+from tconv.tuning.workers import FOR_COMPILERS, Failure, Inline, Pool
+
+if TYPE_CHECKING:
+    import optuna
+
+    from tconv.tuning.studies.study import Study
 
 log = logging.getLogger("tconv")
 
@@ -52,10 +59,16 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
     """Holds the worker processes from one task to the next."""
 
     default_trials: int
+    is_measured: bool
 
     def __init__(self, device: Device, seconds: float, store: Store | None = None) -> None:
         """`store` has the notes of crashes."""
         self.device, self._seconds, self._store = device, seconds, store
+        self.standing = Standing()
+        self.study: optuna.Study | None = None
+        """The standing and the study of the latest search."""
+        self.failures: dict[str, Failure] = {}
+        """By choice, those that `check` has met. A search counts them among its trials."""
         # What a failure's cause must meet again to hold: a journal outlives a full disk or a short limit.
         self._conditions = {"machine": f"run {uuid.uuid4().hex}", "time": f"time limit {seconds:g} s"}
         cores = len(os.sched_getaffinity(0)) // max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
@@ -85,14 +98,18 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         The entry's `trials` leaves out those that failed for a cause that may pass.
         Raises KernelError if there is no entry to give, and BusyError if another process has the study.
         """
-        from tconv.tuning.studies.study import Study  # Imports Optuna.
-
         choices = self.choices(task)
-        start = starting_choices(task, self.device, tuned, winners=min(max(trials // 4, 1), 3))
-        candidates = [{"family": choice.family.name, **choice.config} for choice in choices]
-        first, conditions = [choices.index(own) for own in start if own in choices], self._conditions.values()
-        with Study(candidates, trials, first, journal, isolated=True, conditions=conditions) as study:
-            while batch := study.ask(self._compilers.size):
+        start = [choice for choice in choices if str(choice) in self.failures] if self.failures else []
+        start += starting_choices(task, self.device, tuned, winners=min(max(trials // 4, 1), 3))
+        first, width = [choices.index(own) for own in start if own in choices], self._width(task)
+        with self._study(task, choices, trials, first, journal) as study:
+            study.describe(
+                problem=str(task.key),
+                device=self.device.name,
+                unit="microseconds on the device" if self.is_measured else "estimated microseconds",
+            )
+            self._set_baseline(study, study.notes.get("baseline_us") or self._baseline(task))
+            while batch := study.ask(width):
                 for position, result in self._scores(task, [choices[index] for index in batch]):
                     index, failure = batch[position], None
                     if isinstance(result, Failure):
@@ -101,6 +118,7 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
                         log.info("rejected %s", failure.reason)
                     else:
                         study.tell(index, result)
+                    self.standing = self._standing(task, choices, study)
                     on_trial(failure)
                 # Trials that all failed are no place to pause, unless it seems that all will.
                 has_settled = study.ranked() or len(study.times) >= self.default_trials
@@ -108,7 +126,6 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
                     break
             # A config that spills is better than none.
             ranked = study.ranked() or [at for at, why in study.reasons.items() if why.startswith(_SPILLS)]
-
             ranked = [at for at in ranked if not self._has_crashed(task, choices[at])]
 
             def strike(choice: Choice, reason: str) -> None:
@@ -120,6 +137,8 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
             ]
             lasting = len(study.times) - len(passing)
             entry = self._winner(task, [choices[index] for index in ranked], lasting, strike)
+            self._set_baseline(study, entry and entry.torch_us)
+            self.standing, self.study = self._standing(task, choices, study), study.snapshot()
             if entry and entry.family:
                 return entry
             # The fault is likely the machine's, so a later run starts afresh.
@@ -130,6 +149,39 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
             if entry is None or passing:
                 raise (PassingError if passing else KernelError)(note)
             return entry._replace(note=note)
+
+    def standing_in(self, task: Task, journal: Path) -> Standing:
+        """That of the study in a journal. Raises BusyError if another process has it."""
+        with self._study(task, choices := self.choices(task), 1, (), journal) as study:
+            return self._standing(task, choices, study)
+
+    def _study(
+        self, task: Task, choices: Sequence[Choice], trials: int, first: Iterable[int], journal: Path | None
+    ) -> "Study":
+        from tconv.tuning.studies.study import Study  # Imports Optuna.
+
+        candidates = [{"family": choice.family.name, **choice.config} for choice in choices]
+        conditions, title = self._conditions.values(), f"{task.key} on {self.device.name}"
+        return Study(candidates, trials, first, journal, isolated=True, conditions=conditions, title=title)
+
+    def _standing(self, task: Task, choices: Sequence[Choice], study: "Study") -> Standing:
+        default = task.default(self.device)
+        time = next((time for at, time in study.times.items() if choices[at] == default), None)
+        return Standing(tuple(study.times.values()), time, study.notes.get("baseline_us"), self.is_measured)
+
+    def _set_baseline(self, study: "Study", time: float | None) -> None:
+        if time is not None:
+            study.describe(baseline="torch" if self.is_measured else "the floor", baseline_us=time)
+        elif "baseline" not in study.notes:
+            study.describe(baseline="the default config")
+
+    def _width(self, task: Task) -> int:
+        """How many configs are compiled side by side."""
+        return self._compilers.size if isinstance(task, OfflineTask) else 1
+
+    @abc.abstractmethod
+    def _baseline(self, task: Task) -> float | None:
+        """What the trials are held against while the search runs."""
 
     @abc.abstractmethod
     def _scores(self, task: Task, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
@@ -159,25 +211,56 @@ class Measuring(Tuner):
     """Times the configs that compile, do not spill and are right, then races the best few against torch."""
 
     default_trials = MEASURED_TRIALS
+    is_measured = True
 
     def __init__(
-        self, where: torch.device, seconds: float = TIMEOUT_SECONDS, store: Store | None = None
+        self,
+        where: torch.device,
+        seconds: float = TIMEOUT_SECONDS,
+        store: Store | None = None,
+        *,
+        in_workers: bool = True,
+        shows_progress: bool = False,
     ) -> None:
-        super().__init__(gpu.describe(where), seconds, store)
-        self._where, self._runner = where, Pool(1)
+        """With `shows_progress` the baseline is timed before the trials too, and not only in the final."""
+        super().__init__(on_cpu.device_at(where), seconds, store)
+        self._where, self._shows_progress = where, shows_progress
+        self._runner = Pool(1) if in_workers else Inline()
 
     def __exit__(self, *exception: object) -> None:
         self._runner.close()
+        errands.tear_down()
         super().__exit__(*exception)
+
+    def check(self, task: Task, choice: Choice) -> Failure | None:
+        """Tries one choice, and does not time it."""
+        if failure := self._known_failure(task, choice) or self._run(
+            errands.check, task, errands.named(choice)
+        ):
+            self.failures[str(choice)] = self._noted(task, choice, failure)
+            log.info("rejected %s: %s", choice, failure.reason)
+        return failure
+
+    def _known_failure(self, task: Task, choice: Choice) -> Failure | None:
+        return self.failures.get(
+            str(choice), Failure(_HAS_CRASHED) if self._has_crashed(task, choice) else None
+        )
+
+    def _baseline(self, task: Task) -> float | None:
+        time = self._run(errands.baseline_time, task) if self._shows_progress else None
+        return None if isinstance(time, Failure) else time
 
     def _scores(self, task: Task, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
         # Nothing compiles while a config is timed: it would slow the host.
-        for position, spilled in list(self._compile(errands.spill_bytes, task, choices)):
+        spills: Iterable[tuple[int, int | Failure]] = [(position, 0) for position in range(len(choices))]
+        if isinstance(task, OfflineTask):
+            spills = list(self._compile(errands.spill_bytes, task, choices))
+        for position, spilled in spills:
             choice = choices[position]
             if isinstance(spilled, Failure):
                 yield position, self._noted(task, choice, spilled)
-            elif self._has_crashed(task, choice):
-                yield position, Failure(_HAS_CRASHED)
+            elif failure := self._known_failure(task, choice):
+                yield position, failure
             elif spilled:
                 yield position, Failure(f"{_SPILLS} {spilled} bytes")
             else:
@@ -224,6 +307,10 @@ class Estimating(Tuner):
     """Scores compiled configs by their bounds. The best one that passes the task's check wins."""
 
     default_trials = ESTIMATED_TRIALS
+    is_measured = False
+
+    def _baseline(self, task: Task) -> float | None:
+        return task.floor_us(self.device) if isinstance(task, OfflineTask) else None
 
     def _scores(self, task: Task, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
         for position, figures in self._compile(errands.figures, task, choices):

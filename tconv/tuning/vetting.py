@@ -9,13 +9,13 @@ from tconv.hardware import gpu
 from tconv.hardware.device import Device
 from tconv.launch.family import Choice
 from tconv.tuning import race
-from tconv.tuning.task import Task
+from tconv.tuning.task import OfflineTask
 
 
 class Vetted(set[object]):
     """The binaries that have given right values on one GPU."""
 
-    def check(self, task: Task, choice: Choice, where: torch.device) -> None:
+    def check(self, task: OfflineTask, choice: Choice, where: torch.device) -> None:
         """Adds a choice's binaries, or raises KernelError or CrashError."""
         device = gpu.describe(where)
         with race.isolated(where):
@@ -23,7 +23,7 @@ class Vetted(set[object]):
         self.update(task.binaries(choice, device))
 
 
-def smallest_alike(task: Task, choice: Choice, device: Device) -> Task:
+def smallest_alike(task: OfflineTask, choice: Choice, device: Device) -> OfflineTask:
     """The smallest copy of a task on which the choice runs the same binaries."""
     wanted = task.binaries(choice, device)
     return next((small for small in task.smaller() if small.binaries(choice, device) == wanted), task)

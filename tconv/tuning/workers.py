@@ -18,6 +18,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import torch
+
 from tconv.errors import KernelError, PassingError, TconvError
 from tconv.hardware import gpu
 
@@ -88,6 +90,19 @@ class Pool:
     def _stop_busy(self) -> None:
         while self._busy:
             self._busy.popitem()[0].stop()
+
+
+class Inline:
+    """Runs errands in this process, in a pool's place. There is no time limit, and a crash is raised."""
+
+    def call(self, function: Callable[..., _Result], *arguments: object, seconds: float) -> _Result | Failure:
+        try:
+            return function(*arguments)
+        except (KernelError, torch.OutOfMemoryError, OSError) as error:
+            return _failure_of(error)
+
+    def close(self) -> None:
+        pass
 
 
 class _Worker:
@@ -166,13 +181,15 @@ def attempt(
     """An errand's result or `Failure`, and whether the process is still sound."""
     try:
         return function(*arguments), True
-    except KernelError as error:
-        return Failure(str(error), "machine" if isinstance(error, PassingError) else "errand"), True
     except Exception as error:
         # An illegal access comes as an exception, and spoils the CUDA context for good.
-        return Failure(
-            f"{type(error).__name__}: {error}", "crash" if gpu.is_crash(error) else "machine"
-        ), False
+        return _failure_of(error), isinstance(error, KernelError)
+
+
+def _failure_of(error: Exception) -> Failure:
+    if isinstance(error, KernelError):
+        return Failure(str(error), "machine" if isinstance(error, PassingError) else "errand")
+    return Failure(f"{type(error).__name__}: {error}", "crash" if gpu.is_crash(error) else "machine")
 
 
 def serve(descriptor: int) -> None:

@@ -18,6 +18,7 @@ from tconv.conv.problem import floor_us
 from tconv.errors import ArgumentError, BusyError, KernelError
 from tconv.hardware.device import DEFAULT_TARGET, Device, target
 from tconv.tuning.entries import sound_choice_in
+from tconv.tuning.standing import Standing
 from tconv.tuning.tuner import Tuner
 from tconv.tuning.workers import Failure
 from tconv.version import library_versions
@@ -63,6 +64,8 @@ class Job:
     """The failures among them that may pass. They count in this run, and the next tries them again."""
     error: str | None = None
     """Why no kernel could be tuned."""
+    standing: Standing | None = None
+    """That of its search, if this run has had a part in it."""
 
     def __str__(self) -> str:
         return f"{self.task.layer.name} {self.task.pass_name}"
@@ -159,7 +162,7 @@ class Campaign:
         pause_at = job.done + max(_TURN_TRIALS, job.done // 2) if self._deadline < math.inf else math.inf
 
         def count(failure: Failure | None) -> None:
-            job.trials += 1
+            job.trials, job.standing = job.trials + 1, self._tuner.standing
             if failure:
                 job.failures.append(failure.reason)
                 job.passing += failure.cause == "machine"
@@ -175,7 +178,7 @@ class Campaign:
         except KernelError as error:
             job.error = str(error)
             return
-        job.error = entry.note
+        job.error, job.standing = entry.note, self._tuner.standing
         # An entry that came by a merge has no study here, and stays until this one has caught up.
         if job.entry is None or (entry.family and entry.trials >= job.entry.trials):
             self._store.write(entry)

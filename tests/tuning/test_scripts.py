@@ -16,9 +16,9 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.kernel
-def test_a_users_own_kernel_is_tuned(device, tmp_path):
+def test_a_users_own_search_is_tuned(device, tmp_path):
     """In a process of its own, since Triton reads TRITON_INTERPRET as it is imported."""
-    command = [sys.executable, "-m", "examples.own_kernel", "--trials", "6", "--journal", tmp_path / "s.log"]
+    command = [sys.executable, "-m", "examples.own_search", "--trials", "6", "--journal", tmp_path / "s.log"]
     environment = {**os.environ, **({"CUDA_VISIBLE_DEVICES": ""} if device.type == "cpu" else {})}
     output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
     trials = trials_in(tmp_path / "s.log")
@@ -35,6 +35,8 @@ def test_a_replay_gives_the_share_of_the_optimum_after_each_measurement(tmp_path
         shares, _ = replay["searched"](table, seed=0, trials=40, batch=batch)
         assert (len(shares), list(shares), shares[-1]) == (40, sorted(shares), 1)
     assert replay["drawn"](table, seed=0, trials=40)[-1] == 1
+    start = table.winners_of([table, replay["Table"](path)])
+    assert (len(start), replay["searched"](table, 0, 40, 1, start)[0][0]) == (1, 1)
 
 
 @pytest.mark.slow

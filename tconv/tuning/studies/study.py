@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import optuna
@@ -71,8 +72,9 @@ class Study(contextlib.AbstractContextManager["Study"]):
         seed: int | None = 0,
         isolated: bool = False,
         conditions: Collection[str] = (),
+        title: str = "",
     ) -> None:
-        """`trials` counts those in the journal too.
+        """`trials` counts those in the journal too. `title` is a part of the study's name.
 
         `isolated` says that candidates run in other processes. One that was in flight when this process
         died is then not to blame, and is tried again. So is one whose failure was told with a condition
@@ -95,7 +97,7 @@ class Study(contextlib.AbstractContextManager["Study"]):
 
             self._journal = Journal(journal)
         try:
-            self._open(isolated)
+            self._open(isolated, title)
         except BaseException:
             self.__exit__()
             raise
@@ -138,6 +140,21 @@ class Study(contextlib.AbstractContextManager["Study"]):
             trial.set_user_attr("reason", reason)
             self._study.tell(trial, state=TrialState.FAIL)
 
+    def describe(self, **notes: str | float) -> None:
+        for name, value in notes.items():
+            if self.notes.get(name) != value:
+                self.notes[name] = value
+                self._study.set_user_attr(name, value)
+
+    def snapshot(self) -> optuna.Study:
+        """A copy in memory, for Optuna's plots and importances."""
+        with _quiet():
+            copy = optuna.create_study(study_name=self._study.study_name)
+        for name, value in self._study.user_attrs.items():
+            copy.set_user_attr(name, value)
+        copy.add_trials(self._study.get_trials(deepcopy=False))
+        return copy
+
     def ranked(self) -> list[int]:
         """The candidates that did not fail, best first. Of equals, the starts go first, in their order."""
         order = {index: place for place, index in enumerate(self._sampler.starts)}
@@ -154,14 +171,18 @@ class Study(contextlib.AbstractContextManager["Study"]):
         if self._journal:
             self._journal.path.replace(self._journal.path.with_suffix(".failed.log"))
 
-    def _open(self, isolated: bool) -> None:
+    def _open(self, isolated: bool, title: str) -> None:
         # Optuna fixes a parameter's values for a study's life, so other candidates get another study.
         name = f"tconv-{digest((axis.name, axis.labels) for axis in self._grid.axes)}"
         storage = self._journal.storage if self._journal else optuna.storages.InMemoryStorage()
+        if title and name not in optuna.get_all_study_names(storage):  # The first release had no titles.
+            name = f"{name} {title}"
         with _quiet():
             self._study = optuna.create_study(
                 storage=storage, sampler=self._sampler, study_name=name, load_if_exists=True
             )
+        self.notes: dict[str, Any] = dict(self._study.user_attrs)
+        """The study's own attributes."""
         for other in optuna.get_all_study_names(storage):
             if other.startswith("tconv-"):
                 self._recall(storage, storage.get_study_id_from_name(other), isolated)

@@ -1,0 +1,105 @@
+"""Takes a call to a worker process, for `isolate`.
+
+Jitted functions and lambdas do not pickle. So the worker imports the module that holds the kernel, and
+finds them there by their paths. The rest, tensors included, goes through a file.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import pickle
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tconv.autotuning import source
+from tconv.autotuning.task import Dossier
+from tconv.errors import UnsupportedError
+
+Locator = tuple[str | int, ...]
+"""A module's name, then attributes and indexes."""
+
+
+@dataclasses.dataclass(eq=False)
+class _Shipped(Dossier):
+    path: str = ""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _load, (self.path,)
+
+
+@contextlib.contextmanager
+def shipped(dossier: Dossier) -> Iterator[Dossier]:
+    """The same dossier, which now pickles as the name of a file."""
+    sample = dossier.sample.with_fixed_grids()
+    recipe = dataclasses.replace(sample.recipe, reference=None)
+    sample = dataclasses.replace(sample, recipe=recipe)
+    with tempfile.TemporaryDirectory(prefix="tconv-") as folder:
+        with (path := Path(folder, "call.pickle")).open("wb") as file:
+            try:
+                _Pickler(file, recipe.home).dump(Dossier(dossier.key, sample, dossier.reference))
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                raise UnsupportedError(
+                    f"isolate=True cannot take {recipe.name} to another process: {error}"
+                ) from None
+        yield _Shipped(dossier.key, sample, dossier.reference, str(path))
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: Any, home: str) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._locators: dict[int, Locator] = {}
+        self._scanned: set[str] = {"__main__", "__mp_main__"}
+        self._scan(home)
+
+    def persistent_id(self, value: object) -> Locator | None:
+        is_jitted = source.is_jitted(value)
+        own = source.function_of(value) if is_jitted else value
+        if is_jitted:
+            self._scan(own.__module__)
+        if locator := self._locators.get(id(value)):
+            return locator
+        if is_jitted or (
+            callable(value) and getattr(value, "__module__", None) in ("__main__", "__mp_main__")
+        ):
+            raise pickle.PicklingError(
+                f"{getattr(own, '__name__', own)} is defined in __main__ or inside a function, where no "
+                "other process can import it; move it to the top level of a module"
+            )
+        return None
+
+    def _scan(self, module: str) -> None:
+        """Notes the paths to a module's kernels, and to the hooks of those that are decorated."""
+        if module in self._scanned or module not in sys.modules:
+            return
+        self._scanned.add(module)
+        for name, value in list(vars(sys.modules[module]).items()):
+            for depth, layer in enumerate(source.layers_of(value) if source.is_jitted(value) else ()):
+                path = (module, name, *["fn"] * depth)
+                parts: list[Locator] = [()]
+                if hasattr(layer, "recipe"):
+                    parts += [("recipe", hook) for hook in ("pre_hook", "post_hook", "do_bench")]
+                    parts += [("configs", at, "pre_hook") for at in range(len(layer.configs))]
+                for part in parts:
+                    if (found := _follow(layer, part)) is not None:
+                        self._locators.setdefault(id(found), (*path, *part))
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, locator: Locator) -> object:
+        return _follow(importlib.import_module(str(locator[0])), locator[1:])
+
+
+def _follow(value: Any, steps: Locator) -> object:
+    for step in steps:
+        value = value[step] if isinstance(step, int) else getattr(value, step)
+    return value
+
+
+@functools.lru_cache(1)
+def _load(path: str) -> Dossier:
+    with Path(path).open("rb") as file:
+        return _Unpickler(file).load()

@@ -1,0 +1,118 @@
+"""A config that is wrong or fails costs one trial, and never serves."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import tconv
+from tconv.cache.store import Store
+from tests.autotuning.kernels import doubled, faulty, grid_for, run, tuned
+
+pytestmark = pytest.mark.oldest
+
+REASONS = {
+    "wrong": "in out, 100 of 100 values differ from the reference's",
+    "idle": "in out, 100 of 100 values differ from the reference's",
+    "stray": "it writes outside its tensors",
+    "assert": "AssertionError",
+}
+
+
+def reasons_of(kernel):
+    return [
+        trial.user_attrs.get("reason")
+        for trial in sorted(kernel.study.trials, key=lambda own: own.params["BLOCK"])
+    ]
+
+
+@pytest.mark.parametrize("reference", [None, doubled])
+@pytest.mark.parametrize("fault", REASONS)
+def test_a_faulty_config_costs_one_trial_and_is_never_timed(fault, reference, rig):
+    kernel = tuned(faulty("", "", fault), reference=reference)
+    assert run(kernel) == 16
+    assert reasons_of(kernel) == [None, None, REASONS[fault]]
+    assert [launch["FAULT"] for launch in rig.launches].count(fault) == 1
+
+
+@pytest.mark.parametrize(("fault", "reference"), [("assert", None), ("stray", None), ("wrong", doubled)])
+def test_the_first_config_may_be_the_faulty_one(fault, reference, rig):
+    kernel = tuned(faulty(fault, "", "", "idle"), reference=reference)
+    assert run(kernel) == 32
+    assert reasons_of(kernel) == [REASONS[fault], None, None, REASONS["idle"]]
+    assert [launch["FAULT"] for launch in rig.launches].count(fault) == 1
+
+
+def test_a_config_may_not_write_what_the_first_leaves_alone(rig):
+    kernel = tuned(faulty("", "spoil"))
+    assert run(kernel) == 8
+    assert "in x, 100 of 100 values differ" in reasons_of(kernel)[1]
+
+
+@pytest.mark.parametrize("reference", [None, doubled])
+def test_an_output_that_already_holds_the_answer_hides_no_idle_config(reference, rig):
+    kernel, x = tuned(faulty("", "idle"), reference=reference), torch.randn(100)
+    kernel[grid_for(100)](x, x * 2, 100)
+    assert kernel.best_config.kwargs["FAULT"] == ""
+
+
+def test_if_none_is_right_each_reason_is_given_and_nothing_changes(rig, cache):
+    kernel, out = tuned(faulty(*REASONS), reference=doubled), torch.zeros(100)
+    with pytest.raises(RuntimeError, match="none of 4 configs is right") as caught:
+        kernel[grid_for(100)](torch.ones(100), out, 100)
+    for line, (fault, reason) in zip(str(caught.value).splitlines()[1:], REASONS.items(), strict=True):
+        assert f"FAULT={fault}" in line and line.endswith(reason)
+    assert not out.any() and not Store(cache).entries()
+
+
+@triton.jit
+def nudged(x, out, BY: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.arange(0, 16)
+    tl.store(out + at, (tl.load(x + at).to(tl.float64) * (2 + 2 * BY)).to(out.dtype.element_ty))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "allowed"),
+    [
+        (torch.float32, {}, 1e-5),
+        (torch.float16, {}, 1e-3),
+        (torch.float64, {}, 0),
+        (torch.int32, {}, 0),
+        (torch.float32, {"rtol": 0.2}, 0.1),
+        (torch.float32, {"rtol": 0, "atol": 0}, 0),
+        (torch.float32, {"rtol": 0, "atol": 3000}, 1e-3),
+    ],
+)
+def test_the_tolerance_follows_the_dtype_unless_it_is_given(dtype, options, allowed, rig):
+    kernel = tuned({"BY": [0, 1e-5, 1e-3, 0.1], "BLOCK": [1]}, nudged, [], reference=doubled, **options)
+    rig.time = lambda config: 1 / (config["BY"] + 1e-3)
+    x = torch.full((16,), 1024 if dtype == torch.float16 else 2**20, dtype=dtype)
+    kernel[1,](x, torch.zeros_like(x))
+    assert kernel.best_config.kwargs["BY"] == allowed
+
+
+def crash_with(block):
+    def before_launch(keywords):
+        if keywords["BLOCK"] == block:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    return before_launch
+
+
+def test_a_crash_in_this_process_names_its_config_which_is_not_met_again(rig):
+    rig.before_launch = crash_with(64)
+    with pytest.raises(RuntimeError, match=r"BLOCK=64.* crashed.*After a restart tconv skips"):
+        run(tuned())
+    rig.launches.clear()
+    assert run(tuned()) == 32
+    assert {launch["BLOCK"] for launch in rig.launches} == {16, 32}
+
+
+def test_without_memory_for_trials_the_first_config_serves_and_nothing_is_stored(rig, cache, monkeypatch):
+    def no_memory(*arguments, **named):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(tconv.launch.guards.Guards, "allocate", no_memory)
+    with pytest.warns(UserWarning, match="cannot tune .* no room"):
+        assert run(tuned()) == 16
+    assert not Store(cache).entries()

@@ -1,0 +1,100 @@
+"""Decorated kernels in processes of their own: isolated, interpreted, deployed and really compiled."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tconv.tuning import workers
+from tests import commands
+from tests.autotuning import isolated
+from tests.autotuning.kernels import double, faulty, run, tuned
+from tests.autotuning.rig import Rig
+from tests.fake_gpu import FakeGpu
+from tools import stand_in_driver
+
+INSTALL = "from tests.autotuning import isolated; rig = isolated.install()"
+
+
+def output_of(*arguments, **variables):
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **variables}
+    root = Path(__file__).parents[2]
+    return subprocess.check_output([sys.executable, *arguments], cwd=root, env=environment, text=True)
+
+
+@pytest.mark.long
+def test_with_isolate_a_hang_and_a_crash_each_cost_one_trial(rig, monkeypatch):
+    monkeypatch.setattr(workers, "_PROGRAM", f"{INSTALL}; {workers._PROGRAM}")
+    assert (isolated.launch(), len(rig.launches)) == (32, 1)
+    trials = isolated.double.study.trials
+    assert {trial.params["BLOCK"]: trial.user_attrs.get("reason") for trial in trials} == {
+        256: "it ran past the time limit of 5 s",
+        128: "its process died (Segmentation fault)",
+        64: "in out, 100 of 100 values differ from the reference's",
+        32: None,
+        16: None,
+    }
+    assert len(trials) == 5
+
+
+@pytest.mark.long
+@pytest.mark.oldest
+def test_in_the_interpreter_the_first_right_config_serves_and_nothing_is_stored(cache):
+    program = "from tests.autotuning import isolated; print(isolated.launch())"
+    assert output_of("-c", program, TRITON_INTERPRET="1") == "32\n"
+    assert not list(cache.rglob("*.json"))
+
+
+def test_a_kernel_that_no_other_process_can_import_is_not_isolated(rig, monkeypatch):
+    monkeypatch.setattr(double.fn, "__module__", "__main__")
+    monkeypatch.delattr("tests.autotuning.kernels.double")
+    with pytest.raises(RuntimeError, match=r"double is defined in __main__ .* top level of a module"):
+        run(tuned(isolate=True))
+    assert not rig.launches
+
+
+def test_a_second_process_launches_the_exported_winner_without_optuna(rig, tmp_path):
+    run(tuned())
+    commands.tconv("cache", "export", tmp_path / "tuned.json")
+    program = (
+        f"{INSTALL}; import sys; from tests.autotuning.kernels import run, tuned;"
+        "print(run(tuned()), len(rig.launches), 'optuna' in sys.modules)"
+    )
+    assert output_of("-c", program, TCONV_CACHE=str(tmp_path / "tuned.json")) == "64 1 False\n"
+
+
+@pytest.mark.long
+@pytest.mark.oldest
+def test_a_config_that_triton_cannot_compile_costs_one_trial(tmp_path):
+    script = "from tests.autotuning.test_processes import compile_each; compile_each()"
+    first, second, third = stand_in_driver.run(script, tmp_path).splitlines()
+    assert first == "None"
+    assert second.startswith("CompileTimeAssertionFailure")
+    assert "power of 2" in third
+
+
+def compile_each():
+    """With Triton's own compiler and launcher. The driver runs nothing, so all that compile agree."""
+    import torch
+    import triton
+
+    stand_in_driver.activate()
+    patch, real = pytest.MonkeyPatch(), triton.JITFunction.run
+    Rig(FakeGpu(patch), patch)
+    patch.setattr(triton.JITFunction, "run", real)
+    kernel = tuned([*faulty("", "assert"), triton.Config({"BLOCK": 17, "FAULT": ""})])
+    kernel[1,](torch.ones(8), torch.ones(8), 8)
+    for trial in sorted(kernel.study.trials, key=lambda own: own.params["BLOCK"]):
+        print(trial.user_attrs.get("reason"))
+
+
+@pytest.mark.kernel
+@pytest.mark.long
+def test_the_example_runs(device):
+    visible = (
+        {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")} if device.type != "cpu" else {}
+    )
+    lines = output_of("-m", "examples.own_kernel", **visible).splitlines()
+    assert [line.split(": ")[:2] for line in lines] == [["matmul", "ROWS"], ["softmax", "ROWS"]]

@@ -1,0 +1,40 @@
+"""Other devices' winners are tried early, the most alike device's first."""
+
+from tconv.cache.store import Store
+from tconv.hardware.device import target
+from tconv.tuning.entries import entry_for, first_choices, starting_choices
+from tests.tasks import task_of
+from tests.tuning.policy.support import FORWARD
+
+HERE = target("sm_90")._replace(name="NVIDIA H100 80GB HBM3")
+BY_LIKENESS = [
+    HERE._replace(name="NVIDIA H200"),
+    HERE._replace(name="NVIDIA H100 PCIe", sms=114),
+    target("sm_89")._replace(name="NVIDIA L40S"),
+    target("sm_80")._replace(name="NVIDIA A100"),
+    target("gfx942")._replace(name="AMD Instinct MI300X"),
+]
+TASK = task_of(FORWARD)
+DEFAULT = TASK.default(HERE)
+WINNERS = [choice for choice in TASK.choices(HERE) if choice != DEFAULT][: len(BY_LIKENESS)]
+ENTRIES = [
+    entry_for(TASK, own, "measured", choice, 8) for own, choice in zip(BY_LIKENESS, WINNERS, strict=True)
+]
+
+
+def test_a_search_starts_from_them_in_the_order_of_likeness():
+    assert starting_choices(TASK, HERE, ENTRIES[::-1], winners=5) == [DEFAULT, *WINNERS]
+
+
+def test_entries_of_format_1_are_ranked_by_their_devices_names():
+    bare = [entry._replace(arch=None, sms=None) for entry in (ENTRIES[4], ENTRIES[1])]
+    assert starting_choices(TASK, HERE, bare, winners=2) == [DEFAULT, WINNERS[1], WINNERS[4]]
+
+
+def test_a_race_takes_the_most_alike_devices_until_this_one_has_an_entry(cache):
+    store = Store(cache)
+    for entry in ENTRIES[1:]:
+        store.write(entry)
+    assert first_choices(TASK, HERE, store) == [WINNERS[1], DEFAULT]
+    store.write(entry_for(TASK, HERE, "measured", WINNERS[3], 8))
+    assert first_choices(TASK, HERE, store) == [WINNERS[3], DEFAULT]
