@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,5 @@ SAMPLES = [
 @pytest.mark.parametrize("code", SAMPLES)
 def test_code_in_the_manual_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(code, names)
-    assert "tconv" in names
+    (path := tmp_path / "sample.py").write_text(code)  # Triton reads a kernel's source from its file.
+    assert "tconv" in runpy.run_path(str(path))

@@ -33,12 +33,9 @@ class Arguments:
         self._named = {name: _mapped(value, self._placement) for name, value in named.items()}
         self._misalignments = [memory.data_ptr() % VECTOR_BYTES for memory in self.memories]
 
-    def copies(self, allocate: Callable[..., Tensor] = torch.empty_strided) -> list[Tensor]:
-        """`allocate` takes the arguments of `torch.empty_strided`."""
+    def copies(self, allocate: Callable[..., Tensor] = Tensor.new_empty_strided) -> list[Tensor]:
         return [
-            allocate((len(memory) + extra,), (1,), dtype=torch.uint8, device=memory.device)[extra:].copy_(
-                memory
-            )
+            allocate(memory, (len(memory) + extra,), (1,))[extra:].copy_(memory)
             for memory, extra in zip(self.memories, self._misalignments, strict=True)
         ]
 

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from tconv.cache.entry import Value
 from tconv.cache.key import Key, register
 
 # Less than a doubling: the winner of another search at this size is the nearest there can be.
@@ -74,7 +75,7 @@ class KernelKey(NamedTuple):
         return " ".join([identity.name, *identity.values, *sizes, *identity.dtypes])
 
 
-register("kernel", KernelKey)
+register("kernel", KernelKey, dict[str, Value])
 
 
 def _doublings(first: int, second: int) -> float:

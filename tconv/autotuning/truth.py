@@ -79,7 +79,7 @@ def _before(sample: Sample) -> dict[str, Tensor]:
 
 
 def _fresh(
-    sample: Sample, blanked: tuple[str, ...], allocate: Callable[..., Tensor] = torch.empty_strided
+    sample: Sample, blanked: tuple[str, ...], allocate: Callable[..., Tensor] = Tensor.new_empty_strided
 ) -> dict[str, Any]:
     arguments = sample.arguments.within(sample.arguments.copies(allocate))
     for name in blanked:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from tconv.cache.key import FIRST_SUBJECT, KEY_TYPES, Key, subject_of
+from tconv.cache.key import CONFIG_TYPES, FIRST_SUBJECT, KEY_TYPES, Key, subject_of
 
 FORMAT_VERSION = 2
 READABLE_VERSIONS = (1, 2)
@@ -100,6 +100,8 @@ class Entry(NamedTuple):
         entry = _record(cls, {**fields, "key": key, **({"clock": "slower"} if version == 1 else {})})
         if entry.kind not in ("measured", "estimated") or entry.winner not in ("triton", "torch"):
             raise FormatError("its kind or winner is unknown")
+        if entry.config is not None and not _test_for(CONFIG_TYPES[subject])(entry.config):
+            raise FormatError("its config is of the wrong type")
         if min(key.sizes) < 1:
             raise FormatError("its batch or length is out of range")
         if (entry.family is None) != (entry.config is None) or (

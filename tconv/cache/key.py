@@ -51,11 +51,13 @@ _Key = TypeVar("_Key", bound=Key)
 
 KEY_TYPES: dict[str, type] = {}
 """By the name of their subject in a file."""
+CONFIG_TYPES: dict[str, object] = {}
+"""The annotation that each subject's configs are held to."""
 
 
-def register(subject: str, key_type: type[_Key]) -> None:
+def register(subject: str, key_type: type[_Key], config_type: object = dict[str, int]) -> None:
     """Lets the cache read and write the entries of a subject."""
-    KEY_TYPES[subject] = key_type
+    KEY_TYPES[subject], CONFIG_TYPES[subject] = key_type, config_type
 
 
 def subject_of(key: Key) -> str:

@@ -20,8 +20,11 @@ class Guards:
     def __init__(self) -> None:
         self._zones: list[Tensor] = []
 
-    def allocate(self, shape: Shape, strides: Shape, *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Takes the arguments of `torch.empty_strided`."""
+    def allocate(
+        self, like: Tensor, shape: Shape, strides: Shape, *, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """Takes the arguments of `Tensor.new_empty_strided`."""
+        dtype, device = dtype or like.dtype, like.device
         size = Layout(strides).span(shape) * dtype.itemsize
         zone = _CPU_ZONE_BYTES if device.type == "cpu" else _ZONE_BYTES
         memory = torch.empty(size + 2 * zone, dtype=torch.uint8, device=device)

@@ -67,7 +67,13 @@ class Plan:
         made = [*self._results, *scratch_of(problem, self.launches)]
         # Names become positions here, once: first what a call allocates, then what it is given.
         positions = {spec.name: at for at, spec in enumerate((*made, *self._given)) if spec.is_present}
-        self._rooms = [(spec.shape, spec.strides, spec.dtype) if spec.is_present else None for spec in made]
+        # Naming a dtype costs the host time, so only one that differs from the first tensor's is named.
+        self._rooms = [
+            (spec.shape, spec.strides, {} if spec.dtype is self._given[0].dtype else {"dtype": spec.dtype})
+            if spec.is_present
+            else None
+            for spec in made
+        ]
         self._lean_rooms = [
             None if spec.stand_in else own for spec, own in zip(made, self._rooms, strict=True)
         ]
@@ -75,7 +81,7 @@ class Plan:
         self._stand_ins = [(positions[own.name], positions[own.stand_in]) for own in present if own.stand_in]
         self._loose = [positions[own.name] for own in present if own.access == "read" and not own.layout]
         self._result_count = len(self._results)
-        self._allocate: Callable[..., Tensor] = torch.empty_strided
+        self._allocate: Callable[..., Tensor] = Tensor.new_empty_strided
         self._launchers = [self._launcher(launch, positions) for launch in self.launches]
 
     def __call__(self, *given: Tensor | None, lean: bool = False, poison: bool = False) -> Tensors:
@@ -84,10 +90,10 @@ class Plan:
         `lean` leaves out the results that have a stand-in. With `poison`, and always on the CPU, whatever
         the kernels leave unwritten is NaN.
         """
-        allocate, where = self._allocate, given[0].device  # type: ignore[union-attr]
+        allocate, first = self._allocate, given[0]
         tensors: list[Tensor | None] = []
         for room in self._lean_rooms if lean else self._rooms:
-            tensors.append(room and allocate(room[0], room[1], dtype=room[2], device=where))
+            tensors.append(room and allocate(first, room[0], room[1], **room[2]))
         results = tensors[: self._result_count]
         if poison or self._is_on_cpu:
             _poison(tensors)
@@ -120,11 +126,11 @@ class Plan:
 
     def repeatable(self, inputs: Tensors) -> Callable[[], object]:
         """A call to be timed, which leaves the inputs as they are."""
-        return functools.partial(self, *self._with_copies(inputs, torch.empty_strided))
+        return functools.partial(self, *self._with_copies(inputs, Tensor.new_empty_strided))
 
     def _with_copies(self, inputs: Tensors, allocate: Callable[..., Tensor]) -> Tensors:
         return [
-            allocate(spec.shape, spec.strides, dtype=spec.dtype, device=own.device).copy_(own)
+            allocate(own, spec.shape, spec.strides).copy_(own)
             if own is not None and spec.access == "update"
             else own
             for spec, own in zip(self._given, inputs, strict=True)

@@ -109,6 +109,7 @@ TASK = TallyTask(Tally(100))
 @pytest.fixture
 def listed(monkeypatch):
     monkeypatch.setitem(keys.KEY_TYPES, "tally", TallyKey)
+    monkeypatch.setitem(keys.CONFIG_TYPES, "tally", dict[str, int])
     others = kernels.FAMILIES
     return lambda own: monkeypatch.setattr(kernels, "FAMILIES", (own, *others))
 

@@ -65,7 +65,8 @@ def planted(change, revision=1):
         FAMILIES[0],
         name="planted",
         revision=revision,
-        supports=lambda problem: True,
+        scope=FAMILIES[0].scope._replace(passes=("fprop", "dgrad", "wgrad")),
+        fits=lambda problem: True,
         space=lambda problem, device: [new for config in space for new in change(config, problem)],
     )
 
