@@ -63,7 +63,9 @@ def test_check_fails_on_a_fault(command, monkeypatch):
     assert "FAILED depthwise_banded_wgrad: not supported" in output
 
 
-def test_profile_counts_each_launch(command):
+def test_profile_counts_each_launch(command, tmp_path):
+    few_channels = {"input": [32, 8, 56, 56], "weight": [8, 1, 13, 13], "groups": 8}  # So the sums are split.
+    (tmp_path / "layers.json").write_text(json.dumps([LARGE_FILTER | few_channels]))
     status, output = command("profile", "--json", "--blocks", "2")
     row = json.loads(output)
     assert status == 0

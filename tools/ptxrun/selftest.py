@@ -15,6 +15,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from tconv.conv.eligibility import KERNEL_DTYPES
 from tconv.launch.triton_api.compiler import TYPES
 from tools.ptxrun import CoreError, Counts, Pointer, PtxError, parse, run
 
@@ -103,7 +104,7 @@ def multiply(
 
 
 def test_sums_are_torchs_to_the_bit() -> None:
-    for dtype in TYPES:
+    for dtype in KERNEL_DTYPES:
         x, y, out = torch.randn(3, 2000, dtype=dtype)
         launch(add, 2, x, y, out, 2000, STRIDE=1, MASKED=True)
         assert torch.equal(out, x + y), dtype
@@ -118,7 +119,7 @@ def test_softmax() -> None:
 
 def test_products_in_each_dtype() -> None:
     for arch in (80, 90):
-        assert all(multiply(dtype, arch=arch) for dtype in TYPES)
+        assert all(multiply(dtype, arch=arch) for dtype in KERNEL_DTYPES)
         assert multiply(torch.float32, tf32=True, arch=arch)
 
 
