@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tconv import engine, torch_api
 from tconv.conv import activation as activations
@@ -42,6 +43,8 @@ class Convolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, gradient: Tensor) -> Gradients:  # type: ignore[override]
+        if is_dynamo_compiling():
+            return _backward_eagerly(Convolution, ctx, gradient)
         first, second = ctx.saved_tensors
         found = _gradients(ctx.step, _wanted(ctx), first, second, gradient)
         return None, found.get("first"), found.get("second"), found.get("bias"), None
@@ -82,6 +85,8 @@ class Activated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, gradient: Tensor | None, of_kept: Tensor | None) -> Gradients:  # type: ignore[override]
+        if is_dynamo_compiling():
+            return _backward_eagerly(Activated, ctx, gradient, of_kept)
         step, wanted, (first, second, kept, slope) = ctx.step, _wanted(ctx), ctx.saved_tensors
         of_bias = of_slope = None
         if ctx.watch is not None:
@@ -103,6 +108,12 @@ class Activated(torch.autograd.Function):
             step, wanted if of_bias is None else wanted._replace(bias=False), first, second, gradient
         )
         return None, found.get("first"), found.get("second"), found.get("bias", of_bias), of_slope
+
+
+@torch_api.without_dynamo
+def _backward_eagerly(function: Any, ctx: Context, *gradients: Tensor | None) -> Gradients:
+    """For compiled autograd, which would find nothing to compile here but graph breaks."""
+    return function.backward(ctx, *gradients)
 
 
 # torch.func never gets here.

@@ -64,7 +64,11 @@ def test_check_fails_on_a_fault(command, monkeypatch):
 
 
 def test_profile_counts_each_launch(command, tmp_path):
-    few_channels = {"input": [32, 8, 56, 56], "weight": [8, 1, 13, 13], "groups": 8}  # So the sums are split.
+    few_channels = {
+        "input": [32, 16, 56, 56],
+        "weight": [16, 1, 13, 13],
+        "groups": 16,
+    }  # So the sums are split.
     (tmp_path / "layers.json").write_text(json.dumps([LARGE_FILTER | few_channels]))
     status, output = command("profile", "--json", "--blocks", "2")
     row = json.loads(output)
