@@ -4,6 +4,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Literal
 
+import numpy
 import torch
 import torch.fx
 import torch.nn.functional as F
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from tconv import memos, torch_api
 from tconv.conv import activation as activations
+from tconv.conv import geometry as geometries
 from tconv.conv.eligibility import PLAIN_TYPES
 from tconv.conv.geometry import Padding, PerAxis
 from tconv.dispatch.call import call
-from tconv.dispatch.requests import Forward, Transposed
+from tconv.dispatch.requests import Forward, Transposed, has_pairs
 from tconv.errors import ArgumentError, UnsupportedError
 from tconv.launch.sizes import Shape
 
@@ -26,12 +28,18 @@ class _Layer(torch.nn.Module):
     # The names are private because hooks and subclasses keep an `activation` of their own on a layer.
     _activation: str | None = None
     _slope: float | None = None
+    _keep_layout = False
+    _extra: str | None = None
+    """An argument that torch's layer has no equal of, as it was written."""
 
     kernel_size: tuple[int, ...]
     _by_torch: Callable[..., Tensor]
     """The method of torch's class that tconv replaces. TorchScript compiles it instead."""
 
-    def _fuse(self, activation: str | None, slope: float | None) -> None:
+    def _extend(
+        self, padding: Padding | None, activation: str | None, slope: float | None, keep_layout: bool
+    ) -> None:
+        """Adds what torch's constructor does not take. `padding` is None if it took that."""
         if activation == "prelu":
             raise ArgumentError(
                 'activation="prelu" would add a parameter to the layer; follow it with torch.nn.PReLU, '
@@ -42,21 +50,34 @@ class _Layer(torch.nn.Module):
         activations.parse(activation, slope)
         if activation not in (None, "linear"):
             self._activation, self._slope = activation, slope
+        if keep_layout:
+            self._keep_layout, self._extra = True, "keep_layout=True"
+        if padding is not None:
+            ones = (1,) * len(self.kernel_size)
+            geometries.pads_for(padding, ones, ones, ones, ones)  # Refuses a bad one.
+            self.padding, self._extra = memos.plain(padding), f"padding={padding!r}"
+
+    def _beyond_torch(self) -> str | None:
+        return f"activation={self._activation!r}" if self._activation else self._extra
 
     def _get_name(self) -> str:
         prefix = "tconv." if type(self).__module__.startswith(("tconv.", "torch.")) else ""
         return prefix + super()._get_name()
 
     def extra_repr(self) -> str:
-        extras = {"activation": self._activation, "slope": self._slope}
+        extras = {
+            "activation": self._activation,
+            "slope": self._slope,
+            "keep_layout": self._keep_layout or None,
+        }
         given = [f"{name}={value}" for name, value in extras.items() if value is not None]
         return ", ".join([super().extra_repr(), *given])
 
     def __prepare_scriptable__(self) -> "_Layer":
-        if self._activation:
+        if extra := self._beyond_torch():
             raise UnsupportedError(
-                f"torch.jit.script cannot compile a layer with activation={self._activation!r}; "
-                "use torch.export or torch.jit.trace, or make the activation a module of its own"
+                f"torch.jit.script cannot compile a layer with {extra}; "
+                "use torch.export or torch.jit.trace, or make that a module of its own"
             )
         return self
 
@@ -75,7 +96,7 @@ class _Conv(_Layer):
         out_channels: int,
         kernel_size: PerAxis,
         stride: PerAxis = 1,
-        padding: PerAxis | str = 0,
+        padding: Padding = 0,
         dilation: PerAxis = 1,
         groups: int = 1,
         bias: bool = True,
@@ -85,27 +106,36 @@ class _Conv(_Layer):
         *,
         activation: str | None = None,
         slope: float | None = None,
+        keep_layout: bool = False,
     ) -> None:
-        geometry = (kernel_size, stride, padding, dilation, groups)
+        is_torchs = not has_pairs(padding) and (
+            not isinstance(padding, str)
+            or padding == "valid"
+            or (padding == "same" and numpy.max(stride) == 1)
+        )
+        geometry = (kernel_size, stride, padding if is_torchs else 0, dilation, groups)
         super().__init__(in_channels, out_channels, *geometry, bias, padding_mode, device, dtype)
-        self._fuse(activation, slope)
+        self._extend(None if is_torchs else padding, activation, slope, keep_layout)
         _use_plain_numbers(self)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if torch.jit.is_scripting():
             return self._by_torch(input, weight, bias)
         else:
-            if _is_subclass(weight) and not self._activation:
+            if _is_subclass(weight) and not self._beyond_torch():
                 return self._by_torch(input, weight, bias)
-            padding = self.padding
+            rank, padding = len(self.kernel_size), self.padding
             if self.padding_mode != "zeros":
-                input, padding = (
-                    F.pad(input, torch_api.pads_of(self), self.padding_mode),
-                    (0,) * len(self.kernel_size),
-                )
+                if self._extra:
+                    input = _pad(
+                        input, (padding, self.kernel_size, self.stride, self.dilation), self.padding_mode
+                    )
+                else:
+                    input = F.pad(input, torch_api.pads_of(self), self.padding_mode)
+                padding = (0,) * rank
             geometry = (self.stride, padding, self.dilation, self.groups)
             return _convolve(
-                len(self.kernel_size), input, weight, bias, geometry, self._activation, self._slope
+                rank, input, weight, bias, geometry, self._activation, self._slope, self._keep_layout
             )
 
 
@@ -124,7 +154,7 @@ class _ConvTranspose(_Layer):
         out_channels: int,
         kernel_size: PerAxis,
         stride: PerAxis = 1,
-        padding: PerAxis = 0,
+        padding: Padding = 0,
         output_padding: PerAxis = 0,
         groups: int = 1,
         bias: bool = True,
@@ -135,17 +165,19 @@ class _ConvTranspose(_Layer):
         *,
         activation: str | None = None,
         slope: float | None = None,
+        keep_layout: bool = False,
     ) -> None:
-        geometry = (kernel_size, stride, padding, output_padding, groups)
+        is_torchs = not (has_pairs(padding) or isinstance(padding, str))
+        geometry = (kernel_size, stride, padding if is_torchs else 0, output_padding, groups)
         super().__init__(in_channels, out_channels, *geometry, bias, dilation, padding_mode, device, dtype)
-        self._fuse(activation, slope)
+        self._extend(None if is_torchs else padding, activation, slope, keep_layout)
         _use_plain_numbers(self)
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         if torch.jit.is_scripting():
             return self._by_torch(input, output_size)
         else:
-            if _is_subclass(self.weight) and not self._activation:
+            if _is_subclass(self.weight) and not self._beyond_torch():
                 return self._by_torch(input, output_size)
             if self.padding_mode != "zeros":
                 raise ArgumentError('the padding_mode of a transposed layer must be "zeros"')
@@ -159,6 +191,7 @@ class _ConvTranspose(_Layer):
                 output_size,
                 self._activation,
                 self._slope,
+                self._keep_layout,
             )
 
 
@@ -198,7 +231,7 @@ def _refuse(*_: object) -> Tensor:
 
 
 class Conv1d(_Conv, torch.nn.Conv1d):
-    """`torch.nn.Conv1d`, with the `activation` and `slope` of `tconv.conv1d`, PReLU excepted."""
+    """`torch.nn.Conv1d`, with the paddings, `activation`, `slope` and `keep_layout` of `tconv.conv1d`."""
 
     _by_torch = _torchs_conv_forward(torch.nn.Conv1d)
 
@@ -243,8 +276,9 @@ def _convolve(
     geometry: tuple[PerAxis, Padding, PerAxis, int],
     activation: str | None,
     slope: float | None,
+    keep_layout: bool = False,
 ) -> Tensor:
-    return call(Forward, (rank, *geometry, "floor", activation, False), input, weight, bias, slope)
+    return call(Forward, (rank, *geometry, "floor", activation, keep_layout), input, weight, bias, slope)
 
 
 @torch.fx.wrap
@@ -257,11 +291,20 @@ def _transpose(
     output_size: Sequence[int] | None,
     activation: str | None,
     slope: float | None,
+    keep_layout: bool = False,
 ) -> Tensor:
     stride, padding, output_padding, groups, dilation = geometry
     if output_size is not None:
         # As in torch, it overrides output_padding, and the batch and channels in it are not read.
         output_padding = 0
         output_size = tuple(output_size[-rank:] if len(output_size) == input.dim() else output_size)
-    fields = (rank, stride, padding, dilation, groups, output_padding, output_size, activation, False)
+    fields = (rank, stride, padding, dilation, groups, output_padding, output_size, activation, keep_layout)
     return call(Transposed, fields, input, weight, bias, slope)
+
+
+@torch.fx.wrap
+def _pad(input: Tensor, geometry: tuple[Padding, Shape, Shape, Shape], mode: str) -> Tensor:
+    padding, kernel, stride, dilation = geometry
+    return F.pad(
+        input, geometries.pads_for(padding, input.shape[-len(kernel) :], kernel, stride, dilation), mode
+    )

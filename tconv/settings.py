@@ -17,6 +17,7 @@ _VALUES = {
     "on_miss": ("race", "tune", "torch", "error"),
     "objective": ("auto", "device"),
 }
+_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 class Options(NamedTuple):
@@ -25,12 +26,13 @@ class Options(NamedTuple):
     """None leaves it to the cache: `race` for a folder, `torch` for an exported file."""
     cache: str
     objective: str = "auto"
+    strict: bool = False
 
 
 _process: Options | None = None
 _UNCHANGED = (None,) * len(Options._fields)
 # The options that the open `with` blocks have set, in order. Each thread and asyncio task has its own.
-_changes: contextvars.ContextVar[tuple[str | None, ...]] = contextvars.ContextVar(
+_changes: contextvars.ContextVar[tuple[str | bool | None, ...]] = contextvars.ContextVar(
     "tconv.options", default=_UNCHANGED
 )
 
@@ -50,15 +52,17 @@ def configure(
     on_miss: str | None = None,
     cache: str | os.PathLike[str] | None = None,
     objective: str | None = None,
+    strict: bool | None = None,
 ) -> None:
     """Sets options for the process. Those left out keep their values.
 
     `backend` is "auto", "triton" or "torch". `on_miss` is "race", "tune", "torch" or "error".
     `cache` is a folder, or an exported file. `objective` is "auto", where a kernel must also repay its cost
-    to the host, or "device", where only the GPU's time counts.
+    to the host, or "device", where only the GPU's time counts. `strict` raises wherever a tuned kernel should
+    serve and cannot.
     """
     global _process
-    changes = _checked({"backend": backend, "on_miss": on_miss, "cache": cache, "objective": objective})
+    changes = _checked(dict(zip(Options._fields, (backend, on_miss, cache, objective, strict), strict=True)))
     _process = _load()._replace(**changes)
 
 
@@ -69,9 +73,10 @@ def options(
     on_miss: str | None = None,
     cache: str | os.PathLike[str] | None = None,
     objective: str | None = None,
+    strict: bool | None = None,
 ) -> Iterator[None]:
     """Sets the options of `configure` for this thread's or task's calls in a block, and their gradients."""
-    given = _checked({"backend": backend, "on_miss": on_miss, "cache": cache, "objective": objective})
+    given = _checked(dict(zip(Options._fields, (backend, on_miss, cache, objective, strict), strict=True)))
     outer = _changes.get()
     _changes.set(tuple(map(given.get, Options._fields, outer)))
     try:
@@ -97,8 +102,8 @@ def default_cache() -> str:
     return _checked({"cache": f"{user_folder}/tconv"})["cache"]
 
 
-def _changed(process: Any, changes: tuple[str | None, ...]) -> Options:
-    return Options(*[changes[at] or process[at] for at in range(len(changes))])
+def _changed(process: Any, changes: Any) -> Options:
+    return Options(*[process[at] if changes[at] is None else changes[at] for at in range(len(changes))])
 
 
 _remembered = functools.lru_cache(64)(_changed)
@@ -121,12 +126,22 @@ def _from_environment() -> Options:
     return Options("auto", None, "")._replace(**_checked(given, from_environment=True))
 
 
+def require_variable(name: str, text: str) -> None:
+    """Raises ArgumentError unless an option's environment variable may hold this text."""
+    _checked({name: text}, from_environment=True)
+
+
 def _checked(given: dict[str, Any], from_environment: bool = False) -> dict[str, Any]:
     changes = {name: value for name, value in given.items() if value is not None}
     for name, allowed in _VALUES.items():
         if name in changes and changes[name] not in allowed:
             label = f"TCONV_{name.upper()}" if from_environment else name
             raise ArgumentError(f"{label} must be one of {', '.join(allowed)}, not {changes[name]!r}")
+    if from_environment and "strict" in changes:
+        changes["strict"] = _SWITCH.get(changes["strict"].strip().lower(), changes["strict"])
+    if not isinstance(changes.get("strict", False), bool):
+        allowed_text = "TCONV_STRICT must be 1 or 0" if from_environment else "strict must be True or False"
+        raise ArgumentError(f"{allowed_text}, not {changes['strict']!r}")
     if "cache" in changes:
         if not isinstance(changes["cache"], (str, os.PathLike)) or changes["cache"] == "":
             raise ArgumentError(f"cache must be the path of a folder or file, not {changes['cache']!r}")

@@ -17,6 +17,7 @@ ACTIVATIONS = {
     "silu": F.silu,
     "gelu": F.gelu,
     "hardswish": F.hardswish,
+    "gelu_tanh": lambda sums: F.gelu(sums, approximate="tanh"),
 }
 
 

@@ -30,14 +30,29 @@ class Arguments:
         self.memories: list[Tensor] = []
         """The caller's own, as bytes. Nothing here writes to them."""
         self._numbers: dict[tuple[torch.device, int], int] = {}
+        self._places: list[Placement] = []
         self._named = {name: _mapped(value, self._placement) for name, value in named.items()}
         self._misalignments = [memory.data_ptr() % VECTOR_BYTES for memory in self.memories]
 
     def copies(self, allocate: Callable[..., Tensor] = Tensor.new_empty_strided) -> list[Tensor]:
-        return [
-            allocate(memory, (len(memory) + extra,), (1,))[extra:].copy_(memory)
-            for memory, extra in zip(self.memories, self._misalignments, strict=True)
-        ]
+        copies = []
+        for memory, extra in zip(self.memories, self._misalignments, strict=True):
+            room = allocate(memory, (len(memory) + extra,), (1,))
+            copies.append((room.pin_memory() if memory.is_pinned() else room)[extra:].copy_(memory))
+        return copies
+
+    def differ_only_in_views(self, copies: Sequence[Tensor]) -> bool:
+        """Whether the bytes of these copies that no tensor holds are still the caller's."""
+        for number, (own, memory) in enumerate(zip(copies, self.memories, strict=True)):
+            if not torch.equal(own, memory):
+                changed = own != memory
+                for place in (place for place in self._places if place.memory == number):
+                    size = place.dtype.itemsize
+                    strides = [stride * size for stride in place.strides]
+                    changed.as_strided((*place.shape, size), (*strides, 1), place.offset * size).fill_(False)
+                if changed.any():
+                    return False
+        return True
 
     def restore(self, copies: Sequence[Tensor]) -> None:
         for own, memory in zip(copies, self.memories, strict=True):
@@ -67,9 +82,9 @@ class Arguments:
             self.memories.append(memory)
         elif len(memory) > len(self.memories[number]):
             self.memories[number] = memory
-        return Placement(
-            number, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
-        )
+        offset = int(tensor.storage_offset())
+        self._places.append(Placement(number, tensor.dtype, offset, tuple(tensor.shape), tensor.stride()))
+        return self._places[-1]
 
 
 def tensors_in(named: Mapping[str, object]) -> dict[str, Tensor]:

@@ -17,9 +17,10 @@ from tconv.errors import CrashError, KernelError, PassingError
 from tconv.hardware import gpu
 from tconv.launch.family import Choice
 from tconv.settings import Options
-from tconv.tuning import entries, policy, setbacks
+from tconv.tuning import borrowing, entries, policy, setbacks
 from tconv.tuning.race import isolated
 from tconv.tuning.tuner import MEASURED_TRIALS, Measuring
+from tconv.tuning.waiting import waiting_for
 from tconv.tuning.workers import Failure
 
 if TYPE_CHECKING:
@@ -53,22 +54,29 @@ def choose(dossier: Dossier, options: Options, rejected: set[str]) -> Verdict:
         return Verdict(own, "measured entry")
     if on_miss == "error" and stored is None and len(choices) > 1:
         raise policy.miss(task, device, store, 'run the kernel once with on_miss="tune"')
+    if stored is None and (loan := borrowing.loan_for(task, device, store)):
+        stored = loan.choice
     if gpu.is_capturing(where):
-        sound = (
-            own
-            for own in choices
-            if str(own) not in rejected and not entries.has_crashed(own, task, device, store)
-        )
-        return Verdict(
-            next(sound, choices[0]), "nothing is checked or timed during graph capture", lasting=False
-        )
+        sound = (own for own in (stored, *choices) if own and str(own) not in rejected)
+        choice = next((own for own in sound if not entries.has_crashed(own, task, device, store)), choices[0])
+        if recipe.reference:
+            warnings.warn(f"{choice} is captured unchecked for {task.key}; run one step first", stacklevel=2)
+        return Verdict(choice, "nothing is checked or timed during graph capture", lasting=False)
     gpu.synchronize(where)  # An error of the caller's own earlier work comes out here, as it is.
-    if on_miss in ("race", "tune") and policy.can_time() and len(choices) > 1:
-        # Threads that miss together would otherwise time each other.
-        with memos.lock_for("races"), _trying(dossier, where, store, rejected) as (task, tuner):
-            return _searched(task, tuner, store)
-    with _trying(dossier, where, store, rejected) as (task, tuner):
-        return _borrowed(task, tuner, stored)
+    try:
+        if on_miss in ("race", "tune") and policy.can_time() and len(choices) > 1:
+            # Threads that miss together would otherwise time each other.
+            with memos.lock_for("races"), waiting_for(f"searching the configs of {task.key}"):  # noqa: SIM117
+                with _trying(dossier, where, store, rejected) as (tried, tuner):
+                    return _searched(tried, tuner, store)
+        with _trying(dossier, where, store, rejected) as (tried, tuner):
+            verdict = _borrowed(tried, tuner, stored)
+    except torch.OutOfMemoryError as error:  # In the reference.
+        return _untuned(task, choices[0], str(error))
+    if options.strict and verdict.choice != stored and len(choices) > 1:
+        lack = f"its cached {stored} fails the check" if stored else borrowing.want_of(task, device, store)
+        raise KernelError(f"strict is set, and no tuned config can serve {task.key}: {lack}")
+    return verdict
 
 
 @contextlib.contextmanager

@@ -84,7 +84,13 @@ class Autotuned(triton.KernelInterface):
         self.best_config = config
         if config.pre_hook:
             config.pre_hook({**dict(zip(self.arg_names, arguments, strict=False)), **keywords, **chosen})
-        return self.fn[grid](*arguments, **keywords, **chosen)
+        try:
+            return self.fn[grid](*arguments, **keywords, **chosen)
+        except Exception:
+            # It may have been chosen unchecked, for want of memory. The next call chooses again.
+            _winners.pop(key, None)
+            _winners_by_key.clear()
+            raise
 
     def _choose(
         self,
@@ -111,10 +117,11 @@ class Autotuned(triton.KernelInterface):
         verdict = choosing.choose(dossier, options, self._rejected)
         config = configs[dossier.choices.index(verdict.choice)]
         log.info("%s: %s (%s)", key, verdict.choice, verdict.reason)
-        if verdict.has_tried:
+        # Also after a look at the cache, so that a program's results do not depend on what that holds.
+        if verdict.lasting and len(configs) > 1:
             self.recipe.reset(named | config.all_kwargs())
-            if triton.knobs.autotuning.print:
-                print(f"tconv.autotune, {key}: {verdict.choice} ({verdict.reason})")
+        if verdict.has_tried and triton.knobs.autotuning.print:
+            print(f"tconv.autotune, {key}: {verdict.choice} ({verdict.reason})")
         self.study, winner = verdict.study or self.study, (config, config.all_kwargs())
         if verdict.lasting:
             memos.remember(_winners, case, memos.remember(_winners_by_key, place, winner))
@@ -127,7 +134,9 @@ class Autotuned(triton.KernelInterface):
             digest(source.code_of(self.fn)),
             tuple(
                 f"{name}={source.text_of(named.get(name))}"
-                for name in recipe.keys
+                for name in dict.fromkeys(
+                    [*recipe.keys, *filter(lambda own: source.is_jitted(named[own]), named)]
+                )
                 if name not in recipe.bucket
             ),
             tuple(
@@ -142,13 +151,10 @@ class Autotuned(triton.KernelInterface):
 
     def _search(self, configs: Sequence[triton.Config]) -> str:
         recipe, texts = self.recipe, sorted(str(sorted(stored_form(config).items())) for config in configs)
-        return digest(
-            [
-                texts,
-                recipe.reference is not None,
-                *map(source.text_of, (recipe.rtol, recipe.atol, recipe.trials)),
-            ]
-        )
+        hooks = {source.fingerprint(config.pre_hook) for config in configs}
+        heuristics = [function for _, function in source.heuristics_of(self.fn)]
+        rules = (recipe.reference, recipe.pre_hook, *heuristics, recipe.rtol, recipe.atol, recipe.trials)
+        return digest([texts, sorted(hooks), *map(source.fingerprint, rules)])
 
     @functools.cached_property
     def _whole_search(self) -> str:
@@ -159,7 +165,12 @@ _launch_eagerly = torch_api.without_dynamo(Autotuned._launch)
 
 
 def _dtypes_of(value: object) -> object:
-    return tuple(map(_dtypes_of, value)) if isinstance(value, tuple) else getattr(value, "dtype", None)
+    """A jitted function counts as a type of its own."""
+    if type(value) in _SCALARS:
+        return None
+    if isinstance(value, tuple):
+        return tuple(map(_dtypes_of, value))
+    return getattr(value, "dtype", None) or getattr(value, "fn", None)
 
 
 def _device_of(values: Sequence[object]) -> int | None:

@@ -45,6 +45,11 @@ class KernelKey(NamedTuple):
         return f"kernel-{self.identity.name}"
 
     @property
+    def brief(self) -> str:
+        dtypes = dict.fromkeys(own.partition("=")[2] for own in self.identity.dtypes)
+        return str(self._replace(identity=self.identity._replace(dtypes=tuple(dtypes))))
+
+    @property
     def sizes(self) -> tuple[int, ...]:
         return self.bucket.sizes or (1,)
 

@@ -37,18 +37,16 @@ class Sample:
             raise KernelError(grid)
         whole, names = arguments | config.all_kwargs(), list(arguments)
         keywords = {name: whole[name] for name in whole if name not in names[: self.positional]}
-        failure = None
+        after = recipe.post_hook or (lambda arguments, exception: None)
         try:
             for hook in filter(None, (config.pre_hook, recipe.pre_hook)):
                 hook(whole)
             try:
                 recipe.function[grid](*(whole[name] for name in names[: self.positional]), **keywords)
             except Exception as error:
-                failure = error
+                after(whole, exception=error)
                 raise
-            finally:
-                if recipe.post_hook:
-                    recipe.post_hook(whole, exception=failure)
+            after(whole, exception=None)
         except Exception as error:
             if gpu.is_crash(error) or isinstance(error, (torch.OutOfMemoryError, OSError)):
                 raise
@@ -65,12 +63,11 @@ class Sample:
     ) -> LaunchGrid | str:
         if not callable(grid):
             return grid
-        *wrappers, function = source.layers_of(self.recipe.function)
+        function = source.function_of(self.recipe.function)
         whole, parameters = {**named, **config.all_kwargs()}, inspect.signature(function).parameters.values()
         try:
-            for wrapper in wrappers:  # `triton.heuristics` keeps its functions in `values`.
-                for name, heuristic in getattr(wrapper, "values", {}).items():
-                    whole[name] = heuristic(dict(whole))
+            for name, heuristic in source.heuristics_of(self.recipe.function):
+                whole[name] = heuristic(dict(whole))
             return tuple(map(int, grid({own.name: whole.get(own.name, own.default) for own in parameters})))
         except Exception as error:
             return f"its grid fails: {reason_of(error)}"

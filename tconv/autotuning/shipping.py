@@ -15,6 +15,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from tconv.autotuning import source
 from tconv.autotuning.task import Dossier
 from tconv.errors import UnsupportedError
@@ -71,6 +74,13 @@ class _Pickler(pickle.Pickler):
             )
         return None
 
+    def reducer_override(self, value: object) -> Any:
+        """Plain pickle cannot read back tensors of the newer dtypes, so all go as bytes."""
+        if not isinstance(value, Tensor) or value.dtype is torch.uint8:
+            return NotImplemented
+        cells = value.new_empty(value.numel()).copy_(value.reshape(-1))
+        return _from_bytes, (cells.view(torch.uint8), value.dtype, tuple(value.shape))
+
     def _scan(self, module: str) -> None:
         """Notes the paths to a module's kernels, and to the hooks of those that are decorated."""
         if module in self._scanned or module not in sys.modules:
@@ -91,6 +101,10 @@ class _Pickler(pickle.Pickler):
 class _Unpickler(pickle.Unpickler):
     def persistent_load(self, locator: Locator) -> object:
         return _follow(importlib.import_module(str(locator[0])), locator[1:])
+
+
+def _from_bytes(memory: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return memory.view(dtype).view(shape)
 
 
 def _follow(value: Any, steps: Locator) -> object:

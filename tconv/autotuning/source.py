@@ -6,7 +6,7 @@ import functools
 import inspect
 import textwrap
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import triton
@@ -58,6 +58,19 @@ def text_of(value: object) -> str:
     if isinstance(value, (tl.dtype, enum.Enum)):
         return str(value)
     return type(value).__name__ if " at 0x" in (text := repr(value)) else text
+
+
+def fingerprint(value: object) -> str:
+    """Of a plain function's own bytecode, which differs between versions of Python."""
+    code = value if isinstance(value, types.CodeType) else getattr(value, "__code__", None)
+    if code is None:
+        return str(sorted(map(repr, value))) if isinstance(value, frozenset) else text_of(value)
+    return digest([code.co_code.hex(), code.co_names, [*map(fingerprint, code.co_consts)]])
+
+
+def heuristics_of(jitted: Jitted) -> list[tuple[str, Callable[[dict[str, Any]], object]]]:
+    """From the outside in. `triton.heuristics` keeps its functions in `values`."""
+    return [pair for layer in layers_of(jitted) for pair in getattr(layer, "values", {}).items()]
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tconv.autotuning import tolerance
 from tconv.autotuning import truth as truths
 from tconv.autotuning.keys import KernelKey
 from tconv.autotuning.sample import Sample
@@ -16,7 +17,7 @@ from tconv.autotuning.space import stored_form
 from tconv.autotuning.truth import Truth
 from tconv.hardware.device import Device
 from tconv.launch.family import Choice, Kernel
-from tconv.tuning.task import Expected, Inputs, Run, Task
+from tconv.tuning.task import Expected, Inputs, Task
 from tconv.tuning.timing import Call, Quartiles, device_times
 
 
@@ -64,13 +65,7 @@ class KernelTask(Task["ConfigRun"]):
         return ()
 
     def expected(self, inputs: Inputs) -> Iterable[Expected]:
-        return truths.expected_of(self.dossier.sample, self.truth)
-
-    def tolerance(self, run: Run, dtype: torch.dtype) -> float:
-        sample = self.dossier.sample
-        if sample.recipe.rtol is not None:
-            return sample.recipe.rtol
-        return truths.default_share(sample) if dtype.is_floating_point else 0.0
+        return tolerance.expected_of(self.dossier.sample, self.truth)
 
     def time(self, calls: Sequence[Call], where: torch.device, rounds: int) -> list[Quartiles]:
         """Every launch starts from the caller's values, so that one which counts in place cannot run away."""
@@ -119,7 +114,7 @@ class ConfigRun(NamedTuple):
 
     def trial(self, inputs: Inputs) -> dict[str, Tensor]:
         truth = self.task.truth
-        after = truths.trial_of(self.task.dossier.sample, self.number, truth.blanked)
+        after = truths.trial_of(self.task.dossier.sample, self.number, truth)
         return {name: after[name] for name in (*truth.outputs, *truth.unwritten)}
 
     def repeatable(self, inputs: Inputs) -> Call:

@@ -2,14 +2,15 @@
 
 import itertools
 import json
+import shutil
 import types
 import typing
 from pathlib import Path
 from typing import Any
 
 from tconv.bench.results import Results, Row
-from tconv.cache.store import write_whole
 from tconv.errors import ArgumentError
+from tconv.files import plain_file, write_whole
 
 FORMAT, FORMAT_VERSION = "tconv-bench", 1
 
@@ -71,7 +72,7 @@ def read(path: Path) -> Results:
 def set_aside(path: Path) -> Path:
     """Moves a file to the first free name of bench-1.json, bench-2.json and so on."""
     names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
-    return path.rename(next(name for name in names if not name.exists()))
+    return Path(shutil.move(plain_file(path), next(name for name in names if not name.exists())))
 
 
 def _plain(value: object) -> Any:

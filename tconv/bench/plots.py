@@ -1,6 +1,7 @@
 """The two plots of a report. Imports matplotlib, but not pyplot, so it needs no display."""
 
 import collections
+import io
 import itertools
 import math
 import warnings
@@ -18,6 +19,7 @@ from matplotlib.figure import Figure
 from tconv.bench import tables
 from tconv.bench.cases import FORWARD_BACKWARD
 from tconv.bench.results import Results, Row
+from tconv.files import write_whole
 
 _OURS, _LOSS, _THEIRS = "#0072b2", "#d55e00", "#777777"
 _MOST_LAYERS = 400
@@ -29,12 +31,14 @@ def save(draw: Callable[[_Data], Figure], data: _Data, path: Path) -> None:
     # A layer's name is not a formula, and may have letters that the font lacks.
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        draw(data).savefig(path, dpi=110)
+        draw(data).savefig(picture := io.BytesIO(), dpi=110, format="png")
+    write_whole(path, picture.getvalue())
 
 
 def speedups(results: Results) -> Figure:
     """A line for each layer and a panel for each pass, with bars that start at a tie."""
-    layers, passes = _layers(results)[:_MOST_LAYERS], tables.passes(results)
+    every, passes = _layers(results), tables.passes(results)
+    layers = every[:_MOST_LAYERS]
     figure = Figure(figsize=(4.5 + 2.2 * len(passes), 1.9 + 0.24 * len(layers)), layout="constrained")
     panels = figure.subplots(1, len(passes), sharex=True, sharey=True, squeeze=False)[0]
     for panel, pass_name in zip(panels, passes, strict=True):
@@ -50,7 +54,8 @@ def speedups(results: Results) -> Figure:
     low, high = panels[0].get_xlim()
     panels[0].set_xlim(low := min(low, 0.45), high := max(high, 2.2))
     _plain_ticks(panels[0].xaxis, 2 ** math.ceil(math.log2(high / low) / 6))
-    _finish(figure, results, panels, "speed-up over PyTorch's best; left of 1 is a loss")
+    part = f"\nthe first {len(layers)} of {len(every)} layers; the tables have all" * (layers != every)
+    _finish(figure, results, panels, f"speed-up over PyTorch's best; left of 1 is a loss{part}")
     return figure
 
 

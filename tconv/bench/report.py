@@ -7,7 +7,11 @@ from pathlib import Path
 
 from tconv.bench import tables
 from tconv.bench.results import Results
-from tconv.cache.store import write_whole
+from tconv.files import write_whole
+
+# Underscores are markup unless they lie within a word.
+_MARKUP = re.compile(r"[\\|*`<\[~$&#]|(?<!\w)_+|_+(?!\w)")
+_SPREAD = re.compile(r"(?<=\.\d )\+-(?=\d+%$)|(?<=medians, )\+-")
 
 
 def can_plot() -> bool:
@@ -48,4 +52,5 @@ def _one_line(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    return re.sub(r"([\\|*`<\[])", r"\\\1", _one_line(text)).replace("+-", "±")
+    literal = _MARKUP.sub(lambda found: "".join(f"\\{own}" for own in found[0]), _one_line(text))
+    return _SPREAD.sub("±", literal)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tconv import settings
 from tconv.cache.key import Key
-from tconv.cache.store import Store, digest, open_store, write_whole
+from tconv.cache.store import Store, digest, open_store
+from tconv.files import write_whole
 from tconv.version import library_versions
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from tconv.cache.key import CONFIG_TYPES, FIRST_SUBJECT, KEY_TYPES, Key, subject_of
+from tconv.files import whole_if_it_is
 
 FORMAT_VERSION = 2
 READABLE_VERSIONS = (1, 2)
@@ -67,6 +68,10 @@ class Entry(NamedTuple):
     arch: str | None = None
     sms: int | None = None
     """The device's architecture and its number of SMs, which tell how like another it is."""
+    cells: int | None = None
+    """The size of the problem that was timed, which the key only rounds."""
+    default_us: float | None = None
+    """The default config's time."""
 
     def kernel_wins(self, objective: str) -> bool:
         """Under "device", whether it is clearly faster. Under "auto" it must also repay the host's time."""
@@ -81,6 +86,15 @@ class Entry(NamedTuple):
         if self.kind == "estimated":
             return self.bound_us
         return self.triton_us if self.winner == "triton" else self.torch_us
+
+    @property
+    def ratio(self) -> float | None:
+        """torch's time over the kernel's. An estimate has none."""
+        return (
+            self.torch_us / self.triton_us
+            if self.kind == "measured" and self.torch_us and self.triton_us
+            else None
+        )
 
     def to_json(self) -> dict[str, object]:
         key, fields = self.key, self._asdict()
@@ -146,7 +160,7 @@ def _read_document(path: Path, format_name: str) -> dict[str, object]:
     if path.stat().st_size > _MOST_BYTES[format_name]:
         raise FormatError(f"it is larger than the limit of {_MOST_BYTES[format_name] >> 20} MiB")
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(path.read_bytes(), parse_float=whole_if_it_is)
     except (ValueError, RecursionError) as error:
         raise TornError(f"it is not whole JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != format_name:
@@ -168,7 +182,7 @@ def _record(record_type: type[_Record], fields: object) -> _Record:
         value = tuple(value) if isinstance(value, list) else value
         if not _test_for(annotation)(value):
             raise FormatError(f"its {name} is missing or of the wrong type")
-        values.append(value)
+        values.append(float(value) if type(value) is int and annotation == float | None else value)
     return record_type(*values)
 
 

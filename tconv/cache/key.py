@@ -26,7 +26,11 @@ class Key(Protocol):
 
     @property
     def label(self) -> str:
-        """A few words for the name of the identity's folder."""
+        """A few words for the name of the identity's folder. Only entries of one label can be borrowed."""
+
+    @property
+    def brief(self) -> str:
+        """For one line of a table."""
 
     @property
     def sizes(self) -> tuple[int, ...]:

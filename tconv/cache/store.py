@@ -8,7 +8,6 @@ import math
 import os
 import re
 import tempfile
-import uuid
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,6 +17,9 @@ from tconv import memos
 from tconv.cache.entry import Entry, FormatError, dump_entry, read_entry, read_export
 from tconv.cache.key import Key, subject_of
 from tconv.errors import ArgumentError
+from tconv.files import matching, write_whole
+
+_ENTRIES = "*/*/*.json"
 
 
 class Store:
@@ -44,19 +46,18 @@ class Store:
         near = [entry for entry in found.values() if key.distance(entry.key) < math.inf]
         return sorted(near, key=lambda entry: (key.distance(entry.key), entry.key.bucket))
 
-    def everywhere(self, key: Key) -> list[Entry]:
-        """The entries that may serve `key` on any device."""
-        folder = self._folder("", key).name
-        stored = [] if self.read_only else self._read_all(self.path, f"*/{folder}/*.json")
-        held = [entry for group in list(self._memory.values()) for entry in group.values()]
-        alike = (entry for entry in stored + held if entry.key.identity == key.identity)
-        return [entry for entry in alike if key.distance(entry.key) < math.inf]
+    def alike(self, key: Key) -> list[Entry]:
+        """Every device's entries that have the key's label."""
+        stored = [] if self.read_only else self._read_all(self.path, f"*/{_file_name(key.label)}-*/*.json")
+        groups = [list(group.values()) for group in list(self._memory.values())]
+        held = [entry for group in groups if group and group[0].key.label == key.label for entry in group]
+        return [entry for entry in stored if entry.key.label == key.label] + held
 
     def exact(self, device: str, key: Key) -> Entry | None:
         return next((entry for entry in self.neighbours(device, key) if entry.key == key), None)
 
     def entries(self) -> list[Entry]:
-        stored = [] if self.read_only else self._read_all(self.path, "*/*/*.json")
+        stored = [] if self.read_only else self._read_all(self.path, _ENTRIES)
         in_memory = [entry for group in self._memory.values() for entry in group.values()]
         found = {(entry.device, subject_of(entry.key), entry.key): entry for entry in stored + in_memory}
         return [found[key] for key in sorted(found)]
@@ -92,6 +93,20 @@ class Store:
         except OSError as error:
             raise ArgumentError(f"cannot write to the cache {self.path}: {error.strerror}") from None
 
+    def require_readable(self) -> None:
+        """For a command whose result would be wrong without some of the entries."""
+
+        def refuse(error: OSError) -> None:
+            raise ArgumentError(f"cannot read {error.filename}: {error.strerror}")
+
+        for path in matching(self.path, _ENTRIES, refuse):
+            try:
+                os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+            except PermissionError as error:
+                refuse(error)
+            except OSError:  # It has just been pruned, or is no entry.
+                pass
+
     def stem(self, device: str, key: Key) -> Path:
         """The path of a key's entry and studies, short of their endings."""
         return self._folder(device, key) / f"n{key.sizes[0]}-{digest(key.bucket)}"
@@ -107,12 +122,10 @@ class Store:
         return not os.path.lexists(path) or self._read(path) is not None
 
     def _read_all(self, folder: Path, pattern: str) -> list[Entry]:
-        try:
-            paths = _sorted(folder.glob(pattern))
-        except OSError as error:
-            self._warn_once("list", f"cannot read {folder} ({error})")
-            return []
-        return [entry for path in paths if (entry := self._read(path))]
+        def warn(error: OSError) -> None:
+            self._warn_once(error.filename, f"cannot read {error.filename}: {error.strerror}")
+
+        return [entry for path in _sorted(matching(folder, pattern, warn)) if (entry := self._read(path))]
 
     def _read(self, path: Path) -> Entry | None:
         try:
@@ -149,16 +162,6 @@ def open_store(path: str) -> Store:
             raise ArgumentError(f"the exported cache {path} does not exist")
         store = _stores.setdefault(path, Store(Path(path)))
     return store
-
-
-def write_whole(path: Path, text: str) -> None:
-    """Writes by rename, so that a reader sees the old file or the new one, and never a part."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        temporary.write_bytes(text.encode())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def digest(values: Iterable[object]) -> str:

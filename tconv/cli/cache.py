@@ -9,12 +9,13 @@ import typer
 
 from tconv.cache import upkeep
 from tconv.cache.entry import Entry, dump_export
-from tconv.cache.store import Store, write_whole
+from tconv.cache.store import Store
 from tconv.cli import output
 from tconv.cli.layers import entry_row
 from tconv.conv.key import ConvolutionKey
 from tconv.dispatch.planning import triton_fault
 from tconv.errors import ArgumentError, UnsupportedError
+from tconv.files import write_whole
 from tconv.version import __version__, is_installed
 
 app = typer.Typer(help="Show, export, merge or prune a cache.", no_args_is_help=True)

@@ -123,7 +123,7 @@ def seconds_in(option: str, text: str) -> float:
         # "1h30" could be minutes or seconds.
         if 0 < seconds <= 2**21 and (len(amounts) == 1 or any(amounts[-1][1:])):
             return seconds
-    raise ArgumentError(f"{option} must be a time such as 90s, 10m or 1h30m, up to 24 days, not {text!r}")
+    raise ArgumentError(f"{option} must be a time such as 90s, 10m or 1h30m, up to 24 days, not {text!r:.80}")
 
 
 def require_free_launches() -> None:

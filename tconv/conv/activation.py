@@ -11,7 +11,7 @@ from torch import Tensor
 from tconv import engine, torch_api, tracing
 from tconv.errors import ArgumentError
 
-NAMES = ("linear", "relu", "relu6", "elu", "leaky_relu", "prelu", "silu", "gelu", "hardswish")
+NAMES = ("linear", "relu", "relu6", "elu", "leaky_relu", "prelu", "silu", "gelu", "hardswish", "gelu_tanh")
 
 _DEFAULT_SLOPE = 0.01
 _LARGEST: Any = 3e38  # In float32.
@@ -22,6 +22,7 @@ _WITHOUT_SLOPE: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "hardswish": F.hardswish,
+    "gelu_tanh": lambda sums: F.gelu(sums, approximate="tanh"),
 }
 
 
@@ -37,11 +38,13 @@ class Activation(NamedTuple):
     @property
     def needs_sums(self) -> bool:
         """Whether its gradient takes the sums that went in, because the output does not tell enough."""
-        return self.name in ("prelu", "silu", "gelu", "hardswish") or self.slope < 0
+        return self.name in ("prelu", "silu", "gelu", "hardswish", "gelu_tanh") or self.slope < 0
 
 
 def parse(name: object, slope: object = None) -> Activation | None:
     """Checks a caller's `activation` and `slope`."""
+    if isinstance(name, str) and name == "swish":
+        name = "silu"
     if name is not None and not (isinstance(name, str) and name in NAMES):
         raise ArgumentError(f"activation {name!r} is unknown; choose from {', '.join(NAMES)}")
     if name == "prelu":
@@ -124,6 +127,8 @@ def differentiate(
     elif name == "silu" and differentiable:  # `silu_backward` has no derivative of its own.
         gate = kept.sigmoid()
         through = gradient * gate * (1 + kept * (1 - gate))
+    elif name == "gelu_tanh":
+        through = aten.gelu_backward(gradient, kept, approximate="tanh")
     else:
         through = getattr(aten, f"{name}_backward")(gradient, kept)
     return through, None

@@ -133,6 +133,12 @@ def padding_as_written(geometry: Geometry, padding: Padding, rounding: str) -> S
     return tuple([pair[1] + cells for pair, cells in zip(pairs, slack, strict=True)])
 
 
+def pads_for(padding: object, size: Shape, kernel: Shape, stride: Shape, dilation: Shape) -> list[int]:
+    """A convolution's padding as `F.pad` takes it."""
+    reach = [_reach(k, d) for k, d in zip(kernel, dilation, strict=True)]
+    return [cells for pair in reversed(_padding_pairs(padding, size, reach, stride)) for cells in pair]
+
+
 def transposed_convolution(
     input_shape: Sequence[int],
     weight_shape: Sequence[int],
@@ -152,8 +158,6 @@ def transposed_convolution(
             f"input {list(input_shape)} has {channels} channels, but transposed weight "
             f"{list(weight_shape)} expects {weight_shape[0]}"
         )
-    if padding == "causal":
-        raise ArgumentError('padding="causal" has no meaning for a transposed convolution')
     extra = per_axis("output_padding", output_padding, len(size), least=0)
     if any(extra) and (padding == "same" or output_size is not None):
         raise ArgumentError('output_padding must be 0 when output_size or padding="same" sets the size')
@@ -166,7 +170,10 @@ def transposed_convolution(
         x_size = wanted or largest
         pairs = _padding_pairs(padding, x_size, reach, stride)
     else:
-        pairs = _padding_pairs(padding, size, reach, stride)
+        if padding == "causal":  # The cells that a later input would still add to.
+            pairs = [(0, max(r - s, 0)) for r, s in zip(reach, stride, strict=True)]
+        else:
+            pairs = _padding_pairs(padding, size, reach, stride)
         axes = zip(size, stride, reach, pairs, strict=True)
         smallest = tuple([(n - 1) * s + r - before - after for n, s, r, (before, after) in axes])
         largest = tuple([n + max(s, d) - 1 for n, s, d in zip(smallest, stride, dilation, strict=True)])

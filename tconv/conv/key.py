@@ -11,6 +11,8 @@ from tconv.launch.sizes import Shape, next_power_of_2
 
 # Of a doubling in each of a key's `_extents`. What shapes a tile counts more than what sets the grid's size.
 _SIZE_WEIGHTS = (2, 2, 2, 2, 1, 1, 0.5)
+_BRIEF = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
+_BRIEF |= {"contiguous": "CF", "channels_last": "CL"}
 
 
 class Identity(NamedTuple):
@@ -88,6 +90,33 @@ class ConvolutionKey(NamedTuple):
         return f"{own.kind}-{own.dtype}-c{own.x_channels}-g{own.groups}-k{kernel}"
 
     @property
+    def brief(self) -> str:
+        own, bucket = self
+        size, kernel, stride = (
+            _uniform(values) for values in (own.plane or (bucket.length,), own.kernel, own.stride)
+        )
+        channels = f"c{own.x_channels}" + (f">{own.y_channels}" if own.y_channels != own.x_channels else "")
+        words = [own.kind, _BRIEF.get(own.dtype, own.dtype), _BRIEF.get(bucket.x_layout, "view")]
+        words += [
+            f"n{bucket.batch}",
+            f"i{size}",
+            channels,
+            *[f"g{own.groups}"] * (own.groups != own.x_channels),
+        ]
+        words += [f"k{kernel}", *[f"s{stride}"] * (stride != "1")]
+        return " ".join(words + [own.epilogue.replace("bias", "b")] * (own.epilogue != "none"))
+
+    @property
+    def cells(self) -> int:
+        """Those of x in one channel, rounded up."""
+        return math.prod((*self.sizes, *self.identity.plane))
+
+    def is_kin(self, other: "ConvolutionKey") -> bool:
+        """Whether the two are one layer, but for its bias, its activation and its resolution."""
+        ours, theirs = (key.identity._replace(epilogue="", plane=()) for key in (self, other))
+        return ours == theirs and self.distance(other) < math.inf
+
+    @property
     def sizes(self) -> tuple[int, ...]:
         return self.bucket.batch, self.bucket.length
 
@@ -124,12 +153,11 @@ class ConvolutionKey(NamedTuple):
         return doublings + 4 * sum(a != b for a, b in zip(*traits, strict=True)) + (ours != theirs)
 
     def _extents(self) -> tuple[int, ...]:
-        identity, bucket = self
+        identity = self.identity
         groups = max(identity.groups, 1)
         shapes = (identity.kernel, identity.stride, identity.dilation)
-        pixels = math.prod((bucket.batch, bucket.length, *identity.plane))
         widths = (identity.x_channels // groups, identity.y_channels // groups)
-        return tuple(min(size, 2**63) for size in (*widths, *map(math.prod, shapes), groups, pixels))
+        return tuple(min(size, 2**63) for size in (*widths, *map(math.prod, shapes), groups, self.cells))
 
     def __str__(self) -> str:
         identity, bucket = self
@@ -145,6 +173,11 @@ class ConvolutionKey(NamedTuple):
 
 
 register(FIRST_SUBJECT, ConvolutionKey)
+
+
+def _uniform(sizes: Shape) -> str:
+    """One number for equal ones."""
+    return "x".join(map(str, sizes[:1] if len(set(sizes)) == 1 else sizes))
 
 
 def _epilogue_name(problem: Problem) -> str:

@@ -23,8 +23,9 @@ from tconv.conv.problem import ROLES, Pass
 from tconv.dispatch.schema import AS_TRACED, CHANNELS_LAST, GraphCall, SchemaValue, may_be_moved
 from tconv.dispatch.tasks import ConvolutionTask
 from tconv.dispatch.traced import warn_of_a_moved_layer
+from tconv.hardware import gpu
 from tconv.launch.sizes import Shape
-from tconv.tuning import policy
+from tconv.tuning import forecast
 
 Untyped = Any
 """One of Inductor's own objects, such as a buffer."""
@@ -144,7 +145,7 @@ def _warn_if_untuned(call: GraphCall, like: Tensor, bias: bool) -> None:
     operation = call.operation()._replace(channels_last=ROLES[call.called])
     first, second = (operation.result_layout(role) for role in ROLES[call.called][:2])
     problem = operation.problem(call.called, like.dtype, first, second, bias, fused=True)
-    if not policy.has_entry(ConvolutionTask(problem, operation), like.device, call.options):
+    if not forecast.has_entry(ConvolutionTask(problem, operation), gpu.describe(like.device), call.options):
         warn_of_a_moved_layer(call.cache, call.called)
 
 

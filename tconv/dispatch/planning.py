@@ -61,6 +61,8 @@ def is_triton_usable(options: Options) -> bool:
     if fault := triton_fault():
         if options.backend == "triton":
             raise UnsupportedError(f'backend="triton" cannot serve: {fault}')
+        if options.strict:
+            raise UnsupportedError(f"strict is set, and no kernel can serve: {fault}")
         _warn_once(f"tconv leaves every layer to torch: {fault}")
     return fault is None
 

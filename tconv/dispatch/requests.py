@@ -41,7 +41,7 @@ class Forward(NamedTuple):
 
     def torchs_call(self) -> TorchsCall | None:
         """None if torch does not take these arguments."""
-        if self.keep_layout or _has_pairs(self.padding) or self.rounding != "floor":
+        if self.keep_layout or has_pairs(self.padding) or self.rounding != "floor":
             return None
         if isinstance(self.padding, str) and self.padding != "valid":
             is_strided = geometries.per_axis("stride", self.stride, self.rank, 1) != (1,) * self.rank
@@ -78,7 +78,7 @@ class Transposed(NamedTuple):
         return weight.shape[1] * (self.groups if isinstance(self.groups, int) else 1)
 
     def torchs_call(self) -> TorchsCall | None:
-        is_ours = isinstance(self.padding, str) or _has_pairs(self.padding) or self.output_size is not None
+        is_ours = isinstance(self.padding, str) or has_pairs(self.padding) or self.output_size is not None
         arguments = (self.stride, self.padding, self.output_padding, self.groups, self.dilation)
         return None if is_ours or self.keep_layout else (getattr(F, f"conv_transpose{self.rank}d"), arguments)
 
@@ -126,5 +126,5 @@ Fields = tuple[Any, ...]
 """Those of a request that is yet to be built."""
 
 
-def _has_pairs(padding: Padding) -> bool:
+def has_pairs(padding: Padding) -> bool:
     return isinstance(padding, (tuple, list)) and any(isinstance(item, (tuple, list)) for item in padding)

@@ -45,10 +45,11 @@ class GraphCall(NamedTuple):
     on_miss: str | None
     cache: str
     objective: str
+    strict: bool
 
     @property
     def options(self) -> Options:
-        return Options(self.backend, self.on_miss, self.cache, self.objective)
+        return Options(self.backend, self.on_miss, self.cache, self.objective, self.strict)
 
     def operation(self, slope: Tensor | None = None) -> Operation:
         sizes, rank = self.sizes, (len(self.sizes) - 4) // 6
@@ -83,6 +84,7 @@ def call_of(operation: Operation, options: Options, torch_won: str | None = None
         on_miss=options.on_miss,
         cache=options.cache,
         objective=options.objective,
+        strict=options.strict,
     )
 
 
@@ -97,7 +99,7 @@ def may_be_moved(operation: Operation) -> bool:
 
 _CALL = (
     "SymInt[] sizes, str called, str channels_last, str traced, str? torch_won, str? activation, "
-    "float number, str backend, str? on_miss, str cache, str objective"
+    "float number, str backend, str? on_miss, str cache, str objective, bool strict"
 )
 _PASS = f"Tensor first, Tensor second, Tensor? bias, Tensor? slope, str kind, bool side, {_CALL}"
 

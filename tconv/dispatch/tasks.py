@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from tconv import memos
+from tconv.cache.entry import Entry
 from tconv.conv import blocks, exact, reference
 from tconv.conv.activation import activate
 from tconv.conv.key import ConvolutionKey
 from tconv.conv.problem import Operation, Problem, floor_us
-from tconv.hardware.device import Device
+from tconv.hardware.device import Device, rates
 from tconv.kernels.activation_gradient import CHOICE, ActivationGradient
 from tconv.kernels.task import FamilyTask
 from tconv.launch.family import Choice
@@ -46,6 +47,33 @@ class ConvolutionTask(FamilyTask[Problem]):
             return _legal_forms[case]
         form = _legal_forms[case] = super().legal_form(choice, device)
         return form
+
+    @property
+    def cells(self) -> int:
+        return self.problem.geometry.batch * math.prod(self.problem.geometry.x_size)
+
+    def discounted(self, entry: Entry, device: Device) -> Entry | None:
+        """A saving shrinks with the work, and is never taken to grow. It also loses the passes that torch
+        made there for a bias or an activation that this problem lacks.
+        """
+        key, problem = entry.key, self.problem
+        if not (isinstance(key, ConvolutionKey) and self.key.is_kin(key)):
+            return None
+        growth = self.cells / entry.cells if entry.cells else self.key.cells / max(key.cells, 1)
+        if entry.clock != "device" or entry.triton_us is None or entry.torch_us is None:
+            return entry if growth >= 1 else entry._replace(winner="torch")
+        steps = set(key.identity.epilogue.split("+")) - {"none"}
+        lacked = ("bias" in steps and not problem.bias) + bool(steps - {"bias"} and not problem.activation)
+        # Each reads and writes the result. The bias's gradient reads dy.
+        moved = 2 * problem.tensor(problem.roles[2]).elements
+        moved = problem.tensor("y").elements if problem.kind == "wgrad" else moved
+        lacked_us = lacked * moved * problem.dtype.itemsize / rates(device).memory_bytes / max(growth, 1)
+        share = min(growth, 1)
+        return entry._replace(
+            triton_us=entry.triton_us * share,
+            torch_us=entry.torch_us * share - lacked_us,
+            noise_us=(entry.noise_us or 0) * share,
+        )
 
     def scale_of(self, spec: TensorSpec) -> float:
         """Keeps the longest sum within float16, and the bias visible beside it."""

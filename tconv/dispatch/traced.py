@@ -25,6 +25,7 @@ from tconv.dispatch.planning import Compute, ask_policy, is_triton_usable
 from tconv.dispatch.schema import AS_TRACED, CHANNELS_LAST, GraphCall, SchemaValue
 from tconv.dispatch.site import Site
 from tconv.errors import CacheMissError
+from tconv.hardware import gpu
 from tconv.launch.layout import Layout
 from tconv.launch.sizes import Shape
 from tconv.settings import Options
@@ -112,18 +113,27 @@ def _ask_the_cache(
     if operation.geometry.batch == 0 or not is_triton_usable(options):
         return AS_TRACED, CHANNELS_LAST
     from tconv.dispatch.tasks import ConvolutionTask
-    from tconv.tuning import policy
+    from tconv.tuning import forecast, policy
 
-    def has_won(laid: Operation, operands: Sequence[Layout], options: Options) -> bool:
-        problems = _passes_due(laid, operands, dtype, bias, Wanted(*wanted))
-        return all(policy.has_torch_won(ConvolutionTask(own, laid), where, options) for own in problems)
+    def tasks_of(laid: Operation, operands: Sequence[Layout]) -> list[ConvolutionTask]:
+        return [
+            ConvolutionTask(own, laid) for own in _passes_due(laid, operands, dtype, bias, Wanted(*wanted))
+        ]
 
-    as_traced = when_moved = has_won(operation, [Layout(tuple(own)) for own in strides], options)
+    def has_won(tasks: Sequence[ConvolutionTask], options: Options) -> bool:
+        return all(forecast.has_torch_won(own, gpu.describe(where), options) for own in tasks)
+
+    tasks = tasks_of(operation, [Layout(tuple(own)) for own in strides])
+    as_traced = when_moved = has_won(tasks, options)
     if schema.may_be_moved(operation):
         moved = operation._replace(channels_last=ROLES[operation.kind])
         # As in `_ask_policy`, what is known as traced is no miss.
-        options = options._replace(on_miss="torch") if as_traced and options.on_miss == "error" else options
-        when_moved = has_won(moved, _dense_operands(moved, moved.kind), options)
+        lenient = options._replace(on_miss="torch") if as_traced and options.on_miss == "error" else options
+        lenient = lenient._replace(strict=options.strict and not as_traced)
+        when_moved = has_won(tasks_of(moved, _dense_operands(moved, moved.kind)), lenient)
+    if as_traced and when_moved:  # No operator of tconv's will be there to say what a deployed file lacks.
+        for task in tasks:
+            policy.tell_want(policy.by_entries(task, where, options), task, options)
     if as_traced != when_moved and not reference.is_native(operation.geometry):
         return ()  # Inductor can choose only where torch's layer is one convolution.
     return tuple(itertools.compress((AS_TRACED, CHANNELS_LAST), (as_traced, when_moved)))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from tconv.files import write_whole
 from tconv.hardware.device import Device, rates
 from tconv.launch import disassembly, triton_api
 from tconv.launch.family import Choice
@@ -18,7 +19,8 @@ _UNHIDDEN = 0.1
 
 def prepare(work: Sequence[tuple[Work, Choice]], device: Device) -> None:
     """Does the slow part of several estimates side by side."""
-    triton_api.precompile([launch for pair in work for launch in launches_for(*pair, device)], device)
+    launches = [launch for pair in work for launch in launches_for(*pair, device)]
+    list(triton_api.precompile(launches, device, triton_api.disassemble))
 
 
 def estimate(problem: Work, choice: Choice, device: Device) -> Estimate:
@@ -66,4 +68,4 @@ def dump(problem: Work, choice: Choice, device: Device, stem: Path) -> None:
         forms["amdgcn" if device.is_amd else "sass"] = triton_api.disassemble(binary)
         for form, content in forms.items():
             path = stem.with_name(f"{stem.name}.{launch.kernel.__name__}.{form}")
-            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+            write_whole(path, content)

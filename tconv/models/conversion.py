@@ -59,8 +59,8 @@ def revert(model: torch.nn.Module) -> Report[Outcome]:
             continue
         if _base(module) not in _TORCHS:
             reason = f"{_base(module).__name__} is a subclass"
-        elif activation := getattr(module, "_activation", None):
-            reason = f"torch's layer has no activation={activation!r}"
+        elif isinstance(module, nn._Layer) and (extra := module._beyond_torch()):
+            reason = f"torch's layer has no {extra}"
         else:
             reason = None
             _rebase(module, _TORCHS[_base(module)])

@@ -31,12 +31,28 @@ _eager = contextlib.ExitStack()
 _thread = threading.local()
 
 
-def enable() -> None:
-    """Has tconv compute every depthwise, grouped or transposed `torch.nn.functional` call in the process."""
+def enable() -> contextlib.AbstractContextManager[None]:
+    """Has tconv compute every depthwise, grouped or transposed `torch.nn.functional` call in the process.
+
+    That lasts until `disable`. As `with tconv.enable():`, it lasts until the block ends.
+    """
     global _enabled
     with _lock:
         _settle(True, _watches)
-        _enabled = True
+        was_enabled, _enabled = _enabled, True
+    return _Enabled(was_enabled)
+
+
+class _Enabled(contextlib.AbstractContextManager[None]):
+    def __init__(self, was_enabled: bool) -> None:
+        self._was_enabled = was_enabled
+
+    def __enter__(self) -> None:
+        enable()
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._was_enabled:
+            disable()
 
 
 def disable() -> None:

@@ -15,10 +15,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tconv.cache.store import write_whole
 from tconv.conv.key import ConvolutionKey
 from tconv.conv.problem import Operation
 from tconv.errors import ArgumentError
+from tconv.files import write_whole
 from tconv.models import layers
 from tconv.models.interception import watching
 from tconv.workloads import workload

@@ -29,9 +29,11 @@ def random_tensor(
 def require_right(task: Task, run: Run, inputs: Inputs, results: dict[str, Tensor]) -> None:
     """Raises KernelError unless `results`, of a trial of the run on these inputs, are as the task expects."""
     wrong, checked = collections.Counter[str](), collections.Counter[str]()
-    for name, values, part, margin in task.expected(inputs):
+    for name, values, part, margin, share in task.expected(inputs):
         got = results[name][part]
-        wrong[name] += _count_wrong(got, values, task.tolerance(run, got.dtype), margin)
+        wrong[name] += _count_wrong(
+            got, values, task.tolerance(run, got.dtype) if share is None else share, margin
+        )
         checked[name] += got.numel()
     if unchecked := results.keys() - checked.keys():
         raise TypeError(f"{task.key} expects no values of {sorted(unchecked)}")

@@ -21,7 +21,7 @@ def entry_for(task: Task, device: Device, kind: str, choice: Choice | None, tria
     """An entry without figures, which `choice` wins if there is one."""
     owner = device.name if kind == "measured" else device.arch
     entry = Entry(owner, task.key, kind, "torch", None, None, None, trials, library_versions())
-    entry = entry._replace(arch=device.arch, sms=device.sms)
+    entry = entry._replace(arch=device.arch, sms=device.sms, cells=task.cells)
     if choice is None:
         return entry
     family, config = choice
@@ -99,7 +99,8 @@ def first_choices(task: Task, device: Device, store: Store) -> list[Choice]:
     estimated, measured = (
         first_in(store.neighbours(owner, task.key)) for owner in (device.arch, device.name)
     )
-    choices = [estimated, measured or first_in(_of_other_devices(task, device, store.everywhere(task.key)))]
+    alike = (entry for entry in store.alike(task.key) if entry.key.identity == task.key.identity)
+    choices = [estimated, measured or first_in(_of_other_devices(task, device, alike))]
     kernels = task.contenders(device)
     worthy = [
         choice for choice in (*choices, task.first_contender(device)) if choice and choice.family in kernels
@@ -114,7 +115,7 @@ def starting_choices(task: Task, device: Device, tuned: Iterable[Entry], winners
     tuned = list(tuned)
 
     def remoteness(entry: Entry) -> float:
-        return task.key.unlikeness(entry.key) + _strangeness(entry, device)
+        return task.key.unlikeness(entry.key) + strangeness(entry, device)
 
     elsewhere = _of_other_devices(task, device, [entry for entry in tuned if entry.key == task.key])
     alike = [
@@ -132,10 +133,11 @@ def starting_choices(task: Task, device: Device, tuned: Iterable[Entry], winners
 def _of_other_devices(task: Task, device: Device, entries: Iterable[Entry]) -> list[Entry]:
     """Their measured entries, the most alike device's first, and of those the nearest."""
     others = (entry for entry in entries if entry.kind == "measured" and entry.device != device.name)
-    return sorted(others, key=lambda entry: (_strangeness(entry, device), task.key.distance(entry.key)))
+    others = (entry for entry in others if task.key.distance(entry.key) < math.inf)
+    return sorted(others, key=lambda entry: (strangeness(entry, device), task.key.distance(entry.key)))
 
 
-def _strangeness(entry: Entry, device: Device) -> float:
+def strangeness(entry: Entry, device: Device) -> float:
     """How poor a guide an entry's device is to this one, on the scale of `Key.unlikeness`."""
     if entry.device in (device.name, device.arch):
         return 0 if entry.device == device.name else 2

@@ -1,5 +1,6 @@
 """Decides who serves a task: a kernel from the cache, or else whoever the miss policy says."""
 
+import contextlib
 import logging
 from typing import NamedTuple, TypeVar
 
@@ -14,11 +15,12 @@ from tconv.hardware.device import Device
 from tconv.launch import on_cpu
 from tconv.launch.family import Choice
 from tconv.settings import Options
-from tconv.tuning import entries, setbacks
+from tconv.tuning import borrowing, entries, setbacks
 from tconv.tuning.entries import choice_in, has_crashed, is_current
 from tconv.tuning.race import Race, isolated
 from tconv.tuning.task import OfflineTask, Run, Task
 from tconv.tuning.vetting import Vetted
+from tconv.tuning.waiting import waiting_for
 
 log = logging.getLogger("tconv")
 
@@ -38,7 +40,14 @@ class Decision(NamedTuple):
     lasting: bool = True
     """False if it holds for this call alone, because a race or a check is due but cannot be run now."""
     entry: Entry | None = None
-    """What it rests on."""
+    """What it rests on. The times of a borrowed one are discounted, and no timings."""
+    is_borrowed: bool = False
+    want: str | None = None
+    """What the cache lacks, if that is why torch would serve."""
+
+    @property
+    def is_wanting(self) -> bool:
+        return self.choice is None and self.want is not None
 
     def under(self, options: Options) -> "Decision":
         """A kernel that wins on the device still yields if the objective counts its cost to the host."""
@@ -48,9 +57,8 @@ class Decision(NamedTuple):
             and options.backend != "triton"
             and not self.entry.kernel_wins(options.objective)
         ):
-            return self._replace(
-                choice=None, reason=f"{self.reason}: the kernel saves less than it costs the host"
-            )
+            reason = self.want or f"{self.reason}: the kernel saves less than it costs the host"
+            return self._replace(choice=None, reason=reason)
         return self
 
 
@@ -64,7 +72,9 @@ _vetted: dict[tuple[Store, torch.device], Vetted] = memos.new()
 
 def run_for(task: OfflineTask[_Run], where: torch.device, options: Options) -> tuple[_Run | None, bool]:
     """The kernels to run, or None for torch, and whether the answer may be kept."""
-    decision, run = _bound(by_entries(task, where, options), task, where, options)
+    decision = by_entries(task, where, options)
+    tell_want(decision, task, options)
+    decision, run = _bound(decision, task, where, options)
     return run, decision.lasting
 
 
@@ -83,18 +93,10 @@ def decision_for(task: OfflineTask, where: torch.device, options: Options) -> De
     return decision if options.backend == "triton" else _bound(decision, task, where, options)[0]
 
 
-def has_torch_won(task: OfflineTask, where: torch.device, options: Options) -> bool:
-    """Whether a call outside graph capture would go to torch with no race. Only reads the cache."""
-    device, on_miss = gpu.describe(where), on_miss_of(options)
-    entry, choice = entries.nearest_measured(task, device, open_store(options.cache))
-    is_torchs = entry is None or choice is None or not entry.kernel_wins(options.objective)
-    if on_miss == "torch" or (on_miss != "error" and not (can_time() and task.contenders(device))):
-        return is_torchs
-    return entry is not None and is_torchs and _is_near(entry, task) and is_current(entry, task)
-
-
-def has_entry(task: OfflineTask, where: torch.device, options: Options) -> bool:
-    return entries.nearest_measured(task, gpu.describe(where), open_store(options.cache))[0] is not None
+def tell_want(decision: Decision, task: OfflineTask, options: Options) -> None:
+    """A deployed file is meant to hold every layer, so the first that it lacks is worth a warning."""
+    if decision.is_wanting and not options.strict and (store := open_store(options.cache)).read_only:
+        setbacks.lacking(task.key, decision.reason, store)
 
 
 def on_miss_of(options: Options) -> str:
@@ -123,7 +125,7 @@ def _decide(task: OfflineTask, where: torch.device, options: Options, may_race: 
         return decision.under(options)
     store, on_miss = open_store(options.cache), on_miss_of(options)
     if options.backend == "triton":
-        decision = _best_kernel(task, device, store, on_miss)
+        decision = best_kernel(task, device, store, on_miss)
     elif (decision := _winner(task, where, store, on_miss, may_race)) is None:
         return None
     if decision.lasting:
@@ -133,7 +135,7 @@ def _decide(task: OfflineTask, where: torch.device, options: Options, may_race: 
     return decision
 
 
-def _best_kernel(task: OfflineTask, device: Device, store: Store, on_miss: str) -> Decision:
+def best_kernel(task: OfflineTask, device: Device, store: Store, on_miss: str) -> Decision:
     """For `backend="triton"`, where nothing is raced."""
     key = task.key
     for owner in dict.fromkeys((device.name, device.arch)):
@@ -154,31 +156,54 @@ def _best_kernel(task: OfflineTask, device: Device, store: Store, on_miss: str) 
 def _winner(
     task: OfflineTask, where: torch.device, store: Store, on_miss: str, may_race: bool
 ) -> Decision | None:
-    """For `backend="auto"`, where a kernel serves only after it has beaten torch on this model of GPU."""
+    """For `backend="auto"`, where a kernel serves only after it has beaten torch."""
     device = gpu.describe(where)
+    if on_miss in ("race", "tune") and needs_race(task, device, store):
+        entry, choice = entries.nearest_measured(task, device, store)
+        if gpu.is_capturing(where):
+            return Decision(choice, _CAPTURING, lasting=False, entry=entry)
+        if can_time():
+            search = on_miss == "tune" and not (entry and _is_near(entry, task))
+            return _raced(task, where, store, search) if may_race else None
+    return stored(task, device, store, on_miss)
+
+
+def needs_race(task: OfflineTask, device: Device, store: Store) -> bool:
     entry, choice = entries.nearest_measured(task, device, store)
-    is_near = entry is not None and _is_near(entry, task)
     is_sound = entry and is_current(entry, task) and not (choice and has_crashed(choice, task, device, store))
-    wants_race = on_miss in ("race", "tune") and not (is_near and is_sound)
-    if wants_race and gpu.is_capturing(where):
-        return Decision(choice, _CAPTURING, lasting=False, entry=entry)
-    if wants_race and can_time():
-        return _raced(task, where, store, search=on_miss == "tune" and not is_near) if may_race else None
+    return not (entry and is_sound and _is_near(entry, task))
+
+
+def stored(task: OfflineTask, device: Device, store: Store, on_miss: str) -> Decision:
+    """The winner where nothing is raced: by this layer's nearest entry, or else by one that it borrows."""
+    entry, choice = entries.nearest_measured(task, device, store)
     if entry:
-        reason = "measured entry" if entry.key == task.key else "nearest measured entry"
-        return Decision(choice, reason, entry=entry)
+        return Decision(
+            choice, "measured entry" if entry.key == task.key else "nearest measured entry", entry=entry
+        )
     if on_miss == "error" and not entries.is_tuned_otherwise(task, store, device.name):
         raise miss(task, device, store)
-    return Decision(None, "no entry, and nothing may be timed")
+    if not task.contenders(device):
+        return _without_contenders(device)
+    if (loan := borrowing.loan_for(task, device, store)) is None:
+        want = borrowing.want_of(task, device, store)
+        return Decision(None, want, want=want)
+    reason = f"borrowed from an entry with {borrowing.differences(loan.recorded, task.key, device)}"
+    decision = Decision(loan.choice, reason, entry=loan.discounted, is_borrowed=True)
+    if loan.recorded.kernel_wins("auto") and not loan.discounted.kernel_wins("auto"):
+        return decision._replace(want=borrowing.want_of(task, device, store, loan.recorded))
+    return decision
+
+
+def _without_contenders(device: Device) -> Decision:
+    return Decision(None, f"its kernels need the tensor cores of sm_80 or later, and this is {device.arch}")
 
 
 def _raced(task: OfflineTask, where: torch.device, store: Store, search: bool) -> Decision:
     """Races or searches, and stores the entry unless a failure that may pass has had a part in it."""
     key, device, doubt = task.key, gpu.describe(where), None
     if not (worthy := entries.first_choices(task, device, store)):
-        return Decision(
-            None, f"its kernels need the tensor cores of sm_80 or later, and this is {device.arch}"
-        )
+        return _without_contenders(device)
     choices = [choice for choice in worthy if not has_crashed(choice, task, device, store)]
     if not (choices or search):
         return Decision(None, setbacks.leave_to_torch(key, _CRASHED))
@@ -188,10 +213,10 @@ def _raced(task: OfflineTask, where: torch.device, store: Store, search: bool) -
             from tconv.tuning.tuner import Measuring
 
             # With no journal to own, ranks that miss together need not wait for each other.
-            with Measuring(where, store=store) as tuner:
+            with waiting_for(f"searching the configs of {key}"), Measuring(where, store=store) as tuner:
                 entry = tuner.tune(task, store.entries(), tuner.default_trials)
         else:
-            with isolated(where):
+            with waiting_for(f"compiling kernels for {key}, to race them"), isolated(where):
                 race = Race(task, where)
                 entry, doubt = race.final(choices, len(choices)), race.doubt
             if doubt and entry.family is None:
@@ -212,12 +237,27 @@ def _raced(task: OfflineTask, where: torch.device, store: Store, search: bool) -
 def _bound(
     decision: Decision, task: OfflineTask[_Run], where: torch.device, options: Options, failure: str = ""
 ) -> tuple[Decision, _Run | None]:
-    """The decision with its kernels. Under `backend="auto"` it becomes torch unless every binary is right."""
+    """The decision with its kernels. Under `strict`, torch serves only where it has won."""
+    due, (decision, run) = decision, _vetted_run(decision, task, where, options, failure)
+    if options.strict and run is None:
+        entry, device = due.entry, on_cpu.device_at(where)
+        has_lost = entry and entry.family and not entry.kernel_wins(options.objective) and not due.is_wanting
+        if not has_lost and task.contenders(device):
+            error = CacheMissError if due.is_wanting else KernelError
+            raise error(f"strict is set, and no kernel can serve {task.key}: {decision.reason}")
+    return decision, run
+
+
+def _vetted_run(
+    decision: Decision, task: OfflineTask[_Run], where: torch.device, options: Options, failure: str
+) -> tuple[Decision, _Run | None]:
+    """Under `backend="auto"` the decision becomes torch unless every binary is right."""
     if (choice := decision.choice) is None:
         return decision, None
     key, device = task.key, on_cpu.device_at(where)
     if options.backend == "triton":
-        return decision, task.bind(choice, device, where)
+        with waiting_for(f"compiling {choice} for {key}") if gpu.is_gpu(where) else contextlib.nullcontext():
+            return decision, task.bind(choice, device, where)
     store = open_store(options.cache)
     vetted = _vetted.setdefault((store, where), Vetted())
     case = (key.identity, key.form, str(choice), where, store)
@@ -232,9 +272,11 @@ def _bound(
                 return decision._replace(choice=None, reason=_faults[attempt]), None
             if gpu.is_capturing(where) and not vetted.issuperset(binaries):
                 return decision._replace(choice=None, reason=_CAPTURING, lasting=False), None
-            run = task.bind(choice, device, where)
-            doing = failure or "its cached config fails its check"
-            if not vetted.issuperset(binaries):
+            if vetted.issuperset(binaries):
+                return decision, task.bind(choice, device, where)
+            with waiting_for(f"compiling and checking {choice} for {key}"):
+                run = task.bind(choice, device, where)
+                doing = failure or "its cached config fails its check"
                 vetted.check(task, choice, where)
             return decision, run
         except Exception as error:

@@ -89,7 +89,9 @@ class Race:
         if best is None:
             return entry._replace(note=self.failures[-1] if choices else None)
         noise_us = (best.high - best.median) + (rival.median - rival.low if rival else 0)
-        entry = entry._replace(triton_us=best.median, noise_us=noise_us)
+        default = self.task.default(self.device)
+        default_us = times[passed.index(default)].median if default in passed else None
+        entry = entry._replace(triton_us=best.median, noise_us=noise_us, default_us=default_us)
         return entry._replace(winner="triton" if entry.kernel_wins("auto") else "torch")
 
 

@@ -15,6 +15,7 @@ from tconv.hardware import gpu
 log = logging.getLogger("tconv")
 
 _warned: dict[tuple[Store, bool], bool] = memos.new()
+_lacking: dict[Store, bool] = memos.new()
 
 
 def after_error(error: Exception, doing: str, key: Key, where: torch.device, store: Store) -> str:
@@ -51,6 +52,14 @@ def noted(error: CrashError, key: Key, where: torch.device, store: Store, last_r
     )
     message = f"{error}. It was tried for {key}, and this process can no longer use the GPU. {remedy}."
     return CrashError(message, error.kernels)
+
+
+def lacking(key: Key, reason: str, store: Store) -> None:
+    """Warns of the first pass that an exported file lacks."""
+    if store not in _lacking:
+        _lacking[store] = True
+        advice = "This is said once. tconv.explain lists every such layer, and strict=True raises instead."
+        leave_to_torch(key, f"{store.path} has {reason}. {advice}")
 
 
 def leave_to_torch(key: Key, reason: str) -> str:

@@ -35,6 +35,8 @@ class Expected(NamedTuple):
     part: tuple[slice, ...] = ()
     margin: float | None = None
     """What any element may be off by. None is the tolerance's share of the typical one."""
+    share: float | None = None
+    """A tolerance in place of the task's."""
 
 
 _Run = TypeVar("_Run", bound=Run, covariant=True)
@@ -82,6 +84,15 @@ class Task(abc.ABC, Generic[_Run]):
         known = [(None, None), *((kernel.name, kernel.revision) for kernel in self.kernels)]
         return (entry.family, entry.revision) not in known
 
+    @property
+    def cells(self) -> int | None:
+        """The size that the time grows with, if there is one."""
+        return None
+
+    def discounted(self, entry: Entry, device: Device) -> Entry | None:
+        """Another's entry, with the saving that this one can count on, or None if it is no guide."""
+        return entry if entry.key.identity == self.key.identity else None
+
     def choice_named(self, name: str, config: Config) -> Choice:
         return Choice(next(kernel for kernel in self.kernels if kernel.name == name), config)
 
@@ -98,9 +109,9 @@ class Task(abc.ABC, Generic[_Run]):
     def expected(self, inputs: Inputs) -> Iterable[Expected]:
         """All that a run must write or update."""
 
-    @abc.abstractmethod
     def tolerance(self, run: Run, dtype: torch.dtype) -> float:
         """For a result of this dtype: the share of an element's own size, plus of the typical one."""
+        return 0.0
 
     def baseline(self, inputs: Inputs) -> Callable[[], object] | None:
         """The call that a kernel must beat, if there is one. It leaves the inputs as they are."""

@@ -140,6 +140,8 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
             self._set_baseline(study, entry and entry.torch_us)
             self.standing, self.study = self._standing(task, choices, study), study.snapshot()
             if entry and entry.family:
+                if self.is_measured and entry.default_us is None:  # It was no finalist.
+                    return entry._replace(default_us=self.standing.marks.get("default"))
                 return entry
             # The fault is likely the machine's, so a later run starts afresh.
             study.set_aside()

@@ -29,6 +29,7 @@ ACTIVATIONS = {
     "leaky_relu": ("leakyrelu",),
     "silu": ("swish",),
     "hardswish": ("hard_swish",),
+    "gelu_tanh": ("gelu_pytorch_tanh",),
 }
 
 _brief = reprlib.Repr()

@@ -13,6 +13,7 @@ from tconv.conv import geometry as geometries
 from tconv.conv.problem import DTYPES, PASS_FOR, ROLES, Operation, Problem, shape_of
 from tconv.conv.schedule import Name, Wanted, schedule
 from tconv.errors import ArgumentError
+from tconv.files import whole_if_it_is
 from tconv.launch.layout import VECTOR_BYTES, Layout, dense_strides
 from tconv.launch.sizes import Shape
 from tconv.workloads import spelling
@@ -27,6 +28,8 @@ MOST_BYTES = 8 * 2**20
 MOST_LAYERS = 10_000
 MOST_DEPTH = 16
 _MOST_ELEMENTS = 2**48
+# Python refuses to print a number of thousands of digits, such as the product of a few of these.
+_MOST_DIGITS = 300
 
 _LABELS = ("name", "class", "source")
 _GEOMETRY = ("stride", "padding", "dilation", "groups", "output_padding")
@@ -182,7 +185,9 @@ def _document(path: Path) -> object:
         raise ArgumentError(f"it is larger than the limit of {MOST_BYTES >> 20} MiB")
     too_deep = ArgumentError(f"it is nested deeper than the limit of {MOST_DEPTH}")
     try:
-        document = json.loads(data, object_pairs_hook=_without_repeats, parse_float=_number)
+        document = json.loads(
+            data, object_pairs_hook=_without_repeats, parse_float=whole_if_it_is, parse_int=_whole
+        )
     except RecursionError:
         raise too_deep from None
     except UnicodeDecodeError as error:
@@ -191,8 +196,6 @@ def _document(path: Path) -> object:
         raise
     except json.JSONDecodeError as error:
         raise ArgumentError(_syntax_fault(error)) from None
-    except ValueError as error:  # A number of thousands of digits.
-        raise ArgumentError(f"not valid JSON: {error}") from None
     level = [document] if isinstance(document, (list, dict)) else []
     for _ in range(MOST_DEPTH):
         inside = (value.values() if isinstance(value, dict) else value for value in level)
@@ -233,10 +236,10 @@ def _records(document: object) -> list[object]:
     return document
 
 
-def _number(text: str) -> float:
-    """Some tools write every number with a point, and 3.0 is a size all the same."""
-    number = float(text)
-    return int(number) if number.is_integer() else number
+def _whole(text: str) -> int:
+    if len(text) > _MOST_DIGITS:
+        raise ArgumentError(f"a number of {len(text)} digits is larger than any size")
+    return int(text)
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

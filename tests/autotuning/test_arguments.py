@@ -182,3 +182,15 @@ def test_bad_input_is_refused_with_its_cause(options, cause, rig):
     with pytest.raises(ValueError, match=cause):
         run(tuned(**options))
     assert not rig.launches
+
+
+@pytest.mark.parametrize("x", [torch.ones(1, 8)[:, 0], torch.tensor(1.0).expand(1), torch.ones(0, 4)[:, 1]])
+def test_views_of_one_element_or_none_are_arguments(x, rig):
+    tuned()[1,](x, out := torch.zeros(len(x), 3)[:, 1], len(x))
+    assert out.tolist() == [2] * len(x)
+
+
+def test_reset_to_zero_gives_the_same_from_a_cold_and_a_warm_cache(rig):
+    for _ in range(2):
+        tuned(function=add_to, reset_to_zero=["total"])[grid_for(9)](torch.ones(9), total := torch.ones(9), 9)
+        assert total.tolist() == [1] * 9

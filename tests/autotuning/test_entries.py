@@ -6,11 +6,13 @@ import threading
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import tconv
 from tconv.cache.store import Store
 from tests import commands
-from tests.autotuning.kernels import doubled, faulty, grid_for, run, tuned
+from tests.autotuning.kernels import add_to, double, doubled, faulty, grid_for, run, tuned
 
 pytestmark = pytest.mark.oldest
 
@@ -64,7 +66,29 @@ def test_trials_bounds_a_search_which_starts_from_other_sizes_and_gpus(rig):
 def test_a_new_config_or_reference_means_a_new_search(rig):
     assert run(tuned()) == 64
     assert run(tuned({"BLOCK": [16, 32, 64, 128]})) == 128
-    assert searches(rig, tuned(reference=doubled))
+    references = [lambda given: {}, doubled, doubled]
+    assert [searches(rig, tuned(reference=own)) for own in references] == [True, True, False]
+
+
+def test_so_does_an_edit_to_a_heuristic(rig):
+    heuristics = [lambda given: "", lambda given: "", lambda given: "none"]
+    kernels = [tuned(function=triton.heuristics({"FAULT": own})(double)) for own in heuristics]
+    assert [searches(rig, kernel) for kernel in kernels] == [True, False, True]
+
+
+@triton.jit
+def mapped(x, FUNCTION: tl.constexpr, BLOCK: tl.constexpr):
+    tl.store(x, tl.load(x) + 1)
+
+
+def test_a_jitted_argument_is_part_of_the_key(rig, cache):
+    kernel = tuned(function=mapped, key=[])
+    for function in (double, add_to, double):
+        kernel[1,](torch.zeros(1), function)
+    assert sorted(entry.key.identity.values[0].split("@")[0] for entry in Store(cache).entries()) == [
+        "FUNCTION=add_to",
+        "FUNCTION=double",
+    ]
 
 
 MODULE = '''
@@ -153,6 +177,22 @@ def test_nothing_is_tried_during_graph_capture(rig):
     assert run(kernel) == 64
     rig.fake.capturing = True
     assert run(tuned()) == 64
+
+
+def test_a_capture_takes_another_buckets_winner_and_warns_that_it_is_unchecked(rig):
+    assert run(tuned(faulty("wrong", ""), bucket=["n"], reference=doubled)) == 16
+    rig.fake.capturing = True
+    with pytest.warns(UserWarning, match="captured unchecked"):
+        assert run(tuned(faulty("wrong", ""), bucket=["n"], reference=doubled), 300) == 16
+
+
+def test_another_card_of_the_architecture_borrows_and_strict_refuses_an_untuned_config(rig):
+    run(tuned())
+    rig.fake.device = rig.fake.device._replace(name="Its sibling")
+    with tconv.options(on_miss="torch", strict=True):
+        assert run(tuned()) == 64
+        with pytest.raises(RuntimeError, match=r"strict is set.*values n=100 \(here n=7\)"):
+            run(tuned(), 7)
 
 
 def test_threads_that_miss_together_search_once(rig):

@@ -66,7 +66,7 @@ def test_if_none_is_right_each_reason_is_given_and_nothing_changes(rig, cache):
 
 
 @triton.jit
-def nudged(x, out, BY: tl.constexpr, BLOCK: tl.constexpr):
+def nudged(x, out, BY: tl.constexpr, BLOCK: tl.constexpr, unused=None):
     at = tl.arange(0, 16)
     tl.store(out + at, (tl.load(x + at).to(tl.float64) * (2 + 2 * BY)).to(out.dtype.element_ty))
 
@@ -89,6 +89,68 @@ def test_the_tolerance_follows_the_dtype_unless_it_is_given(dtype, options, allo
     x = torch.full((16,), 1024 if dtype == torch.float16 else 2**20, dtype=dtype)
     kernel[1,](x, torch.zeros_like(x))
     assert kernel.best_config.kwargs["BY"] == allowed
+
+
+@triton.jit
+def step(p, g, RATE: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(p + at, tl.load(p + at) - RATE * tl.load(g + at))
+
+
+@pytest.mark.parametrize("reference", [None, lambda given: {"p": given["p"] - 1e-5 * given["g"]}])
+def test_a_config_that_skips_part_of_a_small_update_is_wrong(reference, rig):
+    rig.time = lambda config: config["BLOCK"] + config["num_warps"]
+    kernel = tuned({"BLOCK": [256, 64], "num_warps": [4, 2]}, step, [], reference=reference)
+    kernel[1,](torch.randn(256), torch.randn(256), 1e-5)
+    assert (kernel.best_config.kwargs, kernel.best_config.num_warps) == ({"BLOCK": 256}, 2)
+
+
+@pytest.mark.parametrize("reference", [None, doubled])
+@pytest.mark.parametrize("masked", [1, 90])
+def test_a_masks_huge_fill_does_not_widen_the_tolerance(masked, reference, rig):
+    kernel, x = tuned(faulty("", "wrong"), reference=reference), torch.randn(100)
+    x[:masked] = -1e9
+    kernel[grid_for(100)](x, torch.zeros(100), 100)
+    assert kernel.best_config.kwargs["FAULT"] == ""
+
+
+@pytest.mark.parametrize("reference", [None, doubled])
+def test_a_store_beside_a_view_is_a_stray_one(reference, rig):
+    kernel, memory = tuned(faulty("", "stray"), reference=reference), torch.full((110,), 7.0)
+    kernel[grid_for(100)](torch.ones(100), memory[:100], 100)
+    assert memory.tolist() == [2] * 100 + [7] * 10
+    assert "into the memory that they are views of" in reasons_of(kernel)[1]
+
+
+@pytest.mark.parametrize(
+    ("x", "out", "options"),
+    [
+        (torch.arange(1000, 1100), torch.zeros(100, dtype=torch.int64), {"rtol": 0.1, "atol": 5}),
+        (torch.arange(100), torch.arange(100) * 2, {}),
+        (torch.arange(100), torch.arange(100) * 2, {"reference": doubled}),
+        (torch.zeros(100), torch.zeros(100), {}),
+    ],
+)
+def test_integers_and_zeros_hide_no_fault(x, out, options, rig):
+    kernel = tuned(faulty("", "idle", "wrong"), **options)
+    kernel[grid_for(100)](x, out.clone(), 100)
+    assert kernel.best_config.kwargs["FAULT"] == ""
+
+
+def test_an_8_bit_input_does_not_set_a_float32_outputs_tolerance(rig):
+    kernel = tuned(
+        {"BY": [0, 0.1], "BLOCK": [1]}, nudged, [], reference=lambda given: {"out": torch.full((16,), 2.0)}
+    )
+    rig.time = lambda config: 1 / (config["BY"] + 1e-3)
+    kernel[1,](torch.ones(16), torch.zeros(16), unused=torch.ones(1).to(torch.float8_e5m2))
+    assert kernel.best_config.kwargs["BY"] == 0
+
+
+def test_large_tensors_are_compared_in_parts_to_their_ends(rig, monkeypatch):
+    monkeypatch.setattr("tconv.autotuning.truth._PART_ELEMENTS", 7)
+    kernel = tuned(faulty("", "wrong"))
+    assert run(kernel) == 8
+    assert reasons_of(kernel) == [None, REASONS["wrong"]]
 
 
 def crash_with(block):
@@ -116,3 +178,16 @@ def test_without_memory_for_trials_the_first_config_serves_and_nothing_is_stored
     with pytest.warns(UserWarning, match="cannot tune .* no room"):
         assert run(tuned()) == 16
     assert not Store(cache).entries()
+
+
+def test_a_config_that_was_chosen_unchecked_and_fails_is_not_kept(rig, monkeypatch):
+    def reference(given):
+        if is_full:
+            raise torch.OutOfMemoryError("no room")
+        return doubled(given)
+
+    kernel, is_full = tuned(faulty("assert", ""), reference=reference), True
+    with pytest.warns(UserWarning, match="no room"), pytest.raises(triton.TritonError):
+        run(kernel)
+    is_full = False
+    assert run(kernel) == 16

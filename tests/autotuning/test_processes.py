@@ -1,12 +1,17 @@
 """Decorated kernels in processes of their own: isolated, interpreted, deployed and really compiled."""
 
+import io
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+import triton
 
+from tconv.autotuning import shipping
 from tconv.tuning import workers
 from tests import commands
 from tests.autotuning import isolated
@@ -47,6 +52,12 @@ def test_in_the_interpreter_the_first_right_config_serves_and_nothing_is_stored(
     assert not list(cache.rglob("*.json"))
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16, torch.bool, torch.float64])
+def test_a_reference_of_any_dtype_reaches_the_worker(dtype):
+    shipping._Pickler(file := io.BytesIO(), "").dump(values := torch.ones(2, 3).to(dtype).T)
+    assert pickle.loads(file.getvalue()).float().equal(values.float())
+
+
 def test_a_kernel_that_no_other_process_can_import_is_not_isolated(rig, monkeypatch):
     monkeypatch.setattr(double.fn, "__module__", "__main__")
     monkeypatch.delattr("tests.autotuning.kernels.double")
@@ -77,9 +88,6 @@ def test_a_config_that_triton_cannot_compile_costs_one_trial(tmp_path):
 
 def compile_each():
     """With Triton's own compiler and launcher. The driver runs nothing, so all that compile agree."""
-    import torch
-    import triton
-
     stand_in_driver.activate()
     patch, real = pytest.MonkeyPatch(), triton.JITFunction.run
     Rig(FakeGpu(patch), patch)

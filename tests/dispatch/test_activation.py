@@ -48,7 +48,7 @@ def test_kinks_and_extremes_are_torchs(activation, dtype, device, differentiated
     theirs = ACTIVATIONS[activation](x.cpu().double(), *(own.cpu().double() for own in slope)).to(device)
     eps = torch.finfo(dtype).eps
     # GELU's left tail is a difference from 1 in torch too.
-    atol = 4 * eps if activation in ("gelu", "hardswish") else 1e-30
+    atol = 4 * eps if activation in ("gelu", "hardswish", "gelu_tanh") else 1e-30
     torch.testing.assert_close(ours.double(), theirs, rtol=16 * eps, atol=atol, equal_nan=True)
     # The kernel runs for the sake of the bias's sum.
     got = torch.autograd.grad(ours, (x, zero), torch.ones_like(ours))[0][x.isfinite()]
@@ -114,7 +114,7 @@ def test_no_more_is_saved_than_torch_saves(activation, device, launched):
         sizes[backend] = sum(own.values())
     assert sizes["triton"] <= sizes["torch"]
     keeps_sums = sizes["triton"] >= tensors[0].numel() + tensors[1].numel() + output.numel()
-    assert keeps_sums == (activation in ("prelu", "silu", "gelu", "hardswish"))
+    assert keeps_sums == (activation in ("prelu", "silu", "gelu", "hardswish", "gelu_tanh"))
     assert len(launched) == 1
 
 

@@ -112,7 +112,6 @@ def test_impossible_edge_cases_are_refused(case, name):
         ),
         ("conv2d", {"weight": torch.ones(4, 4, 3, 3, device="meta")}, r"one device, not cpu, meta"),
         ("conv2d", {"input": torch.ones(1, 4, 0, 5), "padding": 2}, r"empty spatial axis"),
-        ("conv_transpose2d", {"padding": "causal"}, r"causal"),
         ("conv_transpose2d", {"stride": 2, "output_padding": 2}, r"output_padding \[2, 2\] must be smaller"),
         ("conv_transpose2d", {"stride": 2, "output_size": (11, 13)}, r"between \[11, 11\] and \[12, 12\]"),
         ("conv_transpose2d", {"output_size": (2, 4, 7, 7)}, r"alone or after \[1, 4\]"),

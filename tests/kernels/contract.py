@@ -165,7 +165,7 @@ def only(family, seed=None, form=None):
         chosen.append(Choice(family, default if seed is None else random.Random(seed).choice(space)))
         return policy.Decision(chosen[-1], "under test", lasting=False)
 
-    with mock.patch.object(policy, "_best_kernel", decide), tconv.options(backend="triton"):
+    with mock.patch.object(policy, "best_kernel", decide), tconv.options(backend="triton"):
         yield chosen
 
 

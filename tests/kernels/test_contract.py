@@ -96,7 +96,7 @@ def test_awkward_tensors(family, twist, device, launched):
         for number, family in enumerate(FORWARD_FAMILY_NAMES)
         for activation in ACTIVATIONS
         for is_quick in [
-            activation in ("prelu", [name for name in ACTIVATIONS if name != "prelu"][number % 7])
+            activation in ("prelu", [name for name in ACTIVATIONS if name != "prelu"][number % 8])
         ]
         for compiled in ([False, True] if is_quick else [False])
     ],

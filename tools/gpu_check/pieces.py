@@ -27,7 +27,8 @@ from tconv.bench.results import Results
 from tconv.bench.run import environment
 from tconv.cache import upkeep
 from tconv.cache.entry import dump_export
-from tconv.cache.store import Store, write_whole
+from tconv.cache.store import Store
+from tconv.files import write_whole
 from tconv.hardware import gpu
 from tools.gpu_check import steps as gpu_steps
 from tools.gpu_check.records import Report, Status, StepRecord

@@ -75,8 +75,7 @@ def variables() -> Iterator[Finding]:
             yield Finding(name, "note", "is not read by tconv", f"unset it, or rename it to {meant}")
             continue
         try:
-            with settings.options(**{options[name]: value}):
-                pass
+            settings.require_variable(options[name], value)
         except ArgumentError as error:
             del os.environ[name]
             yield Finding(name, "problem", f"{error}, so every call fails", f"correct {name}, or unset it")

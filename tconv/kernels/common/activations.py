@@ -12,6 +12,9 @@ from tconv.launch.launch import Dynamic
 
 _KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 _LOG2_E = tl.constexpr(math.log2(math.e))
+# (1 + tanh(u)) / 2 is sigmoid(2 u), so these are twice the terms of that GELU's u.
+_LINEAR = tl.constexpr(math.sqrt(8 / math.pi))
+_CUBIC = tl.constexpr(math.sqrt(8 / math.pi) * 0.044715)
 
 
 class Function(NamedTuple):
@@ -55,6 +58,8 @@ def activate(sums: tl.tensor, slope: tl.tensor, NAME: tl.constexpr) -> tl.tensor
         return sums * _sigmoid(sums)
     elif NAME == "gelu":
         return sums * _normal_cdf(sums)
+    elif NAME == "gelu_tanh":
+        return sums * _sigmoid(sums * (sums * sums * _CUBIC + _LINEAR))
     elif NAME == "hardswish":
         return sums * (tl.minimum(tl.maximum(sums + 3, 0.0), 6.0) * (1 / 6))
     else:
@@ -76,6 +81,11 @@ def differentiate(gradient: tl.tensor, kept: tl.tensor, slope: tl.tensor, NAME: 
     elif NAME == "gelu":
         density = tl.exp2(kept * kept * -0.5 * _LOG2_E) * 0.3989422804014327  # 1 / sqrt(2 pi)
         return gradient * (_normal_cdf(kept) + kept * density)
+    elif NAME == "gelu_tanh":
+        cubic = kept * kept * _CUBIC
+        gate = _sigmoid(kept * (cubic + _LINEAR))
+        # In this order a gate of 0 or 1 wins over a large factor.
+        return gradient * (gate + gate * (1 - gate) * kept * (cubic * 3 + _LINEAR))
     elif NAME == "hardswish":
         return tl.where(kept <= -3, 0.0, tl.where(kept < 3, gradient * (kept * (1 / 3) + 0.5), gradient))
     else:

@@ -5,8 +5,8 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,15 +47,24 @@ def evict(launch: Launch, device: Device, index: int) -> None:
     _binaries.pop((device.arch, index, specialisation(launch).key), None)
 
 
-def precompile(launches: Sequence[Launch], device: Device) -> None:
-    """Compiles and disassembles on all cores, ahead of `compile_launch`, which is left to report failures."""
+def precompile(
+    launches: Sequence[Launch], device: Device, then: Callable[[CompiledKernel], object] = lambda binary: None
+) -> Iterator[None]:
+    """Compiles on all cores, ahead of `compile_launch`, which is left to report failures.
+
+    Yields once for each launch. `then` is further slow work on each binary.
+    """
 
     def attempt(launch: Launch) -> None:
-        with contextlib.suppress(KernelError):
-            disassemble(_compile(launch, device, None))
+        with contextlib.suppress(KernelError), language.compiling():
+            then(_compile(launch, device, None))
 
-    with language.compiling(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(attempt, launches))
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    try:
+        for done in as_completed([pool.submit(attempt, launch) for launch in launches]):
+            yield done.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def disassemble(binary: CompiledKernel) -> str:
@@ -67,7 +76,8 @@ def disassemble(binary: CompiledKernel) -> str:
 
 def _cuobjdump(binary: CompiledKernel, option: str) -> str:
     # Disassembling takes most of a second, so the output is kept beside the binary.
-    cache, name = get_cache_manager(binary.hash), f"cuobjdump{option}.txt"
+    with language.compiling():
+        cache, name = get_cache_manager(binary.hash), f"cuobjdump{option}.txt"
     if path := cache.get_file(name):
         return Path(path).read_text()
     tools = triton.knobs.nvidia

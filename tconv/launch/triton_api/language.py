@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from triton.compiler.code_generator import ASTFunction
 
+from tconv.launch.triton_api.environment import as_without_inductor
 from tconv.launch.triton_api.patches import replaced
 
 _lock = threading.Condition()
@@ -21,6 +22,8 @@ def compiling() -> Iterator[None]:
     """Any number of threads may compile at once."""
     global _compilers
     with _lock:
+        if not _compilers:
+            _mends.enter_context(as_without_inductor())
         if not _compilers and triton.__version__.startswith(("3.6.", "3.7.")):
             stock = ASTFunction.deserialize
             _mends.enter_context(replaced(ASTFunction, "deserialize", lambda *a: _retyped(stock(*a))))

@@ -10,7 +10,7 @@ import tconv
 from tconv.hardware import gpu
 from tconv.kernels import default_choice
 from tconv.settings import current
-from tconv.tuning import policy
+from tconv.tuning import forecast, policy
 from tests import commands
 from tests.kernels.contract import problems
 from tests.oracle import Case, check
@@ -45,7 +45,11 @@ def test_a_kernel_serves_by_what_it_saves(kernel, rival, in_eager, on_the_device
     (entry,) = stored(cache)
     assert (entry.triton_us, entry.torch_us, entry.clock) == (kernel[0], rival[0], "device")
     assert entry.config == default_choice(FORWARD, fake_gpu.device).config
-    assert (entry.winner == "triton") == in_eager != policy.has_torch_won(task_of(FORWARD), CPU, current())
+    assert (
+        (entry.winner == "triton")
+        == in_eager
+        != forecast.has_torch_won(task_of(FORWARD), fake_gpu.device, current())
+    )
     fake_gpu.capturing = True
     assert kernel_serves(launched) == on_the_device
     fake_gpu.capturing = False
@@ -53,7 +57,9 @@ def test_a_kernel_serves_by_what_it_saves(kernel, rival, in_eager, on_the_device
     restart()
     with tconv.options(objective="device"):
         assert (
-            kernel_serves(launched) == on_the_device != policy.has_torch_won(task_of(FORWARD), CPU, current())
+            kernel_serves(launched)
+            == on_the_device
+            != forecast.has_torch_won(task_of(FORWARD), fake_gpu.device, current())
         )
         assert (commands.rows("cache", "show")[0]["family"] != "torch") == on_the_device
     assert len(fake_gpu.timed) == 2
@@ -169,10 +175,10 @@ def test_explain_says_why_a_faster_kernel_does_not_serve(fake_gpu):
 @pytest.mark.parametrize("obstacle", ["determinism", "no tensor cores"])
 def test_where_no_race_can_run_a_traced_graph_gets_torchs_operator(obstacle, fake_gpu, monkeypatch):
     dense = problems(Case((2, 16, 12), (16, 16, 3), "conv_transpose"))[0]
-    assert not policy.has_torch_won(task_of(dense), CPU, current())
+    assert not forecast.has_torch_won(task_of(dense), fake_gpu.device, current())
     if obstacle == "determinism":
         monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     else:
         fake_gpu.device = fake_gpu.device._replace(arch="sm_75")
-    assert policy.has_torch_won(task_of(dense), CPU, current())
-    assert not policy.has_torch_won(task_of(dense), CPU, current()._replace(on_miss="error"))
+    assert forecast.has_torch_won(task_of(dense), fake_gpu.device, current())
+    assert not forecast.has_torch_won(task_of(dense), fake_gpu.device, current()._replace(on_miss="error"))

@@ -1,0 +1,56 @@
+"""What the policy would decide, read from the cache alone. The device need not be present."""
+
+from tconv.cache.store import Store, open_store
+from tconv.hardware.device import Device
+from tconv.launch.family import Choice
+from tconv.settings import Options
+from tconv.tuning import entries, policy
+from tconv.tuning.policy import Decision
+from tconv.tuning.task import OfflineTask
+
+
+def cards_of(target: Device, store: Store, unrecorded: bool = False) -> list[Device]:
+    """The GPUs of an architecture that have entries, or else the target itself.
+
+    With `unrecorded`, also those whose entries do not name their architecture.
+    """
+    archs = (target.arch, None) if unrecorded else (target.arch,)
+    measured = (entry for entry in store.entries() if entry.kind == "measured" and entry.arch in archs)
+    cards = {
+        entry.device: target._replace(name=entry.device, sms=entry.sms or target.sms) for entry in measured
+    }
+    return list(cards.values()) or [target]
+
+
+def planned(task: OfflineTask, device: Device, options: Options) -> Decision:
+    """By a measured entry, or else the kernel that a race would start with."""
+    store = open_store(options.cache)
+    if options.backend != "triton" and (stored := policy.stored(task, device, store, "torch")).entry:
+        return stored.under(options._replace(objective="device"))
+    return policy.best_kernel(task, device, store, "torch")
+
+
+def due_choices(task: OfflineTask, device: Device, options: Options) -> list[Choice]:
+    """Those that a first call compiles."""
+    store, on_miss = open_store(options.cache), policy.on_miss_of(options)
+    if options.backend == "triton":
+        return list(filter(None, [policy.best_kernel(task, device, store, on_miss).choice]))
+    if on_miss in ("race", "tune") and policy.can_time() and policy.needs_race(task, device, store):
+        return entries.first_choices(task, device, store)
+    decision = policy.stored(task, device, store, on_miss).under(options._replace(objective="device"))
+    return [decision.choice] if decision.choice else []
+
+
+def has_torch_won(task: OfflineTask, device: Device, options: Options) -> bool:
+    """Whether a call outside graph capture would go to torch, with no race and no error."""
+    store, on_miss = open_store(options.cache), policy.on_miss_of(options)
+    if on_miss == "torch" or (on_miss != "error" and not (policy.can_time() and task.contenders(device))):
+        decision = policy.stored(task, device, store, "torch").under(options)
+        return decision.choice is None and not (options.strict and decision.is_wanting)
+    entry, choice = entries.nearest_measured(task, device, store)
+    is_torchs = entry is not None and (choice is None or not entry.kernel_wins(options.objective))
+    return is_torchs and not policy.needs_race(task, device, store)
+
+
+def has_entry(task: OfflineTask, device: Device, options: Options) -> bool:
+    return policy.stored(task, device, open_store(options.cache), "torch").entry is not None
