@@ -20,6 +20,7 @@ from tconv.models.conversion import convert, revert
 from tconv.models.explanation import explain
 from tconv.models.interception import disable, enable
 from tconv.models.recording import record
+from tconv.models.warming import warm_up
 from tconv.settings import configure, options
 from tconv.version import __version__
 
@@ -45,4 +46,5 @@ __all__ = [
     "record",
     "revert",
     "tuning",
+    "warm_up",
 ]

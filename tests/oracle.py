@@ -67,6 +67,8 @@ class Case:
             if padding == "same" and self.transposed:
                 before = max(reach - stride, 0) // 2
                 pairs.append((before, reach - stride - before))
+            elif padding == "causal" and self.transposed:
+                pairs.append((0, max(reach - stride, 0)))
             elif padding == "same":
                 total = max((math.ceil(size / stride) - 1) * stride + reach - size, 0)
                 pairs.append((total // 2, total - total // 2))

@@ -58,7 +58,7 @@ def cases(draw):
             twist=pick(*_TWISTS),
         )
 
-    named = ["valid", "same"] if transposed else ["valid", "same", "causal"]
+    named = ["valid", "same", "causal"]
     padding = pick(*named, each(0, 3), list(zip(each(0, 3), each(0, 3), strict=True)))
     # Large enough that the filter fits, and that cropping leaves something.
     if transposed:

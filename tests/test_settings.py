@@ -31,3 +31,15 @@ def test_a_bad_variable_is_named(monkeypatch):
     monkeypatch.setenv("TCONV_BACKEND", "cuda")
     with pytest.raises(ValueError, match="TCONV_BACKEND must be one of"):
         current()
+
+
+def test_strict_is_a_switch_that_a_block_can_turn_off(monkeypatch):
+    monkeypatch.setenv("TCONV_STRICT", "maybe")
+    with pytest.raises(ValueError, match="TCONV_STRICT must be 1 or 0, not 'maybe'"):
+        tconv.settings.current()
+    monkeypatch.setenv("TCONV_STRICT", "True")
+    with tconv.options(strict=False):
+        assert tconv.settings.current().strict is False
+    assert tconv.settings.current().strict is True
+    with pytest.raises(ValueError, match="strict must be True or False"):
+        tconv.configure(strict="no")

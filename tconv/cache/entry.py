@@ -177,13 +177,18 @@ def _record(record_type: type[_Record], fields: object) -> _Record:
     if not isinstance(fields, dict):
         raise FormatError("its problem or bucket is missing")
     values = []
-    for name, annotation in record_type.__annotations__.items():
+    for name, is_right, is_time in _members_of(record_type):  # type: ignore[arg-type]
         value = fields.get(name)
-        value = tuple(value) if isinstance(value, list) else value
-        if not _test_for(annotation)(value):
+        value = tuple(value) if type(value) is list else value
+        if not is_right(value):
             raise FormatError(f"its {name} is missing or of the wrong type")
-        values.append(float(value) if type(value) is int and annotation == float | None else value)
+        values.append(float(value) if is_time and value is not None else value)  # type: ignore[arg-type]
     return record_type(*values)
+
+
+@functools.cache
+def _members_of(record_type: type) -> list[tuple[str, Callable[[object], bool], bool]]:
+    return [(name, _test_for(own), own == float | None) for name, own in record_type.__annotations__.items()]
 
 
 @functools.cache
@@ -195,7 +200,7 @@ def _test_for(annotation: object) -> Callable[[object], bool]:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     tests = [_test_for(argument) for argument in arguments]
     if origin in (types.UnionType, typing.Union):
-        return lambda value: any(test(value) for test in tests)
+        return lambda value: value is None or tests[0](value)  # Each is optional, and no more.
     if origin is tuple:
         return lambda value: type(value) is tuple and all(map(tests[0], value))
     if origin is dict:

@@ -13,6 +13,7 @@ from typing import Annotated
 import torch
 import typer
 
+from tconv import terminal
 from tconv.bench import files, report, tables
 from tconv.bench.cases import cases_for
 from tconv.bench.measure import Conditions
@@ -62,9 +63,9 @@ def bench(
             return
         deadline = math.inf if budget is None else time.monotonic() + seconds_in("--budget", budget)
         seconds, store = seconds_in("--timeout", timeout), output.store_at(cache)
-        chosen, where = workload.read(path or workload.BUILT_IN, only), _device(device)
+        chosen, where = workload.read_all([path or workload.BUILT_IN], only or ()), _device(device)
         if device != "cpu":
-            layers.passes_of(path, only)  # Fails without Triton.
+            layers.passes_of([path] if path else None, only)  # Fails without Triton.
             require_free_launches()
         file = out and _writable(out) / "bench.json"
         conditions = Conditions(where, str(store.path), compiles)
@@ -119,25 +120,25 @@ def _unfinished(file: Path, fingerprint: str) -> Results | None:
     return None
 
 
-def _command(path: Path | None, device: str, only: str | None, compiles: bool) -> str:
+def _command(path: Path | None, device: str, only: list[str] | None, compiles: bool) -> str:
     """What decides the rows. A report is made to be shared, so it names no folder of this machine."""
     words = ["tconv", "bench", *([path.name if path.is_absolute() else str(path)] if path else [])]
     words += ["--device", device] if device != "cuda" else []
-    words += ["--only", only] if only else []
+    words += [word for glob in only or () for word in ("--only", glob)]
     return shlex.join([*words, *(["--compile"] if compiles else [])])
 
 
 def _measure(run: Benchmark, results: Results, file: Path | None, deadline: float) -> bool:
     """Adds rows to the results, at least one, and saves after each. Returns whether Ctrl-C stopped it."""
     # Drawn only between rows: a thread that redraws it would disturb the host's times.
-    with output.progress_bar(animated=False) as bar:
+    with terminal.progress_bar(animated=False) as bar:
         task = bar.add_task("starting", total=results.planned_rows, completed=len(results.rows))
         try:
             for row in run.remaining_rows(results):
                 results.rows.append(row)
                 if file:
                     files.write(results, file)
-                name = output.printable(f"{row.name} {row.pass_name}")
+                name = terminal.printable(f"{row.name} {row.pass_name}")
                 bar.update(task, description=name, advance=1, refresh=True)
                 if not sys.stderr.isatty():
                     output.say(f"{name}: row {len(results.rows)} of {results.planned_rows}")
@@ -162,6 +163,11 @@ def _print(results: Results, as_json: bool) -> None:
         output.print_json([files.row_json(row) | machine for row in results.rows])
         return
     rows, classes = tables.by_row(results), tables.by_class(results)
-    output.print_table(*rows._replace(title=tables.title(results)))
+    _print_table(rows._replace(title=tables.title(results)))
     print()
-    output.print_table(*classes._replace(notes=[*classes.notes, *tables.caveats(results)]))
+    _print_table(classes._replace(notes=[*classes.notes, *tables.caveats(results)]))
+
+
+def _print_table(table: tables.Table) -> None:
+    spare = ("torch MiB", "MiB", "roofline", "torch's best", "default us", "default config", "eager")
+    output.print_table(*table, spare=[name for name in spare if name in table.headings])

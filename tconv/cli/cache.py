@@ -1,6 +1,8 @@
 """`tconv cache`: look at a cache, pack it into one file, add others to it, and clear it out."""
 
 import contextlib
+import fnmatch
+import itertools
 import re
 from pathlib import Path
 from typing import Annotated
@@ -10,38 +12,116 @@ import typer
 from tconv.cache import upkeep
 from tconv.cache.entry import Entry, dump_export
 from tconv.cache.store import Store
-from tconv.cli import output
-from tconv.cli.layers import entry_row
+from tconv.cli import layers, output
 from tconv.conv.key import ConvolutionKey
 from tconv.dispatch.planning import triton_fault
 from tconv.errors import ArgumentError, UnsupportedError
-from tconv.files import write_whole
+from tconv.files import plain_file, write_whole
 from tconv.version import __version__, is_installed
 
-app = typer.Typer(help="Show, export, merge or prune a cache.", no_args_is_help=True)
+_LEGEND = (
+    "In a name, CL is channels-last, CF contiguous, n the batch, i the input's size (both rounded up), "
+    "c the channels, g the groups, k the filter, s the stride and b a bias."
+)
+
+app = typer.Typer(help="Show, compare, export, merge or prune a cache.", no_args_is_help=True)
 
 
 @app.command()
-def show(cache: output.CacheOption = None, as_json: output.JsonOption = False) -> None:
+def show(
+    cache: output.CacheOption = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TEXT",
+            help="Only the entries whose name, device or kernel holds this glob. May be repeated.",
+        ),
+    ] = None,
+    as_json: output.JsonOption = False,
+) -> None:
     """List the entries."""
     with output.plain_errors():
         store = output.store_at(cache)
-        rows = [
+        every = store.entries()
+    entries = [entry for entry in every if not only or any(_mentions(entry, glob) for glob in only)]
+    if as_json:
+        output.print_json([_row(entry) for entry in entries])
+        return
+    output.print_text(f"{f'{len(entries)} of ' if only else ''}{len(every)} entries in {store.path}")
+    headings = ["name", "winner", *layers.TIMES, "bound_us", "kernel", "config"]
+    for device, group in itertools.groupby(entries, lambda entry: entry.device):
+        rows = [(entry.key.brief, _row(entry)) for entry in group]
+        cells = [
+            [
+                name,
+                layers.winner_in(row),
+                *layers.times_in(row),
+                *map(row.get, ("bound_us", "family", "config")),
+            ]
+            for name, row in rows
+        ]
+        print()
+        output.print_table(device, headings, cells, [], ("config", "kernel", "winner", "default"))
+    kinds = {entry.kind for entry in entries}
+    notes = [
+        (_LEGEND, kinds),
+        (layers.TIMES_NOTE, "measured" in kinds),
+        (layers.BOUND_NOTE, "estimated" in kinds),
+    ]
+    if kinds:
+        print()
+        output.print_text(" ".join(note for note, applies in notes if applies))
+
+
+@app.command()
+def diff(
+    first: Annotated[Path, typer.Argument(metavar="A", help="A folder or an exported file.")],
+    second: Annotated[Path, typer.Argument(metavar="B", help="Another.")],
+    as_json: output.JsonOption = False,
+) -> None:
+    """List the entries that only one of two caches has, and those whose winner or times differ."""
+    with output.plain_errors():
+        before, after = (
+            {(own.device, own.key): own for own in _entries_at(path)} for path in (first, second)
+        )
+    changes = [
+        (change, before.get(place), after.get(place))
+        for place in before | after
+        if (change := _change(before.get(place), after.get(place)))
+    ]
+    rows, cells = list[dict[str, object]](), []
+    for change, old, new in changes:
+        entry = old or new
+        assert entry
+        rows.append(
             {
                 "name": str(entry.key),
-                "pass": entry.key.kind,
-                **entry_row(entry),
-                "trials": entry.trials,
+                "device": entry.device,
+                "change": change,
+                "a": old and _row(old),
+                "b": new and _row(new),
             }
-            for entry in store.entries()
-        ]
+        )
+        times = [own.winner_us if own and own.kind == "measured" else None for own in (old, new)]
+        cells.append(
+            [
+                entry.key.brief,
+                change,
+                *times,
+                entry.device,
+                *(own and _row(own)["family"] for own in (old, new)),
+            ]
+        )
     if as_json:
         output.print_json(rows)
         return
-    columns = ["device", "name", "family", "config", "kind", "triton_us", "torch_us", "bound_us"]
-    note = "triton_us and torch_us are timings; bound_us is estimated from compiled code."
-    cells = ([row.get(column) for column in columns] for row in rows)
-    output.print_table(f"{len(rows)} entries in {store.path}", columns, cells, [note])
+    tally = f"{len(changes)} of {len(before | after)} entries differ between A, {first}, and B, {second}"
+    if not changes:
+        output.print_text(tally)
+        return
+    headings = ["name", "change", "A us", "B us", "device", "A kernel", "B kernel"]
+    note = f"{_LEGEND} Times are the winners', in microseconds on the GPU."
+    output.print_table(tally, headings, cells, [note], ("A kernel", "B kernel", "device"))
 
 
 @app.command()
@@ -51,12 +131,13 @@ def export(
     """Write every entry to one file, which TCONV_CACHE can then name."""
     with output.plain_errors():
         store = output.store_at(cache)
+        store.require_readable()
         entries = store.entries()
         if not entries:
             raise ArgumentError(f"the cache {store.path} has no entries; run `tconv tune` first")
         if file.is_dir() or not file.parent.is_dir():
             raise ArgumentError(f"{file} must be a file in a folder that exists")
-        if file.exists() and file.stat().st_size:
+        if plain_file(file).exists() and file.stat().st_size:
             try:
                 Store(file)
             except ArgumentError:
@@ -64,7 +145,7 @@ def export(
                     f"{file} exists and is not an exported cache, so it is left alone"
                 ) from None
         write_whole(file, dump_export(entries))
-    print(output.printable(f"Exported {len(entries)} entries to {file}"))
+    output.print_text(f"Exported {len(entries)} entries to {file}")
 
 
 @app.command()
@@ -76,15 +157,13 @@ def merge(
     with output.plain_errors():
         entries = []
         for source in sources:
-            if not source.exists():
-                raise ArgumentError(f"the cache {source} does not exist")
-            if not (found := Store(source).entries()):
+            if not (found := _entries_at(source)):
                 output.say(f"the cache {source} has no entries")
             entries += found
         store = output.store_at(cache)
         store.require_writable()
         taken = upkeep.merge(entries, store)
-    print(output.printable(f"Merged {taken} of {len(entries)} entries into {store.path}"))
+    output.print_text(f"Merged {taken} of {len(entries)} entries into {store.path}")
 
 
 @app.command()
@@ -112,16 +191,45 @@ def prune(
         store = output.store_at(cache)
         if store.read_only:
             store.require_writable()
+        store.require_readable()
         files = list(upkeep.unneeded(store, objection))
         for path, reason in files:
             if not dry_run:
                 path.unlink(missing_ok=True)
                 with contextlib.suppress(OSError):  # A folder that still holds something stays.
                     path.parent.rmdir()
-            print(output.printable(f"{path.relative_to(store.path)}: {reason}"))
-    print(
-        output.printable(f"{'Would remove' if dry_run else 'Removed'} {len(files)} files from {store.path}")
-    )
+            output.print_text(f"{path.relative_to(store.path)}: {reason}")
+    output.print_text(f"{'Would remove' if dry_run else 'Removed'} {len(files)} files from {store.path}")
+
+
+def _entries_at(path: Path) -> list[Entry]:
+    if not path.exists():
+        raise ArgumentError(f"the cache {path} does not exist")
+    (store := Store(path)).require_readable()
+    return store.entries()
+
+
+def _row(entry: Entry) -> dict[str, object]:
+    return {"name": str(entry.key), "pass": entry.key.kind, **layers.entry_row(entry), "trials": entry.trials}
+
+
+def _mentions(entry: Entry, glob: str) -> bool:
+    texts = (str(entry.key), entry.key.brief, entry.device, entry.family or "")
+    return any(glob in text or fnmatch.fnmatchcase(text, f"*{glob}*") for text in texts)
+
+
+def _change(old: Entry | None, new: Entry | None) -> str | None:
+    if old is None or new is None:
+        return "only in B" if old is None else "only in A"
+    first, second = _row(old), _row(new)
+    for change, fields in (
+        ("winner", ["family"]),
+        ("config", ["config"]),
+        ("times", ["triton_us", "torch_us", "bound_us"]),
+    ):
+        if any(first.get(name) != second.get(name) for name in fields):
+            return change
+    return None
 
 
 def _is_later(version: str) -> bool:

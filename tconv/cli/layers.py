@@ -1,12 +1,13 @@
 """`tconv inspect`, and what the commands that work through a workload share."""
 
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from tconv import settings
+from tconv import settings, terminal
 from tconv.cache.entry import Entry
 from tconv.cli import output
 from tconv.dispatch import planning
@@ -18,16 +19,32 @@ WorkloadArgument = Annotated[
     Path | None,
     typer.Argument(metavar="[WORKLOAD]", help="A JSON list of layers. Default: three built-in ones."),
 ]
+WorkloadsArgument = Annotated[
+    list[Path] | None,
+    typer.Argument(metavar="[WORKLOAD]...", help="JSON lists of layers. Default: three built-in layers."),
+]
 OnlyOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Only the layers whose names match this glob.")
+    list[str] | None,
+    typer.Option(
+        metavar="NAME", help="Only the layers whose name or module path matches this glob. May be repeated."
+    ),
+]
+BatchOption = Annotated[
+    list[int] | None,
+    typer.Option(metavar="N", help="This batch size in place of each layer's. May be repeated."),
 ]
 
+TIMES = ("default", "tuned", "torch", "ratio")
+TIMES_NOTE = (
+    "Times are microseconds on the GPU: of the default config, the best one, and torch. "
+    "The ratio is torch's time over the best config's."
+)
 BOUND_NOTE = "bound_us is a lower bound read from compiled code. It is estimated: nothing was timed."
 WINNER_NOTE = "Unless TCONV_OBJECTIVE=device, a kernel wins only if it also repays its cost to the host."
 
 
 def inspect(
-    path: WorkloadArgument = None,
+    paths: WorkloadsArgument = None,
     arch: Annotated[
         str, typer.Option("--target", help="The GPU architecture to compile for.")
     ] = DEFAULT_TARGET,
@@ -39,13 +56,13 @@ def inspect(
 ) -> None:
     """Compile each pass's default config, and show what its code costs. Needs no GPU."""
     with output.plain_errors():
-        passes, device = passes_of(path, only), target(arch)
+        passes, device = passes_of(paths, only), target(arch)
         if dump:
             dump.mkdir(parents=True, exist_ok=True)
         from tconv.workloads import inspection  # Imports Triton.
 
         rows, stems = [], set()
-        with output.progress_bar() as bar:
+        with terminal.progress_bar() as bar:
             task = bar.add_task("compiling", total=len(passes))
             for number, (layer, pass_name) in enumerate(inspection.compiled_ahead(passes, device), 1):
                 stem = f"{file_name(layer.name)}.{pass_name}"
@@ -56,10 +73,23 @@ def inspect(
     if as_json:
         output.print_json(rows)
         return
-    columns = [column for column in rows[0] if column not in ("kind", "target")]
-    headings = [column.replace("instructions_per_element", "instr/element") for column in columns]
-    title = f"Default configs, estimated for {device.arch}"
-    output.print_table(title, headings, ([row[column] for column in columns] for row in rows), [BOUND_NOTE])
+    columns = {
+        "pass": "pass",
+        "family": "kernel",
+        "registers": "regs",
+        "spill_bytes": "spills",
+        "shared_bytes": "shared",
+    }
+    columns |= {
+        "instructions_per_element": "instr",
+        "floor_us": "floor_us",
+        "bound_us": "bound_us",
+        "config": "config",
+    }
+    cells = ([layer.label, *map(row.get, columns)] for (layer, _), row in zip(passes, rows, strict=True))
+    note = "spills and shared are bytes, and instr is instructions for each element. "
+    title, spare = f"Default configs, estimated for {device.arch}", ("config", "shared", "kernel")
+    output.print_table(title, ["name", *columns.values()], cells, [note + BOUND_NOTE], spare)
 
 
 def file_name(layer_name: str) -> str:
@@ -69,7 +99,7 @@ def file_name(layer_name: str) -> str:
 def entry_row(entry: Entry) -> dict[str, object]:
     """The winner of an entry, with those of its figures that belong to its kind."""
     won = entry.kernel_wins(settings.current().objective)
-    figures = ("triton_us", "torch_us") if entry.kind == "measured" else ("bound_us",)
+    figures = ("triton_us", "torch_us", "default_us", "ratio") if entry.kind == "measured" else ("bound_us",)
     return {
         "family": entry.family if won else "torch",
         "config": entry.config if won else {},
@@ -79,8 +109,25 @@ def entry_row(entry: Entry) -> dict[str, object]:
     }
 
 
-def passes_of(path: Path | None, only: str | None) -> list[tuple[workload.Layer, str]]:
-    layers = workload.read(path or workload.BUILT_IN, only)
+def times_in(row: Mapping[str, Any]) -> list[object]:
+    """The cells under `TIMES`."""
+    ratio = row.get("ratio")
+    return [row.get("default_us"), row.get("triton_us"), row.get("torch_us"), ratio and terminal.Ratio(ratio)]
+
+
+def winner_in(row: Mapping[str, object]) -> str | None:
+    """An estimate has won nothing."""
+    return None if row["kind"] != "measured" else "torch" if row["family"] == "torch" else "tconv"
+
+
+def named(layer: workload.Layer, pass_name: str) -> dict[str, object]:
+    return {"name": layer.name, **({"modules": layer.modules} if layer.modules else {}), "pass": pass_name}
+
+
+def passes_of(
+    paths: Sequence[Path] | None, only: Sequence[str] | None, batches: Sequence[int] | None = None
+) -> list[tuple[workload.Layer, str]]:
+    layers = workload.read_all(paths or [workload.BUILT_IN], only or (), batches or ())
     if fault := planning.triton_fault():
         raise UnsupportedError(f"this command compiles kernels, and {fault}")
     return [(layer, pass_name) for layer in layers for pass_name in layer.passes]

@@ -9,15 +9,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
-from rich.text import Text
 
 from tconv import settings
 from tconv.cache.store import Store, open_store
 from tconv.errors import ArgumentError, TconvError
+from tconv.terminal import printable, table, width_of, wrapped
 
 CacheOption = Annotated[
     Path | None, typer.Option("--cache", help="The cache. Default: TCONV_CACHE, or the user's cache folder.")
@@ -41,36 +37,16 @@ def plain_errors() -> Iterator[None]:
 
 
 def say(message: str) -> None:
-    """One line on standard error."""
-    sys.stderr.write(f"tconv: {printable(' '.join(message.splitlines()))}\n")
+    """One line on standard error, which on a terminal is broken between words."""
+    line = f"tconv: {' '.join(message.splitlines())}"
+    sys.stderr.write(
+        (wrapped(line, width_of(sys.stderr), 2) if sys.stderr.isatty() else printable(line)) + "\n"
+    )
 
 
 def store_at(path: Path | None) -> Store:
     with settings.options(cache=path):
         return open_store(settings.current().cache)
-
-
-def printable(text: str) -> str:
-    """Text from a file, with nothing in it that a terminal would act on."""
-    plain = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return plain.encode(encoding, "backslashreplace").decode(encoding)
-
-
-def progress_bar(shown: bool = True, animated: bool = True) -> Progress:
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeElapsedColumn(),
-    )
-    return Progress(
-        *columns,
-        console=Console(stderr=True),
-        auto_refresh=animated,
-        redirect_stdout=False,
-        disable=not shown,
-    )
 
 
 def print_json(rows: Sequence[dict[str, object]]) -> None:
@@ -79,24 +55,22 @@ def print_json(rows: Sequence[dict[str, object]]) -> None:
     sys.stdout.flush()
 
 
+def print_text(text: str, indent: int = 0) -> None:
+    print(wrapped(text, width_of(sys.stdout), indent), flush=True)
+
+
 def print_table(
-    title: str, headings: Sequence[str], rows: Iterable[Sequence[object]], notes: Sequence[str]
+    title: str,
+    headings: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    notes: Sequence[str],
+    spare: Sequence[str] = (),
 ) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    for row in rows:
-        table.add_row(*(_cell(value) for value in row))
-    # A file or a pipe has no width to respect, and its rows should stay whole.
-    console = Console(width=None if sys.stdout.isatty() else 1000)
-    console.print(
-        Text(printable(title), style="bold"), table, *(Text(printable(note)) for note in notes), sep="\n"
+    """`spare` has the columns that a narrow terminal may do without, the least needed first."""
+    width = width_of(sys.stdout)
+    lines, dropped = table(headings, rows, spare, width)
+    more = [f"A wider terminal, or --json, also shows: {', '.join(reversed(dropped))}."] if dropped else []
+    # In one write, so that the tables of several ranks do not mix.
+    sys.stdout.write(
+        "\n".join([wrapped(title, width), *lines, *(wrapped(own, width) for own in (*notes, *more)), ""])
     )
-
-
-def _cell(value: object) -> Text:
-    if isinstance(value, dict):
-        return Text(printable(" ".join(f"{name}={item}" for name, item in value.items())))
-    if isinstance(value, (int, float)):
-        return Text(f"{value:.1f}" if isinstance(value, float) else str(value), justify="right")
-    return Text("-" if value is None else printable(str(value)))

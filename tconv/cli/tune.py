@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 import torch
 import typer
 
+from tconv import terminal
 from tconv.bench.report import can_plot
 from tconv.cache.store import Store
 from tconv.cli import layers, output
@@ -30,7 +31,7 @@ _AMOUNT = r"(\d+(?:\.\d*)?|\.\d+) *(?:(h)(?:ours?|rs?)?|(m)(?:inutes?|ins?)?|(s)
 
 
 def tune(
-    path: layers.WorkloadArgument = None,
+    paths: layers.WorkloadsArgument = None,
     trials: Annotated[
         int | None,
         typer.Option(
@@ -51,6 +52,7 @@ def tune(
             "--target", help=f"Estimate for this target, as is done for {DEFAULT_TARGET} without a GPU."
         ),
     ] = None,
+    batch: layers.BatchOption = None,
     only: layers.OnlyOption = None,
     as_json: output.JsonOption = False,
     plot: Annotated[
@@ -66,7 +68,7 @@ def tune(
         seconds = seconds_in("--timeout", timeout)
         if plot and not can_plot():
             raise ArgumentError("--plot needs matplotlib; install it, or tconv's plot extra")
-        passes, store = layers.passes_of(path, only), output.store_at(cache)
+        passes, store = layers.passes_of(paths, only, batch), output.store_at(cache)
         from tconv.tuning.tuner import Estimating, Measuring
         from tconv.workloads import jobs  # Imports Triton.
 
@@ -96,16 +98,18 @@ def tune(
             raise typer.Exit(130) from None
         if plot:
             _draw(run, tuner, store, plot)
-    rows = []
+    rows, labels = [], []
     for position, job in sorted((use, own) for own in run.jobs for use in own.uses):
         study = jobs.journal_of(job, tuner.device, store)
         layer, pass_name = passes[position]
-        named = {"name": layer.name, "pass": pass_name, **_outcome(job, is_first=position == job.uses[0])}
+        named = layers.named(layer, pass_name) | _outcome(job, is_first=position == job.uses[0])
         rows.append(named | {"study": str(study) if study.exists() else None})
+        size = f" n{layer.operation.geometry.batch}" if len(batch or ()) > 1 else ""
+        labels.append(layer.label + size)
     if as_json:
         output.print_json(rows)
     else:
-        _print_table(rows, where, tuner.device.name, label, f"{_tally(run)} at {store.path}")
+        _print_table(labels, rows, where, tuner.device.name, label, f"{_tally(run)} at {store.path}")
     failed = [job for job in run.jobs if job.error]
     for job in failed:
         output.say(f"{job}: {job.error}")
@@ -149,7 +153,7 @@ def _progress(
 ) -> Iterator[tuple[Callable[["Job"], None], Callable[["Job"], None]]]:
     """What to call after a trial and after a turn. A terminal gets a bar, and a log a line for each turn."""
     began, due = time.monotonic(), sum(max(job.wanted - job.done, 0) for job in run.jobs)
-    with output.progress_bar(shown=not label) as bar:
+    with terminal.progress_bar(shown=not label) as bar:
         task = bar.add_task("starting", total=1)
 
         def on_trial(job: "Job") -> None:
@@ -157,7 +161,7 @@ def _progress(
                 sum(job.trials for job in run.jobs) / due,
                 (time.monotonic() - began) / (deadline - began),
             )
-            name = output.printable(f"{job}: {job.standing}")
+            name = terminal.printable(f"{job}: {job.standing}")
             bar.update(task, description=name, completed=min(max(shares), 0.99))
 
         def on_turn(job: "Job") -> None:
@@ -184,7 +188,7 @@ def _draw(run: "Campaign", tuner: "Tuner", store: Store, folder: Path) -> None:
             continue
         # The position keeps apart layers of one name, also among ranks.
         name = f"{job.uses[0] + 1}.{layers.file_name(job.task.layer.name)}.{job.task.pass_name}.png"
-        title = output.printable(f"{str(job)[-80:]} on {tuner.device.name}")
+        title = terminal.printable(f"{str(job)[-80:]} on {tuner.device.name}")
         plots.save(functools.partial(convergence.draw, title=title), standing, folder / name)
 
 
@@ -203,15 +207,31 @@ def _tally(run: "Campaign") -> str:
 
 
 def _print_table(
-    rows: list[dict[str, object]], where: torch.device | None, device: str, label: str, summary: str
+    labels: list[str],
+    rows: list[dict[str, object]],
+    where: torch.device | None,
+    device: str,
+    rank: str,
+    summary: str,
 ) -> None:
     if where is None:
-        title, figures, note = f"Estimated for {device}, without a GPU", ["bound_us"], layers.BOUND_NOTE
+        title, note = f"Estimated for {device}, without a GPU", layers.BOUND_NOTE
     else:
-        title, figures = f"Measured on {device}", ["triton_us", "torch_us"]
-        note = "Times are the device's, as medians on a cold L2. " + layers.WINNER_NOTE
-    columns = ["name", "pass", "family", "config", "kind", *figures, "trials"]
-    cells = (
-        [*(row.get(column) for column in columns), len(cast(list[str], row["failures"]))] for row in rows
-    )
-    output.print_table(label + title, [*columns, "failed"], cells, [note, summary])
+        title, note = f"Measured on {device}", f"{layers.TIMES_NOTE} {layers.WINNER_NOTE}"
+    headings = ["name", "pass", "winner", *layers.TIMES, "bound_us", "trials", "failed", "kernel", "config"]
+    cells = [
+        [
+            *(
+                label,
+                row["pass"],
+                layers.winner_in(row),
+                *layers.times_in(row),
+                row.get("bound_us"),
+                row["trials"],
+            ),
+            *(len(cast(list[str], row["failures"])), row["family"], row["config"]),
+        ]
+        for label, row in zip(labels, rows, strict=True)
+    ]
+    spare = ("config", "kernel", "failed", "trials") if where else ("config", "failed", "trials")
+    output.print_table(rank + title, headings, cells, [note, summary], spare)

@@ -4,17 +4,19 @@ Both change a layer's class, and no value in it. The module stays the same objec
 hooks and whatever refers to them, such as an optimizer or DDP, are untouched.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.utils import parametrize
 
 from tconv import nn, torch_api
-from tconv.models.report import Report, labelled_modules
+from tconv.models.report import Report, labelled_modules, some
 
 _OURS: dict[type, type] = {getattr(torch.nn, name): getattr(nn, name) for name in nn.__all__}
 _TORCHS = {ours: torchs for torchs, ours in _OURS.items()}
 _LAZY = {getattr(torch.nn, f"Lazy{name}") for name in nn.__all__}
+_WIDEST_NARROW_GROUP = 16
 _ADVICE = "tconv.enable() reaches it"
 
 
@@ -25,12 +27,17 @@ class Outcome(NamedTuple):
     reason: str | None = None
 
 
-def convert(model: torch.nn.Module) -> Report[Outcome]:
+def convert(
+    model: torch.nn.Module, filter: Callable[[str, torch.nn.Module], object] | None = None
+) -> Report[Outcome]:
     """Has tconv compute a model's depthwise, grouped and transposed layers, in place.
 
+    With a `filter`, it takes only those for which `filter(name, layer)` is true.
     Returns a report to print: the layers that it took, and those that it skipped and why.
     """
-    rows, dense = [], []
+    if not (filter is None or callable(filter)):
+        raise TypeError(f"filter must be a function of a layer's name and the layer, not {filter!r}")
+    rows, dense, taken = [], [], []
     for name, module in labelled_modules(model):
         if _is_scripted_layer(module):
             rows.append(Outcome(name, "scripted", "skipped", "TorchScript has compiled it"))
@@ -43,11 +50,18 @@ def convert(model: torch.nn.Module) -> Report[Outcome]:
             dense.append(name)
         elif reason := obstacle(module):
             rows.append(Outcome(name, _kind(module), "skipped", reason))
+        elif filter and not filter(name, module):
+            rows.append(Outcome(name, _kind(module), "skipped", "the filter leaves it out"))
         else:
-            _rebase(module, _OURS[_base(module)])
-            nn._use_plain_numbers(module)
+            taken.append((name, module))
             rows.append(Outcome(name, _kind(module), "converted"))
-    notes = [f"Dense, and so left to torch: {_some(dense)}"] if dense else []
+    # Only now, so that a filter that raises changes nothing.
+    for _, module in taken:
+        _rebase(module, _OURS[_base(module)])
+        nn._use_plain_numbers(module)
+    notes = [f"Dense, and so left to torch: {some(dense)}"] if dense else []
+    if wide := [name for name, module in taken if not _may_gain(module)]:
+        notes.append(f"Unlikely to gain, with over {_WIDEST_NARROW_GROUP} channels in a group: {some(wide)}")
     return Report(rows, [*notes, f"{_tally(rows, 'converted')}, {len(dense)} dense"])
 
 
@@ -125,8 +139,9 @@ def _kind(module: torch.nn.Module) -> str:
     return "depthwise" if module.groups == module.in_channels else "grouped"
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+def _may_gain(module: Any) -> bool:
+    """Wider groups, and so most transposed layers, are ordinary GEMMs, where cuDNN is at its best."""
+    return min(module.in_channels or 1, module.out_channels) // module.groups <= _WIDEST_NARROW_GROUP
 
 
 def _tally(rows: list[Outcome], done: str) -> str:

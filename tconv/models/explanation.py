@@ -1,40 +1,25 @@
 """`explain`: who serves each layer and pass of a model, and why."""
 
-import contextlib
-import inspect
-import random
-import sys
-from collections.abc import Iterator, Mapping
-from types import FrameType
+import collections
 from typing import NamedTuple
 
-import numpy
 import torch
 from torch import Tensor
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from tconv import settings, torch_api
+from tconv.cache.store import open_store
 from tconv.conv import eligibility
-from tconv.conv.problem import Operation, dtype_name
+from tconv.conv.problem import Operation, dtype_name, floor_us
 from tconv.dispatch.planning import triton_fault
 from tconv.errors import CacheMissError, KernelError, UnsupportedError
+from tconv.hardware import device as devices
 from tconv.hardware import gpu
-from tconv.models import interception, layers
+from tconv.hardware.device import Device
+from tconv.models import interception, layers, paths, running
 from tconv.models.conversion import is_ours, obstacle
-from tconv.models.report import Report, labelled_modules
+from tconv.models.report import labelled_modules
+from tconv.models.summary import NOT_CONVERTED, Explanation, Finding, Summary
 from tconv.workloads.workload import Layer
-
-
-class Explanation(NamedTuple):
-    layer: str
-    pass_: str | None
-    kernel: str | None
-    """A family, or "torch"."""
-    config: dict[str, int] | None = None
-    triton_us: float | None = None
-    torch_us: float | None = None
-    bound_us: float | None = None
-    reason: str = ""
 
 
 class _Call(NamedTuple):
@@ -45,20 +30,22 @@ class _Call(NamedTuple):
     why_torch: str | None
 
 
-def explain(model: torch.nn.Module, batch: object) -> Report[Explanation]:
-    """Runs one forward pass, and returns a report to print: each layer's and pass's kernel, and why.
+def explain(model: running.Runnable, batch: object, *, target: str | None = None) -> Summary:
+    """Runs one forward pass, and returns a report to print: the time saved, and who serves each pass.
 
-    A tuple or dict is spread over the model's arguments if it fits them. The model's buffers and gradients
-    and the random generators are left as they were. A miss in the cache is dealt with as in any call.
+    `model` may be a bound method. A tuple or dict is spread over its arguments if it fits them. The model's
+    buffers and gradients and the random generators are left as they were. A miss in the cache is dealt with
+    as in any call. With a `target`, such as "sm_90", nothing is raced, and the report has the plan for it.
     """
-    names = {id(module): name for name, module in labelled_modules(model)}
-    calls: dict[_Call, None] = {}
+    root, card = running.module_of(model), None if target is None else _card_of(target)
+    names = {id(module): name for name, module in labelled_modules(root)}
+    calls: collections.Counter[_Call] = collections.Counter()
     ran: set[str] = set()
 
     def watch(operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None, _: Tensor) -> None:
-        if (caller := _caller(names)) is None:
+        if (caller := next((own for own in paths.callers() if id(own) in names), None)) is None:
             return  # Another thread's work.
-        module = _owner(caller, second)
+        module = paths.owner(caller, second)
         name, why_torch = names.get(id(module), names[id(caller)]), None
         if interception.is_only_watched():
             why_torch = _why_unreached(module, caller)
@@ -66,58 +53,74 @@ def explain(model: torch.nn.Module, batch: object) -> Report[Explanation]:
             ran.add(name)
         if layers.is_tunable(operation, first, second):
             for layer in layers.layers_of(operation, first, second, bias):
-                calls[_Call(name, layer, first.device, why_torch)] = None
+                calls[_Call(name, layer, first.device, why_torch)] += 1
         else:
             reason = f"no kernel takes this {dtype_name(first.dtype)} {list(first.shape)} on {first.device}"
-            calls[_Call(name, None, first.device, reason)] = None
+            calls[_Call(name, None, first.device, reason)] += 1
 
-    # DDP's own forward pass would wait for the other ranks.
-    runner = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-    arguments, keywords = _spread(runner, batch)
-    with _untouched(model), interception.watching(watch), settings.options(backend="torch"):
-        runner(*arguments, **keywords)
+    with running.untouched(root), interception.watching(watch), settings.options(backend="torch"):
+        running.run(model, batch)
 
-    rows = [row for call in calls for row in _rows(call)]
-    idle = [name for name, module in labelled_modules(model) if is_ours(module) and name not in ran]
-    reason = "converted, but never ran: this batch skips it, or its weight is used without calling it"
-    rows += [Explanation(name, None, None, reason=reason) for name in idle]
-    return Report(rows, _notes(rows))
+    findings = [own._replace(calls=count) for call, count in calls.items() for own in _findings(call, card)]
+    if root is model:  # A method is not meant to run every layer.
+        idle = [name for name, module in labelled_modules(root) if is_ours(module) and name not in ran]
+        reason = "converted, but never ran: this batch skips it, or its weight is used without calling it"
+        findings += [Finding(Explanation(name, None, None, reason=reason)) for name in idle]
+    return Summary(findings, _notes([own.row for own in findings], card))
 
 
-def _rows(call: _Call) -> list[Explanation]:
-    if call.layer is None:
-        return [Explanation(call.name, "forward", "torch", reason=call.why_torch or "")]
-    options = settings.current()
-    why_torch = call.why_torch or _why_no_kernels(call.layer.operation, call.where, options)
-    if why_torch:
-        return [Explanation(call.name, name, "torch", reason=why_torch) for name in call.layer.passes]
-    return [_decided(call.name, call.layer, name, call.where, options) for name in call.layer.passes]
+def _card_of(target: str) -> Device:
+    """A GPU of that architecture that the cache has entries for, or else the target itself."""
+    device = devices.target(target)
+    if fault := triton_fault():
+        raise UnsupportedError(f"a plan for a target needs the kernels, and {fault}")
+    from tconv.tuning import forecast
+
+    return forecast.cards_of(device, open_store(settings.current().cache))[0]
+
+
+def _findings(call: _Call, card: Device | None) -> list[Finding]:
+    if (layer := call.layer) is None:
+        return [Finding(Explanation(call.name, "forward", "torch", reason=call.why_torch or ""))]
+    options, findings = settings.current(), []
+    why_torch = call.why_torch or (None if card else _why_no_kernels(layer.operation, call.where, options))
+    for name in layer.passes:
+        row = Explanation(call.name, name, "torch", reason=why_torch or "")
+        finding = Finding(row) if why_torch else _decided(row, layer, card or call.where, options)
+        floor = floor_us(layer.problem(name), devices.target(devices.DEFAULT_TARGET))
+        findings.append(finding._replace(shape=layer._replace(passes=()), floor_us=floor))
+    return findings
 
 
 def _decided(
-    name: str, layer: Layer, pass_name: str, where: torch.device, options: settings.Options
-) -> Explanation:
-    try:
-        eligibility.accepts((), where, options.backend)
-        if fault := triton_fault():
-            return Explanation(
-                name, pass_name, "error" if options.backend == "triton" else "torch", reason=fault
-            )
-        from tconv.tuning import policy
-        from tconv.workloads.tasks import LayerTask
+    row: Explanation, layer: Layer, where: torch.device | Device, options: settings.Options
+) -> Finding:
+    if fault := triton_fault():
+        is_error = options.backend == "triton" or options.strict
+        return Finding(row._replace(kernel="error" if is_error else "torch", reason=fault))
+    from tconv.tuning import forecast, policy
+    from tconv.workloads.tasks import LayerTask
 
-        decision = policy.decision_for(LayerTask.of(layer, pass_name), where, options)
+    task = LayerTask.of(layer, str(row.pass_))
+    try:
+        if isinstance(where, Device):
+            decision = forecast.planned(task, where, options).under(options)
+        else:
+            eligibility.accepts((), where, options.backend)
+            decision = policy.decision_for(task, where, options)
     except (CacheMissError, KernelError, UnsupportedError) as error:
-        return Explanation(name, pass_name, "error", reason=str(error))
-    choice, entry = decision.choice, decision.entry
-    row = Explanation(name, pass_name, "torch", reason=decision.reason)
-    if entry:
-        row = row._replace(triton_us=entry.triton_us, torch_us=entry.torch_us, bound_us=entry.bound_us)
+        return Finding(row._replace(kernel="error", reason=str(error)))
+    choice, entry, timed_on = decision.choice, decision.entry, None
+    row = row._replace(reason=decision.reason)
     if choice:
-        return row._replace(kernel=choice.family.name, config=choice.config)
-    return (
-        row._replace(reason=f"{row.reason}: torch won") if entry and not entry.kernel_wins("device") else row
-    )
+        row = row._replace(kernel=choice.family.name, config=choice.config)
+    elif entry and not entry.kernel_wins("device") and not decision.is_wanting:
+        row = row._replace(reason=f"{row.reason}: torch won")
+    if entry and not decision.is_borrowed:
+        row = row._replace(triton_us=entry.triton_us, torch_us=entry.torch_us, bound_us=entry.bound_us)
+        is_same = entry.key == task.key and entry.cells in (None, task.cells)
+        timed_on = entry.device if is_same and entry.ratio else None
+    return Finding(row, timed_on=timed_on)
 
 
 def _why_no_kernels(operation: Operation, where: torch.device, options: settings.Options) -> str | None:
@@ -125,91 +128,26 @@ def _why_no_kernels(operation: Operation, where: torch.device, options: settings
         return None
     if options.backend == "torch":
         return 'backend="torch"'
-    return "Triton is not installed" if gpu.is_gpu(where) else f"the tensors are on {where}, not a GPU"
+    if gpu.is_gpu(where):
+        return "Triton is not installed"
+    return f'the tensors are on {where}, not a GPU; target="{devices.DEFAULT_TARGET}" shows the plan for one'
 
 
 def _why_unreached(module: torch.nn.Module, caller: torch.nn.Module) -> str:
     if module is caller and isinstance(module, torch_api.convolution_classes()) and not obstacle(module):
-        return "not converted; tconv.convert takes it"
+        return NOT_CONVERTED
     return "a call of torch's function; tconv.enable() reaches it"
 
 
-def _notes(rows: list[Explanation]) -> list[str]:
-    passes = [row for row in rows if row.pass_]
+def _notes(rows: list[Explanation], card: Device | None) -> list[str]:
     if not rows:
         return ["No depthwise, grouped or transposed convolution ran."]
-    ours = sum(row.kernel not in ("torch", "error") for row in passes)
-    notes = [f"tconv's kernels serve {ours} of {len(passes)} passes."]
+    share = f"{sum(row.is_ours for row in rows)} of {sum(bool(row.pass_) for row in rows)} passes"
+    notes = [f"tconv's kernels serve {share}."]
+    if card:
+        notes = [
+            f"On {card.name}, {share} have a kernel. One with no timing must still beat torch in a race."
+        ]
     if any(row.bound_us is not None for row in rows):
-        notes.append("bound_us is an estimate from compiled code, not a timing.")
+        notes.append("The bound is an estimate from compiled code, not a timing.")
     return notes
-
-
-def _caller(names: dict[int, str]) -> torch.nn.Module | None:
-    """The innermost of the model's modules on this thread's stack. Hooks would miss a direct `forward`."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if "self" in frame.f_code.co_varnames and id(module := frame.f_locals.get("self")) in names:
-            return module
-        frame = frame.f_back
-    return None
-
-
-def _owner(caller: torch.nn.Module, weight: Tensor) -> torch.nn.Module:
-    """The layer below the caller whose weight it has passed to a function, as Mamba does, or else itself."""
-    for module in caller.modules():
-        own = (
-            dict(module.named_parameters(recurse=False)).get("weight")
-            if isinstance(module, torch_api.convolution_classes())
-            else None
-        )
-        if own is not None and (weight is own or torch_api.base_of(weight) is own):
-            return module
-    return caller
-
-
-def _spread(model: torch.nn.Module, batch: object) -> tuple[tuple[object, ...], dict[str, object]]:
-    if not isinstance(batch, (tuple, Mapping)):
-        return (batch,), {}
-    arguments, keywords = (batch, {}) if isinstance(batch, tuple) else ((), dict(batch))
-    if _fits(model, arguments, keywords) or not _fits(model, (batch,), {}):
-        return arguments, keywords
-    return (batch,), {}
-
-
-def _fits(model: torch.nn.Module, arguments: tuple[object, ...], keywords: dict[str, object]) -> bool:
-    try:
-        inspect.signature(model.forward).bind(*arguments, **keywords)
-    except TypeError:
-        return False
-    except ValueError:  # TorchScript's methods have no signature.
-        pass
-    return True
-
-
-@contextlib.contextmanager
-def _untouched(model: torch.nn.Module) -> Iterator[None]:
-    """The block gets copies of the buffers: writing back to the real ones would spoil a pending backward."""
-    # A lazy module cannot be put back. Attributes go with the buffers, since one may hold a buffer's length.
-    modules = [module for module in model.modules() if not isinstance(module, LazyModuleMixin)]
-    saved = [(module, dict(vars(module)), dict(torch_api.buffers_of(module).items())) for module in modules]
-    gpus = {tensor.device for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda}
-    states = random.getstate(), numpy.random.get_state()
-    copies: dict[int, Tensor] = {}
-    try:
-        for module, _, buffers in saved:
-            for name, buffer in buffers.items():
-                if buffer is not None:
-                    torch_api.buffers_of(module)[name] = copies.setdefault(id(buffer), buffer.clone())
-        with torch.random.fork_rng(devices=gpus):
-            yield
-    finally:
-        for module, attributes, buffers in saved:
-            vars(module).clear()
-            vars(module).update(attributes)
-            for name in set(torch_api.buffers_of(module).keys()) - set(buffers):
-                del torch_api.buffers_of(module)[name]
-            for name, buffer in buffers.items():
-                torch_api.buffers_of(module)[name] = buffer
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])

@@ -83,6 +83,7 @@ def to_json(layer: Layer) -> dict[str, object]:
     input_is_last = is_channels_last(input_shape, layer.input.strides)
     fields = {
         "name": layer.name,
+        **({"modules": layer.modules} if layer.modules else {}),
         "op": "conv" if operation.kind == "fprop" else "conv_transpose",
         "input": input_shape,
         "weight": geometry.w_shape,

@@ -21,6 +21,7 @@ from tconv.errors import ArgumentError
 from tconv.files import write_whole
 from tconv.models import layers
 from tconv.models.interception import watching
+from tconv.models.paths import Paths
 from tconv.workloads import workload
 from tconv.workloads.workload import Layer
 
@@ -32,7 +33,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     It sees tconv's own calls, and torch's depthwise, grouped and transposed ones. If the block raises, the
     layers so far are written all the same, but never over an earlier file.
     """
-    target, recorder = _writable(path), _Recorder()
+    target, recorder = _writable(path), Recorder()
     try:
         with watching(recorder.watch):
             yield
@@ -50,19 +51,22 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
         )
 
 
-class _Recorder:
+class Recorder:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._passes: dict[Layer, set[str]] = collections.defaultdict(set)
         self._differentiated: dict[Layer, dict[Layer, None]] = collections.defaultdict(dict)
         """Each layer as its backward passes met it, with the layouts of their gradients."""
+        self._paths, self._modules = Paths(), collections.defaultdict[Layer, dict[str, None]](dict)
 
     def watch(
         self, operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor
     ) -> None:
         if layers.is_tunable(operation, first, second):
+            with self._lock:
+                path = self._paths.of_call(second)
             for layer in layers.layers_of(operation, first, second, bias):
-                self._add(layer)
+                self._add(layer, path)
                 if result.requires_grad and operation.kind != "wgrad":
                     result.register_hook(functools.partial(self._on_gradient, layer))
 
@@ -70,7 +74,10 @@ class _Recorder:
         """The layers in the order of their first calls, each with a name of its own."""
         with self._lock:
             seen = [
-                variant._replace(passes=tuple(name for name in workload.PASSES if name in passes))
+                variant._replace(
+                    passes=tuple(name for name in workload.PASSES if name in passes),
+                    modules=tuple(self._modules[layer]),
+                )
                 for layer, passes in self._passes.items()
                 for variant in self._differentiated.get(layer, [layer])
             ]
@@ -88,9 +95,11 @@ class _Recorder:
             seen[position] = layer._replace(name=name if counts[name] == 1 else f"{name}_{counts[name]}")
         return seen
 
-    def _add(self, layer: Layer) -> None:
+    def _add(self, layer: Layer, path: str = "") -> None:
         with self._lock:
-            self._passes[layer._replace(passes=())].update(layer.passes)
+            self._passes[plain := layer._replace(passes=())].update(layer.passes)
+            if path:
+                self._modules[plain][path] = None
 
     def _on_gradient(self, layer: Layer, gradient: Tensor | None) -> None:
         if gradient is None:

@@ -1,9 +1,12 @@
 """What the model tools return."""
 
+import sys
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 import torch
+
+from tconv import terminal
 
 _Row = TypeVar("_Row", bound=tuple[object, ...])
 
@@ -15,14 +18,11 @@ class Report(Generic[_Row]):
         self.rows, self.notes = rows, notes
 
     def __repr__(self) -> str:
-        if not self.rows:
-            return "\n".join(self.notes)
-        headings = [field.rstrip("_") for field in self.rows[0]._fields]  # type: ignore[attr-defined]
-        cells = [headings, *([_cell(value) for value in row] for row in self.rows)]
-        # A column that is empty throughout, as the times are without a GPU, is left out.
-        columns = [column for column in zip(*cells, strict=True) if set(column[1:]) != {"-"}]
-        padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-        return "\n".join([*("  ".join(line).rstrip() for line in zip(*padded, strict=True)), *self.notes])
+        width, lines = terminal.width_of(sys.stdout), list[str]()
+        if self.rows:
+            headings = [field.rstrip("_") for field in self.rows[0]._fields]  # type: ignore[attr-defined]
+            lines = terminal.table(headings, self.rows)[0]
+        return "\n".join([*lines, *(terminal.wrapped(note, width, 2) for note in self.notes)])
 
 
 def labelled_modules(model: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
@@ -32,7 +32,5 @@ def labelled_modules(model: torch.nn.Module) -> list[tuple[str, torch.nn.Module]
     return [(name or "(model)", module) for name, module in model.named_modules()]
 
 
-def _cell(value: object) -> str:
-    if isinstance(value, dict):
-        return " ".join(f"{name}={item}" for name, item in value.items())
-    return "-" if value is None else f"{value:.1f}" if isinstance(value, float) else str(value)
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -34,10 +34,10 @@ def due_choices(task: OfflineTask, device: Device, options: Options) -> list[Cho
     """Those that a first call compiles."""
     store, on_miss = open_store(options.cache), policy.on_miss_of(options)
     if options.backend == "triton":
-        return list(filter(None, [policy.best_kernel(task, device, store, on_miss).choice]))
+        return list(filter(None, [policy.best_kernel(task, device, store, "torch").choice]))
     if on_miss in ("race", "tune") and policy.can_time() and policy.needs_race(task, device, store):
         return entries.first_choices(task, device, store)
-    decision = policy.stored(task, device, store, on_miss).under(options._replace(objective="device"))
+    decision = policy.stored(task, device, store, "torch").under(options._replace(objective="device"))
     return [decision.choice] if decision.choice else []
 
 

@@ -68,7 +68,7 @@ class Job:
     """That of its search, if this run has had a part in it."""
 
     def __str__(self) -> str:
-        return f"{self.task.layer.name} {self.task.pass_name}"
+        return f"{self.task.layer.label} {self.task.pass_name}"
 
     @property
     def done(self) -> int:

@@ -1,10 +1,10 @@
 """Reads workloads: lists of layers to tune. docs/formats.md describes the format."""
 
-import fnmatch
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -16,7 +16,7 @@ from tconv.errors import ArgumentError
 from tconv.files import whole_if_it_is
 from tconv.launch.layout import VECTOR_BYTES, Layout, dense_strides
 from tconv.launch.sizes import Shape
-from tconv.workloads import spelling
+from tconv.workloads import names, spelling
 from tconv.workloads.spelling import meaning, shown
 
 FORMAT_VERSION = 1
@@ -31,7 +31,7 @@ _MOST_ELEMENTS = 2**48
 # Python refuses to print a number of thousands of digits, such as the product of a few of these.
 _MOST_DIGITS = 300
 
-_LABELS = ("name", "class", "source")
+_LABELS = ("name", "modules", "class", "source")
 _GEOMETRY = ("stride", "padding", "dilation", "groups", "output_padding")
 _TENSORS = (
     "input",
@@ -66,6 +66,14 @@ class Layer(NamedTuple):
     """That of the output's gradient, where it does not lie as the output does."""
     tf32: bool | None = None
     """Whether float32 may use TF32. None follows torch's setting."""
+    modules: tuple[str, ...] = ()
+    """The paths of the model's modules that have this shape."""
+
+    @property
+    def label(self) -> str:
+        """For people: the path that `explain` shows too, if there is one."""
+        first, *others = self.modules or (self.name,)
+        return first + (f" +{len(others)}" if others else "")
 
     def problem(self, pass_name: str) -> Problem:
         """What a call of the layer looks up for one of its `PASSES`."""
@@ -86,7 +94,21 @@ class Layer(NamedTuple):
 
 
 def read(path: Path = BUILT_IN, only: str | None = None) -> list[Layer]:
-    """The layers of a file, or those whose names match the glob `only`."""
+    return read_all([path], [] if only is None else [only])
+
+
+def read_all(paths: Sequence[Path], only: Sequence[str] = (), batches: Sequence[int] = ()) -> list[Layer]:
+    """The layers of these files that any glob of `only` names, at each of `batches` if there are any."""
+    if bad := [batch for batch in batches if not 1 <= batch < _MOST_ELEMENTS]:
+        raise ArgumentError(f"--batch must be at least 1, and fit in memory, not {bad[0]!r:.40}")
+    layers = [own for path in paths for own in _layers_in(path, list(dict.fromkeys(batches)))]
+    known = [(*layer.modules, layer.name) for layer in layers]
+    names.require_matches(only, known, ", ".join(map(str, paths)))
+    pairs = zip(layers, known, strict=True)
+    return [layer for layer, own in pairs if not only or any(names.matches(glob, own) for glob in only)]
+
+
+def _layers_in(path: Path, batches: Sequence[int]) -> list[Layer]:
     try:
         records = _records(_document(path))
     except OSError as error:
@@ -96,17 +118,19 @@ def read(path: Path = BUILT_IN, only: str | None = None) -> list[Layer]:
     layers = []
     for number, record in enumerate(records, 1):
         try:
-            layers.append(parse_layer(record, f"layer{number}"))
+            written = parse_layer(record, f"layer{number}")
+            layers += [_with_batch(cast(dict[str, Any], record), written.name, own) for own in batches] or [
+                written
+            ]
         except ArgumentError as error:
             name = record.get("name") if isinstance(record, dict) else None
             layer = f"layer {number} ({shown(name)})" if name else f"layer {number}"
             raise ArgumentError(f"{path}: {layer}: {error!s:.400}") from None
-    chosen = [
-        layer for layer in layers if only in (None, layer.name) or fnmatch.fnmatchcase(layer.name, only or "")
-    ]
-    if not chosen:
-        raise ArgumentError(f"{path}: no layer's name matches {only!r}")
-    return chosen
+    return layers
+
+
+def _with_batch(record: dict[str, Any], name: str, batch: int) -> Layer:
+    return parse_layer(record | {"input": [batch, *record["input"][1:]]}, name)
 
 
 def parse_layer(record: object, default_name: str = "layer") -> Layer:
@@ -164,7 +188,10 @@ def parse_layer(record: object, default_name: str = "layer") -> Layer:
     passes = tuple(dict.fromkeys(meaning("passes", item, spelling.PASSES) for item in passes))
     operation = operation._replace(channels_last=tuple(last), activation=_activation(record))
     category = str(record["class"]) if "class" in record else None
-    extras = (category, gradient, record.get("tf32"))
+    modules = [record["modules"]] if isinstance(record.get("modules"), str) else record.get("modules", [])
+    if not (isinstance(modules, (list, tuple)) and all(isinstance(own, str) for own in modules)):
+        raise ArgumentError(f"modules must be a list of paths, not {shown(modules)}")
+    extras = (category, gradient, record.get("tf32"), tuple(modules))
     return Layer(name, operation, dtype, input_layout, weight_layout, bias, passes, *extras)
 
 

@@ -207,3 +207,15 @@ def test_revert_keeps_a_layer_whose_result_would_change():
 def test_anything_but_a_module_is_refused(tool):
     with pytest.raises(TypeError, match=r"must be a torch.nn.Module, not OrderedDict"):
         tool(depthwise().state_dict())
+
+
+def test_a_filter_picks_layers_and_the_report_names_those_unlikely_to_gain():
+    model = nn.Sequential(
+        depthwise(), nn.Conv1d(64, 64, 3, groups=2), nn.ConvTranspose1d(32, 32, 2), depthwise()
+    )
+    with pytest.raises(ZeroDivisionError):
+        tconv.convert(model, filter=lambda name, layer: 1 / (3 - int(name)))
+    report = tconv.convert(model, filter=lambda name, layer: name != "3")
+    assert [row.outcome for row in report.rows] == ["converted"] * 3 + ["skipped"]
+    assert (type(model[0]), type(model[3])) == (tconv.nn.Conv1d, nn.Conv1d)
+    assert "Unlikely to gain, with over 16 channels in a group: 1, 2\n" in str(report)

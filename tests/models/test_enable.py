@@ -226,3 +226,17 @@ def test_a_call_between_compiled_graphs_is_caught_and_not_compiled(enabled, laun
         x
     )
     assert (launched.kinds, len(graphs)) == (["fprop"], 2)
+
+
+def test_as_a_block_it_lasts_until_the_block_ends(launched):
+    def is_reached():
+        launched.clear()
+        F.conv1d(torch.ones(1, 2, 4), torch.ones(2, 1, 3), groups=2)
+        return bool(launched)
+
+    with pytest.raises(KeyError), tconv.enable():
+        with tconv.enable():
+            assert is_reached()
+        assert is_reached()
+        raise KeyError
+    assert not is_reached()

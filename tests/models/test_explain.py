@@ -39,8 +39,10 @@ def test_the_kernels_and_configs_are_those_that_a_step_runs(triton_backend, laun
     ran = [launched[position].choice for position in (0, 7, 8, 1, 5, 6, 2, 3, 4)]
     assert [(row.kernel, row.config) for row in report.rows] == [(own.family.name, own.config) for own in ran]
     lines = str(report).splitlines()
-    assert lines[0].split() == ["layer", "pass", "kernel", "config", "reason"]
-    assert lines[1].split() == ["1", "forward", *str(ran[0]).split(), "default", "config"]
+    assert lines[0].startswith("The time saved in a step is not known")
+    assert lines[1].split() == ["layer", "calls", "pass", "kernel", "config"]
+    assert lines[2].split() == ["1", "1", "forward", *str(ran[0]).split()]
+    assert lines[-2] == "Why: default config"
     assert lines[-1] == "tconv's kernels serve 9 of 9 passes."
 
 
@@ -52,7 +54,7 @@ def test_a_race_is_shown_with_its_winner_and_both_times(fake_gpu):
     assert forward.kernel.startswith("depthwise")
     assert forward[4:] == (100.0, 1000.0, None, "just measured")
     assert weight_grad[1:] == ("weight_grad", "torch", None, 2000.0, 1000.0, None, "just measured: torch won")
-    assert "100.0      1000.0" in str(report)
+    assert "100.0    1000.0  10.00x" in str(report)
 
 
 @pytest.mark.parametrize(
@@ -173,3 +175,55 @@ def test_compiled_scripted_and_lazy_models_are_explained(wrap, name):
     model, x = wrap(converted(depthwise())), torch.randn(2, 4, 5)
     assert tconv.explain(model, x).rows[0][:2] == (name, "forward")
     assert model(x).shape == x.shape
+
+
+def test_it_opens_with_the_saving_and_folds_like_layers_largest_first(fake_gpu):
+    fake_gpu.skip_the_interpreter()
+    fake_gpu.kernel_time = lambda plan: Timing(100.0 if plan.problem.geometry.taps == 3 else 2000.0, 10.0)
+    twice = depthwise()
+    model = converted(nn.Sequential(nn.Conv1d(4, 4, 5, padding=2, groups=4), twice, twice, depthwise()))
+    with torch.no_grad():
+        answer, _, first, second, *_ = str(tconv.explain(model, torch.randn(1, 4, 6))).splitlines()
+        assert "is not known" in str(tconv.explain(model, torch.randn(1, 4, 7)))
+    assert answer == (
+        "tconv saves 2,700 us of GPU time in a step: these layers take 1,300 us, against 4,000 us in torch "
+        "(3.08x), as timed one by one on Fake GPU."
+    )
+    assert first.split()[:4] + first.split()[5:8] == ["1", "+1", "3", "forward", "100.0", "1000.0", "10.00x"]
+    assert second.split()[:4] == ["0", "1", "forward", "torch"]
+
+
+def test_without_a_gpu_it_says_once_why_and_can_plan_for_a_target(launched):
+    model, x = converted(network()), torch.randn(1, 3, 8, 8)
+    assert str(tconv.explain(model, x)).count("not a GPU") == 1
+    planned = tconv.explain(model, x, target="sm_80")
+    assert all(row.is_ours and row.reason == "default config" for row in planned.rows)
+    assert "saves" not in str(planned) and "On sm_80, 9 of 9 passes have a kernel" in str(planned)
+    assert not launched
+    with pytest.raises(ValueError, match="'sm_1' is not one of"):
+        tconv.explain(model, x, target="sm_1")
+
+
+def test_a_layer_that_appears_after_convert_is_flagged():
+    model = converted(nn.Sequential(depthwise(), depthwise()))
+    model[1] = depthwise()
+    assert "Not converted: 1. If they appeared after tconv.convert" in str(
+        tconv.explain(model, torch.ones(4, 5))
+    )
+
+
+class Codec(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = depthwise(), nn.ConvTranspose1d(4, 1, 4, stride=2)
+
+    def decode(self, codes, gain):
+        return self.up(codes) * gain
+
+
+@torch.no_grad()
+def test_a_bound_method_is_explained():
+    report = tconv.explain(converted(Codec()).decode, {"codes": torch.ones(1, 4, 5), "gain": 2})
+    assert [row[:2] for row in report.rows] == [("up", "forward")]
+    with pytest.raises(TypeError, match="or a bound method of one, not function"):
+        tconv.explain(lambda x: x, torch.ones(1))

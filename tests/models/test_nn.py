@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import tconv
 from tests.models.support import PASSES, assert_same_step, depthwise, step
+from tests.oracle import Case
 
 pytestmark = pytest.mark.usefixtures("triton_backend")
 
@@ -112,3 +113,46 @@ def test_per_sample_gradients():
     for layer in layers:
         call_for_per_sample_grads(layer)(x).sum().backward()
     torch.testing.assert_close(*(layer.weight.grad_sample for layer in layers))
+
+
+@pytest.mark.parametrize("padding", ["same", "causal", "valid", [(2, 0), (0, 1)], [(1, 2)]])
+@pytest.mark.parametrize("name", ["Conv2d", "ConvTranspose2d"])
+def test_a_layer_takes_every_padding_of_the_functions(name, padding, launched):
+    layer = pickle.loads(pickle.dumps(getattr(tconv.nn, name)(2, 2, 4, 2, padding, groups=2)))
+    op = "conv" if name == "Conv2d" else "conv_transpose"
+    pairs = padding * 2 if len(padding) == 1 else padding
+    case, x = (
+        Case((1, 2, 7, 6), (2, 1, 4, 4), op=op, stride=2, padding=pairs, groups=2),
+        torch.randn(1, 2, 7, 6),
+    )
+    for run in (layer, torch.fx.symbolic_trace(torch.nn.Sequential(layer))):
+        torch.testing.assert_close(run(x), case.reference(x, layer.weight, layer.bias))
+    assert len(launched) == 2
+    assert (tconv.revert(layer).rows[0].outcome == "reverted") == (name == "Conv2d" and padding == "valid")
+
+
+@pytest.mark.parametrize(("padding", "pads"), [("causal", (3, 0)), ("same", (1, 2)), ([(0, 2)], (0, 2))])
+def test_those_paddings_take_every_mode(padding, pads):
+    layer, x = tconv.nn.Conv1d(2, 2, 4, 2, padding, groups=2, padding_mode="reflect"), torch.randn(1, 2, 7)
+    torch.testing.assert_close(
+        layer(x), F.conv1d(F.pad(x, pads, "reflect"), layer.weight, layer.bias, 2, groups=2)
+    )
+
+
+def test_a_causal_transposed_layer_crops_the_end_and_so_never_looks_ahead():
+    layer, x = (
+        tconv.nn.ConvTranspose1d(2, 2, 4, 2, "causal", groups=2, activation="swish"),
+        torch.randn(1, 2, 6),
+    )
+    whole = F.silu(F.conv_transpose1d(x, layer.weight, layer.bias, 2, groups=2))
+    torch.testing.assert_close(layer(x), whole[..., :12])
+    torch.testing.assert_close(layer(x[..., :4]), whole[..., :8])
+
+
+@pytest.mark.parametrize("kind", [tconv.nn.Conv1d, tconv.nn.ConvTranspose1d])
+def test_keep_layout_returns_the_inputs(kind):
+    layer = depthwise(kind, keep_layout=True)
+    assert layer(torch.randn(2, 5, 4).mT).mT.is_contiguous()
+    assert "keep_layout=True" in repr(layer) and "keep_layout=True" in str(tconv.revert(layer))
+    with pytest.raises(ValueError, match="'full' is not"):
+        kind(2, 2, 3, padding="full")

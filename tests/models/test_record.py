@@ -48,6 +48,7 @@ def test_a_step_is_written_alike_however_it_reaches_tconv(reach, path):
     ]
     assert written(path)[1] == {
         "name": "grouped_c4_k3x3_s2_i6",
+        "modules": ["3"],
         "op": "conv",
         "input": [2, 4, 6, 6],
         "weight": [4, 2, 3, 3],
@@ -251,3 +252,23 @@ def test_the_tf32_setting_is_recorded(allowed, tmp_path):
     torch.backends.cudnn.allow_tf32 = not allowed
     (layer,) = workload.read(tmp_path / "layers.json")
     assert layer.problem("forward").tf32 == allowed
+
+
+def test_module_paths_are_kept_and_pick_layers(path):
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = torch.nn.Conv1d(4, 4, 3, padding=1, groups=4)
+
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(self.conv, x, use_reentrant=False)
+
+    model = torch.nn.Sequential(Block(), Block(), torch.nn.Conv1d(4, 4, 2, groups=2))
+    with tconv.record(path):
+        model(torch.ones(1, 4, 5, requires_grad=True)).square().sum().backward()
+    shared, last = workload.read(path)
+    assert (shared.modules, shared.label, last.label) == (("0.conv", "1.conv"), "0.conv +1", "2")
+    for glob in ("1.conv", "1", "*.conv", "depthwise*"):
+        assert workload.read(path, glob) == [shared]
+    with pytest.raises(ValueError, match=r"matches 'head'; the names are 0\.conv, 2$"):
+        workload.read_all([path], ["2", "head"])

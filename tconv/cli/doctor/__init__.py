@@ -57,6 +57,6 @@ def _survived(name: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Fin
 
 def _print(finding: Finding) -> None:
     detail = " ".join(finding.detail.split())
-    print(output.printable(f"{finding.status:<8} {finding.name:<14} {detail}"), flush=True)
+    output.print_text(f"{finding.status:<8} {finding.name:<14} {detail}", 24)
     if finding.advice:
-        print(output.printable(f"{'':<23} -> {finding.advice}"), flush=True)
+        output.print_text(f"{'':<23} -> {finding.advice}", 27)

@@ -2,6 +2,7 @@
 
 from tconv.launch.triton_api.compiler import (
     binaries,
+    cache_folder,
     compile_launch,
     disassemble,
     precompile,
@@ -14,6 +15,7 @@ from tconv.launch.triton_api.loader import launcher
 
 __all__ = [
     "binaries",
+    "cache_folder",
     "compile_launch",
     "disassemble",
     "interpret",

@@ -42,6 +42,11 @@ def compile_launch(launch: Launch, device: Device, index: int | None = None) -> 
         return _compile(launch, device, index)
 
 
+def cache_folder() -> str:
+    with language.compiling():
+        return triton.knobs.cache.dir
+
+
 def evict(launch: Launch, device: Device, index: int) -> None:
     """Forgets a binary that did not load: Triton would take it for loaded the next time."""
     _binaries.pop((device.arch, index, specialisation(launch).key), None)

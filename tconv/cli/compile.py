@@ -1,0 +1,60 @@
+"""`tconv compile`."""
+
+from typing import Annotated
+
+import typer
+
+from tconv import settings
+from tconv.cli import layers, output
+from tconv.hardware import gpu
+from tconv.hardware.device import DEFAULT_TARGET, target
+
+
+def compile(
+    paths: layers.WorkloadsArgument = None,
+    cache: output.CacheOption = None,
+    arch: Annotated[
+        str | None,
+        typer.Option("--target", help=f"The architecture. Default: this GPU's, or else {DEFAULT_TARGET}."),
+    ] = None,
+    batch: layers.BatchOption = None,
+    only: layers.OnlyOption = None,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Fill Triton's cache with each pass's winner, or its default config. Needs no GPU."""
+    with output.plain_errors(), settings.options(cache=cache):
+        passes, store, options = (
+            layers.passes_of(paths, only, batch),
+            output.store_at(cache),
+            settings.current(),
+        )
+        store.require_readable()
+        from tconv.launch import triton_api  # Imports Triton.
+        from tconv.tuning import forecast
+        from tconv.workloads import compiling
+        from tconv.workloads.tasks import LayerTask
+
+        where = None if arch else gpu.current()
+        devices = (
+            [gpu.describe(where)] if where else forecast.cards_of(target(arch or DEFAULT_TARGET), store, True)
+        )
+        rows, launches = [], []
+        for device in devices:
+            for layer, pass_name in passes:
+                task = LayerTask.of(layer, pass_name)
+                choice = forecast.planned(task, device, options).choice
+                raced = forecast.due_choices(task, device, options)
+                launches += compiling.launches_of(task, [choice, *raced] if choice else raced, device)
+                winner = {
+                    "family": choice.family.name if choice else "torch",
+                    "config": choice.config if choice else {},
+                }
+                rows.append({**layers.named(layer, pass_name), "device": device.name, **winner})
+        compiling.compile_all(launches, devices[0])
+        binaries = {triton_api.compile_launch(launch, devices[0]).hash for launch in launches}
+        folder = triton_api.cache_folder()
+    if as_json:
+        output.print_json(rows)
+    else:
+        cards = ", ".join(device.name for device in devices)
+        output.print_text(f"The {len(binaries)} kernels of {len(passes)} passes for {cards} are in {folder}")

@@ -1,0 +1,51 @@
+"""Which module a watched call belongs to."""
+
+import sys
+from types import FrameType
+
+import torch
+from torch import Tensor
+
+from tconv import torch_api
+
+
+def callers() -> list[torch.nn.Module]:
+    """The modules on this thread's stack, the innermost first. Hooks would miss a direct `forward`."""
+    found = []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if "self" in frame.f_code.co_varnames and isinstance(
+            own := frame.f_locals.get("self"), torch.nn.Module
+        ):
+            found.append(own)
+        frame = frame.f_back
+    return found
+
+
+def owner(caller: torch.nn.Module, weight: Tensor) -> torch.nn.Module:
+    """The layer below the caller whose weight it has passed to a function, as Mamba does, or else itself."""
+    for module in caller.modules():
+        if isinstance(module, torch_api.convolution_classes()):
+            own = dict(module.named_parameters(recurse=False)).get("weight")
+            if own is not None and (weight is own or torch_api.base_of(weight) is own):
+                return module
+    return caller
+
+
+class Paths:
+    """Names modules without being told the model: that is the outermost module whose method is running."""
+
+    def __init__(self) -> None:
+        # The modules are held, so that no other takes an id.
+        self._known: dict[int, tuple[str, torch.nn.Module]] = {}
+
+    def of_call(self, weight: Tensor) -> str:
+        """Empty for a call of the model itself, or outside any."""
+        if not (modules := callers()):
+            return ""
+        # A checkpoint's recomputation starts at an inner module, which keeps the name that it has.
+        for module in reversed(modules):
+            if id(module) not in self._known:
+                for name, own in module.named_modules():
+                    self._known.setdefault(id(own), (name, own))
+        return self._known.get(id(owner(modules[0], weight)), ("",))[0]

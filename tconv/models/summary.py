@@ -1,0 +1,128 @@
+"""What `explain` returns, and how it prints: the time saved first, and then the largest layers."""
+
+import collections
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tconv import terminal
+from tconv.models.report import Report, some
+from tconv.workloads.workload import Layer
+
+NOT_CONVERTED = "not converted; tconv.convert takes it"
+
+
+class Explanation(NamedTuple):
+    layer: str
+    pass_: str | None
+    kernel: str | None
+    """A family, "torch" or "error"."""
+    config: dict[str, int] | None = None
+    triton_us: float | None = None
+    torch_us: float | None = None
+    bound_us: float | None = None
+    reason: str = ""
+
+    @property
+    def is_ours(self) -> bool:
+        return self.kernel not in (None, "torch", "error")
+
+
+class Finding(NamedTuple):
+    """A row, with what the printed report needs besides."""
+
+    row: Explanation
+    shape: Layer | None = None
+    """The same for like layers."""
+    calls: int = 1
+    floor_us: float = 0.0
+    timed_on: str | None = None
+    """The GPU, if the row's times are this very pass's, and not a neighbour's."""
+
+
+class Summary(Report[Explanation]):
+    """Its `rows` have every layer and pass, in the order of their calls."""
+
+    def __init__(self, findings: Sequence[Finding], notes: Sequence[str]) -> None:
+        super().__init__([finding.row for finding in findings], notes)
+        self._findings = findings
+
+    def __repr__(self) -> str:
+        width, groups = terminal.width_of(sys.stdout), _folded(self._findings)
+        reasons = list(dict.fromkeys(group[0].row.reason for group in groups))
+        marks = {reason: f"[{at}]" for at, reason in enumerate(reasons, 1)} if len(reasons) > 1 else {}
+        headings = [
+            "layer",
+            "calls",
+            "pass",
+            "kernel",
+            "tconv us",
+            "torch us",
+            "ratio",
+            "bound us",
+            "why",
+            "config",
+        ]
+        cells = [[*_cells(group), marks.get(group[0].row.reason), group[0].row.config] for group in groups]
+        lines = terminal.table(headings, cells, ["config", "calls", "tconv us"], width)[0] if cells else []
+        opening = [*_answer(self._findings), *_unconverted(self.rows)] if cells else []
+        closing = [*(f"{marks.get(reason, 'Why:')} {reason}" for reason in reasons), *self.notes]
+        before, after = ([terminal.wrapped(text, width, 2) for text in texts] for texts in (opening, closing))
+        return "\n".join([*before, *lines, *after])
+
+
+def _answer(findings: Sequence[Finding]) -> list[str]:
+    """Only timings of these very passes count. An estimate or a borrowed entry is no speed-up."""
+    ours = [own for own in findings if own.row.is_ours]
+    if not ours:
+        return ["tconv saves no time in a step: none of its kernels serves."]
+    if not any(own.timed_on for own in ours):
+        return ["The time saved in a step is not known: these very passes have not been timed on this GPU."]
+    timed = [own for own in findings if own.timed_on]
+    before = sum((own.row.torch_us or 0) * own.calls for own in timed)
+    saved = sum(
+        ((own.row.torch_us or 0) - (own.row.triton_us or 0)) * own.calls for own in timed if own.row.is_ours
+    )
+    answer = (
+        f"tconv saves {saved:,.0f} us of GPU time in a step: these layers take {before - saved:,.0f} us, "
+        f"against {before:,.0f} us in torch ({before / (before - saved):.2f}x), "
+        f"as timed one by one on {timed[0].timed_on}."
+    )
+    untimed = sum(not own.timed_on for own in findings if own.row.pass_)
+    return [answer + (f" That leaves out {untimed} passes with no timing of their own." if untimed else "")]
+
+
+def _unconverted(rows: Sequence[Explanation]) -> list[str]:
+    if not (names := list(dict.fromkeys(row.layer for row in rows if row.reason == NOT_CONVERTED))):
+        return []
+    advice = "If they appeared after tconv.convert, as when a model is reparameterized, call it again."
+    return [f"Not converted: {some(names)}. {advice}"]
+
+
+def _folded(findings: Sequence[Finding]) -> list[list[Finding]]:
+    """Like layers' passes together. The layers that cost most come first, each with its passes in order."""
+    groups: dict[tuple[object, ...], list[Finding]] = {}
+    for own in findings:
+        groups.setdefault((own.shape, own.row.pass_, own.row.kernel, own.row.reason), []).append(own)
+    is_timed = all(own.timed_on for own in findings if own.shape)
+    costs: dict[Layer | None, float] = collections.defaultdict(float)
+    for own in findings:
+        costs[own.shape] += own.calls * ((own.row.torch_us or 0) if is_timed else own.floor_us)
+    places = {shape: at for at, shape in enumerate(costs)}
+    return sorted(groups.values(), key=lambda group: (-costs[group[0].shape], places[group[0].shape]))
+
+
+def _cells(group: Sequence[Finding]) -> list[object]:
+    row, others = group[0].row, len({own.row.layer for own in group}) - 1
+    ratio = terminal.Ratio(row.torch_us / row.triton_us) if row.torch_us and row.triton_us else None
+    name, calls = row.layer + (f" +{others}" if others else ""), sum(own.calls for own in group)
+    return [
+        name,
+        calls if row.pass_ else None,
+        row.pass_,
+        row.kernel,
+        row.triton_us,
+        row.torch_us,
+        ratio,
+        row.bound_us,
+    ]

@@ -1,0 +1,108 @@
+"""`warm_up`: all that a model's first step would wait for, done at once and with progress."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tconv import settings, terminal
+from tconv.conv import eligibility
+from tconv.conv.problem import Operation
+from tconv.dispatch.planning import is_triton_usable
+from tconv.hardware import gpu
+from tconv.models import explanation, running
+from tconv.models.interception import is_only_watched, watching
+from tconv.models.recording import Recorder
+from tconv.models.summary import Summary
+from tconv.tuning import waiting
+from tconv.workloads.workload import Layer
+
+
+def warm_up(model: running.Runnable, batch: object) -> Summary:
+    """Compiles the kernels of a step in parallel, and races them. Returns the report of `explain`.
+
+    Call it under the step's autocast, and under `torch.no_grad()` if the step has no backward pass.
+    The model's buffers and gradients and the random generators are left as they were.
+    """
+    options, recorders = settings.current(), dict[torch.device, Recorder]()
+
+    def watch(
+        operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor
+    ) -> None:
+        if not is_only_watched() and eligibility.wants_kernels(operation, first.device, options.backend):
+            recorders.setdefault(first.device, Recorder()).watch(operation, first, second, bias, result)
+
+    with watching(watch), settings.options(backend="torch"):
+        _step(model, batch)
+    with waiting.expected():
+        if recorders and is_triton_usable(options):
+            for where, recorder in recorders.items():
+                _prepare(recorder.close(), where, options)
+            # This loads and checks whatever is left, and fills the sites.
+            with torch.compiler.set_stance("force_eager"):
+                _step(model, batch)
+        return explanation.explain(model, batch)
+
+
+def _prepare(layers: Sequence[Layer], where: torch.device, options: settings.Options) -> None:
+    from tconv.tuning import forecast, policy  # Imports Triton.
+    from tconv.workloads import compiling
+    from tconv.workloads.tasks import LayerTask
+
+    if not gpu.is_gpu(where):
+        return  # The interpreter has nothing to compile or race.
+    tasks, device = (
+        [LayerTask.of(layer, name) for layer in layers for name in layer.passes],
+        gpu.describe(where),
+    )
+    due = (compiling.launches_of(task, forecast.due_choices(task, device, options), device) for task in tasks)
+    compiling.compile_all([launch for launches in due for launch in launches], device)
+    # A thread that redraws the bar would disturb the timings.
+    with terminal.progress_bar(animated=False) as bar:
+        line = bar.add_task("", total=len(tasks))
+        for task in tasks:
+            bar.update(
+                line, description=terminal.printable(f"{task.layer.label} {task.pass_name}"), refresh=True
+            )
+            policy.decision_for(task, where, options)
+            bar.advance(line)
+        bar.update(line, description=f"{len(tasks)} passes are ready")
+
+
+def _step(model: running.Runnable, batch: object) -> None:
+    """A forward pass, and a backward pass for each layout that a loss may give the outputs' gradients."""
+    module = running.module_of(model)
+    with running.untouched(module):
+        outputs = [own for own in _tensors_in(running.run(model, batch)) if own.grad_fn]
+        leaves = [own for own in (*module.parameters(), *_tensors_in(batch)) if own.requires_grad]
+        if not (outputs and leaves):
+            return
+        kinds = (
+            [torch.ones_like(own) for own in outputs],
+            [own.new_ones(own.shape) for own in outputs],
+            [own.new_ones(()).expand(own.shape) for own in outputs],  # That of a sum.
+        )
+        with torch.autocast(outputs[0].device.type, enabled=False):
+            for gradients in {tuple(own.stride() for own in kind): kind for kind in kinds}.values():
+                try:
+                    torch.autograd.grad(outputs, leaves, gradients, retain_graph=True, allow_unused=True)
+                except RuntimeError as error:
+                    if "use_reentrant" not in str(error):
+                        raise
+                    message = (
+                        "tconv.warm_up cannot warm the gradients of a checkpoint with use_reentrant=True"
+                    )
+                    warnings.warn(message, stacklevel=3)
+                    return
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from _tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])

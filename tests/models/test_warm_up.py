@@ -1,0 +1,71 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tconv
+from tconv.launch import triton_api
+from tconv.tuning.race import Race
+from tests.models.support import depthwise, network
+
+
+@pytest.fixture
+def compiled(fake_gpu, monkeypatch):
+    """The binaries that were compiled ahead. None may be compiled once a race has begun."""
+    binaries = set()
+
+    def precompile(launches, device):
+        assert not fake_gpu.timed
+        binaries.update(triton_api.binaries(launches))
+        return iter(launches)
+
+    fake_gpu.skip_the_interpreter()
+    monkeypatch.setattr(triton_api, "precompile", precompile)
+    return binaries
+
+
+@pytest.mark.parametrize("loss", [torch.sum, torch.mean, lambda y: y.square().sum()])
+def test_after_it_a_step_compiles_checks_and_races_nothing(loss, compiled, launched, monkeypatch, capsys):
+    model = nn.Sequential(
+        *network(),
+        nn.BatchNorm2d(2),
+        tconv.nn.Conv2d(2, 2, 3, groups=2, activation="silu"),
+        nn.Conv2d(2, 2, 2, groups=2),
+    )
+    x = torch.randn(1, 3, 6, 6).contiguous(memory_format=torch.channels_last)
+    tconv.convert(model)
+    state, seed = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    report = tconv.warm_up(model, x)
+    assert str(report).startswith("tconv saves") and "passes are ready" in capsys.readouterr().err
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), seed) and all(own.grad is None for own in model.parameters())
+
+    monkeypatch.setattr(Race, "__init__", lambda *_: pytest.fail("a race or a check"))
+    launched.clear()
+    loss(model(x)).backward()
+    assert len(launched) == 15
+    assert compiled >= {binary for plan in launched for binary in triton_api.binaries(plan.launches)}
+
+
+def test_without_gradients_it_warms_only_forward_passes_and_only_of_converted_layers(
+    compiled, fake_gpu, cache
+):
+    model = nn.Sequential(depthwise(tconv.nn.Conv1d), nn.Conv1d(4, 4, 2, groups=2))
+    with torch.no_grad():
+        tconv.warm_up(model, torch.randn(1, 4, 5))
+    assert len(list(cache.rglob("*.json"))) == 1
+
+
+def test_on_a_cpu_it_only_explains():
+    assert "not a GPU" in str(tconv.warm_up(depthwise(tconv.nn.Conv1d), torch.randn(1, 4, 5)))
+
+
+def test_a_reentrant_checkpoint_gets_a_warning(compiled):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return {"y": checkpoint(self[0], x, use_reentrant=True)}
+
+    with pytest.warns(UserWarning, match="cannot warm the gradients"):
+        tconv.warm_up(Model(depthwise(tconv.nn.Conv1d)), torch.randn(1, 4, 5, requires_grad=True))
