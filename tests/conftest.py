@@ -61,7 +61,8 @@ def device(way, ptx_runs):
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     """Gives each test an empty cache, and so memos of its own, with a seed and with TF32 off."""
-    for name in ("TCONV_BACKEND", "TCONV_ON_MISS", "TCONV_CACHE", "RANK", "WORLD_SIZE", "LOCAL_RANK"):
+    ours = [f"TCONV_{name.upper()}" for name in tconv.settings.Options._fields]
+    for name in (*ours, "RANK", "WORLD_SIZE", "LOCAL_RANK", "COLUMNS"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
     monkeypatch.setattr(tconv.settings, "_process", None)

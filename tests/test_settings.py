@@ -12,13 +12,13 @@ def test_a_block_overrides_the_process_which_overrides_the_environment(monkeypat
     monkeypatch.setenv("TCONV_CACHE", str(tmp_path))
     tconv.configure(on_miss="tune")
     with tconv.options(backend="triton"), tconv.options(cache=tmp_path / "inner"):
-        assert current() == ("triton", "tune", str(tmp_path / "inner"), "auto")
-        assert ThreadPoolExecutor().submit(current).result() == ("torch", "tune", str(tmp_path), "auto")
-    assert current() == ("torch", "tune", str(tmp_path), "auto")
+        assert current() == ("triton", "tune", str(tmp_path / "inner"), "auto", False)
+        assert ThreadPoolExecutor().submit(current).result() == ("torch", "tune", str(tmp_path), "auto", False)
+    assert current() == ("torch", "tune", str(tmp_path), "auto", False)
 
 
 def test_defaults(cache):
-    assert current() == ("auto", None, str(cache), "auto")
+    assert current() == ("auto", None, str(cache), "auto", False)
 
 
 def test_a_bad_value_is_refused_and_changes_nothing():

@@ -19,7 +19,7 @@ def module_of(model: Runnable) -> torch.nn.Module:
     module = model if isinstance(model, torch.nn.Module) else getattr(model, "__self__", None)
     if not isinstance(module, torch.nn.Module):
         raise TypeError(
-            f"model must be a torch.nn.Module or a bound method of one, not {type(model).__name__}"
+            f"model must be a torch.nn.Module, not {type(model).__name__}; a bound method of one serves too"
         )
     return module
 

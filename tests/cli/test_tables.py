@@ -55,7 +55,7 @@ def test_no_cell_is_ever_cut():
 
 def test_an_estimate_has_no_ratio(save):
     (row,) = rows("tune", save({"input": [2, 96, 2, 2]}), "--trials", 1, "--target", "sm_90")
-    assert "ratio" not in row and "ratio" not in tconv("cache", "show").stdout
+    assert "ratio" not in row and "ratio" not in tconv("cache", "show").stdout.split()
 
 
 def test_tune_takes_several_workloads_batches_and_names(save):

@@ -225,5 +225,5 @@ class Codec(nn.Module):
 def test_a_bound_method_is_explained():
     report = tconv.explain(converted(Codec()).decode, {"codes": torch.ones(1, 4, 5), "gain": 2})
     assert [row[:2] for row in report.rows] == [("up", "forward")]
-    with pytest.raises(TypeError, match="or a bound method of one, not function"):
+    with pytest.raises(TypeError, match="not function; a bound method of one serves too"):
         tconv.explain(lambda x: x, torch.ones(1))

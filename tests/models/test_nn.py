@@ -76,7 +76,7 @@ def test_an_activation_is_fused_and_survives_pickling(name, extras, after, launc
     ("extras", "cause"),
     [
         ({"activation": "prelu"}, "torch.nn.PReLU"),
-        ({"activation": "swish"}, "choose from"),
+        ({"activation": "mish"}, "choose from"),
         ({"activation": torch.nn.ReLU()}, "choose from"),
         ({"activation": "relu", "slope": 0.1}, "slope is only for"),
         ({"activation": "leaky_relu", "slope": torch.ones(1)}, "must be a number"),

@@ -163,7 +163,7 @@ def test_a_timm_model_is_tuned_shipped_folded_and_resized(fake_gpu, launched, tm
     commands.tconv("cache", "export", file := tmp_path / "tuned.json")
 
     folded, x = timm.utils.reparameterize_model(model), torch.randn(1, 3, 72, 72)
-    tconv.convert(folded)
+    tconv.convert(folded.requires_grad_(False))
     with tconv.options(backend="torch"):
         expected = model(x)
     tconv.configure(cache=file)
