@@ -13,7 +13,13 @@ def test_a_block_overrides_the_process_which_overrides_the_environment(monkeypat
     tconv.configure(on_miss="tune")
     with tconv.options(backend="triton"), tconv.options(cache=tmp_path / "inner"):
         assert current() == ("triton", "tune", str(tmp_path / "inner"), "auto", False)
-        assert ThreadPoolExecutor().submit(current).result() == ("torch", "tune", str(tmp_path), "auto", False)
+        assert ThreadPoolExecutor().submit(current).result() == (
+            "torch",
+            "tune",
+            str(tmp_path),
+            "auto",
+            False,
+        )
     assert current() == ("torch", "tune", str(tmp_path), "auto", False)
 
 

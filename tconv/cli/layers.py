@@ -120,10 +120,6 @@ def winner_in(row: Mapping[str, object]) -> str | None:
     return None if row["kind"] != "measured" else "torch" if row["family"] == "torch" else "tconv"
 
 
-def named(layer: workload.Layer, pass_name: str) -> dict[str, object]:
-    return {"name": layer.name, **({"modules": layer.modules} if layer.modules else {}), "pass": pass_name}
-
-
 def passes_of(
     paths: Sequence[Path] | None, only: Sequence[str] | None, batches: Sequence[int] | None = None
 ) -> list[tuple[workload.Layer, str]]:

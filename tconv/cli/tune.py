@@ -102,7 +102,7 @@ def tune(
     for position, job in sorted((use, own) for own in run.jobs for use in own.uses):
         study = jobs.journal_of(job, tuner.device, store)
         layer, pass_name = passes[position]
-        named = layers.named(layer, pass_name) | _outcome(job, is_first=position == job.uses[0])
+        named = layer.named(pass_name) | _outcome(job, is_first=position == job.uses[0])
         rows.append(named | {"study": str(study) if study.exists() else None})
         size = f" n{layer.operation.geometry.batch}" if len(batch or ()) > 1 else ""
         labels.append(layer.label + size)

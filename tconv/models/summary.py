@@ -77,7 +77,7 @@ def _answer(findings: Sequence[Finding]) -> list[str]:
     if not ours:
         return ["tconv saves no time in a step: none of its kernels serves."]
     if not any(own.timed_on for own in ours):
-        return ["The time saved in a step is not known: these very passes have not been timed on this GPU."]
+        return ["The time saved in a step is unknown: no pass has been timed at this size on this GPU."]
     timed = [own for own in findings if own.timed_on]
     before = sum((own.row.torch_us or 0) * own.calls for own in timed)
     saved = sum(

@@ -34,8 +34,7 @@ def inspect_pass(
     input_role, _, output_role = ROLES[layer.operation.kind]
     elements = math.prod(problem.shape(output_role if pass_name == "forward" else input_role))
     return {
-        "name": layer.name,
-        "pass": pass_name,
+        **layer.named(pass_name),
         "family": choice.family.name,
         "config": choice.config,
         "kind": "estimated",

@@ -69,6 +69,10 @@ class Layer(NamedTuple):
     modules: tuple[str, ...] = ()
     """The paths of the model's modules that have this shape."""
 
+    def named(self, pass_name: str) -> dict[str, object]:
+        """How a command's row begins."""
+        return {"name": self.name, **({"modules": self.modules} if self.modules else {}), "pass": pass_name}
+
     @property
     def label(self) -> str:
         """For people: the path that `explain` shows too, if there is one."""

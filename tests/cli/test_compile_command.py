@@ -20,7 +20,7 @@ LAYER = {
     "weight": [8, 1, 3],
     "groups": 8,
     "bias": True,
-    "activation": "silu",
+    "activation": "prelu",
     "dtype": "float32",
 }
 
@@ -56,7 +56,7 @@ def test_a_new_process_loads_the_winners_even_beside_inductor(layers, fake_gpu, 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "inductor" / "triton" / "0"))
     launches = stand_in_driver.run("from tests.cli.test_compile_command import serve; serve()", tmp_path)
-    assert int(launches) >= 4
+    assert int(launches) >= 4  # Three passes, and the activation's gradient.
     assert set(tmp_path.rglob("*.cubin")) == binaries
 
 
@@ -71,10 +71,9 @@ def serve():
     patch.setattr(policy.Vetted, "check", lambda *_: None)
     bind = lambda task, choice, device, where: Plan(task.problem, choice, device, torch.device("cuda", 0))  # noqa: E731
     patch.setattr("tconv.kernels.task.FamilyTask.bind", bind)
+    x, w, bias, slope = (torch.ones(shape, requires_grad=True) for shape in ((2, 8, 32), (8, 1, 3), 8, 8))
     with tconv.options(strict=True):
-        tconv.nn.Conv1d(8, 8, 3, groups=8, activation="silu")(
-            torch.ones(2, 8, 32, requires_grad=True)
-        ).square().sum().backward()
+        tconv.conv1d(x, w, bias, groups=8, activation="prelu", slope=slope).square().sum().backward()
     assert dict(os.environ) == before
     print(stand_in_driver.launch_counter(library).value)
 

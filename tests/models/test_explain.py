@@ -39,7 +39,7 @@ def test_the_kernels_and_configs_are_those_that_a_step_runs(triton_backend, laun
     ran = [launched[position].choice for position in (0, 7, 8, 1, 5, 6, 2, 3, 4)]
     assert [(row.kernel, row.config) for row in report.rows] == [(own.family.name, own.config) for own in ran]
     lines = str(report).splitlines()
-    assert lines[0].startswith("The time saved in a step is not known")
+    assert lines[0].startswith("The time saved in a step is unknown")
     assert lines[1].split() == ["layer", "calls", "pass", "kernel", "config"]
     assert lines[2].split() == ["1", "1", "forward", *str(ran[0]).split()]
     assert lines[-2] == "Why: default config"
@@ -184,7 +184,7 @@ def test_it_opens_with_the_saving_and_folds_like_layers_largest_first(fake_gpu):
     model = converted(nn.Sequential(nn.Conv1d(4, 4, 5, padding=2, groups=4), twice, twice, depthwise()))
     with torch.no_grad():
         answer, _, first, second, *_ = str(tconv.explain(model, torch.randn(1, 4, 6))).splitlines()
-        assert "is not known" in str(tconv.explain(model, torch.randn(1, 4, 7)))
+        assert "is unknown" in str(tconv.explain(model, torch.randn(1, 4, 7)))
     assert answer == (
         "tconv saves 2,700 us of GPU time in a step: these layers take 1,300 us, against 4,000 us in torch "
         "(3.08x), as timed one by one on Fake GPU."
