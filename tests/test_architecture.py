@@ -64,7 +64,9 @@ def test_the_manual_names_only_files_that_exist():
 
 
 # Python's named tuples, tconv's own layers, and the method that those layers replace.
-NOT_TORCHS = re.compile(r"__\w+__|_(replace|asdict|fields|make|getframe|Layer|use_plain_numbers|get_name)")
+NOT_TORCHS = re.compile(
+    r"__\w+__|_(replace|asdict|fields|make|getframe|Layer|use_plain_numbers|get_name|beyond_torch)"
+)
 
 
 @pytest.mark.parametrize("file", FILES, ids=name_of)

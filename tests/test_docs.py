@@ -44,8 +44,10 @@ def test_the_tutorials_python_prints_what_it_shows(tmp_path, monkeypatch, capsys
 
 @pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("results/*.md"))], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (target := page.parent / name if name else page).exists()
+    prose = re.sub("```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists()
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings]

@@ -77,7 +77,8 @@ def set_aside(path: Path) -> Path:
 
 def _plain(value: object) -> Any:
     if hasattr(value, "_asdict"):
-        return {_KEYS.get(name, name): _plain(item) for name, item in value._asdict().items()}
+        fields = value._asdict().items()
+        return {_KEYS.get(name, name): _plain(item) for name, item in fields if item or name != "label"}
     if isinstance(value, dict):
         return {name: _plain(item) for name, item in value.items()}
     return value

@@ -48,7 +48,7 @@ def speedups(results: Results) -> Figure:
         for line, layer in enumerate(layers):
             if pass_name in layer:
                 _draw_speedup(panel, line, layer[pass_name], results.kind == "gpu")
-    names = [next(iter(layer.values())).name[:60] for layer in layers]
+    names = [next(iter(layer.values())).shown[:60] for layer in layers]
     panels[0].set_yticks(range(len(layers)), ["".join(filter(str.isprintable, name)) for name in names])
     panels[0].set_ylim(len(layers) - 0.4, -0.6)
     low, high = panels[0].get_xlim()

@@ -49,6 +49,12 @@ class Row(NamedTuple):
     contenders: dict[str, Figures]
     failures: dict[str, str]
     """By contender, or under "all" for a case that gave nothing."""
+    label: str | None = None
+    """The module's path, by which the other commands show the layer too."""
+
+    @property
+    def shown(self) -> str:
+        return self.label or self.name
 
     @property
     def entrant(self) -> str | None:

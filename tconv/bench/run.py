@@ -131,4 +131,5 @@ def _row(case: Case, outcome: Measurement, ceilings: Roofline, where: torch.devi
         max(bytes_moved / ceilings.bytes_per_us, multiply_adds / rate),
         case.kernels,
         *outcome,
+        label=layer.label if layer.modules else None,
     )

@@ -73,7 +73,7 @@ def by_row(results: Results) -> Table:
     lines = []
     for row in results.rows:
         entrant, rival = row.entrant, row.rival()
-        line = [row.name, row.pass_name, *(_time(row.time(name)) for name in (*entrants, rival))]
+        line = [row.shown, row.pass_name, *(_time(row.time(name)) for name in (*entrants, rival))]
         line += [_RIVALS.get(rival or "", rival), _ratio(row.speedup(entrant))]
         share = _share(row.roofline_share(entrant))
         if results.kind == "gpu":
@@ -121,7 +121,7 @@ def by_contender(results: Results) -> Table:
     lines = []
     for row in results.rows:
         for name, figures in row.contenders.items():
-            line = [row.name, row.pass_name, name, _time(figures.device_us), _time(figures.eager_us)]
+            line = [row.shown, row.pass_name, name, _time(figures.device_us), _time(figures.eager_us)]
             line += [f"{figures.host_us:.1f}", str(figures.rounds), _memory(row, name)]
             kernel = row.kernels.get(name, {}).get(row.pass_name)
             settings = [f"{key}={value}" for key, value in kernel.config.items()] if kernel else []
@@ -134,7 +134,7 @@ def by_contender(results: Results) -> Table:
 
 def failures(results: Results) -> list[str]:
     return [
-        f"{row.name} {row.pass_name}, {contender}: {reason}"
+        f"{row.shown} {row.pass_name}, {contender}: {reason}"
         for row in results.rows
         for contender, reason in row.failures.items()
     ]

@@ -138,7 +138,7 @@ def _measure(run: Benchmark, results: Results, file: Path | None, deadline: floa
                 results.rows.append(row)
                 if file:
                     files.write(results, file)
-                name = terminal.printable(f"{row.name} {row.pass_name}")
+                name = terminal.printable(f"{row.shown} {row.pass_name}")
                 bar.update(task, description=name, advance=1, refresh=True)
                 if not sys.stderr.isatty():
                     output.say(f"{name}: row {len(results.rows)} of {results.planned_rows}")

@@ -21,7 +21,8 @@ from tconv.version import __version__, is_installed
 
 _LEGEND = (
     "In a name, CL is channels-last, CF contiguous, n the batch, i the input's size (both rounded up), "
-    "c the channels, g the groups, k the filter, s the stride and b a bias."
+    "c the channels, g the groups, k the filter, s the stride, d the dilation, p a padding that is not half "
+    "the filter, and b a bias. A transposed layer is named as the convolution that it reverses."
 )
 
 app = typer.Typer(help="Show, compare, export, merge or prune a cache.", no_args_is_help=True)
@@ -61,7 +62,7 @@ def show(
             for name, row in rows
         ]
         print()
-        output.print_table(device, headings, cells, [], ("config", "kernel", "winner", "default"))
+        output.print_table(device, headings, cells, [], ("config", "kernel", "default"))
     kinds = {entry.kind for entry in entries}
     notes = [
         (_LEGEND, kinds),

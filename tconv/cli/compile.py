@@ -49,7 +49,14 @@ def compile(
                     "family": choice.family.name if choice else "torch",
                     "config": choice.config if choice else {},
                 }
-                rows.append({**layer.named(pass_name), "device": device.name, **winner})
+                rows.append(
+                    {
+                        **layer.named(pass_name),
+                        "batch": layer.operation.geometry.batch,
+                        "device": device.name,
+                        **winner,
+                    }
+                )
         compiling.compile_all(launches, devices[0])
         binaries = {triton_api.compile_launch(launch, devices[0]).hash for launch in launches}
         folder = triton_api.cache_folder()

@@ -103,7 +103,9 @@ def tune(
         study = jobs.journal_of(job, tuner.device, store)
         layer, pass_name = passes[position]
         named = layer.named(pass_name) | _outcome(job, is_first=position == job.uses[0])
-        rows.append(named | {"study": str(study) if study.exists() else None})
+        rows.append(
+            named | {"batch": layer.operation.geometry.batch, "study": str(study) if study.exists() else None}
+        )
         size = f" n{layer.operation.geometry.batch}" if len(batch or ()) > 1 else ""
         labels.append(layer.label + size)
     if as_json:

@@ -104,6 +104,9 @@ class ConvolutionKey(NamedTuple):
             *[f"g{own.groups}"] * (own.groups != own.x_channels),
         ]
         words += [f"k{kernel}", *[f"s{stride}"] * (stride != "1")]
+        words += [f"d{_uniform(own.dilation)}"] * (set(own.dilation) != {1})
+        centred = tuple((k - 1) * d // 2 for k, d in zip(own.kernel, own.dilation, strict=False))
+        words += [f"p{_uniform(bucket.padding)}"] * (bucket.padding != centred)
         return " ".join(words + [own.epilogue.replace("bias", "b")] * (own.epilogue != "none"))
 
     @property

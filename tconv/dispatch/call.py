@@ -1,5 +1,6 @@
 """The way of every public call: check it, find its site, and run it there."""
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -129,6 +130,10 @@ def _traced(request: Request, first: Tensor, second: Tensor, bias: Tensor | None
         operation, after = checks.checked(request, first, second, bias, slope), None
         if isinstance(request, Forward):
             after = geometries.padding_as_written(operation.geometry, request.padding, request.rounding)
+            is_fitted = request.padding == "same" and max(operation.geometry.stride) > 1
+    if after is not None and is_fitted and torch.jit.is_tracing():
+        message = 'a strided padding="same" depends on the size, and this trace keeps the amounts that it saw'
+        warnings.warn(message, torch.jit.TracerWarning, stacklevel=2)
     return traced.convolve(operation, after, first, second, bias, _as_tensor(slope))
 
 

@@ -52,6 +52,10 @@ class ConvolutionTask(FamilyTask[Problem]):
     def cells(self) -> int:
         return self.problem.geometry.batch * math.prod(self.problem.geometry.x_size)
 
+    def growth_from(self, entry: Entry) -> float:
+        rounded = cast(ConvolutionKey, entry.key).cells
+        return self.cells / entry.cells if entry.cells else self.key.cells / max(rounded, 1)
+
     def discounted(self, entry: Entry, device: Device) -> Entry | None:
         """A saving shrinks with the work, and is never taken to grow. It also loses the passes that torch
         made there for a bias or an activation that this problem lacks.
@@ -59,7 +63,7 @@ class ConvolutionTask(FamilyTask[Problem]):
         key, problem = entry.key, self.problem
         if not (isinstance(key, ConvolutionKey) and self.key.is_kin(key)):
             return None
-        growth = self.cells / entry.cells if entry.cells else self.key.cells / max(key.cells, 1)
+        growth = self.growth_from(entry)
         if entry.clock != "device" or entry.triton_us is None or entry.torch_us is None:
             return entry if growth >= 1 else entry._replace(winner="torch")
         steps = set(key.identity.epilogue.split("+")) - {"none"}

@@ -18,7 +18,7 @@ from tconv.hardware.device import Device
 from tconv.models import interception, layers, paths, running
 from tconv.models.conversion import is_ours, obstacle
 from tconv.models.report import labelled_modules
-from tconv.models.summary import NOT_CONVERTED, Explanation, Finding, Summary
+from tconv.models.summary import NOT_CONVERTED, Explanation, Observation, Summary
 from tconv.workloads.workload import Layer
 
 
@@ -65,7 +65,7 @@ def explain(model: running.Runnable, batch: object, *, target: str | None = None
     if root is model:  # A method is not meant to run every layer.
         idle = [name for name, module in labelled_modules(root) if is_ours(module) and name not in ran]
         reason = "converted, but never ran: this batch skips it, or its weight is used without calling it"
-        findings += [Finding(Explanation(name, None, None, reason=reason)) for name in idle]
+        findings += [Observation(Explanation(name, None, None, reason=reason)) for name in idle]
     return Summary(findings, _notes([own.row for own in findings], card))
 
 
@@ -79,14 +79,14 @@ def _card_of(target: str) -> Device:
     return forecast.cards_of(device, open_store(settings.current().cache))[0]
 
 
-def _findings(call: _Call, card: Device | None) -> list[Finding]:
+def _findings(call: _Call, card: Device | None) -> list[Observation]:
     if (layer := call.layer) is None:
-        return [Finding(Explanation(call.name, "forward", "torch", reason=call.why_torch or ""))]
+        return [Observation(Explanation(call.name, "forward", "torch", reason=call.why_torch or ""))]
     options, findings = settings.current(), []
     why_torch = call.why_torch or (None if card else _why_no_kernels(layer.operation, call.where, options))
     for name in layer.passes:
         row = Explanation(call.name, name, "torch", reason=why_torch or "")
-        finding = Finding(row) if why_torch else _decided(row, layer, card or call.where, options)
+        finding = Observation(row) if why_torch else _decided(row, layer, card or call.where, options)
         floor = floor_us(layer.problem(name), devices.target(devices.DEFAULT_TARGET))
         findings.append(finding._replace(shape=layer._replace(passes=()), floor_us=floor))
     return findings
@@ -94,22 +94,22 @@ def _findings(call: _Call, card: Device | None) -> list[Finding]:
 
 def _decided(
     row: Explanation, layer: Layer, where: torch.device | Device, options: settings.Options
-) -> Finding:
+) -> Observation:
     if fault := triton_fault():
         is_error = options.backend == "triton" or options.strict
-        return Finding(row._replace(kernel="error" if is_error else "torch", reason=fault))
+        return Observation(row._replace(kernel="error" if is_error else "torch", reason=fault))
     from tconv.tuning import forecast, policy
     from tconv.workloads.tasks import LayerTask
 
     task = LayerTask.of(layer, str(row.pass_))
     try:
         if isinstance(where, Device):
-            decision = forecast.planned(task, where, options).under(options)
+            decision = forecast.foreseen(task, where, options)
         else:
             eligibility.accepts((), where, options.backend)
             decision = policy.decision_for(task, where, options)
     except (CacheMissError, KernelError, UnsupportedError) as error:
-        return Finding(row._replace(kernel="error", reason=str(error)))
+        return Observation(row._replace(kernel="error", reason=str(error)))
     choice, entry, timed_on = decision.choice, decision.entry, None
     row = row._replace(reason=decision.reason)
     if choice:
@@ -120,7 +120,9 @@ def _decided(
         row = row._replace(triton_us=entry.triton_us, torch_us=entry.torch_us, bound_us=entry.bound_us)
         is_same = entry.key == task.key and entry.cells in (None, task.cells)
         timed_on = entry.device if is_same and entry.ratio else None
-    return Finding(row, timed_on=timed_on)
+        if entry.ratio and not is_same:
+            row = row._replace(reason=f"{row.reason}, at another size")
+    return Observation(row, timed_on=timed_on)
 
 
 def _why_no_kernels(operation: Operation, where: torch.device, options: settings.Options) -> str | None:
@@ -145,9 +147,9 @@ def _notes(rows: list[Explanation], card: Device | None) -> list[str]:
     share = f"{sum(row.is_ours for row in rows)} of {sum(bool(row.pass_) for row in rows)} passes"
     notes = [f"tconv's kernels serve {share}."]
     if card:
-        notes = [
-            f"On {card.name}, {share} have a kernel. One with no timing must still beat torch in a race."
-        ]
+        notes = [f"On {card.name}, {share} have a kernel."]
+        if any(row.reason in ("default config", "estimated entry") for row in rows):
+            notes[0] += " One with no timing must still beat torch in a race."
     if any(row.bound_us is not None for row in rows):
         notes.append("The bound is an estimate from compiled code, not a timing.")
     return notes

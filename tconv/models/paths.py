@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tconv import torch_api
+from tconv.models.report import paths_in
 
 
 def callers() -> list[torch.nn.Module]:
@@ -38,6 +39,7 @@ class Paths:
     def __init__(self) -> None:
         # The modules are held, so that no other takes an id.
         self._known: dict[int, tuple[str, torch.nn.Module]] = {}
+        self._roots = 0
 
     def of_call(self, weight: Tensor) -> str:
         """Empty for a call of the model itself, or outside any."""
@@ -46,6 +48,9 @@ class Paths:
         # A checkpoint's recomputation starts at an inner module, which keeps the name that it has.
         for module in reversed(modules):
             if id(module) not in self._known:
-                for name, own in module.named_modules():
-                    self._known.setdefault(id(own), (name, own))
+                # The parts of a model may be called one by one, and their names would then collide.
+                self._roots += 1
+                prefix = [f"(model {self._roots})"] * (self._roots > 1)
+                for name, own in paths_in(module):
+                    self._known.setdefault(id(own), (".".join(filter(None, [*prefix, name])), own))
         return self._known.get(id(owner(modules[0], weight)), ("",))[0]

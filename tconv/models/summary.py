@@ -28,7 +28,7 @@ class Explanation(NamedTuple):
         return self.kernel not in (None, "torch", "error")
 
 
-class Finding(NamedTuple):
+class Observation(NamedTuple):
     """A row, with what the printed report needs besides."""
 
     row: Explanation
@@ -43,7 +43,7 @@ class Finding(NamedTuple):
 class Summary(Report[Explanation]):
     """Its `rows` have every layer and pass, in the order of their calls."""
 
-    def __init__(self, findings: Sequence[Finding], notes: Sequence[str]) -> None:
+    def __init__(self, findings: Sequence[Observation], notes: Sequence[str]) -> None:
         super().__init__([finding.row for finding in findings], notes)
         self._findings = findings
 
@@ -71,13 +71,16 @@ class Summary(Report[Explanation]):
         return "\n".join([*before, *lines, *after])
 
 
-def _answer(findings: Sequence[Finding]) -> list[str]:
+def _answer(findings: Sequence[Observation]) -> list[str]:
     """Only timings of these very passes count. An estimate or a borrowed entry is no speed-up."""
     ours = [own for own in findings if own.row.is_ours]
     if not ours:
         return ["tconv saves no time in a step: none of its kernels serves."]
     if not any(own.timed_on for own in ours):
-        return ["The time saved in a step is unknown: no pass has been timed at this size on this GPU."]
+        remedy = " `tconv bench` times a recorded step as it is." * any(own.row.torch_us for own in ours)
+        return [
+            f"The time saved in a step is unknown: no pass has been timed at this size on this GPU.{remedy}"
+        ]
     timed = [own for own in findings if own.timed_on]
     before = sum((own.row.torch_us or 0) * own.calls for own in timed)
     saved = sum(
@@ -99,9 +102,9 @@ def _unconverted(rows: Sequence[Explanation]) -> list[str]:
     return [f"Not converted: {some(names)}. {advice}"]
 
 
-def _folded(findings: Sequence[Finding]) -> list[list[Finding]]:
+def _folded(findings: Sequence[Observation]) -> list[list[Observation]]:
     """Like layers' passes together. The layers that cost most come first, each with its passes in order."""
-    groups: dict[tuple[object, ...], list[Finding]] = {}
+    groups: dict[tuple[object, ...], list[Observation]] = {}
     for own in findings:
         groups.setdefault((own.shape, own.row.pass_, own.row.kernel, own.row.reason), []).append(own)
     is_timed = all(own.timed_on for own in findings if own.shape)
@@ -112,7 +115,7 @@ def _folded(findings: Sequence[Finding]) -> list[list[Finding]]:
     return sorted(groups.values(), key=lambda group: (-costs[group[0].shape], places[group[0].shape]))
 
 
-def _cells(group: Sequence[Finding]) -> list[object]:
+def _cells(group: Sequence[Observation]) -> list[object]:
     row, others = group[0].row, len({own.row.layer for own in group}) - 1
     ratio = terminal.Ratio(row.torch_us / row.triton_us) if row.torch_us and row.triton_us else None
     name, calls = row.layer + (f" +{others}" if others else ""), sum(own.calls for own in group)

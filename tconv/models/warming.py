@@ -1,6 +1,7 @@
 """`warm_up`: all that a model's first step would wait for, done at once and with progress."""
 
 import dataclasses
+import inspect
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -79,30 +80,44 @@ def _step(model: running.Runnable, batch: object) -> None:
         leaves = [own for own in (*module.parameters(), *_tensors_in(batch)) if own.requires_grad]
         if not (outputs and leaves):
             return
-        kinds = (
-            [torch.ones_like(own) for own in outputs],
-            [own.new_ones(own.shape) for own in outputs],
-            [own.new_ones(()).expand(own.shape) for own in outputs],  # That of a sum.
-        )
         with torch.autocast(outputs[0].device.type, enabled=False):
-            for gradients in {tuple(own.stride() for own in kind): kind for kind in kinds}.values():
-                try:
-                    torch.autograd.grad(outputs, leaves, gradients, retain_graph=True, allow_unused=True)
-                except RuntimeError as error:
-                    if "use_reentrant" not in str(error):
-                        raise
-                    message = (
-                        "tconv.warm_up cannot warm the gradients of a checkpoint with use_reentrant=True"
-                    )
-                    warnings.warn(message, stacklevel=3)
-                    return
+            if not _differentiate(outputs, leaves):
+                for output in outputs:  # The loss may use only those that have a derivative.
+                    _differentiate([output], leaves)
+
+
+def _differentiate(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> bool:
+    """False if torch lacks a derivative on the way."""
+    kinds = (
+        [torch.ones_like(own) for own in outputs],
+        [own.new_ones(own.shape) for own in outputs],
+        [own.new_ones(()).expand(own.shape) for own in outputs],  # That of a sum.
+    )
+    try:
+        for gradients in {tuple(own.stride() for own in kind): kind for kind in kinds}.values():
+            torch.autograd.grad(outputs, leaves, gradients, retain_graph=True, allow_unused=True)
+    except RuntimeError as error:
+        if "not implemented" in str(error):
+            return False
+        if "use_reentrant" not in str(error):
+            raise
+        message = "tconv.warm_up cannot warm the gradients of a checkpoint with use_reentrant=True"
+        warnings.warn(message, stacklevel=4)
+    return True
 
 
 def _tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (Mapping, list, tuple)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from _tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+    """Those in containers, and in the attributes of objects such as a distribution."""
+    pending, seen = [value], set()
+    for item in pending:
+        if id(item) in seen or callable(item) or inspect.ismodule(item):
+            continue
+        seen.add(id(item))
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, (Mapping, list, tuple)):
+            pending += item.values() if isinstance(item, Mapping) else item
+        elif dataclasses.is_dataclass(item):
+            pending += [getattr(item, field.name) for field in dataclasses.fields(item)]
+        else:
+            pending += getattr(item, "__dict__", {}).values()

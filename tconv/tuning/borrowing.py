@@ -10,6 +10,9 @@ from tconv.launch.family import Choice
 from tconv.tuning.entries import choice_in, has_crashed, strangeness
 from tconv.tuning.task import Task
 
+# torch wins small passes, which says little about large ones.
+_MOST_GROWTH_OF_A_LOSS = 2
+
 
 class Loan(NamedTuple):
     recorded: Entry
@@ -17,6 +20,8 @@ class Loan(NamedTuple):
     """The same, with only as much of its saving as the task can count on."""
     choice: Choice | None
     """None if no kernel has won."""
+    is_doubtful: bool
+    """Whether torch would serve only because the entry was timed on another amount of work."""
 
 
 def loan_for(task: Task, device: Device, store: Store) -> Loan | None:
@@ -26,12 +31,26 @@ def loan_for(task: Task, device: Device, store: Store) -> Loan | None:
         for entry in store.alike(task.key)
         if entry.kind == "measured" and (entry.device == device.name or entry.arch == device.arch)
     ]
+    doubtful = None
     for entry in sorted(entries, key=lambda own: _remoteness(own, task.key, device)):
-        if discounted := task.discounted(entry, device):
-            if not entry.kernel_wins("device"):
-                return Loan(entry, entry, None)
-            if (choice := choice_in(entry, task, device)) and not has_crashed(choice, task, device, store):
-                return Loan(entry, discounted, choice)
+        if loan := _loan_of(entry, task, device, store):
+            if not loan.is_doubtful:
+                return loan
+            doubtful = doubtful or loan
+    return doubtful
+
+
+def _loan_of(entry: Entry, task: Task, device: Device, store: Store) -> Loan | None:
+    if (discounted := task.discounted(entry, device)) is None:
+        return None
+    if entry.kernel_wins("auto"):
+        is_doubtful = not discounted.kernel_wins("auto")
+    else:
+        is_doubtful = task.growth_from(entry) > _MOST_GROWTH_OF_A_LOSS
+    if not entry.kernel_wins("device"):
+        return Loan(entry, entry, None, is_doubtful)
+    if (choice := choice_in(entry, task, device)) and not has_crashed(choice, task, device, store):
+        return Loan(entry, discounted, choice, is_doubtful)
     return None
 
 
@@ -47,17 +66,17 @@ def differences(entry: Entry, key: Key, device: Device) -> str:
     return ", ".join(found) or "a config that this tconv cannot run here"
 
 
-def want_of(task: Task, device: Device, store: Store, too_large: Entry | None = None) -> str:
-    """Why no entry serves. `too_large` is one whose saving was measured on too much more work."""
+def want_of(task: Task, device: Device, store: Store, doubtful: Entry | None = None) -> str:
+    """Why no entry serves. `doubtful` is one that was timed on too different an amount of work."""
     key = task.key
     entries = store.alike(key) or [own for own in store.entries() if type(own.key) is type(key)]
     lack = f"no entry for this GPU, {device.name} ({device.arch})"
     if not entries:
         return f"{lack}, and nothing may be timed"
-    nearest = too_large or min(
+    nearest = doubtful or min(
         entries, key=lambda own: (len(_unequal(key, own.key)), _remoteness(own, key, device))
     )
-    doubt = ", so its saving may not hold" if too_large else ""
+    doubt = f", so its {'saving' if nearest.kernel_wins('auto') else 'loss'} may not hold" if doubtful else ""
     return f"{lack}; the nearest is {nearest.key}, which has {differences(nearest, key, device)}{doubt}"
 
 

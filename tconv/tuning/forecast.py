@@ -30,6 +30,13 @@ def planned(task: OfflineTask, device: Device, options: Options) -> Decision:
     return policy.best_kernel(task, device, store, "torch")
 
 
+def foreseen(task: OfflineTask, device: Device, options: Options) -> Decision:
+    """The same, unless no race will come, as with a deployed file."""
+    if options.backend == "triton" or (on_miss := policy.on_miss_of(options)) in ("race", "tune"):
+        return planned(task, device, options).under(options)
+    return policy.stored(task, device, open_store(options.cache), on_miss).under(options)
+
+
 def due_choices(task: OfflineTask, device: Device, options: Options) -> list[Choice]:
     """Those that a first call compiles."""
     store, on_miss = open_store(options.cache), policy.on_miss_of(options)

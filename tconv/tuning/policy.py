@@ -62,7 +62,7 @@ class Decision(NamedTuple):
         return self
 
 
-# Spares a new length or batch size the look at the disk. Keys are buckets, so these stay small.
+# Spares a new length or batch size the look at the disk.
 _decisions: dict[tuple[object, ...], Decision] = memos.new()
 # Why a config has failed on a layer in this process, whatever the batch. A lack of memory is held only
 # against the binaries whose check met it.
@@ -120,7 +120,7 @@ def _decide(task: OfflineTask, where: torch.device, options: Options, may_race: 
     # A key rounds sizes and names layouts loosely, so its problems may differ in the kernels that suit them.
     kernels = tuple(kernel.name for kernel in task.kernels)
     memo_key = (task.key, kernels, where, options._replace(objective="device"), torch_api.is_deterministic())
-    decision = _decisions.get(memo_key)
+    decision = _decisions.get(memo_key) or _decisions.get((memo_key, task.cells))
     if decision and (decision.choice is None or task.legal_form(decision.choice, device) == decision.choice):
         return decision.under(options)
     store, on_miss = open_store(options.cache), on_miss_of(options)
@@ -129,7 +129,8 @@ def _decide(task: OfflineTask, where: torch.device, options: Options, may_race: 
     elif (decision := _winner(task, where, store, on_miss, may_race)) is None:
         return None
     if decision.lasting:
-        _decisions[memo_key] = decision
+        # What a borrowed entry is worth depends on the exact size.
+        memos.remember(_decisions, (memo_key, task.cells) if decision.is_borrowed else memo_key, decision)
     decision = decision.under(options)
     log.info("%s: %s (%s)", task.key, decision.choice or "torch", decision.reason)
     return decision
@@ -190,8 +191,9 @@ def stored(task: OfflineTask, device: Device, store: Store, on_miss: str) -> Dec
         return Decision(None, want, want=want)
     reason = f"borrowed from an entry with {borrowing.differences(loan.recorded, task.key, device)}"
     decision = Decision(loan.choice, reason, entry=loan.discounted, is_borrowed=True)
-    if loan.recorded.kernel_wins("auto") and not loan.discounted.kernel_wins("auto"):
-        return decision._replace(want=borrowing.want_of(task, device, store, loan.recorded))
+    if loan.is_doubtful:
+        want = borrowing.want_of(task, device, store, loan.recorded)
+        return decision._replace(want=want, reason=reason if loan.choice else want)
     return decision
 
 

@@ -89,6 +89,10 @@ class Task(abc.ABC, Generic[_Run]):
         """The size that the time grows with, if there is one."""
         return None
 
+    def growth_from(self, entry: Entry) -> float:
+        """How many times the work of another's entry this one is."""
+        return 1.0
+
     def discounted(self, entry: Entry, device: Device) -> Entry | None:
         """Another's entry, with the saving that this one can count on, or None if it is no guide."""
         return entry if entry.key.identity == self.key.identity else None

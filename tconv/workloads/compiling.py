@@ -14,9 +14,9 @@ from tconv.workloads.tasks import LayerTask
 
 
 def launches_of(task: LayerTask, choices: Sequence[Choice], device: Device) -> list[Launch]:
-    """With the kernel that differentiates a fused activation, if training will want it."""
+    """With the kernel that differentiates a fused activation, if training may want it."""
     launches = [launch for choice in choices for launch in launches_for(task.problem, choice, device)]
-    if choices and task.problem.activation and len(task.layer.passes) > 1:
+    if choices and task.problem.activation and (len(task.layer.passes) > 1 or task.layer.bias):
         gradient = task.operation.result_layout(ROLES[task.operation.kind][2])
         launches += launches_for(ActivationGradient(task.problem, gradient), CHOICE, device)
     return launches

@@ -296,7 +296,7 @@ def test_a_gpu_is_picked_by_its_number(layers, quick_card, monkeypatch):
     assert "not among this machine's 2 GPUs" in tconv("bench", "--device", "cuda:2", status=2).stderr
 
 
-def test_a_gpu_run_is_drawn_again_from_its_json(layers, quick_card, cache, tmp_path):
+def test_a_gpu_run_is_drawn_again_from_its_json(layers, quick_card, cache, tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
     tune(DEPTHWISE, ["forward"], quick_card, cache)
     odd = UP | {"name": "$x^{ | <b>\n漢", "passes": "forward", "output_layout": "channels_last"}
@@ -308,9 +308,17 @@ def test_a_gpu_run_is_drawn_again_from_its_json(layers, quick_card, cache, tmp_p
     for name in ("bench.md", "bench_speedup.png", "bench_roofline.png"):
         assert (tmp_path / "again" / name).read_bytes() == (tmp_path / "first" / name).read_bytes()
     page = (tmp_path / "again" / "bench.md").read_text()
-    assert r"| $x^{ \| \<b> 漢 | forward |" in page
+    assert r"| \$x^{ \| \<b> 漢 | forward |" in page
     assert "![speedup](bench_speedup.png)" in page
     assert str(tmp_path) not in page + (tmp_path / "first" / "bench.json").read_text()
+
+    from tconv.bench import files, plots
+
+    monkeypatch.setattr(plots, "_MOST_LAYERS", 1)
+    assert (
+        "the first 1 of 2 layers"
+        in plots.speedups(files.read(tmp_path / "first" / "bench.json")).get_suptitle()
+    )
 
 
 @pytest.mark.slow

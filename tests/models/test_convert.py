@@ -219,3 +219,9 @@ def test_a_filter_picks_layers_and_the_report_names_those_unlikely_to_gain():
     assert [row.outcome for row in report.rows] == ["converted"] * 3 + ["skipped"]
     assert (type(model[0]), type(model[3])) == (tconv.nn.Conv1d, nn.Conv1d)
     assert "Unlikely to gain, with over 16 channels in a group: 1, 2\n" in str(report)
+
+
+def test_reasons_go_below_a_table_that_would_not_fit(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    report = str(tconv.convert(nn.Sequential(depthwise(type("Padded", (nn.Conv1d,), {})))))
+    assert max(map(len, report.splitlines())) <= 80 and "0: Padded is a subclass" in report

@@ -166,7 +166,7 @@ def test_a_batch_is_spread_over_the_arguments_if_it_fits_them(kind, pack):
 @pytest.mark.parametrize(
     ("wrap", "name"),
     [
-        (lambda layer: torch.compile(nn.Sequential(layer), backend="eager"), "_orig_mod.0"),
+        (lambda layer: torch.compile(nn.Sequential(layer), backend="eager"), "0"),
         (lambda layer: torch.jit.script(nn.Sequential(layer, nn.BatchNorm1d(4))), "(model)"),
         (lambda layer: nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyConv1d(4, 1), layer), "2"),
     ],

@@ -272,3 +272,10 @@ def test_module_paths_are_kept_and_pick_layers(path):
         assert workload.read(path, glob) == [shared]
     with pytest.raises(ValueError, match=r"matches 'head'; the names are 0\.conv, 2$"):
         workload.read_all([path], ["2", "head"])
+
+
+def test_paths_tell_apart_parts_that_are_called_one_by_one(tmp_path):
+    first, second = (nn.Sequential(nn.Conv1d(4, 4, size, groups=4)) for size in (2, 3))
+    with tconv.record(path := tmp_path / "layers.json"):
+        second(torch.compile(first)(torch.randn(1, 4, 9)))
+    assert [layer["modules"] for layer in json.loads(path.read_text())["layers"]] == [["0"], ["(model 2).0"]]

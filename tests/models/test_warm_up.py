@@ -58,6 +58,25 @@ def test_without_gradients_it_warms_only_forward_passes_and_only_of_converted_la
     assert len(list(cache.rglob("*.json"))) == 1
 
 
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda y: {"y": y, "bins": y // 0.5}, lambda found: found["y"]),
+        (lambda y: torch.distributions.Normal(y, 1.0), lambda found: found.mean),
+    ],
+)
+def test_it_finds_the_outputs_that_have_derivatives(wrap, unwrap, compiled, launched, monkeypatch):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return wrap(self[0](x))
+
+    tconv.warm_up(model := Model(depthwise(tconv.nn.Conv1d)), x := torch.randn(1, 4, 5))
+    monkeypatch.setattr(Race, "__init__", lambda *_: pytest.fail("a race or a check"))
+    launched.clear()
+    unwrap(model(x)).sum().backward()
+    assert launched.kinds == ["fprop", "wgrad"]
+
+
 def test_on_a_cpu_it_only_explains():
     assert "not a GPU" in str(tconv.warm_up(depthwise(tconv.nn.Conv1d), torch.randn(1, 4, 5)))
 

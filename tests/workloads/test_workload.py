@@ -179,7 +179,7 @@ def test_an_activation_belongs_to_the_forward_pass(fields, epilogues):
     ("fields", "message"),
     [
         ({"activation": "gleu"}, "did you mean"),
-        ({"activation": "tanh"}, "choose from linear, relu"),
+        ({"activation": "softmax"}, "choose from linear, relu"),
         ({"activation": "leaky_relu", "slope": "0.2"}, "finite number"),
         ({"activation": "leaky_relu", "slope": 10**400}, "finite number"),
         ({"activation": "prelu", "slope": 0.2}, "only for"),

@@ -83,9 +83,11 @@ def differentiate(gradient: tl.tensor, kept: tl.tensor, slope: tl.tensor, NAME: 
         return gradient * (_normal_cdf(kept) + kept * density)
     elif NAME == "gelu_tanh":
         cubic = kept * kept * _CUBIC
-        gate = _sigmoid(kept * (cubic + _LINEAR))
-        # In this order a gate of 0 or 1 wins over a large factor.
-        return gradient * (gate + gate * (1 - gate) * kept * (cubic * 3 + _LINEAR))
+        # The smaller of the gate and its complement, whose digits a subtraction from 1 would lose.
+        tail = _sigmoid(-tl.abs(kept) * (cubic + _LINEAR))
+        # In this order a tail of 0 wins over a large factor.
+        slant = tail * (1 - tail) * kept * (cubic * 3 + _LINEAR)
+        return gradient * (tl.where(kept > 0, 1 - tail, tail) + slant)
     elif NAME == "hardswish":
         return tl.where(kept <= -3, 0.0, tl.where(kept < 3, gradient * (kept * (1 / 3) + 0.5), gradient))
     else:

@@ -143,3 +143,8 @@ def test_a_function_with_numpys_int64_needs_no_graph_break():
         lambda: tconv.conv1d(x, w, None, two, groups=two), backend="eager", fullgraph=True
     )
     torch.testing.assert_close(compiled(), torch.conv1d(x, w, None, 2, groups=2))
+
+
+def test_jit_trace_warns_of_a_padding_that_depends_on_the_size():
+    with pytest.warns(torch.jit.TracerWarning, match="keeps the amounts"):
+        torch.jit.trace(tconv.nn.Conv1d(4, 4, 3, 2, padding="same", groups=4), torch.randn(1, 4, 9))

@@ -119,6 +119,40 @@ def test_where_torch_has_won_it_serves_without_a_word_even_under_strict(deploy, 
     assert not serves(launched) and not serves(launched, size=18)
 
 
+def test_a_loss_says_nothing_of_a_much_larger_call(deploy, launched, fake_gpu):
+    fake_gpu.torch_time = Timing(50.0, 1.0)
+    deploy(size=4)
+    with pytest.warns(UserWarning, match="its loss may not hold"):
+        assert not serves(launched)
+
+
+def test_nor_does_it_hide_a_more_distant_win(deploy, launched, fake_gpu):
+    fake_gpu.torch_time = Timing(50.0, 1.0)
+    layer(size=4)
+    fake_gpu.torch_time = Timing(10_000.0, 1.0)
+    deploy(size=32)
+    assert serves(launched, size=8)
+
+
+@pytest.mark.parametrize("sizes", [(16, 9), (9, 16)])
+def test_the_sizes_of_one_bucket_borrow_each_for_itself(sizes, deploy, launched, fake_gpu):
+    fake_gpu.torch_time = Timing(130.0, 1.0)
+    deploy(bias=False)
+    with pytest.warns(UserWarning, match="may not hold"):
+        assert {size: serves(launched, size=size) for size in sizes} == {16: True, 9: False}
+
+
+def test_a_plan_for_a_target_shows_what_a_deployed_file_lacks(deploy):
+    deploy()
+    model = torch.nn.Sequential(*(tconv.nn.Conv2d(8, 8, size, padding=1, groups=8) for size in (3, 5)))
+    with torch.no_grad():
+        here, elsewhere = (
+            tconv.explain(model, torch.randn(2, 8, 16, 16), target=own) for own in ("sm_90", "sm_80")
+        )
+    assert [row.is_ours for row in (*here.rows, *elsewhere.rows)] == [True, False, False, False]
+    assert "no entry" in here.rows[1].reason and "race" not in str(here)
+
+
 def test_a_borrowed_kernel_is_checked_before_it_serves(deploy, launched, fake_gpu):
     deploy()
     fake_gpu.skip_the_interpreter(lambda plan, result: result.add_(1))

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import re
 import threading
 
 import pytest
@@ -170,9 +171,13 @@ def test_decisions_go_to_the_logger(fake_gpu, caplog):
         restart()
         forward(batch=8)
     choice = default_choice(FORWARD, fake_gpu.device)
-    assert [(record.name, record.getMessage().split(": ")[1]) for record in caplog.records] == [
-        ("tconv", f"{choice} (just measured)"),
-        ("tconv", f"{choice} (nearest measured entry)"),
+    messages = [re.sub("fprop .*? bias", "KEY", record.getMessage()) for record in caplog.records]
+    assert {record.name for record in caplog.records} == {"tconv"}
+    assert messages == [
+        "compiling kernels for KEY, to race them",
+        f"KEY: {choice} (just measured)",
+        f"KEY: {choice} (nearest measured entry)",
+        f"compiling and checking {choice} for KEY",
     ]
 
 
