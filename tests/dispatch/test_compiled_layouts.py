@@ -91,7 +91,7 @@ def converted(plain):
     tconv.convert(model)
     for at, (layer, after) in enumerate(zip(list(model), list(model)[1:], strict=False)):
         if isinstance(layer, tconv.nn.Conv2d) and isinstance(after, (nn.ReLU, nn.SiLU)):
-            layer._fuse(type(after).__name__.lower(), None)
+            layer._extend(None, type(after).__name__.lower(), None, False)
             model[at + 1] = nn.Identity()
     return model
 
