@@ -23,6 +23,11 @@ def may_be_recomputing() -> bool:
     return torch_api.may_be_in_backward() and torch_api.has_saved_tensor_hooks()
 
 
+def may_save_less() -> bool:
+    """Whether a Function may save an empty tensor in place of one that its backward pass will not read."""
+    return not (torch_api.may_be_in_checkpoint() or may_be_recomputing())
+
+
 def bypassing_hooks() -> torch.autograd.graph.saved_tensors_hooks:
     """Within it, what is saved is unknown to a checkpoint."""
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)

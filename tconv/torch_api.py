@@ -21,6 +21,7 @@ from tconv.errors import UnsupportedError
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
+_CHECKPOINT = "torch.utils.checkpoint"
 _PADS = "_reversed_padding_repeated_twice"
 _INDUCTOR_MODULES = {
     "pass_patterns": "fx_passes.post_grad",
@@ -211,11 +212,21 @@ def may_be_in_backward() -> bool:
 
 def has_saved_tensor_hooks() -> bool:
     """`save_on_cpu` does not count: it gives back what it got."""
+    return _owner_of_hooks() not in (None, "torch.autograd.graph")
+
+
+def may_be_in_checkpoint() -> bool:
+    """Whether what is saved now goes to torch's own checkpoint, which compares the shapes of its two runs."""
+    return _owner_of_hooks() == _CHECKPOINT
+
+
+def _owner_of_hooks() -> str | None:
+    """The module of the innermost hooks on saved tensors."""
     try:
         hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     except AttributeError:
-        return True
-    return hooks is not None and getattr(hooks[0], "__module__", None) != "torch.autograd.graph"
+        return _CHECKPOINT
+    return None if hooks is None else getattr(hooks[0], "__module__", None) or ""
 
 
 def wants_every_gradient() -> bool:

@@ -77,7 +77,7 @@ class FakeGpu:
         self.head_starts.append(head_start_us)
         return contextlib.nullcontext(Stopwatch(self))
 
-    def _figures(self, problem, choice, device):
+    def _figures(self, problem, choice, device, lean=False):
         return estimate.Estimate(32, self.spill_bytes(choice), 0, 1.0, 1.0)
 
 

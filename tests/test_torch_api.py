@@ -54,7 +54,7 @@ def test_the_kernels_serve_without_a_name_that_has_an_equal(name, fake_gpu, laun
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         check(CASE, "cpu")
-    assert set(launched.kinds) == {"fprop", "dgrad", "wgrad"}
+    assert set(launched.kinds) == {"fprop", "dgrad", "wgrad", "backward"}
     x, w, *rest = CASE.tensors("cpu")
     ours, torchs = (run(x, w, *rest).square().sum() for run in (CASE.run, CASE.reference))
     torch.testing.assert_close(*(torch.autograd.grad(own, x, create_graph=True) for own in (ours, torchs)))

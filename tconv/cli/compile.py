@@ -29,10 +29,12 @@ def compile(
             settings.current(),
         )
         store.require_readable()
+        served = dict.fromkeys(layer.with_backward() for layer, _ in passes)
+        passes = [(layer, pass_name) for layer in served for pass_name in layer.passes]
         from tconv.launch import triton_api  # Imports Triton.
         from tconv.tuning import forecast
         from tconv.workloads import compiling
-        from tconv.workloads.tasks import LayerTask
+        from tconv.workloads.tasks import is_left_to_the_pair, task_of
 
         where = None if arch else gpu.current()
         devices = (
@@ -41,7 +43,9 @@ def compile(
         rows, launches = [], []
         for device in devices:
             for layer, pass_name in passes:
-                task = LayerTask.of(layer, pass_name)
+                task = task_of(layer, pass_name)
+                if is_left_to_the_pair(task, device, options):
+                    continue
                 choice = forecast.planned(task, device, options).choice
                 raced = forecast.due_choices(task, device, options)
                 launches += compiling.launches_of(task, [choice, *raced] if choice else raced, device)

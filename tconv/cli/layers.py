@@ -17,7 +17,7 @@ from tconv.workloads import workload
 
 WorkloadArgument = Annotated[
     Path | None,
-    typer.Argument(metavar="[WORKLOAD]", help="A JSON list of layers. Default: three built-in ones."),
+    typer.Argument(metavar="[WORKLOAD]", help="A JSON list of layers. Default: a few built-in ones."),
 ]
 WorkloadsArgument = Annotated[
     list[Path] | None,
@@ -124,6 +124,10 @@ def passes_of(
     paths: Sequence[Path] | None, only: Sequence[str] | None, batches: Sequence[int] | None = None
 ) -> list[tuple[workload.Layer, str]]:
     layers = workload.read_all(paths or [workload.BUILT_IN], only or (), batches or ())
+    require_triton()
+    return [(layer, pass_name) for layer in layers for pass_name in layer.passes]
+
+
+def require_triton() -> None:
     if fault := planning.triton_fault():
         raise UnsupportedError(f"this command compiles kernels, and {fault}")
-    return [(layer, pass_name) for layer in layers for pass_name in layer.passes]

@@ -17,8 +17,12 @@ KERNEL_DTYPES = frozenset(DTYPES.values())
 
 
 def wants_kernels(operation: Operation, where: torch.device, backend: str) -> bool:
-    # Meta tensors hold nothing to compute, and without input channels torch returns no output channels.
-    if backend == "torch" or where.type == "meta" or operation.geometry.x_channels == 0:
+    # Without input channels torch returns no output channels.
+    return serves_at(where, backend) and operation.geometry.x_channels != 0
+
+
+def serves_at(where: torch.device, backend: str) -> bool:
+    if backend == "torch" or where.type == "meta":  # Meta tensors hold nothing to compute.
         return False
     return backend == "triton" or (gpu.is_gpu(where) and has_triton())
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
@@ -137,6 +137,10 @@ class Problem(NamedTuple):
         """Those of x, w and y, once each."""
         return sum(math.prod(self.shape(role)) for role in self.roles) * self.dtype.itemsize
 
+    @property
+    def multiply_adds(self) -> int:
+        return self.geometry.multiply_adds
+
     def tensor(self, role: Role) -> TensorSpec:
         """An operand, its copy if the plan has made one, or the result."""
         at = self.roles.index(role)
@@ -204,8 +208,21 @@ class Operation(NamedTuple):
         return Problem(kind, self.geometry, dtype, x, w, y, bias, allows_tf32(dtype), activation)
 
 
-def floor_us(problem: Problem, device: Device) -> float:
-    """The time to move x, w and y once, or to do the layer's multiply-adds, whichever is longer."""
+class Costed(Protocol):
+    """What the floor of a pass follows from."""
+
+    @property
+    def geometry(self) -> Geometry: ...
+
+    @property
+    def least_bytes(self) -> int: ...
+
+    @property
+    def multiply_adds(self) -> int: ...
+
+
+def floor_us(problem: Costed, device: Device) -> float:
+    """The time to move each operand and result once, or to do the multiply-adds, whichever is longer."""
     geometry, peak = problem.geometry, rates(device)
     rate = peak.float32_multiply_adds if geometry.is_depthwise else peak.tensor_multiply_adds
-    return max(problem.least_bytes / peak.memory_bytes, geometry.multiply_adds / rate)
+    return max(problem.least_bytes / peak.memory_bytes, problem.multiply_adds / rate)

@@ -110,6 +110,38 @@ class Activated(torch.autograd.Function):
         return None, found.get("first"), found.get("second"), found.get("bias", of_bias), of_slope
 
 
+class Recomputing(torch.autograd.Function):
+    """`Activated` for a layer whose one-pass backward computes the sums again, so that none are kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Context, step: Step, first: Tensor, second: Tensor, bias: Tensor | None, slope: None
+    ) -> Tensor:
+        # torch keeps no bias, so the caller may change it.
+        ctx.step, ctx.bias = step, None if bias is None else (bias.clone(), bias)
+        ctx.save_for_backward(
+            first, second, first.new_empty(0) if torch_api.has_saved_tensor_hooks() else None
+        )
+        return step.run(first, second, bias, None, lean=True)[0]
+
+    @staticmethod
+    def backward(ctx: Context, gradient: Tensor) -> Gradients:  # type: ignore[override]
+        if is_dynamo_compiling():
+            return _backward_eagerly(Recomputing, ctx, gradient)
+        (first, second, _), bias = ctx.saved_tensors, ctx.bias[0] if ctx.bias else None
+        step, site, wanted, is_plain = ctx.step, ctx.step.site, _wanted(ctx), _is_plain_backward()
+        found: Mapping[Name, Tensor] | None = None
+        if is_plain and wanted.first and wanted.second and site.admits(step.kind, first, second, gradient):
+            found = site.one_pass.gradients(first, second, bias, gradient, bias is not None, recomputes=True)
+        if found is None:
+            sums = _sums_again(site, first, second, bias if is_plain or not ctx.bias else _placed(*ctx.bias))
+            gradient, _ = activations.differentiate(
+                site.operation.activation, gradient, sums, None, not is_plain
+            )
+            found = _gradients(step, wanted, first, second, gradient)
+        return None, found.get("first"), found.get("second"), found.get("bias"), None
+
+
 @torch_api.without_dynamo
 def _backward_eagerly(function: Any, ctx: Context, *gradients: Tensor | None) -> Gradients:
     """For compiled autograd, which would find nothing to compile here but graph breaks."""
@@ -117,7 +149,9 @@ def _backward_eagerly(function: Any, ctx: Context, *gradients: Tensor | None) ->
 
 
 # torch.func never gets here.
-_enter, _enter_activated = torch_api.bare_apply(Convolution), torch_api.bare_apply(Activated)
+_enter, _enter_activated, _enter_recomputing = map(
+    torch_api.bare_apply, (Convolution, Activated, Recomputing)
+)
 
 
 def convolve(
@@ -141,6 +175,15 @@ def convolve(
         sums = _enter(step, first, second, bias, None) if wants_gradient else step.run(first, second, bias)[0]
         activation = site.operation.activation
         return sums if activation is None else activations.activate(sums, activation, slope)
+    if (
+        site.one_pass
+        and wants_gradient
+        and first.requires_grad
+        and second.requires_grad
+        and engine.may_save_less()
+        and site.one_pass.will_recompute(first, second, bias is not None)
+    ):
+        return _enter_recomputing(step, first, second, bias, None)
     if wants_gradient or (slope is not None and slope.requires_grad and torch.is_grad_enabled()):
         if slope is not None:  # In the shape in which torch's PReLU saves it.
             slope = slope.view(1, -1, *[1] * (first.dim() - 2))
@@ -183,12 +226,13 @@ def _gradients(
     passes = schedule(step.kind, site.operation.activation, wanted, create_graph=not is_direct)
     tensors: dict[Name, Tensor] = {"first": first, "second": second, "gradient": gradient}
     if is_direct and not torch_api.may_autocast():
-        found = gradients(passes, tensors, site.run)
+        found = site.gradients(passes, tensors)
     else:
         with _without_autocast(site):
-            found = gradients(
-                passes, tensors, site.run if is_direct else functools.partial(_with_graph, site)
-            )
+            if is_direct:
+                found = site.gradients(passes, tensors)
+            else:
+                found = gradients(passes, tensors, functools.partial(_with_graph, site))
     if wanted.bias and "bias" not in found:
         found["bias"] = reference.sum_per_channel(gradient)
     return found
@@ -243,11 +287,27 @@ def _output_again(ctx: Context, first: Tensor, second: Tensor) -> Tensor:
                 "the output and the bias of a convolution with an activation have both been changed in place "
                 "before its backward pass, which needs one of them"
             )
-        # Its values then, which an assignment to `.data` has left alone, and its place in the graph.
-        bias = bias + (live - live.detach()).to(bias)
+        bias = _placed(bias, live)
     site.require_operands(ctx.step.kind, first, second)
     with _without_autocast(site):
         return site.by_torch(first, second, bias, None)
+
+
+def _placed(values: Tensor, live: Tensor) -> Tensor:
+    """A bias's values in the forward pass, whatever it holds now, with its place in the graph."""
+    return values + (live - live.detach()).to(values)
+
+
+def _sums_again(site: Site, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+    """By the forward pass's own kernel where it can serve, since a cache may have no other."""
+    site.require_operands("fprop", first, second)
+    with engine.bypassing_hooks() if engine.saves_through_hooks() else contextlib.nullcontext():
+        if site.accepts(first, second) and not torch_api.is_in_dual_level():
+            step = site.step("fprop", first, second, bias is not None, fused=True)
+            if step.fused_problem:
+                return _enter_activated(step, first, second, bias, None)[1]
+        with _without_autocast(site):
+            return reference.bind(site.operation, "fprop")(first, second, bias)
 
 
 def _derived(site: Site, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from tconv.conv.problem import Operation, Problem
 from tconv.errors import UnsupportedError
 from tconv.launch.layout import Layout
 from tconv.settings import Options
+from tconv.short.work import BACKWARD, ShortPass
 
 
 class Compute(Protocol):
@@ -49,6 +50,30 @@ def plan_activation_gradient(
     return _as_compute(
         *policy.unraced_run_for(task, where, options, "the kernel for its activation's gradient")
     )
+
+
+def plan_backward(
+    operation: Operation, work: ShortPass, where: torch.device, options: Options
+) -> tuple[Compute | None, bool]:
+    """The same for a layer's one-pass backward. None leaves it to the pair of passes."""
+    if not is_triton_usable(options):
+        return None, True
+    from tconv.dispatch import contest
+    from tconv.dispatch.short_tasks import BackwardTask
+
+    return _as_compute(*contest.run_for(BackwardTask(work, operation), where, options))
+
+
+def plan_short_pass(work: ShortPass, where: torch.device, options: Options) -> tuple[Compute | None, bool]:
+    """The same for a pass of `tconv.causal`, which is never raced."""
+    if not is_triton_usable(options):
+        return None, True
+    from tconv.dispatch.short_tasks import ShortTask
+    from tconv.tuning import policy
+
+    task = ShortTask(work)
+    tuned = policy.tuned_choice(task, where, options) if work.kind == BACKWARD else None
+    return _as_compute(*policy.unraced_run_for(task, where, options, "its causal kernel", tuned))
 
 
 def _as_compute(plan: Callable[..., object] | None, lasting: bool) -> tuple[Compute | None, bool]:

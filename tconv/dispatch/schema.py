@@ -97,9 +97,10 @@ def may_be_moved(operation: Operation) -> bool:
     return operation.geometry.rank == 2 and operation.kind != "wgrad"
 
 
+OPTIONS = "str backend, str? on_miss, str cache, str objective, bool strict"
 _CALL = (
     "SymInt[] sizes, str called, str channels_last, str traced, str? torch_won, str? activation, "
-    "float number, str backend, str? on_miss, str cache, str objective, bool strict"
+    f"float number, {OPTIONS}"
 )
 _PASS = f"Tensor first, Tensor second, Tensor? bias, Tensor? slope, str kind, bool side, {_CALL}"
 
@@ -116,6 +117,12 @@ library.define(
     f"gradients(Tensor first, Tensor second, Tensor gradient, bool[3] wanted, {_CALL}) "
     "-> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
+)
+# The same three from the gradient of the activated output, for a layer that has kept no sums.
+library.define(
+    f"recomputed(Tensor first, Tensor second, Tensor? bias, Tensor gradient, {_CALL}) "
+    "-> (Tensor, Tensor, Tensor)",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
 )
 # `one_pass`, beside the sums and the result of torch's own layer. It exists only within Inductor.
 library.define(f"either(Tensor sums, Tensor result, {_PASS}) -> (Tensor, Tensor)")
@@ -150,6 +157,13 @@ def _gradients(
     return *results, first.new_empty(operation.geometry.y_channels if wanted[2] else 0)
 
 
+def _recomputed(
+    first: Tensor, second: Tensor, bias: Tensor | None, gradient: Tensor, *call: SchemaValue
+) -> tuple[Tensor, ...]:
+    return _gradients(first, second, gradient, (True, True, bias is not None), *call)
+
+
+torch.library.register_fake("tconv::recomputed", _recomputed, lib=library)
 torch.library.register_fake("tconv::one_pass", _one_pass, lib=library)
 torch.library.register_fake("tconv::gradients", _gradients, lib=library)
 torch.library.register_fake("tconv::either", lambda sums, result, *rest: _one_pass(*rest), lib=library)

@@ -1,7 +1,7 @@
 """One kind of call, with the plans of its passes. Only a pass's first run reaches the cache."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,14 +10,16 @@ from torch import Tensor
 from tconv import torch_api
 from tconv.conv import eligibility, reference
 from tconv.conv.problem import ROLES, Operation, Pass, Problem, shape_of
-from tconv.conv.schedule import Due, Wanted, schedule
+from tconv.conv.schedule import Due, Name, Wanted, gradients, schedule
 from tconv.dispatch import planning
+from tconv.dispatch.one_pass import OnePassBackward
 from tconv.dispatch.planning import Compute, Planner
 from tconv.errors import ArgumentError
 from tconv.hardware import gpu
 from tconv.launch.layout import VECTOR_BYTES, Layout
 from tconv.launch.sizes import Shape
 from tconv.settings import Options
+from tconv.short.work import has_one_pass_backward
 from tconv.tracing import guard_for, never_traced
 
 _MOST_PLANS = 64
@@ -60,6 +62,8 @@ class Site:
         self._torch_casts = reference.follows_autocast(operation, where)
         self._activates = operation.activation is not None
         self._planner = planner or planning.ask_policy
+        has_one_pass = operation.geometry.batch != 0 and has_one_pass_backward(operation)
+        self.one_pass = OnePassBackward(operation, dtype, where, options) if has_one_pass else None
         self._shapes = {kind: [shape_of(operation.geometry, role) for role in ROLES[kind]] for kind in ROLES}
         self._torch_won: set[tuple[Mode, Pass]] = set()
         self._torch_serves_all: set[tuple[object, ...]] = set()
@@ -85,8 +89,13 @@ class Site:
         step = self._plans.get(key) or self._plan(key, kind, first, second, bias, fused)
         return step if step.captured is None or not gpu.is_capturing(self.where) else step.captured
 
-    def run(self, due: Due, first: Tensor, second: Tensor) -> Sequence[Tensor]:
-        """One pass of a backward step, outside autograd, on tensors that the site `admits`."""
+    def gradients(self, passes: Sequence[Due], tensors: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
+        """A backward step, outside autograd, on tensors that the site `admits`."""
+        return (self.one_pass and self.one_pass.in_place_of(passes, tensors)) or gradients(
+            passes, tensors, self._run
+        )
+
+    def _run(self, due: Due, first: Tensor, second: Tensor) -> Sequence[Tensor]:
         return self.step(due.kind, first, second, due.sums_bias).run(first, second)
 
     @never_traced

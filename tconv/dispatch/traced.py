@@ -8,7 +8,8 @@ import functools
 import importlib
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -29,11 +30,14 @@ from tconv.hardware import gpu
 from tconv.launch.layout import Layout
 from tconv.launch.sizes import Shape
 from tconv.settings import Options
+from tconv.short.work import can_recompute, has_one_pass_backward, usual_backward
 
 log = logging.getLogger("tconv")
 
 _RESULTS: tuple[Name, ...] = ("first", "second", "bias")
 """Whose gradients `tconv::gradients` returns."""
+
+_TYPICAL_BATCH, _TYPICAL_LENGTH = 8, 2048
 
 _sites: dict[tuple[object, ...], Site] = memos.new()
 
@@ -55,11 +59,21 @@ def convolve(
         place = (first.device, options.backend)
         if eligibility.wants_kernels(operation, *place) and eligibility.accepts(tensors, *place, traced=True):
             wanted = [torch.is_grad_enabled() and own is not None and own.requires_grad for own in tensors]
-            won = _where_torch_has_won(operation, options, first, second, bias is not None, wanted)
+            one_pass = (
+                wanted[0]
+                and wanted[1]
+                and _foresees_one_pass(operation, options, first, second, bias is not None)
+            )
+            won = (
+                ()
+                if one_pass
+                else _where_torch_has_won(operation, options, first, second, bias is not None, wanted)
+            )
             if len(won) < 2:
                 _teach_inductor()
                 call = schema.call_of(operation, options, won[0] if won else None)
                 side = operation.activation is not None and operation.activation.needs_sums and any(wanted)
+                side = side and not (one_pass and can_recompute(operation))
                 return torch.ops.tconv.one_pass(*tensors, operation.kind, side, *call)[0]
     if after is not None and (torch.jit.is_tracing() or not tracing.are_static(list(first.shape[2:]))):
         before = operation.geometry.padding
@@ -84,6 +98,42 @@ def _import_the_rules() -> bool:
     return True
 
 
+def _foresees_one_pass(
+    operation: Operation, options: Options, first: Tensor, second: Tensor, bias: bool
+) -> bool:
+    """Whether the one-pass backward is likely to serve. For sizes that vary, a typical batch answers."""
+    if not has_one_pass_backward(operation):
+        return False
+    geometry, strides = operation.geometry, (first.stride(), second.stride())
+    if not tracing.are_static([geometry.batch, *geometry.x_size, *strides[0]]):
+        length = _TYPICAL_LENGTH + geometry.y_size[0] - geometry.x_size[0]
+        geometry = geometry._replace(batch=_TYPICAL_BATCH, x_size=(_TYPICAL_LENGTH,), y_size=(length,))
+        operation = operation._replace(geometry=geometry)
+        strides = (operation.result_layout("x").strides, strides[1])
+    call = schema.call_of(operation, options)
+    if not tracing.are_static([*call.sizes, *strides[0], *strides[1]]):
+        return False
+    sizes, *plain = [tuple([operator.index(n) for n in own]) for own in (call.sizes, *strides)]
+    call = call._replace(sizes=sizes, number=0.0)  # A trace may leave a float open, and this one is moot.
+    return _ask_the_contest(tuple(call), plain, first.dtype, first.device, bias)
+
+
+@torch_api.runs_when_traced
+def _ask_the_contest(
+    call: Sequence[SchemaValue], strides: list[Shape], dtype: torch.dtype, where: torch.device, bias: bool
+) -> bool:
+    operation, options = GraphCall(*call).operation(), GraphCall(*call).options
+    if operation.geometry.batch == 0 or not is_triton_usable(options):
+        return False
+    from tconv.dispatch import contest
+    from tconv.dispatch.short_tasks import BackwardTask
+    from tconv.launch import on_cpu
+
+    x, w = (Layout(tuple(own)) for own in strides)
+    task = BackwardTask(usual_backward(operation, dtype, x, w, operation.result_layout("y"), bias), operation)
+    return contest.foreseen(task, on_cpu.device_at(where), options).choice is not None
+
+
 def _where_torch_has_won(
     operation: Operation, options: Options, first: Tensor, second: Tensor, bias: bool, wanted: list[bool]
 ) -> tuple[str, ...]:
@@ -96,7 +146,9 @@ def _where_torch_has_won(
         [*call.sizes, *first.stride(), *second.stride()]
     ):
         return ()
-    sizes, *strides = [tuple([int(n) for n in own]) for own in (call.sizes, first.stride(), second.stride())]
+    sizes, *strides = [
+        tuple([operator.index(n) for n in own]) for own in (call.sizes, first.stride(), second.stride())
+    ]
     return _ask_the_cache(tuple(call._replace(sizes=sizes)), strides, first.dtype, first.device, bias, wanted)
 
 
@@ -188,10 +240,16 @@ def warn_of_a_moved_layer(cache: str, kind: Pass) -> None:
     )
 
 
-def _new_site(call: GraphCall, slope: Tensor | None, like: Tensor) -> Site:
-    return Site(
-        call.operation(slope), like.dtype, like.device, call.options, functools.partial(_ask_policy, call)
-    )
+def _site_of(call: Sequence[SchemaValue], like: Tensor, slope: Tensor | None = None) -> Site:
+    sizes, *others = call
+    key = (*sizes, *others, like.dtype, like.device, slope is not None and slope.numel())
+    if (site := _sites.get(key)) is None:
+        own = GraphCall(*call)
+        site = Site(
+            own.operation(slope), like.dtype, like.device, own.options, functools.partial(_ask_policy, own)
+        )
+        memos.remember(_sites, key, site)
+    return site
 
 
 def _run(
@@ -203,10 +261,7 @@ def _run(
     side: bool,
     *call: SchemaValue,
 ) -> tuple[Tensor, Tensor]:
-    sizes, *others = call
-    key = (*sizes, *others, first.dtype, first.device, slope is not None and slope.numel())
-    if (site := _sites.get(key)) is None:
-        site = memos.remember(_sites, key, _new_site(GraphCall(*call), slope, first))
+    site = _site_of(call, first, slope)
     site.require_operands(kind, first, second)  # A saved tensor may have come back through a hook.
     operation, sums_bias = site.operation, side and kind == "wgrad"
     step = site.step(kind, first, second, sums_bias or bias is not None, operation.activation is not None)
@@ -236,14 +291,37 @@ def _run_gradients(
 ) -> tuple[Tensor, ...]:
     call = GraphCall(*fields).following(first, second)
     tensors: dict[Name, Tensor] = {"first": first, "second": second, "gradient": gradient}
-    found = _one_by_one(_run_plainly, schedule(call.called, None, Wanted(*wanted)), tensors, call)
-    return tuple(found[name] if name in found else first.new_empty(0) for name in _RESULTS)
+    site, passes = _site_of(call, first), schedule(call.called, None, Wanted(*wanted))
+    found = None
+    if site.one_pass and site.admits(call.called, first, second, gradient):
+        found = site.one_pass.in_place_of(passes, tensors)
+    return _in_order(found or _one_by_one(_run_plainly, passes, tensors, call), first)
+
+
+def _run_recomputed(
+    first: Tensor, second: Tensor, bias: Tensor | None, gradient: Tensor, *fields: SchemaValue
+) -> tuple[Tensor, ...]:
+    call = GraphCall(*fields)
+    site, has_bias = _site_of(call.following(first, second), first), bias is not None
+    one_pass = site.one_pass if site.admits(call.called, first, second, gradient) else None
+    if one_pass and (found := one_pass.gradients(first, second, bias, gradient, has_bias, recomputes=True)):
+        return _in_order(found, first)
+    assert site.operation.activation
+    _, sums = _run_plainly(first, second, bias, None, call.called, True, *call)
+    gradient, _ = activations.differentiate(site.operation.activation, gradient, sums, None, False)
+    return _run_gradients(first, second, gradient, (True, True, has_bias), *call._replace(activation=None))
+
+
+def _in_order(found: Mapping[Name, Tensor], like: Tensor) -> tuple[Tensor, ...]:
+    return tuple(found[name] if name in found else like.new_empty(0) for name in _RESULTS)
 
 
 def _save(ctx: Context, inputs: tuple[SchemaValue, ...], output: tuple[Tensor, Tensor]) -> None:
-    first, second, _, slope, ctx.kind, ctx.side, *ctx.call = inputs
+    first, second, bias, slope, ctx.kind, ctx.side, *ctx.call = inputs
     activation = GraphCall(*ctx.call).operation(slope).activation
-    ctx.save_for_backward(first, second, slope, output[activation.needs_sums] if activation else None)
+    ctx.recomputes = bool(activation and activation.needs_sums and not ctx.side)
+    kept = bias if ctx.recomputes else output[activation.needs_sums] if activation else None
+    ctx.save_for_backward(first, second, slope, kept)
     ctx.set_materialize_grads(False)
     if not (activation and ctx.side):
         ctx.mark_non_differentiable(output[1])
@@ -254,6 +332,12 @@ def _backward(ctx: Context, gradient: Tensor | None, of_sums: Tensor | None) -> 
     first, second, slope, kept = ctx.saved_tensors
     call, wanted = GraphCall(*ctx.call), Wanted(*ctx.needs_input_grad[:4])
     activation, has_graph, of_slope = call.operation(slope).activation, torch.is_grad_enabled(), None
+    unused = [None] * len(ctx.needs_input_grad[4:])
+    if ctx.recomputes and gradient is not None:
+        if not has_graph:
+            dx, dw, dbias = torch.ops.tconv.recomputed(first, second, kept, gradient, *call)
+            return dx, dw, dbias if wanted.bias else None, None, *unused
+        _, kept = torch.ops.tconv.one_pass(first, second, kept, None, ctx.kind, True, *call)
     if activation and gradient is not None:
         gradient, of_slope = activations.differentiate(activation, gradient, kept, slope, has_graph)
     if of_sums is not None:
@@ -276,7 +360,7 @@ def _backward(ctx: Context, gradient: Tensor | None, of_sums: Tensor | None) -> 
         # Last, or Inductor would fix the gradient's layout for this sum, and copy it for the passes.
         if wanted.bias and "bias" not in found:
             found["bias"] = reference.sum_per_channel(gradient)
-    return *map(found.get, _RESULTS), of_slope, *[None] * len(ctx.needs_input_grad[4:])
+    return *map(found.get, _RESULTS), of_slope, *unused
 
 
 def _run_plainly(first: Tensor, *rest: SchemaValue) -> tuple[Tensor, Tensor]:
@@ -289,4 +373,5 @@ def _run_plainly(first: Tensor, *rest: SchemaValue) -> tuple[Tensor, Tensor]:
 
 schema.library.impl("one_pass", _run_plainly, "CompositeExplicitAutograd")
 schema.library.impl("gradients", _run_gradients, "CompositeExplicitAutograd")
+schema.library.impl("recomputed", _run_recomputed, "CompositeExplicitAutograd")
 torch.library.register_autograd("tconv::one_pass", _backward, setup_context=_save, lib=schema.library)

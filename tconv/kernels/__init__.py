@@ -7,12 +7,14 @@ from tconv.kernels.depthwise import wgrad as depthwise_wgrad
 from tconv.kernels.gemm import gather_family, wgrad_family
 from tconv.kernels.narrow import stream
 from tconv.kernels.narrow import wgrad as narrow_wgrad
+from tconv.kernels.short import backward
 from tconv.launch.family import Choice, Family
 from tconv.launch.tensors import Work
 
 __all__: list[str] = []
 
 FAMILIES: tuple[Family, ...] = (
+    backward.FAMILY,
     plane.FAMILY,
     banded.FAMILY,
     banded_wgrad.FAMILY,

@@ -1,7 +1,6 @@
 """The task of any pass that the families compute. A subclass adds its key and its right values."""
 
 import dataclasses
-import functools
 from typing import Generic, TypeVar
 
 import torch
@@ -75,14 +74,13 @@ class FamilyTask(OfflineTask[Plan], Generic[_Work]):
         return Plan(self.problem, choice, device, where)
 
     def make_inputs(self, where: torch.device) -> Inputs:
-        draw = functools.partial(check.random_tensor, generator=torch.Generator(where).manual_seed(0))
-        return [
-            draw(spec.shape, spec.layout or Layout(spec.strides), spec.dtype, scale=self.scale_of(spec))
-            if spec.is_present
-            else None
-            for spec in self.problem.tensors
-            if spec.is_given
-        ]
+        generator = torch.Generator(where).manual_seed(0)
+        given = (spec for spec in self.problem.tensors if spec.is_given)
+        return [self.draw(spec, generator) if spec.is_present else None for spec in given]
+
+    def draw(self, spec: TensorSpec, generator: torch.Generator) -> torch.Tensor:
+        layout = spec.layout or Layout(spec.strides)
+        return check.random_tensor(spec.shape, layout, spec.dtype, generator, self.scale_of(spec))
 
     def scale_of(self, spec: TensorSpec) -> float:
         """The standard deviation of an input's random values."""

@@ -23,14 +23,17 @@ def prepare(work: Sequence[tuple[Work, Choice]], device: Device) -> None:
     list(triton_api.precompile(launches, device, triton_api.disassemble))
 
 
-def estimate(problem: Work, choice: Choice, device: Device) -> Estimate:
-    """Compiles a choice for `device` and reads its figures. Raises KernelError if it does not compile."""
-    kernels = [estimate_launch(launch, device) for launch in fitted_launches(problem, choice, device)]
+def estimate(problem: Work, choice: Choice, device: Device, lean: bool = False) -> Estimate:
+    """Compiles a choice for `device` and reads its figures. Raises KernelError if it does not compile.
+
+    `lean` is as for a plan's call.
+    """
+    kernels = [estimate_launch(launch, device, lean) for launch in fitted_launches(problem, choice, device)]
     registers, spill_bytes, shared_bytes, *work = zip(*kernels, strict=True)
     return Estimate(max(registers), max(spill_bytes), max(shared_bytes), *map(sum, work))
 
 
-def estimate_launch(launch: Launch, device: Device) -> Estimate:
+def estimate_launch(launch: Launch, device: Device, lean: bool = False) -> Estimate:
     """One kernel. Its bound is the longest of its times for issue, memory, L1 and tensor cores."""
     binary = triton_api.compile_launch(launch, device)
     counts = disassembly.count(
@@ -38,7 +41,7 @@ def estimate_launch(launch: Launch, device: Device) -> Estimate:
     )
     peak = rates(device)
     threads = launch.programs * launch.warps * device.warp_size
-    tensors = launch.tensors
+    tensors = [spec for spec in launch.tensors if not (lean and spec.stand_in)]
     tensor_work = launch.programs * launch.trips * launch.dot_multiply_adds if counts.uses_tensor_cores else 0
     # On tensor cores TF32 runs at half the 16-bit rate, and float64 at a sixteenth or less.
     tensor_rate = peak.tensor_multiply_adds / {2: 1, 4: 2, 8: 16}[tensors[0].dtype.itemsize]

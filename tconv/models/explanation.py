@@ -19,6 +19,7 @@ from tconv.models import interception, layers, paths, running
 from tconv.models.conversion import is_ours, obstacle
 from tconv.models.report import labelled_modules
 from tconv.models.summary import NOT_CONVERTED, Explanation, Observation, Summary
+from tconv.short.work import BACKWARD
 from tconv.workloads.workload import Layer
 
 
@@ -82,14 +83,18 @@ def _card_of(target: str) -> Device:
 def _findings(call: _Call, card: Device | None) -> list[Observation]:
     if (layer := call.layer) is None:
         return [Observation(Explanation(call.name, "forward", "torch", reason=call.why_torch or ""))]
-    options, findings = settings.current(), []
+    options = settings.current()
     why_torch = call.why_torch or (None if card else _why_no_kernels(layer.operation, call.where, options))
-    for name in layer.passes:
+
+    def finding_of(name: str) -> Observation:
         row = Explanation(call.name, name, "torch", reason=why_torch or "")
         finding = Observation(row) if why_torch else _decided(row, layer, card or call.where, options)
-        floor = floor_us(layer.problem(name), devices.target(devices.DEFAULT_TARGET))
-        findings.append(finding._replace(shape=layer._replace(passes=()), floor_us=floor))
-    return findings
+        floor = floor_us(layer.work(name), devices.target(devices.DEFAULT_TARGET))
+        return finding._replace(shape=layer._replace(passes=()), floor_us=floor)
+
+    if BACKWARD in layer.passes and (backward := finding_of(BACKWARD)).row.kernel != "torch":
+        return [*(finding_of(name) for name in layer.passes if name == "forward"), backward]
+    return [finding_of(name) for name in layer.passes if name != BACKWARD]
 
 
 def _decided(
@@ -98,16 +103,13 @@ def _decided(
     if fault := triton_fault():
         is_error = options.backend == "triton" or options.strict
         return Observation(row._replace(kernel="error" if is_error else "torch", reason=fault))
-    from tconv.tuning import forecast, policy
-    from tconv.workloads.tasks import LayerTask
+    from tconv.workloads.tasks import decision_for, task_of
 
-    task = LayerTask.of(layer, str(row.pass_))
+    task = task_of(layer, str(row.pass_))
     try:
-        if isinstance(where, Device):
-            decision = forecast.foreseen(task, where, options)
-        else:
+        if not isinstance(where, Device):
             eligibility.accepts((), where, options.backend)
-            decision = policy.decision_for(task, where, options)
+        decision = decision_for(task, where, options)
     except (CacheMissError, KernelError, UnsupportedError) as error:
         return Observation(row._replace(kernel="error", reason=str(error)))
     choice, entry, timed_on = decision.choice, decision.entry, None

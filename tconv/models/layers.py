@@ -10,6 +10,7 @@ from tconv.conv.layout import is_channels_last
 from tconv.conv.problem import ROLES, Operation, allows_tf32, dtype_name, shape_of
 from tconv.conv.schedule import Wanted, schedule, sums_bias
 from tconv.launch.layout import Layout, dense_strides
+from tconv.short.work import BACKWARD
 from tconv.workloads.workload import PASSES, Layer
 
 
@@ -43,8 +44,11 @@ def layers_of(operation: Operation, first: Tensor, second: Tensor, bias: Tensor 
     passes = tuple(name for name in PASSES if layer.problem(name).kind in kinds)
     if "weight_grad" in passes and layer.problem("weight_grad").bias != sums_bias(backward):
         # The weight's gradient has no bias gradient to sum on its way, and so is another problem.
+        plain = bare(layer)._replace(passes=passes[1:]).with_backward()
+        if BACKWARD in plain.passes:
+            return [layer._replace(passes=passes[:1]), plain]
         return [layer._replace(passes=passes[:-1]), bare(layer)._replace(passes=passes[-1:])]
-    return [layer._replace(passes=passes)]
+    return [layer._replace(passes=passes).with_backward()]
 
 
 def with_gradient(layer: Layer, gradient: Tensor) -> Layer:

@@ -22,7 +22,7 @@ from tconv.files import write_whole
 from tconv.models import layers
 from tconv.models.interception import watching
 from tconv.models.paths import Paths
-from tconv.workloads import workload
+from tconv.workloads import spelling, workload
 from tconv.workloads.workload import Layer
 
 
@@ -75,7 +75,7 @@ class Recorder:
         with self._lock:
             seen = [
                 variant._replace(
-                    passes=tuple(name for name in workload.PASSES if name in passes),
+                    passes=tuple(name for name in spelling.PASSES if name in passes),
                     modules=tuple(self._modules[layer]),
                 )
                 for layer, passes in self._passes.items()
@@ -84,7 +84,9 @@ class Recorder:
         if len(seen) > workload.MOST_LAYERS:
             # Lengths and batch sizes that vary. Those of one bucket are tuned as one anyway.
             keyed = {
-                tuple(ConvolutionKey.of(layer.problem(name)) for name in layer.passes): layer
+                tuple(
+                    ConvolutionKey.of(layer.problem(name)) for name in layer.passes if name in workload.PASSES
+                ): layer
                 for layer in seen
             }
             seen = list(keyed.values())
@@ -107,7 +109,8 @@ class Recorder:
         known = [layer]
         if torch.is_grad_enabled():
             # A backward pass with `create_graph`, and its own gradients, run the passes of the bare layer.
-            known.append(layers.bare(layer))
+            passes = tuple(name for name in layer.passes if name in workload.PASSES)
+            known.append(layers.bare(layer)._replace(passes=passes))
             self._add(known[-1])
         with self._lock:
             for own in known:

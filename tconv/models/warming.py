@@ -18,7 +18,7 @@ from tconv.models.interception import is_only_watched, watching
 from tconv.models.recording import Recorder
 from tconv.models.summary import Summary
 from tconv.tuning import waiting
-from tconv.workloads.workload import Layer
+from tconv.workloads.workload import PAIR, Layer
 
 
 def warm_up(model: running.Runnable, batch: object) -> Summary:
@@ -48,16 +48,14 @@ def warm_up(model: running.Runnable, batch: object) -> Summary:
 
 
 def _prepare(layers: Sequence[Layer], where: torch.device, options: settings.Options) -> None:
-    from tconv.tuning import forecast, policy  # Imports Triton.
+    from tconv.tuning import forecast  # Imports Triton.
     from tconv.workloads import compiling
-    from tconv.workloads.tasks import LayerTask
+    from tconv.workloads.tasks import decision_for, task_of
 
     if not gpu.is_gpu(where):
         return  # The interpreter has nothing to compile or race.
-    tasks, device = (
-        [LayerTask.of(layer, name) for layer in layers for name in layer.passes],
-        gpu.describe(where),
-    )
+    tasks, device = [task_of(layer, name) for layer in layers for name in layer.passes], gpu.describe(where)
+    tasks.sort(key=lambda task: task.pass_name in PAIR)  # Once they have entries, no `backward` is raced.
     due = (compiling.launches_of(task, forecast.due_choices(task, device, options), device) for task in tasks)
     compiling.compile_all([launch for launches in due for launch in launches], device)
     # A thread that redraws the bar would disturb the timings.
@@ -67,7 +65,7 @@ def _prepare(layers: Sequence[Layer], where: torch.device, options: settings.Opt
             bar.update(
                 line, description=terminal.printable(f"{task.layer.label} {task.pass_name}"), refresh=True
             )
-            policy.decision_for(task, where, options)
+            decision_for(task, where, options)
             bar.advance(line)
         bar.update(line, description=f"{len(tasks)} passes are ready")
 

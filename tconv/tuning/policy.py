@@ -74,23 +74,31 @@ def run_for(task: OfflineTask[_Run], where: torch.device, options: Options) -> t
     """The kernels to run, or None for torch, and whether the answer may be kept."""
     decision = by_entries(task, where, options)
     tell_want(decision, task, options)
-    decision, run = _bound(decision, task, where, options)
+    decision, run = bound(decision, task, where, options)
     return run, decision.lasting
 
 
 def unraced_run_for(
-    task: OfflineTask[_Run], where: torch.device, options: Options, role: str
+    task: OfflineTask[_Run], where: torch.device, options: Options, role: str, choice: Choice | None = None
 ) -> tuple[_Run | None, bool]:
-    """The same for a kernel that serves wherever it passes its check. `role` names it in a warning."""
-    decision = Decision(task.default(on_cpu.device_at(where)), "default config")
-    decision, run = _bound(decision, task, where, options, f"{role} fails")
+    """The same for a choice, or the default, that serves if it passes its check. `role` is for a warning."""
+    decision = Decision(choice or task.default(on_cpu.device_at(where)), "unraced")
+    decision, run = bound(decision, task, where, options, f"{role} fails")
     return run, decision.lasting
+
+
+def tuned_choice(task: OfflineTask, where: torch.device, options: Options) -> Choice | None:
+    """That of the nearest entry that has one, whether or not it has won."""
+    device, store = on_cpu.device_at(where), open_store(options.cache)
+    near = (entry for owner in (device.name, device.arch) for entry in store.neighbours(owner, task.key))
+    choices = filter(None, (choice_in(entry, task, device) for entry in near))
+    return next((choice for choice in choices if not has_crashed(choice, task, device, store)), None)
 
 
 def decision_for(task: OfflineTask, where: torch.device, options: Options) -> Decision:
     """Who serves a task, and why. A miss is dealt with as the options say."""
     decision = by_entries(task, where, options)
-    return decision if options.backend == "triton" else _bound(decision, task, where, options)[0]
+    return decision if options.backend == "triton" else bound(decision, task, where, options)[0]
 
 
 def tell_want(decision: Decision, task: OfflineTask, options: Options) -> None:
@@ -236,7 +244,7 @@ def _raced(task: OfflineTask, where: torch.device, store: Store, search: bool) -
     )
 
 
-def _bound(
+def bound(
     decision: Decision, task: OfflineTask[_Run], where: torch.device, options: Options, failure: str = ""
 ) -> tuple[Decision, _Run | None]:
     """The decision with its kernels. Under `strict`, torch serves only where it has won."""

@@ -91,7 +91,7 @@ class Task(abc.ABC, Generic[_Run]):
 
     def growth_from(self, entry: Entry) -> float:
         """How many times the work of another's entry this one is."""
-        return 1.0
+        return self.cells / entry.cells if self.cells and entry.cells else 1.0
 
     def discounted(self, entry: Entry, device: Device) -> Entry | None:
         """Another's entry, with the saving that this one can count on, or None if it is no guide."""

@@ -10,13 +10,14 @@ from tconv.launch import triton_api
 from tconv.launch.family import Choice
 from tconv.launch.launch import Launch
 from tconv.launch.plan import launches_for
-from tconv.workloads.tasks import LayerTask
+from tconv.workloads.tasks import LayerTask, PassTask
 
 
-def launches_of(task: LayerTask, choices: Sequence[Choice], device: Device) -> list[Launch]:
+def launches_of(task: PassTask, choices: Sequence[Choice], device: Device) -> list[Launch]:
     """With the kernel that differentiates a fused activation, if training may want it."""
     launches = [launch for choice in choices for launch in launches_for(task.problem, choice, device)]
-    if choices and task.problem.activation and (len(task.layer.passes) > 1 or task.layer.bias):
+    trains = len(task.layer.passes) > 1 or task.layer.bias
+    if choices and trains and isinstance(task, LayerTask) and task.problem.activation:
         gradient = task.operation.result_layout(ROLES[task.operation.kind][2])
         launches += launches_for(ActivationGradient(task.problem, gradient), CHOICE, device)
     return launches

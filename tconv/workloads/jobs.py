@@ -17,12 +17,13 @@ from tconv.conv.key import ConvolutionKey
 from tconv.conv.problem import floor_us
 from tconv.errors import ArgumentError, BusyError, KernelError
 from tconv.hardware.device import DEFAULT_TARGET, Device, target
+from tconv.short.work import ShortPass
 from tconv.tuning.entries import sound_choice_in
 from tconv.tuning.standing import Standing
 from tconv.tuning.tuner import Tuner
 from tconv.tuning.workers import Failure
 from tconv.version import library_versions
-from tconv.workloads.tasks import LayerTask
+from tconv.workloads.tasks import PassTask, task_of
 from tconv.workloads.workload import Layer
 
 # The fewest trials of a turn under a budget. Each turn ends in a final, which costs a few trials' time.
@@ -50,7 +51,7 @@ class Rank(NamedTuple):
 class Job:
     """One cache key, which is tuned once however many passes of the workload have it."""
 
-    task: LayerTask
+    task: PassTask
     uses: list[int] = dataclasses.field(default_factory=list)
     """The positions of those passes."""
     wanted: int = 0
@@ -92,7 +93,7 @@ def share_of(passes: Sequence[tuple[Layer, str]], rank: Rank) -> list[Job]:
     """A rank's jobs, heaviest first. They follow from the workload alone, so ranks need not talk."""
     jobs: dict[ConvolutionKey, Job] = {}
     for position, (layer, pass_name) in enumerate(passes):
-        task = LayerTask.of(layer, pass_name)
+        task = task_of(layer, pass_name)
         jobs.setdefault(task.key, Job(task)).uses.append(position)
     return sorted(jobs.values(), key=lambda job: -len(job.uses) * job.floor_us)[rank.number :: rank.world]
 
@@ -101,7 +102,8 @@ def journal_of(job: Job, device: Device, store: Store) -> Path:
     """Beside the entry, and named after all that the times in it depend on."""
     families = [(family.name, family.revision) for family in job.task.kernels]
     libraries = [library_versions()[name] for name in ("torch", "triton")]
-    problem, stem = job.task.problem, store.stem(device.name, job.task.key)
+    work = job.task.problem
+    problem, stem = work.layer if isinstance(work, ShortPass) else work, store.stem(device.name, job.task.key)
     # One that was begun when fewer families took the problem goes on.
     paths = [
         Path(f"{stem}.{digest([problem.geometry, problem.x, problem.y, list(some), libraries])}.log")

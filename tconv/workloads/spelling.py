@@ -20,7 +20,7 @@ LAYOUTS = {
     "contiguous": ("contiguous_format", "channels_first", "ncl", "ncw", "nchw", "ncdhw"),
     "channels_last": ("channels_last_3d", "nlc", "nwc", "nhwc", "ndhwc"),
 }
-PASSES = {"forward": (), "input_grad": (), "weight_grad": ()}
+PASSES = {"forward": (), "input_grad": (), "weight_grad": (), "backward": ()}
 PADDINGS = {"valid": (), "same": (), "causal": ()}
 
 ACTIVATIONS = {

@@ -11,16 +11,20 @@ from tconv import settings
 from tconv.conv import reference
 from tconv.conv.layout import is_channels_last
 from tconv.conv.problem import ROLES, Operation, Problem, shape_of, tf32_allowed
-from tconv.dispatch import autograd
+from tconv.dispatch import autograd, contest
 from tconv.dispatch.planning import Compute
+from tconv.dispatch.short_tasks import BackwardTask
 from tconv.dispatch.site import Site
 from tconv.dispatch.tasks import ConvolutionTask
 from tconv.hardware.device import Device
 from tconv.launch.family import Choice, family_of
 from tconv.launch.layout import Layout, dense_strides
 from tconv.launch.plan import Plan
+from tconv.short.work import BACKWARD
+from tconv.tuning import forecast, policy
 from tconv.tuning.check import random_tensor, require_close
-from tconv.workloads.workload import Layer
+from tconv.tuning.policy import Decision
+from tconv.workloads.workload import PAIR, Layer
 
 # The groups, and the channels of each, that a shrunken copy keeps at least.
 _COPIES = ((2, 128), (2, 256), (16, 128), (64, 256))
@@ -37,6 +41,42 @@ class LayerTask(ConvolutionTask):
 
     def check_without_gpu(self, choice: Choice, device: Device) -> None:
         check_shrunken(self.layer, self.pass_name, choice, device)
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerBackwardTask(BackwardTask):
+    layer: Layer
+    pass_name: str = BACKWARD
+
+    @property
+    def pair(self) -> list[LayerTask]:
+        return [LayerTask.of(self.layer, pass_name) for pass_name in PAIR]
+
+
+PassTask = LayerTask | LayerBackwardTask
+
+
+def task_of(layer: Layer, pass_name: str) -> PassTask:
+    if pass_name == BACKWARD:
+        return LayerBackwardTask(layer.backward, layer.operation, layer)
+    return LayerTask.of(layer, pass_name)
+
+
+def is_left_to_the_pair(task: PassTask, device: Device, options: settings.Options) -> bool:
+    """Whether this is a one-pass backward that will neither be raced nor serve, even in a CUDA graph."""
+    asked = options._replace(objective="device")
+    return isinstance(task, LayerBackwardTask) and contest.foreseen(task, device, asked).choice is None
+
+
+def decision_for(task: PassTask, where: torch.device | Device, options: settings.Options) -> Decision:
+    """Who serves a pass. For a device that is only described, nothing is raced."""
+    if isinstance(task, LayerBackwardTask):
+        if isinstance(where, Device):
+            return contest.foreseen(task, where, options)
+        return contest.decision_for(task, where, options)
+    if isinstance(where, Device):
+        return forecast.foreseen(task, where, options)
+    return policy.decision_for(task, where, options)
 
 
 def check_shrunken(layer: Layer, pass_name: str, choice: Choice, device: Device) -> None:

@@ -16,12 +16,16 @@ from tconv.errors import ArgumentError
 from tconv.files import whole_if_it_is
 from tconv.launch.layout import VECTOR_BYTES, Layout, dense_strides
 from tconv.launch.sizes import Shape
+from tconv.short.work import BACKWARD, MOST_TAPS, ShortPass, has_one_pass_backward, usual_backward
 from tconv.workloads import names, spelling
 from tconv.workloads.spelling import meaning, shown
 
 FORMAT_VERSION = 1
 BUILT_IN = Path(__file__).with_name("builtin_workload.json")
-PASSES = tuple(spelling.PASSES)
+PAIR = ("input_grad", "weight_grad")
+"""The passes that `backward` does in one."""
+PASSES = ("forward", *PAIR)
+"""Those that every layer has."""
 
 # A large model has a few hundred layers, of 300 bytes each, and a pair of paddings lies 5 deep.
 MOST_BYTES = 8 * 2**20
@@ -78,6 +82,19 @@ class Layer(NamedTuple):
         """For people: the path that `explain` shows too, if there is one."""
         first, *others = self.modules or (self.name,)
         return first + (f" +{len(others)}" if others else "")
+
+    def with_backward(self) -> "Layer":
+        """With the one-pass backward too, if that may serve in place of two of its passes."""
+        may_serve = has_one_pass_backward(self.operation) and set(PAIR) <= set(self.passes)
+        return self._replace(passes=tuple(dict.fromkeys((*self.passes, BACKWARD)))) if may_serve else self
+
+    @property
+    def backward(self) -> ShortPass:
+        gradient = self.gradient or self.operation.result_layout("y")
+        return usual_backward(self.operation, self.dtype, self.input, self.weight, gradient, self.bias)
+
+    def work(self, pass_name: str) -> Problem | ShortPass:
+        return self.backward if pass_name == BACKWARD else self.problem(pass_name)
 
     def problem(self, pass_name: str) -> Problem:
         """What a call of the layer looks up for one of its `PASSES`."""
@@ -188,9 +205,14 @@ def parse_layer(record: object, default_name: str = "layer") -> Layer:
             raise ArgumentError(f"{field} must be true or false, not {record[field]!r}")
     passes = [passes] if isinstance(passes, str) else passes
     if not isinstance(passes, (list, tuple)) or not passes:
-        raise ArgumentError(f"passes must be a list of some of {', '.join(PASSES)}, not {passes!r}")
+        raise ArgumentError(f"passes must be a list of some of {', '.join(spelling.PASSES)}, not {passes!r}")
     passes = tuple(dict.fromkeys(meaning("passes", item, spelling.PASSES) for item in passes))
     operation = operation._replace(channels_last=tuple(last), activation=_activation(record))
+    if BACKWARD in passes and not has_one_pass_backward(operation):
+        raise ArgumentError(
+            f'the pass "backward" is for depthwise 1D layers of two channels or more, with stride 1, '
+            f"dilation 1 and at most {MOST_TAPS} taps; use input_grad and weight_grad"
+        )
     category = str(record["class"]) if "class" in record else None
     modules = [record["modules"]] if isinstance(record.get("modules"), str) else record.get("modules", [])
     if not (isinstance(modules, (list, tuple)) and all(isinstance(own, str) for own in modules)):

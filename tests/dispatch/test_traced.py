@@ -117,7 +117,7 @@ def test_the_operator_has_second_derivatives(launched, triton_backend):
     case = Case((1, 2, 5), (2, 1, 2), groups=2, dtype="float64", activation="silu")
     compiled = torch.compile(lambda *tensors: case.run(*tensors), backend="eager", fullgraph=True)
     assert torch.autograd.gradgradcheck(compiled, case.tensors("cpu"), fast_mode=True)
-    assert set(launched.kinds) == {"fprop", "dgrad", "wgrad"}
+    assert set(launched.kinds) == {"fprop", "dgrad", "wgrad", "backward"}
 
 
 def test_a_change_of_options_is_followed_and_nothing_else_compiles_again(launched):

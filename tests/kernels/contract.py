@@ -11,8 +11,10 @@ from unittest import mock
 import torch
 
 import tconv
+from tconv.dispatch import contest
 from tconv.hardware.device import target
 from tconv.kernels import FAMILIES, default_choice
+from tconv.kernels.short import backward
 from tconv.launch import triton_api
 from tconv.launch.family import Choice
 from tconv.tuning import policy
@@ -104,11 +106,20 @@ def edge_case(record):
     return Case(**{name: value for name, value in record.items() if name not in ("name", "what", "expect")})
 
 
+def layer_of(case, **changes):
+    fields = {name: value for name, value in vars(case).items() if name != "twist"}
+    return workload.parse_layer({**fields, **changes})
+
+
 def problems(case, **changes):
     """The three passes of a case."""
-    fields = {name: value for name, value in vars(case).items() if name != "twist"}
-    layer = workload.parse_layer({**fields, **changes})
-    return [layer.problem(name) for name in workload.PASSES]
+    return list(map(layer_of(case, **changes).problem, workload.PASSES))
+
+
+def works(case, **changes):
+    """Those, and the one-pass backward if the case has one."""
+    layer = layer_of(case, **changes).with_backward()
+    return list(map(layer.work, layer.passes))
 
 
 def pairs(cases):
@@ -117,7 +128,7 @@ def pairs(cases):
         (family.name, name)
         for family in FAMILIES
         for name, case in cases.items()
-        if any(family.supports(problem) for problem in problems(case))
+        if any(family.supports(problem) for problem in works(case))
     ]
 
 
@@ -128,9 +139,7 @@ def sample_case(family):
     usable = [case for case in supported if "16" in case.dtype and case.groups > 1]
 
     def is_default(case):
-        return any(
-            default_choice(problem, target("sm_90")).family.name == family for problem in problems(case)
-        )
+        return any(default_choice(problem, target("sm_90")).family.name == family for problem in works(case))
 
     return next(filter(is_default, usable), usable[-1])
 
@@ -143,6 +152,11 @@ def own_launch(family, launches):
 
 def family_named(name):
     return next(family for family in FAMILIES if family.name == name)
+
+
+def the_pair_serves():
+    """Keeps the one-pass backward from taking the place of dgrad and wgrad."""
+    return mock.patch.object(contest, "run_for", lambda task, where, options: (None, False))
 
 
 @contextlib.contextmanager
@@ -165,7 +179,8 @@ def only(family, seed=None, form=None):
         chosen.append(Choice(family, default if seed is None else random.Random(seed).choice(space)))
         return policy.Decision(chosen[-1], "under test", lasting=False)
 
-    with mock.patch.object(policy, "best_kernel", decide), tconv.options(backend="triton"):
+    pair = contextlib.nullcontext() if family is backward.FAMILY else the_pair_serves()
+    with mock.patch.object(policy, "best_kernel", decide), pair, tconv.options(backend="triton"):
         yield chosen
 
 
@@ -174,7 +189,11 @@ def check_family(family, case, device, launched, seed=None, form=None, **argumen
     launched.clear()
     with only(family, seed, form) as chosen:
         check(case, device, **arguments)
-    assert sorted(launched.kinds) == ["dgrad", "fprop", "wgrad"]
+    if family is backward.FAMILY:
+        assert launched.kinds == ["fprop", "backward"]
+        chosen = chosen[-1:]  # The forward pass has asked too, to know what it must keep.
+    else:
+        assert sorted(launched.kinds) == ["dgrad", "fprop", "wgrad"]
     assert [plan.choice for plan in launched if family.supports(plan.problem)] == chosen
     assert all(own_launch(plan.choice.family, plan.launches) for plan in launched)
     return chosen
@@ -193,9 +212,10 @@ def assert_gradient_stays_in_place(family, case, device, launched, *choice):
         output = case.run(*tensors)
         gradient = case.gradient_for(output)
         gradient[(0, 1) + (1,) * case.rank] = math.inf
-        (input_gradient,) = torch.autograd.grad(output, tensors[0], gradient)
+        is_one_pass = family == backward.FAMILY.name
+        input_gradient, *_ = torch.autograd.grad(output, tensors[: 1 + is_one_pass], gradient)
     assert_right(input_gradient, answers(case, tensors, gradient)[1])
     assert all(
         plan.choice.family.name == family for plan in launched if family_named(family).supports(plan.problem)
     )
-    assert sorted(launched.kinds) == ["dgrad", "fprop"]
+    assert sorted(launched.kinds) == ["backward" if is_one_pass else "dgrad", "fprop"]

@@ -21,7 +21,7 @@ from tconv.launch.layout import Layout
 from tconv.launch.plan import launches_for, scratch_of
 from tconv.launch.sizes import next_power_of_2
 from tconv.workloads import workload
-from tests.kernels.contract import CASES, family_named, own_launch, pairs, problems, sample_case
+from tests.kernels.contract import CASES, family_named, own_launch, pairs, problems, sample_case, works
 from tests.oracle import ACTIVATIONS, Case
 
 ARCHS = [
@@ -37,7 +37,7 @@ def default_launches(family, problem, device=SM_90):
 
 
 def supported(family, case, **changes):
-    return [problem for problem in problems(case, **changes) if family.supports(problem)]
+    return [problem for problem in works(case, **changes) if family.supports(problem)]
 
 
 def assert_compiles(family, case, arch, **changes):

@@ -34,7 +34,7 @@ NON_EMPTY_EDGES = {name: case for name, case in EDGES.items() if case.input[0]}
 TWISTS = ("strided_input", "offset_input", "expanded_grad", "permuted_weight", "nan_in_one_group")
 QUICK_FAR_AXES = [("input", 0), ("weight", 0), ("gradient", -1)]
 FAMILY_NAMES = [family.name for family in FAMILIES]
-FORWARD_FAMILY_NAMES = [name for name in FAMILY_NAMES if "wgrad" not in name]
+FORWARD_FAMILY_NAMES = [name for name in FAMILY_NAMES if "wgrad" not in name and "backward" not in name]
 
 
 def marked_pairs(cases):

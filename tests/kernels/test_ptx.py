@@ -40,6 +40,7 @@ def trips(run):
             (True, "silu", pytest.mark.oldest),
         ]
         if not (activation and "wgrad" in family.name)  # Only a forward pass activates.
+        if family.name != "depthwise_backward"  # tests/causal runs it.
     ],
 )
 def test_each_family(family, bias, activation, way, launched, ptx_runs):

@@ -8,13 +8,13 @@ import pytest
 
 from tconv.hardware.device import target
 from tconv.kernels import FAMILIES
-from tests.kernels.contract import CASES, problems
+from tests.kernels.contract import CASES, works
 
 FILE = "tests/data/config_keys.json"
 RECORDED = {
     (row["name"], row["revision"]): row for row in json.loads((Path(__file__).parents[2] / FILE).read_text())
 }
-PROBLEMS = [problem for case in CASES.values() for problem in problems(case)]
+PROBLEMS = [problem for case in CASES.values() for problem in works(case)]
 
 
 def complaint(family, recorded):

@@ -115,9 +115,15 @@ def launch_each_family():
             leaky = problem._replace(dtype=torch.float64, activation=Activation("leaky_relu", -0.1))
             check_launch(library, family, leaky)
             check_launch(library, family, problem._replace(activation=Activation("leaky_relu", 0.3)))
-        first = problem.roles[0]
-        wide = Layout((2**32, *problem.layout(first).strides[1:]))
-        check_launch(library, family, problem._replace(**{first: wide}))
+        check_launch(library, family, with_samples_far_apart(problem))
+
+
+def with_samples_far_apart(problem):
+    first, *others = problem.tensors
+    wide = Layout((2**32, *first.strides[1:]))
+    if problem.kind == "backward":
+        return problem._replace(tensors=(first._replace(layout=wide), *others))
+    return problem._replace(**{problem.roles[0]: wide})
 
 
 def bits_of(arguments, addresses):
@@ -144,12 +150,12 @@ def check_launch(library, family, problem):
     launches = stand_in_driver.launch_counter(library)
     launches.value = 0
 
-    operands = [torch.empty(8, dtype=problem.dtype) for _ in range(3)]
+    given, made = ([spec for spec in problem.tensors if spec.is_given == own] for own in (True, False))
+    operands = [torch.empty(8, dtype=problem.dtype) for _ in given]
     results = plan(*operands)
 
     assert launches.value == len(plan.launches)
     received = (ctypes.c_uint64 * 128 * 8).in_dll(library, "parameters")
-    given, made = ([spec for spec in problem.tensors if spec.is_given == own] for own in (True, False))
     pairs = [*zip(given, operands, strict=False), *zip(made, results, strict=True)]
     addresses = {spec.name: tensor.data_ptr() for spec, tensor in pairs if spec.is_present}
     for number, (launch, binary) in enumerate(zip(plan.launches, binaries, strict=True)):

@@ -4,6 +4,8 @@ import torch
 from torch import nn
 
 PASSES = ["fprop", "dgrad", "wgrad"]
+SHORT_PASSES = ["fprop", "backward"]
+"""Those of `depthwise()`."""
 
 
 def network():

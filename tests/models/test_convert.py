@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import tconv
-from tests.models.support import PASSES, assert_same_step, depthwise, network, step
+from tests.models.support import SHORT_PASSES, assert_same_step, depthwise, network, step
 
 pytestmark = pytest.mark.usefixtures("triton_backend")
 
@@ -65,7 +65,7 @@ def test_an_earlier_optimizer_and_earlier_hooks_keep_working(launched):
     (ours, heard), (torchs, _) = trained(tconv.convert), trained(id)
     torch.testing.assert_close(ours, torchs)
     assert heard == ["module", "module", "weight", "weight"]
-    assert launched.kinds == 2 * PASSES
+    assert launched.kinds == 2 * SHORT_PASSES
 
 
 def test_an_attribute_named_activation_is_not_taken_for_ours(launched):
@@ -74,7 +74,7 @@ def test_an_attribute_named_activation_is_not_taken_for_ours(launched):
     original = copy.deepcopy(layer)
     tconv.convert(layer)
     assert_same_step(layer, original, torch.randn(1, 4, 5))
-    assert launched.kinds == PASSES
+    assert launched.kinds == SHORT_PASSES
 
 
 def test_a_shared_layer_is_converted_once_and_a_bare_one_too():
@@ -127,7 +127,7 @@ def test_a_layer_that_computes_something_else_is_skipped_and_enable_reaches_it(b
     assert type(layer) is kind
     tconv.enable()
     torch.testing.assert_close(step(layer, x), expected)
-    assert launched.kinds == PASSES
+    assert launched.kinds == SHORT_PASSES
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -154,10 +154,10 @@ def test_weight_norm_works_in_either_order_and_can_be_removed(norm, remove, kind
         change(layer)
     layer.load_state_dict(original.state_dict())
     assert_same_step(layer, original, x)
-    assert len(launched) == 3
+    assert len(launched) == (2 if kind is nn.Conv1d else 3)
     tconv.revert(layer)
     assert_same_step(layer, original, x)
-    assert len(launched) == 3
+    assert len(launched) == (2 if kind is nn.Conv1d else 3)
     tconv.convert(layer)
     remove(layer)
     assert type(layer) is getattr(tconv.nn, kind.__name__)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tconv
-from tests.models.support import PASSES, depthwise, network, step
+from tests.models.support import PASSES, SHORT_PASSES, depthwise, network, step
 
 pytestmark = pytest.mark.oldest
 
@@ -48,7 +48,9 @@ def test_each_of_torchs_functions_is_caught(name, arguments, rank, launched):
         return y, torch.autograd.grad(y.square().sum(), tensors)
 
     before_and_after(run)
-    assert sorted(launched.kinds) == sorted(PASSES)
+    assert sorted(launched.kinds) == sorted(
+        SHORT_PASSES if rank == 1 and "stride" not in arguments else PASSES
+    )
     assert launched[0].problem.geometry.rank == rank
 
 
@@ -84,7 +86,7 @@ def test_a_backward_pass_outlives_disable(enabled, launched):
     y = F.conv1d(*operands(), groups=4)
     tconv.disable()
     y.sum().backward()
-    assert launched.kinds == PASSES
+    assert launched.kinds == SHORT_PASSES
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -97,14 +99,14 @@ def test_a_checkpoints_recomputation_is_caught(reentrant, launched):
         return x.grad, layer.weight.grad
 
     before_and_after(run)
-    assert launched.kinds == ["fprop", *PASSES]
+    assert launched.kinds == ["fprop", *SHORT_PASSES]
 
 
 def test_a_thread_that_was_started_earlier_is_caught(launched):
     layer, x = depthwise(), torch.randn(1, 4, 5)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         before_and_after(lambda: pool.submit(step, layer, x).result())
-    assert launched.kinds == PASSES
+    assert launched.kinds == SHORT_PASSES
 
 
 def test_switching_while_other_threads_convolve_is_safe():
@@ -140,7 +142,8 @@ def test_the_fallback_does_not_recurse(converted, fake_gpu, launched, monkeypatc
     tconv.enable()
     for _ in range(2):
         torch.testing.assert_close(step(layer, x), expected)
-    assert (len(calls), fake_gpu.timed.count(None), len(launched)) == (2, 3, 0)
+    # The race of the one-pass backward checks its kernel, once.
+    assert (len(calls), fake_gpu.timed.count(None), launched.kinds) == (2, 4, ["backward"])
 
 
 class Tagged(torch.Tensor):
@@ -193,7 +196,7 @@ def test_autocast_comes_first(padding, enabled, launched):
     with torch.autocast("cpu"):
         y = F.conv1d(x, w, bias, padding=padding, groups=4)
     y.sum().backward()
-    assert [plan.problem.dtype for plan in launched] == 3 * [torch.bfloat16]
+    assert [plan.problem.dtype for plan in launched] == 2 * [torch.bfloat16]
     assert w.grad.dtype == torch.float32
 
 

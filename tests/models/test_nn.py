@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import tconv
-from tests.models.support import PASSES, assert_same_step, depthwise, step
+from tests.models.support import PASSES, SHORT_PASSES, assert_same_step, depthwise, step
 from tests.oracle import Case
 
 pytestmark = pytest.mark.usefixtures("triton_backend")
@@ -96,7 +96,7 @@ def test_a_subclass_may_keep_an_activation_of_its_own(launched):
     block.activation = torch.nn.Tanh()
     expected = F.conv1d(x, block.weight, block.bias, padding=1, groups=4).tanh()
     torch.testing.assert_close(step(block, x)[0], expected)
-    assert launched.kinds == PASSES
+    assert launched.kinds == SHORT_PASSES
     assert repr(block).startswith("Block(")
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tconv
-from tests.models.support import step
+from tests.models.support import PASSES, SHORT_PASSES, step
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("triton_backend")]
 long = pytest.mark.long
@@ -36,7 +36,7 @@ def resnext(whole):
     return ResNet(Bottleneck, [1, 1, 1, 1], num_classes=4, groups=2, width_per_group=4)
 
 
-def assert_same_through(reach, model, x, device, launched, layers):
+def assert_same_through(reach, model, x, device, launched, layers, passes=PASSES):
     """Returns what `reach` does."""
     model, x = model.to(device, torch.float64), x.to(device, torch.float64)
     for module in model.modules():
@@ -47,7 +47,7 @@ def assert_same_through(reach, model, x, device, launched, layers):
     expected, outcome = step(copy.deepcopy(model), x), reach(model)
     assert not launched
     torch.testing.assert_close(step(model, x), expected)
-    assert sorted(launched.kinds) == sorted(["fprop", "dgrad", "wgrad"] * layers)
+    assert sorted(launched.kinds) == sorted(passes * layers)
     return outcome
 
 
@@ -104,7 +104,7 @@ def test_mambas_mixer_bypasses_its_layer_and_is_reached_by_enable(device, launch
         return report
 
     mixer = MambaMixer(MambaConfig(hidden_size=8, state_size=4, num_hidden_layers=1), layer_idx=0)
-    report = assert_same_through(reach, mixer, torch.randn(2, 6, 8), device, launched, 1)
+    report = assert_same_through(reach, mixer, torch.randn(2, 6, 8), device, launched, 1, SHORT_PASSES)
     assert {row.layer for row in report.rows} == {"conv1d"}
     assert "tconv.enable()" in report.rows[0].reason
     assert "never ran" in report.rows[-1].reason

@@ -15,6 +15,7 @@ from tconv.models.interception import watching
 from tconv.models.layers import layers_of
 from tconv.workloads import workload
 from tests import strategies
+from tests.kernels.contract import the_pair_serves
 from tests.models.support import depthwise, network, step
 
 ALL = ["forward", "input_grad", "weight_grad"]
@@ -31,7 +32,7 @@ def written(path, *fields):
 
 
 def problems_in(path):
-    return {layer.problem(name) for layer in workload.read(path) for name in layer.passes}
+    return {layer.work(name) for layer in workload.read(path) for name in layer.passes}
 
 
 @pytest.mark.parametrize("reach", [id, tconv.convert, lambda model: tconv.enable()])
@@ -147,6 +148,8 @@ def test_the_file_holds_exactly_what_the_step_looks_up(case, path, launched):
     assert not launched
     tconv.enable()
     with tconv.options(backend="triton"):
+        with the_pair_serves():
+            STEPS[case]()
         STEPS[case]()
     assert problems_in(path) == {plan.problem for plan in launched}
 

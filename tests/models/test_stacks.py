@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tconv
-from tests.models.support import PASSES, assert_same_step, depthwise, network, step
+from tests.models.support import SHORT_PASSES, assert_same_step, depthwise, network, step
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_an_in_place_activation_may_follow(kind, shape, triton_backend, launched
     original = nn.Sequential(depthwise(kind), nn.ReLU(inplace=True))
     tconv.convert(model := copy.deepcopy(original))
     assert_same_step(model, original, torch.randn(shape))
-    assert len(launched) == 3
+    assert len(launched) == (2 if kind is nn.Conv1d else 3)
 
 
 def test_autocast_with_a_scaler_skips_an_overflow_and_then_trains(triton_backend, launched):
@@ -82,7 +82,7 @@ def test_checkpointing_recomputes_with_the_kernels(reentrant, launched):
     checkpoint(model, x, use_reentrant=reentrant).sum().backward()
     expected = torch.autograd.grad(original(x).sum(), [x, original[0].weight])
     torch.testing.assert_close((x.grad, model[0].weight.grad), expected)
-    assert launched.kinds == ["fprop", *PASSES]
+    assert launched.kinds == ["fprop", *SHORT_PASSES]
 
 
 def test_a_model_converted_on_the_meta_device_runs_there_and_once_it_is_loaded(models, x, launched):

@@ -14,6 +14,7 @@ from tconv.kernels import all_choices, default_choice
 from tconv.tuning.entries import entry_for, starting_choices
 from tconv.tuning.studies.study import Study
 from tconv.workloads import jobs, workload
+from tconv.workloads.tasks import LayerTask
 from tests.commands import rows, tconv
 from tests.tasks import task_of
 
@@ -169,7 +170,7 @@ def test_a_card_that_is_no_target_has_rates_for_its_spill_check():
 
 def test_a_journal_goes_on_after_another_family_has_learnt_its_problem(cache, monkeypatch):
     layer = workload.parse_layer({"input": [2, 4, 16, 16], "weight": [4, 1, 7, 7], "groups": 4})
-    job, place = jobs.Job(jobs.LayerTask.of(layer, "forward")), (target("sm_90"), Store(cache))
+    job, place = jobs.Job(LayerTask.of(layer, "forward")), (target("sm_90"), Store(cache))
     fewer = [family for family in job.task.kernels if family.name != "depthwise_loop"]
     with monkeypatch.context() as patch:
         patch.setattr("tconv.kernels.families_for", lambda problem: fewer)

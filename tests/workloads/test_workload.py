@@ -7,7 +7,7 @@ import torch
 import tconv
 from tconv.conv.key import ConvolutionKey
 from tconv.workloads import workload
-from tests.kernels.contract import CASES, problems
+from tests.kernels.contract import CASES, problems, the_pair_serves
 
 ROOT = Path(__file__).parents[2]
 LAYER = {"name": "a", "input": [2, 8, 9, 9], "weight": [8, 8, 3, 3]}
@@ -49,7 +49,8 @@ def test_a_layer_gives_the_keys_that_its_call_looks_up(case, launched):
     tensors = case.tensors("cpu")
     with tconv.options(backend="triton"):
         output = case.run(*tensors)
-    torch.autograd.grad(output, tensors, torch.ones_like(output))
+    with the_pair_serves():
+        torch.autograd.grad(output, tensors, torch.ones_like(output))
     assert [ConvolutionKey.of(plan.problem) for plan in launched] == [
         ConvolutionKey.of(problem) for problem in problems(case)
     ]
@@ -116,7 +117,7 @@ def test_only_takes_a_glob(tmp_path):
         ({"groups": 3}, "groups=3 does not divide"),
         ({"dtype": "int8"}, "dtype 'int8' is unknown"),
         ({"layout": ["x"]}, "layout ['x'] is unknown"),
-        ({"passes": ["backward"]}, "passes 'backward' is unknown"),
+        ({"passes": ["sideways"]}, "passes 'sideways' is unknown"),
         ({"dtype": "bflaot16"}, "did you mean 'bfloat16'?"),
         ({"Stride": 2}, "did you mean 'stride'?"),
         ({"op": "conv3d"}, "op 'conv3d' is unknown"),

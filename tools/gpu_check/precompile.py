@@ -11,7 +11,7 @@ from tconv.hardware import gpu
 from tconv.tuning import errands
 from tconv.tuning.workers import FOR_COMPILERS, Failure, Pool
 from tconv.workloads import workload
-from tconv.workloads.tasks import LayerTask
+from tconv.workloads.tasks import task_of
 
 MOST_COMPILERS = 16
 SECONDS = 60
@@ -22,7 +22,7 @@ def main(layers: Path) -> int:
     assert where is not None, "torch sees no GPU"
     device = gpu.describe(where)
     passes = [(layer, pass_name) for layer in workload.read(layers) for pass_name in layer.passes]
-    tasks = [LayerTask.of(layer, pass_name) for layer, pass_name in passes]
+    tasks = [task_of(layer, pass_name) for layer, pass_name in passes]
     work = [(task, errands.named(task.default(device)), device) for task in tasks]
     pool, failures = Pool(min(len(os.sched_getaffinity(0)), MOST_COMPILERS), FOR_COMPILERS), 0
     try:

@@ -11,6 +11,7 @@ from tconv.conv.problem import Problem, floor_us
 from tconv.errors import ArgumentError, KernelError
 from tconv.hardware.device import DEFAULT_TARGET, Device, target
 from tconv.launch.family import Choice
+from tconv.short.work import ShortPass
 from tconv.workloads import workload
 from tools.ptxrun import check, traffic
 from tools.ptxrun.machine import CoreError, Counts, require_core
@@ -19,7 +20,9 @@ from tools.ptxrun.ptx import PtxError
 Row = dict[str, Any]
 
 
-def _check(problem: Problem, choice: Choice, device: Device, options: argparse.Namespace) -> tuple[Row, str]:
+def _check(
+    problem: Problem | ShortPass, choice: Choice, device: Device, options: argparse.Namespace
+) -> tuple[Row, str]:
     verdict = check.check(problem, choice, device, options.work)
     outcome = "skipped" if not verdict.ran else "FAILED" if verdict.fault else "right"
     note = verdict.fault or ("" if verdict.same_binaries else "in other binaries than the whole layer's")
@@ -27,7 +30,7 @@ def _check(problem: Problem, choice: Choice, device: Device, options: argparse.N
 
 
 def _profile(
-    problem: Problem, choice: Choice, device: Device, options: argparse.Namespace
+    problem: Problem | ShortPass, choice: Choice, device: Device, options: argparse.Namespace
 ) -> tuple[Row, str]:
     profiles = traffic.profile(problem, choice, device, options.blocks)
     totals = {
@@ -119,7 +122,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     failures = 0
     passes = [(layer, pass_name) for layer in layers for pass_name in layer.passes]
     for layer, pass_name in passes:
-        problem = layer.problem(pass_name)
+        problem = layer.work(pass_name)
         for choice in check.choices(problem, device, options.configs):
             try:
                 row, text = options.command(problem, choice, device, options)

@@ -7,15 +7,18 @@ from typing import NamedTuple
 import torch
 
 from tconv.conv.problem import Operation, Problem
+from tconv.dispatch.short_tasks import ShortTask
 from tconv.dispatch.tasks import ActivationGradientTask, ConvolutionTask
 from tconv.errors import KernelError
 from tconv.hardware.device import Device
 from tconv.kernels import all_choices, default_choice
 from tconv.kernels.activation_gradient import CHOICE, ActivationGradient
+from tconv.kernels.task import FamilyTask
 from tconv.launch import triton_api
 from tconv.launch.family import Choice, family_of
 from tconv.launch.layout import Layout
 from tconv.launch.plan import launches_for
+from tconv.short.work import ShortPass
 from tconv.tuning.check import require_right
 from tconv.tuning.task import Task
 from tools.ptxrun.hook import compiled
@@ -34,7 +37,7 @@ class Verdict(NamedTuple):
     """False if the config does not compile or fit, which the tuner would skip too."""
 
 
-def choices(problem: Problem, device: Device, count: int) -> list[Choice]:
+def choices(problem: Problem | ShortPass, device: Device, count: int) -> list[Choice]:
     """The default, and then random others, from each family in turn."""
     default = default_choice(problem, device)
     families: dict[str, list[Choice]] = {}
@@ -47,12 +50,9 @@ def choices(problem: Problem, device: Device, count: int) -> list[Choice]:
     return [default, *turns][:count]
 
 
-def check(problem: Problem, choice: Choice, device: Device, most_multiply_adds: float) -> Verdict:
-    small = shrunken(problem, most_multiply_adds)
-    if not (family := family_of(choice.family)).supports(small) or choice.config not in family.space(
-        small, device
-    ):
-        small = _resized(problem, small.geometry.batch, [0] * problem.geometry.rank)
+def check(problem: Problem | ShortPass, choice: Choice, device: Device, most_multiply_adds: float) -> Verdict:
+    tasks = _small_tasks(problem, choice, device, most_multiply_adds)
+    small = tasks[0][0].problem
     # With fewer SMs in proportion, a loop makes about as many trips as in the whole layer.
     sms = math.ceil(device.sms * small.geometry.multiply_adds / problem.geometry.multiply_adds)
     # Too few would drop a weight gradient's splits, and so change its binary.
@@ -67,14 +67,29 @@ def check(problem: Problem, choice: Choice, device: Device, most_multiply_adds: 
         return Verdict(str(error), ran=False)
     try:
         with compiled(device.arch):
-            _require_right(ConvolutionTask(small, Operation(small.kind, small.geometry, ())), choice, few)
-            if small.activation:
-                forward = small.with_batch(min(small.geometry.batch, 2))
-                backward = ActivationGradient(forward, small.layout(small.roles[2]))
-                _require_right(ActivationGradientTask(backward), CHOICE, few)
+            for task, own in tasks:
+                _require_right(task, own, few)
     except (KernelError, PtxError) as error:
         return Verdict(str(error), same)
     return Verdict(None, same)
+
+
+def _small_tasks(
+    problem: Problem | ShortPass, choice: Choice, device: Device, most_multiply_adds: float
+) -> list[tuple[FamilyTask, Choice]]:
+    """The pass's own, and then that of its activation's gradient if it has one."""
+    if isinstance(problem, ShortPass):
+        return [(list(ShortTask(problem).smaller())[-1], choice)]
+    small, family = shrunken(problem, most_multiply_adds), family_of(choice.family)
+    if not family.supports(small) or choice.config not in family.space(small, device):
+        small = _resized(problem, small.geometry.batch, [0] * problem.geometry.rank)
+    task = ConvolutionTask(small, Operation(small.kind, small.geometry, ()))
+    if not small.activation:
+        return [(task, choice)]
+    backward = ActivationGradient(
+        small.with_batch(min(small.geometry.batch, 2)), small.layout(small.roles[2])
+    )
+    return [(task, choice), (ActivationGradientTask(backward), CHOICE)]
 
 
 def _require_right(task: Task, choice: Choice, device: Device) -> None:
@@ -128,5 +143,5 @@ def _resized(problem: Problem, batch: int, dropped: list[int]) -> Problem:
     return problem._replace(geometry=geometry, x=x, y=y)
 
 
-def _binaries(problem: Problem, choice: Choice, device: Device) -> tuple[object, ...]:
+def _binaries(problem: Problem | ShortPass, choice: Choice, device: Device) -> tuple[object, ...]:
     return triton_api.binaries(launches_for(problem, choice, device))

@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tconv.conv.problem import Problem
 from tconv.hardware.device import Device, rates
 from tconv.launch import estimate
 from tconv.launch.family import Choice
 from tconv.launch.launch import Launch
 from tconv.launch.layout import Layout
 from tconv.launch.plan import fitted_launches
-from tconv.launch.tensors import TensorSpec
+from tconv.launch.tensors import TensorSpec, Work
 from tools.ptxrun.hook import run_launch
 from tools.ptxrun.machine import SECTOR_BYTES, Counts, Run
 
@@ -64,7 +63,7 @@ class Profile(NamedTuple):
         return max(*self.bounds, *self.strains)
 
 
-def profile(problem: Problem, choice: Choice, device: Device, sample: int) -> list[Profile]:
+def profile(problem: Work, choice: Choice, device: Device, sample: int) -> list[Profile]:
     """One for each launch. The tensors hold zeros, so no kernel takes its path for a NaN."""
     launches = fitted_launches(problem, choice, device)
     tensors = {spec.name: _zeros(spec) for launch in launches for spec in launch.tensors}

@@ -39,6 +39,10 @@ class Indexer:
         self.problem = problem
         self.wide = _largest_index(problem) >= _INT32_LIMIT
 
+    def widen_for(self, index: int) -> None:
+        """For a tensor that the problem does not know of."""
+        self.wide |= index >= _INT32_LIMIT
+
     def number(self, value: int, multiple_of: int = 1) -> Dynamic:
         return Dynamic(value, "i64" if self.wide else "i32", multiple_of)
 

@@ -46,14 +46,16 @@ def reduce_splits(
         sums += tl.load(
             partials + split * ELEMENTS + element[None, :], (split < splits) & is_element[None, :], 0.0
         )
-    total = tl.sum(sums, 0).to(result.dtype.element_ty)
+    total = tl.sum(sums, 0)
     offset, rest = element * 0, element
     for axis in tl.static_range(len(shape) - 1, -1, -1):
         offset += rest % shape[axis] * strides[axis]
         rest = rest // shape[axis]
-    tl.store(result + offset, total, element < WEIGHTS)
+    tl.store(result + offset, total.to(result.dtype.element_ty), element < WEIGHTS)
     if bias is not None:
-        tl.store(bias + (element - WEIGHTS), total, is_element & (element >= WEIGHTS))
+        tl.store(
+            bias + (element - WEIGHTS), total.to(bias.dtype.element_ty), is_element & (element >= WEIGHTS)
+        )
 
 
 def _slab(problem: Problem) -> int:

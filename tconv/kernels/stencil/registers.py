@@ -118,7 +118,7 @@ def load_block(
 def load_runs(pointers: tl.tuple, masks: tl.tuple, runs: tl.tuple) -> tl.tuple:
     loaded: tl.tuple = ()
     for i in tl.static_range(len(pointers)):
-        loaded += (tl.load(_along_run(pointers[i], runs[i % len(runs)]), masks[i], 0.0),)
+        loaded += (tl.load(along_run(pointers[i], runs[i % len(runs)]), masks[i], 0.0),)
     return loaded
 
 
@@ -130,7 +130,7 @@ def unpack_runs(loaded: tl.tuple, runs: tl.tuple) -> tl.tuple:
         if runs[i % len(runs)] == 1:
             cells += (widen(loaded[i]),)
         else:
-            cells += _split_columns(widen(loaded[i]))
+            cells += split_columns(widen(loaded[i]))
     return cells
 
 
@@ -158,7 +158,7 @@ def store_block(
         for lane in tl.static_range(block.runs[i % RUNS]):
             run += (sums[i // RUNS * ROW // len(pointers) + block.offsets[len(tile) - 1][i % RUNS] + lane],)
         own = terms[i * block.lanes // len(pointers)]
-        store_result(_along_run(pointers[i], len(run)), join_columns(run), masks[i], epilogue, own)
+        store_result(along_run(pointers[i], len(run)), join_columns(run), masks[i], epilogue, own)
 
 
 @triton.jit
@@ -208,7 +208,7 @@ def load_filter(weight: tl.tensor, filter: Filter, group: tl.tensor, VECTOR: tl.
         run = weight + group * TAPS + tl.arange(0, VECTOR)[None, :]
         values: tl.tuple = ()
         for part in tl.static_range(TAPS):
-            values += _split_columns(widen(tl.load(run + part * VECTOR)))
+            values += split_columns(widen(tl.load(run + part * VECTOR)))
         for tap in tl.static_range(TAPS):
             columns: tl.tuple = ()
             for lane in tl.static_range(VECTOR):
@@ -225,7 +225,7 @@ def load_filter(weight: tl.tensor, filter: Filter, group: tl.tensor, VECTOR: tl.
 def load_tap(first: tl.tensor, filter: Filter, mask: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """One tap of VECTOR groups."""
     if filter.adjacent:
-        return widen(tl.load(_along_run(first, VECTOR), mask))
+        return widen(tl.load(along_run(first, VECTOR), mask))
     else:
         # Loaded as one strided tensor, a row would be spread over several threads.
         columns: tl.tuple = ()
@@ -235,7 +235,7 @@ def load_tap(first: tl.tensor, filter: Filter, mask: tl.tensor, VECTOR: tl.const
 
 
 @triton.jit
-def _along_run(first: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+def along_run(first: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     if RUN == 1:
         return first
     else:
@@ -243,15 +243,15 @@ def _along_run(first: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _split_columns(values: tl.tensor) -> tl.tuple:
+def split_columns(values: tl.tensor) -> tl.tuple:
     """[THREADS, WIDTH] as WIDTH tensors of [THREADS, 1]. Like joining, it only renames registers."""
     WIDTH: tl.constexpr = values.shape[1]
     if WIDTH == 1:
         return (values,)
     else:
         even, odd = tl.split(tl.reshape(values, (values.shape[0], WIDTH // 2, 2)))
-        evens = _split_columns(even)
-        odds = _split_columns(odd)
+        evens = split_columns(even)
+        odds = split_columns(odd)
         columns: tl.tuple = ()
         for i in tl.static_range(WIDTH // 2):
             columns += (evens[i], odds[i])

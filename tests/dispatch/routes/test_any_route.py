@@ -240,7 +240,7 @@ def test_the_output_is_computed_again_only_if_it_was_changed(activation, launche
             ours = torch.autograd.grad(loss, tensors)
         counts.append(sum(event.name == "aten::convolution" for event in profile.events()))
         torch.testing.assert_close(ours, torch.autograd.grad(-case.reference(*tensors).sum(), tensors))
-    assert (counts, launched.kinds) == ([0, 1], ["fprop", "dgrad", "wgrad"] * 2)
+    assert (counts, launched.kinds) == ([0, 1], ["fprop", "backward"] * 2)
     loss = F.relu_(case.run(*tensors)).sum()
     with torch.no_grad():
         tensors[2] += 1

@@ -28,7 +28,7 @@ CASE = Case((2, 4, 8), (4, 1, 3), groups=4, dtype="float64")
         ([2], []),
         ([-1], []),
         ([0, 2], ["dgrad"]),
-        ([0, 1], ["dgrad", "wgrad"]),
+        ([0, 1], ["backward"]),
     ],
 )
 def test_only_the_passes_that_are_asked_for_run(

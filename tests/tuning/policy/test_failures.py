@@ -12,6 +12,7 @@ import tconv
 from tconv.cache.entry import dump_export
 from tconv.cache.store import Store
 from tconv.conv import reference
+from tconv.dispatch.short_tasks import BackwardTask
 from tconv.dispatch.tasks import ConvolutionTask
 from tconv.errors import KernelError, PassingError
 from tconv.hardware import gpu
@@ -62,6 +63,7 @@ def test_a_fault_of_the_machines_means_torch_one_warning_and_nothing_stored(
 ):
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match=cause) as caught:
         patch.setattr(ConvolutionTask, "bind", raising(error))
+        patch.setattr(BackwardTask, "bind", raising(error))
         check(CASE, "cpu")
         forward(length=500)
     assert (len(caught), launched, stored(cache)) == (1, [], [])

@@ -79,7 +79,7 @@ def test_a_warm_site_holds_both_steps(activation, is_new_process, fake_gpu, laun
         launched.clear()
         is_torchs = not isinstance(check(case, "cpu").grad_fn, torch.autograd.function.BackwardCFunction)
         assert (launched.kinds, is_torchs) == (
-            (["fprop", "dgrad", "wgrad"], False) if fake_gpu.capturing else ([], True)
+            (["fprop", "backward"], False) if fake_gpu.capturing else ([], True)
         )
 
 

@@ -25,7 +25,7 @@ from tests.tuning.policy.support import CASE, FORWARD, forward, restart, stored
 def test_a_race_stores_the_winner_of_each_pass_and_runs_once(fake_gpu, launched, cache):
     check(CASE, "cpu")
     entries = stored(cache)
-    assert [entry.key.identity.kind for entry in entries] == ["dgrad", "fprop", "wgrad"]
+    assert [entry.key.identity.kind for entry in entries] == ["backward", "dgrad", "fprop", "wgrad"]
     summaries = {
         (entry.device, entry.kind, entry.winner, entry.triton_us, entry.torch_us) for entry in entries
     }
@@ -35,7 +35,7 @@ def test_a_race_stores_the_winner_of_each_pass_and_runs_once(fake_gpu, launched,
     check(CASE, "cpu")
     launched.clear()
     check(CASE, "cpu")
-    assert launched.kinds == ["fprop", "dgrad", "wgrad"]
+    assert launched.kinds == ["fprop", "backward"]
     assert not fake_gpu.timed
 
 

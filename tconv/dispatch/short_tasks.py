@@ -1,0 +1,195 @@
+"""The passes of short filters as the tuner and the check see them. Importing this imports Triton."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tconv.conv import blocks, reference
+from tconv.conv.activation import differentiate
+from tconv.conv.key import ConvolutionKey
+from tconv.conv.problem import Operation, floor_us
+from tconv.dispatch.tasks import ConvolutionTask
+from tconv.hardware.device import Device
+from tconv.kernels.short import backward, causal, states
+from tconv.kernels.task import FamilyTask
+from tconv.launch.family import Choice, Family
+from tconv.launch.tensors import TensorSpec
+from tconv.short import twin
+from tconv.short.work import BACKWARD, CAUSAL, OPERANDS, STATES, UPDATE, ShortPass
+from tconv.tuning.task import Expected, Inputs
+
+_FAMILIES = {BACKWARD: backward.FAMILY, CAUSAL: causal.FAMILY, UPDATE: states.FAMILY, STATES: states.FAMILY}
+_OF_TOKENS = ("x", "y", "dy", "dx")
+_OF_CHANNELS = ("weight", "bias", "dw", "dbias")
+_INDICES = ("seq_idx", "cu_seqlens", "cache_seqlens", "state_indices")
+# A smaller copy keeps each size's remainder, and so every alignment.
+_TOKENS, _CHANNELS = 128, 32
+
+ByName = dict[str, Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class ShortTask(FamilyTask[ShortPass]):
+    @functools.cached_property
+    def key(self) -> ConvolutionKey:
+        """That of the plain layer, so that a causal call shares its tuned config."""
+        identity, bucket = ConvolutionKey.of(self.problem.layer)
+        return ConvolutionKey(identity._replace(kind=self.problem.kind), bucket)
+
+    @property
+    def kernels(self) -> list[Family]:
+        return [_FAMILIES[self.problem.kind]]
+
+    def default(self, device: Device) -> Choice:
+        return self._default_of(self.kernels[0], device)
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.problem.tensors[0].shape[::2])
+
+    def floor_us(self, device: Device) -> float:
+        return floor_us(self.problem, device)
+
+    def scale_of(self, spec: TensorSpec) -> float:
+        """Keeps the sums near 1, and dw within float16."""
+        return {"weight": self.problem.taps**-0.5, "dy": self.cells**-0.25, "dfinal": self.cells**-0.25}.get(
+            spec.name, 1.0
+        )
+
+    def draw(self, spec: TensorSpec, generator: torch.Generator) -> Tensor:
+        """Indices make short and empty sequences, and some are out of range."""
+        if spec.name not in _INDICES:
+            return super().draw(spec, generator)
+        length, where = self.problem.tensors[0].shape[2], generator.device
+        random = functools.partial(torch.randint, size=spec.shape, generator=generator, device=where)
+        if spec.name == "seq_idx":
+            values = (random(5) == 0).cumsum(1) % 7 - 1
+        elif spec.name == "state_indices":
+            values = torch.arange(spec.elements, device=where).flip(0) * 2 - 2 * (spec.elements > 1)
+        else:
+            values = random(length + 1 if spec.name == "cu_seqlens" else 1000).sort().values
+        room = super().draw(
+            spec._replace(dtype=torch.float32 if spec.dtype.itemsize == 4 else torch.float64), generator
+        )
+        # A stride of 0 makes several cells one, so the values go through the distinct ones.
+        distinct = tuple(slice(None if stride else 1) for stride in spec.strides)
+        room.view(spec.dtype)[distinct] = values[distinct].to(spec.dtype)
+        return room.view(spec.dtype)
+
+    def expected(self, inputs: Inputs) -> Iterable[Expected]:
+        """In float64, a few channels at a time. A channel's sums are judged beside all the others'."""
+        work = self.problem
+        specs = [spec for spec in work.tensors if spec.is_given]
+        given = {spec.name: own for spec, own in zip(specs, inputs, strict=True) if own is not None}
+        step = max(blocks.MOST_ELEMENTS // (4 * self.cells), 1)
+        sums: dict[str, list[Tensor]] = {}
+        for start in range(0, work.tensors[0].shape[1], step):
+            some = slice(start, start + step)
+            parts = {name: _channels_of(name, own, some) for name, own in given.items()}
+            for name, values in _exact(work, parts).items():
+                if values is not None and name in _OF_CHANNELS:
+                    sums.setdefault(name, []).append(values)
+                elif values is not None:
+                    yield Expected(name, values, (slice(None), some))
+        for name, values_of_each in sums.items():
+            if spec := work.get(name):
+                yield Expected(name, torch.cat(values_of_each).view(spec.shape))
+
+    def smaller(self) -> Iterator["ShortTask"]:
+        return (ShortTask(_shrunken(self.problem, channels)) for channels in (_CHANNELS, 2**62))
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardTask(ShortTask):
+    """The one-pass backward of a plain layer, which must beat torch's."""
+
+    operation: Operation
+
+    @property
+    def pair(self) -> Sequence[ConvolutionTask]:
+        """The passes that serve in its place."""
+        operation, layer = self.operation, self.problem.layer
+        dy = operation.result_layout("y") if layer.activation else layer.y
+        problems = (
+            operation.problem("dgrad", layer.dtype, dy, layer.w, False),
+            operation.problem("wgrad", layer.dtype, layer.x, dy, layer.bias),
+        )
+        return [ConvolutionTask(own, operation) for own in problems]
+
+    def baseline(self, inputs: Inputs) -> Callable[[], object]:
+        (x, weight, bias, *_, dy, _), work = cast(list[Tensor], inputs), self.problem
+        weight, activation = weight.unsqueeze(1), self.operation.activation if work.activation else None
+        sums = reference.bind(self.operation, "fprop")(x, weight, bias) if activation else dy
+        dgrad, wgrad = reference.bind(self.operation, "dgrad"), reference.bind(self.operation, "wgrad")
+        of_weights = reference.with_bias_gradient(wgrad) if work.get("dbias") else wgrad
+
+        def run() -> object:
+            gradient = differentiate(activation, dy, sums, None, False)[0] if activation else dy
+            return dgrad(gradient, weight, None), of_weights(x, gradient, None)
+
+        return run
+
+
+def _channels_of(name: str, tensor: Tensor, some: slice) -> Tensor:
+    if name in _INDICES:
+        return tensor
+    return (tensor[some] if name in _OF_CHANNELS else tensor[:, some]).to(torch.float64, copy=True)
+
+
+def _exact(work: ShortPass, given: ByName) -> dict[str, Tensor | None]:
+    x, activation = given["x"], work.activation
+    if work.kind == STATES:
+        return {"final": twin.last_tokens(x, given["cu_seqlens"], work.tensor("final").shape[2])}
+    if work.kind == UPDATE:
+        bias, lengths, slots = map(given.get, ("bias", "cache_seqlens", "state_indices"))
+        y = twin.update(x, given["state"], given["weight"], bias, lengths, slots, activation)
+        return {"y": y, "state": given["state"]}
+    operands = twin.Sequences._make(map(given.get, OPERANDS))
+    if work.kind == CAUSAL:
+        return dict(
+            zip(("y", "final"), twin.forward(operands, activation, bool(work.get("final"))), strict=True)
+        )
+    # With zeros round x and dy, any padding is causal.
+    dy, lead = given["dy"], max(-work.shift, 0)
+    length = max(x.shape[2], dy.shape[2] + work.shift) + lead
+    padded, dy = (
+        F.pad(own, (at, length - at - own.shape[2])) for own, at in ((x, lead), (dy, lead + work.shift))
+    )
+    bias = given.get("bias", x.new_zeros(x.shape[1]))
+    dx, *others = twin.backward(operands._replace(x=padded, bias=bias), activation, dy, given.get("dfinal"))
+    return {
+        "dx": dx[..., lead : lead + x.shape[2]],
+        **dict(zip(("dw", "dbias", "dinitial"), others, strict=True)),
+    }
+
+
+def _shrunken(work: ShortPass, least_channels: int) -> ShortPass:
+    """With the same strides."""
+    (batch, channels, length), is_packed = work.tensors[0].shape, bool(work.get("cu_seqlens"))
+    channels = min(channels, least_channels + channels % least_channels)
+    outputs = work.geometry.y_size[0]
+    dropped = max(min(length, outputs) // _TOKENS - 1, 0) * _TOKENS
+    batch, most_sequences = min(batch, 3), 8 if is_packed else 3
+
+    def shape_of(spec: TensorSpec) -> tuple[int, ...]:
+        name, (first, *rest) = spec.name, spec.shape
+        if name in _OF_TOKENS:
+            return batch, channels, rest[1] - dropped
+        if name in _OF_CHANNELS:
+            return channels, *rest
+        if name in _INDICES:
+            return (
+                (min(first, most_sequences + 1),)
+                if name == "cu_seqlens"
+                else (batch, *(n - dropped for n in rest))
+            )
+        return min(first, most_sequences), channels, rest[1]
+
+    tensors = (own._replace(shape=shape_of(own)) if own.is_present else own for own in work.tensors)
+    return work._replace(tensors=tuple(tensors))

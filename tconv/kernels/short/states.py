@@ -1,0 +1,181 @@
+"""The kernels round a causal filter's state: one step of decoding, and the last tokens of each sequence.
+
+A thread owns one channel of one sequence. These tensors are small, so every size and stride is a run-time
+number of 64 bits, and one binary serves every batch and layout.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tconv.hardware.device import Device
+from tconv.kernels.common.activations import activate
+from tconv.kernels.common.indexing import inside, zero_sums
+from tconv.kernels.short.walk import part
+from tconv.launch.family import Config, Family, Scope
+from tconv.launch.launch import Dynamic, Launch
+from tconv.launch.sizes import ceil_div
+from tconv.short.work import STATES, UPDATE, ShortPass
+
+_WARPS = 4
+
+
+class Strided(NamedTuple):
+    """A tensor, with the strides of its axes in order."""
+
+    tensor: Any
+    first: Any
+    second: Any
+    third: Any
+
+
+@triton.jit
+def _own(channels: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    """The program's sequence, and its channels."""
+    program, blocks = tl.program_id(0), (channels.to(tl.int32) + (BLOCK - 1)) // BLOCK
+    return (program // blocks).to(tl.int64), (program % blocks * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)
+
+
+@triton.jit
+def _row(own: Strided, sequence: tl.tensor, channel: tl.tensor) -> tl.tensor:
+    return own.tensor + (sequence * own.first + channel * own.second)
+
+
+@triton.jit
+def _index(own: Strided, at: tl.tensor) -> tl.tensor:
+    return tl.load(own.tensor + at * own.first).to(tl.int64)
+
+
+@triton.jit
+def _wrapped(cell: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """For a cell that is at most one turn past the end of a ring."""
+    return tl.where(cell >= size, cell - size, cell)
+
+
+@triton.jit
+def causal_update(
+    x: Strided,
+    state: Strided,
+    weight: Strided,
+    bias: Strided,
+    cache_seqlens: Strided,
+    state_indices: Strided,
+    y: Strided,
+    channels: tl.tensor,
+    length: tl.tensor,
+    pool: tl.tensor,
+    size: tl.tensor,
+    TAPS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    sample, channel = _own(channels, BLOCK)
+    is_channel, slot, oldest = channel < channels, sample, size * 0
+    if state_indices is not None:
+        slot = _index(state_indices, sample)
+    if cache_seqlens is not None:
+        oldest = _index(cache_seqlens, sample) % tl.maximum(size, 1)
+        oldest = tl.where(oldest < 0, oldest + size, oldest)
+    is_real = is_channel & inside(slot, pool)
+    x_row, state_row, y_row = _row(x, sample, channel), _row(state, slot, channel), _row(y, sample, channel)
+
+    zeros = zero_sums((BLOCK,), x.tensor)
+    offset = zeros
+    if bias is not None:
+        offset = tl.load(bias.tensor + channel * bias.first, is_channel, 0.0).to(zeros.dtype)
+    taps: tl.tuple = ()
+    for k in tl.static_range(TAPS):
+        taps += (tl.load(_row(weight, channel, k), is_channel, 0.0).to(zeros.dtype),)
+    past: tl.tuple = ()
+    for k in tl.static_range(TAPS - 1):
+        cell = _wrapped(oldest + size - (TAPS - 1 - k), size)
+        past += (tl.load(state_row + cell * state.third, is_real, 0.0).to(zeros.dtype),)
+
+    if cache_seqlens is None:
+        for kept in range(size - length):
+            moved = tl.load(state_row + (kept + length) * state.third, is_real, 0.0)
+            tl.store(state_row + kept * state.third, moved, is_real)
+        oldest = size - length  # Where the first token goes. Those before the state's start are dropped.
+    for token in range(length):
+        value = tl.load(x_row + token * x.third, is_real, 0.0).to(zeros.dtype)
+        tl.store(
+            state_row + oldest * state.third,
+            value.to(state.tensor.dtype.element_ty),
+            is_real & inside(oldest, size),
+        )
+        oldest = _wrapped(oldest + 1, size)
+        window, total = past + (value,), offset
+        for k in tl.static_range(TAPS):
+            total = tl.fma(window[k], taps[k], total)
+        if ACTIVATION is not None:
+            total = activate(total, zeros, ACTIVATION)
+        tl.store(
+            y_row + token * y.third, tl.where(is_real, total, 0.0).to(y.tensor.dtype.element_ty), is_channel
+        )
+        past = part(window, 1, TAPS)
+
+
+@triton.jit
+def last_tokens(
+    x: Strided,
+    cu_seqlens: Strided,
+    initial: Strided,
+    final: Strided,
+    channels: tl.tensor,
+    length: tl.tensor,
+    size: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    sequence, channel = _own(channels, BLOCK)
+    is_channel, sample, start, end = channel < channels, sequence, length * 0, length
+    if cu_seqlens is not None:
+        start = tl.minimum(tl.maximum(_index(cu_seqlens, sequence), 0), length)
+        sample, end = sequence * 0, tl.minimum(tl.maximum(_index(cu_seqlens, sequence + 1), start), length)
+    zeros = zero_sums((BLOCK,), x.tensor)
+    for cell in range(size):
+        token = end - size + cell
+        value = tl.load(_row(x, sample, channel) + token * x.third, is_channel & (token >= start), 0.0).to(
+            zeros.dtype
+        )
+        if initial is not None:
+            pointers = _row(initial, sequence, channel) + (size + token - start) * initial.third
+            value += tl.load(pointers, is_channel & (token < start), 0.0).to(zeros.dtype)
+        tl.store(
+            _row(final, sequence, channel) + cell * final.third,
+            value.to(final.tensor.dtype.element_ty),
+            is_channel,
+        )
+
+
+def _launch(kernel: Any, work: ShortPass, sequences: int, device: Device, **arguments: object) -> Launch:
+    """The parameters that are left take the tensors of their names."""
+    (_, channels, length), block = work.tensors[0].shape, _WARPS * device.warp_size
+    arguments |= dict(channels=_long(channels), length=_long(length), BLOCK=block)
+    for name in kernel.arg_names:
+        if name not in arguments:
+            spec = work.get(name)
+            arguments[name] = spec and Strided(spec, *map(_long, (*spec.strides, 0, 0)[:3]))
+    return Launch(kernel, sequences * ceil_div(channels, block), arguments, _WARPS)
+
+
+def _long(value: int) -> Dynamic:
+    return Dynamic(value, "i64")
+
+
+def last_tokens_launch(work: ShortPass, device: Device) -> Launch:
+    sequences, _, size = work.tensor("final").shape
+    return _launch(last_tokens, work, sequences, device, size=_long(size))
+
+
+def _launches(work: ShortPass, config: Config, device: Device) -> list[Launch]:
+    if work.kind == STATES:
+        return [last_tokens_launch(work, device)]
+    pool, _, size = work.tensor("state").shape
+    arguments = dict(pool=_long(pool), size=_long(size), TAPS=work.taps, ACTIVATION=work.activation)
+    return [_launch(causal_update, work, work.tensors[0].shape[0], device, **arguments)]
+
+
+FAMILY = Family(
+    "causal_states", 1, Scope((UPDATE, STATES)), lambda work: True, lambda *_: [{}], lambda *_: {}, _launches
+)

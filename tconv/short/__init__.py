@@ -1,0 +1,1 @@
+"""Short depthwise filters along sequences: what their passes are, and torch's way to compute them."""

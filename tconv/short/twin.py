@@ -1,0 +1,158 @@
+"""The causal passes in torch's operators: the fallback, and in float64 the right values.
+
+The tokens, the initial states and one row of zeros are stacked as the rows of one table. Each tap of each
+output is then the index of a row, whatever the packing. So nothing is multiplied by a zero that could let a
+NaN through, and no step waits for the values of an index. All but `update` are differentiable.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tconv import torch_api
+from tconv.conv.activation import Activation, activate, differentiate
+
+
+class Sequences(NamedTuple):
+    """The operands of a causal filter."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    seq_idx: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    initial: Tensor | None = None
+
+
+def forward(given: Sequences, activation: str | None, has_final: bool) -> tuple[Tensor, Tensor | None]:
+    """The output and the final states."""
+    x, table = given.x, _Rows(given.x, given.cu_seqlens, given.initial)
+    taps, is_live = table.taps(given.weight.shape[1], given.seq_idx)
+    values = activate(_sums(given, table, taps), Activation(activation) if activation else None)
+    y = _like(x, torch.where(is_live, values, 0))
+    return y, _states(table.values[table.ends(len(taps) - 1)], x.dtype) if has_final else None
+
+
+def backward(
+    given: Sequences, activation: str | None, dy: Tensor, dfinal: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The gradients of x, the weight, the bias and the initial states."""
+    x, weight, bias, seq_idx, cu_seqlens, initial = given
+    table = _Rows(x, cu_seqlens, initial)
+    (taps, is_live), dtype = table.taps(weight.shape[1], seq_idx), table.values.dtype
+    gradient = _as_rows(dy, dtype)
+    if activation:
+        gradient, _ = differentiate(Activation(activation), gradient, _sums(given, table, taps), None, True)
+    gradient = torch.where(is_live, gradient, 0)
+    drows = torch.zeros_like(table.values)
+    for tap, rows in zip(weight.to(dtype).unbind(1), taps, strict=True):
+        drows = drows.index_add(0, rows, gradient * tap)
+    if dfinal is not None:
+        drows = drows.index_add(0, table.ends(len(taps) - 1).flatten(), _as_rows(dfinal, dtype))
+    dw = torch.stack([(table.values[rows] * gradient).sum(0) for rows in taps], 1).to(weight.dtype)
+    dbias = None if bias is None else gradient.sum(0).to(bias.dtype)
+    dinitial = None
+    if initial is not None:
+        dinitial = _states(drows[table.tokens : -1].reshape(initial.mT.shape), initial.dtype)
+    return _like(x, drows[: table.tokens]), dw, dbias, dinitial
+
+
+def last_tokens(x: Tensor, cu_seqlens: Tensor, count: int) -> Tensor:
+    table = _Rows(x, cu_seqlens, None)
+    return _states(table.values[table.ends(count)], x.dtype)
+
+
+def update(
+    x: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    cache_seqlens: Tensor | None,
+    state_indices: Tensor | None,
+    activation: str | None,
+) -> Tensor:
+    """Changes the state in place."""
+    (batch, channels, length), (pool, _, size) = x.shape, state.shape
+    samples = torch.arange(batch, device=x.device)
+    rows = samples if state_indices is None else state_indices.long()
+    rows = torch.where((rows >= 0) & (rows < pool), rows, pool)
+    held = torch.cat([state, state.new_zeros(1, channels, size)])[rows]
+
+    def ring(age: int) -> Tensor:
+        """Where the cells lie, the oldest first, after `age` more tokens."""
+        first = torch.zeros_like(samples) if cache_seqlens is None else cache_seqlens.long() + age
+        cells = (first[:, None, None] + torch.arange(size, device=x.device)) % max(size, 1)
+        return cells.expand(batch, channels, size)
+
+    history = held.gather(2, ring(0))
+    initial = history[..., size - (weight.shape[1] - 1) :]
+    y, _ = forward(Sequences(x, weight, bias, initial=initial), activation, False)
+    held = held.scatter(2, ring(length), torch.cat([history, x.to(state.dtype)], 2)[..., length:])
+    state.copy_(torch.cat([state, state.new_zeros(1, channels, size)]).index_copy(0, rows, held)[:pool])
+    return y.masked_fill_((rows == pool)[:, None, None], 0)
+
+
+class _Rows:
+    """The table, and where each sequence lies in it."""
+
+    def __init__(self, x: Tensor, cu_seqlens: Tensor | None, initial: Tensor | None) -> None:
+        (batch, channels, length), dtype = x.shape, torch.promote_types(x.dtype, torch.float32)
+        parts = [_as_rows(own, dtype) for own in (x, initial) if own is not None]
+        self.values = torch.cat([*parts, parts[0].new_zeros(1, channels)])
+        self.tokens, self._memory = batch * length, 0 if initial is None else initial.shape[2]
+        if cu_seqlens is None:
+            self._bounds = torch.arange(batch + 1, device=x.device) * length
+        else:
+            self._bounds = cu_seqlens.long().clamp(0, length).cummax(0).values
+
+    def taps(self, width: int, seq_idx: Tensor | None) -> tuple[list[Tensor], Tensor]:
+        """For each tap, the row that each output reads. And as a column, which outputs are not just 0."""
+        token = torch.arange(self.tokens, device=self._bounds.device)
+        sequence = torch.searchsorted(self._bounds, token, right=True) - 1
+        is_live = (sequence >= 0) & (sequence < self._bounds.shape[0] - 1)
+        ids = None if seq_idx is None else seq_idx.flatten()
+        is_live = is_live if ids is None else is_live & (ids >= 0)
+
+        def each() -> Iterator[Tensor]:
+            for lag in range(width - 1, -1, -1):
+                counts = is_live if ids is None else is_live & (ids[(token - lag).clamp(min=0)] == ids)
+                yield torch.where(counts, self._row(sequence, token - lag), self.values.shape[0] - 1)
+
+        return list(each()), is_live[:, None]
+
+    def ends(self, count: int) -> Tensor:
+        """The rows of each sequence's last cells, as [sequences, count]."""
+        ends = self._bounds[1:, None]
+        sequence = torch.arange(ends.shape[0], device=ends.device)[:, None]
+        return self._row(sequence, ends - count + torch.arange(count, device=ends.device))
+
+    def _row(self, sequence: Tensor, token: Tensor) -> Tensor:
+        """A token's own row, or before its sequence's start that of an initial state, or else the zeros."""
+        position = token - self._bounds[sequence]
+        before = self.tokens + (sequence + 1) * self._memory + position
+        return torch.where(position >= 0, token, before if self._memory else self.values.shape[0] - 1)
+
+
+def _sums(given: Sequences, table: _Rows, taps: list[Tensor]) -> Tensor:
+    values = table.values
+    sums = values.new_zeros(()) if given.bias is None else given.bias.to(values.dtype)
+    for tap, rows in zip(given.weight.to(values.dtype).unbind(1), taps, strict=True):
+        sums = sums + values[rows] * tap
+    return sums
+
+
+def _as_rows(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.mT.flatten(0, 1).to(dtype)
+
+
+def _states(cells: Tensor, dtype: torch.dtype) -> Tensor:
+    """[sequences, cells, channels] as a state, in which the channels stay adjacent."""
+    return cells.to(dtype).contiguous().mT
+
+
+def _like(x: Tensor, rows: Tensor) -> Tensor:
+    values = rows.reshape(x.mT.shape).mT
+    # Under vmap the values may have a batch that x lacks.
+    return values.to(x.dtype) if torch_api.is_in_transform() else torch.empty_like(x).copy_(values)
