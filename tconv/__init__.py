@@ -1,10 +1,10 @@
 """Autotuned Triton kernels for depthwise, grouped and transposed convolutions.
 
-The names in `__all__`, and in those of `tconv.compat`, `tconv.grad`, `tconv.nn` and `tconv.tuning`, are the
-whole public interface.
+The names in `__all__`, and in those of `tconv.causal`, `tconv.compat`, `tconv.grad`, `tconv.nn` and
+`tconv.tuning`, are the whole public interface.
 """
 
-from tconv import compat, grad, nn, tuning
+from tconv import causal, compat, grad, nn, tuning
 from tconv.autotuning import autotune
 from tconv.conv import key as _key  # noqa: F401 (has the cache know the entries of convolutions)
 from tconv.functional import (
@@ -27,6 +27,7 @@ from tconv.version import __version__
 __all__ = [
     "__version__",
     "autotune",
+    "causal",
     "compat",
     "configure",
     "conv1d",

@@ -13,7 +13,7 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 TABLE = (ROOT / "docs" / "architecture.md").read_text().partition("## Folders")[2].partition("\n## ")[0]
 LAYERS = [re.findall(r"`([\w/]+?)/?`", cell) for cell in re.findall(r"^\| (`.*?) \|", TABLE, re.M)]
 PARTS = [part.replace("/", ".") for layer in LAYERS for part in layer]
-SIBLINGS = {"kernels.depthwise", "kernels.narrow", "kernels.gemm"}
+SIBLINGS = {"kernels.depthwise", "kernels.narrow", "kernels.gemm", "kernels.short"}
 
 
 def name_of(file):

@@ -72,7 +72,11 @@ def test_a_wheel_holds_the_whole_package_and_nothing_else(wheel):
         names = set(archive.namelist())
     modules = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("tconv/**/*.py")}
     metadata = {name for name in names if name.startswith(f"{METADATA}/")}
-    assert names - metadata == modules | {"tconv/py.typed", "tconv/workloads/builtin_workload.json"}
+    assert names - metadata == modules | {
+        "tconv/py.typed",
+        "tconv/workloads/builtin_workload.json",
+        "tconv/bench/causal_layers.json",
+    }
     assert any(name.endswith("/LICENSE") for name in metadata)
 
 

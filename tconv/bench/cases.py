@@ -9,6 +9,7 @@ from tconv.cache.store import Store
 from tconv.conv.problem import Problem
 from tconv.hardware import gpu
 from tconv.hardware.device import Device
+from tconv.short.work import BACKWARD, ShortPass
 from tconv.workloads.workload import Layer
 
 FORWARD_BACKWARD = "forward_backward"
@@ -33,23 +34,41 @@ class Case(NamedTuple):
 
     @property
     def passes(self) -> tuple[str, ...]:
-        return self.layer.passes if self.pass_name == FORWARD_BACKWARD else (self.pass_name,)
+        return self.ways[0]
 
     @property
-    def problems(self) -> list[Problem]:
-        return [self.layer.problem(pass_name) for pass_name in self.passes]
+    def ways(self) -> list[tuple[str, ...]]:
+        """The sets of passes that may serve it, the preferred one first."""
+        if self.pass_name != FORWARD_BACKWARD:
+            return [(self.pass_name,)]
+        passes = self.layer.with_backward().passes
+        others = tuple(name for name in passes if name != BACKWARD)
+        return [("forward", BACKWARD), *[others] * (len(others) == 3)] if BACKWARD in passes else [others]
+
+    def wants(self, gradient: str) -> bool:
+        """Whether it computes "input_grad", or "weight_grad"."""
+        return gradient in self.passes or BACKWARD in self.passes
+
+    @property
+    def problems(self) -> list[Problem | ShortPass]:
+        return [self.layer.work(pass_name) for pass_name in self.passes]
+
+    @property
+    def forward(self) -> Problem:
+        """Its arithmetic is that of every pass."""
+        return self.layer.problem("forward")
 
 
 def cases_for(layers: Sequence[Layer], where: torch.device, store: Store) -> list[Case]:
     cases = []
     for layer in layers:
-        found = _kernels(layer, gpu.describe(where), store) if gpu.is_gpu(where) else {}
+        found = _kernels(layer.with_backward(), gpu.describe(where), store) if gpu.is_gpu(where) else {}
         trains = "forward" in layer.passes and len(layer.passes) > 1
         for pass_name in (*layer.passes, FORWARD_BACKWARD) if trains else layer.passes:
             case = Case(layer, pass_name, {})
             for entrant, kernels in found.items():
-                if kernels.keys() >= set(case.passes):
-                    case.kernels[entrant] = {name: kernels[name] for name in case.passes}
+                if way := next((own for own in case.ways if kernels.keys() >= set(own)), None):
+                    case.kernels[entrant] = {name: kernels[name] for name in way}
             cases.append(case)
     return cases
 
@@ -57,11 +76,11 @@ def cases_for(layers: Sequence[Layer], where: torch.device, store: Store) -> lis
 def _kernels(layer: Layer, device: Device, store: Store) -> dict[str, dict[str, Entrant]]:
     """What `backend="triton"` runs with an empty cache, and with the layer's own measured entries."""
     from tconv.tuning.entries import choice_in
-    from tconv.workloads.tasks import LayerTask  # Imports Triton.
+    from tconv.workloads.tasks import task_of  # Imports Triton.
 
     default, tuned = {}, {}
     for pass_name in layer.passes:
-        task = LayerTask.of(layer, pass_name)
+        task = task_of(layer, pass_name)
         family, config = task.default(device)
         default[pass_name] = Entrant(family.name, config, 0)
         entry = store.exact(device.name, task.key)

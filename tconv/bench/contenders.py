@@ -70,7 +70,7 @@ class Contender:
     ) -> None:
         self.name, self.setting, self._layer, self._gradient = name, setting, layer, tensors.gradient
         self._operands = [None if operand is None else operand.detach() for operand in tensors[:4]]
-        wanted = ("input_grad" in case.passes, *["weight_grad" in case.passes] * 3)
+        wanted = (case.wants("input_grad"), *[case.wants("weight_grad")] * 3)
         self._leaves = [
             operand.requires_grad_()
             for operand, is_wanted in zip(self._operands, wanted, strict=True)
@@ -155,7 +155,7 @@ class OtherLayout(Contender):
         # Strides are spelt out, since a depthwise weight passes for either layout and `.to` would keep them.
         weight = tensors.weight.new_empty_strided(shape, dense_strides(shape, last)).copy_(tensors.weight)
         super().__init__(name, layer, case, tensors._replace(weight=weight))
-        self._has_input_gradient = "input_grad" in case.passes
+        self._has_input_gradient = case.wants("input_grad")
         self._input_is_last = input_role in given.channels_last
 
     def __call__(self) -> tuple[Tensor, ...]:

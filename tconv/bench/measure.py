@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tconv.bench import contenders
+from tconv.bench import causal, contenders
 from tconv.bench.cases import Case
 from tconv.bench.contenders import Contender, Operands
 from tconv.bench.results import Figures
@@ -44,9 +44,9 @@ def measure(case: Case, conditions: Conditions) -> Measurement:
     if gpu.is_gpu(where):
         gpu.adopt(where)
     failures = _wrong_kernels(case, where) if case.kernels else {}
-    with torch.enable_grad(), reference.cudnn_benchmark(True), tf32_allowed(case.problems[0].tf32):
+    with torch.enable_grad(), reference.cudnn_benchmark(True), tf32_allowed(case.forward.tf32):
         field = _field(case, conditions, failures)
-        if gpu.is_gpu(where) and case.problems[0].geometry.is_depthwise:
+        if gpu.is_gpu(where) and case.forward.geometry.is_depthwise:
             rivals = [own for own in field if own.name in ("torch", "torch_other_layout")]
             field += [faster for rival in rivals for faster in _faster_depthwise_kernels(rival, where)]
         figures = dict(zip((contender.name for contender in field), _figures(field, where), strict=True))
@@ -56,12 +56,14 @@ def measure(case: Case, conditions: Conditions) -> Measurement:
 def _wrong_kernels(case: Case, where: torch.device) -> dict[str, str]:
     """Holds each kernel to the check of a race: every element against float64, from an output full of NaN."""
     from tconv.tuning.race import Race, isolated
-    from tconv.workloads.tasks import LayerTask  # Imports Triton.
+    from tconv.workloads.tasks import task_of  # Imports Triton.
 
     failures: dict[str, str] = {}
-    for pass_name in case.passes:
-        task, race = LayerTask.of(case.layer, pass_name), None
+    for pass_name in dict.fromkeys(name for kernels in case.kernels.values() for name in kernels):
+        task, race = task_of(case.layer, pass_name), None
         for entrant, kernels in case.kernels.items():
+            if pass_name not in kernels:
+                continue
             with isolated(where):
                 race = race or Race(task, where)
                 if not race.checked(task.choice_named(kernels[pass_name].family, kernels[pass_name].config)):
@@ -79,6 +81,7 @@ def _field(case: Case, conditions: Conditions, failures: dict[str, str]) -> list
         makers[entrant] = functools.partial(contenders.ours, backend="triton", cache=cache)
     if not case.kernels:
         makers["fallback"] = functools.partial(contenders.ours, backend="auto", cache=os.devnull)
+    makers |= causal.makers_for(case, conditions.where, conditions.cache)
     makers["torch_other_layout"] = contenders.OtherLayout
     if conditions.compiles:
         makers["torch_compile"] = contenders.compiled_torch

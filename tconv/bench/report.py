@@ -37,7 +37,9 @@ def write(results: Results, page: Path) -> None:
             parts.append(f"![{name}]({urllib.parse.quote(picture.name)})")
     if failures := tables.failures(results):
         parts += ["## Not timed", "\n".join(f"- {_escaped(failure)}" for failure in failures)]
-    parts += [markdown_table(tables.by_row(results)), markdown_table(tables.by_contender(results))]
+    parts += map(
+        markdown_table, (tables.by_row(results), *tables.causal(results), tables.by_contender(results))
+    )
     write_whole(page, "\n\n".join(parts) + "\n")
 
 

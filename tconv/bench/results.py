@@ -9,6 +9,8 @@ from tconv.tuning.timing import Quartiles
 
 OURS = ("tuned", "default", "fallback")
 """tconv's contenders. The first that was timed speaks for a row."""
+CAUSAL_FUNCTIONS = {"causal": "tconv.causal", "causal_conv1d": "causal-conv1d", "fla": "fla"}
+"""The contenders that take only causal layers, with their headings. They are no rivals: none is torch."""
 
 
 class Figures(NamedTuple):
@@ -66,7 +68,8 @@ class Row(NamedTuple):
     def rival(self, clock: str = "device_us") -> str | None:
         """The fastest way to run torch, by that clock."""
         medians = {name: getattr(figures, clock).median for name, figures in self.contenders.items()}
-        return min((name for name in medians if name not in OURS), key=medians.__getitem__, default=None)
+        rivals = (name for name in medians if name not in (*OURS, *CAUSAL_FUNCTIONS))
+        return min(rivals, key=medians.__getitem__, default=None)
 
     def speedup(self, entrant: str | None, clock: str = "device_us") -> float | None:
         ours, theirs = self.time(entrant, clock), self.time(self.rival(clock), clock)

@@ -49,7 +49,7 @@ class Benchmark(contextlib.AbstractContextManager["Benchmark"]):
     def begin(self, command: str) -> Results:
         """Results with the roofline, and no rows yet."""
         where = self._conditions.where
-        needed = sorted({roofline.arithmetic(case.problems[0], where) for case in self._cases})
+        needed = sorted({roofline.arithmetic(case.forward, where) for case in self._cases})
         ceilings = self._call(roofline.measure, where, needed)
         if isinstance(ceilings, Failure):
             raise TconvError(f"cannot measure the roofline of {self._device}: {ceilings.reason}")
@@ -78,7 +78,7 @@ class Benchmark(contextlib.AbstractContextManager["Benchmark"]):
     def _compile(self, cases: Sequence[Case]) -> None:
         """Fills Triton's cache on disk. A kernel that fails here is reported by its check."""
         from tconv.tuning import errands
-        from tconv.workloads.tasks import LayerTask  # Imports Triton.
+        from tconv.workloads.tasks import task_of  # Imports Triton.
 
         device = gpu.describe(self._conditions.where)
         work = {
@@ -86,7 +86,7 @@ class Benchmark(contextlib.AbstractContextManager["Benchmark"]):
             for case in cases
             for kernels in case.kernels.values()
             for pass_name, kernel in kernels.items()
-            for task in [LayerTask.of(case.layer, pass_name)]
+            for task in [task_of(case.layer, pass_name)]
         }
         list(self._compilers.map(errands.spill_bytes, list(work.values()), self._seconds))
 
@@ -117,8 +117,8 @@ def _processor() -> str:
 def _row(case: Case, outcome: Measurement, ceilings: Roofline, where: torch.device) -> Row:
     layer, problems = case.layer, case.problems
     bytes_moved = sum(problem.least_bytes for problem in problems)
-    multiply_adds = sum(problem.geometry.multiply_adds for problem in problems)
-    rate = ceilings.multiply_adds_per_us[roofline.arithmetic(problems[0], where)]
+    multiply_adds = sum(problem.multiply_adds for problem in problems)
+    rate = ceilings.multiply_adds_per_us[roofline.arithmetic(case.forward, where)]
     is_last = ROLES[layer.operation.kind][0] in layer.operation.channels_last
     return Row(
         layer.name,

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tconv.bench.cases import FORWARD_BACKWARD
-from tconv.bench.results import OURS, Quartiles, Results, Row
-from tconv.workloads.workload import PASSES
+from tconv.bench.results import CAUSAL_FUNCTIONS, OURS, Quartiles, Results, Row
+from tconv.workloads.spelling import PASSES
 
 _RIVALS = {
     f"{name}{suffix}": f"{label}{library}"
@@ -90,6 +90,18 @@ def by_row(results: Results) -> Table:
     if results.kind == "gpu":
         note += " Times and speed-up are the device's; eager is the speed-up with the host's cost."
     return Table("Each layer and pass", headings, lines, [note, ceilings(results)])
+
+
+def causal(results: Results) -> list[Table]:
+    """The functions for causal layers side by side, if the run has any."""
+    rows = [row for row in results.rows if not row.contenders.keys().isdisjoint(CAUSAL_FUNCTIONS)]
+    names = [name for name in CAUSAL_FUNCTIONS if any(name in row.contenders for row in rows)]
+    headings = ["name", "pass", *(f"{CAUSAL_FUNCTIONS[name]} us" for name in names), "torch us"]
+    lines: list[list[str | None]] = [
+        [row.shown, row.pass_name, *(_time(row.time(name)) for name in (*names, row.rival()))] for row in rows
+    ]
+    note = "causal-conv1d and flash-linear-attention (fla) are timed on a GPU, where they are installed."
+    return [Table("Causal functions", headings, lines, [note])] if rows else []
 
 
 def by_class(results: Results) -> Table:

@@ -14,7 +14,7 @@ import torch
 import typer
 
 from tconv import terminal
-from tconv.bench import files, report, tables
+from tconv.bench import causal, files, report, tables
 from tconv.bench.cases import cases_for
 from tconv.bench.measure import Conditions
 from tconv.bench.results import Results
@@ -63,9 +63,12 @@ def bench(
             return
         deadline = math.inf if budget is None else time.monotonic() + seconds_in("--budget", budget)
         seconds, store = seconds_in("--timeout", timeout), output.store_at(cache)
-        chosen, where = workload.read_all([path or workload.BUILT_IN], only or ()), _device(device)
+        chosen, where = (
+            workload.read_all([path] if path else [workload.BUILT_IN, causal.LAYERS], only or ()),
+            _device(device),
+        )
         if device != "cpu":
-            layers.passes_of([path] if path else None, only)  # Fails without Triton.
+            layers.require_triton()
             require_free_launches()
         file = out and _writable(out) / "bench.json"
         conditions = Conditions(where, str(store.path), compiles)
@@ -164,6 +167,9 @@ def _print(results: Results, as_json: bool) -> None:
         return
     rows, classes = tables.by_row(results), tables.by_class(results)
     _print_table(rows._replace(title=tables.title(results)))
+    for table in tables.causal(results):
+        print()
+        _print_table(table)
     print()
     _print_table(classes._replace(notes=[*classes.notes, *tables.caveats(results)]))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tconv.bench import files
+from tconv.bench import causal, files
 from tconv.cache.store import Store
 from tconv.hardware import gpu
 from tconv.kernels import all_choices, default_choice
@@ -128,6 +128,19 @@ def test_each_clock_has_its_own_best_rival_and_the_roofline_is_the_measured_one(
     assert quick_card.head_starts[-1] >= 2 * 500
 
 
+def test_a_causal_layer_is_timed_beside_the_package(layers, card, monkeypatch):
+    def theirs(x, weight, bias, activation):
+        return torch.nn.functional.silu(torch.conv1d(x, weight[:, None], bias, 1, 2, 1, 8)[..., :-2])
+
+    monkeypatch.setattr(causal, "_packages_at", lambda where: {"causal_conv1d": theirs})
+    path = layers(DEPTHWISE | {"padding": "causal", "activation": "silu", "passes": ["forward", "backward"]})
+    found = rows("bench", path, "--out", path.parent / "run")
+    assert [row["pass"] for row in found] == ["forward", "backward", "forward_backward"]
+    assert all({"default", "causal", "causal_conv1d", "torch"} <= row["contenders"].keys() for row in found)
+    assert found[1]["family"] == "depthwise_backward"
+    assert "Causal functions" in (path.parent / "run" / "bench.md").read_text()
+
+
 def test_the_order_of_turns_varies_cudnn_searches_and_slow_calls_get_fewer_rounds(layers, quick_card):
     order = []
 
@@ -202,7 +215,7 @@ def test_a_kernel_with_one_wrong_value_is_never_timed(layers, card, tmp_path):
             result[0, 0, 0] += 0.1
 
     card.skip_the_interpreter(spoil, in_calls_too=True)
-    result = tconv("bench", layers(DEPTHWISE), "--json", "--out", tmp_path / "out", status=1)
+    result = tconv("bench", layers(DEPTHWISE | {"stride": 2}), "--json", "--out", tmp_path / "out", status=1)
     found = json.loads(result.stdout)
     assert [row["speedup"] for row in found] == [1.5, 1.5, None, None]
     assert all("default" not in row["contenders"] and row["torch_us"] for row in found[2:])
@@ -222,7 +235,7 @@ def test_a_crash_costs_one_row_and_kernels_are_compiled_before_any_is_timed(laye
 
     def crash(pool, function, *arguments, seconds):
         if getattr(arguments[0], "pass_name", None) == "input_grad":
-            assert (seconds, len(compiled)) == (90, 3)
+            assert (seconds, len(compiled)) == (90, 4)
             return Failure("its process died (Segmentation fault)")
         return call(pool, function, *arguments, seconds=seconds)
 

@@ -1,0 +1,221 @@
+"""How a causal call meets autograd and the tracers: as a Function, as an operator, or as its twin."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tconv import settings, torch_api, tracing
+from tconv.causal import checks, passes
+from tconv.dispatch.autograd import Context
+from tconv.dispatch.schema import OPTIONS, SchemaValue, library
+from tconv.launch.layout import dense_strides
+from tconv.settings import Options
+from tconv.short import twin
+from tconv.short.twin import Sequences
+
+MaybeTensor = Tensor | None
+
+
+def convolve(given: Sequences, activation: str | None, has_final: bool) -> tuple[Tensor, MaybeTensor]:
+    if _is_followed():
+        with tracing.jit_paused():
+            checks.require_sequences(given, has_final)
+        if options := _operators_options(given):
+            y, final = torch.ops.tconv.causal(*given, activation, has_final, *options)
+            return y, final if has_final else None
+        return twin.forward(given, activation, has_final)
+    if torch.is_grad_enabled() and any(own is not None and own.requires_grad for own in given):
+        return _enter(*given, activation, has_final, settings.current())
+    return passes.forward(given, activation, has_final, settings.current())
+
+
+def update(
+    tensors: tuple[Tensor, Tensor, Tensor, MaybeTensor, MaybeTensor, MaybeTensor], activation: str | None
+) -> Tensor:
+    if not _is_followed():
+        return passes.update(*tensors, activation, settings.current())
+    with tracing.jit_paused():
+        checks.require_step(*tensors)
+    with torch.no_grad():
+        if options := _operators_options(tensors):
+            return torch.ops.tconv.causal_update(*tensors, activation, *options)
+        return twin.update(*tensors, activation)
+
+
+def last_tokens(x: Tensor, cu_seqlens: Tensor, count: int) -> Tensor:
+    if not _is_followed():
+        return passes.last_tokens(x, cu_seqlens, count, settings.current())
+    with tracing.jit_paused():
+        checks.require_bounds(x, cu_seqlens)
+    if options := _operators_options((x, cu_seqlens)):
+        return torch.ops.tconv.causal_states(x.detach(), cu_seqlens, count, *options)
+    return twin.last_tokens(x.detach(), cu_seqlens, count)
+
+
+def gradients(
+    given: Sequences, activation: str | None, dy: Tensor, dfinal: MaybeTensor, dx: MaybeTensor
+) -> Sequence[MaybeTensor]:
+    """For a caller that is itself a backward pass."""
+    with torch.no_grad():
+        if not _is_followed():
+            return passes.backward(given, activation, dy, dfinal, dx, settings.current())
+        checks.require_gradients(given, dy, dfinal, dx)
+        if options := _operators_options((*given, dy, dfinal)):
+            values, *others = _by_operator(given, activation, dy, dfinal, options)
+        else:
+            values, *others = twin.backward(given, activation, dy, dfinal)
+        return values if dx is None or values is None else dx.copy_(values), *others
+
+
+def _is_followed() -> bool:
+    """Whether something has to see each operator that a call runs."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch_api.is_in_transform()
+        or torch_api.is_in_dual_level()
+    )
+
+
+def _operators_options(tensors: passes.Given) -> Options | None:
+    """None if the twin is to be traced."""
+    if not torch.compiler.is_dynamo_compiling() or tracing.is_exporting():
+        return None
+    options = settings.current_when_traced()
+    return options if passes.takes(tensors, options, traced=True) else None
+
+
+class CausalFilter(torch.autograd.Function):
+    """It saves the operands alone, whoever serves, so a checkpoint's two runs may differ in that."""
+
+    @staticmethod
+    def forward(ctx: Context, *inputs: Any) -> tuple[Tensor, MaybeTensor]:
+        *tensors, activation, has_final, options = inputs
+        _save(ctx, (*tensors, activation, has_final, *options), None)
+        y, final = passes.forward(Sequences(*tensors), activation, has_final, options)
+        return y, None if final is None else final.detach()  # A view could not be changed in place.
+
+    @staticmethod
+    def backward(ctx: Context, dy: MaybeTensor, dfinal: MaybeTensor) -> tuple[MaybeTensor, ...]:  # type: ignore[override]
+        return _backward_eagerly(ctx, dy, dfinal)
+
+
+_enter = torch_api.bare_apply(CausalFilter)
+
+
+def _save(ctx: Context, inputs: Sequence[SchemaValue], output: object) -> None:
+    ctx.save_for_backward(*inputs[:6])
+    ctx.activation, ctx.has_final, ctx.options = inputs[6], inputs[7], Options(*inputs[8:])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(
+    ctx: Context, dy: MaybeTensor, dfinal: MaybeTensor, run: Callable[..., Sequence[MaybeTensor]]
+) -> tuple[MaybeTensor, ...]:
+    given, dfinal = Sequences(*ctx.saved_tensors), dfinal if ctx.has_final else None
+    dy = torch.zeros_like(given.x) if dy is None else dy
+    if torch.is_grad_enabled() or torch_api.is_in_dual_level():  # The twin has derivatives of every order.
+        dx, dw, dbias, dinitial = twin.backward(given, ctx.activation, dy, dfinal)
+    else:
+        dx, dw, dbias, dinitial = run(given, ctx.activation, dy, dfinal, options=ctx.options)  # type: ignore[assignment]
+    return dx, dw, dbias, None, None, dinitial, *[None] * len(ctx.needs_input_grad[6:])
+
+
+@tracing.never_traced
+def _backward_eagerly(ctx: Context, dy: MaybeTensor, dfinal: MaybeTensor) -> tuple[MaybeTensor, ...]:
+    return _backward(ctx, dy, dfinal, lambda *given, options: passes.backward(*given, None, options))  # type: ignore[call-arg,misc]
+
+
+# The operators. Each returns an empty tensor in place of a result that is absent.
+
+
+def _by_operator(
+    given: Sequences, activation: str | None, dy: Tensor, dfinal: MaybeTensor, options: Options
+) -> Sequence[MaybeTensor]:
+    dx, dw, dbias, dinitial = torch.ops.tconv.causal_backward(*given, activation, dy, dfinal, *options)
+    return dx, dw, None if given.bias is None else dbias, None if given.initial is None else dinitial
+
+
+def _define(
+    name: str, arguments: str, results: int, run: Callable[..., object], fake: Callable[..., object]
+) -> None:
+    """Both functions take the arguments before the options. `run` takes those too, and its results are laid
+    out as `fake` says, also if the twin has served.
+    """
+    count = len(Options._fields)
+
+    def real(*values: SchemaValue) -> object:
+        given, like = values[:-count], values[0]
+        found = run(*given, Options(*values[-count:]))
+        if isinstance(found, Tensor):
+            return found
+        return tuple(like.new_empty(0) if own is None else own for own in found)  # type: ignore[attr-defined]
+
+    returned = f"({', '.join(['Tensor'] * results)})" if results > 1 else "Tensor"
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+    library.define(f"{name}({arguments}, {OPTIONS}) -> {returned}", tags=tags)
+    library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tconv::{name}", lambda *values: fake(*values[:-count]), lib=library)
+
+
+def _room_for_states(like: Tensor, sequences: int, cells: int) -> Tensor:
+    shape = (sequences, like.shape[1], cells)
+    return like.new_empty_strided(shape, dense_strides(shape, channels_last=True))
+
+
+def _fake_forward(*values: SchemaValue) -> tuple[Tensor, Tensor]:
+    (x, weight, _, _, cu_seqlens, _), has_final = values[:6], values[7]
+    count = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    return torch.empty_like(x), _room_for_states(x, count, weight.shape[1] - 1) if has_final else x.new_empty(
+        0
+    )
+
+
+def _fake_backward(*values: SchemaValue) -> tuple[Tensor, ...]:
+    x, weight, bias, _, _, initial = values[:6]
+    dbias = x.new_empty(0) if bias is None else bias.new_empty(bias.shape)
+    dinitial = x.new_empty(0) if initial is None else _room_for_states(initial, *initial.shape[::2])
+    return torch.empty_like(x), weight.new_empty(weight.shape), dbias, dinitial
+
+
+_OPERANDS = (
+    "Tensor x, Tensor weight, Tensor? bias, Tensor? seq_idx, Tensor? cu_seqlens, Tensor? initial, "
+    "str? activation"
+)
+_define(
+    "causal",
+    f"{_OPERANDS}, bool has_final",
+    2,
+    lambda *values: passes.forward(Sequences(*values[:6]), *values[6:]),
+    _fake_forward,
+)
+_define(
+    "causal_backward",
+    f"{_OPERANDS}, Tensor dy, Tensor? dfinal",
+    4,
+    lambda *values: passes.backward(Sequences(*values[:6]), values[6], values[7], values[8], None, values[9]),
+    _fake_backward,
+)
+_define(
+    "causal_update",
+    "Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, Tensor? cache_seqlens, Tensor? state_indices, "
+    "str? activation",
+    1,
+    passes.update,
+    lambda x, *_: torch.empty_like(x),
+)
+_define(
+    "causal_states",
+    "Tensor x, Tensor cu_seqlens, SymInt count",
+    1,
+    passes.last_tokens,
+    lambda x, cu_seqlens, count: _room_for_states(x, cu_seqlens.shape[0] - 1, count),
+)
+torch.library.register_autograd(
+    "tconv::causal",
+    lambda ctx, dy, dfinal: _backward(ctx, dy, dfinal, _by_operator),
+    setup_context=_save,
+    lib=library,
+)

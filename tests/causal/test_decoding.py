@@ -1,0 +1,103 @@
+"""`causal_conv1d_update`."""
+
+import pytest
+import torch
+
+import tconv
+from tconv.causal import causal_conv1d_update
+from tconv.launch import triton_api
+from tests.causal.support import assert_right, draw, exact
+
+
+def decode(device, size, steps, ring, dtype=torch.float32, width=4, update=causal_conv1d_update):
+    """Feeds a sequence in pieces of `steps` tokens, where 0 is one token without its axis."""
+    length = sum(max(step, 1) for step in steps)
+    x, weight = draw((3, 6, length), dtype, device, "slice"), torch.randn(6, width, device=device)
+    bias, state = torch.randn(6, device=device), torch.zeros(3, 6, size, dtype=dtype, device=device)
+    origins = torch.tensor([0, 5, 1002], dtype=torch.int32, device=device)
+    outputs, at = [], 0
+    for step in steps:
+        piece = x[..., at : at + step] if step else x[..., at]
+        y = update(piece, state, weight, bias, "silu", origins + at if ring else None)
+        assert (y.shape, y.dtype) == (piece.shape, dtype)
+        outputs.append(y if step else y[..., None])
+        at += max(step, 1)
+    wide = [own.cpu().double() for own in (x, weight, bias)]
+    assert_right(torch.cat(outputs, 2), exact(*wide, activation="silu")[0])
+    for row, tokens, origin in zip(state, x, origins.tolist(), strict=True):
+        assert torch.equal(row.roll(-(origin + at), 1) if ring else row, tokens[:, length - size :])
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("ring", [False, True])
+@pytest.mark.parametrize(("width", "size"), [(4, 3), (4, 4), (3, 7), (1, 1)])
+def test_decoding_equals_the_whole_sequence(width, size, ring, backend, device, launched):
+    with tconv.options(backend=backend):
+        decode(device, size, [0, 0, 1, 2, 9, 0], ring, width=width)
+    assert launched.kernels == ["causal_update"] * 6 * (backend == "triton")
+    assert all(len(plan.launches) == 1 for plan in launched)
+
+
+def with_indices(device):
+    x, weight = torch.randn(5, 6, device=device), torch.randn(6, 4, device=device)
+    state = torch.randn(4, 6, 3, device=device)
+    before, slots = state.clone(), torch.tensor([2, -1, 0, 4, 2**31 - 1], dtype=torch.int32, device=device)
+    y = causal_conv1d_update(x, state, weight, weight[:, 0], conv_state_indices=slots)
+    wide = [own.cpu().double() for own in (x[[0, 2], :, None], weight, weight[:, 0], before[[2, 0]])]
+    expected, final = exact(*wide[:3], initial=wide[3])
+    assert_right(y[[0, 2]], expected[..., 0])
+    assert not y[[1, 3, 4]].any()
+    assert torch.equal(state[[2, 0]].cpu(), final.float()) and torch.equal(state[[1, 3]], before[[1, 3]])
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_an_index_out_of_range_gives_zero_and_changes_no_state(backend, device, launched):
+    with tconv.options(backend=backend):
+        with_indices(device)
+    assert launched.kernels == ["causal_update"] * (backend == "triton")
+
+
+@pytest.mark.ptx
+@pytest.mark.parametrize("way", ["sm_80", "sm_90"])
+def test_the_compiled_kernel_decodes(device, launched, triton_backend):
+    for ring in (False, True):
+        decode(device, 4, [0, 2, 6], ring, torch.bfloat16)
+    with_indices(device)
+    assert launched.kernels == ["causal_update"] * 7
+
+
+def test_a_new_batch_size_is_not_compiled_checked_or_raced(fake_gpu, launched):
+    weight, pool = torch.randn(6, 4), torch.zeros(64, 6, 4)
+    for batch in (2, 1, 3, 16, 33):
+        slots = torch.arange(64, dtype=torch.int32)[1 : batch + 1]
+        causal_conv1d_update(torch.randn(batch, 6), pool, weight, conv_state_indices=slots)
+    assert launched.kernels == ["causal_update"] * 6  # The first is the check.
+    assert len({triton_api.binaries(plan.launches) for plan in launched}) == 1
+    assert not fake_gpu.timed
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+@pytest.mark.parametrize("backend", ["triton", "auto"])
+def test_a_compiled_step_updates_the_state(backend, compiler, launched):
+    torch.compiler.reset()
+    with tconv.options(backend=backend):
+        decode(
+            "cpu",
+            4,
+            [0] * 5,
+            True,
+            update=torch.compile(causal_conv1d_update, backend=compiler, fullgraph=True),
+        )
+    assert launched.kernels == ["causal_update"] * 5 * (backend == "triton")
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_autograd_learns_that_the_state_has_changed(backend):
+    state, weight = torch.randn(1, 2, 3), torch.randn(2, 3, requires_grad=True)
+    loss = (state * weight).sum()
+    with tconv.options(backend=backend):
+        assert not causal_conv1d_update(torch.randn(1, 2), state, weight).requires_grad
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()

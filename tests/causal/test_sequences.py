@@ -1,0 +1,260 @@
+"""`causal_conv1d_fn`: values and gradients against float64, by the kernels and by their twin."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import tconv
+from tconv.causal import causal_conv1d_fn, causal_conv1d_varlen_states
+from tests.causal.support import assert_right, doubled, draw, exact
+
+BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+IDS = [[0, 0, 0, 1, 2, 2, -1, -1, 3, 3, 3, 3, 3, 2, 2, 4], [5] * 7 + [6] * 9]
+
+CASES = {
+    "mamba": {"shape": (2, 24, 75), "layout": "slice", "dtype": BF16, "terms": F32},
+    "lfm2": {
+        "shape": (2, 12, 40),
+        "width": 3,
+        "layout": "token_major",
+        "dtype": F16,
+        "bias": False,
+        "activation": None,
+    },
+    "contiguous": {"shape": (2, 5, 80), "width": 2, "dtype": BF16},
+    "contiguous odd": {"shape": (1, 3, 37), "dtype": F64, "states": True},
+    "stepped": {"shape": (2, 3, 20), "width": 5, "layout": "stepped", "states": True},
+    "odd slice": {"shape": (3, 7, 35), "layout": "odd_slice", "dtype": BF16, "states": True},
+    "shorter than the filter": {"shape": (2, 8, 2), "width": 7, "layout": "token_major", "states": True},
+    "one token": {"shape": (1, 1, 1), "states": True},
+    "one tap": {"shape": (2, 4, 9), "width": 1, "layout": "token_major"},
+    "one tap with states": {"shape": (2, 4, 9), "width": 1, "states": True},
+    "wide": {"shape": (1, 4, 50), "width": 13, "layout": "token_major", "states": True},
+    "seq_idx": {"shape": (2, 8, 16), "layout": "token_major", "seq_idx": IDS},
+    "seq_idx contiguous": {
+        "shape": (2, 3, 16),
+        "width": 3,
+        "seq_idx": IDS,
+        "dtype": BF16,
+        "activation": None,
+    },
+    "cu_seqlens": {
+        "shape": (1, 8, 90),
+        "layout": "slice",
+        "cu_seqlens": [0, 1, 1, 3, 75, 90],
+        "states": True,
+    },
+    "cu_seqlens with spare tokens": {"shape": (1, 3, 24), "cu_seqlens": [2, 9, 17], "dtype": F16},
+}
+
+
+def compare(
+    device,
+    shape,
+    width=4,
+    layout="contiguous",
+    dtype=F32,
+    terms=None,
+    bias=True,
+    activation="silu",
+    states=False,
+    seq_idx=None,
+    cu_seqlens=None,
+    call=causal_conv1d_fn,
+):
+    count, channels = len(cu_seqlens) - 1 if cu_seqlens else shape[0], shape[1]
+    x, weight = (
+        draw(shape, dtype, device, layout),
+        torch.randn(channels, width).to(device, terms or dtype) / 2,
+    )
+    bias = torch.randn(channels).to(weight) if bias else None
+    initial = draw((count, channels, width - 1), dtype, device, "token_major") if states else None
+    ids, bounds = (
+        own and torch.tensor(own, dtype=torch.int32, device=device) for own in (seq_idx, cu_seqlens)
+    )
+    leaves = [own.requires_grad_() for own in (x, weight, bias, initial) if own is not None]
+
+    got = call(x, weight, bias, ids, initial, states, None, activation, cu_seqlens=bounds)
+    got = got if states else (got,)
+    wide = [doubled(own) for own in (x, weight, bias, ids, bounds, initial)]
+    expected = exact(*wide, activation)[: len(got)]
+    assert (got[0].dtype, got[0].stride()) == (dtype, torch.empty_like(x).stride())
+    assert not states or got[1].stride(1) == 1 or channels == 1 or width == 1
+    outer = [torch.randn_like(own) for own in got]
+    gradients = torch.autograd.grad(got, leaves, outer)
+    wide_leaves = [own for own in wide if own is not None and own.requires_grad]
+    exact_gradients = torch.autograd.grad(expected, wide_leaves, [doubled(own) for own in outer])
+    assert [own.dtype for own in gradients] == [own.dtype for own in leaves]
+    for own, right in zip((*got, *gradients), (*expected, *exact_gradients), strict=True):
+        assert_right(own, right)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("case", CASES)
+def test_the_kernels_match_float64(case, device, launched, triton_backend):
+    compare(device, **CASES[case])
+    assert launched.kernels == ["causal_forward", "depthwise_backward"]
+
+
+@pytest.mark.ptx
+@pytest.mark.parametrize("way", ["sm_90"])
+@pytest.mark.parametrize("case", ["mamba", "contiguous", "odd slice", "seq_idx", "cu_seqlens"])
+def test_the_compiled_kernels_match_float64(case, device, launched, triton_backend):
+    compare(device, **CASES[case])
+    assert launched.kernels == ["causal_forward", "depthwise_backward"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_twin_serves_on_a_cpu(case, launched):
+    compare("cpu", **CASES[case])
+    assert not launched
+
+
+@pytest.mark.parametrize("case", ["mamba", "seq_idx", "cu_seqlens"])
+def test_on_a_gpu_the_kernels_are_checked_and_never_raced(case, fake_gpu, launched):
+    compare("cpu", **CASES[case])
+    assert launched.kernels == ["causal_forward"] * 2 + ["depthwise_backward"] * 2
+    assert not fake_gpu.timed
+
+
+def test_during_graph_capture_an_unchecked_kernel_yields_to_the_twin(fake_gpu, launched):
+    fake_gpu.capturing = True
+    compare("cpu", **CASES["lfm2"])
+    assert not launched
+    fake_gpu.capturing = False
+    compare("cpu", **CASES["lfm2"])
+    fake_gpu.capturing = True
+    launched.clear()
+    compare("cpu", **CASES["lfm2"])
+    assert launched.kernels == ["causal_forward", "depthwise_backward"]
+
+
+@pytest.mark.parametrize("backend", ["triton", "auto"])
+@pytest.mark.parametrize("case", ["mamba", "cu_seqlens"])
+def test_a_call_compiles_to_one_graph(case, backend, launched):
+    torch.compiler.reset()
+    with tconv.options(backend=backend):
+        compare(
+            "cpu", **CASES[case], call=torch.compile(causal_conv1d_fn, backend="aot_eager", fullgraph=True)
+        )
+    assert launched.kernels == ["causal_forward", "depthwise_backward"] * (backend == "triton")
+
+
+@pytest.mark.long
+def test_inductor_runs_the_kernels_at_any_length(launched, triton_backend):
+    torch.compiler.reset()
+    compiled = torch.compile(causal_conv1d_fn, fullgraph=True, dynamic=True)
+    for length in (19, 23):
+        compare("cpu", (2, 8, length), layout="slice", states=True, call=compiled)
+    assert launched.kernels == ["causal_forward", "depthwise_backward"] * 2
+
+
+def test_a_checkpoint_may_recompute_by_the_twin(launched):
+    def call(*arguments, **named):
+        with tconv.options(backend="triton"):
+            return checkpoint(causal_conv1d_fn, *arguments, **named, use_reentrant=False)
+
+    compare("cpu", **CASES["stepped"], call=call)
+    assert launched.kernels == ["causal_forward", "depthwise_backward"]
+
+
+def cross_with_nan(device, packing):
+    x, weight = draw((1, 4, 40), F32, device, "token_major"), torch.randn(4, 4, device=device)
+    bounds = torch.tensor([0, 17, 19, 40], dtype=torch.int32, device=device)
+    ids = torch.tensor([[0] * 17 + [1] * 2 + [2] * 21], dtype=torch.int32, device=device)
+    named = {"seq_idx": ids} if packing == "seq_idx" else {"cu_seqlens": bounds}
+    results = []
+    for value in (0.0, torch.nan):
+        own, dy = x.clone(), torch.ones_like(x)
+        own[..., 17:19] = dy[..., 17:19] = value
+        y = causal_conv1d_fn(own.requires_grad_(), weight, activation="silu", **named)
+        results.append(torch.cat([y, *torch.autograd.grad(y, own, dy)]))
+    assert results[1][..., 17:19].isnan().all()
+    assert torch.equal(*(own[..., ids[0] != 1] for own in results))
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("packing", ["seq_idx", "cu_seqlens"])
+def test_a_nan_stays_in_its_sequence(packing, backend, device, launched):
+    with tconv.options(backend=backend):
+        cross_with_nan(device, packing)
+    assert launched.kernels == ["causal_forward", "depthwise_backward"] * 2 * (backend == "triton")
+
+
+@pytest.mark.ptx
+@pytest.mark.parametrize("way", ["sm_80"])
+@pytest.mark.parametrize("packing", ["seq_idx", "cu_seqlens"])
+def test_a_nan_stays_in_its_sequence_in_compiled_code(packing, device, launched, triton_backend):
+    cross_with_nan(device, packing)
+    assert launched.kernels == ["causal_forward", "depthwise_backward"] * 2
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("bounds", [[-5, 3, 99], [0, 9, 4, 12], [2**31 - 1, -(2**31), 5]])
+def test_bounds_out_of_range_stay_within_the_tensors(bounds, device, launched, triton_backend):
+    x = torch.randn(1, 4, 12, device=device, requires_grad=True)
+    bounds = torch.tensor(bounds, dtype=torch.int32, device=device)
+    y, final = causal_conv1d_fn(
+        x, torch.randn(4, 3, device=device), return_final_states=True, cu_seqlens=bounds
+    )
+    (y.sum() + final.sum()).backward()
+    assert launched.kernels == ["causal_forward", "depthwise_backward"]
+    assert all(own.isfinite().all() for own in (y, final, x.grad))
+
+
+def test_chunks_that_pass_on_their_states_equal_the_whole(launched, triton_backend):
+    x, weight, state = (
+        torch.randn(2, 4, 12).double(),
+        torch.randn(4, 4).double(),
+        torch.zeros(2, 4, 3).double(),
+    )
+    parts = [causal_conv1d_fn(own, weight, None, None, state, True, state) for own in x.split([1, 2, 9], 2)]
+    assert all(final is state for _, final in parts)
+    assert_right(torch.cat([y for y, _ in parts], 2), exact(x, weight)[0])
+    assert launched.kernels == ["causal_forward"] * 3
+
+
+def test_gradients_of_the_second_order_are_right(launched, triton_backend):
+    leaves = [torch.randn(shape).double().requires_grad_() for shape in ((1, 2, 3), (2, 3), (2,), (1, 2, 2))]
+
+    def call(x, weight, bias, initial):
+        return causal_conv1d_fn(x, weight, bias, None, initial, True, activation="swish")
+
+    assert torch.autograd.gradgradcheck(call, leaves, fast_mode=True)
+    assert "causal_forward" in launched.kernels
+
+
+def test_only_the_input_is_kept_and_the_output_may_change_in_place(launched, triton_backend):
+    x, weight = draw((2, 8, 16), F32, "cpu", "slice").requires_grad_(), torch.randn(8, 4)
+    y = causal_conv1d_fn(x, weight, activation="silu")
+    assert [own.data_ptr() for own in y.grad_fn.saved_tensors if own is not None] == [
+        x.data_ptr(),
+        weight.data_ptr(),
+    ]
+    y.mul_(2).sum().backward()
+    wide = doubled(x)
+    assert_right(
+        x.grad, *torch.autograd.grad(2 * exact(wide, weight.double(), activation="silu")[0].sum(), wide)
+    )
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 5), (2, 0, 5), (2, 4, 0)])
+def test_empty_input_gives_empty_output(shape, triton_backend):
+    x, initial = torch.randn(shape, requires_grad=True), torch.randn(*shape[:2], 2)
+    weight = torch.randn(shape[1], 3, requires_grad=True)
+    y, final = causal_conv1d_fn(x, weight, initial_states=initial, return_final_states=True)
+    y.sum().backward()
+    assert y.shape == x.grad.shape == shape and torch.equal(final, initial) and not weight.grad.any()
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_varlen_states_are_each_sequences_last_tokens(backend, device, launched):
+    x, bounds = torch.randn(9, 5, device=device), torch.tensor([0, 2, 2, 9], dtype=torch.int32, device=device)
+    with tconv.options(backend=backend):
+        states = causal_conv1d_varlen_states(x, bounds, 4)
+    expected = x.new_zeros(3, 5, 4)
+    expected[0, :, 2:], expected[2] = x[:2].T, x[5:].T
+    assert torch.equal(states, expected)
+    assert launched.kernels == ["last_tokens"] * (backend == "triton")
