@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.cache import get_cache_manager
 
+from tconv import memos
 from tconv.errors import KernelError, PassingError
 from tconv.hardware.device import Device
 from tconv.launch.launch import Dynamic, Launch
@@ -148,6 +149,18 @@ def binaries(launches: Sequence[Launch]) -> tuple[object, ...]:
     return tuple(specialisation(launch).key for launch in launches)
 
 
+class _Source(ASTSource):
+    """Reads a kernel's Python in one thread at a time: Python 3.11's `ast.parse` may fail in two."""
+
+    def hash(self) -> str:
+        with memos.lock_for(_Source):
+            return super().hash()
+
+    def make_ir(self, *arguments: Any, **named: Any) -> object:
+        with memos.lock_for(_Source):
+            return super().make_ir(*arguments, **named)
+
+
 def _compile(launch: Launch, device: Device, index: int | None) -> CompiledKernel:
     types, constants, hints, options, key = specialisation(launch)
     key = (device.arch, index, key)
@@ -156,7 +169,7 @@ def _compile(launch: Launch, device: Device, index: int | None) -> CompiledKerne
         attributes = {path: [["tt.divisibility", hint]] for path, hint in hints.items() if hint > 1}
         arch = device.arch if device.is_amd else int(device.arch.removeprefix("sm_"))
         target = GPUTarget("hip" if device.is_amd else "cuda", arch, device.warp_size)
-        source = ASTSource(launch.kernel, signature, constants, attributes)
+        source = _Source(launch.kernel, signature, constants, attributes)
         try:
             binary = triton.compile(source, target, options)
             most_registers = min(255, 2**16 // (launch.warps * device.warp_size))

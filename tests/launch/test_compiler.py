@@ -1,0 +1,34 @@
+"""Compiling on several cores."""
+
+import ast
+import threading
+import time
+
+from tconv.hardware.device import target
+from tconv.kernels import default_choice
+from tconv.launch import triton_api
+from tconv.launch.plan import launches_for
+from tconv.launch.triton_api import compiler
+from tests.kernels.contract import problems
+from tests.oracle import Case
+
+
+def test_no_two_threads_parse_at_once(monkeypatch, tmp_path):
+    parse, parsing, overlaps = ast.parse, set(), []
+
+    def slow_parse(*arguments, **named):
+        parsing.add(thread := threading.get_ident())
+        time.sleep(0.002)
+        overlaps.append(len(parsing) > 1)
+        parsing.remove(thread)
+        return parse(*arguments, **named)
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "_binaries", {})
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: {0, 1})
+    monkeypatch.setattr(ast, "parse", slow_parse)
+    device, passes = target("sm_90"), problems(Case((1, 2, 8), (2, 1, 2), groups=2))[:2]
+    launches = [launch for own in passes for launch in launches_for(own, default_choice(own, device), device)]
+    list(triton_api.precompile(launches, device))
+    assert len(compiler._binaries) == 2
+    assert overlaps and not any(overlaps)
