@@ -70,7 +70,7 @@ class Indexer:
         values: list[Any] = [self.number(stride, common if pixel_major else run) for stride in strides]
         if pixel_major:
             values[1] = 1
-        if strides[-1] == 1 or (pixel_major and not self.wide):
+        if strides[-1] == 1 or (pixel_major and not (self.wide or is_sequence_first(strides))):
             values[-1] = strides[-1]
         return View(
             (*map(self.number, shape[2:-1]), self.number(shape[-1], run)),
@@ -86,6 +86,11 @@ class Indexer:
         shift = (value - 1).bit_length()
         multiplier = (1 << (32 + shift)) // value + 1 - (1 << 32)
         return Divisor(self.number(value), Dynamic(multiplier, "u32"), Dynamic(shift, "u32"))
+
+
+def is_sequence_first(strides: Sequence[int]) -> bool:
+    """Whether the batch lies within the last axis, whose stride then changes with the batch size."""
+    return 0 < strides[0] < strides[-1]
 
 
 def _largest_index(problem: Problem) -> int:

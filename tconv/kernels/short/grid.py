@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from tconv.hardware.device import Device
-from tconv.kernels.common.indexing import Divisor, Indexer
+from tconv.kernels.common.indexing import Divisor, Indexer, is_sequence_first
 from tconv.launch.family import Config, combinations, nearest_config
 from tconv.launch.layout import VECTOR_BYTES, Layout
 from tconv.launch.sizes import ceil_div, next_power_of_2
@@ -156,7 +156,7 @@ class BandGrid:
             return Track(spec, number(strides[0]), 0, 1 if strides[1] == 1 else number(strides[1]), False, 1)
         outer, channel, token = strides
         if channel == 1 and _layout(spec).run_along(spec.shape, [1], vector) == vector:
-            step = number(token, vector) if self.indexer.wide else token
+            step = number(token, vector) if self.indexer.wide or is_sequence_first(strides) else token
             return Track(spec, number(outer, vector), 1, step, True, 1)
         run = self._run(spec) if name in ("x", "y", "dy", "dx") else 1
         return Track(
