@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
+from tconv import memos
 from tconv.causal import checks, routes
 from tconv.errors import ArgumentError
 from tconv.short.twin import Sequences
@@ -31,16 +33,15 @@ def causal_conv1d_fn(
         {"x": x, "weight": weight}, {"bias": bias, "seq_idx": seq_idx, "cu_seqlens": cu_seqlens, **states}
     )
     has_final = bool(return_final_states) or final_states_out is not None
-    if seq_idx is not None and cu_seqlens is not None:  # Two forms of one packing. Only one has states.
-        seq_idx, cu_seqlens = (
-            (None, cu_seqlens) if has_final or initial_states is not None else (seq_idx, None)
-        )
+    if seq_idx is not None:  # transformers may give one packing in both forms.
+        checks.require_bounds(x, cu_seqlens)
+        cu_seqlens = None
     given = Sequences(x, weight, bias, seq_idx, cu_seqlens, initial_states)
     if final_states_out is not None:
         checks.require_sequences(given, has_final)
         checks.require_states("final_states_out", final_states_out, given)
-        if final_states_out is initial_states:  # The backward pass needs them as they are now.
-            given = given._replace(initial=final_states_out.clone())
+        if initial_states is not None and torch.is_grad_enabled():  # The two may share their memory.
+            given = given._replace(initial=initial_states.clone())
     y, final = routes.convolve(given, checks.activation_of(activation), has_final)
     if final is None:
         return y
@@ -78,6 +79,7 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
     A shorter sequence has zeros on its left. The result has no gradient.
     """
     checks.require_types({"x": x, "cu_seqlens": cu_seqlens}, {})
+    state_len = memos.plain(state_len)
     checks.require_tokens(x, state_len)
     return routes.last_tokens(x.mT.unsqueeze(0), cu_seqlens, state_len)
 

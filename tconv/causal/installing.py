@@ -1,10 +1,9 @@
 """`install`: tconv's functions wherever a model looks for those of the causal-conv1d package."""
 
-import contextlib
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -26,6 +25,7 @@ _MODULES = {
 }
 _IMPORTERS = ("mamba_ssm", "fla")
 """These import the functions by name, and have None in their place if the package is missing."""
+_IMPORTED_AS = {name + end: name for own in _MODULES.values() for name in own for end in ("", "_cuda")}
 _ABSENT: Any = object()
 
 
@@ -54,15 +54,18 @@ class _Replacements:
 
 
 _offered, _reached = _Replacements(), _Replacements()
+_loading: list[ModuleType] = []
+"""The modeling files that are being imported. One may import another."""
 
 
 def install() -> None:
-    """Has `import causal_conv1d` give tconv's functions, and transformers' models call them, on any device.
+    """Has `import causal_conv1d` give tconv's functions, and transformers' models call them.
 
     It also reaches transformers, mamba_ssm and flash-linear-attention if they are imported already.
     """
     with memos.lock_for("install"):
-        _offer_the_package()
+        if not _loading:
+            _offer_the_package()
         _reach_loaded_modules()
         if _Finder not in sys.meta_path:
             sys.meta_path.insert(0, _Finder)
@@ -96,20 +99,9 @@ def _reach_loaded_modules() -> None:
                 if callable(names.get(name)) and not _reached.has(names, name):
                     _reached.make(names, name, adapt(names[name]))
         elif title.partition(".")[0] in _IMPORTERS:
-            for name in {name for members in _MODULES.values() for name in members} & names.keys():
+            for name in _IMPORTED_AS.keys() & names.keys():
                 if names[name] is None or getattr(names[name], "__module__", None) in _MODULES:
-                    _reached.make(names, name, getattr(functions, name))
-
-
-@contextlib.contextmanager
-def _package_withheld() -> Iterator[None]:
-    """A modeling file keeps what it finds in a closure, out of `uninstall`'s reach, and for CUDA alone."""
-    _offered.undo()
-    try:
-        yield
-    finally:
-        if _Finder in sys.meta_path:
-            install()
+                    _reached.make(names, name, getattr(functions, _IMPORTED_AS[name]))
 
 
 class _Finder:
@@ -129,5 +121,14 @@ class _Finder:
 
 class _Loader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        with _package_withheld():
+        """Withholds the package: the file would keep it in a closure, out of `uninstall`'s reach."""
+        with memos.lock_for("install"):
+            _loading.append(module)
+            _offered.undo()
+        try:
             super().exec_module(module)
+        finally:
+            with memos.lock_for("install"):
+                _loading.remove(module)
+                if _Finder in sys.meta_path:
+                    install()

@@ -85,6 +85,8 @@ def update(
     activation: str | None,
     options: Options,
 ) -> Tensor:
+    if state_indices is not None and 0 in state_indices.stride():  # The check needs a row for each sample.
+        state_indices = state_indices.contiguous()
     tensors = (x, state, weight, bias, cache_seqlens, state_indices)
 
     def results() -> list[TensorSpec]:

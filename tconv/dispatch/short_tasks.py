@@ -22,7 +22,7 @@ from tconv.launch.family import Choice, Family
 from tconv.launch.tensors import TensorSpec
 from tconv.short import twin
 from tconv.short.work import BACKWARD, CAUSAL, OPERANDS, STATES, UPDATE, ShortPass
-from tconv.tuning.task import Expected, Inputs
+from tconv.tuning.task import Expected, Inputs, Run
 
 _FAMILIES = {BACKWARD: backward.FAMILY, CAUSAL: causal.FAMILY, UPDATE: states.FAMILY, STATES: states.FAMILY}
 _OF_TOKENS = ("x", "y", "dy", "dx")
@@ -61,6 +61,11 @@ class ShortTask(FamilyTask[ShortPass]):
         return {"weight": self.problem.taps**-0.5, "dy": self.cells**-0.25, "dfinal": self.cells**-0.25}.get(
             spec.name, 1.0
         )
+
+    def tolerance(self, run: Run, dtype: torch.dtype) -> float:
+        """The sums follow x, also where a result has more bits."""
+        accumulator = torch.promote_types(self.problem.dtype, torch.float32)
+        return max(super().tolerance(run, dtype), super().tolerance(run, accumulator))
 
     def draw(self, spec: TensorSpec, generator: torch.Generator) -> Tensor:
         """Indices make short and empty sequences, and some are out of range."""

@@ -144,7 +144,8 @@ def _sums(given: Sequences, table: _Rows, taps: list[Tensor]) -> Tensor:
 
 
 def _as_rows(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.mT.flatten(0, 1).to(dtype)
+    batch, channels, length = tensor.shape  # Batched gradients have no rule for `flatten`.
+    return tensor.transpose(1, 2).reshape(batch * length, channels).to(dtype)
 
 
 def _states(cells: Tensor, dtype: torch.dtype) -> Tensor:
@@ -155,4 +156,7 @@ def _states(cells: Tensor, dtype: torch.dtype) -> Tensor:
 def _like(x: Tensor, rows: Tensor) -> Tensor:
     values = rows.reshape(x.mT.shape).mT
     # Under vmap the values may have a batch that x lacks.
-    return values.to(x.dtype) if torch_api.is_in_transform() else torch.empty_like(x).copy_(values)
+    is_batched = torch_api.is_in_transform() or not (
+        torch.compiler.is_compiling() or torch_api.has_storage(rows)
+    )
+    return values.to(x.dtype) if is_batched else torch.empty_like(x).copy_(values)

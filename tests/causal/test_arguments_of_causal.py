@@ -49,3 +49,11 @@ def test_the_error_names_the_argument(function, name, value, backend):
 def test_seq_idx_has_no_states():
     with pytest.raises(ValueError, match="give cu_seqlens"):
         causal_conv1d_fn(**WHOLE, seq_idx=torch.zeros(1, 6).int(), return_final_states=True)
+
+
+def test_beside_seq_idx_the_bounds_are_checked_and_give_no_states():
+    packed = WHOLE | {"seq_idx": torch.zeros(1, 6).int()}
+    with pytest.raises(ValueError, match=r"^cu_seqlens"):
+        causal_conv1d_fn(**packed, cu_seqlens=torch.zeros(3, 3))
+    with pytest.raises(ValueError, match=r"^seq_idx cannot"):
+        causal_conv1d_fn(**packed, cu_seqlens=torch.tensor([0, 6]), return_final_states=True)

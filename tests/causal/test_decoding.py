@@ -61,6 +61,7 @@ def test_an_index_out_of_range_gives_zero_and_changes_no_state(backend, device, 
 
 @pytest.mark.ptx
 @pytest.mark.parametrize("way", ["sm_80", "sm_90"])
+@pytest.mark.oldest
 def test_the_compiled_kernel_decodes(device, launched, triton_backend):
     for ring in (False, True):
         decode(device, 4, [0, 2, 6], ring, torch.bfloat16)
@@ -80,6 +81,7 @@ def test_a_new_batch_size_is_not_compiled_checked_or_raced(fake_gpu, launched):
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
 @pytest.mark.parametrize("backend", ["triton", "auto"])
+@pytest.mark.oldest
 def test_a_compiled_step_updates_the_state(backend, compiler, launched):
     torch.compiler.reset()
     with tconv.options(backend=backend):
@@ -101,3 +103,11 @@ def test_autograd_learns_that_the_state_has_changed(backend):
         assert not causal_conv1d_update(torch.randn(1, 2), state, weight).requires_grad
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_batch_of_padding_alone_passes_the_check(fake_gpu, launched):
+    x, pool, slots = torch.randn(3, 6), torch.ones(4, 6, 4), torch.tensor([-1]).expand(3)
+    y = causal_conv1d_update(x, pool, torch.randn(6, 4), conv_state_indices=slots)
+    assert not y.any() and (pool == 1).all()
+    assert launched.kernels == ["causal_update"] * 2

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tconv
-from tconv.causal import functions
+from tconv.causal import functions, transformers_models
 from tests.causal.support import assert_right, doubled, draw, exact
 
 
@@ -38,10 +38,12 @@ def test_the_package_is_there_only_while_installed():
 def test_a_real_package_and_its_importers_get_their_own_back(monkeypatch):
     real, user = types.ModuleType("causal_conv1d"), types.ModuleType("mamba_ssm.ops")
     user.causal_conv1d_fwd_function, user.causal_conv1d_update = None, print
+    user.causal_conv1d_update_cuda = None
     monkeypatch.setitem(sys.modules, real.__name__, real)
     monkeypatch.setitem(sys.modules, user.__name__, user)
     tconv.causal.install()
     assert user.causal_conv1d_fwd_function is functions.causal_conv1d_fwd_function
+    assert user.causal_conv1d_update_cuda is functions.causal_conv1d_update
     assert user.causal_conv1d_update is print and sys.modules["causal_conv1d"] is not real
     tconv.causal.uninstall()
     assert user.causal_conv1d_fwd_function is None and sys.modules["causal_conv1d"] is real
@@ -118,6 +120,13 @@ def test_packed_lfm2_trains_as_its_sequences_do_apart(launched, triton_backend):
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_without_kernels_a_model_keeps_its_own_function_unless_its_sequences_are_packed():
+    whole, step = (adapt(lambda *_, **__: "theirs") for adapt in transformers_models.ADAPTERS.values())
+    x, weight, seq_idx = torch.ones(1, 1, 3), torch.ones(1, 2), torch.tensor([[0, 0, 1]])
+    assert whole(x, weight) == step(x, torch.ones(1, 1, 2), weight) == "theirs"
+    assert whole(x, weight, seq_idx=seq_idx).tolist() == [[[1, 2, 1]]]
+
+
 LATER_IMPORT = """
 import torch, tconv
 from tconv.launch.plan import Plan
@@ -132,11 +141,15 @@ ours = file.causal_conv1d_fn(x, weight, activation="silu", use_cache=True)
 file.causal_conv1d_fn(x, weight, activation="gelu"), file.causal_conv1d_fn(x, weight, dilation=2)
 tconv.causal.uninstall()
 torch.testing.assert_close(ours, file.causal_conv1d_fn(x, weight, activation="silu"))
-print(ran)
+def holds_ours(function):
+    function = type(function).forward if isinstance(function, torch.nn.Module) else function
+    cells = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+    return function is tconv.causal.causal_conv1d_fn or any(holds_ours(own) for own in cells if callable(own))
+print(ran, holds_ours(file.causal_conv1d_fn))
 """
 
 
 @pytest.mark.long
 def test_a_model_that_is_imported_later_is_reached_and_let_go():
     done = subprocess.run([sys.executable, "-c", LATER_IMPORT], capture_output=True, text=True, check=False)
-    assert done.stdout.strip() == "['causal_forward']", done.stderr
+    assert done.stdout.strip() == "['causal_forward'] False", done.stderr

@@ -1,11 +1,14 @@
 """`causal_conv1d_fn`: values and gradients against float64, by the kernels and by their twin."""
 
+import numpy as np
 import pytest
 import torch
+from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 
 import tconv
 from tconv.causal import causal_conv1d_fn, causal_conv1d_varlen_states
+from tconv.launch import triton_api
 from tests.causal.support import assert_right, doubled, draw, exact
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -99,6 +102,7 @@ def test_the_kernels_match_float64(case, device, launched, triton_backend):
 @pytest.mark.ptx
 @pytest.mark.parametrize("way", ["sm_90"])
 @pytest.mark.parametrize("case", ["mamba", "contiguous", "odd slice", "seq_idx", "cu_seqlens"])
+@pytest.mark.oldest
 def test_the_compiled_kernels_match_float64(case, device, launched, triton_backend):
     compare(device, **CASES[case])
     assert launched.kernels == ["causal_forward", "depthwise_backward"]
@@ -131,6 +135,7 @@ def test_during_graph_capture_an_unchecked_kernel_yields_to_the_twin(fake_gpu, l
 
 @pytest.mark.parametrize("backend", ["triton", "auto"])
 @pytest.mark.parametrize("case", ["mamba", "cu_seqlens"])
+@pytest.mark.oldest
 def test_a_call_compiles_to_one_graph(case, backend, launched):
     torch.compiler.reset()
     with tconv.options(backend=backend):
@@ -176,6 +181,7 @@ def cross_with_nan(device, packing):
 @pytest.mark.kernel
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 @pytest.mark.parametrize("packing", ["seq_idx", "cu_seqlens"])
+@pytest.mark.oldest
 def test_a_nan_stays_in_its_sequence(packing, backend, device, launched):
     with tconv.options(backend=backend):
         cross_with_nan(device, packing)
@@ -258,3 +264,46 @@ def test_varlen_states_are_each_sequences_last_tokens(backend, device, launched)
     expected[0, :, 2:], expected[2] = x[:2].T, x[5:].T
     assert torch.equal(states, expected)
     assert launched.kernels == ["last_tokens"] * (backend == "triton")
+
+
+def test_a_state_length_may_be_numpys():
+    states = causal_conv1d_varlen_states(torch.ones(2, 1), torch.tensor([0, 2]), np.int64(3))
+    assert states.tolist() == [[[0, 1, 1]]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_float64_weight_beside_float32_passes_the_check(fake_gpu, launched):
+    weight = torch.randn(4, 3, dtype=F64, requires_grad=True)
+    causal_conv1d_fn(torch.randn(2, 4, 9), weight).sum().backward()
+    assert launched.kernels == ["causal_forward"] * 2 + ["depthwise_backward"] * 2
+
+
+def test_the_final_states_may_overwrite_a_view_of_the_initial_ones():
+    x, weight, pool = torch.randn(1, 4, 9), torch.randn(4, 3, requires_grad=True), torch.randn(2, 4, 2)
+    expected = torch.autograd.grad(causal_conv1d_fn(x, weight, initial_states=pool[:1]).sum(), weight)
+    y = causal_conv1d_fn(x, weight, initial_states=pool[:1], final_states_out=pool[:1])
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), weight), expected)
+    assert torch.equal(pool[:1], x[..., -2:])
+
+
+def test_batched_gradients_are_right(fake_gpu):
+    def run(x, weight, initial):
+        return causal_conv1d_fn(x, weight, None, None, initial, True, activation="silu")
+
+    tensors = tuple(torch.randn(shape, dtype=F64) for shape in ((1, 2, 4), (2, 3), (1, 2, 2)))
+    torch.testing.assert_close(jacobian(run, tensors, vectorize=True), jacobian(run, tensors))
+
+
+@pytest.mark.kernel
+def test_sequence_first_batches_share_their_binaries(device, launched, triton_backend):
+    weight = torch.randn(8, 4, device=device, requires_grad=True)
+    for batch in (2, 3):
+        x = torch.randn(10, batch, 8, device=device).permute(1, 2, 0).requires_grad_()
+        wide = doubled(x), doubled(weight)
+        expected = exact(*wide)[0]
+        expected = expected, *torch.autograd.grad(expected.sum(), wide)
+        for y in (causal_conv1d_fn(x, weight), tconv.conv1d(x, weight[:, None], padding="causal", groups=8)):
+            for own, right in zip((y, *torch.autograd.grad(y.sum(), (x, weight))), expected, strict=True):
+                assert_right(own, right)
+    binaries = [triton_api.binaries(plan.launches[:1]) for plan in launched]
+    assert binaries[:4] == binaries[4:]
