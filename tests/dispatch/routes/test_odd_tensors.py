@@ -141,7 +141,7 @@ def test_an_operand_that_comes_back_changed_is_refused_and_spoils_no_later_call(
         gradients(spoilt)
     launched.clear()
     torch.testing.assert_close(gradients(), gradients(CASE.reference))
-    assert launched.kinds == ["fprop", "backward"]
+    assert launched.kinds == ["fprop", *(["dgrad", "wgrad"] if create_graph else ["backward"])]
 
 
 @pytest.mark.parametrize("spoil", ["wider", "shorter"])
