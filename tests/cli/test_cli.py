@@ -36,6 +36,7 @@ def write_zeros(monkeypatch, *names):
     monkeypatch.setattr(triton_api, "interpret", spoilt)
 
 
+@pytest.mark.long
 def test_tuning_without_a_gpu_estimates_once_and_then_reads_the_cache(layers, inline_workers, launched):
     command = ("tune", layers, "--trials", 2, "--target", "sm_90")
     first = rows(*command)

@@ -30,7 +30,12 @@ def test_every_family_that_takes_float64_has_a_case_for_gradcheck():
 
 
 @pytest.mark.parametrize(
-    ("family", "case"), [pair for pair in pairs(SMALL) if pair[1] != "long" or "loop" in pair[0]]
+    ("family", "case"),
+    [
+        pytest.param(family, case, marks=[] if case in ("line", "transposed") else pytest.mark.slow)
+        for family, case in pairs(SMALL)
+        if case != "long" or "loop" in family
+    ],
 )
 def test_gradcheck_and_gradgradcheck(family, case, device, launched):
     tensors = SMALL[case].tensors(device)

@@ -26,7 +26,7 @@ from tests.oracle import ACTIVATIONS, Case
 
 ARCHS = [
     "sm_90",
-    "gfx942",
+    pytest.param("gfx942", marks=pytest.mark.long),
     *(pytest.param(arch, marks=pytest.mark.slow) for arch in ("sm_80", "sm_89", "sm_100")),
 ]
 SM_90 = target("sm_90")

@@ -38,9 +38,13 @@ FORWARD_FAMILY_NAMES = [name for name in FAMILY_NAMES if "wgrad" not in name and
 
 
 def marked_pairs(cases):
-    """The general families need a program for each group, which for many makes the interpreter slow."""
+    """The general families need a program for each group, which makes the interpreter slow on thin ones."""
+
+    def is_thin(case):
+        return case.groups >= 12 or case.groups == case.input[1] > 2
+
     return [
-        pytest.param(family, name, marks=[pytest.mark.slow] * ("gemm" in family and cases[name].groups >= 12))
+        pytest.param(family, name, marks=[pytest.mark.slow] * ("gemm" in family and is_thin(cases[name])))
         for family, name in pairs(cases)
     ]
 

@@ -124,6 +124,7 @@ def test_a_finalist_that_spoils_the_final_gives_way_to_the_next(fake_gpu):
     assert tune(4)[0].config == fake_gpu.timed[1].config
 
 
+@pytest.mark.slow
 def test_no_room_for_scratch_tensors_is_no_configs_fault(fake_gpu, monkeypatch, tmp_path):
     def no_memory(*arguments):
         raise torch.OutOfMemoryError("no room")

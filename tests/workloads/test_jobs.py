@@ -60,6 +60,7 @@ def test_a_short_budget_goes_to_the_heaviest_layer_and_the_same_command_goes_on(
     assert [row["trials"] for row in rows("tune", path, "--budget", "1m", "--trials", 4)] == [4, 0]
 
 
+@pytest.mark.long
 def test_a_long_budget_is_used_and_shared_by_where_the_time_is(save, checked, fake_gpu):
     shape = {"weight": [64, 64, 3], "groups": 1, "channels": 64}
     path = save(layer("light", 128, **shape), layer("heavy", 2048, **shape))
@@ -95,6 +96,7 @@ def test_a_search_starts_from_the_default_and_the_most_alike_problems_winners(fa
     assert starting_choices(task_of(problem()), device, tuned, winners=1) == [default, a]
 
 
+@pytest.mark.long
 def test_one_layers_winner_is_tried_on_the_next(save, checked, fake_gpu):
     fake_gpu.kernel_time = lambda plan: gpu.Timing(
         900 if plan.choice == default_choice(plan.problem, fake_gpu.device) else 800, 0

@@ -86,6 +86,7 @@ def has_ended(process):
     ],
     ids=["running", "others"],
 )
+@pytest.mark.long
 def test_a_faulty_candidate_costs_one_trial_and_its_reason_is_kept(faults, rig):
     (row,) = json.loads(rig.run("--trials", 5, "--timeout", "4s", faults=enumerate(faults)))
     trials, winner = trials_in(row["study"]), " ".join(f"{k}={v}" for k, v in row["config"].items())

@@ -45,6 +45,7 @@ def test_the_shipped_workloads_read(name, count):
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.long
 def test_a_layer_gives_the_keys_that_its_call_looks_up(case, launched):
     tensors = case.tensors("cpu")
     with tconv.options(backend="triton"):
