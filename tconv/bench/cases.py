@@ -62,6 +62,8 @@ class Case(NamedTuple):
 def cases_for(layers: Sequence[Layer], where: torch.device, store: Store) -> list[Case]:
     cases = []
     for layer in layers:
+        if layer.fusion:  # Only a compiled graph can run it. Its plain layer is recorded beside it.
+            continue
         found = _kernels(layer.with_backward(), gpu.describe(where), store) if gpu.is_gpu(where) else {}
         trains = "forward" in layer.passes and len(layer.passes) > 1
         for pass_name in (*layer.passes, FORWARD_BACKWARD) if trains else layer.passes:

@@ -95,7 +95,7 @@ def _route(
         with tracing.jit_paused():
             operation = checks.described(request, first, second, slope)
         result = reference.layer(operation, as_written=True)(first, second, bias, _as_tensor(slope))
-        return _watched(operation, first, second, bias, result)
+        return watched(operation, first, second, bias, result)
     uncast = (first, second, bias, slope)
     first, second = autocast(first, dtype), autocast(second, dtype)
     bias, slope = autocast(bias, dtype), autocast(slope, dtype)
@@ -103,7 +103,7 @@ def _route(
         return _traced(request, first, second, bias, slope)
     site, slopes = sites.find(request, first, second, bias, slope), _as_tensor(slope)
     if site.uses_kernels and not site.accepts(first, second, bias, slopes):
-        return _watched(site.operation, first, second, bias, site.by_torch(first, second, bias, slopes))
+        return watched(site.operation, first, second, bias, site.by_torch(first, second, bias, slopes))
     sites.learn(site, request, *uncast, dtype)
     return _run(site, first, second, bias, slope, None)
 
@@ -122,7 +122,7 @@ def _run(
         result = autograd.convolve(site, first, second, bias, slopes)
     else:
         result = site.by_torch(first, second, bias, slopes)
-    return _watched(site.operation, first, second, bias, result) if watchers else result
+    return watched(site.operation, first, second, bias, result) if watchers else result
 
 
 def _traced(request: Request, first: Tensor, second: Tensor, bias: Tensor | None, slope: Slope) -> Tensor:
@@ -152,7 +152,7 @@ def _as_torch_would(
         except ArgumentError:  # torch takes more than tconv understands.
             pass
         else:
-            _watched(operation, input, weight, bias, sums)
+            watched(operation, input, weight, bias, sums)
     activation, rank = activations.parse(request.activation, slope), request.rank
     if not isinstance(slope, Tensor):
         return activations.activate(sums, activation)
@@ -168,7 +168,7 @@ def _as_tensor(slope: Slope) -> Tensor | None:
     return slope if isinstance(slope, Tensor) else None
 
 
-def _watched(
+def watched(
     operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor
 ) -> Tensor:
     for watcher in tuple(watchers):

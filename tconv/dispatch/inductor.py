@@ -20,6 +20,7 @@ from tconv.conv import reference
 from tconv.conv.activation import activate
 from tconv.conv.geometry import Geometry
 from tconv.conv.problem import ROLES, Pass
+from tconv.dispatch.fused import FusedCall, laid_like
 from tconv.dispatch.schema import AS_TRACED, CHANNELS_LAST, GraphCall, SchemaValue, may_be_moved
 from tconv.dispatch.tasks import ConvolutionTask
 from tconv.dispatch.traced import warn_of_a_moved_layer
@@ -41,6 +42,8 @@ register_lowering, fallback_handler, add_needs_realized_inputs = map(
 _ONE_PASS = torch.ops.tconv.one_pass.default
 _GRADIENTS = torch.ops.tconv.gradients.default
 _EITHER = torch.ops.tconv.either.default
+_FUSED = torch.ops.tconv.fused.default
+_FUSED_GRADIENTS = torch.ops.tconv.fused_gradients.default
 
 
 def _replaces(operator: Untyped, when: Callable[..., bool]) -> Callable[[Callable[..., Untyped]], Untyped]:
@@ -173,7 +176,7 @@ def _torchs_gradients(
 
 
 # Otherwise another reader of the gradient, such as the bias's sum, would compute it again from its sources.
-add_needs_realized_inputs(_GRADIENTS)
+add_needs_realized_inputs([_GRADIENTS, _FUSED, _FUSED_GRADIENTS])
 
 
 @register_lowering(_GRADIENTS, type_promotion_kind=None)
@@ -188,6 +191,34 @@ def _lower_gradients(
     else:
         (gradient,) = _as_in_the_graph([gradient], fakes[2:3])
     return fallback_handler(_GRADIENTS, add_to_fallback_set=False)(*operands, gradient, wanted, *call)
+
+
+@register_lowering(_FUSED, type_promotion_kind=None)
+def _lower_fused(*arguments: Untyped) -> Untyped:
+    """It needs no twin: it has won in both layouts, and only follows the decision."""
+    own, fakes = FusedCall.of(*arguments), FusedCall.of(*_fakes(V.graph.current_node))
+    weight, bias, *vectors = _as_in_the_graph([*own[1:3], *own.vectors], [*fakes[1:3], *fakes.vectors])
+    call = own.call._replace(channels_last="xwy") if V.graph.layout_opt else own.call
+    own = own._replace(x=_laid_out(own.x, call), weight=weight, bias=bias, vectors=vectors, call=call)
+    return fallback_handler(_FUSED, add_to_fallback_set=False)(*own.flat)
+
+
+@register_lowering(_FUSED_GRADIENTS, type_promotion_kind=None)
+def _lower_fused_gradients(x: Untyped, weight: Untyped, gradient: Untyped, *rest: Untyped) -> Untyped:
+    fakes = _fakes(V.graph.current_node)
+    call = laid_like(GraphCall(*rest[6:]), *fakes[:2])
+    x, weight, *vectors = _as_in_the_graph([x, weight, *rest[:4]], [*fakes[:2], *fakes[3:7]])
+    lower = fallback_handler(_FUSED_GRADIENTS, add_to_fallback_set=False)
+    return lower(x, weight, _laid_out(gradient, call), *vectors, *rest[4:])
+
+
+def _laid_out(buffer: Untyped, call: GraphCall) -> Untyped:
+    """Dense, in the layout of a fused layer's x and y."""
+    buffer.realize()
+    require = (
+        ExternKernel.require_channels_last if "x" in call.channels_last else ExternKernel.require_contiguous
+    )
+    return require(buffer)
 
 
 def _as_in_the_graph(buffers: Sequence[Untyped], fakes: Sequence[Untyped]) -> list[Untyped]:

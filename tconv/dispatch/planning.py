@@ -11,6 +11,7 @@ from torch import Tensor
 from tconv.conv import eligibility
 from tconv.conv.problem import Operation, Problem
 from tconv.errors import UnsupportedError
+from tconv.fused.work import FusedPass
 from tconv.launch.layout import Layout
 from tconv.settings import Options
 from tconv.short.work import BACKWARD, ShortPass
@@ -74,6 +75,18 @@ def plan_short_pass(work: ShortPass, where: torch.device, options: Options) -> t
     task = ShortTask(work)
     tuned = policy.tuned_choice(task, where, options) if work.kind == BACKWARD else None
     return _as_compute(*policy.unraced_run_for(task, where, options, "its causal kernel", tuned))
+
+
+def plan_fused_pass(work: FusedPass, where: torch.device, options: Options) -> tuple[Compute | None, bool]:
+    """The same for a layer with its norms. It has won its race before the graph was built round it."""
+    if not is_triton_usable(options):
+        return None, True
+    from tconv.dispatch.fused_tasks import FusedTask
+    from tconv.tuning import policy
+
+    task = FusedTask(work)
+    tuned = policy.tuned_choice(task, where, options)
+    return _as_compute(*policy.unraced_run_for(task, where, options, "its fused kernel", tuned))
 
 
 def _as_compute(plan: Callable[..., object] | None, lasting: bool) -> tuple[Compute | None, bool]:

@@ -124,12 +124,31 @@ library.define(
     "-> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
 )
+_FIRST_NORM = "Tensor? mean, Tensor? variance, Tensor? gamma, Tensor? beta"
+_SECOND_NORM = "Tensor? mean2, Tensor? variance2, Tensor? gamma2, Tensor? beta2"
+# A depthwise layer with the norms that `before` and `after` name, as in `fused.work.Fusion`. It returns y,
+# and y's mean and variance, which are empty unless a norm in training follows.
+library.define(
+    f"fused(Tensor x, Tensor weight, Tensor? bias, {_FIRST_NORM}, {_SECOND_NORM}, float[] eps, str? before, "
+    f"str? after, bool fuses_backward, {_CALL}) -> (Tensor, Tensor, Tensor)",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+# Its dx, its dw, and the two sums for the first norm's gradients. They lie as x and the weight do.
+library.define(
+    f"fused_gradients(Tensor x, Tensor weight, Tensor gradient, {_FIRST_NORM}, float eps, str before, "
+    f"{_CALL}) -> (Tensor, Tensor, Tensor)",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
 # `one_pass`, beside the sums and the result of torch's own layer. It exists only within Inductor.
 library.define(f"either(Tensor sums, Tensor result, {_PASS}) -> (Tensor, Tensor)")
 
 
-def _room(like: Tensor, operation: Operation, role: Role) -> Tensor:
+def room(like: Tensor, operation: Operation, role: Role) -> Tensor:
     return like.new_empty_strided(shape_of(operation.geometry, role), operation.result_layout(role).strides)
+
+
+def sums_for(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.promote_types(like.dtype, torch.float32))
 
 
 def _one_pass(
@@ -142,9 +161,9 @@ def _one_pass(
     *call: SchemaValue,
 ) -> tuple[Tensor, Tensor]:
     operation, role = GraphCall(*call).operation(), ROLES[kind][2]
-    result = _room(first, operation, role)
+    result = room(first, operation, role)
     if side and kind != "wgrad":
-        return result, _room(first, operation, role)
+        return result, room(first, operation, role)
     return result, first.new_empty(operation.geometry.y_channels if side else 0)
 
 
@@ -153,7 +172,7 @@ def _gradients(
 ) -> tuple[Tensor, ...]:
     operation = GraphCall(*call).following(first, second).operation()
     roles = zip(ROLES[operation.kind][:2], wanted[:2], strict=True)
-    results = [_room(first, operation, role) if is_due else first.new_empty(0) for role, is_due in roles]
+    results = [room(first, operation, role) if is_due else first.new_empty(0) for role, is_due in roles]
     return *results, first.new_empty(operation.geometry.y_channels if wanted[2] else 0)
 
 

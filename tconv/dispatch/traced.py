@@ -58,23 +58,42 @@ def convolve(
         options, tensors = settings.current_when_traced(), (first, second, bias, slope)
         place = (first.device, options.backend)
         if eligibility.wants_kernels(operation, *place) and eligibility.accepts(tensors, *place, traced=True):
-            wanted = [torch.is_grad_enabled() and own is not None and own.requires_grad for own in tensors]
-            one_pass = (
-                wanted[0]
-                and wanted[1]
-                and _foresees_one_pass(operation, options, first, second, bias is not None)
-            )
-            won = (
-                ()
-                if one_pass
-                else _where_torch_has_won(operation, options, first, second, bias is not None, wanted)
-            )
-            if len(won) < 2:
-                _teach_inductor()
-                call = schema.call_of(operation, options, won[0] if won else None)
-                side = operation.activation is not None and operation.activation.needs_sums and any(wanted)
-                side = side and not (one_pass and can_recompute(operation))
-                return torch.ops.tconv.one_pass(*tensors, operation.kind, side, *call)[0]
+            result = by_operator(operation, options, *tensors)
+            if result is not None:
+                return result
+    return by_torch(operation, after, first, second, bias, slope)
+
+
+def by_operator(
+    operation: Operation,
+    options: Options,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    slope: Tensor | None,
+) -> Tensor | None:
+    """None if torch has won however the layer lies."""
+    tensors, has_bias = (first, second, bias, slope), bias is not None
+    wanted = [torch.is_grad_enabled() and own is not None and own.requires_grad for own in tensors]
+    one_pass = wanted[0] and wanted[1] and _foresees_one_pass(operation, options, first, second, has_bias)
+    won = () if one_pass else _where_torch_has_won(operation, options, first, second, has_bias, wanted)
+    if len(won) == 2:
+        return None
+    teach_inductor()
+    call = schema.call_of(operation, options, won[0] if won else None)
+    side = operation.activation is not None and operation.activation.needs_sums and any(wanted)
+    side = side and not (one_pass and can_recompute(operation))
+    return torch.ops.tconv.one_pass(*tensors, operation.kind, side, *call)[0]
+
+
+def by_torch(
+    operation: Operation,
+    after: Shape | None,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    slope: Tensor | None,
+) -> Tensor:
     if after is not None and (torch.jit.is_tracing() or not tracing.are_static(list(first.shape[2:]))):
         before = operation.geometry.padding
         is_symmetric = tracing.are_static([*before, *after]) and before == after
@@ -83,7 +102,7 @@ def convolve(
 
 
 @torch_api.runs_when_traced
-def _teach_inductor() -> bool:
+def teach_inductor() -> bool:
     return _import_the_rules()
 
 

@@ -2,7 +2,17 @@
 
 from tconv.cache.entry import Entry
 from tconv.hardware.device import Device
-from tconv.kernels.depthwise import banded, banded_wgrad, line, loop, plane, slide, tile
+from tconv.kernels.depthwise import (
+    banded,
+    banded_wgrad,
+    fused_backward,
+    fused_forward,
+    line,
+    loop,
+    plane,
+    slide,
+    tile,
+)
 from tconv.kernels.depthwise import wgrad as depthwise_wgrad
 from tconv.kernels.gemm import gather_family, wgrad_family
 from tconv.kernels.narrow import stream
@@ -31,13 +41,18 @@ FAMILIES: tuple[Family, ...] = (
 )
 """Most specialised first. The last two take every convolution between them."""
 
+FUSED_FAMILIES: tuple[Family, ...] = (fused_forward.FAMILY, fused_backward.FAMILY)
+"""Those of a layer with its batch norms."""
+
+_ALL = (*FAMILIES, *FUSED_FAMILIES)
+
 
 def families_for(problem: Work) -> list[Family[Work]]:
-    return [family for family in FAMILIES if family.supports(problem)]
+    return [family for family in _ALL if family.supports(problem)]
 
 
 def default_choice(problem: Work, device: Device) -> Choice:
-    family = next(family for family in FAMILIES if family.supports(problem) and family.suits(problem))
+    family = next(family for family in _ALL if family.supports(problem) and family.suits(problem))
     return Choice(family, family.default(problem, device))
 
 
@@ -48,5 +63,5 @@ def all_choices(problem: Work, device: Device) -> list[Choice]:
 
 def is_retired(entry: Entry) -> bool:
     """Whether the entry names a family that is gone, or that has been revised since."""
-    known = [(None, None), *((family.name, family.revision) for family in FAMILIES)]
+    known = [(None, None), *((family.name, family.revision) for family in _ALL)]
     return (entry.family, entry.revision) not in known

@@ -38,7 +38,8 @@ def fitted(launches: Sequence[Launch], problem: Work, choice: Choice, device: De
     family, config = family_of(choice.family), choice.config
     if device.is_amd or (key := next((key for key in _FILL_KEYS if key in config), None)) is None:
         return launches
-    at = next(at for at, launch in enumerate(launches) if launch.kernel.__name__ == family.name)
+    # A family that extends another's kernel launches that first.
+    at = next((at for at, launch in enumerate(launches) if launch.kernel.__name__ == family.name), 0)
     resident = resident_programs(launches[at], device)
     room = resident * device.sms
     if not room < launches[at].programs < _MANY_WAVES * room:

@@ -1,6 +1,7 @@
 """`explain`: who serves each layer and pass of a model, and why."""
 
 import collections
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from tconv.conv import eligibility
 from tconv.conv.problem import Operation, dtype_name, floor_us
 from tconv.dispatch.planning import triton_fault
 from tconv.errors import CacheMissError, KernelError, UnsupportedError
+from tconv.fused.work import FUSED_FORWARD
+from tconv.graphs.calls import Prospect, prospect
 from tconv.hardware import device as devices
 from tconv.hardware import gpu
 from tconv.hardware.device import Device
@@ -20,7 +23,7 @@ from tconv.models.conversion import is_ours, obstacle
 from tconv.models.report import labelled_modules
 from tconv.models.summary import NOT_CONVERTED, Explanation, Observation, Summary
 from tconv.short.work import BACKWARD
-from tconv.workloads.workload import Layer
+from tconv.workloads.workload import PAIR, Layer
 
 
 class _Call(NamedTuple):
@@ -29,6 +32,10 @@ class _Call(NamedTuple):
     """None if no kernel takes its tensors."""
     where: torch.device
     why_torch: str | None
+    fused: Layer | None = None
+    """What runs in the layer's place, if it wins."""
+    obstacles: str = ""
+    """What keeps norms from joining it under `backend="tconv"`."""
 
 
 def explain(model: running.Runnable, batch: object, *, target: str | None = None) -> Summary:
@@ -53,8 +60,10 @@ def explain(model: running.Runnable, batch: object, *, target: str | None = None
         else:
             ran.add(name)
         if layers.is_tunable(operation, first, second):
-            for layer in layers.layers_of(operation, first, second, bias):
-                calls[_Call(name, layer, first.device, why_torch)] += 1
+            found, foreseen = layers.layers_of(operation, first, second, bias), prospect.get() or Prospect()
+            fused, obstacles = layers.fused_layer(found, foreseen), "; ".join(foreseen.obstacles)
+            for layer in found:
+                calls[_Call(name, layer, first.device, why_torch, fused, obstacles)] += 1
         else:
             reason = f"no kernel takes this {dtype_name(first.dtype)} {list(first.shape)} on {first.device}"
             calls[_Call(name, None, first.device, reason)] += 1
@@ -86,15 +95,32 @@ def _findings(call: _Call, card: Device | None) -> list[Observation]:
     options = settings.current()
     why_torch = call.why_torch or (None if card else _why_no_kernels(layer.operation, call.where, options))
 
-    def finding_of(name: str) -> Observation:
+    def finding_of(own: Layer, name: str) -> Observation:
         row = Explanation(call.name, name, "torch", reason=why_torch or "")
-        finding = Observation(row) if why_torch else _decided(row, layer, card or call.where, options)
-        floor = floor_us(layer.work(name), devices.target(devices.DEFAULT_TARGET))
+        finding = Observation(row) if why_torch else _decided(row, own, card or call.where, options)
+        floor = floor_us(own.work(name), devices.target(devices.DEFAULT_TARGET))
         return finding._replace(shape=layer._replace(passes=()), floor_us=floor)
 
-    if BACKWARD in layer.passes and (backward := finding_of(BACKWARD)).row.kernel != "torch":
-        return [*(finding_of(name) for name in layer.passes if name == "forward"), backward]
-    return [finding_of(name) for name in layer.passes if name != BACKWARD]
+    if BACKWARD in layer.passes and (backward := finding_of(layer, BACKWARD)).row.kernel != "torch":
+        return [*(finding_of(layer, name) for name in layer.passes if name == "forward"), backward]
+    findings, due, notes = [], [name for name in layer.passes if name != BACKWARD], [call.obstacles]
+    for name in call.fused.passes if call.fused and not why_torch else ():
+        assert call.fused
+        if (fused := finding_of(call.fused, name)).row.kernel == "torch":
+            notes.append(f"no {name}: {fused.row.reason}")
+            break
+        replaced = ("forward",) if name == FUSED_FORWARD else PAIR
+        findings += [_noted(fused, [f"fused as {call.fused.fusion}"])] * (
+            replaced[0] in due or replaced[-1] in due
+        )
+        due = [own for own in due if own not in replaced]
+    findings += [finding_of(layer, name) for name in due]
+    return [_noted(own, notes) for own in findings]
+
+
+def _noted(finding: Observation, notes: Sequence[str]) -> Observation:
+    reason = "; ".join(filter(None, [finding.row.reason, *notes]))
+    return finding._replace(row=finding.row._replace(reason=reason))
 
 
 def _decided(

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tconv import engine, functional, settings, torch_api
+from tconv import dynamo_api, engine, functional, settings, torch_api
 from tconv.conv.eligibility import KERNEL_DTYPES, PLAIN_TYPES
 from tconv.dispatch import call
+from tconv.graphs import backend
 
 # Inference mode skips the autograd keys and reaches BackendSelect. A kernel at the CPU or CUDA key would
 # serve there too, but would stop torch.export and torch.compile from decomposing the operator.
@@ -68,12 +69,13 @@ def watching(watcher: call.Watcher) -> Iterator[None]:
     """Shows a watcher tconv's calls on every thread, and the calls that `enable` would take.
 
     Torch still computes the latter. Compiled code runs eagerly meanwhile, or its calls could not be seen.
+    tconv's own backend still finds what it would fuse, and then runs its graphs eagerly.
     """
     global _watches
     with _lock:
         _settle(_enabled, _watches + 1)
         if not _watches:
-            _eager.enter_context(torch.compiler.set_stance("force_eager"))
+            _eager.enter_context(dynamo_api.eager_but_for(backend.compile_graph))
         _watches += 1
         call.watchers.append(watcher)
     try:

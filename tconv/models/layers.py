@@ -1,5 +1,7 @@
 """From a watched call to the workload layers that it looks up, and from a layer to its form in a file."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,9 @@ from tconv.conv.geometry import Geometry
 from tconv.conv.layout import is_channels_last
 from tconv.conv.problem import ROLES, Operation, allows_tf32, dtype_name, shape_of
 from tconv.conv.schedule import Wanted, schedule, sums_bias
+from tconv.dispatch.schema import may_be_moved
+from tconv.fused.work import passes_of
+from tconv.graphs.calls import Prospect
 from tconv.launch.layout import Layout, dense_strides
 from tconv.short.work import BACKWARD
 from tconv.workloads.workload import PASSES, Layer
@@ -51,6 +56,34 @@ def layers_of(operation: Operation, first: Tensor, second: Tensor, bias: Tensor 
     return [layer._replace(passes=passes).with_backward()]
 
 
+def fused_layer(plain: Sequence[Layer], foreseen: Prospect) -> Layer | None:
+    """What runs in place of a call's layers under `backend="tconv"`, if it wins."""
+    if foreseen.fusion is None:
+        return None
+    layer, trains = plain[0], "weight_grad" in plain[-1].passes
+    operation = layer.operation._replace(activation=foreseen.activation)
+    passes = passes_of(operation, foreseen.fusion, layer.dtype, layer.weight, layer.bias, trains)
+    operation = passes[0].operation
+    return layer._replace(
+        operation=operation,
+        input=operation.result_layout("x"),
+        passes=tuple(own.kind for own in passes),
+        tf32=None,
+        fusion=foreseen.fusion,
+    )
+
+
+def moved(layer: Layer) -> Layer:
+    """The layer as Inductor may run it: channels-last, if it is a 2D one."""
+    if not may_be_moved(layer.operation):
+        return layer
+    roles = ROLES[layer.operation.kind]
+    operation = layer.operation._replace(channels_last=roles)
+    return layer._replace(
+        operation=operation, input=operation.result_layout(roles[0]), weight=operation.result_layout("w")
+    )
+
+
 def with_gradient(layer: Layer, gradient: Tensor) -> Layer:
     """The layer whose output gets this gradient. A fused activation passes on a new tensor instead."""
     operation, role = layer.operation, ROLES[layer.operation.kind][2]
@@ -76,7 +109,7 @@ def short_name(layer: Layer) -> str:
         kind = "dense" if geometry.groups == 1 else "depthwise" if geometry.x_width == 1 else "grouped"
     kernel, stride, size = geometry.kernel, _uniform(geometry.stride), _uniform(shape[2:])
     k, s, i = ("x".join(map(str, values)) for values in (kernel, stride, size))
-    return f"{kind}_c{shape[1]}_k{k}_s{s}_i{i}"
+    return f"{'fused' if layer.fusion else kind}_c{shape[1]}_k{k}_s{s}_i{i}"
 
 
 def to_json(layer: Layer) -> dict[str, object]:
@@ -117,6 +150,8 @@ def to_json(layer: Layer) -> dict[str, object]:
         fields["activation"] = operation.activation.name
         if operation.activation.name == "leaky_relu":
             fields["slope"] = operation.activation.slope
+    if layer.fusion:
+        fields |= {f"norm_{side}": own for side, own in layer.fusion._asdict().items() if own}
     return fields | {"passes": layer.passes}
 
 

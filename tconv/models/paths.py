@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tconv import torch_api
+from tconv.graphs.calls import prospect
 from tconv.models.report import paths_in
 
 
@@ -20,6 +21,10 @@ def callers() -> list[torch.nn.Module]:
         ):
             found.append(own)
         frame = frame.f_back
+    if (foreseen := prospect.get()) and foreseen.weight is not None:
+        # A graph stands in for the modules that it was traced from.
+        found = [own for own in found if not isinstance(own, torch.fx.GraphModule)]
+        return [owner(found[0], foreseen.weight), *found] if found else []
     return found
 
 

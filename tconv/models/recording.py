@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from tconv.conv.key import ConvolutionKey
-from tconv.conv.problem import Operation
+from tconv.conv.problem import ROLES, Operation
 from tconv.errors import ArgumentError
 from tconv.files import write_whole
+from tconv.graphs.calls import prospect
 from tconv.models import layers
 from tconv.models.interception import watching
 from tconv.models.paths import Paths
@@ -65,10 +66,16 @@ class Recorder:
         if layers.is_tunable(operation, first, second):
             with self._lock:
                 path = self._paths.of_call(second)
-            for layer in layers.layers_of(operation, first, second, bias):
+            found = layers.layers_of(operation, first, second, bias)
+            for layer in found:
                 self._add(layer, path)
                 if result.requires_grad and operation.kind != "wgrad":
                     result.register_hook(functools.partial(self._on_gradient, layer))
+            if foreseen := prospect.get():
+                found += filter(None, [layers.fused_layer(found, foreseen)])
+                is_last = ROLES[operation.kind][0] in operation.channels_last
+                for layer in found if is_last else [*found, *map(layers.moved, found)]:
+                    self._add(layer, path)
 
     def close(self) -> list[Layer]:
         """The layers in the order of their first calls, each with a name of its own."""
@@ -84,8 +91,10 @@ class Recorder:
         if len(seen) > workload.MOST_LAYERS:
             # Lengths and batch sizes that vary. Those of one bucket are tuned as one anyway.
             keyed = {
-                tuple(
-                    ConvolutionKey.of(layer.problem(name)) for name in layer.passes if name in workload.PASSES
+                (
+                    layer.fusion,
+                    layer.passes,
+                    *(ConvolutionKey.of(layer.problem(name)) for name in workload.PASSES),
                 ): layer
                 for layer in seen
             }

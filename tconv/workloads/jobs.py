@@ -14,10 +14,9 @@ from typing import NamedTuple
 from tconv.cache.entry import Entry
 from tconv.cache.store import Store, digest
 from tconv.conv.key import ConvolutionKey
-from tconv.conv.problem import floor_us
+from tconv.conv.problem import Problem, floor_us
 from tconv.errors import ArgumentError, BusyError, KernelError
 from tconv.hardware.device import DEFAULT_TARGET, Device, target
-from tconv.short.work import ShortPass
 from tconv.tuning.entries import sound_choice_in
 from tconv.tuning.standing import Standing
 from tconv.tuning.tuner import Tuner
@@ -103,7 +102,7 @@ def journal_of(job: Job, device: Device, store: Store) -> Path:
     families = [(family.name, family.revision) for family in job.task.kernels]
     libraries = [library_versions()[name] for name in ("torch", "triton")]
     work = job.task.problem
-    problem, stem = work.layer if isinstance(work, ShortPass) else work, store.stem(device.name, job.task.key)
+    problem, stem = work if isinstance(work, Problem) else work.layer, store.stem(device.name, job.task.key)
     # One that was begun when fewer families took the problem goes on.
     paths = [
         Path(f"{stem}.{digest([problem.geometry, problem.x, problem.y, list(some), libraries])}.log")

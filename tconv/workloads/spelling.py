@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from tconv.conv import activation
 from tconv.errors import ArgumentError
+from tconv.fused.work import BATCH, FUSED_ACTIVATIONS, FUSED_PASSES, RUNNING
 
 Vocabulary = Mapping[str, tuple[str, ...]]
 """Each value's own name, and its others in lower case."""
@@ -20,7 +21,7 @@ LAYOUTS = {
     "contiguous": ("contiguous_format", "channels_first", "ncl", "ncw", "nchw", "ncdhw"),
     "channels_last": ("channels_last_3d", "nlc", "nwc", "nhwc", "ndhwc"),
 }
-PASSES = {"forward": (), "input_grad": (), "weight_grad": (), "backward": ()}
+PASSES = dict.fromkeys(("forward", "input_grad", "weight_grad", "backward", *FUSED_PASSES), ())
 PADDINGS = {"valid": (), "same": (), "causal": ()}
 
 ACTIVATIONS = {
@@ -31,6 +32,9 @@ ACTIVATIONS = {
     "hardswish": ("hard_swish",),
     "gelu_tanh": ("gelu_pytorch_tanh",),
 }
+
+NORMS_BEFORE = {name: ACTIVATIONS[name] for name in FUSED_ACTIVATIONS}
+NORMS_AFTER = dict.fromkeys((BATCH, RUNNING), ())
 
 _brief = reprlib.Repr()
 _brief.maxstring = 80

@@ -12,6 +12,8 @@ from tconv.conv import reference
 from tconv.conv.layout import is_channels_last
 from tconv.conv.problem import ROLES, Operation, Problem, shape_of, tf32_allowed
 from tconv.dispatch import autograd, contest
+from tconv.dispatch.fused_contest import decisions_for
+from tconv.dispatch.fused_tasks import FusedTask
 from tconv.dispatch.planning import Compute
 from tconv.dispatch.short_tasks import BackwardTask
 from tconv.dispatch.site import Site
@@ -53,10 +55,18 @@ class LayerBackwardTask(BackwardTask):
         return [LayerTask.of(self.layer, pass_name) for pass_name in PAIR]
 
 
-PassTask = LayerTask | LayerBackwardTask
+@dataclasses.dataclass(frozen=True)
+class LayerFusedTask(FusedTask):
+    layer: Layer
+    pass_name: str
+
+
+PassTask = LayerTask | LayerBackwardTask | LayerFusedTask
 
 
 def task_of(layer: Layer, pass_name: str) -> PassTask:
+    if layer.fusion:
+        return LayerFusedTask(layer.fused[pass_name], layer, pass_name)
     if pass_name == BACKWARD:
         return LayerBackwardTask(layer.backward, layer.operation, layer)
     return LayerTask.of(layer, pass_name)
@@ -70,6 +80,11 @@ def is_left_to_the_pair(task: PassTask, device: Device, options: settings.Option
 
 def decision_for(task: PassTask, where: torch.device | Device, options: settings.Options) -> Decision:
     """Who serves a pass. For a device that is only described, nothing is raced."""
+    if isinstance(task, LayerFusedTask):
+        passes = task.layer.fused
+        return dict(zip(passes, decisions_for([*passes.values()], where, options), strict=True))[
+            task.pass_name
+        ]
     if isinstance(task, LayerBackwardTask):
         if isinstance(where, Device):
             return contest.foreseen(task, where, options)

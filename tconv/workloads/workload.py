@@ -14,6 +14,18 @@ from tconv.conv.problem import DTYPES, PASS_FOR, ROLES, Operation, Problem, shap
 from tconv.conv.schedule import Name, Wanted, schedule
 from tconv.errors import ArgumentError
 from tconv.files import whole_if_it_is
+from tconv.fused.work import (
+    BATCH,
+    FUSED_ACTIVATIONS,
+    FUSED_BACKWARD,
+    FUSED_FORWARD,
+    FUSED_PASSES,
+    RUNNING,
+    FusedPass,
+    Fusion,
+    passes_of,
+    why_unfusable,
+)
 from tconv.launch.layout import VECTOR_BYTES, Layout, dense_strides
 from tconv.launch.sizes import Shape
 from tconv.short.work import BACKWARD, MOST_TAPS, ShortPass, has_one_pass_backward, usual_backward
@@ -53,7 +65,8 @@ _TENSORS = (
     "gradient_strides",
     "gradient_offset",
 )
-_FIELDS = (*_LABELS, *_GEOMETRY, *_TENSORS, "op", "passes", "activation", "slope")
+_NORMS = ("norm_before", "norm_after")
+_FIELDS = (*_LABELS, *_GEOMETRY, *_TENSORS, "op", "passes", "activation", "slope", *_NORMS)
 
 
 class Layer(NamedTuple):
@@ -72,6 +85,8 @@ class Layer(NamedTuple):
     """Whether float32 may use TF32. None follows torch's setting."""
     modules: tuple[str, ...] = ()
     """The paths of the model's modules that have this shape."""
+    fusion: Fusion | None = None
+    """The norms that join it. Its passes are then the fused ones."""
 
     def named(self, pass_name: str) -> dict[str, object]:
         """How a command's row begins."""
@@ -93,7 +108,16 @@ class Layer(NamedTuple):
         gradient = self.gradient or self.operation.result_layout("y")
         return usual_backward(self.operation, self.dtype, self.input, self.weight, gradient, self.bias)
 
-    def work(self, pass_name: str) -> Problem | ShortPass:
+    @property
+    def fused(self) -> dict[str, FusedPass]:
+        assert self.fusion
+        trains = FUSED_BACKWARD in self.passes
+        passes = passes_of(self.operation, self.fusion, self.dtype, self.weight, self.bias, trains)
+        return {own.kind: own for own in passes}
+
+    def work(self, pass_name: str) -> Problem | ShortPass | FusedPass:
+        if self.fusion:
+            return self.fused[pass_name]
         return self.backward if pass_name == BACKWARD else self.problem(pass_name)
 
     def problem(self, pass_name: str) -> Problem:
@@ -193,10 +217,13 @@ def parse_layer(record: object, default_name: str = "layer") -> Layer:
     if "gradient_strides" in record or "gradient_offset" in record:
         gradient = _layout(record, "gradient", shape_of(geometry, output_role), output_role in last, dtype)
 
+    operation = operation._replace(channels_last=tuple(last), activation=_activation(record))
+    fusion = _fusion(record, operation, input_layout)
+    allowed = _fused_passes(fusion, operation) if fusion else PASSES
     name, bias, passes = (
         record.get("name", default_name),
         record.get("bias", False),
-        record.get("passes", PASSES),
+        record.get("passes", allowed),
     )
     if not isinstance(name, str):
         raise ArgumentError(f"name must be text, not {name!r}")
@@ -207,7 +234,10 @@ def parse_layer(record: object, default_name: str = "layer") -> Layer:
     if not isinstance(passes, (list, tuple)) or not passes:
         raise ArgumentError(f"passes must be a list of some of {', '.join(spelling.PASSES)}, not {passes!r}")
     passes = tuple(dict.fromkeys(meaning("passes", item, spelling.PASSES) for item in passes))
-    operation = operation._replace(channels_last=tuple(last), activation=_activation(record))
+    if fusion and (odd := [own for own in passes if own not in allowed]):
+        raise ArgumentError(f"with these norms the passes are {' and '.join(allowed)}, not {odd[0]}")
+    if not fusion and (odd := [own for own in passes if own in FUSED_PASSES]):
+        raise ArgumentError(f'the pass "{odd[0]}" needs norm_before or norm_after')
     if BACKWARD in passes and not has_one_pass_backward(operation):
         raise ArgumentError(
             f'the pass "backward" is for depthwise 1D layers of two channels or more, with stride 1, '
@@ -217,7 +247,7 @@ def parse_layer(record: object, default_name: str = "layer") -> Layer:
     modules = [record["modules"]] if isinstance(record.get("modules"), str) else record.get("modules", [])
     if not (isinstance(modules, (list, tuple)) and all(isinstance(own, str) for own in modules)):
         raise ArgumentError(f"modules must be a list of paths, not {shown(modules)}")
-    extras = (category, gradient, record.get("tf32"), tuple(modules))
+    extras = (category, gradient, record.get("tf32"), tuple(modules), fusion)
     return Layer(name, operation, dtype, input_layout, weight_layout, bias, passes, *extras)
 
 
@@ -228,6 +258,28 @@ def _activation(record: dict[str, Any]) -> activations.Activation | None:
     if "slope" in record:
         raise ArgumentError('slope is only for "leaky_relu": the slopes of "prelu" are weights')
     return activations.Activation(name)
+
+
+def _fusion(record: dict[str, Any], operation: Operation, input: Layout) -> Fusion | None:
+    if record.keys().isdisjoint(_NORMS):
+        return None
+    vocabularies = (spelling.NORMS_BEFORE, spelling.NORMS_AFTER)
+    fields = zip(_NORMS, vocabularies, strict=True)
+    fusion = Fusion(*(meaning(own, record[own], names) if own in record else None for own, names in fields))
+    reason = why_unfusable(operation)
+    if not (input.aligned and input.is_dense(operation.geometry.x_shape, "y" in operation.channels_last)):
+        reason = reason or "its input is a view, or lies otherwise than its output"
+    if operation.activation and (fusion.after == BATCH or operation.activation.name not in FUSED_ACTIVATIONS):
+        reason = reason or f"{operation.activation.name} cannot follow there"
+    if reason:
+        raise ArgumentError(f"no norm can join this layer: {reason}")
+    return fusion
+
+
+def _fused_passes(fusion: Fusion, operation: Operation) -> Sequence[str]:
+    """A second norm folds in, or an activation follows, only where no gradient is wanted."""
+    trains = fusion.before and fusion.after != RUNNING and not operation.activation
+    return FUSED_PASSES if trains else [FUSED_FORWARD]
 
 
 def _document(path: Path) -> object:

@@ -4,6 +4,8 @@ A thread keeps its filter in registers and walks down a band of rows (of planes,
 loads one new row, adds it into the sums of every output row that it reaches, and stores the row that
 is now complete. So no row is loaded twice, where a tile of a 7x7 filter spends most of its loads on
 its halo. The next row is fetched a trip ahead, since few warps fit on an SM to hide its latency.
+
+`fused_forward` gives the kernel a norm `before` the layer, and one `after` it or that one's `moments`.
 """
 
 import math
@@ -15,8 +17,18 @@ from tconv.conv.problem import Problem
 from tconv.hardware.device import Device
 from tconv.kernels.common.arguments import DATA_PASSES, tensors_of
 from tconv.kernels.common.epilogue import Epilogue
-from tconv.kernels.common.indexing import Indexer, View, program_index, zero_sums
+from tconv.kernels.common.indexing import Indexer, View, divide, program_index, zero_sums
 from tconv.kernels.depthwise import layouts, tiling
+from tconv.kernels.depthwise.norms import (
+    Moments,
+    Norm,
+    activate_cells,
+    add_moments,
+    load_norm,
+    normalize,
+    scale_cells,
+    store_moments,
+)
 from tconv.kernels.depthwise.tile_costs import cheapest, filter_traffic, traffic_of
 from tconv.kernels.depthwise.tiling import Style
 from tconv.kernels.stencil.registers import (
@@ -26,6 +38,7 @@ from tconv.kernels.stencil.registers import (
     load_block,
     load_filter,
     load_lane_terms,
+    masks_of_cells,
     place_threads,
     repeated,
     store_block,
@@ -55,6 +68,9 @@ def depthwise_slide(
     walk: Walk,
     stencil: Stencil,
     threads: Threads,
+    before: Norm,
+    after: Norm,
+    moments: Moments,
     WIDE: tl.constexpr,
 ) -> None:
     # The sums of one result channel: a step of the walk for each trip that is still in progress.
@@ -70,12 +86,22 @@ def depthwise_slide(
     taps = load_filter(weight, filter, group, threads.vector)
     terms = load_lane_terms(epilogue, group, stencil.tile.lanes, threads.vector)
     zeros = zero_sums((threads.size, threads.vector), source)
-    carried = repeated(zeros, (LANE_SUMS - STEP_SUMS) * stencil.tile.lanes)
-    for _ in range(trips):
+    empty = zeros
+    if before is not None:
+        norm_terms = load_norm(before, group, threads.vector)
+    if after is not None:
+        scale, empty, _ = load_norm(after, group, threads.vector)
+        taps, terms = scale_cells(taps, scale), ((terms[0][0] * scale, terms[0][1]),)
+    carried = repeated(empty, (LANE_SUMS - STEP_SUMS) * stencil.tile.lanes)
+    running = (zeros, zeros, zeros)
+    for _trip in range(trips):
         window = unpack_runs(loaded, stencil.window.runs)
         loaded = load_block(source, source_view, stencil.window, sample, groups, (step + 1,) + tile, live)
+        if before is not None:
+            is_read = masks_of_cells(stencil.window, (step,) + tile, source_view.size, live)
+            window = activate_cells(normalize(window, is_read, norm_terms), before.activation)
         sums = add_products(
-            with_new_step(carried, zeros, LANE_SUMS, STEP_SUMS, stencil.tile.lanes),
+            with_new_step(carried, empty, LANE_SUMS, STEP_SUMS, stencil.tile.lanes),
             window,
             taps,
             stencil.terms,
@@ -94,10 +120,17 @@ def depthwise_slide(
             epilogue,
             terms,
         )
+        if moments is not None:
+            is_stored = masks_of_cells(stencil.tile, (step,) + tile, result_view.size, is_ours)
+            running = add_moments(running, finished, epilogue, terms[0][0], is_stored, step == begin, result)
         step += 1
+    if moments is not None:
+        row = (divide(program_index(WIDE), walk.band_programs) * batch + sample) * counts[0].value + tile[0]
+        in_row = masks_of_cells(stencil.tile, (begin,) + tile, result_view.size, live)
+        store_moments(moments, running, in_row, step - begin, row, group, threads.groups)
 
 
-def _fits(problem: Problem) -> bool:
+def fits(problem: Problem) -> bool:
     return (
         problem.geometry.rank > 1
         and 0 < lead_of(problem) <= 16
@@ -113,8 +146,8 @@ def _suits(problem: Problem) -> bool:
     return tiling.group_taps(problem) > (25 if problem.geometry.dilation[0] == 1 else 9)
 
 
-def _space(problem: Problem, device: Device) -> list[Config]:
-    tiles = tiling.tile_space(problem, _STYLE)
+def space(problem: Problem, device: Device, style: Style = _STYLE) -> list[Config]:
+    tiles = tiling.tile_space(problem, style)
     return [
         {**tile, "warps": warps, "warps_per_sm": count}
         for tile in tiles
@@ -123,11 +156,12 @@ def _space(problem: Problem, device: Device) -> list[Config]:
     ]
 
 
-def _default(problem: Problem, device: Device) -> Config:
-    return {**cheapest(problem, _STYLE), "warps": 2, "warps_per_sm": 8}
+def default(problem: Problem, device: Device, style: Style = _STYLE) -> Config:
+    return {**cheapest(problem, style), "warps": 2, "warps_per_sm": 8}
 
 
-def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
+def launch_of(problem: Problem, config: Config, device: Device) -> tuple[Launch, int]:
+    """The launch, and the number of walks that each channel takes."""
     indexer, batch = Indexer(problem), problem.geometry.batch
     stencil = tiling.stencil_for(problem, config, _STYLE)
     threads = tiling.threads_for(problem, config, device.warp_size)
@@ -151,13 +185,20 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
             walk=walk,
             stencil=stencil,
             threads=threads,
+            before=None,
+            after=None,
+            moments=None,
             WIDE=indexer.wide,
         ),
         config["warps"],
         trips=trips,
         traffic=traffic,
     )
-    return [launch]
+    return launch, bands * batch * math.prod(counts)
+
+
+def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
+    return [launch_of(problem, config, device)[0]]
 
 
 def _repacks(problem: Problem) -> bool:
@@ -166,5 +207,5 @@ def _repacks(problem: Problem) -> bool:
 
 
 FAMILY = layouts.with_better_layouts(
-    Family("depthwise_slide", 1, DATA_PASSES, _fits, _space, _default, _launches, _suits), _repacks
+    Family("depthwise_slide", 1, DATA_PASSES, fits, space, default, _launches, _suits), _repacks
 )

@@ -27,6 +27,10 @@ class Style(NamedTuple):
     """Whether it walks along the first axis."""
     spacing: Shape = ()
     """That of `Slices`, if the problem is one slice of a filter."""
+    both_gradients: bool = False
+    """Whether a dgrad also loads its tile of x, and keeps the sums of dw."""
+    widest: int = 8
+    """The most channels that a thread may take."""
 
 
 def group_taps(problem: Problem) -> int:
@@ -49,7 +53,7 @@ def has_adjacent_channels(problem: Problem) -> bool:
 
 
 def loads_filter_each_tile(problem: Problem, style: Style) -> bool:
-    return not style.sliding and problem.kind != "wgrad"
+    return not (style.sliding or style.both_gradients) and problem.kind != "wgrad"
 
 
 def threads_for(problem: Problem, config: Config, warp_size: int) -> Threads:
@@ -121,7 +125,11 @@ def tile_space(problem: Problem, style: Style) -> Iterator[Config]:
     for config in combinations(
         tile_h=(1, 2, 4, 7, 8) if has_rows else (1,),
         tile_w=(1, 2, 4, 7, 8, 16),
-        vector=[width for width in (1, 2, 4, 8) if width <= widest and geometry.groups % width == 0],
+        vector=[
+            width
+            for width in (1, 2, 4, 8)
+            if width <= min(widest, style.widest) and geometry.groups % width == 0
+        ],
     ):
         cells = config["tile_h"] * config["tile_w"]
         if cells * group_taps(problem) > 2 * _MOST_PRODUCTS or cells * phases * config["vector"] > 256:
@@ -160,6 +168,8 @@ def _registers(problem: Problem, stencil: Stencil, vector: int, style: Style) ->
     sliding, keeps_tile = style.sliding, problem.kind == "wgrad" or any(style.spacing)
     held = len(stencil.terms) if sliding else stencil.tile.cells * keeps_tile
     row = sum(stencil.window.runs)
+    if style.both_gradients:
+        held = group_taps(problem) + 5 + stencil.tile.cells + stencil.window.cells
     rows = stencil.window.rows if sliding else min(stencil.window.rows, 2)
     widened = (group_taps(problem) + held + row) * vector * problem.accumulator.itemsize / 4
     pointers = 2 * (rows + stencil.tile.rows) if sliding else 0

@@ -6,8 +6,6 @@ the program writes them as one split, which `reduce_splits` adds in a fixed orde
 is cut into slices, and each gets programs of its own.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -17,9 +15,10 @@ from tconv.kernels.common.arguments import WEIGHT_PASS, tensors_of
 from tconv.kernels.common.indexing import Indexer, View, program_index, unravel, zero_sums
 from tconv.kernels.common.reduce import Slab, Totals, destination
 from tconv.kernels.depthwise import layouts, tiling
+from tconv.kernels.depthwise.crew import Crew, add_up, crew_for, place_crew
 from tconv.kernels.depthwise.tile_costs import cheapest, traffic_of
 from tconv.kernels.depthwise.tiling import Style
-from tconv.kernels.stencil.registers import Threads, add_products, join_columns, repeated, unpack_runs
+from tconv.kernels.stencil.registers import Threads, add_products, repeated, unpack_runs
 from tconv.kernels.stencil.slices import Slices, by_rows, locate_slice, of_at_most
 from tconv.kernels.stencil.stencil import Stencil, by_tap, tile_counts
 from tconv.kernels.stencil.sweep import Sweep, load_gradients, load_window, plan_sweep
@@ -29,17 +28,6 @@ from tconv.launch.sizes import ceil_div, next_power_of_2
 
 _MOST_UNCUT_TAPS, _SLICE_TAPS = 100, 40
 _FEW_WALKERS = (4, 8, 16)
-_MOST_JOINED = 16
-
-
-class Crew(NamedTuple):
-    """A program's threads: `across` take different channels, and `walkers` different tiles of those."""
-
-    across: int
-    walkers: int
-    x_width: int
-    batches: tuple[tuple[int, int], ...]
-    """The first and the number of each lot of sums that the threads add up together."""
 
 
 @triton.jit
@@ -65,11 +53,7 @@ def depthwise_wgrad(
     first_tap, shift = locate_slice(program % slices.number, slices)
     first_group = program // slices.number % BLOCKS * BLOCK
     split = program // slices.number // BLOCKS
-    thread = tl.arange(0, threads.size)[:, None].to(program.dtype)
-    if threads.channels_first:
-        walker, group = thread // crew.across, first_group + thread % crew.across * threads.vector
-    else:
-        walker, group = thread % crew.walkers, first_group + thread // crew.walkers
+    walker, group = place_crew(first_group, threads, crew)
     groups = group + tl.arange(0, threads.vector)[None, :]
 
     zeros = zero_sums((threads.size, threads.vector), x)
@@ -89,28 +73,14 @@ def depthwise_wgrad(
     is_own = own < threads.groups
     filters = totals.weight + split * slab.size + own * stencil.tile.lanes * slab.view.outer
     for lot in tl.static_range(len(crew.batches)):
-        total = _add_up(sums, crew.batches[lot][0], crew.batches[lot][1], threads, crew)
+        total = add_up(sums, crew.batches[lot][0], crew.batches[lot][1], threads, crew)
         tap = crew.batches[lot][0] + tl.arange(0, crew.batches[lot][1])[None, :].to(program.dtype)
         offset, exists = _locate_taps(tap, first_tap, slab.view, slices, crew.x_width)
         tl.store(filters + offset, total.to(filters.dtype.element_ty), is_own & exists)
     for lane in tl.static_range(BIASES):
-        total = _add_up(bias_sums, lane, 1, threads, crew).to(filters.dtype.element_ty)
+        total = add_up(bias_sums, lane, 1, threads, crew).to(filters.dtype.element_ty)
         biases = totals.bias + split * slab.size + slab.bias_offset + own * BIASES + lane
         tl.store(biases, total, is_own & (program % slices.number == 0))
-
-
-@triton.jit
-def _add_up(
-    sums: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, threads: Threads, crew: Crew
-) -> tl.tensor:
-    """[groups, COUNT]: some sums, added over the walkers. One reduction for each would compile slowly."""
-    lot: tl.tuple = ()
-    for i in tl.static_range(COUNT):
-        lot += (sums[FIRST + i],)
-    if threads.channels_first:
-        return tl.sum(tl.reshape(join_columns(lot), (crew.walkers, crew.across * threads.vector, COUNT)), 0)
-    else:
-        return tl.sum(tl.reshape(join_columns(lot), (crew.across, crew.walkers, COUNT)), 1)
 
 
 @triton.jit
@@ -158,21 +128,6 @@ def _forms(problem: Problem) -> list[Config]:
     return [form for form in forms if any(tiling.tile_space(*_cut(problem, form)[1:]))]
 
 
-def _crew(problem: Problem, config: Config, threads: Threads, sums: int) -> Crew:
-    if threads.channels_first:
-        # As many threads as cover 128 adjacent bytes, or fewer (down to 32 bytes) if that idles fewer.
-        vectors, own = threads.groups // threads.vector, threads.vector * problem.dtype.itemsize
-        counts = [min(size // own, 32, next_power_of_2(vectors)) for size in (128, 64, 32)]
-        across = min(counts, key=lambda count: ceil_div(vectors, count) * count)
-    else:
-        across = threads.size // config.get("walkers", threads.size)
-    batches, first = [], 0
-    while first < sums:
-        batches.append((first, min(next_power_of_2(sums - first + 1) // 2, _MOST_JOINED)))
-        first += batches[-1][1]
-    return Crew(across, threads.size // across, problem.geometry.x_width, tuple(batches))
-
-
 def _fits(problem: Problem) -> bool:
     return tiling.is_depthwise(problem) and bool(_forms(problem))
 
@@ -209,7 +164,7 @@ def _launches(problem: Problem, config: Config, device: Device) -> list[Launch]:
     geometry, indexer, (slices, part, style) = problem.geometry, Indexer(problem), _cut(problem, config)
     stencil, taps = tiling.stencil_for(part, config, style), tiling.group_taps(part)
     threads = tiling.threads_for(problem, config, device.warp_size)
-    counts, crew = tile_counts(stencil.tile, geometry.y_size), _crew(problem, config, threads, taps)
+    counts, crew = tile_counts(stencil.tile, geometry.y_size), crew_for(problem, config, threads, taps)
     programs = ceil_div(geometry.groups, crew.across * threads.vector) * slices.number
     sweep, splits, trips = plan_sweep(
         problem, indexer, stencil, counts, crew.walkers, programs, config, device

@@ -99,6 +99,16 @@ def cell_masks(block: Cells, corner: tl.tuple, size: tl.tuple, live: tl.tensor) 
 
 
 @triton.jit
+def masks_of_cells(block: Cells, tile: tl.tuple, size: tl.tuple, live: tl.tensor) -> tl.tuple:
+    """The same for each cell of a tile's block, as `unpack_runs` counts them."""
+    of_runs = cell_masks(block, corner_of(tile, block.step), size, live)
+    masks: tl.tuple = ()
+    for i in tl.static_range(len(of_runs)):
+        masks += repeated(of_runs[i], block.runs[i % len(block.runs)])
+    return masks
+
+
+@triton.jit
 def load_block(
     tensor: tl.tensor,
     view: View,

@@ -1,0 +1,74 @@
+"""Whether a layer is fused with its norms. Importing this imports Triton.
+
+A fused pass is raced against torch's plain passes and bare copies. It serves if its lead is more than
+tconv's own plain kernels save. The answer shapes the graph, so it comes before Inductor picks a layout, and
+must hold for each that it may pick.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from tconv.dispatch.fused_tasks import FusedTask
+from tconv.fused.work import FusedPass
+from tconv.hardware.device import Device, rates
+from tconv.launch import on_cpu
+from tconv.settings import Options
+from tconv.tuning import forecast, policy
+from tconv.tuning.policy import Decision
+from tconv.tuning.task import OfflineTask
+
+Place = torch.device | Device
+"""For a device that is only described, nothing is raced."""
+
+
+def decisions_for(passes: Sequence[FusedPass], where: Place, options: Options) -> list[Decision]:
+    """For a layer's forward pass, and its backward pass if it has one."""
+    forward, *backward = passes
+    first, others = _in_each_layout(forward, where, options), []
+    if first.choice:
+        others = [_in_each_layout(own, where, options) for own in backward]
+    if others and others[0].choice is None:
+        # The plain backward pass must then make the activated input again: a read of x, and a write.
+        device = where if isinstance(where, Device) else on_cpu.device_at(where)
+        first = _in_each_layout(forward, where, options, 2 * forward.x_bytes / rates(device).memory_bytes)
+    if first.choice is None:
+        others = [Decision(None, "the forward pass is not fused")] * len(backward)
+    return [first, *others]
+
+
+def _in_each_layout(work: FusedPass, where: Place, options: Options, handicap_us: float = 0) -> Decision:
+    as_traced = _contest(FusedTask(work), where, options, handicap_us)
+    if as_traced.choice is None or "x" in work.operation.channels_last or options.backend == "triton":
+        return as_traced
+    moved = work.of_operation(work.operation._replace(channels_last=("x", "w", "y")))
+    if (other := _contest(FusedTask(moved), where, options, handicap_us)).choice:
+        return as_traced
+    return other._replace(reason=f"channels-last, as Inductor may run it: {other.reason}")
+
+
+def _contest(task: FusedTask, where: Place, options: Options, handicap_us: float) -> Decision:
+    own = _decision(task, where, options)
+    if options.backend == "triton" or (lead_us := _saved_us(task, own)) is None:
+        return own
+    # The plain passes only set the mark here, so a cache without them lacks nothing.
+    lenient = options._replace(
+        strict=False, on_miss="torch" if options.on_miss == "error" else options.on_miss
+    )
+    plain_us = sum(_saved_us(other, _decision(other, where, lenient)) or 0 for other in task.plain)
+    if lead_us > plain_us + handicap_us:
+        return own
+    return own._replace(choice=None, reason=f"{own.reason}: the unfused route is faster")
+
+
+def _decision(task: OfflineTask, where: Place, options: Options) -> Decision:
+    if isinstance(where, Device):
+        return forecast.foreseen(task, where, options)
+    return policy.decision_for(task, where, options)
+
+
+def _saved_us(task: OfflineTask, decision: Decision) -> float | None:
+    """By a kernel that serves and was timed, in proportion to the work."""
+    if not (decision.choice and (entry := decision.entry) and entry.torch_us and entry.triton_us):
+        return None
+    return (entry.torch_us - entry.triton_us) * (1 if decision.is_borrowed else task.growth_from(entry))

@@ -1,0 +1,165 @@
+"""A layer with its norms, as the tuner and the check see it. Importing this imports Triton."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from tconv.conv import blocks, reference
+from tconv.conv.key import ConvolutionKey
+from tconv.conv.problem import Operation, floor_us
+from tconv.dispatch.tasks import ConvolutionTask
+from tconv.fused import twin
+from tconv.fused.twin import NormTerms
+from tconv.fused.work import BATCH, FUSED_FORWARD, NORM_VECTORS, RUNNING, FusedPass
+from tconv.hardware.device import Device
+from tconv.kernels.task import FamilyTask
+from tconv.launch.tensors import TensorSpec
+from tconv.tuning.check import TOLERANCES
+from tconv.tuning.task import Expected, Inputs
+
+_KINKS = {"relu": (0,), "relu6": (0, 6), "hardswish": (-3, 3)}
+# A smaller copy keeps each size's remainder, and so every alignment.
+_CHANNELS, _SIDE = 16, 16
+
+Operands = dict[str, Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedTask(FamilyTask[FusedPass]):
+    @functools.cached_property
+    def key(self) -> ConvolutionKey:
+        identity, bucket = ConvolutionKey.of(self.problem.layer)
+        steps = [str(self.problem.fusion), *[identity.epilogue] * (identity.epilogue != "none")]
+        return ConvolutionKey(identity._replace(kind=self.problem.kind, epilogue="+".join(steps)), bucket)
+
+    @property
+    def plain(self) -> list[ConvolutionTask]:
+        """The passes that run if it does not."""
+        layer, operation = self.problem.layer, self.problem.operation
+        if self.problem.kind != FUSED_FORWARD:
+            operands = {"dgrad": (layer.y, layer.w), "wgrad": (layer.x, layer.y)}
+            problems = [operation.problem(kind, layer.dtype, *operands[kind], False) for kind in operands]  # type: ignore[arg-type]
+        else:
+            operation = operation._replace(activation=None) if self.problem.fusion.after else operation
+            problems = [operation.problem("fprop", layer.dtype, layer.x, layer.w, layer.bias, fused=True)]
+        return [ConvolutionTask(own, operation) for own in problems]
+
+    @property
+    def cells(self) -> int:
+        return self.problem.geometry.batch * math.prod(self.problem.geometry.x_size)
+
+    def floor_us(self, device: Device) -> float:
+        return floor_us(self.problem, device)
+
+    def scale_of(self, spec: TensorSpec) -> float:
+        """Keeps the sums near 1, and dw within float16."""
+        return {"w": self.problem.geometry.taps**-0.5, "dy": self.cells**-0.25}.get(spec.name, 1.0)
+
+    def draw(self, spec: TensorSpec, generator: torch.Generator) -> Tensor:
+        """A norm's scale is near 2 in size, so that its results reach every kink."""
+        values = super().draw(spec, generator)
+        if spec.name.endswith("_variance"):
+            return values.tanh_().div_(2).add_(1)
+        return (
+            values.tanh_().add_(torch.full_like(values, 1.5).copysign(values))
+            if spec.name.endswith("_weight")
+            else values
+        )
+
+    def make_inputs(self, where: torch.device) -> Inputs:
+        """No cell lies so near a kink that rounding would decide its gradient."""
+        inputs = super().make_inputs(where)
+        if self.problem.kind != FUSED_FORWARD:
+            given = self._by_name(inputs)
+            for some in self._channel_blocks():
+                x, norm = given["x"][:, some], self._norm(_channels_of(given, some, vectors_only=True), 0)
+                for kink in _KINKS.get(str(self.problem.fusion.before), ()):
+                    x += (cast(NormTerms, norm).apply(x) - kink).abs().lt(1e-3).to(x.dtype) / 4
+        return inputs
+
+    def expected(self, inputs: Inputs) -> Iterable[Expected]:
+        """In float64, a few channels at a time. A channel's sums are judged beside all the others'."""
+        given, work = self._by_name(inputs), self.problem
+        parts: list[Operands] = []
+        for some in self._channel_blocks():
+            parts.append(self._exact(_channels_of(given, some)))
+            name = "y" if work.kind == FUSED_FORWARD else "dx"
+            yield Expected(name, parts[-1].pop(name), (slice(None), some))
+        # The statistics are of rounded values, of which a few may have been rounded the other way.
+        count = math.prod(work.geometry.y_shape) / work.geometry.groups
+        share = TOLERANCES[work.layer.accumulator] + 8 * TOLERANCES[work.layer.dtype] / count
+        for name in parts[0]:
+            values = torch.cat([own[name] for own in parts], 1 if name == "sums" else 0)
+            yield Expected(name, values, share=share if name in NORM_VECTORS else None)
+
+    def baseline(self, inputs: Inputs) -> Callable[[], object]:
+        """The unfused route at its best: torch's passes, and a bare copy for each elementwise one."""
+        given, (before, after) = self._by_name(inputs), self.problem.fusion
+        x, w, operation = given["x"], given["w"], self.plain[0].operation
+        if self.problem.kind != FUSED_FORWARD:
+            # The norm's sums read two tensors, which is as much as a copy moves.
+            gradients = twin.torchs_gradients(operation)
+            return lambda: (gradients(x, w, given["dy"]), x.clone())
+        layer = reference.layer(operation)
+
+        def run() -> object:
+            y = layer(x.clone() if before else x, w, given.get("bias"), None)
+            if after == BATCH:  # Statistics only read.
+                return y.as_strided([y.numel() // 2], [1]).clone()
+            return y.clone() if after == RUNNING else y
+
+        return run
+
+    def smaller(self) -> Iterator["FusedTask"]:
+        geometry = self.problem.geometry
+        dropped = [max(size // _SIDE - 1, 0) * _SIDE for size in geometry.y_size]
+        small = geometry._replace(
+            batch=min(geometry.batch, 2),
+            x_size=tuple(
+                a - b * s for a, b, s in zip(geometry.x_size, dropped, geometry.stride, strict=True)
+            ),
+            y_size=tuple(a - b for a, b in zip(geometry.y_size, dropped, strict=True)),
+        )
+        for channels in (min(geometry.groups, _CHANNELS + geometry.groups % _CHANNELS), geometry.groups):
+            operation = _with_channels(self.problem.operation._replace(geometry=small), channels)
+            yield FusedTask(self.problem.of_operation(operation))
+
+    def _by_name(self, inputs: Inputs) -> Operands:
+        names = [spec.name for spec in self.problem.tensors if spec.is_given]
+        return {name: own for name, own in zip(names, inputs, strict=True) if own is not None}
+
+    def _channel_blocks(self) -> list[slice]:
+        step = max(blocks.MOST_ELEMENTS // (4 * self.cells), 1)
+        return [slice(start, start + step) for start in range(0, self.problem.geometry.groups, step)]
+
+    def _norm(self, given: Operands, position: int) -> NormTerms | None:
+        specs = self.problem.norm(position)
+        if not specs[0].is_present:
+            return None
+        return NormTerms._make([*(given[spec.name] for spec in specs), self.problem.eps[position]])
+
+    def _exact(self, given: Operands) -> Operands:
+        work, x, w, first = self.problem, given["x"], given["w"], self._norm(given, 0)
+        operation, (between, after) = _with_channels(work.operation, len(w)), work.fusion
+        if work.kind != FUSED_FORWARD:
+            assert first
+            results = twin.backward(x, w, given["dy"], first, between, twin.torchs_gradients(operation))
+            return dict(zip(("dx", "dw", "sums"), results, strict=True))
+        y = twin.forward(operation, x, w, given.get("bias"), first, between, self._norm(given, 1))
+        moments = twin.moments(y.to(work.layer.dtype).double()) if after == BATCH else ()
+        return {"y": y, **dict(zip(NORM_VECTORS, moments, strict=False))}
+
+
+def _channels_of(given: Operands, some: slice, vectors_only: bool = False) -> Operands:
+    parts = {name: own[:, some] if name in ("x", "dy") else own[some] for name, own in given.items()}
+    return {name: own.double() for name, own in parts.items() if own.dim() == 1 or not vectors_only}
+
+
+def _with_channels(operation: Operation, channels: int) -> Operation:
+    geometry = operation.geometry._replace(groups=channels, x_channels=channels, y_channels=channels)
+    return operation._replace(geometry=geometry)

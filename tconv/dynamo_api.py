@@ -1,0 +1,99 @@
+"""The private names of torch.compile's that the backend uses, under the rules of `torch_api`."""
+
+import contextlib
+import importlib
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+_REGISTRY = "torch._dynamo.backends.registry"
+
+
+def register_backend(name: str, backend: Callable[..., object]) -> None:
+    """Now, or when something else imports Dynamo. Importing it takes seconds, and loads Triton."""
+
+    def register() -> bool:
+        registry = vars(sys.modules[_REGISTRY]) if _REGISTRY in sys.modules else {}
+        if "lookup_backend" not in registry:
+            return False
+        # A known name is the package's entry point, which Dynamo may be loading just now.
+        if name not in registry.get("_BACKENDS", [name]):
+            registry["register_backend"](backend, name)
+        return True
+
+    class Lookout:
+        @staticmethod
+        def find_spec(module: str, *_: object, **named: object) -> None:
+            if module.startswith("torch._dynamo."):
+                register()
+
+    if not register():
+        sys.meta_path.insert(0, Lookout)
+
+
+def inductor_backend(mode: str | None, options: dict[str, Any]) -> Callable[..., Any]:
+    """What `torch.compile` would call for these, with its checks of them."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def guard_on(module: str, *attributes: str) -> None:
+    """Within a backend: has the code that is being compiled hold only while this value stays as it is."""
+    try:
+        tracer, guards, sources = (
+            importlib.import_module(f"torch._dynamo.{name}")
+            for name in ("symbolic_convert", "guards", "source")
+        )
+        source = tracer.InstructionTranslator.current_tx().import_source(module)
+        for name in attributes:
+            source = sources.AttrSource(source, name)
+        guards.install_guard(source.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+    except (ImportError, AttributeError) as error:
+        message = f'backend="tconv" keeps the options that it was first compiled with: {error}'
+        warnings.warn(message, stacklevel=2)
+
+
+@contextlib.contextmanager
+def eager_but_for(backend: Callable[..., object]) -> Iterator[None]:
+    """Compiled code runs eagerly in the block, on every thread, unless it is this backend's."""
+    frames: Any = importlib.import_module("torch._dynamo.eval_frame")
+    by_stance = getattr(frames, "_callback_from_stance", None)
+
+    def callback_for(callback: object) -> object:
+        inner = callback
+        while hasattr(inner, "_torchdynamo_orig_backend"):
+            inner = inner._torchdynamo_orig_backend
+        is_kept = backend in (inner, getattr(inner, "compiler_fn", None))
+        return callback if is_kept else by_stance(callback)  # type: ignore[misc]
+
+    frames._callback_from_stance = callback_for
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        frames._callback_from_stance = by_stance
+
+
+def pad_function() -> object:
+    """What a graph has for `F.pad`."""
+    return getattr(torch._C._nn, "pad", None)
+
+
+def checkpointed_body(node: Node) -> str | None:
+    """The attribute that holds the graph of a checkpointed block, if the node runs one."""
+    is_checkpoint = getattr(node.target, "__name__", None) == "tag_activation_checkpoint"
+    return str(node.args[0].target) if is_checkpoint and isinstance(node.args[0], Node) else None
+
+
+def is_transforming(node: Node) -> bool:
+    """Whether it is a step of torch.func's, or of forward-mode differentiation."""
+    place = f"{getattr(node.target, '__module__', '')}.{getattr(node.target, '__name__', '')}"
+    return any(word in place for word in ("functorch", "dual_level", "forward_ad"))
+
+
+def fakes_a_plain_tensor(example: Tensor) -> bool:
+    return type(example).__name__ == "FakeTensor" and example.layout is torch.strided

@@ -1,0 +1,141 @@
+"""What stands in a chain's place. Autograd's tracer runs these, and Inductor gets the operators they call."""
+
+import contextvars
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tconv.conv import geometry as geometries
+from tconv.conv.activation import Activation
+from tconv.conv.layout import with_layout
+from tconv.conv.problem import ROLES, Operation
+from tconv.dispatch import call, checks, schema, traced
+from tconv.dispatch.autograd import Context
+from tconv.dispatch.fused import FusedCall
+from tconv.dispatch.requests import Forward, Transposed
+from tconv.dispatch.schema import GraphCall, SchemaValue
+from tconv.fused import twin
+from tconv.fused.twin import NormTerms, wide
+from tconv.fused.work import BATCH, RUNNING, Fusion
+from tconv.graphs.nodes import NormCall
+from tconv.settings import Options
+
+
+class Taken(NamedTuple):
+    """What the pass knows of a layer, apart from its tensors."""
+
+    request: Forward | Transposed
+    slope: float | None
+    dtype: torch.dtype
+    channels_last: bool
+    """Of its result. The graph may rely on that."""
+    options: Options
+
+    def prepared(self, *operands: Tensor | None) -> tuple[Operation, list[SchemaValue]]:
+        """With the operands as autocast would have cast them."""
+        cast = [None if own is None else own.to(self.dtype) for own in operands]
+        operation = checks.described(self.request, cast[0], cast[1], self.slope)  # type: ignore[arg-type]
+        result = ROLES[operation.kind][2]
+        last = [role for role in operation.channels_last if role != result] + [result] * self.channels_last
+        return operation._replace(channels_last=tuple(last)), cast
+
+
+class Prospect(NamedTuple):
+    """For the watchers of a call that the pass has taken: what would join it if the kernels won."""
+
+    fusion: Fusion | None = None
+    activation: Activation | None = None
+    obstacles: Sequence[str] = ()
+    weight: Tensor | None = None
+    """As the model has it, before any cast."""
+
+
+prospect: contextvars.ContextVar[Prospect | None] = contextvars.ContextVar("tconv.prospect", default=None)
+
+
+def plain(taken: Taken, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    (operation, operands), request = taken.prepared(x, weight, bias), taken.request
+    if (result := traced.by_operator(operation, taken.options, *operands, None)) is not None:
+        return result
+    is_forward = isinstance(request, Forward)
+    after = (
+        geometries.padding_as_written(operation.geometry, request.padding, "floor") if is_forward else None
+    )
+    return traced.by_torch(operation, after, *operands, None)
+
+
+def fused(
+    taken: Taken,
+    fusion: Fusion,
+    fuses_backward: bool,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    first: NormCall | None,
+    second: NormCall | None,
+) -> Tensor:
+    """Only what touches every cell of x is in the operator. Inductor fuses the rest with its neighbours."""
+    operation, (x, weight, bias) = taken.prepared(x, weight, bias)
+    operation = operation._replace(channels_last=ROLES["fprop"] if taken.channels_last else ())
+    norms = [
+        first and _terms(first, x, _Moments.apply(x) if first.training else None),
+        _terms(second, x, None) if second and fusion.after == RUNNING else None,
+    ]
+    vectors = [vector for own in norms for vector in (own[:4] if own else [None] * 4)]
+    eps = [own.eps if own else 0.0 for own in norms]
+    own = FusedCall(
+        x, weight, bias, vectors, eps, fusion, fuses_backward, schema.call_of(operation, taken.options)
+    )
+    traced.teach_inductor()
+    y, *moments = torch.ops.tconv.fused(*own.flat)
+    if second and fusion.after == BATCH:
+        return with_layout(_terms(second, y, moments).apply(y).to(y.dtype), taken.channels_last)
+    return y
+
+
+def _terms(norm: NormCall, x: Tensor, moments: Sequence[Tensor] | None) -> NormTerms:
+    """Given x's moments, it applies those, and updates its running statistics."""
+    mean, variance = moments or (norm.running_mean, norm.running_var)
+    if moments and norm.running_mean is not None:
+        count = x.numel() // len(mean)
+        for running, new in ((norm.running_mean, mean), (norm.running_var, variance * count / (count - 1))):
+            running.copy_(norm.momentum * new.detach() + (1 - norm.momentum) * wide(running))
+    weight = torch.ones_like(mean) if norm.weight is None else norm.weight
+    return NormTerms(
+        mean, variance, weight, torch.zeros_like(mean) if norm.bias is None else norm.bias, norm.eps
+    )
+
+
+class _Moments(torch.autograd.Function):
+    """The derivative of `torch.var_mean` would read x once more, to find the mean again."""
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, variance = twin.moments(x)
+        ctx.save_for_backward(x, mean)
+        return mean, variance
+
+    @staticmethod
+    def backward(ctx: Context, *gradients: Tensor) -> Tensor:
+        return twin.through_moments(*ctx.saved_tensors, *gradients)
+
+
+def watched(taken: Taken, foreseen: Prospect, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """An eager call, for `record` and `explain`."""
+    token = prospect.set(foreseen._replace(weight=weight))
+    try:
+        result = call.call(type(taken.request), tuple(taken.request), x, weight, bias, taken.slope)
+    finally:
+        prospect.reset(token)
+    return with_layout(result, taken.channels_last)
+
+
+def watched_operator(
+    first: Tensor, second: Tensor, bias: Tensor | None, *rest: SchemaValue
+) -> Sequence[Tensor]:
+    """The same for a call of tconv's own that the pass has left as it is."""
+    results = torch.ops.tconv.one_pass(first, second, bias, *rest)
+    call.watched(GraphCall(*rest[3:]).operation(rest[0]), first, second, bias, results[0])
+    return results

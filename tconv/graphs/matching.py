@@ -1,0 +1,187 @@
+"""Finds each layer of a graph, with the nodes round it that may join it. It changes nothing."""
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from tconv.conv import geometry as geometries
+from tconv.conv.activation import Activation, parse
+from tconv.conv.layout import is_channels_last
+from tconv.conv.problem import ROLES, Operation
+from tconv.dispatch.requests import Forward
+from tconv.errors import ArgumentError
+from tconv.fused.work import BATCH, FUSED_ACTIVATIONS, RUNNING, Fusion, why_unfusable
+from tconv.graphs import nodes
+from tconv.graphs.nodes import LayerCall, NormCall, name_of, source_of, value_of
+from tconv.launch.layout import Layout
+from tconv.launch.sizes import Shape
+
+
+class Chain(NamedTuple):
+    """Nodes that one call can replace. Each is the only reader of the one before."""
+
+    nodes: list[Node]
+    layer: LayerCall
+    """With the padding and the activation that it has taken in. Its input is the chain's."""
+    first: NormCall | None = None
+    fusion: Fusion = Fusion()
+    second: NormCall | None = None
+
+
+class Match(NamedTuple):
+    operation: Operation
+    """Of the plain chain, at the sizes that were traced."""
+    plain: Chain
+    fused: Chain | None
+    obstacles: list[str]
+    """Why no norm joins it, or no more than one."""
+
+
+def matches(graph: Graph) -> Iterator[Match]:
+    """No node is in two of them."""
+    taken: set[Node] = set()
+    for node in graph.nodes:
+        if (layer := nodes.layer_in(node)) and (match := _match(node, layer, taken)):
+            taken.update(match.plain.nodes, match.fused.nodes if match.fused else ())
+            yield match
+
+
+def _match(node: Node, layer: LayerCall, taken: Collection[Node]) -> Match | None:
+    is_converted = node.args[1:] == (0,)
+    chain = _with_padding(Chain([*node.all_input_nodes[:is_converted], node], layer), taken)
+    if (operation := _operation(chain)) is None:
+        return None
+    plain, (fused, obstacles) = _with_activation(chain), _with_norms(chain, operation, taken)
+    activation = parse(plain.layer.request.activation, plain.layer.slope)
+    return Match(operation._replace(activation=activation), plain, fused, obstacles)
+
+
+def _operation(chain: Chain) -> Operation | None:
+    """None for a call that is left as it is: without a batch, empty, or of a size that depends on data."""
+    layer, result = chain.layer, value_of(chain.nodes[-1])
+    tensors = [value_of(layer.input), value_of(layer.weight), result]
+    facts = [hinted(numbers) for own in tensors for numbers in (own.shape, own.stride())]
+    if not all(facts) or 0 in facts[0] or len(facts[0]) != len(facts[2]):
+        return None
+    try:
+        kind, geometry = layer.request.described(facts[0], facts[2])
+    except ArgumentError:  # torch takes more than tconv understands.
+        return None
+    roles = zip(ROLES[kind], facts[::2], facts[1::2], strict=True)
+    return Operation(kind, geometry, tuple(role for role, *own in roles if is_channels_last(*own)))
+
+
+def hinted(numbers: Sequence[int | torch.SymInt]) -> Shape:
+    """Their values in the call that is traced, or () if one has none. Asking ties the graph to nothing."""
+    values = tuple(own.node.hint if isinstance(own, torch.SymInt) else own for own in numbers)
+    return () if None in values else tuple(map(int, values))
+
+
+def _with_padding(chain: Chain, taken: Collection[Node]) -> Chain:
+    request, pad = chain.layer.request, chain.layer.input
+    if not isinstance(request, Forward) or _obstacle(pad, chain.nodes[0], taken):
+        return chain
+    if not ((zeros := nodes.zeros_in(pad, request.rank)) and (operation := _operation(chain))):
+        return chain
+    geometry = operation.geometry
+    after = geometries.padding_as_written(geometry, request.padding, request.rounding)
+    padding = tuple(
+        (a + own[0], b + own[1]) for a, b, own in zip(geometry.padding, after, zeros, strict=True)
+    )
+    layer = chain.layer._replace(request=request._replace(padding=padding), input=source_of(pad))  # type: ignore[arg-type]
+    return Chain([pad, *chain.nodes], layer)
+
+
+def _with_activation(chain: Chain, allowed: Collection[str] | None = None) -> Chain:
+    reader, layer = _reader(chain), chain.layer
+    activation = None if isinstance(reader, str) or layer.request.activation else nodes.activation_in(reader)
+    if activation is None or isinstance(reader, str) or (allowed and activation.name not in allowed):
+        return chain
+    slope = activation.slope if activation.name == "leaky_relu" else None
+    layer = layer._replace(request=layer.request._replace(activation=activation.name), slope=slope)
+    return chain._replace(nodes=[*chain.nodes, reader], layer=layer)
+
+
+def _with_norms(
+    chain: Chain, operation: Operation, taken: Collection[Node]
+) -> tuple[Chain | None, list[str]]:
+    if reason := why_unfusable(operation):
+        return None, [reason]
+    obstacles = []
+    for side, longer in (("before", _with_first_norm), ("after", _with_second_norm)):
+        if isinstance(found := longer(chain, taken), str):
+            obstacles.append(f"no norm joins {side} it, since {found}")
+        else:
+            chain = found
+    if chain.fusion == Fusion():
+        return None, obstacles
+    x, has_gradient = value_of(chain.layer.input), value_of(chain.nodes[-1]).requires_grad
+    if not Layout(hinted(x.stride())).is_dense(hinted(x.shape), "y" in operation.channels_last):
+        return None, ["its input has gaps, or lies otherwise than its output"]
+    if chain.layer.request.activation:
+        if has_gradient or chain.layer.request.activation not in FUSED_ACTIVATIONS:
+            return None, ["it has an activation of its own"]
+    elif not has_gradient and chain.fusion.after != BATCH:
+        chain = _with_activation(chain, FUSED_ACTIVATIONS)
+    return chain, obstacles
+
+
+def _with_first_norm(chain: Chain, taken: Collection[Node]) -> Chain | str:
+    source, longer = chain.layer.input, chain.nodes
+    activation = nodes.activation_in(source) or Activation("linear")
+    if activation.name not in FUSED_ACTIVATIONS:
+        return f"{activation.name} is none of {', '.join(FUSED_ACTIVATIONS[1:])}"
+    if activation.name != "linear" and (inner := source_of(source)):
+        if obstacle := _obstacle(source, longer[0], taken):
+            return obstacle
+        source, longer = inner, [source, *longer]
+    if (norm := nodes.norm_in(source)) is None:
+        return _not_a_norm(source)
+    if value_of(norm.input).dtype != value_of(chain.nodes[-1]).dtype:
+        return "that norm has another dtype"
+    layer = chain.layer._replace(input=norm.input)
+    return _obstacle(source, longer[0], taken) or Chain(
+        [source, *longer], layer, norm, Fusion(activation.name)
+    )
+
+
+def _with_second_norm(chain: Chain, taken: Collection[Node]) -> Chain | str:
+    if isinstance(reader := _reader(chain), str):
+        return reader
+    if chain.layer.request.activation:
+        return "an activation comes between"
+    if (norm := nodes.norm_in(reader)) is None:
+        return _not_a_norm(reader)
+    if not norm.training and value_of(reader).requires_grad:
+        return "the gradients of a frozen norm need the layer's own output"
+    fusion = chain.fusion._replace(after=BATCH if norm.training else RUNNING)
+    return chain._replace(nodes=[*chain.nodes, reader], fusion=fusion, second=norm)
+
+
+def _reader(chain: Chain) -> Node | str:
+    """The node that goes on from a chain's result, or why there is none."""
+    last = chain.nodes[-1]
+    reader = next(iter(last.users), None)
+    if reader is None or (len(last.users) == 1 and source_of(reader) is not last):
+        return "no operator of the graph goes on from there"
+    return _obstacle(last, reader, ()) or reader
+
+
+def _obstacle(source: Node, reader: Node, taken: Collection[Node]) -> str | None:
+    """What keeps a node from being computed where its reader is."""
+    if source in taken:
+        return f"{name_of(source)} has joined the layer before"
+    if len(source.users) > 1:
+        return f"the result of {name_of(source)} has a second reader"
+    following = itertools.accumulate(itertools.repeat(None), lambda own, _: own.next, initial=source.next)
+    other = next(own for own in following if own is reader or not nodes.is_idle(own))
+    return None if other is reader else f"{name_of(other)} runs in between"
+
+
+def _not_a_norm(node: Node) -> str:
+    if node.op in ("placeholder", "output"):
+        return f"the graph {'ends' if node.op == 'output' else 'begins'} there"
+    return f"{name_of(node)} is there, and no batch norm with a fixed momentum"

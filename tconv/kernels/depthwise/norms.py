@@ -1,0 +1,188 @@
+"""The batch norms round a layer: one as a prologue to its loads, and the next one's moments as an epilogue.
+
+Plain sums of squares lose the variance where the mean is hundreds of deviations. So a thread sums its cells'
+distances from its first one, and `merge_moments` joins the threads by Chan's formula, in a fixed order.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tconv.fused.work import FusedPass
+from tconv.kernels.common.activations import activate
+from tconv.kernels.common.epilogue import Epilogue
+from tconv.kernels.common.indexing import Indexer, program_index, widen, zero_sums
+from tconv.kernels.stencil.registers import join_columns
+from tconv.launch.launch import Dynamic, Launch
+from tconv.launch.sizes import ceil_div
+from tconv.launch.tensors import TensorSpec
+
+# A program takes one sector of each row. With few channels there are many rows, so it has many threads.
+_BLOCK, _BLOCK_ROWS, _WARPS = 8, 512, 16
+
+
+class Norm(NamedTuple):
+    mean: Any
+    variance: Any
+    weight: Any
+    bias: Any
+    eps: Any
+    activation: Any
+
+
+class Moments(NamedTuple):
+    """A row for each walk: its number of cells, and each channel's mean and summed squared distances."""
+
+    counts: Any
+    means: Any
+    spreads: Any
+
+
+def norm_of(work: FusedPass, position: int) -> Norm | None:
+    mean, variance, weight, bias = work.norm(position)
+    eps = Dynamic(work.eps[position], f"fp{8 * work.layer.accumulator.itemsize}")
+    activation = None if position or work.fusion.before == "linear" else work.fusion.before
+    return Norm(mean, variance, weight, bias, eps, activation) if mean.is_present else None
+
+
+def moments_of(work: FusedPass, rows: int) -> tuple[Moments, Launch]:
+    """Their scratch, and the launch that merges them."""
+    indexer, channels = Indexer(work.layer), work.geometry.groups
+    sizes = {"counts": rows, "means": rows * channels, "spreads": rows * channels}
+    moments = Moments(*(TensorSpec.scratch(name, work.layer.accumulator, sizes[name]) for name in sizes))
+    arguments = dict(
+        moments=Moments(*(own.read_only() for own in moments)),
+        mean=work.tensor("mean"),
+        variance=work.tensor("variance"),
+        rows=indexer.number(rows),
+        CHANNELS=channels,
+        BLOCK_ROWS=_BLOCK_ROWS,
+        BLOCK=_BLOCK,
+        WIDE=indexer.wide,
+    )
+    programs, trips = ceil_div(channels, _BLOCK), ceil_div(rows, _BLOCK_ROWS)
+    return moments, Launch(merge_moments, programs, arguments, _WARPS, trips=trips)
+
+
+@triton.jit
+def load_norm(norm: Norm, group: tl.tensor, VECTOR: tl.constexpr) -> tl.tuple:
+    """The scale, the shift and the mean of the VECTOR channels from `group` on."""
+    scales: tl.tuple = ()
+    shifts: tl.tuple = ()
+    means: tl.tuple = ()
+    for column in tl.static_range(VECTOR):
+        mean = tl.load(norm.mean + group + column).to(norm.eps.dtype)
+        variance = tl.load(norm.variance + group + column).to(norm.eps.dtype)
+        scale = tl.load(norm.weight + group + column).to(norm.eps.dtype) * tl.rsqrt(variance + norm.eps)
+        scales += (scale,)
+        shifts += (tl.fma(-mean, scale, tl.load(norm.bias + group + column).to(norm.eps.dtype)),)
+        means += (mean,)
+    return join_columns(scales), join_columns(shifts), join_columns(means)
+
+
+@triton.jit
+def normalize(cells: tl.tuple, masks: tl.tuple, terms: tl.tuple) -> tl.tuple:
+    """Both passes come through here, and so agree at a kink. Padding gets no shift, and stays 0."""
+    normed: tl.tuple = ()
+    for i in tl.static_range(len(cells)):
+        normed += (tl.fma(cells[i], terms[0], tl.where(masks[i], terms[1], 0.0)),)
+    return normed
+
+
+@triton.jit
+def activate_cells(cells: tl.tuple, NAME: tl.constexpr) -> tl.tuple:
+    activated: tl.tuple = ()
+    for i in tl.static_range(len(cells)):
+        if NAME is None:
+            activated += (cells[i],)
+        else:
+            activated += (activate(cells[i], None, NAME),)
+    return activated
+
+
+@triton.jit
+def scale_cells(cells: tl.tuple, scale: tl.tensor) -> tl.tuple:
+    scaled: tl.tuple = ()
+    for i in tl.static_range(len(cells)):
+        scaled += (cells[i] * scale,)
+    return scaled
+
+
+@triton.jit
+def add_moments(
+    running: tl.tuple,
+    sums: tl.tuple,
+    epilogue: Epilogue,
+    bias: tl.tensor,
+    masks: tl.tuple,
+    is_first: tl.tensor,
+    like: tl.tensor,
+) -> tl.tuple:
+    """Adds cells to a pivot's two sums, rounded as `like` stores them: those are what the next norm reads."""
+    pivot, total, squares = running
+    for i in tl.static_range(len(sums)):
+        cell = sums[i]
+        if epilogue.bias is not None:
+            cell += bias
+        cell = widen(cell.to(like.dtype.element_ty))
+        if i == 0:
+            pivot = tl.where(is_first, cell, pivot)
+        distance = tl.where(masks[i], cell - pivot, 0.0)
+        total += distance
+        squares = tl.fma(distance, distance, squares)
+    return pivot, total, squares
+
+
+@triton.jit
+def store_moments(
+    moments: Moments,
+    running: tl.tuple,
+    masks: tl.tuple,
+    steps: tl.tensor,
+    row: tl.tensor,
+    group: tl.tensor,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """`masks` are those of one step's cells. The first is set in every thread that has any."""
+    pivot, total, squares = running
+    cells = masks[0].to(tl.int32)
+    for i in tl.static_range(1, len(masks)):
+        cells += masks[i].to(tl.int32)
+    count = tl.maximum(cells * steps, 1).to(total.dtype)
+    offset = total / count
+    at = row * CHANNELS + group + tl.arange(0, total.shape[1])[None, :]
+    tl.store(moments.means + at, pivot + offset, masks[0])
+    tl.store(moments.spreads + at, squares - total * offset, masks[0])
+    tl.store(moments.counts + row, count, masks[0] & (group == 0))
+
+
+@triton.jit
+def merge_moments(
+    moments: Moments,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    rows: tl.tensor,
+    CHANNELS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    channel = program_index(WIDE) * BLOCK + tl.arange(0, BLOCK)
+    counts = zero_sums((BLOCK_ROWS, BLOCK), mean)
+    means, spreads = counts, counts
+    for start in range(0, rows, BLOCK_ROWS):
+        row = (start + tl.arange(0, BLOCK_ROWS)).to(channel.dtype)[:, None]
+        at, exists = row * CHANNELS + channel[None, :], (row < rows) & (channel < CHANNELS)[None, :]
+        count = tl.load(moments.counts + row + 0 * at, exists, 0.0)
+        distance = tl.load(moments.means + at, exists, 0.0) - means
+        step = distance * (count / tl.maximum(counts + count, 1.0))
+        spreads += tl.load(moments.spreads + at, exists, 0.0) + step * counts * distance
+        means += step
+        counts += count
+    cells = tl.maximum(tl.sum(counts, 0), 1.0)
+    centre = tl.sum(counts * means, 0) / cells
+    distances = means - centre[None, :]
+    spread = tl.sum(spreads + counts * distances * distances, 0)
+    tl.store(mean + channel, centre, channel < CHANNELS)
+    tl.store(variance + channel, spread / cells, channel < CHANNELS)

@@ -1,0 +1,171 @@
+"""The contract of the two fused families, run as --device says, and as PTX."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from tconv.errors import KernelError
+from tconv.fused import twin
+from tconv.fused.work import FUSED_ACTIVATIONS
+from tconv.hardware.device import target
+from tconv.kernels.common import indexing
+from tconv.launch import on_cpu
+from tconv.tuning import check
+from tconv.workloads import inspection
+from tconv.workloads.tasks import task_of
+from tests.fused.support import fused_layer
+
+pytestmark = pytest.mark.kernel
+
+ROWS = {"layout": "contiguous"}
+INFERS = {"norm_after": "running", "bias": True}
+CASES = {
+    "3x3": {"input": (2, 24, 9, 10), "bias": True},
+    "3x3 stride 2, padded after": {
+        "input": (2, 6, 10, 8),
+        "stride": 2,
+        "padding": "same",
+        "norm_before": "silu",
+    },
+    "3x3 rows": {"input": (3, 3, 12, 16), "norm_before": "hardswish", "dtype": "float16", **ROWS},
+    "3x3 inference": {"input": (2, 5, 7, 11), "activation": "silu", **INFERS},
+    "5x5": {"input": (2, 4, 11, 9), "taps": 5, "norm_before": "relu", "dtype": "float32"},
+    "5x5 stride 2, rows": {"input": (2, 3, 11, 13), "taps": 5, "stride": 2, "dtype": "float64", **ROWS},
+    "no first norm": {"norm_before": None, "dtype": "float32"},
+    "no second norm": {"norm_before": "linear", "norm_after": None, "padding": 0},
+    "one cell": {"input": (3, 4, 1, 1), "padding": 2, "dtype": "float32"},
+    "cells that no window reads": {"input": (1, 2, 8, 4), "stride": 2, "padding": 0, "dtype": "float32"},
+    "tall, in bands": {"input": (1, 2, 40, 3), "activation": "relu6", "stride": 2, **INFERS, **ROWS},
+    "many walks": {"input": (70, 2, 17, 2), "dtype": "float32"},
+    "unaligned weight": {"weight_offset": 1, "weight_strides": (1, 1, 8, 24)},
+}
+QUICK = list(CASES)[:4]
+KERNELS = {"fused_forward": "depthwise_slide", "fused_backward": "fused_backward"}
+
+
+def run(task, device, seed=None, change=lambda given: None):
+    """The task's inputs, its plan, and the results by name."""
+    card, inputs = on_cpu.device_at(device), task.make_inputs(device)
+    change({spec.name: own for spec, own in zip(task.problem.tensors, inputs, strict=False)})
+    choice = task.default(card) if seed is None else random.Random(seed).choice(task.choices(card))
+    assert choice in task.choices(card)
+    plan = task.bind(choice, card, device)
+    return inputs, plan, plan.trial(inputs)
+
+
+def assert_right(layer, device, launched, seed=None):
+    for name in layer.passes:
+        inputs, plan, results = run(task := task_of(layer, name), device, seed)
+        check.require_right(task, plan, inputs, results)
+    assert launched.kernels == [KERNELS[name] for name in layer.passes]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_default_config_is_right(case, device, launched):
+    assert_right(fused_layer(**CASES[case]), device, launched)
+
+
+@pytest.mark.ptx
+@pytest.mark.parametrize(
+    ("way", "case"),
+    [
+        pytest.param("sm_90", "3x3", marks=pytest.mark.oldest),
+        *(("sm_90", name) for name in QUICK[1:]),
+        *(pytest.param("sm_90", name, marks=pytest.mark.slow) for name in CASES if name not in QUICK),
+        *(pytest.param("sm_80", name, marks=pytest.mark.slow) for name in CASES),
+    ],
+)
+def test_compiled_code_is_right(case, device, launched):
+    assert_right(fused_layer(**CASES[case]), device, launched)
+
+
+@pytest.mark.parametrize(
+    ("case", "seed"),
+    [
+        pytest.param(case, seed, marks=[] if case in QUICK and seed == 1 else pytest.mark.slow)
+        for case in CASES
+        for seed in (1, 2, 3)
+    ],
+)
+def test_other_configs_are_right(case, seed, device, launched):
+    assert_right(fused_layer(**CASES[case]), device, launched, seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activation", FUSED_ACTIVATIONS)
+@pytest.mark.parametrize("layout", ["channels_last", "contiguous"])
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2)])
+def test_every_covered_form(taps, stride, layout, activation, device, launched):
+    fields = {"taps": taps, "stride": stride, "layout": layout, "norm_before": activation}
+    assert_right(fused_layer(**fields), device, launched)
+    launched.clear()
+    assert_right(fused_layer(**fields, **INFERS, activation=activation), device, launched)
+
+
+def test_indices_of_64_bits(device, launched, monkeypatch):
+    monkeypatch.setattr(indexing, "_INT32_LIMIT", 0)
+    assert_right(fused_layer(), device, launched)
+    assert all(launch.arguments["WIDE"] for plan in launched for launch in plan.launches)
+
+
+def test_the_variance_survives_a_bias_of_300_deviations(device, launched):
+    task = task_of(fused_layer((4, 4, 20, 20), dtype="float32", bias=True), "fused_forward")
+    deviation = run(task, device)[2]["variance"].sqrt()
+    _, _, results = run(task, device, change=lambda given: given["bias"].copy_(300 * deviation))
+    mean, variance = twin.moments(results["y"].double())
+    assert (mean > 290 * deviation).all() and launched.kernels == ["depthwise_slide"] * 2
+    torch.testing.assert_close(results["variance"].double(), variance, rtol=2e-5, atol=0)
+    torch.testing.assert_close(results["mean"].double(), mean, rtol=1e-6, atol=0)
+
+
+def test_the_statistics_are_those_of_the_rounded_output(device, launched):
+    task = task_of(fused_layer(bias=True), "fused_forward")
+    _, _, results = run(task, device, change=lambda given: given["bias"].fill_(1000))
+    assert launched.kernels == ["depthwise_slide"]
+    torch.testing.assert_close(results["variance"], twin.moments(results["y"])[1], rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "operand", "result"), [("fused_forward", "x", "y"), ("fused_backward", "dy", "dx")]
+)
+def test_a_nan_reaches_only_its_window_and_its_channels_sums(name, operand, result, device, launched):
+    task = task_of(fused_layer(norm_before="silu"), name)
+    _, _, results = run(task, device, change=lambda given: given[operand][-1, 1, -1, -1].fill_(math.nan))
+    window = torch.zeros_like(results[result], dtype=torch.bool)
+    window[-1, 1, -2:, -2:] = True
+    assert torch.equal(results.pop(result).isnan(), window)
+    for key, sums in results.items():
+        by_channel = (sums.T if key == "sums" else sums).reshape(8, -1)
+        assert by_channel.isnan().any(1).tolist() == [channel == 1 for channel in range(8)]
+    assert launched.kernels == [KERNELS[name]]
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_same_config_gives_the_same_bits_and_the_check_sees_each_result(name, device, launched):
+    inputs, plan, results = run(task := task_of(fused_layer(), name), device)
+    assert all(map(torch.equal, results.values(), plan.trial(inputs).values()))
+    assert launched.kernels == [KERNELS[name]] * 2
+    for key in results:
+        with pytest.raises(KernelError, match=f"in {key},"):
+            check.require_right(task, plan, inputs, results | {key: results[key] * 1.03})
+
+
+@pytest.mark.parametrize(
+    ("fields", "budgets"),
+    [
+        pytest.param({}, (40, 59), marks=pytest.mark.long),
+        pytest.param({"stride": 2}, (25, 44), marks=pytest.mark.long),
+        pytest.param({"norm_after": "running", "activation": "silu"}, (40,), marks=pytest.mark.slow),
+        pytest.param({"norm_before": "relu6"}, (40, 59), marks=pytest.mark.slow),
+        pytest.param(ROWS, (40, 59), marks=pytest.mark.slow),
+        pytest.param({"stride": 2, **ROWS}, (25, 44), marks=pytest.mark.slow),
+    ],
+)
+def test_3x3_kernels_are_within_their_budgets(fields, budgets):
+    """A budget is the instructions that an H100 can issue while it moves a cell's bytes."""
+    layer = fused_layer((128, 144, 56, 56), **{"norm_before": "silu"} | fields)
+    for name, budget in zip(layer.passes, budgets, strict=True):
+        row = inspection.inspect_pass(layer, name, target("sm_90"))
+        assert row["instructions_per_element"] <= budget and row["spill_bytes"] == 0
