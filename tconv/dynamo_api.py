@@ -90,9 +90,8 @@ def checkpointed_body(node: Node) -> str | None:
 
 
 def is_transforming(node: Node) -> bool:
-    """Whether it is a step of torch.func's, or of forward-mode differentiation."""
-    place = f"{getattr(node.target, '__module__', '')}.{getattr(node.target, '__name__', '')}"
-    return any(word in place for word in ("functorch", "dual_level", "forward_ad"))
+    """Whether it begins a transform of torch.func's, or forward-mode differentiation."""
+    return getattr(node.target, "__name__", "").endswith(("_increment_nesting", "dual_level", "make_dual"))
 
 
 def fakes_a_plain_tensor(example: Tensor) -> bool:

@@ -24,7 +24,7 @@ from tconv.settings import Options
 log = logging.getLogger("tconv")
 
 # Inductor counts a channel's vector as a read like any other, and would store a norm's gradient in float32.
-_RECOMPUTING = {
+RECOMPUTING = {
     "realize_reads_threshold": 16,
     "realize_acc_reads_threshold": 24,
     "realize_opcount_threshold": 100,
@@ -55,7 +55,7 @@ def compile_graph(
     has_fused = _rewrite(module, settings.current())
     if call.watchers:
         return module.forward
-    return dynamo_api.inductor_backend(mode, {**(_RECOMPUTING if has_fused else {}), **(options or {})})(
+    return dynamo_api.inductor_backend(mode, {**(RECOMPUTING if has_fused else {}), **(options or {})})(
         module, inputs
     )
 

@@ -147,11 +147,8 @@ def is_idle(node: Node) -> bool:
     value = value_of(node)
     if node.target == "add_":
         return isinstance(value, Tensor) and (value.dtype, value.dim()) == (torch.int64, 0)
-    return (
-        node.op in ("placeholder", "get_attr")
-        or node.target in ("to", "size")
-        or (node.target is operator.getitem and isinstance(value, (int, torch.SymInt)))
-    )
+    is_number = isinstance(value, (int, torch.SymInt, torch.Size))
+    return is_number or node.op in ("placeholder", "get_attr") or node.target == "to"
 
 
 def _arguments(node: Node, defaults: Mapping[str, Any]) -> list[Any]:

@@ -1,15 +1,12 @@
 """Under Inductor a converted model lies as the plain one does, and moves no more bytes."""
 
-import contextlib
 import copy
 import sys
-import types
 
 import pytest
 import torch
 from torch import nn
-from torch._inductor import config, decomposition, ir
-from torch._inductor.graph import GraphLowering
+from torch._inductor import config
 from torch._prims_common import suggest_memory_format
 from torch.utils.checkpoint import checkpoint
 
@@ -20,6 +17,7 @@ from tconv.cache.store import Store
 from tconv.conv.key import ConvolutionKey
 from tconv.dispatch import traced
 from tconv.hardware import gpu
+from tools.inductor_schedule import schedule
 
 LONG, SLOW = pytest.mark.long, pytest.mark.slow
 
@@ -112,66 +110,6 @@ def as_for_cuda(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     with config.patch(compile_threads=1):
         yield
-
-
-class Schedule:
-    """What Inductor would run for a step, forward and backward."""
-
-    def __init__(self):
-        self.bytes, self.operators, self.is_channels_last = 0, [], None
-        self.layers_last = set()
-        """Whether the input of each of tconv's operators is channels-last."""
-
-    def add(self, graph):
-        graph.init_wrapper_code()
-        graph._update_scheduler()
-        if not graph.is_backward:
-            self.is_channels_last = graph.layout_opt
-        for node in graph.scheduler.nodes:
-            self.bytes += node.get_read_write_buffers_sizes()
-            if node.is_extern() and node.node.op_overload:
-                self.operators.append(str(node.node.op_overload).removesuffix(".default"))
-                if self.operators[-1].startswith("tconv."):
-                    self.layers_last.add(node.node.inputs[0].get_stride()[1] == 1)
-
-    def count(self, *names):
-        return tuple(self.operators.count(name) for name in names)
-
-
-class Scheduled(BaseException):
-    pass
-
-
-def schedule(model, x, training, dynamic=False):
-    """Runs Inductor with the scheduler that it has for a GPU, and stops before any code is generated."""
-    found = Schedule()
-
-    def instead_of_compiling(graph):
-        found.add(graph)
-        if graph.is_backward or not training:
-            raise Scheduled
-        graph.cache_key, graph.cache_path, graph.cache_linemap = "", "", []
-        return types.SimpleNamespace(call=lambda inputs: None)
-
-    def cudnns_layout(x, weight, backend):
-        formats = {suggest_memory_format(x), suggest_memory_format(weight)} - {torch.contiguous_format}
-        return formats.pop() if formats else torch.contiguous_format
-
-    torch.compiler.reset()
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        config.patch(cpu_backend="triton", force_disable_caches=True, disable_padding_cpu=False),
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
-        torch.set_grad_enabled(training),
-        contextlib.suppress(Scheduled),
-    ):
-        patch.setattr(GraphLowering, "compile_to_module", instead_of_compiling)
-        patch.setattr(torch._C, "_conv_determine_backend_memory_format", cudnns_layout)
-        patch.setattr(ir, "is_cpu", lambda device: False)
-        patch.setattr(decomposition, "is_gpu", lambda device: True)
-        compiled = torch.compile(model.train(training), fullgraph=True, dynamic=dynamic)
-        compiled(x.detach().requires_grad_(training))
-    return found
 
 
 def cases(*rows):

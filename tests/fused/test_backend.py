@@ -82,9 +82,9 @@ def _read_twice(x, first, activation, layer, second, _):
 
 def _changed_in_between(x, first, activation, layer, second, _):
     x = x.clone()
-    source = activation(first(x).clone())
+    padded = F.pad(x, (1, 1, 1, 1))
     x.mul_(2)
-    return layer(source) + x
+    return layer(padded).sum() + x
 
 
 def _padded(x, first, activation, layer, second, _):
@@ -93,10 +93,6 @@ def _padded(x, first, activation, layer, second, _):
 
 def _reflected(x, first, activation, layer, second, _):
     return second(layer(F.pad(activation(first(x)), (1, 1, 1, 1), "reflect")))
-
-
-def _checkpointed(x, *parts):
-    return checkpoint(lambda x: parts[2](parts[1](parts[0](x))), x, use_reentrant=False)
 
 
 def _frozen_filter(x, first, activation, layer, second, _):
@@ -121,7 +117,6 @@ WAYS = {
         ["fused_forward", *PLAIN, "fused_backward"],
         "joined the layer",
     ),
-    "a checkpoint": (_checkpointed, FUSED, "fused as"),
     "a frozen filter": (_frozen_filter, ["fused_forward", "dgrad"], "fused as"),
 }
 
@@ -134,6 +129,15 @@ def test_only_what_matches_is_fused_and_the_log_says_why(form, launched, caplog)
     with caplog.at_level(logging.INFO, "tconv"):
         assert_as_float64(Custom(run).double(), [images(2, 4, 6, 7)], TRAIN)
     assert launched.kinds == kinds and words in caplog.text
+
+
+@pytest.mark.slow
+def test_a_checkpointed_block_is_fused_and_updates_its_statistics_once(launched):
+    def run(x, whole):
+        return checkpoint(whole, x, use_reentrant=False) if torch.compiler.is_compiling() else whole(x)
+
+    assert_as_float64(Custom(run, nn.ModuleList([block()])).double(), [images(2, 4, 6, 7)], TRAIN)
+    assert launched.kinds == ["fused_forward", *FUSED]
 
 
 @pytest.mark.long
@@ -153,8 +157,12 @@ def test_other_norms(norm, launched):
 
 @pytest.mark.slow
 def test_a_cumulative_average_stays_unfused_and_right(launched):
+    """Dynamo cannot trace such a norm, and breaks the graph there."""
     assert_as_float64(
-        scrambled(block(momentum=None)).double(), [images(2, 4, 6, 7)], TRAIN * 2, fullgraph=False
+        Custom(lambda x, a, act, layer, b, _: b(layer(act(a(x)))), block(momentum=None)).double(),
+        [images(2, 4, 6, 7)],
+        TRAIN * 2,
+        fullgraph=False,
     )
     assert launched.kinds == PLAIN * 2
 
@@ -163,7 +171,7 @@ def test_a_cumulative_average_stays_unfused_and_right(launched):
 @pytest.mark.parametrize("change", [tconv.convert, nn.SyncBatchNorm.convert_sync_batchnorm])
 def test_converted_layers_and_norms_without_a_group_are_fused(change, launched):
     model = scrambled(block()).double()
-    model = change(model) if change is not tconv.convert else (change(model), model)[1]
+    change(model)
     with torch.no_grad():
         torch.compile(model, backend="tconv", fullgraph=True)(images(2, 4, 6, 7))
     assert fusions(launched) == ["norm+relu6+conv+statistics"]

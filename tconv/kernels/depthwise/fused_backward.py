@@ -112,14 +112,19 @@ def _dgrad(work: FusedPass) -> Problem:
     return work.layer._replace(kind="dgrad")
 
 
+def _tiles(work: FusedPass) -> list[Config]:
+    """In float64 a 5x5 filter leaves no room for any, and the least one spills."""
+    return list(tiling.tile_space(_dgrad(work), _STYLE)) or [{"tile_h": 1, "tile_w": 1, "vector": 1}]
+
+
 def _space(work: FusedPass, device: Device) -> list[Config]:
     rests = list(combinations(warps=(1, 2, 4), warps_per_sm=WARPS_PER_SM))
-    return [tile | rest for tile in tiling.tile_space(_dgrad(work), _STYLE) for rest in rests]
+    return [tile | rest for tile in _tiles(work) for rest in rests]
 
 
 def _default(work: FusedPass, device: Device) -> Config:
     warps = 4 if tiling.has_adjacent_channels(work.layer) else 1
-    return cheapest(_dgrad(work), _STYLE) | {"warps": warps, "warps_per_sm": 8}
+    return cheapest(_dgrad(work), _STYLE, _tiles(work)) | {"warps": warps, "warps_per_sm": 8}
 
 
 def _launches(work: FusedPass, config: Config, device: Device) -> list[Launch]:
@@ -161,12 +166,4 @@ def _launches(work: FusedPass, config: Config, device: Device) -> list[Launch]:
     return [launch, column_sums(indexer, partials, dw, work.tensor("sums"), splits, axes)]
 
 
-FAMILY = Family(
-    "fused_backward",
-    1,
-    Scope((FUSED_BACKWARD,)),
-    lambda work: any(tiling.tile_space(_dgrad(work), _STYLE)),
-    _space,
-    _default,
-    _launches,
-)
+FAMILY = Family("fused_backward", 1, Scope((FUSED_BACKWARD,)), lambda work: True, _space, _default, _launches)

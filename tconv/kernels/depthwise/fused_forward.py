@@ -33,7 +33,7 @@ FAMILY = Family(
     "fused_forward",
     1,
     Scope((FUSED_FORWARD,)),
-    lambda work: slide.fits(work.layer),
+    lambda work: True,
     lambda work, device: slide.space(work.layer, device, _STYLE),
     lambda work, device: slide.default(work.layer, device, _STYLE),
     _launches,

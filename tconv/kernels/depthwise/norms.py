@@ -181,7 +181,8 @@ def merge_moments(
         means += step
         counts += count
     cells = tl.maximum(tl.sum(counts, 0), 1.0)
-    centre = tl.sum(counts * means, 0) / cells
+    pivot = tl.load(moments.means + channel, channel < CHANNELS, 0.0)
+    centre = pivot + tl.sum(counts * (means - pivot[None, :]), 0) / cells
     distances = means - centre[None, :]
     spread = tl.sum(spreads + counts * distances * distances, 0)
     tl.store(mean + channel, centre, channel < CHANNELS)

@@ -130,7 +130,7 @@ def depthwise_slide(
         store_moments(moments, running, in_row, step - begin, row, group, threads.groups)
 
 
-def fits(problem: Problem) -> bool:
+def _fits(problem: Problem) -> bool:
     return (
         problem.geometry.rank > 1
         and 0 < lead_of(problem) <= 16
@@ -207,5 +207,5 @@ def _repacks(problem: Problem) -> bool:
 
 
 FAMILY = layouts.with_better_layouts(
-    Family("depthwise_slide", 1, DATA_PASSES, fits, space, default, _launches, _suits), _repacks
+    Family("depthwise_slide", 1, DATA_PASSES, _fits, space, default, _launches, _suits), _repacks
 )

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,8 +18,8 @@ _SAMPLED_PROGRAMS, _WARPS = 4, 2
 _LINE = 2**20
 
 
-def cheapest(problem: Problem, style: Style) -> Config:
-    return min(tiling.tile_space(problem, style), key=lambda config: _cost(problem, config, style))
+def cheapest(problem: Problem, style: Style, tiles: Sequence[Config] = ()) -> Config:
+    return min(tiles or tiling.tile_space(problem, style), key=lambda config: _cost(problem, config, style))
 
 
 def traffic_of(problem: Problem, config: Config, style: Style) -> Traffic:

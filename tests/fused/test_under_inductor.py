@@ -1,0 +1,74 @@
+"""The backend with Inductor behind it: the bytes that a step moves, and the values."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.fused.support import assert_as_float64, block, images, scrambled
+from tools.inductor_schedule import schedule
+
+pytestmark = pytest.mark.usefixtures("triton_backend")
+LONG, SLOW = pytest.mark.long, pytest.mark.slow
+
+
+def bottleneck(inner=96):
+    return nn.Sequential(
+        nn.Conv2d(16, inner, 1, bias=False), *block(inner), nn.Conv2d(inner, 16, 1, bias=False)
+    )
+
+
+@pytest.mark.parametrize("last", [pytest.param(True, marks=LONG), pytest.param(False, marks=SLOW)])
+@pytest.mark.parametrize(("training", "most", "alone"), [(True, 16.5, 22), (False, 2.3, 6)])
+def test_the_tensors_that_a_block_moves(training, most, alone, last):
+    model, x = block(32).bfloat16(), images(8, 32, 56, 56, last=last, dtype=torch.bfloat16)
+    ours = schedule(model, x, training, backend="tconv")
+    assert ours.operators == ["tconv.fused", *["tconv.fused_gradients"] * training]
+    assert ours.bytes <= most * x.nbytes
+    if last:
+        assert schedule(model, x, training).bytes >= alone * x.nbytes
+
+
+@pytest.mark.parametrize("training", [pytest.param(True, marks=LONG), pytest.param(False, marks=SLOW)])
+def test_an_nchw_model_runs_the_operators_channels_last_with_no_copies_round_them(training):
+    model, x = bottleneck().bfloat16(), images(8, 16, 28, 28, last=False, dtype=torch.bfloat16)
+    rows = schedule(model, x, training, backend="tconv")
+    last = schedule(model, x.contiguous(memory_format=torch.channels_last), training, backend="tconv")
+    assert rows.is_channels_last and rows.layers_last == {True} and rows.operators == last.operators
+    # The model's own input and output are copied, and their gradients. One copy of an inner tensor is 12.
+    assert rows.bytes - last.bytes <= (8.1 if training else 4.1) * x.nbytes
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("build", "last"),
+    [
+        pytest.param(lambda: bottleneck(8), False, marks=[LONG, pytest.mark.oldest], id="moved"),
+        pytest.param(lambda: block(16), False, marks=SLOW, id="rows"),
+        pytest.param(lambda: block(16, nn.SiLU, 5, 2), True, marks=SLOW, id="channels-last"),
+    ],
+)
+def test_values(build, last, device, launched):
+    model = scrambled(build()).to(device, torch.float64)
+    assert_as_float64(model, [images(2, 16, 6, 7, last=last, device=device)], options={"compile_threads": 1})
+    assert launched.kinds == [*["fused_forward", "fused_backward"] * 2, "fused_forward"]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"mode": "reduce-overhead"}, {"triton.cudagraphs": True, "realize_reads_threshold": 16}),
+        ({"options": {"realize-reads-threshold": 5}}, {"realize_reads_threshold": 5}),
+    ],
+)
+def test_inductor_gets_the_users_mode_and_options(given, expected, monkeypatch):
+    from torch._inductor import compile_fx
+
+    patches = {}
+
+    def note(module, inputs, config_patches, **_):
+        patches.update(config_patches)
+        return lambda *tensors: [torch.zeros(())]
+
+    monkeypatch.setattr(compile_fx, "compile_fx", note)
+    torch.compile(block(), backend="tconv", **given)(torch.randn(2, 4, 5, 5))
+    assert patches.items() >= expected.items()

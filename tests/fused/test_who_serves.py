@@ -1,0 +1,192 @@
+"""The race, the cache, `record` and `explain`, for fused passes."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import tconv
+from tconv import memos
+from tconv.cache.store import open_store
+from tconv.dispatch.fused_contest import decisions_for
+from tconv.dispatch.fused_tasks import FusedTask
+from tconv.errors import ArgumentError, KernelError
+from tconv.hardware import gpu
+from tconv.hardware.device import rates
+from tconv.workloads import workload
+from tests import commands
+from tests.fused.support import assert_as_float64, block, fused_layer, images, scrambled, without_inductor
+
+FUSED = ["fused_forward", "fused_backward"]
+CPU = torch.device("cpu")
+
+
+def set_times(fake_gpu, **times):
+    """torch takes 1000 us, and so does any kernel that is not named."""
+
+    def time_of(plan):
+        layout = "last" if plan.problem.kind in FUSED and plan.problem.operation.channels_last else ""
+        return gpu.Timing(
+            times.get(f"{plan.problem.kind}_{layout}", times.get(plan.problem.kind, 1000.0)), 10.0
+        )
+
+    fake_gpu.kernel_time = time_of
+    fake_gpu.skip_the_interpreter()
+
+
+def serving(layer):
+    decisions = decisions_for([*layer.fused.values()], CPU, tconv.settings.current())
+    return [name for name, own in zip(layer.passes, decisions, strict=True) if own.choice]
+
+
+@pytest.mark.parametrize(
+    ("times", "layout", "expected"),
+    [
+        (
+            {"fused_forward": 500, "fused_backward": 500, "fprop": 600, "dgrad": 800, "wgrad": 800},
+            "nhwc",
+            FUSED,
+        ),
+        ({"fused_forward": 500, "fused_backward": 500, "fprop": 400}, "nhwc", []),
+        ({"fused_forward": 500, "fused_backward": 500, "dgrad": 700, "wgrad": 700}, "nhwc", FUSED[:1]),
+        ({"fused_forward": 1100, "fused_backward": 500}, "nhwc", []),
+        ({"fused_forward": 500, "fused_backward": 500, "fused_forward_last": 1100}, "nchw", []),
+    ],
+)
+def test_a_pass_serves_only_if_it_beats_the_best_plain_route_in_each_layout(
+    times, layout, expected, fake_gpu
+):
+    set_times(fake_gpu, **times)
+    assert serving(layer := fused_layer((1, 2, 4, 4), layout=layout)) == expected
+    memos.forget()
+    fake_gpu.timed.clear()
+    assert serving(layer) == expected and fake_gpu.timed == []
+
+
+@pytest.mark.parametrize(("lead", "expected"), [(0.9, []), (1.1, FUSED[:1])])
+def test_a_forward_pass_alone_must_repay_making_the_input_again(lead, expected, fake_gpu):
+    layer = fused_layer((1, 2, 4, 4))
+    again_us = 2 * layer.fused["fused_forward"].x_bytes / rates(fake_gpu.device).memory_bytes
+    set_times(fake_gpu, fprop=500, fused_forward=500 - lead * again_us)
+    assert serving(layer) == expected
+
+
+@pytest.mark.parametrize(
+    ("times", "kinds"),
+    [
+        pytest.param({"fused_forward": 100}, ["fused_forward"], marks=pytest.mark.long),
+        pytest.param({"fused_forward": 100, "fused_backward": 100}, FUSED, marks=pytest.mark.slow),
+        pytest.param({}, [], marks=pytest.mark.slow),
+    ],
+)
+def test_the_graph_follows_the_race(times, kinds, fake_gpu, launched):
+    set_times(fake_gpu, **times)
+    model, x = scrambled(block()).double(), images(2, 4, 5, 5)
+    with without_inductor():
+        assert_as_float64(model, [x], ["train"])
+        launched.clear()
+        assert_as_float64(model, [x], ["train"])
+    assert launched.kinds == kinds
+
+
+@pytest.mark.long
+def test_the_twin_serves_if_a_kernel_fails_once_it_is_in_the_graph(fake_gpu, launched, monkeypatch):
+    def fail(*_):
+        raise KernelError("planted")
+
+    set_times(fake_gpu, fused_forward=100, fused_backward=100)
+    model, x = scrambled(block()).double(), images(2, 4, 5, 5)
+    with without_inductor():
+        assert_as_float64(model, [x], ["train"])
+        memos.forget()
+        launched.clear()
+        monkeypatch.setattr(FusedTask, "bind", fail)
+        with pytest.warns(UserWarning, match="its fused kernel fails.*planted"):
+            assert_as_float64(model, [x], ["train"])
+    assert launched == []
+
+
+def network():
+    return nn.Sequential(nn.Conv2d(3, 4, 1), *block(), nn.Conv2d(4, 4, 7, padding=3, groups=4), nn.SiLU())
+
+
+def test_explain_says_what_is_fused_and_why_not():
+    compiled = torch.compile(network(), backend="tconv")
+    rows = tconv.explain(compiled, torch.randn(2, 3, 8, 8), target="sm_90").rows
+    assert [(row.layer, row.pass_) for row in rows] == [
+        *(("3", own) for own in FUSED),
+        *(("6", own) for own in workload.PASSES),
+    ]
+    assert [row.kernel for row in rows[:2]] == FUSED and "fused as norm+relu6+conv+statistics" in rows[
+        0
+    ].reason
+    assert "not an undilated 3x3 or 5x5" in rows[2].reason
+    plain = tconv.explain(torch.compile(network()), torch.randn(2, 3, 8, 8), target="sm_90").rows
+    assert [row.pass_ for row in plain] == [*workload.PASSES] * 2
+
+
+@pytest.mark.long
+def test_a_recorded_step_is_tuned_and_deployed_with_no_miss(fake_gpu, launched, tmp_path):
+    set_times(fake_gpu, fused_forward=100, fused_backward=100)
+    model, x = scrambled(block()).double(), images(2, 4, 5, 5, last=False)
+    with tconv.options(backend="torch"), tconv.record(path := tmp_path / "step.json"):
+        torch.compile(model, backend="tconv")(x).sum().backward()
+    fused = [own for own in json.loads(path.read_text())["layers"] if "norm_before" in own]
+    assert [(own["layout"], own["passes"], own["modules"]) for own in fused] == [
+        (layout, FUSED, ["2"]) for layout in ("contiguous", "channels_last")
+    ]
+    commands.tconv("tune", path, "--trials", 2)
+    commands.tconv("cache", "export", tuned := tmp_path / "tuned.json")
+    configs = [own.config for own in open_store(str(tuned)).entries() if own.key.kind in FUSED]
+    fake_gpu.timed.clear()
+    with tconv.options(cache=tuned, on_miss="error", strict=True), without_inductor():
+        assert_as_float64(model, [x], ["train"])
+        launched.clear()
+        assert_as_float64(model, [x], ["train"])
+    assert launched.kinds == FUSED and fake_gpu.timed == [] and len(configs) == 4
+    assert all(plan.choice.config in configs for plan in launched)
+
+
+@pytest.mark.slow
+def test_warm_up_races_the_fused_passes(fake_gpu):
+    set_times(fake_gpu, fused_forward=100, fused_backward=100)
+    compiled, x = torch.compile(block(), backend="tconv"), images(2, 4, 5, 5).float()
+    report = tconv.warm_up(compiled, x)
+    assert [(row.kernel, row.triton_us) for row in report.rows] == [(name, 100) for name in FUSED]
+    fake_gpu.timed.clear()
+    with without_inductor():
+        compiled(x).sum().backward()
+    assert fake_gpu.timed == []
+
+
+@pytest.mark.slow
+def test_a_fused_layer_is_tuned_without_a_gpu_too(tmp_path):
+    layer = {
+        "input": [8, 40, 40, 40],
+        "weight": [40, 1, 3, 3],
+        "groups": 40,
+        "padding": 1,
+        "norm_before": "silu",
+    }
+    (path := tmp_path / "layer.json").write_text(json.dumps(layer))
+    assert [row["family"] for row in commands.rows("tune", path, "--trials", 2)] == FUSED
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"taps": 7}, "not an undilated 3x3 or 5x5"),
+        ({"stride": 3}, "stride is not 1 or 2"),
+        ({"norm_before": "gelu"}, "norm_before 'gelu' is unknown"),
+        ({"norm_after": "bacth"}, "did you mean 'batch'"),
+        ({"activation": "relu"}, "relu cannot follow"),
+        ({"offset": 1}, "its input is a view"),
+        ({"passes": "forward"}, "the passes are fused_forward and fused_backward, not forward"),
+        ({"norm_after": "running", "passes": "fused_backward"}, "the passes are fused_forward, not"),
+        ({"norm_before": None, "norm_after": None, "passes": "fused_forward"}, "needs norm_before or"),
+    ],
+)
+def test_a_workload_names_what_cannot_be_fused(fields, cause):
+    with pytest.raises(ArgumentError, match=cause):
+        fused_layer(**fields)
