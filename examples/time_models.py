@@ -2,6 +2,7 @@
 
 On a GPU the first steps race each pass against torch, unless the cache holds it; they are not timed. On a
 CPU torch serves both sides, so the figures show tconv's own overhead and say nothing about its kernels.
+`--compile` adds `torch.compile`, with Inductor and with tconv's backend, which takes minutes for a whole model.
 """
 
 import argparse
@@ -21,17 +22,23 @@ MODELS = ["mobilenet_v2", "convnext_tiny", "resnext50_32x4d"]
 WARM_STEPS = 3
 
 
-def timed_step(model: nn.Module, images: Tensor) -> Callable[[], float]:
+def timed_step(model: nn.Module, images: Tensor, backend: str | None = None) -> Callable[[], float]:
     """A function that takes one step, and returns its wall time in milliseconds."""
-    optimizer, on_gpu = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9), images.is_cuda
+    optimizer, on_gpu = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9), images.is_cuda
     labels = torch.zeros(len(images), dtype=torch.long, device=images.device)
+    run = torch.compile(model, backend=backend) if backend else model
 
     def step() -> float:
         began = time.perf_counter()
         optimizer.zero_grad()
         with torch.autocast(images.device.type, torch.bfloat16, enabled=on_gpu):
-            loss = F.cross_entropy(model(images), labels)
-        loss.backward()
+            output = run(images)
+            loss = F.cross_entropy(output, labels) if output.dim() == 2 else None
+        # A part of a model has no loss, so its output stands in for its gradient.
+        if loss is None:
+            output.backward(output.detach())
+        else:
+            loss.backward()
         optimizer.step()
         if on_gpu:
             torch.cuda.synchronize(images.device)
@@ -40,12 +47,22 @@ def timed_step(model: nn.Module, images: Tensor) -> Callable[[], float]:
     return step
 
 
-def compare(model: nn.Module, images: Tensor, steps: int) -> tuple[list[float], list[float]]:
-    """The times before and after. The two take turns, so that a drifting clock speed slows both alike."""
+def compare(model: nn.Module, images: Tensor, steps: int, backends: list[str]) -> list[tuple[float, ...]]:
+    """The times before, after, and with each backend. They take turns, so that a drifting clock slows all."""
     tconv.convert(converted := copy.deepcopy(model))
-    before, after = timed_step(model, images), timed_step(converted, images)
-    pairs = [(before(), after()) for _ in range(WARM_STEPS + steps)][WARM_STEPS:]
-    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    sides = [timed_step(model, images), timed_step(converted, images)]
+    sides += [timed_step(copy.deepcopy(model), images, backend) for backend in backends]
+    rounds = [[side() for side in sides] for _ in range(WARM_STEPS + steps)][WARM_STEPS:]
+    return list(zip(*rounds, strict=True))
+
+
+def part_of(model: nn.Module, path: str, images: Tensor) -> tuple[nn.Module, Tensor]:
+    """A submodule, and the input that it gets."""
+    part, inputs = model.get_submodule(path), []
+    with part.register_forward_pre_hook(lambda _, given: inputs.append(given[0])), torch.no_grad():
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=images.is_cuda):
+            model(images)
+    return part, inputs[0]
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -56,6 +73,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--size", type=int, default=224, help="of an image's side")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--layout", choices=["channels_last", "contiguous"], default="channels_last")
+    parser.add_argument("--compile", action="store_true", help="also time Inductor, and tconv's backend")
+    parser.add_argument("--part", metavar="PATH", help="time only this submodule, such as features.3")
     given = parser.parse_args(arguments)
     on_gpu = given.device.type == "cuda"
     batch = given.batch if given.batch is not None else 128 if on_gpu else 2
@@ -73,15 +92,23 @@ def main(arguments: list[str] | None = None) -> None:
         print("CPU timing, float32: torch serves both sides, so this says nothing about tconv's kernels")
     print(f"torch {torch.__version__}, batch {batch}, {given.size} pixels, {given.layout}")
     print(f"Milliseconds a step: the median of {given.steps}, then the least and the most")
-    print(f"{'model':20}{'before':>28}{'after':>28}{'before / after':>16}")
+    backends = ["inductor", "tconv"] if given.compile else []
+    headings = [("before", "after"), ("inductor", "backend")][: 1 + given.compile]
+    print(f"{'model':20}", *(f"{a:>28}{b:>28}{f'{a} / {b}':>20}" for a, b in headings), sep="")
     layout = torch.channels_last if given.layout == "channels_last" else torch.contiguous_format
     images = torch.randn(batch, 3, given.size, given.size, device=given.device).to(memory_format=layout)
     for name in given.models:
         model = torchvision.models.get_model(name).to(given.device, memory_format=layout)
-        times = compare(model, images, given.steps)
-        cells = [f"{statistics.median(own):.1f} ({min(own):.1f} to {max(own):.1f})" for own in times]
-        ratio = statistics.median(times[0]) / statistics.median(times[1])
-        print(f"{name:20}{cells[0]:>28}{cells[1]:>28}{ratio:16.2f}", flush=True)
+        if given.part and given.part not in dict(model.named_modules()):
+            parser.error(f"{name} has no submodule {given.part}")
+        model, input = part_of(model, given.part, images) if given.part else (model, images)
+        times, row = compare(model, input, given.steps, backends), f"{name:20}"
+        for pair in zip(times[::2], times[1::2], strict=True):
+            cells = [f"{statistics.median(own):.1f} ({min(own):.1f} to {max(own):.1f})" for own in pair]
+            row += (
+                f"{cells[0]:>28}{cells[1]:>28}{statistics.median(pair[0]) / statistics.median(pair[1]):20.2f}"
+            )
+        print(row, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Every private name of torch's that tconv uses.
+"""Every private name of torch's that tconv uses, but for the backend's in `dynamo_api`.
 
 Each is read when it is needed, so a rename in a later torch cannot break an import. Without the name, a
 function takes a slower public way, gives the answer that is safe, or raises UnsupportedError.

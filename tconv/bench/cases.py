@@ -9,8 +9,8 @@ from tconv.cache.store import Store
 from tconv.conv.problem import Problem
 from tconv.hardware import gpu
 from tconv.hardware.device import Device
-from tconv.short.work import BACKWARD, ShortPass
-from tconv.workloads.workload import Layer
+from tconv.short.work import BACKWARD
+from tconv.workloads.workload import AnyPass, Layer
 
 FORWARD_BACKWARD = "forward_backward"
 
@@ -50,7 +50,7 @@ class Case(NamedTuple):
         return gradient in self.passes or BACKWARD in self.passes
 
     @property
-    def problems(self) -> list[Problem | ShortPass]:
+    def problems(self) -> list[AnyPass]:
         return [self.layer.work(pass_name) for pass_name in self.passes]
 
     @property

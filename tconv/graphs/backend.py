@@ -30,8 +30,10 @@ RECOMPUTING = {
     "realize_opcount_threshold": 100,
 }
 # After one of these, a node's example no longer shows what the node returned.
-_RESHAPING_IN_PLACE = ("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_")
-_RESHAPING_IN_PLACE += ("resize_", "set_", "detach_")
+_RESHAPING_IN_PLACE = [
+    f"{name}_" for name in ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze")
+]
+_RESHAPING_IN_PLACE += ["as_strided_", "resize_", "set_", "detach_"]
 
 
 class _Circumstances:

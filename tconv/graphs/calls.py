@@ -56,14 +56,14 @@ prospect: contextvars.ContextVar[Prospect | None] = contextvars.ContextVar("tcon
 
 
 def plain(taken: Taken, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    (operation, operands), request = taken.prepared(x, weight, bias), taken.request
-    if (result := traced.by_operator(operation, taken.options, *operands, None)) is not None:
+    (operation, (x, weight, bias)), request = taken.prepared(x, weight, bias), taken.request
+    if (result := traced.by_operator(operation, taken.options, x, weight, bias, None)) is not None:
         return result
     is_forward = isinstance(request, Forward)
     after = (
         geometries.padding_as_written(operation.geometry, request.padding, "floor") if is_forward else None
     )
-    return traced.by_torch(operation, after, *operands, None)
+    return traced.by_torch(operation, after, x, weight, bias, None)
 
 
 def fused(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -76,7 +76,7 @@ def _operation(chain: Chain) -> Operation | None:
 
 def hinted(numbers: Sequence[int | torch.SymInt]) -> Shape:
     """Their values in the call that is traced, or () if one has none. Asking ties the graph to nothing."""
-    values = tuple(own.node.hint if isinstance(own, torch.SymInt) else own for own in numbers)
+    values: list[Any] = [own.node.hint if isinstance(own, torch.SymInt) else own for own in numbers]
     return () if None in values else tuple(map(int, values))
 
 

@@ -68,6 +68,8 @@ _TENSORS = (
 _NORMS = ("norm_before", "norm_after")
 _FIELDS = (*_LABELS, *_GEOMETRY, *_TENSORS, "op", "passes", "activation", "slope", *_NORMS)
 
+AnyPass = Problem | ShortPass | FusedPass
+
 
 class Layer(NamedTuple):
     name: str
@@ -115,7 +117,7 @@ class Layer(NamedTuple):
         passes = passes_of(self.operation, self.fusion, self.dtype, self.weight, self.bias, trains)
         return {own.kind: own for own in passes}
 
-    def work(self, pass_name: str) -> Problem | ShortPass | FusedPass:
+    def work(self, pass_name: str) -> AnyPass:
         if self.fusion:
             return self.fused[pass_name]
         return self.backward if pass_name == BACKWARD else self.problem(pass_name)
@@ -263,7 +265,7 @@ def _activation(record: dict[str, Any]) -> activations.Activation | None:
 def _fusion(record: dict[str, Any], operation: Operation, input: Layout) -> Fusion | None:
     if record.keys().isdisjoint(_NORMS):
         return None
-    vocabularies = (spelling.NORMS_BEFORE, spelling.NORMS_AFTER)
+    vocabularies: Sequence[spelling.Vocabulary] = (spelling.NORMS_BEFORE, spelling.NORMS_AFTER)
     fields = zip(_NORMS, vocabularies, strict=True)
     fusion = Fusion(*(meaning(own, record[own], names) if own in record else None for own, names in fields))
     reason = why_unfusable(operation)

@@ -58,6 +58,18 @@ def test_a_cpu_timing_is_labelled_as_one_and_its_second_side_is_converted(capsys
     assert len(calls) == 17 * (time_models.WARM_STEPS + 1)
 
 
+@pytest.mark.slow
+def test_a_part_is_timed_with_both_compilers(capsys, monkeypatch, launched, triton_backend):
+    from examples import time_models
+
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    monkeypatch.setattr(time_models, "WARM_STEPS", 0)
+    time_models.main(["mobilenet_v2", "--size", "8", "--steps", "1", "--compile", "--part", "features.2"])
+    *_, headings, row = capsys.readouterr().out.splitlines()
+    assert headings.endswith("inductor / backend") and row.count(" to ") == 4
+    assert launched.kinds == ["fprop", "dgrad", "wgrad", "fused_forward", "fused_backward"]
+
+
 @pytest.mark.parametrize(
     ("script", "arguments", "cause"),
     [

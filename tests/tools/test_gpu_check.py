@@ -30,6 +30,7 @@ STEPS = [
     "benchmark",
     "the model's kernels",
     "the model's step",
+    "a compiled block",
     "tuning",
     "estimates",
     "race and graph capture",

@@ -70,8 +70,11 @@ def test_the_check_runs_without_optuna_and_says_what_it_lacks(bare_python, tmp_p
 
     rows = json.loads((tmp_path / "out/bench.json").read_text())["rows"]
     assert len({(row["class"], row["layout"], row["pass"]) for row in rows if row["speedup"]}) == 60
-    raced = Store(tmp_path / "out/tuned.json").entries()
-    assert len(raced) == len(workload.read(gpu_steps.MODEL_LAYERS)) * len(workload.PASSES)
+    raced = [entry.key.kind for entry in Store(tmp_path / "out/tuned.json").entries()]
+    assert raced.count("fused_forward") == 1
+    assert len(raced) - 1 - raced.count("fused_backward") == len(workload.read(gpu_steps.MODEL_LAYERS)) * len(
+        workload.PASSES
+    )
     readme = (tmp_path / "out/README.md").read_text()
     assert lacks in readme
     assert re.search(r"^    mobilenet_v2 .* \d+\.\d\d$", readme, re.M)

@@ -29,6 +29,8 @@ BEST_KNOWN = (
 """One layer of each class."""
 
 MODEL: list[str | int] = ["mobilenet_v2", "--batch", 128, "--size", 224, "--layout", "channels_last"]
+BLOCK = "features.3"
+"""A part of it: compiling the whole model twice would take the check's whole time."""
 MODEL_LAYERS = ROOT / "tuning" / "workloads" / "mobilenet_v2.json"
 """What a step of that model runs."""
 
@@ -119,6 +121,11 @@ def module_step(name: str, ends_by: float, *arguments: Argument) -> Step:
     return Step(name, lambda seconds: ["-m", *arguments], ends_by)
 
 
+def model_step(name: str, ends_by: float, machine: Machine, cache: Path, *more: Argument) -> Step:
+    step = module_step(name, ends_by, "examples.time_models", *MODEL, "--device", machine.device, *more)
+    return step._replace(needs=("torchvision",), variables=(("TCONV_CACHE", str(cache)),), is_quoted=True)
+
+
 def estimates_step(ends_by: float, layers: Path, cache: Path) -> Step:
     arguments = ("tools.gpu_check.estimates", layers, cache, time.time())
     return module_step("estimates", ends_by, *arguments)._replace(needs=FOR_SEARCHES)
@@ -132,15 +139,14 @@ def quick_steps(machine: Machine, folder: Path, scratch: Path) -> list[Step]:
     others = ["-k", f"not ({EACH_FAMILY} or {FAR_OFFSETS})", *files_with_kernel_tests()]
     return [
         pytest_step("each family", 70, machine, workers, f"{CONTRACT}::{EACH_FAMILY}"),
-        tconv_step("benchmark", 210, "bench", layers, "--cache", cache, "--out", folder, "--timeout", "45s"),
-        module_step("the model's kernels", 240, "tools.gpu_check.precompile", MODEL_LAYERS),
-        module_step(
-            "the model's step", 285, *("examples.time_models", *MODEL, "--device", machine.device)
-        )._replace(needs=("torchvision",), variables=(("TCONV_CACHE", str(cache)),), is_quoted=True),
-        tconv_step("tuning", 340, "tune", "--trials", QUICK_TRIALS, "--timeout", "30s", "--cache", cache),
-        estimates_step(355, workload.BUILT_IN, cache),
+        tconv_step("benchmark", 180, "bench", layers, "--cache", cache, "--out", folder, "--timeout", "45s"),
+        module_step("the model's kernels", 210, "tools.gpu_check.precompile", MODEL_LAYERS),
+        model_step("the model's step", 255, machine, cache),
+        model_step("a compiled block", 315, machine, cache, "--compile", "--part", BLOCK),
+        tconv_step("tuning", 355, "tune", "--trials", QUICK_TRIALS, "--timeout", "30s", "--cache", cache),
+        estimates_step(370, workload.BUILT_IN, cache),
         # These tests time things, so they have the GPU to themselves.
-        pytest_step("race and graph capture", 385, machine, 1, GPU_ONLY),
+        pytest_step("race and graph capture", 395, machine, 1, GPU_ONLY),
         pytest_step("other kernel tests", 425, machine, workers, *others)._replace(
             wants=("expecttest", *FOR_SEARCHES)
         ),

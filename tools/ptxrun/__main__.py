@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tconv.conv.problem import Problem, floor_us
+from tconv.conv.problem import floor_us
 from tconv.errors import ArgumentError, KernelError
 from tconv.hardware.device import DEFAULT_TARGET, Device, target
 from tconv.launch.family import Choice
-from tconv.short.work import ShortPass
 from tconv.workloads import workload
+from tconv.workloads.workload import AnyPass
 from tools.ptxrun import check, traffic
 from tools.ptxrun.machine import CoreError, Counts, require_core
 from tools.ptxrun.ptx import PtxError
@@ -20,9 +20,7 @@ from tools.ptxrun.ptx import PtxError
 Row = dict[str, Any]
 
 
-def _check(
-    problem: Problem | ShortPass, choice: Choice, device: Device, options: argparse.Namespace
-) -> tuple[Row, str]:
+def _check(problem: AnyPass, choice: Choice, device: Device, options: argparse.Namespace) -> tuple[Row, str]:
     verdict = check.check(problem, choice, device, options.work)
     outcome = "skipped" if not verdict.ran else "FAILED" if verdict.fault else "right"
     note = verdict.fault or ("" if verdict.same_binaries else "in other binaries than the whole layer's")
@@ -30,7 +28,7 @@ def _check(
 
 
 def _profile(
-    problem: Problem | ShortPass, choice: Choice, device: Device, options: argparse.Namespace
+    problem: AnyPass, choice: Choice, device: Device, options: argparse.Namespace
 ) -> tuple[Row, str]:
     profiles = traffic.profile(problem, choice, device, options.blocks)
     totals = {

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 
 from tconv.conv.problem import Operation, Problem
+from tconv.dispatch.fused_tasks import FusedTask
 from tconv.dispatch.short_tasks import ShortTask
 from tconv.dispatch.tasks import ActivationGradientTask, ConvolutionTask
 from tconv.errors import KernelError
+from tconv.fused.work import FusedPass
 from tconv.hardware.device import Device
 from tconv.kernels import all_choices, default_choice
 from tconv.kernels.activation_gradient import CHOICE, ActivationGradient
@@ -21,6 +23,7 @@ from tconv.launch.plan import launches_for
 from tconv.short.work import ShortPass
 from tconv.tuning.check import require_right
 from tconv.tuning.task import Task
+from tconv.workloads.workload import AnyPass
 from tools.ptxrun.hook import compiled
 from tools.ptxrun.ptx import PtxError
 
@@ -37,7 +40,7 @@ class Verdict(NamedTuple):
     """False if the config does not compile or fit, which the tuner would skip too."""
 
 
-def choices(problem: Problem | ShortPass, device: Device, count: int) -> list[Choice]:
+def choices(problem: AnyPass, device: Device, count: int) -> list[Choice]:
     """The default, and then random others, from each family in turn."""
     default = default_choice(problem, device)
     families: dict[str, list[Choice]] = {}
@@ -50,7 +53,7 @@ def choices(problem: Problem | ShortPass, device: Device, count: int) -> list[Ch
     return [default, *turns][:count]
 
 
-def check(problem: Problem | ShortPass, choice: Choice, device: Device, most_multiply_adds: float) -> Verdict:
+def check(problem: AnyPass, choice: Choice, device: Device, most_multiply_adds: float) -> Verdict:
     tasks = _small_tasks(problem, choice, device, most_multiply_adds)
     small = tasks[0][0].problem
     # With fewer SMs in proportion, a loop makes about as many trips as in the whole layer.
@@ -75,11 +78,13 @@ def check(problem: Problem | ShortPass, choice: Choice, device: Device, most_mul
 
 
 def _small_tasks(
-    problem: Problem | ShortPass, choice: Choice, device: Device, most_multiply_adds: float
+    problem: AnyPass, choice: Choice, device: Device, most_multiply_adds: float
 ) -> list[tuple[FamilyTask, Choice]]:
     """The pass's own, and then that of its activation's gradient if it has one."""
     if isinstance(problem, ShortPass):
         return [(list(ShortTask(problem).smaller())[-1], choice)]
+    if isinstance(problem, FusedPass):
+        return [(list(FusedTask(problem).smaller())[-1], choice)]
     small, family = shrunken(problem, most_multiply_adds), family_of(choice.family)
     if not family.supports(small) or choice.config not in family.space(small, device):
         small = _resized(problem, small.geometry.batch, [0] * problem.geometry.rank)
@@ -143,5 +148,5 @@ def _resized(problem: Problem, batch: int, dropped: list[int]) -> Problem:
     return problem._replace(geometry=geometry, x=x, y=y)
 
 
-def _binaries(problem: Problem | ShortPass, choice: Choice, device: Device) -> tuple[object, ...]:
+def _binaries(problem: AnyPass, choice: Choice, device: Device) -> tuple[object, ...]:
     return triton_api.binaries(launches_for(problem, choice, device))
