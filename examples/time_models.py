@@ -2,7 +2,7 @@
 
 On a GPU the first steps race each pass against torch, unless the cache holds it; they are not timed. On a
 CPU torch serves both sides, so the figures show tconv's own overhead and say nothing about its kernels.
-`--compile` adds `torch.compile`, with Inductor and with tconv's backend, which takes minutes for a whole model.
+`--compile` adds `torch.compile`, with Inductor and with tconv's backend. A whole model compiles for minutes.
 """
 
 import argparse
@@ -59,9 +59,9 @@ def compare(model: nn.Module, images: Tensor, steps: int, backends: list[str]) -
 def part_of(model: nn.Module, path: str, images: Tensor) -> tuple[nn.Module, Tensor]:
     """A submodule, and the input that it gets."""
     part, inputs = model.get_submodule(path), []
-    with part.register_forward_pre_hook(lambda _, given: inputs.append(given[0])), torch.no_grad():
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=images.is_cuda):
-            model(images)
+    autocast = torch.autocast(images.device.type, torch.bfloat16, enabled=images.is_cuda)
+    with part.register_forward_pre_hook(lambda _, given: inputs.append(given[0])), torch.no_grad(), autocast:
+        model(images)
     return part, inputs[0]
 
 

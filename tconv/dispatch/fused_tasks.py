@@ -12,6 +12,7 @@ from torch import Tensor
 from tconv.conv import blocks, reference
 from tconv.conv.key import ConvolutionKey
 from tconv.conv.problem import Operation, floor_us
+from tconv.dispatch.short_tasks import ByName
 from tconv.dispatch.tasks import ConvolutionTask
 from tconv.fused import twin
 from tconv.fused.twin import NormTerms
@@ -25,8 +26,6 @@ from tconv.tuning.task import Expected, Inputs
 _KINKS = {"relu": (0,), "relu6": (0, 6), "hardswish": (-3, 3)}
 # A smaller copy keeps each size's remainder, and so every alignment.
 _CHANNELS, _SIDE = 16, 16
-
-Operands = dict[str, Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +84,7 @@ class FusedTask(FamilyTask[FusedPass]):
     def expected(self, inputs: Inputs) -> Iterable[Expected]:
         """In float64, a few channels at a time. A channel's sums are judged beside all the others'."""
         given, work = self._by_name(inputs), self.problem
-        parts: list[Operands] = []
+        parts: list[ByName] = []
         for some in self._channel_blocks():
             parts.append(self._exact(_channels_of(given, some)))
             name = "y" if work.kind == FUSED_FORWARD else "dx"
@@ -129,7 +128,7 @@ class FusedTask(FamilyTask[FusedPass]):
             operation = _with_channels(self.problem.operation._replace(geometry=small), channels)
             yield FusedTask(self.problem.of_operation(operation))
 
-    def _by_name(self, inputs: Inputs) -> Operands:
+    def _by_name(self, inputs: Inputs) -> ByName:
         names = [spec.name for spec in self.problem.tensors if spec.is_given]
         return {name: own for name, own in zip(names, inputs, strict=True) if own is not None}
 
@@ -137,13 +136,13 @@ class FusedTask(FamilyTask[FusedPass]):
         step = max(blocks.MOST_ELEMENTS // (4 * self.cells), 1)
         return [slice(start, start + step) for start in range(0, self.problem.geometry.groups, step)]
 
-    def _norm(self, given: Operands, position: int) -> NormTerms | None:
+    def _norm(self, given: ByName, position: int) -> NormTerms | None:
         specs = self.problem.norm(position)
         if not specs[0].is_present:
             return None
         return NormTerms._make([*(given[spec.name] for spec in specs), self.problem.eps[position]])
 
-    def _exact(self, given: Operands) -> Operands:
+    def _exact(self, given: ByName) -> ByName:
         work, x, w, first = self.problem, given["x"], given["w"], self._norm(given, 0)
         operation, (between, after) = _with_channels(work.operation, len(w)), work.fusion
         if work.kind != FUSED_FORWARD:
@@ -155,7 +154,7 @@ class FusedTask(FamilyTask[FusedPass]):
         return {"y": y, **dict(zip(NORM_VECTORS, moments, strict=False))}
 
 
-def _channels_of(given: Operands, some: slice, vectors_only: bool = False) -> Operands:
+def _channels_of(given: ByName, some: slice, vectors_only: bool = False) -> ByName:
     parts = {name: own[:, some] if name in ("x", "dy") else own[some] for name, own in given.items()}
     return {name: own.double() for name, own in parts.items() if own.dim() == 1 or not vectors_only}
 

@@ -13,7 +13,7 @@ from tconv.conv.problem import Operation
 
 _AXES = (0, 2, 3)
 
-Gradients = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
+PlainBackward = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
 """A plain layer's backward pass: `(x, w, dy) -> (dx, dw)`."""
 
 
@@ -76,7 +76,7 @@ def forward(
 
 
 def backward(
-    x: Tensor, w: Tensor, dy: Tensor, first: NormTerms, between: str | None, of_layer: Gradients
+    x: Tensor, w: Tensor, dy: Tensor, first: NormTerms, between: str | None, of_layer: PlainBackward
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dx and dw in x's dtype. With them, as two rows, the sums of the norm's result's gradient: times x's
     distance from the mean, and alone. Nothing is divided by the scale, which may be 0.
@@ -90,7 +90,7 @@ def backward(
     return (gradient * _each(first.scale)).to(x.dtype), dw, sums
 
 
-def torchs_gradients(operation: Operation) -> Gradients:
+def torchs_gradients(operation: Operation) -> PlainBackward:
     dgrad, wgrad = reference.bind(operation, "dgrad"), reference.bind(operation, "wgrad")
     return lambda x, w, dy: (dgrad(dy, w, None), wgrad(x, dy, None))
 

@@ -9,16 +9,12 @@ from torch.fx import GraphModule, Node, map_arg
 
 from tconv import dynamo_api, settings
 from tconv.conv import eligibility
-from tconv.conv.activation import parse
-from tconv.conv.problem import ROLES
 from tconv.dispatch import call
 from tconv.dispatch.planning import is_triton_usable
-from tconv.fused.work import passes_of
 from tconv.graphs import calls, nodes
-from tconv.graphs.calls import Prospect, Taken
-from tconv.graphs.matching import Chain, Match, hinted, matches
-from tconv.graphs.nodes import NormCall, value_of
-from tconv.launch.layout import Layout
+from tconv.graphs.choosing import replacement
+from tconv.graphs.matching import Chain, Match, matches
+from tconv.graphs.nodes import value_of
 from tconv.settings import Options
 
 log = logging.getLogger("tconv")
@@ -30,9 +26,7 @@ RECOMPUTING = {
     "realize_opcount_threshold": 100,
 }
 # After one of these, a node's example no longer shows what the node returned.
-_RESHAPING_IN_PLACE = [
-    f"{name}_" for name in ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze")
-]
+_RESHAPING_IN_PLACE = ["t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"]
 _RESHAPING_IN_PLACE += ["as_strided_", "resize_", "set_", "detach_"]
 
 
@@ -57,9 +51,8 @@ def compile_graph(
     has_fused = _rewrite(module, settings.current())
     if call.watchers:
         return module.forward
-    return dynamo_api.inductor_backend(mode, {**(RECOMPUTING if has_fused else {}), **(options or {})})(
-        module, inputs
-    )
+    patches = {**(RECOMPUTING if has_fused else {}), **(options or {})}
+    return dynamo_api.inductor_backend(mode, patches)(module, inputs)
 
 
 def register() -> None:
@@ -69,11 +62,10 @@ def register() -> None:
 def _rewrite(module: GraphModule, options: Options) -> bool:
     """Returns whether a layer was fused with a norm."""
     graph, has_fused = module.graph, False
-    if odd := next(
-        (n for n in graph.nodes if n.target in _RESHAPING_IN_PLACE or dynamo_api.is_transforming(n)), None
-    ):
-        log.info("a graph with %s is left to Inductor as it is", nodes.name_of(odd))
-        return False
+    for node in graph.nodes:
+        if node.target in _RESHAPING_IN_PLACE or dynamo_api.is_transforming(node):
+            log.info("a graph with %s is left to Inductor as it is", nodes.name_of(node))
+            return False
     for node in list(graph.nodes):
         if name := dynamo_api.checkpointed_body(node):
             has_fused |= _rewrite(getattr(module, name), options)
@@ -81,7 +73,7 @@ def _rewrite(module: GraphModule, options: Options) -> bool:
     replaced: dict[Node, Node] = {}
     for match in list(matches(graph)):
         if _is_for_kernels(match, options):
-            chain, function = _replacement(match, options)
+            chain, function = replacement(match, options)
             _replace(chain, function, replaced)
             has_fused |= chain is match.fused
     for node in graph.nodes if call.watchers else ():
@@ -92,8 +84,8 @@ def _rewrite(module: GraphModule, options: Options) -> bool:
 
 def _drop_if_void(node: Node) -> None:
     """A converted layer that torch serves leaves these behind, between itself and its norm."""
-    source = nodes.source_of(node)
-    if source and node.target == "contiguous" and value_of(node) is value_of(source):
+    source, result = nodes.source_of(node), value_of(node)
+    if source and node.target == "contiguous" and result is not None and result is value_of(source):
         node.replace_all_uses_with(source)
     if node.target in ("contiguous", "movedim") and not node.users:
         node.graph.erase_node(node)
@@ -112,55 +104,6 @@ def _is_for_kernels(match: Match, options: Options) -> bool:
     )
 
 
-def _replacement(match: Match, options: Options) -> tuple[Chain, Callable[..., Tensor]]:
-    """The chain to replace, and a function of the tensors that `_replace` lists."""
-    plain, fused, result = match.plain, match.fused, value_of(match.plain.nodes[-1])
-    is_last = ROLES[match.operation.kind][2] in match.operation.channels_last
-    taken = Taken(plain.layer.request, plain.layer.slope, result.dtype, is_last, options)
-    activation = fused and parse(fused.layer.request.activation)
-    if call.watchers:
-        foreseen = Prospect(fused and fused.fusion, activation, match.obstacles)
-        return plain, lambda *tensors: calls.watched(taken, foreseen, *tensors[:3])
-    reasons = match.obstacles
-    if fused:
-        from tconv.dispatch.fused_contest import decisions_for  # Imports Triton.
-
-        weight = value_of(fused.layer.weight)
-        passes = passes_of(
-            match.operation._replace(activation=activation),
-            fused.fusion,
-            result.dtype,
-            Layout(hinted(weight.stride())),
-            fused.layer.bias is not None,
-            trains=result.requires_grad and weight.requires_grad,
-        )
-        forward, *backward = decisions = decisions_for(passes, result.device, options)
-        reasons = [
-            *(
-                f"{own.kind}: {why.choice or 'unfused'} ({why.reason})"
-                for own, why in zip(passes, decisions, strict=True)
-            ),
-            *reasons,
-        ]
-        if forward.choice:
-            log.info("%s: fused as %s; %s", _label(match), fused.fusion, "; ".join(reasons))
-            return fused, _fused_function(
-                fused,
-                taken._replace(request=fused.layer.request, slope=None),
-                any(own.choice for own in backward),
-            )
-    log.info("%s: not fused; %s", _label(match), "; ".join(reasons))
-    return plain, lambda *tensors: calls.plain(taken, *tensors[:3])
-
-
-def _fused_function(chain: Chain, taken: Taken, fuses_backward: bool) -> Callable[..., Tensor]:
-    def run(x: Tensor, weight: Tensor, bias: Tensor | None, *norms: Sequence[Any] | None) -> Tensor:
-        first, second = (own and NormCall(*own) for own in norms)
-        return calls.fused(taken, chain.fusion, fuses_backward, x, weight, bias, first, second)  # type: ignore[arg-type]
-
-    return run
-
-
 def _replace(chain: Chain, function: Callable[..., Tensor], replaced: dict[Node, Node]) -> None:
     last, graph = chain.nodes[-1], chain.nodes[-1].graph
     norms = [own and (None, *own[1:]) for own in (chain.first, chain.second)]
@@ -172,8 +115,3 @@ def _replace(chain: Chain, function: Callable[..., Tensor], replaced: dict[Node,
     last.replace_all_uses_with(node)
     for own in reversed(chain.nodes):
         graph.erase_node(own)
-
-
-def _label(match: Match) -> str:
-    """The layer's weight, which Dynamo names after its path in the model."""
-    return match.plain.layer.weight.name

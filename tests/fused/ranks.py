@@ -15,6 +15,13 @@ from tconv.launch.plan import Plan
 from tests.fused.support import block, images, scrambled
 
 
+class Network(nn.Sequential):
+    """Within DDP, Dynamo starts only at a `forward` that is not torch's own."""
+
+    def forward(self, x):
+        return super().forward(x)
+
+
 def main(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group(
@@ -26,9 +33,9 @@ def main(rank, folder):
     torch.manual_seed(0)
     # The middle layers fill a bucket, so Dynamo cuts the graph in two.
     model = scrambled(
-        nn.Sequential(*block(), nn.Conv2d(4, 8, 1), nn.Conv2d(8, 4, 9, padding=4), *block())
+        Network(*block(), nn.Conv2d(4, 8, 1), nn.Conv2d(8, 4, 65, padding=32), *block())
     ).double()
-    ours, theirs = (DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=0.01) for _ in range(2))
+    ours, theirs = (DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=1) for _ in range(2))
     compiled = torch.compile(ours, backend="tconv", options={"compile_threads": 1})
     torch.manual_seed(rank)
     for x in [images(2, 4, 5, 5) for _ in range(2)]:

@@ -36,9 +36,10 @@ def test_a_block_matches_float64_over_several_steps(name, path, channels, kinds,
 
 @SLOW
 @pytest.mark.parametrize(
-    ("name", "layers", "first_norms"), [(MOBILENET, 17, 17), (EFFICIENTNET, 16, 16), (V4, 30, 15)]
+    ("name", "layers", "first_norms"), [(MOBILENET, 17, 17), (EFFICIENTNET, 16, 16), (V4, 30, 14)]
 )
 def test_every_depthwise_layer_is_fused_with_its_norms(name, layers, first_norms):
+    """MobileNetV4's other layers begin a block, and so read a residual sum or share their input with one."""
     compiled = torch.compile(create(name), backend="tconv")
     rows = tconv.explain(compiled, torch.randn(2, 3, 64, 64), target="sm_90").rows
     forward = [row for row in rows if row.kernel == "fused_forward"]

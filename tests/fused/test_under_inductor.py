@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from tconv.graphs import choosing
 from tests.fused.support import assert_as_float64, block, images, scrambled
 from tools.inductor_schedule import schedule
 
@@ -36,6 +37,18 @@ def test_an_nchw_model_runs_the_operators_channels_last_with_no_copies_round_the
     assert rows.is_channels_last and rows.layers_last == {True} and rows.operators == last.operators
     # The model's own input and output are copied, and their gradients. One copy of an inner tensor is 12.
     assert rows.bytes - last.bytes <= (8.1 if training else 4.1) * x.nbytes
+
+
+@SLOW
+@pytest.mark.parametrize("has_first_norm", [False, True])
+def test_the_plain_backward_passes_of_a_fused_layer_follow_it_to_channels_last(has_first_norm, monkeypatch):
+    monkeypatch.setattr(choosing, "_serving", lambda *_: (["fused_forward"], []))
+    model, x = bottleneck().bfloat16(), images(8, 16, 28, 28, last=False, dtype=torch.bfloat16)
+    model[1] = model[1] if has_first_norm else nn.Identity()
+    rows = schedule(model, x, True, backend="tconv")
+    last = schedule(model, x.contiguous(memory_format=torch.channels_last), True, backend="tconv")
+    assert rows.count("tconv.fused", "tconv.gradients") == (1, 1) and rows.layers_last == {True}
+    assert rows.bytes - last.bytes <= 8.1 * x.nbytes
 
 
 @pytest.mark.kernel
