@@ -1,8 +1,10 @@
 """The private names of torch.compile's that the backend uses, under the rules of `torch_api`."""
 
 import contextlib
+import copy
 import importlib
 import sys
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -59,23 +61,36 @@ def guard_on(module: str, *attributes: str) -> None:
 
 @contextlib.contextmanager
 def eager_but_for(backend: Callable[..., object]) -> Iterator[None]:
-    """Compiled code runs eagerly in the block, on every thread, unless it is this backend's."""
+    """Compiled code runs eagerly in the block, on every thread, unless it is this backend's.
+
+    Dynamo then forgets the sizes that it has met there, or it would take them for sizes that vary.
+    """
     frames: Any = importlib.import_module("torch._dynamo.eval_frame")
-    by_stance = getattr(frames, "_callback_from_stance", None)
-
-    def callback_for(callback: object) -> object:
-        inner = callback
-        while hasattr(inner, "_torchdynamo_orig_backend"):
-            inner = inner._torchdynamo_orig_backend
-        is_kept = backend in (inner, getattr(inner, "compiler_fn", None))
-        return callback if is_kept else by_stance(callback)  # type: ignore[misc]
-
-    frames._callback_from_stance = callback_for
+    profiles: Any = sys.modules.get("torch._dynamo.pgo", types.SimpleNamespace())
+    by_stance: Any = getattr(frames, "_callback_from_stance", None)
+    sizes = copy.deepcopy(getattr(profiles, "_CODE_STATE", None))
+    frames._callback_from_stance = lambda own: own if _leads_to(own, backend) else by_stance(own)
     try:
         with torch.compiler.set_stance("force_eager"):
             yield
     finally:
-        frames._callback_from_stance = by_stance
+        frames._callback_from_stance, profiles._CODE_STATE = by_stance, sizes
+
+
+def is_compiled_by(module: torch.nn.Module, backend: Callable[..., object]) -> bool:
+    """Whether it is what `torch.compile` returns for this backend."""
+    return _leads_to(getattr(getattr(module, "dynamo_ctx", None), "callback", None), backend)
+
+
+def _leads_to(callback: object, backend: Callable[..., object]) -> bool:
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    return backend in (callback, getattr(callback, "compiler_fn", None))
+
+
+def unversioned(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """Autograd does not count the block's changes, as it does not count a batch norm's own to its buffers."""
+    return getattr(torch.autograd, "_unsafe_preserve_version_counter", contextlib.nullcontext)(tensor)
 
 
 def pad_function() -> object:

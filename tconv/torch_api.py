@@ -280,6 +280,11 @@ def remove_kernels(library: torch.library.Library) -> None:
         destroy()
 
 
+def forget_dispatch(operator: object) -> None:
+    """A tracer remembers which keys of an operator have kernels. If one is gone, it loses gradients."""
+    getattr(operator, "_dispatch_cache", {}).clear()
+
+
 def idle_gpu(cycles: int) -> None:
     _required(torch.cuda, "_sleep", "to time kernels")(cycles)
 

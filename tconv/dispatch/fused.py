@@ -136,23 +136,26 @@ def _differentiate(ctx: Context, gradient: Tensor, *of_moments: Tensor) -> tuple
         gradient = (gradient + twin.through_moments(*kept, *of_moments)).to(x.dtype)
     wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
     first, of_vectors = own.norm(0), [None] * 8
-    wanted = [wants_x or any(ctx.needs_input_grad[3:7]), wants_weight, False]
+    wanted = [wants_x or any(ctx.needs_input_grad[3:7]), wants_weight, wants_weight and wants_bias]
+    dbias = None
 
     def of_layer(source: Tensor, weight: Tensor, gradient: Tensor) -> Sequence[Tensor]:
-        dx, dw, _ = torch.ops.tconv.gradients(source, weight, gradient, wanted, *own.call)
+        nonlocal dbias
+        dx, dw, sums = torch.ops.tconv.gradients(source, weight, gradient, wanted, *own.call)
+        dbias = sums if wanted[2] else None
         return dx if wanted[0] else torch.zeros_like(source), dw
 
     if first is None:
         dx, dw = of_layer(x, weight, gradient)
     else:
+        before = own.fusion.before
         if own.fuses_backward:
-            dx, dw, sums = torch.ops.tconv.fused_gradients(
-                x, weight, gradient, *first, own.fusion.before, *own.call
-            )
+            dx, dw, sums = torch.ops.tconv.fused_gradients(x, weight, gradient, *first, before, *own.call)
         else:
-            dx, dw, sums = twin.backward(x, weight, gradient, first, own.fusion.before, of_layer)
+            dx, dw, sums = twin.backward(x, weight, gradient, first, before, of_layer)
         of_vectors[:4] = first.gradients(sums)  # type: ignore[assignment]
-    dbias = reference.sum_per_channel(gradient) if wants_bias else None
+    if wants_bias and dbias is None:
+        dbias = reference.sum_per_channel(gradient)
     found = (dx, dw, dbias, *of_vectors)
     return tuple(found[at] if is_wanted else None for at, is_wanted in enumerate(ctx.needs_input_grad))
 
@@ -170,6 +173,12 @@ def _backward_shapes(x: Tensor, weight: Tensor, gradient: Tensor, *rest: SchemaV
     return schema.room(x, operation, "x"), schema.room(x, operation, "w"), schema.sums_for(x, 2, len(weight))
 
 
+def _stacked(mean: Tensor, variance: Tensor) -> Tensor:
+    return torch.stack([mean, variance])
+
+
+schema.library.impl("snapshot", _stacked, "CompositeExplicitAutograd")
+torch.library.register_fake("tconv::snapshot", _stacked, lib=schema.library)
 schema.library.impl("fused", _run_forward, "CompositeExplicitAutograd")
 schema.library.impl("fused_gradients", _run_backward, "CompositeExplicitAutograd")
 torch.library.register_fake("tconv::fused", _forward_shapes, lib=schema.library)

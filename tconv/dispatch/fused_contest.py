@@ -22,22 +22,27 @@ Place = torch.device | Device
 """For a device that is only described, nothing is raced."""
 
 
-def decisions_for(passes: Sequence[FusedPass], where: Place, options: Options) -> list[Decision]:
-    """For a layer's forward pass, and its backward pass if it has one."""
+def decisions_for(
+    passes: Sequence[FusedPass], where: Place, options: Options, shared_bytes: int = 0
+) -> list[Decision]:
+    """For a layer's forward pass, and its backward pass if it has one.
+
+    `shared_bytes` are those of the rival's copies that the unfused graph would not make.
+    """
     forward, *backward = passes
-    first, others = _in_each_layout(forward, where, options), []
+    rate = rates(where if isinstance(where, Device) else on_cpu.device_at(where)).memory_bytes
+    first, others = _in_each_layout(forward, where, options, shared_bytes / rate), []
     if first.choice:
-        others = [_in_each_layout(own, where, options) for own in backward]
+        others = [_in_each_layout(own, where, options, 0) for own in backward]
     if others and others[0].choice is None:
         # The plain backward pass must then make the activated input again: a read of x, and a write.
-        device = where if isinstance(where, Device) else on_cpu.device_at(where)
-        first = _in_each_layout(forward, where, options, 2 * forward.x_bytes / rates(device).memory_bytes)
+        first = _in_each_layout(forward, where, options, (shared_bytes + 2 * forward.x_bytes) / rate)
     if first.choice is None:
         others = [Decision(None, "the forward pass is not fused")] * len(backward)
     return [first, *others]
 
 
-def _in_each_layout(work: FusedPass, where: Place, options: Options, handicap_us: float = 0) -> Decision:
+def _in_each_layout(work: FusedPass, where: Place, options: Options, handicap_us: float) -> Decision:
     as_traced = _contest(FusedTask(work), where, options, handicap_us)
     if as_traced.choice is None or "x" in work.operation.channels_last or options.backend == "triton":
         return as_traced
@@ -49,6 +54,8 @@ def _in_each_layout(work: FusedPass, where: Place, options: Options, handicap_us
 
 def _contest(task: FusedTask, where: Place, options: Options, handicap_us: float) -> Decision:
     own = _decision(task, where, options)
+    if not isinstance(where, Device):
+        policy.tell_want(own, task, options)
     if options.backend == "triton" or (lead_us := _saved_us(task, own)) is None:
         return own
     # The plain passes only set the mark here, so a cache without them lacks nothing.

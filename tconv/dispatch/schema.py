@@ -139,6 +139,9 @@ library.define(
     f"{_CALL}) -> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
+# A copy of a norm's running statistics that the compiler cannot see through. A training step may change
+# them before the backward pass, which must normalize x as the forward pass did.
+library.define("snapshot(Tensor mean, Tensor variance) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
 # `one_pass`, beside the sums and the result of torch's own layer. It exists only within Inductor.
 library.define(f"either(Tensor sums, Tensor result, {_PASS}) -> (Tensor, Tensor)")
 

@@ -34,7 +34,7 @@ class _Circumstances:
     @property
     def text(self) -> str:
         """All that the pass reads beside the graph. Dynamo compiles again when this changes."""
-        return str((*settings.current(), bool(call.watchers)))
+        return "watched" if call.watchers else str(settings.current())
 
 
 circumstances = _Circumstances()
@@ -69,6 +69,7 @@ def _rewrite(module: GraphModule, options: Options) -> bool:
     for node in list(graph.nodes):
         if name := dynamo_api.checkpointed_body(node):
             has_fused |= _rewrite(getattr(module, name), options)
+            node.target = calls.without_checkpoint if call.watchers else node.target
         _drop_if_void(node)
     replaced: dict[Node, Node] = {}
     for match in list(matches(graph)):

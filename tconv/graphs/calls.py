@@ -1,12 +1,13 @@
 """What stands in a chain's place. Autograd's tracer runs these, and Inductor gets the operators they call."""
 
 import contextvars
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tconv import dynamo_api
 from tconv.conv import geometry as geometries
 from tconv.conv.activation import Activation
 from tconv.conv.layout import with_layout
@@ -32,11 +33,15 @@ class Taken(NamedTuple):
     channels_last: bool
     """Of its result. The graph may rely on that."""
     options: Options
+    has_pad: bool
+    """Whether it has taken one in."""
 
     def prepared(self, *operands: Tensor | None) -> tuple[Operation, list[SchemaValue]]:
         """With the operands as autocast would have cast them."""
-        cast = [None if own is None else own.to(self.dtype) for own in operands]
-        operation = checks.described(self.request, cast[0], cast[1], self.slope)  # type: ignore[arg-type]
+        cast: list[Any] = [None if own is None else own.to(self.dtype) for own in operands]
+        # torch saved the padded copy, so the graph may change x in place later. Inductor drops the clone.
+        cast[0] = cast[0].clone() if self.has_pad else cast[0]
+        operation = checks.described(self.request, cast[0], cast[1], self.slope)
         result = ROLES[operation.kind][2]
         last = [role for role in operation.channels_last if role != result] + [result] * self.channels_last
         return operation._replace(channels_last=tuple(last)), cast
@@ -48,6 +53,7 @@ class Prospect(NamedTuple):
     fusion: Fusion | None = None
     activation: Activation | None = None
     obstacles: Sequence[str] = ()
+    shared_bytes: int = 0
     weight: Tensor | None = None
     """As the model has it, before any cast."""
 
@@ -56,13 +62,15 @@ prospect: contextvars.ContextVar[Prospect | None] = contextvars.ContextVar("tcon
 
 
 def plain(taken: Taken, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The operator may save its result where torch saved the activation's input, and the graph may change the
+    result in place. Inductor drops the clone that allows it.
+    """
     (operation, (x, weight, bias)), request = taken.prepared(x, weight, bias), taken.request
     if (result := traced.by_operator(operation, taken.options, x, weight, bias, None)) is not None:
-        return result
-    is_forward = isinstance(request, Forward)
-    after = (
-        geometries.padding_as_written(operation.geometry, request.padding, "floor") if is_forward else None
-    )
+        return result.clone() if operation.activation else result
+    after = None
+    if isinstance(request, Forward):
+        after = geometries.padding_as_written(operation.geometry, request.padding, "floor")
     return traced.by_torch(operation, after, x, weight, bias, None)
 
 
@@ -79,6 +87,9 @@ def fused(
     """Only what touches every cell of x is in the operator. Inductor fuses the rest with its neighbours."""
     operation, (x, weight, bias) = taken.prepared(x, weight, bias)
     operation = operation._replace(channels_last=ROLES["fprop"] if taken.channels_last else ())
+    if first and not first.training and torch.is_grad_enabled():
+        mean, variance = torch.ops.tconv.snapshot(first.running_mean, first.running_var)
+        first = first._replace(running_mean=mean, running_var=variance)
     norms = [
         first and _terms(first, x, _Moments.apply(x) if first.training else None),
         _terms(second, x, None) if second and fusion.after == RUNNING else None,
@@ -101,7 +112,8 @@ def _terms(norm: NormCall, x: Tensor, moments: Sequence[Tensor] | None) -> NormT
     if moments and norm.running_mean is not None:
         count = x.numel() // len(mean)
         for running, new in ((norm.running_mean, mean), (norm.running_var, variance * count / (count - 1))):
-            running.copy_(norm.momentum * new.detach() + (1 - norm.momentum) * wide(running))
+            with dynamo_api.unversioned(running):
+                running.copy_(norm.momentum * new.detach() + (1 - norm.momentum) * wide(running))
     weight = torch.ones_like(mean) if norm.weight is None else norm.weight
     return NormTerms(
         mean, variance, weight, torch.zeros_like(mean) if norm.bias is None else norm.bias, norm.eps
@@ -139,3 +151,8 @@ def watched_operator(
     results = torch.ops.tconv.one_pass(first, second, bias, *rest)
     call.watched(GraphCall(*rest[3:]).operation(rest[0]), first, second, bias, results[0])
     return results
+
+
+def without_checkpoint(body: Callable[..., object], *inputs: object, **_: object) -> object:
+    """Run eagerly, a checkpoint would refuse a traced block that changes a buffer: that is now an input."""
+    return body(*inputs)

@@ -13,7 +13,7 @@ from tconv.fused.work import FUSED_BACKWARD, FUSED_FORWARD, passes_of
 from tconv.graphs import calls
 from tconv.graphs.calls import Prospect, Taken
 from tconv.graphs.matching import Chain, Match, hinted
-from tconv.graphs.nodes import NormCall, value_of
+from tconv.graphs.nodes import NormCall, value_of, zeros_in
 from tconv.launch.layout import Layout
 from tconv.settings import Options
 
@@ -24,10 +24,11 @@ def replacement(match: Match, options: Options) -> tuple[Chain, Callable[..., Te
     """The function takes x, the weight, the bias, and the arguments of each of the chain's norms."""
     plain, fused = match.plain, match.fused
     is_last = ROLES[match.operation.kind][2] in match.operation.channels_last
-    taken = Taken(plain.layer.request, plain.layer.slope, value_of(plain.nodes[-1]).dtype, is_last, options)
+    dtype, has_pad = value_of(plain.nodes[-1]).dtype, bool(zeros_in(plain.nodes[0], plain.layer.request.rank))
+    taken = Taken(plain.layer.request, plain.layer.slope, dtype, is_last, options, has_pad)
     if call.watchers:
         activation = fused and parse(fused.layer.request.activation)
-        foreseen = Prospect(fused and fused.fusion, activation, match.obstacles)
+        foreseen = Prospect(fused and fused.fusion, activation, match.obstacles, match.shared_bytes)
         return plain, lambda *tensors: calls.watched(taken, foreseen, *tensors[:3])
     serving, outcomes = _serving(match, fused, options) if fused else ([], [])
     # Dynamo names a weight after its path in the model.
@@ -55,7 +56,9 @@ def _serving(match: Match, chain: Chain, options: Options) -> tuple[list[str], l
     passes = passes_of(operation, chain.fusion, result.dtype, layout, layer.bias is not None, trains)
     found = {
         own.kind: decision
-        for own, decision in zip(passes, decisions_for(passes, result.device, options), strict=True)
+        for own, decision in zip(
+            passes, decisions_for(passes, result.device, options, match.shared_bytes), strict=True
+        )
     }
     outcomes = [f"{own.choice or f'no {kind}'} ({own.reason})" for kind, own in found.items()]
     return [kind for kind, own in found.items() if own.choice], outcomes

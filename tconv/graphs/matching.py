@@ -1,6 +1,7 @@
 """Finds each layer of a graph, with the nodes round it that may join it. It changes nothing."""
 
 import itertools
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,15 @@ class Chain(NamedTuple):
     fusion: Fusion = Fusion()
     second: NormCall | None = None
 
+    @property
+    def shared_bytes(self) -> int:
+        """Those of the norms' passes that cost Inductor nothing, since it joins them to their neighbours."""
+        source, result = self.layer.input, self.nodes[-1]
+        is_alone = len(source.users) == 1 and self.first is not None and not self.first.training
+        shared = [source] * (is_alone and not nodes.is_barrier(source))
+        shared += [result] * (self.fusion.after == RUNNING and not any(map(nodes.is_barrier, result.users)))
+        return sum(2 * math.prod(hinted(value_of(own).shape)) * value_of(own).itemsize for own in shared)
+
 
 class Match(NamedTuple):
     operation: Operation
@@ -38,6 +48,8 @@ class Match(NamedTuple):
     fused: Chain | None
     obstacles: list[str]
     """Why no norm joins it, or no more than one."""
+    shared_bytes: int
+    """Those of the fused chain, counted while the graph was whole."""
 
 
 def matches(graph: Graph) -> Iterator[Match]:
@@ -56,7 +68,9 @@ def _match(node: Node, layer: LayerCall, taken: Collection[Node]) -> Match | Non
         return None
     plain, (fused, obstacles) = _with_activation(chain), _with_norms(chain, operation, taken)
     activation = parse(plain.layer.request.activation, plain.layer.slope)
-    return Match(operation._replace(activation=activation), plain, fused, obstacles)
+    return Match(
+        operation._replace(activation=activation), plain, fused, obstacles, fused.shared_bytes if fused else 0
+    )
 
 
 def _operation(chain: Chain) -> Operation | None:
@@ -100,6 +114,11 @@ def _with_activation(chain: Chain, allowed: Collection[str] | None = None) -> Ch
     activation = None if isinstance(reader, str) or layer.request.activation else nodes.activation_in(reader)
     if activation is None or isinstance(reader, str) or (allowed and activation.name not in allowed):
         return chain
+    leaves_the_graph = any(user.op == "output" for user in reader.users) and value_of(reader).requires_grad
+    if leaves_the_graph and activation.name != "relu" and not activation.needs_sums:
+        return (
+            chain  # The operator would save its result, where torch does not, and later code may change it.
+        )
     slope = activation.slope if activation.name == "leaky_relu" else None
     layer = layer._replace(request=layer.request._replace(activation=activation.name), slope=slope)
     return chain._replace(nodes=[*chain.nodes, reader], layer=layer)

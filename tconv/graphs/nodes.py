@@ -142,6 +142,13 @@ def zeros_in(node: Node, rank: int) -> list[tuple[int, int]] | None:
     return [(cells[2 * axis], cells[2 * axis + 1]) for axis in reversed(range(rank))]
 
 
+def is_barrier(node: Node) -> bool:
+    """Whether Inductor can join no elementwise work to it."""
+    is_converted = node.target is operator.getitem and is_our_operator(node.all_input_nodes[0])
+    is_layer = node.target in _CONVOLUTIONS or node.target in _TRANSPOSES or is_our_operator(node)
+    return is_layer or is_converted or node.op in ("placeholder", "output")
+
+
 def is_idle(node: Node) -> bool:
     """Whether work may move past it: it changes no tensor, or only a norm's count of its steps."""
     value = value_of(node)

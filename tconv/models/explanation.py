@@ -7,13 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tconv import settings, torch_api
+from tconv import dynamo_api, settings, torch_api
 from tconv.cache.store import open_store
 from tconv.conv import eligibility
 from tconv.conv.problem import Operation, dtype_name, floor_us
 from tconv.dispatch.planning import triton_fault
 from tconv.errors import CacheMissError, KernelError, UnsupportedError
 from tconv.fused.work import FUSED_FORWARD
+from tconv.graphs.backend import compile_graph
 from tconv.graphs.calls import Prospect, prospect
 from tconv.hardware import device as devices
 from tconv.hardware import gpu
@@ -24,6 +25,11 @@ from tconv.models.report import labelled_modules
 from tconv.models.summary import NOT_CONVERTED, Explanation, Observation, Summary
 from tconv.short.work import BACKWARD
 from tconv.workloads.workload import PAIR, Layer
+
+_LEFT_BY_THE_BACKEND = (
+    'backend="tconv" has not taken it: it lies outside every graph, as after a graph break in a loop, '
+    "or the backend has left its graph or its tensors to torch"
+)
 
 
 class _Call(NamedTuple):
@@ -49,6 +55,7 @@ def explain(model: running.Runnable, batch: object, *, target: str | None = None
     names = {id(module): name for name, module in labelled_modules(root)}
     calls: collections.Counter[_Call] = collections.Counter()
     ran: set[str] = set()
+    is_compiled = dynamo_api.is_compiled_by(root, compile_graph)
 
     def watch(operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None, _: Tensor) -> None:
         if (caller := next((own for own in paths.callers() if id(own) in names), None)) is None:
@@ -56,12 +63,13 @@ def explain(model: running.Runnable, batch: object, *, target: str | None = None
         module = paths.owner(caller, second)
         name, why_torch = names.get(id(module), names[id(caller)]), None
         if interception.is_only_watched():
-            why_torch = _why_unreached(module, caller)
+            why_torch = _LEFT_BY_THE_BACKEND if is_compiled else _why_unreached(module, caller)
         else:
             ran.add(name)
         if layers.is_tunable(operation, first, second):
             found, foreseen = layers.layers_of(operation, first, second, bias), prospect.get() or Prospect()
             fused, obstacles = layers.fused_layer(found, foreseen), "; ".join(foreseen.obstacles)
+            fused = fused and fused._replace(shared_bytes=foreseen.shared_bytes)
             for layer in found:
                 calls[_Call(name, layer, first.device, why_torch, fused, obstacles)] += 1
         else:

@@ -102,10 +102,12 @@ def _settle(is_enabled: bool, watches: int) -> None:
     elif _library:
         torch_api.remove_kernels(_library)
         _library = None
+        for operator, _, _ in _operators():
+            torch_api.forget_dispatch(operator)
 
 
-def _register() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
+def _operators() -> Iterator[tuple[Any, str, bool]]:
+    """Each of torch's, with the name of its function and whether it is transposed."""
     for rank in (1, 2, 3):
         plain, transposed = f"conv{rank}d", f"conv_transpose{rank}d"
         overloads = (
@@ -114,12 +116,17 @@ def _register() -> torch.library.Library:
             (transposed, "default" if rank == 1 else "input"),
         )
         for name, overload in overloads:
-            operator = getattr(getattr(torch.ops.aten, name), overload)
-            # Or else Dynamo would compile the kernel, where a graph break has left a call to eager code.
-            kernel = torch.compiler.disable(_kernel(operator, getattr(functional, name), name == transposed))
-            for key in _KEYS:
-                library.impl(operator, kernel, key)
-                _kept_alive.append(torch.library.get_kernel(operator, key))
+            yield getattr(getattr(torch.ops.aten, name), overload), name, name == transposed
+
+
+def _register() -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")
+    for operator, name, is_transposed in _operators():
+        # Or else Dynamo would compile the kernel, where a graph break has left a call to eager code.
+        kernel = torch.compiler.disable(_kernel(operator, getattr(functional, name), is_transposed))
+        for key in _KEYS:
+            library.impl(operator, kernel, key)
+            _kept_alive.append(torch.library.get_kernel(operator, key))
     return library
 
 

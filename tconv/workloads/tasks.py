@@ -82,9 +82,8 @@ def decision_for(task: PassTask, where: torch.device | Device, options: settings
     """Who serves a pass. For a device that is only described, nothing is raced."""
     if isinstance(task, LayerFusedTask):
         passes = task.layer.fused
-        return dict(zip(passes, decisions_for([*passes.values()], where, options), strict=True))[
-            task.pass_name
-        ]
+        decisions = decisions_for([*passes.values()], where, options, task.layer.shared_bytes)
+        return decisions[list(passes).index(task.pass_name)]
     if isinstance(task, LayerBackwardTask):
         if isinstance(where, Device):
             return contest.foreseen(task, where, options)

@@ -89,6 +89,8 @@ class Layer(NamedTuple):
     """The paths of the model's modules that have this shape."""
     fusion: Fusion | None = None
     """The norms that join it. Its passes are then the fused ones."""
+    shared_bytes: int = 0
+    """For `explain`: what the layer's place in a graph takes off the cost of its unfused norms."""
 
     def named(self, pass_name: str) -> dict[str, object]:
         """How a command's row begins."""

@@ -1,5 +1,6 @@
 """`backend="tconv"` against eager torch in float64. Most tests leave Inductor out, and so are quick."""
 
+import contextlib
 import logging
 
 import pytest
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import tconv
 from tests.fused.support import assert_as_float64, block, images, scrambled, without_inductor
 
-pytestmark = pytest.mark.usefixtures("triton_backend", "traced_only")
+pytestmark = pytest.mark.usefixtures("triton_backend", "compiler")
 
 FUSED = ["fused_forward", "fused_backward"]
 PLAIN = ["fprop", "dgrad", "wgrad"]
@@ -19,8 +20,13 @@ TRAIN = ["train"]
 
 
 @pytest.fixture
-def traced_only():
-    with without_inductor():
+def by_inductor():
+    return False
+
+
+@pytest.fixture
+def compiler(by_inductor):
+    with contextlib.nullcontext() if by_inductor else without_inductor():
         yield
 
 
@@ -129,6 +135,38 @@ def test_only_what_matches_is_fused_and_the_log_says_why(form, launched, caplog)
     with caplog.at_level(logging.INFO, "tconv"):
         assert_as_float64(Custom(run).double(), [images(2, 4, 6, 7)], TRAIN)
     assert launched.kinds == kinds and words in caplog.text
+
+
+def _changed_later(x, first, activation, layer, second, _):
+    x = x * 2
+    x += F.relu6(F.conv2d(F.pad(x, (1, 1, 1, 1)), layer.weight, groups=4)).mul_(3)
+    x += second(F.conv2d(F.pad(x, (1, 1, 1, 1)), layer.weight, groups=4))
+    y = F.leaky_relu(layer(x))
+    torch._dynamo.graph_break()
+    return y.mul_(2)
+
+
+def _shared(x, first, activation, layer, second, _):
+    return second(x).sum() + second(layer(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", [_changed_later, _shared])
+@pytest.mark.parametrize("by_inductor", [False, True])
+def test_what_torch_lets_a_graph_change_in_place_may_still_change(run, launched):
+    assert_as_float64(Custom(run).double(), [images(2, 4, 6, 7)], TRAIN, fullgraph=False)
+    assert fusions(launched) == ["conv+statistics"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_inductor", [True])
+def test_a_frozen_norms_statistics_may_change_before_the_backward_pass(launched):
+    model, x = scrambled(block()[:3]).double().eval(), images(2, 4, 6, 7)
+    (expected,) = torch.autograd.grad(model(x).sum(), model[2].weight)
+    y = torch.compile(model, backend="tconv")(x)
+    model.train()(3 * x + 5)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), model[2].weight)[0], expected)
+    assert launched.kinds == FUSED
 
 
 @pytest.mark.slow

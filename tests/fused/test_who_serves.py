@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tconv
 from tconv import memos
@@ -124,6 +125,65 @@ def test_explain_says_what_is_fused_and_why_not():
     assert "not an undilated 3x3 or 5x5" in rows[2].reason
     plain = tconv.explain(torch.compile(network()), torch.randn(2, 3, 8, 8), target="sm_90").rows
     assert [row.pass_ for row in plain] == [*workload.PASSES] * 2
+
+
+@pytest.mark.oldest
+@pytest.mark.long
+def test_watching_leaves_the_real_compile_its_gradients_and_its_static_sizes(triton_backend):
+    model, sizes = scrambled(network()).double(), []
+    tconv.explain(torch.compile(model, backend="tconv"), images(3, 3, 4, 4))
+    with without_inductor():
+        assert_as_float64(model, [images(2, 3, 4, 4)], ["train"])
+    torch.compile(model, backend=lambda graph, inputs: sizes.extend(inputs) or graph)(images(2, 3, 4, 4))
+    assert sizes and not any(isinstance(own, torch.SymInt) for own in sizes)
+
+
+@pytest.mark.slow
+def test_a_checkpointed_block_is_recorded(tmp_path):
+    model = block()
+    with tconv.record(path := tmp_path / "step.json"):
+        run = torch.compile(lambda x: checkpoint(model, x * 2, use_reentrant=False), backend="tconv")
+        run(images(2, 4, 5, 5).float().requires_grad_()).sum().backward()
+    assert [list(layer.passes) for layer in workload.read(path)] == [[*workload.PASSES], FUSED]
+
+
+@pytest.mark.slow
+def test_explain_does_not_advise_convert_for_a_layer_that_no_graph_holds():
+    rows = tconv.explain(torch.compile(block(momentum=None), backend="tconv"), torch.randn(2, 4, 5, 5)).rows
+    assert len(rows) == 3 and all("has not taken it" in row.reason for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("is_summed", "kernel"),
+    [(False, "fused_forward"), pytest.param(True, "depthwise_tile", marks=pytest.mark.slow)],
+)
+def test_a_frozen_norm_that_inductor_would_join_to_a_sum_earns_no_lead(is_summed, kernel, fake_gpu):
+    class Branch(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) + x if is_summed else super().forward(x)
+
+    set_times(fake_gpu, fprop=500, fused_forward=500 - 1e-6)
+    with torch.no_grad():
+        report = tconv.explain(
+            torch.compile(Branch(*block()[2:4]).eval(), backend="tconv"), images(1, 4, 4, 4).float()
+        )
+    assert [row.kernel for row in report.rows] == [kernel]
+
+
+@pytest.mark.slow
+def test_a_biased_layer_is_deployed_with_no_miss_and_a_file_without_it_is_warned_of(fake_gpu, tmp_path):
+    set_times(fake_gpu, fused_forward=100)
+    model, x = scrambled(block(bias=True)[2:4]).double(), images(2, 4, 5, 5).requires_grad_()
+    for name, own in (("plain", model), ("fused", torch.compile(model, backend="tconv"))):
+        with tconv.options(backend="torch"), tconv.record(path := tmp_path / "step.json"):
+            own(x).square().sum().backward()
+        commands.tconv("tune", path, "--trials", 1)
+        commands.tconv("cache", "export", tmp_path / f"{name}.json")
+    with without_inductor():
+        with tconv.options(cache=tmp_path / "fused.json", on_miss="error", strict=True):
+            assert_as_float64(model, [x.detach()], ["train"])
+        with tconv.options(cache=tmp_path / "plain.json"), pytest.warns(UserWarning, match="fused_forward"):
+            assert_as_float64(model, [x.detach()], ["train"])
 
 
 @pytest.mark.long

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from tconv.hardware.device import target
-from tconv.kernels import FAMILIES
+from tconv.kernels import FAMILIES, FUSED_FAMILIES
+from tests.fused.support import fused_layer
 from tests.kernels.contract import CASES, works
 
 FILE = "tests/data/config_keys.json"
@@ -15,6 +16,7 @@ RECORDED = {
     (row["name"], row["revision"]): row for row in json.loads((Path(__file__).parents[2] / FILE).read_text())
 }
 PROBLEMS = [problem for case in CASES.values() for problem in works(case)]
+PROBLEMS += fused_layer().fused.values()
 
 
 def complaint(family, recorded):
@@ -52,7 +54,7 @@ def complaint(family, recorded):
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+@pytest.mark.parametrize("family", [*FAMILIES, *FUSED_FAMILIES], ids=lambda family: family.name)
 def test_config_keys_are_those_of_the_revision(family):
     found = complaint(family, RECORDED)
     assert found is None, found

@@ -243,3 +243,13 @@ def test_as_a_block_it_lasts_until_the_block_ends(launched):
         assert is_reached()
         raise KeyError
     assert not is_reached()
+
+
+@pytest.mark.long
+def test_a_trace_while_it_is_enabled_costs_later_graphs_no_gradients():
+    layer, x = torch.nn.Conv2d(2, 2, 1), torch.randn(1, 2, 3, 3)
+    torch.ops.aten.conv2d.default._dispatch_cache.clear()
+    with tconv.enable():
+        torch.compile(lambda x: layer(x), backend="aot_eager")(x)
+    torch.compile(lambda x: layer(x) * 1, backend="aot_eager")(x).sum().backward()
+    torch.testing.assert_close(layer.bias.grad, torch.full((2,), 9.0))

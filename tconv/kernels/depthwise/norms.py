@@ -146,10 +146,10 @@ def store_moments(
 ) -> None:
     """`masks` are those of one step's cells. The first is set in every thread that has any."""
     pivot, total, squares = running
-    cells = masks[0].to(tl.int32)
+    cells = masks[0].to(total.dtype)
     for i in tl.static_range(1, len(masks)):
-        cells += masks[i].to(tl.int32)
-    count = tl.maximum(cells * steps, 1).to(total.dtype)
+        cells += masks[i].to(total.dtype)
+    count = tl.maximum(cells * steps, 1.0)
     offset = total / count
     at = row * CHANNELS + group + tl.arange(0, total.shape[1])[None, :]
     tl.store(moments.means + at, pivot + offset, masks[0])
