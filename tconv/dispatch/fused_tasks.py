@@ -64,11 +64,9 @@ class FusedTask(FamilyTask[FusedPass]):
         values = super().draw(spec, generator)
         if spec.name.endswith("_variance"):
             return values.tanh_().div_(2).add_(1)
-        return (
-            values.tanh_().add_(torch.full_like(values, 1.5).copysign(values))
-            if spec.name.endswith("_weight")
-            else values
-        )
+        if spec.name.endswith("_weight"):
+            return values.tanh_().add_(torch.full_like(values, 1.5).copysign(values))
+        return values
 
     def make_inputs(self, where: torch.device) -> Inputs:
         """No cell lies so near a kink that rounding would decide its gradient."""

@@ -118,9 +118,8 @@ def _findings(call: _Call, card: Device | None) -> list[Observation]:
             notes.append(f"no {name}: {fused.row.reason}")
             break
         replaced = ("forward",) if name == FUSED_FORWARD else PAIR
-        findings += [_noted(fused, [f"fused as {call.fused.fusion}"])] * (
-            replaced[0] in due or replaced[-1] in due
-        )
+        if replaced[-1] in due:  # A call's passes may be spread over two layers.
+            findings.append(_noted(fused, [f"fused as {call.fused.fusion}"]))
         due = [own for own in due if own not in replaced]
     findings += [finding_of(layer, name) for name in due]
     return [_noted(own, notes) for own in findings]
