@@ -44,15 +44,13 @@ FAMILIES: tuple[Family, ...] = (
 FUSED_FAMILIES: tuple[Family, ...] = (fused_forward.FAMILY, fused_backward.FAMILY)
 """Those of a layer with its batch norms."""
 
-_ALL = (*FAMILIES, *FUSED_FAMILIES)
-
 
 def families_for(problem: Work) -> list[Family[Work]]:
-    return [family for family in _ALL if family.supports(problem)]
+    return [family for family in (*FAMILIES, *FUSED_FAMILIES) if family.supports(problem)]
 
 
 def default_choice(problem: Work, device: Device) -> Choice:
-    family = next(family for family in _ALL if family.supports(problem) and family.suits(problem))
+    family = next(family for family in families_for(problem) if family.suits(problem))
     return Choice(family, family.default(problem, device))
 
 
@@ -63,5 +61,5 @@ def all_choices(problem: Work, device: Device) -> list[Choice]:
 
 def is_retired(entry: Entry) -> bool:
     """Whether the entry names a family that is gone, or that has been revised since."""
-    known = [(None, None), *((family.name, family.revision) for family in _ALL)]
+    known = [(None, None), *((family.name, family.revision) for family in (*FAMILIES, *FUSED_FAMILIES))]
     return (entry.family, entry.revision) not in known

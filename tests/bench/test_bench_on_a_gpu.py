@@ -82,6 +82,7 @@ def tune(record, passes, card, cache):
     return chosen
 
 
+@pytest.mark.slow
 def test_the_kernels_that_are_timed_are_those_that_a_row_names(layers, card, cache, launched):
     tuned, ran = tune(DEPTHWISE, PASSES[:3], card, cache), []
 

@@ -58,6 +58,7 @@ def test_tuning_without_a_gpu_estimates_once_and_then_reads_the_cache(layers, in
     assert len(rows("cache", "show")) == 3
 
 
+@pytest.mark.slow
 def test_tuning_on_a_gpu_measures_and_may_name_torch(layers, fake_gpu):
     fake_gpu.kernel_time = lambda plan: gpu.Timing(10.0 if plan.problem.kind == "wgrad" else 5000.0, 1.0)
     found = rows("tune", layers, "--trials", 2)
@@ -68,6 +69,7 @@ def test_tuning_on_a_gpu_measures_and_may_name_torch(layers, fake_gpu):
     assert "Measured on Fake GPU" in tconv("tune", layers, "--trials", 2).stdout
 
 
+@pytest.mark.slow
 def test_a_winner_that_is_wrong_in_the_interpreter_is_not_stored(layers, inline_workers, monkeypatch, cache):
     write_zeros(monkeypatch, "y", "dx", "dw")
     result = tconv("tune", layers, "--trials", 1, "--target", "sm_90", status=1)
@@ -76,7 +78,11 @@ def test_a_winner_that_is_wrong_in_the_interpreter_is_not_stored(layers, inline_
 
 
 @pytest.mark.parametrize("pass_name", workload.PASSES)
-@pytest.mark.parametrize("layer", workload.read(), ids=lambda layer: layer.name)
+@pytest.mark.parametrize(
+    "layer",
+    [pytest.param(own, marks=[pytest.mark.slow] * (at > 0)) for at, own in enumerate(workload.read())],
+    ids=lambda layer: layer.name,
+)
 def test_the_shrunken_check_runs_the_choice_and_sees_an_error(layer, pass_name, launched, monkeypatch):
     choice = default_choice(layer.problem(pass_name), target("sm_90"))
     tasks.check_shrunken(layer, pass_name, choice, target("sm_90"))
@@ -125,7 +131,9 @@ assert "optuna" not in sys.modules
 """
 
 
-@pytest.mark.parametrize("exported", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "exported", [pytest.param(False, marks=pytest.mark.long), pytest.param(True, marks=pytest.mark.slow)]
+)
 def test_one_process_launches_the_config_that_another_stored(exported, layers, cache, tmp_path, monkeypatch):
     command = ["tune", layers, "--only", "again", "--trials", "1", "--target", "sm_90", "--json"]
     (row,) = json.loads(subprocess.check_output([sys.executable, "-c", WRITER, *command]))

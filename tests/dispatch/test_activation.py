@@ -57,7 +57,9 @@ def test_kinks_and_extremes_are_torchs(activation, dtype, device, differentiated
     assert len(differentiated) == 1
 
 
-@pytest.mark.parametrize("activation", ["elu", "silu", "gelu", "prelu"])
+@pytest.mark.parametrize(
+    "activation", ["silu", *(pytest.param(name, marks=pytest.mark.slow) for name in ("elu", "gelu", "prelu"))]
+)
 def test_gradcheck_and_gradgradcheck(activation, device, launched, triton_backend):
     case = Case((1, 2, 7), (2, 1, 2), stride=2, dilation=3, groups=2, dtype="float64", activation=activation)
     tensors = case.tensors(device)

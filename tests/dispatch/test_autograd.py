@@ -32,7 +32,11 @@ def test_every_family_that_takes_float64_has_a_case_for_gradcheck():
 @pytest.mark.parametrize(
     ("family", "case"),
     [
-        pytest.param(family, case, marks=[] if case in ("line", "transposed") else pytest.mark.slow)
+        pytest.param(
+            family,
+            case,
+            marks=[] if case == ("transposed" if "gemm" in family else "line") else pytest.mark.slow,
+        )
         for family, case in pairs(SMALL)
         if case != "long" or "loop" in family
     ],

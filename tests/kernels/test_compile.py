@@ -24,8 +24,7 @@ from tconv.workloads import workload
 from tests.kernels.contract import CASES, family_named, own_launch, pairs, problems, sample_case, works
 from tests.oracle import ACTIVATIONS, Case
 
-ARCHS = [
-    "sm_90",
+OTHER_ARCHS = [
     pytest.param("gfx942", marks=pytest.mark.long),
     *(pytest.param(arch, marks=pytest.mark.slow) for arch in ("sm_80", "sm_89", "sm_100")),
 ]
@@ -47,7 +46,7 @@ def assert_compiles(family, case, arch, **changes):
         assert figures.shared_bytes <= target(arch).shared_bytes
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", [pytest.param("sm_90", marks=pytest.mark.slow), *OTHER_ARCHS])
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
 def test_default_config_compiles_for_each_target(family, arch):
     assert_compiles(family, sample_case(family.name), arch)
@@ -159,7 +158,7 @@ def test_grids_and_workspaces_stay_within_limits(case):
                 )
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", [pytest.param("sm_90", marks=pytest.mark.long), *OTHER_ARCHS])
 @pytest.mark.parametrize(
     "name", [family.name for family in FAMILIES if re.search("gemm|narrow|banded|plane", family.name)]
 )

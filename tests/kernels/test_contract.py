@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tconv.hardware.device import target
-from tconv.kernels import FAMILIES
+from tconv.kernels import FAMILIES, families_for
 from tconv.launch import triton_api
 from tests.kernels.contract import (
     CASES,
@@ -23,6 +23,7 @@ from tests.kernels.contract import (
     own_launch,
     pairs,
     sample_case,
+    works,
 )
 from tests.oracle import ACTIVATIONS, Case, check
 from tests.strategies import cases
@@ -38,13 +39,18 @@ FORWARD_FAMILY_NAMES = [name for name in FAMILY_NAMES if "wgrad" not in name and
 
 
 def marked_pairs(cases):
-    """The general families need a program for each group, which makes the interpreter slow on thin ones."""
+    """The quick suite has a case with the families that are its defaults."""
 
-    def is_thin(case):
-        return case.groups >= 12 or case.groups == case.input[1] > 2
+    def defaults(case):
+        return [next(own.name for own in families_for(work) if own.suits(work)) for work in works(case)]
+
+    def is_slow(family, case):
+        # The general families need a program for each group, which makes the interpreter slow on thin ones.
+        is_thin = case.groups >= 12 or case.groups == case.input[1] > 2
+        return family not in defaults(case) or ("gemm" in family and is_thin)
 
     return [
-        pytest.param(family, name, marks=[pytest.mark.slow] * ("gemm" in family and is_thin(cases[name])))
+        pytest.param(family, name, marks=[pytest.mark.slow] * is_slow(family, cases[name]))
         for family, name in pairs(cases)
     ]
 
@@ -65,7 +71,7 @@ def test_each_family_both_interprets_and_compiles(family, device, launched):
     assert_compiled(family, launched)
 
 
-@pytest.mark.parametrize("seed", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3))])
 @pytest.mark.parametrize("family", FAMILY_NAMES)
 def test_several_configs_of_each_space_are_right(family, seed, device, launched):
     assert check_family(family_named(family), sample_case(family), device, launched, seed)
@@ -83,8 +89,14 @@ def test_edge_cases(family, case, device, launched):
     assert check_family(family_named(family), EDGES[case], device, launched)
 
 
-@pytest.mark.parametrize("twist", TWISTS)
-@pytest.mark.parametrize("family", FAMILY_NAMES)
+@pytest.mark.parametrize(
+    ("family", "twist"),
+    [
+        pytest.param(family, twist, marks=[pytest.mark.slow] * ("banded" in family and "nan" in twist))
+        for family in FAMILY_NAMES
+        for twist in TWISTS
+    ],
+)
 def test_awkward_tensors(family, twist, device, launched):
     case = dataclasses.replace(sample_case(family), twist=twist)
     assert check_family(family_named(family), case, device, launched)

@@ -91,6 +91,7 @@ def test_floors(weight, groups, expected):
         assert floor_us(problem, SM_90) == pytest.approx(expected, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_padded_tiles_count_in_full_and_a_reduction_adds_its_time():
     # 96 output channels a group fill three quarters of a tile of 128.
     case = Case((64, 512, 32, 32), (192, 256, 3, 3), bias=False, padding=1, groups=2, dtype="bfloat16")
@@ -151,6 +152,7 @@ def test_a_loop_that_ends_behind_the_last_exit_counts_by_its_trips():
     assert disassembly.count(listing, "", trips=10).instructions == 1 + 4 * 10
 
 
+@pytest.mark.slow
 def test_configs_that_memory_bounds_alike_go_by_their_traffic():
     case = Case((64, 96, 56, 56), (96, 1, 3, 3), bias=False, padding=1, groups=96, layout="contiguous")
     problem = problems(case)[0]

@@ -58,8 +58,8 @@ def assert_same_through(reach, model, x, device, launched, layers, passes=PASSES
         (convnext, False, 2, "depthwise", torch.contiguous_format),
         (resnext, False, 4, "gemm", torch.channels_last),
         pytest.param(mobilenet, True, 17, "depthwise", torch.channels_last, marks=long),
-        pytest.param(convnext, True, 18, "depthwise", torch.channels_last, marks=long),
-        pytest.param(resnext, True, 16, "gemm", torch.channels_last, marks=long),
+        pytest.param(convnext, True, 18, "depthwise", torch.channels_last, marks=pytest.mark.slow),
+        pytest.param(resnext, True, 16, "gemm", torch.channels_last, marks=pytest.mark.slow),
     ],
 )
 def test_torchvision(build, whole, layers, kernel, layout, device, launched):

@@ -26,7 +26,13 @@ def compiled(fake_gpu, monkeypatch):
     return binaries
 
 
-@pytest.mark.parametrize("loss", [torch.sum, torch.mean, lambda y: y.square().sum()])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        torch.sum,
+        *(pytest.param(own, marks=pytest.mark.slow) for own in (torch.mean, lambda y: y.square().sum())),
+    ],
+)
 def test_after_it_a_step_compiles_checks_and_races_nothing(loss, compiled, launched, monkeypatch, capsys):
     model = nn.Sequential(
         *network(),

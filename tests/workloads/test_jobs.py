@@ -96,7 +96,7 @@ def test_a_search_starts_from_the_default_and_the_most_alike_problems_winners(fa
     assert starting_choices(task_of(problem()), device, tuned, winners=1) == [default, a]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_one_layers_winner_is_tried_on_the_next(save, checked, fake_gpu):
     fake_gpu.kernel_time = lambda plan: gpu.Timing(
         900 if plan.choice == default_choice(plan.problem, fake_gpu.device) else 800, 0

@@ -81,7 +81,7 @@ def offloaded():
 
 @pytest.mark.filterwarnings("ignore:tconv.record wrote nothing")
 @pytest.mark.parametrize(
-    "seeds", [range(120), pytest.param(range(120, 1500), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(60), pytest.param(range(60, 1500), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_gradients_are_torchs_on_any_routes(seeds, routes):
     faults = []

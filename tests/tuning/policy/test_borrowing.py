@@ -185,7 +185,7 @@ def test_a_slow_first_call_says_once_what_it_waits_for(fake_gpu, monkeypatch, ca
     assert said[1][1].startswith("tconv is compiling kernels for fprop float32") and "warm_up" in said[1][1]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_timm_model_is_tuned_shipped_folded_and_resized(fake_gpu, launched, tmp_path):
     timm = pytest.importorskip("timm")
     fake_gpu.skip_the_interpreter(in_calls_too=False)
