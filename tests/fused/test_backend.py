@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -276,3 +278,25 @@ def test_transforms_and_empty_batches_are_left_to_torch(launched):
     torch.testing.assert_close(torch.compile(torch.vmap(layer), backend="tconv")(x), torch.vmap(layer)(x))
     assert torch.compile(block(), backend="tconv")(x[0, :0]).shape == (0, 4, 5, 5)
     assert launched == []
+
+
+LOOK_UP = "import torch; torch.compile(lambda x: x, backend='tconv')"
+HIDDEN = "import importlib.metadata as m; m.entry_points = lambda **_: m.EntryPoints()"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        pytest.param(
+            [HIDDEN, "import sys, tconv", "assert 'triton' not in sys.modules"],
+            marks=[pytest.mark.long, pytest.mark.oldest],
+            id="import",
+        ),
+        pytest.param(
+            [HIDDEN, "import torch._dynamo, tconv"], marks=pytest.mark.slow, id="import after Dynamo"
+        ),
+        pytest.param([], marks=pytest.mark.long, id="entry point"),
+    ],
+)
+def test_a_new_process_finds_the_backend(lines):
+    assert subprocess.run([sys.executable, "-c", "\n".join([*lines, LOOK_UP])]).returncode == 0

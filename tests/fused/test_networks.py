@@ -1,4 +1,4 @@
-"""The backend on libraries' models, among ranks, and in a new process."""
+"""The backend on libraries' models, and among ranks."""
 
 import os
 import subprocess
@@ -10,7 +10,8 @@ import torch
 
 import tconv
 from tests.fused.support import assert_as_float64, images, scrambled, without_inductor
-from tools.count_bytes import create
+
+create = pytest.importorskip("tools.count_bytes", reason="it needs timm and torchvision").create
 
 LONG, SLOW = pytest.mark.long, pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -46,26 +47,6 @@ def test_every_depthwise_layer_is_fused_with_its_norms(name, layers, first_norms
     assert len({row.layer for row in forward}) == layers == len({row.layer for row in rows})
     assert all("conv+statistics" in row.reason for row in forward)
     assert sum("fused as norm" in row.reason for row in forward) == first_norms
-
-
-LOOK_UP = "import torch; torch.compile(lambda x: x, backend='tconv')"
-HIDDEN = "import importlib.metadata as m; m.entry_points = lambda **_: m.EntryPoints()"
-
-
-@pytest.mark.parametrize(
-    "lines",
-    [
-        pytest.param(
-            [HIDDEN, "import sys, tconv", "assert 'triton' not in sys.modules"],
-            marks=[LONG, pytest.mark.oldest],
-            id="import",
-        ),
-        pytest.param([HIDDEN, "import torch._dynamo, tconv"], marks=SLOW, id="import after Dynamo"),
-        pytest.param([], marks=LONG, id="entry point"),
-    ],
-)
-def test_a_new_process_finds_the_backend(lines):
-    assert subprocess.run([sys.executable, "-c", "\n".join([*lines, LOOK_UP])], cwd=ROOT).returncode == 0
 
 
 @SLOW

@@ -31,6 +31,10 @@ class Norm(NamedTuple):
     activation: Any
 
 
+# Triton 3.6 cannot compare a tuple that holds a string with None, so a kernel asks whether `mean` is None.
+NO_NORM = Norm(None, None, None, None, None, None)
+
+
 class Moments(NamedTuple):
     """A row for each walk: its number of cells, and each channel's mean and summed squared distances."""
 
@@ -39,11 +43,11 @@ class Moments(NamedTuple):
     spreads: Any
 
 
-def norm_of(work: FusedPass, position: int) -> Norm | None:
+def norm_of(work: FusedPass, position: int) -> Norm:
     mean, variance, weight, bias = work.norm(position)
     eps = Dynamic(work.eps[position], f"fp{8 * work.layer.accumulator.itemsize}")
     activation = None if position or work.fusion.before == "linear" else work.fusion.before
-    return Norm(mean, variance, weight, bias, eps, activation) if mean.is_present else None
+    return Norm(mean, variance, weight, bias, eps, activation) if mean.is_present else NO_NORM
 
 
 def moments_of(work: FusedPass, rows: int) -> tuple[Moments, Launch]:

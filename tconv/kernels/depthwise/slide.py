@@ -20,6 +20,7 @@ from tconv.kernels.common.epilogue import Epilogue
 from tconv.kernels.common.indexing import Indexer, View, divide, program_index, zero_sums
 from tconv.kernels.depthwise import layouts, tiling
 from tconv.kernels.depthwise.norms import (
+    NO_NORM,
     Moments,
     Norm,
     activate_cells,
@@ -87,9 +88,9 @@ def depthwise_slide(
     terms = load_lane_terms(epilogue, group, stencil.tile.lanes, threads.vector)
     zeros = zero_sums((threads.size, threads.vector), source)
     empty = zeros
-    if before is not None:
+    if before.mean is not None:
         norm_terms = load_norm(before, group, threads.vector)
-    if after is not None:
+    if after.mean is not None:
         scale, empty, _ = load_norm(after, group, threads.vector)
         taps, terms = scale_cells(taps, scale), ((terms[0][0] * scale, terms[0][1]),)
     carried = repeated(empty, (LANE_SUMS - STEP_SUMS) * stencil.tile.lanes)
@@ -97,7 +98,7 @@ def depthwise_slide(
     for _trip in range(trips):
         window = unpack_runs(loaded, stencil.window.runs)
         loaded = load_block(source, source_view, stencil.window, sample, groups, (step + 1,) + tile, live)
-        if before is not None:
+        if before.mean is not None:
             is_read = masks_of_cells(stencil.window, (step,) + tile, source_view.size, live)
             window = activate_cells(normalize(window, is_read, norm_terms), before.activation)
         sums = add_products(
@@ -185,8 +186,8 @@ def launch_of(problem: Problem, config: Config, device: Device) -> tuple[Launch,
             walk=walk,
             stencil=stencil,
             threads=threads,
-            before=None,
-            after=None,
+            before=NO_NORM,
+            after=NO_NORM,
             moments=None,
             WIDE=indexer.wide,
         ),
