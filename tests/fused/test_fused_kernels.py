@@ -74,7 +74,8 @@ def test_default_config_is_right(case, device, launched):
         pytest.param("sm_90", "3x3", marks=pytest.mark.oldest),
         *(("sm_90", name) for name in QUICK[1:]),
         *(pytest.param("sm_90", name, marks=pytest.mark.slow) for name in CASES if name not in QUICK),
-        *(pytest.param("sm_80", name, marks=pytest.mark.slow) for name in CASES),
+        ("sm_80", "3x3"),
+        *(pytest.param("sm_80", name, marks=pytest.mark.slow) for name in CASES if name != "3x3"),
     ],
 )
 def test_compiled_code_is_right(case, device, launched):

@@ -151,7 +151,7 @@ def check_launch(library, family, problem):
     launches.value = 0
 
     given, made = ([spec for spec in problem.tensors if spec.is_given == own] for own in (True, False))
-    operands = [torch.empty(8, dtype=problem.dtype) for _ in given]
+    operands = [torch.empty(8, dtype=spec.dtype) for spec in given]
     results = plan(*operands)
 
     assert launches.value == len(plan.launches)

@@ -1,0 +1,64 @@
+"""The fused and causal families, which the shared suite leaves out, on other targets and at the driver."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+from tconv import causal
+from tconv.dispatch.fused_tasks import FusedTask
+from tconv.dispatch.short_tasks import ShortTask
+from tconv.hardware.device import target
+from tconv.launch.estimate import estimate
+from tconv.launch.family import Choice
+from tconv.short.work import ShortPass
+from tests.fused.support import fused_layer
+from tests.kernels.test_compile import OTHER_ARCHS
+from tests.launch.test_launcher import check_launch
+from tools import stand_in_driver
+
+NAMES = ["fused_forward", "fused_backward", "fused_forward"]
+NAMES += ["causal_forward", "depthwise_backward", "causal_states", "causal_states"]
+
+
+@pytest.fixture
+def passes(triton_backend, launched):
+    """The problems of NAMES, in that order."""
+    infers = fused_layer(norm_after="running", activation="silu", bias=True, dtype="float64")
+    x, weight = torch.randn(1, 9, 8, requires_grad=True).bfloat16().mT, torch.randn(8, 4, requires_grad=True)
+    bounds = torch.tensor([0, 3, 9])
+    causal.causal_conv1d_fn(x, weight, activation="silu", cu_seqlens=bounds).sum().backward()
+    with torch.no_grad():
+        states = causal.causal_conv1d_varlen_states(x[0].mT, bounds, 3)
+        causal.causal_conv1d_update(x[0, :, :2].mT, states, weight, activation="silu")
+    fused = [layer.work(name) for layer in (fused_layer(), infers) for name in layer.passes]
+    return [*fused, *(plan.problem for plan in launched)]
+
+
+def family_of(problem):
+    tasks = ShortTask if isinstance(problem, ShortPass) else FusedTask
+    return tasks(problem).kernels[0]
+
+
+@pytest.mark.parametrize("arch", OTHER_ARCHS)
+def test_default_configs_compile_for_each_target(arch, passes):
+    families, device = list(map(family_of, passes)), target(arch)
+    assert [family.name for family in families] == NAMES
+    for family, problem in zip(families, passes, strict=True):
+        figures = estimate(problem, Choice(family, family.default(problem, device)), device)
+        assert figures.instructions > 0 and figures.shared_bytes <= device.shared_bytes
+
+
+@pytest.mark.oldest
+@pytest.mark.long
+def test_the_driver_receives_what_their_binaries_declare(passes, tmp_path):
+    (saved := tmp_path / "passes").write_bytes(pickle.dumps(passes))
+    script = f"from tests.kernels.test_other_families import launch_each; launch_each({str(saved)!r})"
+    assert stand_in_driver.run(script, tmp_path).split() == NAMES
+
+
+def launch_each(saved):
+    library = stand_in_driver.activate()
+    for problem in pickle.loads(Path(saved).read_bytes()):
+        check_launch(library, family_of(problem), problem)
