@@ -67,6 +67,11 @@ def bench(
             workload.read_all([path] if path else [workload.BUILT_IN, causal.LAYERS], only or ()),
             _device(device),
         )
+        if fused := sum(bool(layer.fusion) for layer in chosen):
+            reason = "bench cannot time fused layers, which only a compiled model runs"
+            if fused == len(chosen):
+                raise ArgumentError(f"{reason}, and there are no others")
+            output.say(f"{reason}: skipped {fused} of {len(chosen)}")
         if device != "cpu":
             layers.require_triton()
             require_free_launches()

@@ -140,6 +140,14 @@ def test_on_the_cpu_it_times_the_fallback_and_says_so(layers, launched):
     assert "No Triton kernel ran" in table
 
 
+def test_it_says_that_it_skips_fused_layers(layers):
+    fused = LAYER | {"norm_before": "relu6", "norm_after": "batch"}
+    layers.write_text(json.dumps([LAYER, fused]))
+    assert "skipped 1 of 2" in tconv("bench", layers, "--device", "cpu").stderr
+    layers.write_text(json.dumps([fused]))
+    assert "cannot time fused layers" in tconv("bench", layers, "--device", "cpu", status=2).stderr
+
+
 def test_it_needs_neither_triton_nor_matplotlib(layers, tmp_path):
     layers.write_text(json.dumps([LAYER | {"passes": "forward"}]))
     script = (
