@@ -15,6 +15,12 @@ MOST_ELEMENTS = 2**21
 """Of one tensor in a block: 16 MiB in float64. A comparison holds about ten such tensors at once."""
 
 
+def channel_slices(channels: int, cells: int) -> list[slice]:
+    """For a depthwise pass with several results, which holds four times the tensors of a plain one."""
+    step = max(MOST_ELEMENTS // (4 * cells), 1)
+    return [slice(start, start + step) for start in range(0, channels, step)]
+
+
 class Block(NamedTuple):
     """A smaller convolution, with the first cell of each of its tensors within the whole ones."""
 

@@ -12,13 +12,12 @@ from torch import Tensor
 from tconv.conv import blocks, reference
 from tconv.conv.key import ConvolutionKey
 from tconv.conv.problem import Operation, floor_us
-from tconv.dispatch.short_tasks import ByName
 from tconv.dispatch.tasks import ConvolutionTask
 from tconv.fused import twin
 from tconv.fused.twin import NormTerms
 from tconv.fused.work import BATCH, FUSED_FORWARD, NORM_VECTORS, RUNNING, FusedPass
 from tconv.hardware.device import Device
-from tconv.kernels.task import FamilyTask
+from tconv.kernels.task import ByName, FamilyTask
 from tconv.launch.tensors import TensorSpec
 from tconv.tuning.check import TOLERANCES
 from tconv.tuning.task import Expected, Inputs
@@ -72,8 +71,8 @@ class FusedTask(FamilyTask[FusedPass]):
         """No cell lies so near a kink that rounding would decide its gradient."""
         inputs = super().make_inputs(where)
         if self.problem.kind != FUSED_FORWARD:
-            given = self._by_name(inputs)
-            for some in self._channel_blocks():
+            given = self.by_name(inputs)
+            for some in blocks.channel_slices(self.problem.geometry.groups, self.cells):
                 x, norm = given["x"][:, some], self._norm(_channels_of(given, some, vectors_only=True), 0)
                 for kink in _KINKS.get(str(self.problem.fusion.before), ()):
                     x += (cast(NormTerms, norm).apply(x) - kink).abs().lt(1e-3).to(x.dtype) / 4
@@ -81,9 +80,9 @@ class FusedTask(FamilyTask[FusedPass]):
 
     def expected(self, inputs: Inputs) -> Iterable[Expected]:
         """In float64, a few channels at a time. A channel's sums are judged beside all the others'."""
-        given, work = self._by_name(inputs), self.problem
+        given, work = self.by_name(inputs), self.problem
         parts: list[ByName] = []
-        for some in self._channel_blocks():
+        for some in blocks.channel_slices(self.problem.geometry.groups, self.cells):
             parts.append(self._exact(_channels_of(given, some)))
             name = "y" if work.kind == FUSED_FORWARD else "dx"
             yield Expected(name, parts[-1].pop(name), (slice(None), some))
@@ -96,7 +95,7 @@ class FusedTask(FamilyTask[FusedPass]):
 
     def baseline(self, inputs: Inputs) -> Callable[[], object]:
         """The unfused route at its best: torch's passes, and a bare copy for each elementwise one."""
-        given, (before, after) = self._by_name(inputs), self.problem.fusion
+        given, (before, after) = self.by_name(inputs), self.problem.fusion
         x, w, operation = given["x"], given["w"], self.plain[0].operation
         if self.problem.kind != FUSED_FORWARD:
             # The norm's sums read two tensors, which is as much as a copy moves.
@@ -125,14 +124,6 @@ class FusedTask(FamilyTask[FusedPass]):
         for channels in (min(geometry.groups, _CHANNELS + geometry.groups % _CHANNELS), geometry.groups):
             operation = _with_channels(self.problem.operation._replace(geometry=small), channels)
             yield FusedTask(self.problem.of_operation(operation))
-
-    def _by_name(self, inputs: Inputs) -> ByName:
-        names = [spec.name for spec in self.problem.tensors if spec.is_given]
-        return {name: own for name, own in zip(names, inputs, strict=True) if own is not None}
-
-    def _channel_blocks(self) -> list[slice]:
-        step = max(blocks.MOST_ELEMENTS // (4 * self.cells), 1)
-        return [slice(start, start + step) for start in range(0, self.problem.geometry.groups, step)]
 
     def _norm(self, given: ByName, position: int) -> NormTerms | None:
         specs = self.problem.norm(position)

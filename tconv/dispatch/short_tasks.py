@@ -17,7 +17,7 @@ from tconv.conv.problem import Operation, floor_us
 from tconv.dispatch.tasks import ConvolutionTask
 from tconv.hardware.device import Device
 from tconv.kernels.short import backward, causal, states
-from tconv.kernels.task import FamilyTask
+from tconv.kernels.task import ByName, FamilyTask
 from tconv.launch.family import Choice, Family
 from tconv.launch.tensors import TensorSpec
 from tconv.short import twin
@@ -30,8 +30,6 @@ _OF_CHANNELS = ("weight", "bias", "dw", "dbias")
 _INDICES = ("seq_idx", "cu_seqlens", "cache_seqlens", "state_indices")
 # A smaller copy keeps each size's remainder, and so every alignment.
 _TOKENS, _CHANNELS = 128, 32
-
-ByName = dict[str, Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,13 +87,9 @@ class ShortTask(FamilyTask[ShortPass]):
 
     def expected(self, inputs: Inputs) -> Iterable[Expected]:
         """In float64, a few channels at a time. A channel's sums are judged beside all the others'."""
-        work = self.problem
-        specs = [spec for spec in work.tensors if spec.is_given]
-        given = {spec.name: own for spec, own in zip(specs, inputs, strict=True) if own is not None}
-        step = max(blocks.MOST_ELEMENTS // (4 * self.cells), 1)
+        given, work = self.by_name(inputs), self.problem
         sums: dict[str, list[Tensor]] = {}
-        for start in range(0, work.tensors[0].shape[1], step):
-            some = slice(start, start + step)
+        for some in blocks.channel_slices(work.tensors[0].shape[1], self.cells):
             parts = {name: _channels_of(name, own, some) for name, own in given.items()}
             for name, values in _exact(work, parts).items():
                 if values is not None and name in _OF_CHANNELS:

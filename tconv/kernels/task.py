@@ -20,6 +20,8 @@ from tconv.tuning.task import Inputs, OfflineTask, Run
 
 _Work = TypeVar("_Work", bound=Work)
 
+ByName = dict[str, torch.Tensor]
+
 
 @dataclasses.dataclass(frozen=True)
 class FamilyTask(OfflineTask[Plan], Generic[_Work]):
@@ -77,6 +79,10 @@ class FamilyTask(OfflineTask[Plan], Generic[_Work]):
         generator = torch.Generator(where).manual_seed(0)
         given = (spec for spec in self.problem.tensors if spec.is_given)
         return [self.draw(spec, generator) if spec.is_present else None for spec in given]
+
+    def by_name(self, inputs: Inputs) -> ByName:
+        names = [spec.name for spec in self.problem.tensors if spec.is_given]
+        return {name: own for name, own in zip(names, inputs, strict=True) if own is not None}
 
     def draw(self, spec: TensorSpec, generator: torch.Generator) -> torch.Tensor:
         layout = spec.layout or Layout(spec.strides)
