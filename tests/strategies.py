@@ -4,18 +4,15 @@ from hypothesis import strategies as st
 
 from tests.oracle import Case
 
+STYLES = ("grouped", "narrow", "depthwise", "multiplier", "short line", "large filter", "tiny plane")
 _DTYPES = ["float16", "bfloat16", "float32", "float64"]
 _LAYOUTS = ["contiguous", "channels_last"]
 _TWISTS = [None, None, None, "strided_input", "offset_input", "expanded_grad", "permuted_weight"]
 
 
 @st.composite
-def cases(draw):
-    style = draw(
-        st.sampled_from(
-            ["grouped", "narrow", "depthwise", "multiplier", "short line", "large filter", "tiny plane"]
-        )
-    )
+def cases(draw, styles=STYLES):
+    style = draw(st.sampled_from(styles))
     rank = 1 if style == "short line" else draw(st.integers(1, 3))
     transposed = draw(st.booleans())
 

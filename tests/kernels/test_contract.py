@@ -26,7 +26,7 @@ from tests.kernels.contract import (
     works,
 )
 from tests.oracle import ACTIVATIONS, Case, check
-from tests.strategies import cases
+from tests.strategies import STYLES, cases
 
 pytestmark = pytest.mark.kernel
 
@@ -231,8 +231,10 @@ def test_tf32_follows_torchs_setting(device, launched, triton_backend):
 )
 @pytest.mark.long
 def test_random_problems(family, examples, compiled, device, launched):
+    drawn = cases(["short line"] if family == "depthwise_backward" else STYLES)
+
     @settings(max_examples=examples)
-    @given(cases().filter(lambda case: (family, "") in pairs({"": case})), st.none() | st.integers(0, 1000))
+    @given(drawn.filter(lambda case: (family, "") in pairs({"": case})), st.none() | st.integers(0, 1000))
     def run(case, seed):
         assert check_family(family_named(family), case, device, launched, seed)
         if compiled:

@@ -8,12 +8,13 @@ import torch
 
 from tconv.hardware.device import target
 from tconv.kernels import FAMILIES
-from tests.kernels.contract import CASES, family_named, own_launch, pairs, problems, sample_case
+from tests.kernels.contract import CASES, check_family, family_named, own_launch, pairs, problems, sample_case
 from tests.kernels.pipelines import PIPELINES, require_right
 from tests.oracle import ACTIVATIONS, Case, check
 
 pytestmark = pytest.mark.ptx
 
+ONE_PASS = "depthwise_backward"
 ARCHS = ["sm_80", "sm_90"]
 each_arch = pytest.mark.parametrize("way", ARCHS)
 
@@ -40,7 +41,7 @@ def trips(run):
             (True, "silu", pytest.mark.oldest),
         ]
         if not (activation and "wgrad" in family.name)  # Only a forward pass activates.
-        if family.name != "depthwise_backward"  # tests/causal runs it.
+        if family.name != ONE_PASS  # tests/causal runs it.
     ],
 )
 def test_each_family(family, bias, activation, way, launched, ptx_runs):
@@ -128,7 +129,8 @@ def test_a_phase_that_no_tap_reaches_gets_only_the_bias(stride, dilation, way, l
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "case", "way"), [(*pair, ARCHS[number % 2]) for number, pair in enumerate(pairs(CASES))]
+    ("family", "case", "way"),
+    [(*pair, ARCHS[number % 2]) for number, pair in enumerate(pairs(CASES)) if pair[0] != ONE_PASS],
 )
 def test_sampled_configs_on_each_case(family, case, way, launched, ptx_runs):
     sampler, family = random.Random(family + case + way), family_named(family)
@@ -138,6 +140,16 @@ def test_sampled_configs_on_each_case(family, case, way, launched, ptx_runs):
         require_right(problem, family, sampler.choice(family.space(problem, target(way))), way)
         assert own_launch(family, launched[-1].launches)
     assert family.name in names(ptx_runs)
+
+
+@pytest.mark.slow
+@each_arch
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_sampled_configs_of_the_one_pass_backward(activation, seed, device, launched, ptx_runs):
+    case = dataclasses.replace(sample_case(ONE_PASS), activation=activation)
+    assert check_family(family_named(ONE_PASS), case, device, launched, seed)
+    assert ONE_PASS in names(ptx_runs)
 
 
 @pytest.mark.slow
