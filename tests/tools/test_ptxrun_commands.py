@@ -11,7 +11,7 @@ import torch
 import tconv
 from tconv.workloads import workload
 from tools import ptxrun
-from tools.ptxrun import machine
+from tools.ptxrun import hook
 from tools.ptxrun.__main__ import main
 
 ROOT = Path(__file__).parents[2]
@@ -57,7 +57,7 @@ def test_check_gives_tf32_its_own_tolerance(tmp_path, capsys):
 
 
 def test_check_fails_on_a_fault(command, monkeypatch):
-    monkeypatch.setattr(ptxrun.hook, "parse", lambda ptx: ptxrun.parse(ptx.replace("bar.sync", "bar.arrive")))
+    monkeypatch.setattr(hook, "parse", lambda ptx: ptxrun.parse(ptx.replace("bar.sync", "bar.arrive")))
     status, output = command("check")
     assert status == 1
     assert "FAILED depthwise_banded_wgrad: not supported" in output
@@ -96,7 +96,7 @@ def test_a_missing_or_unfit_compiler_is_one_line(compiler, reason, command, tmp_
         (tmp_path / "g++").write_text(f"#!/bin/sh\n{compiler}\n")
         (tmp_path / "g++").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    machine._library.cache_clear()
+    ptxrun.require_core.cache_clear()
     with pytest.raises(SystemExit, match=rf"\Aptxrun needs g\+\+ 12 or later, .*{reason}\Z"):
         command("check")
 

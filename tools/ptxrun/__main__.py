@@ -14,8 +14,9 @@ from tconv.launch.family import Choice
 from tconv.workloads import workload
 from tconv.workloads.workload import AnyPass
 from tools.ptxrun import check, traffic
-from tools.ptxrun.machine import CoreError, Counts, require_core
+from tools.ptxrun.executor import Counts, require_core
 from tools.ptxrun.ptx import PtxError
+from tools.ptxrun.toolchain import BuildError
 
 Row = dict[str, Any]
 
@@ -115,7 +116,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         layers, device = workload.read(options.workload, options.only), target(options.target)
         require_core()
-    except (ArgumentError, CoreError) as error:
+    except (ArgumentError, BuildError) as error:
         sys.exit(str(error))
     failures = 0
     passes = [(layer, pass_name) for layer in layers for pass_name in layer.passes]

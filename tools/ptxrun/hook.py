@@ -11,6 +11,7 @@ from tconv.launch import on_cpu, triton_api
 from tconv.launch.launch import Launch
 from tconv.launch.tensors import TensorSpec
 from tools.ptxrun import machine
+from tools.ptxrun.executor import require_core
 from tools.ptxrun.ptx import PtxError, parse
 
 
@@ -37,7 +38,7 @@ def compiled(arch: str = DEFAULT_TARGET) -> Iterator[list[machine.Run]]:
 
     A `Plan` that is called within it runs the PTX for its own device.
     """
-    machine.require_core()
+    require_core()
     runs: list[machine.Run] = []
 
     def execute(launch: Launch, device: Device, tensors: Mapping[str, Tensor]) -> None:

@@ -17,7 +17,7 @@ from triton.compiler import ASTSource
 
 from tconv.conv.eligibility import KERNEL_DTYPES
 from tconv.launch.triton_api.compiler import TYPES
-from tools.ptxrun import CoreError, Counts, Pointer, PtxError, parse, run
+from tools.ptxrun import BuildError, Counts, Pointer, PtxError, parse, run
 
 
 @triton.jit
@@ -217,7 +217,7 @@ def main() -> None:
         for name, test in TESTS.items():
             test()
             print("passed", name, flush=True)
-    except CoreError as error:
+    except BuildError as error:
         sys.exit(str(error))
 
 

@@ -13,8 +13,9 @@ from tconv.launch.launch import Launch
 from tconv.launch.layout import Layout
 from tconv.launch.plan import fitted_launches
 from tconv.launch.tensors import TensorSpec, Work
+from tools.ptxrun.executor import SECTOR_BYTES, Counts
 from tools.ptxrun.hook import run_launch
-from tools.ptxrun.machine import SECTOR_BYTES, Counts, Run
+from tools.ptxrun.machine import Run
 
 L2_BYTES_A_MICROSECOND = 5.5e6
 """An H100's, roughly: a good GEMM draws more. Other cards get it in proportion to their SMs' clocks."""
