@@ -1,31 +1,44 @@
 VENV := .venv
 PYTHON ?= python3
 OLDEST := .venv-oldest
+NEWEST := .triton-newest
 PYTEST := $(VENV)/bin/python -m pytest -q -n auto
 # The GPU checks install nothing, so that they need no network: they take .venv if there is one.
 AT_HAND := $(if $(wildcard $(VENV)/.installed),$(VENV)/bin/python,$(PYTHON))
 GPU_CHECK := $(AT_HAND) -m tools.gpu_check
 
-.PHONY: run test test-long test-ptx test-slow test-oldest lint budgets main-job gpu-check gpu-check-all
+# Runs the tests that the marks $(2) select with the pytest $(1): first on the CPU, then those of cuda tensors.
+define tests
+$(1) -m "($(2)) and not cuda"
+$(1) -m "($(2)) and cuda" --device cudasim -rfEs
+endef
+
+.PHONY: run test test-long test-ptx test-slow test-oldest test-newest lint budgets main-job gpu-check gpu-check-all
 
 run: $(VENV)/.installed
 	$(VENV)/bin/tconv tune
 
 test: $(VENV)/.installed
-	$(PYTEST) -m "not (long or ptx or slow)"
+	$(call tests,$(PYTEST),not (long or ptx or slow))
 
 test-long: $(VENV)/.installed
-	$(PYTEST) -m "long and not (ptx or slow)"
+	$(call tests,$(PYTEST),long and not (ptx or slow))
 
 test-ptx: $(VENV)/.installed
 	$(PYTEST) -m "ptx and not slow"
 	$(PYTEST) -m "not slow" --device sm_90 tests/kernels/test_contract.py -k "non_finite and not plane"
 
 test-slow: $(VENV)/.installed
-	$(PYTEST) -m slow
+	$(call tests,$(PYTEST),slow)
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/python -m pytest -q -n auto -m oldest
+	$(call tests,$(OLDEST)/bin/python -m pytest -q -n auto,oldest)
+
+# torch pins one Triton, so the newest lies in a folder of its own, ahead of that one.
+test-newest: $(VENV)/.installed
+	rm -rf $(NEWEST)
+	$(VENV)/bin/python -m pip install --quiet --no-deps --target $(NEWEST) triton
+	$(call tests,PYTHONPATH="$(abspath $(NEWEST))" $(PYTEST),oldest)
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

@@ -1,61 +1,19 @@
 import contextlib
-import re
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import tconv
-from tconv.errors import ArgumentError
-from tconv.hardware.device import target
 from tconv.kernels.activation_gradient import ActivationGradient
 from tconv.launch.plan import Plan
 from tests.fake_gpu import FakeGpu, run_tasks_inline
-from tools import ptxrun
+
+pytest_plugins = ["tests.devices"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-
-
-def pytest_addoption(parser):
-    parser.addoption(
-        "--device",
-        default="cpu",
-        help="how kernel tests run: cpu (the interpreter), sm_80 or sm_90 (that PTX, on the CPU), or cuda",
-    )
-
-
-def pytest_configure(config):
-    way = config.getoption("--device")
-    if re.fullmatch(r"cpu|cuda(:\d+)?", way):
-        return
-    if not way.startswith("sm_"):
-        raise pytest.UsageError(f"--device must be cpu, an NVIDIA target such as sm_90, or cuda, not {way!r}")
-    try:
-        target(way)
-        ptxrun.require_core()
-    except (ArgumentError, ptxrun.CoreError) as error:
-        raise pytest.UsageError(f"--device {way}: {error}") from None
-
-
-@pytest.fixture
-def way(request):
-    """How this test's kernels run: as --device says. A test marked `ptx` parametrizes this instead."""
-    return request.config.getoption("--device") if request.node.get_closest_marker("kernel") else "cpu"
-
-
-@pytest.fixture(autouse=True)
-def ptx_runs(way):
-    """The launches that ran as PTX, or None if kernels run another way."""
-    with ptxrun.compiled(way) if way.startswith("sm_") else contextlib.nullcontext() as runs:
-        yield runs
-
-
-@pytest.fixture
-def device(way, ptx_runs):
-    """Where the tensors of a kernel test lie."""
-    return torch.empty(0, device=way if ptx_runs is None else "cpu").device
 
 
 @pytest.fixture(autouse=True)

@@ -1,18 +1,15 @@
-"""Times what a warm call costs the host: `python -m tools.launch_cost`. Needs no GPU.
+"""Times what a warm call costs the host: `python -m tools.launch_cost`. Needs g++, and no GPU.
 
-Kernels go through Triton's real launcher to a stand-in driver that runs nothing. Prints a Markdown
-table, and exits with status 1 if a goal is missed.
+Kernels go through Triton's real launcher to cudasim's driver, which is told to run nothing. Prints Markdown
+tables, and exits with status 1 if a goal is missed.
 """
 
-import ctypes
 import functools
 import os
 import sys
 import tempfile
 import timeit
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -23,16 +20,19 @@ import triton.language as tl
 from torch import Tensor
 
 import tconv
+from tconv.conv.problem import Problem
 from tconv.hardware import gpu
-from tconv.hardware.device import target
+from tconv.kernels import default_choice
 from tconv.launch.plan import Plan
-from tconv.settings import Options
+from tconv.launch.triton_api import compiler, loader
 from tconv.tuning import policy
-from tconv.tuning.task import OfflineTask
 from tconv.version import library_versions
-from tools import stand_in_driver
+from tconv.workloads.workload import parse_layer
+from tools import cudasim
+from tools.cudasim import command
 
 ROUNDS, CALLS = 150, 100
+MOST_LAUNCH_US = 10
 NUMBERS = (1, 8, 4, 4, 4, 4, 128, 1, 32, 8, 9, 3, 1, 128, 1, 32, 8, 3, 3)
 
 
@@ -86,84 +86,88 @@ def bare_function(launch: Callable[..., object]) -> Callable[[Tensor, Tensor, Te
     return Bare.apply
 
 
-def on_the_stand_in(
-    backend_serves: str,
-) -> tuple[AbstractContextManager[object], AbstractContextManager[object]]:
-    """Has the calls that are first made in this block take the path of GPU tensors with a cached winner."""
-
-    def run_for(task: OfflineTask[Plan], where: torch.device, options: Options) -> tuple[Plan | None, bool]:
-        device = target("sm_90")
-        if backend_serves == "torch":
-            return None, True
-        return task.bind(task.default(device), device, torch.device("cuda", 0)), True
-
-    return mock.patch.object(policy, "run_for", run_for), mock.patch.object(gpu, "is_gpu", lambda where: True)
-
-
 def least_us(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     best = dict.fromkeys(calls, float("inf"))
-    for _ in range(ROUNDS):
-        for name, call in calls.items():
-            best[name] = min(best[name], timeit.timeit(call, number=CALLS) / CALLS * 1e6)
+    with cudasim.dry_run():
+        for _ in range(ROUNDS):
+            for name, call in calls.items():
+                best[name] = min(best[name], timeit.timeit(call, number=CALLS) / CALLS * 1e6)
     return best
 
 
-def tuned_launches(library: ctypes.CDLL) -> dict[str, float]:
+def require_launches(count: int, name: str, call: Callable[[], object]) -> None:
+    """So that a row times what it says, and not a fallback."""
+    cudasim.launches.clear()
+    call()
+    assert len(cudasim.launches) == count, f"{name} made {len(cudasim.launches)} launches, not {count}"
+
+
+def tuned_launches() -> dict[str, float]:
     """A warm launch of one kernel under each decorator. Both search, by a timer that reads no clock."""
-    configs, x = [triton.Config({"B": own}) for own in (3, 4)], torch.zeros(8)
-    launches, calls = stand_in_driver.launch_counter(library), {}
+    configs, x = [triton.Config({"B": own}) for own in (3, 4)], torch.zeros(8, device="cuda")
+    calls: dict[str, Callable[[], object]] = {"`kernel[grid]` alone": lambda: plain[1,](x, x, x, x, *NUMBERS)}
     decorators: dict[str, Any] = {"`triton.autotune`": triton.autotune, "`tconv.autotune`": tconv.autotune}
     for name, decorator in decorators.items():
         kernel = decorator(configs, ["n", "c", "h"], do_bench=lambda call, quantiles: [1.0] * 3)(plain)
         calls[name] = functools.partial(lambda own: own[1,](x, x, x, x, *NUMBERS[:-1]), kernel)
-        with (
-            mock.patch.object(gpu, "current", lambda: x.device),
-            mock.patch.multiple(
-                gpu, describe=lambda where: target("sm_90"), is_capturing=lambda where: False
-            ),
-        ):
-            calls[name]()
-        launches.value = 0
         calls[name]()
-        assert launches.value == 1, name
-    return least_us({"`kernel[grid]` alone": lambda: plain[1,](x, x, x, x, *NUMBERS), **calls})
+        require_launches(1, name, calls[name])
+    return least_us(calls)
 
 
-def measure() -> None:
-    library = stand_in_driver.activate()
-    torch.set_num_threads(1)
-    x = torch.randn(1, 8, 4, 4).bfloat16().contiguous(memory_format=torch.channels_last).requires_grad_()
-    w, bias = (torch.randn(shape).bfloat16().requires_grad_() for shape in ((8, 1, 3, 3), (8,)))
-    # So small that torch's convolution does next to no arithmetic.
+def depthwise_launch(problem: Problem) -> Callable[[], object]:
+    """The default kernel's launch, without the allocation of its result."""
+    device = gpu.describe(where := torch.device("cuda", 0))
+    with mock.patch.dict(compiler._binaries, clear=True):  # A binary keeps its first launcher.
+        plan = Plan(problem, default_choice(problem, device), device, where)
+    present = [spec for spec in problem.tensors if spec.is_present]
+    (launcher,) = plan._launchers
+    room = torch.zeros(max(spec.elements for spec in present), dtype=problem.dtype, device=where)
+    return functools.partial(launcher, [room] * len(problem.tensors))
+
+
+def depthwise_launches() -> dict[str, float]:
+    """With this Triton, and as with one whose private launcher tconv does not know."""
+    calls = {}
+    for side in (3, 7):
+        sizes = {"input": [1, 32, 28, 28], "weight": [32, 1, side, side], "groups": 32, "bias": True}
+        problem = parse_layer(sizes | {"layout": "channels_last"}).problem("forward")
+        calls[f"{side}x{side}"] = depthwise_launch(problem)
+        with mock.patch.object(loader, "_KNOWN_VERSIONS", ()):
+            calls[f"{side}x{side}, by Triton's public launcher"] = depthwise_launch(problem)
+    for name, call in calls.items():
+        require_launches(1, name, call)
+    return least_us(calls)
+
+
+def warm_calls() -> list[dict[str, float]]:
+    """Each call's time: alone, with `backward`, and with `autograd.grad`."""
+    x, w, bias = (torch.randn(shape).to("cuda", torch.bfloat16) for shape in ((1, 8, 4, 4), (8, 1, 3, 3), 8))
+    x = x.contiguous(memory_format=torch.channels_last)
+    x, w, bias = (own.requires_grad_() for own in (x, w, bias))
+    # On the CPU, and so small that torch's convolution does next to no arithmetic.
     tiny, one = (torch.randn(shape, requires_grad=True) for shape in ((1, 1, 4, 4), (1, 1, 3, 3)))
-    compiled = plain[1,](x, w, bias, x, *NUMBERS)
-    cached, binder = bare_function(compiled[1, 1, 1]), bare_function(plain[1,])
-    calls: dict[str, Callable[[], Tensor]] = {
+    wider, two = (torch.randn(shape, requires_grad=True) for shape in ((1, 2, 4, 4), (2, 1, 3, 3)))
+    leaves_by_channels = {8: (x, w, bias), 1: (tiny, one), 2: (wider, two)}
+    cached, binder = map(bare_function, (plain[1,](x, w, bias, x, *NUMBERS)[1, 1, 1], plain[1,]))
+    on_kernels: dict[str, Callable[[], Tensor]] = {
         "bare Function, cached launch": lambda: cached(x, w, bias),
         "bare Function, `kernel[grid]`": lambda: binder(x, w, bias),
         "`tconv.conv2d`": lambda: tconv.conv2d(x, w, bias, (1, 1), (1, 1), (1, 1), 8),
         "`tconv.conv2d` with SiLU": lambda: tconv.conv2d(
             x, w, bias, (1, 1), (1, 1), (1, 1), 8, activation="silu"
         ),
+    }
+    calls = on_kernels | {
         "tiny `F.conv2d`": lambda: F.conv2d(tiny, one, None, 1, 1),
         "the same through the CPU fallback": lambda: tconv.conv2d(tiny, one, None, 1, 1),
-        "the same where torch has won": lambda: tconv.conv2d(tiny, one, None, 1, (1, 1)),
+        "tiny depthwise `F.conv2d`": lambda: F.conv2d(wider, two, None, 1, 1, 1, 2),
+        "the same where torch has won": lambda: tconv.conv2d(wider, two, None, 1, 1, 1, 2),
     }
-    for serves, names in (("triton", list(calls)[2:4]), ("torch", list(calls)[6:])):
-        first, second = on_the_stand_in(serves)
-        with first, second:
-            for name in names:
-                output = calls[name]()
-                output.backward(torch.ones_like(output))
-    launches = stand_in_driver.launch_counter(library)
-    for name, call in calls.items():
-        launches.value = 0
-        assert call().requires_grad
-        assert launches.value == (name in list(calls)[:4]), name
 
     def with_backward(call: Callable[[], Tensor], by_grad: bool) -> Callable[[], object]:
         output = call()
-        leaves, gradient = (x, w, bias) if output.shape == x.shape else (tiny, one), torch.ones_like(output)
+        leaves, gradient = leaves_by_channels[output.shape[1]], torch.ones_like(output)
 
         def backward() -> None:
             call().backward(gradient)
@@ -172,39 +176,68 @@ def measure() -> None:
 
         return (lambda: torch.autograd.grad(call(), leaves, gradient)) if by_grad else backward
 
-    best = least_us(calls)
-    both, by_grad = (
-        least_us({name: with_backward(call, way) for name, call in calls.items()}) for way in (False, True)
-    )
-    bare, jit, ours, _, alone, fallback, _ = best.values()
+    # The last call's first step takes the path of GPU tensors whose every pass torch has won.
+    with (
+        mock.patch.object(policy, "run_for", return_value=(None, True)),
+        mock.patch.object(gpu, "is_gpu", return_value=True),
+    ):
+        with_backward(calls["the same where torch has won"], by_grad=False)()
+    for name, call in calls.items():
+        with_backward(call, by_grad=False)()
+        require_launches(int(name in on_kernels), name, call)
+    steps = ({name: with_backward(call, way) for name, call in calls.items()} for way in (False, True))
+    return list(map(least_us, (calls, *steps)))
+
+
+def print_table(headings: Sequence[str], *columns: Mapping[str, float]) -> None:
+    print(f"| {' | '.join(headings)} |\n|---|{'--:|' * len(columns)}")
+    for name in columns[0]:
+        print(f"| {name} |", *(f"{column[name]:.1f} |" for column in columns))
+    print()
+
+
+def measure() -> bool:
+    """Whether every goal is met."""
+    torch.set_num_threads(1)
     print(f"With torch {library_versions()['torch']} and Triton {library_versions()['triton']}:\n")
-    print(
-        "| Warm call, with gradients | Forward µs | With `backward` µs | With `grad` µs |\n|---|--:|--:|--:|"
+    headings = ("Warm call, with gradients", "Forward µs", "With `backward` µs", "With `grad` µs")
+    print_table(headings, *(calls := warm_calls()))
+    print_table(("Warm launch of that kernel", "µs"), tuned := tuned_launches())
+    print_table(("Warm launch of a depthwise kernel", "µs"), depthwise := depthwise_launches())
+    bare, jit, ours, _, alone, fallback, *_ = calls[0].values()
+    (_, tritons, tconvs), added, launch = (
+        tuned.values(),
+        fallback - alone,
+        max(depthwise["3x3"], depthwise["7x7"]),
     )
-    print(
-        *(f"| {name} | {best[name]:.1f} | {both[name]:.1f} | {by_grad[name]:.1f} |" for name in calls),
-        sep="\n",
-    )
-    tuned = tuned_launches(library)
-    print("\n| Warm launch of that kernel | µs |\n|---|--:|")
-    print(*(f"| {name} | {time:.1f} |" for name, time in tuned.items()), sep="\n")
-    _, tritons, tconvs = tuned.values()
-    goals = {
-        f"`tconv.conv2d` costs {ours / bare:.2f} times the cached launch (goal: at most 1.5)": ours
-        <= 1.5 * bare,
-        f"It costs {ours / jit:.2f} times `kernel[grid]` (goal: under 1)": ours < jit,
-        f"The fallback adds {fallback - alone:.1f} µs (goal: at most 5, or half of the tiny call)": fallback
-        - alone
-        <= max(5, alone / 2),
-        f"`tconv.autotune` costs {tconvs / tritons:.2f} times `triton.autotune` (goal: at most 1)": tconvs
-        <= tritons,
-    }
-    print("", *(f"- {goal}{'.' if is_met else ': MISSED.'}" for goal, is_met in goals.items()), sep="\n")
+    goals = [
+        (
+            ours <= 1.5 * bare,
+            f"`tconv.conv2d` costs {ours / bare:.2f} times the cached launch",
+            "at most 1.5",
+        ),
+        (ours < jit, f"It costs {ours / jit:.2f} times `kernel[grid]`", "under 1"),
+        (
+            added <= max(5, alone / 2),
+            f"The fallback adds {added:.1f} µs",
+            "at most 5, or half of the tiny call",
+        ),
+        (
+            tconvs <= tritons,
+            f"`tconv.autotune` costs {tconvs / tritons:.2f} times `triton.autotune`",
+            "at most 1",
+        ),
+        (launch <= MOST_LAUNCH_US, f"A depthwise launch costs {launch:.1f} µs", f"at most {MOST_LAUNCH_US}"),
+    ]
+    for is_met, figure, goal in goals:
+        print(f"- {figure} (goal: {goal}){'.' if is_met else ': MISSED.'}")
+    return all(is_met for is_met, _, _ in goals)
 
 
 if __name__ == "__main__":
+    if not cudasim.is_active():
+        command.restart()
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["TCONV_CACHE"] = str(Path(folder, "cache"))
-        report = stand_in_driver.run("from tools.launch_cost import measure; measure()", Path(folder))
-    print(report, end="")
-    sys.exit("MISSED" in report)
+        os.environ["CUDASIM_TORCH_CONV_US"] = "500"  # So that the kernels win their races.
+        tconv.configure(cache=folder)
+        sys.exit(not measure())

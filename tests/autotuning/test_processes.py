@@ -16,9 +16,6 @@ from tconv.tuning import workers
 from tests import commands
 from tests.autotuning import isolated
 from tests.autotuning.kernels import double, faulty, run, tuned
-from tests.autotuning.rig import Rig
-from tests.fake_gpu import FakeGpu
-from tools import stand_in_driver
 
 INSTALL = "from tests.autotuning import isolated; rig = isolated.install()"
 
@@ -76,26 +73,16 @@ def test_a_second_process_launches_the_exported_winner_without_optuna(rig, tmp_p
     assert output_of("-c", program, TCONV_CACHE=str(tmp_path / "tuned.json")) == "64 1 False\n"
 
 
-@pytest.mark.long
+@pytest.mark.cuda
 @pytest.mark.oldest
-def test_a_config_that_triton_cannot_compile_costs_one_trial(tmp_path):
-    script = "from tests.autotuning.test_processes import compile_each; compile_each()"
-    first, second, third = stand_in_driver.run(script, tmp_path).splitlines()
-    assert first == "None"
+def test_a_config_that_triton_cannot_compile_costs_one_trial():
+    kernel = tuned([*faulty("", "assert"), triton.Config({"BLOCK": 17, "FAULT": ""})])
+    assert run(kernel, where="cuda") == 8
+    trials = sorted(kernel.study.trials, key=lambda own: own.params["BLOCK"])
+    first, second, third = (trial.user_attrs.get("reason") for trial in trials)
+    assert first is None
     assert second.startswith("CompileTimeAssertionFailure")
     assert "power of 2" in third
-
-
-def compile_each():
-    """With Triton's own compiler and launcher. The driver runs nothing, so all that compile agree."""
-    stand_in_driver.activate()
-    patch, real = pytest.MonkeyPatch(), triton.JITFunction.run
-    Rig(FakeGpu(patch), patch)
-    patch.setattr(triton.JITFunction, "run", real)
-    kernel = tuned([*faulty("", "assert"), triton.Config({"BLOCK": 17, "FAULT": ""})])
-    kernel[1,](torch.ones(8), torch.ones(8), 8)
-    for trial in sorted(kernel.study.trials, key=lambda own: own.params["BLOCK"]):
-        print(trial.user_attrs.get("reason"))
 
 
 @pytest.mark.kernel
@@ -104,5 +91,5 @@ def test_the_example_runs(device):
     visible = (
         {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")} if device.type != "cpu" else {}
     )
-    lines = output_of("-m", "examples.own_kernel", **visible).splitlines()
+    lines = output_of("-m", "examples.own_kernel", "--size", "70", **visible).splitlines()
     assert [line.split(": ")[:2] for line in lines] == [["matmul", "ROWS"], ["softmax", "ROWS"]]

@@ -2,18 +2,17 @@
 
 import json
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import tconv
 from tconv.hardware import gpu
-from tconv.kernels import default_choice
-from tconv.launch.plan import Plan
-from tconv.tuning import policy
 from tests import commands
-from tests.fake_gpu import FakeGpu
-from tools import stand_in_driver
+from tools import cudasim
 
 LAYER = {
     "input": [2, 8, 32],
@@ -31,22 +30,21 @@ def layers(tmp_path):
     return path
 
 
+@pytest.mark.cuda
 @pytest.mark.long
 @pytest.mark.oldest
-def test_a_new_process_loads_the_winners_even_beside_inductor(layers, fake_gpu, tmp_path, monkeypatch):
-    fake_gpu.skip_the_interpreter()
-    fake_gpu.kernel_time = lambda plan: gpu.Timing(
-        100 + (plan.choice == default_choice(plan.problem, plan.device)), 1
-    )
-    tuned = commands.rows("tune", layers, "--trials", 2)
+def test_a_new_process_loads_the_winners_even_beside_inductor(layers, simulator, tmp_path, monkeypatch):
+    def output_of(*arguments):
+        return subprocess.check_output([sys.executable, *arguments], cwd=Path(__file__).parents[2], text=True)
+
+    tuned = commands.rows("tune", layers, "--trials", 3)
+    assert any(row["triton_us"] < row["default_us"] for row in tuned)
     commands.tconv("cache", "export", file := tmp_path / "tuned.json")
     for name in ("TRITON_CACHE_DIR", "TRITON_PTXAS_PATH"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("TRITON_HOME", str(tmp_path))
     monkeypatch.setenv("TCONV_CACHE", str(file))
-    (driver := tmp_path / "driver").mkdir()
-    command = f"from tconv.cli import app; app(['compile', {str(layers)!r}, '--json'])"
-    rows = json.loads(stand_in_driver.run(command, driver))
+    rows = json.loads(output_of("-m", "tconv", "compile", layers, "--target", "sm_90", "--json"))
     assert [(row["family"], row["config"]) for row in rows] == [
         (row["family"], row["config"]) for row in tuned
     ]
@@ -55,27 +53,25 @@ def test_a_new_process_loads_the_winners_even_beside_inductor(layers, fake_gpu, 
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "inductor" / "triton" / "0"))
-    launches = stand_in_driver.run("from tests.cli.test_compile_command import serve; serve()", tmp_path)
-    assert int(launches) >= 4  # Three passes, and the activation's gradient.
+    kernels = output_of("-c", "from tests.cli.test_compile_command import serve; serve()").split()
+    assert {*(row["family"] for row in tuned), "activation_gradient"} <= set(kernels)
     assert set(tmp_path.rglob("*.cubin")) == binaries
 
 
 def serve():
-    """A training step through Triton's launcher. The driver computes nothing, so nothing is checked."""
+    """A training step under the default backend. Prints the kernels that ran."""
     from torch._inductor.runtime import compile_tasks
 
-    library, patch = stand_in_driver.activate(), pytest.MonkeyPatch()
     compile_tasks._set_triton_ptxas_path()
+    torch.cuda.init()
     before = dict(os.environ)
-    FakeGpu(patch)
-    patch.setattr(policy.Vetted, "check", lambda *_: None)
-    bind = lambda task, choice, device, where: Plan(task.problem, choice, device, torch.device("cuda", 0))  # noqa: E731
-    patch.setattr("tconv.kernels.task.FamilyTask.bind", bind)
-    x, w, bias, slope = (torch.ones(shape, requires_grad=True) for shape in ((2, 8, 32), (8, 1, 3), 8, 8))
+    x, w, bias, slope = (
+        torch.ones(shape, device="cuda", requires_grad=True) for shape in ((2, 8, 32), (8, 1, 3), 8, 8)
+    )
     with tconv.options(strict=True):
         tconv.conv1d(x, w, bias, groups=8, activation="prelu", slope=slope).square().sum().backward()
     assert dict(os.environ) == before
-    print(stand_in_driver.launch_counter(library).value)
+    print(*(launch.kernel for launch in cudasim.launches))
 
 
 def test_without_entries_it_takes_the_defaults_and_where_torch_has_won_nothing(layers, fake_gpu, monkeypatch):

@@ -260,7 +260,7 @@ def test_an_unusual_call_is_right_when_it_is_moved(name, launched):
 
 
 class Program:
-    """A small NCHW model on the stand-in GPU, which Inductor runs channels-last."""
+    """A small NCHW model on the fake GPU, which Inductor runs channels-last."""
 
     def __init__(self, fake_gpu, cache):
         fake_gpu.skip_the_interpreter()

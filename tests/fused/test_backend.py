@@ -51,7 +51,9 @@ def fusions(launched):
 @pytest.mark.kernel
 def test_a_block_trains_and_infers_through_the_fused_kernels(device, launched):
     model = scrambled(block(bias=True)).to(device, torch.float64)
-    assert_as_float64(model, [images(3, 4, 6, 7, device=device) for _ in range(2)])
+    # On a GPU torch's float64 layer turns channels-last into contiguous, and such a layer is not fused.
+    last = device.type == "cpu"
+    assert_as_float64(model, [images(3, 4, 6, 7, last=last, device=device) for _ in range(2)])
     assert launched.kinds == [*FUSED, *FUSED, "fused_forward"]
     assert fusions(launched) == [*["norm+relu6+conv+statistics"] * 2, "norm+relu6+conv+norm"]
     assert launched[-1].problem.layer.activation.name == "relu6"

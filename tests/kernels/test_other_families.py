@@ -1,8 +1,5 @@
 """The fused and causal families, which the shared suite leaves out, on other targets and at the driver."""
 
-import pickle
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -16,7 +13,6 @@ from tconv.short.work import ShortPass
 from tests.fused.support import fused_layer
 from tests.kernels.test_compile import OTHER_ARCHS
 from tests.launch.test_launcher import check_launch
-from tools import stand_in_driver
 
 NAMES = ["fused_forward", "fused_backward", "fused_forward"]
 NAMES += ["causal_forward", "depthwise_backward", "causal_states", "causal_states"]
@@ -50,15 +46,10 @@ def test_default_configs_compile_for_each_target(arch, passes):
         assert figures.instructions > 0 and figures.shared_bytes <= device.shared_bytes
 
 
+@pytest.mark.cuda
 @pytest.mark.oldest
 @pytest.mark.long
-def test_the_driver_receives_what_their_binaries_declare(passes, tmp_path):
-    (saved := tmp_path / "passes").write_bytes(pickle.dumps(passes))
-    script = f"from tests.kernels.test_other_families import launch_each; launch_each({str(saved)!r})"
-    assert stand_in_driver.run(script, tmp_path).split() == NAMES
-
-
-def launch_each(saved):
-    library = stand_in_driver.activate()
-    for problem in pickle.loads(Path(saved).read_bytes()):
-        check_launch(library, family_of(problem), problem)
+def test_the_driver_receives_what_their_binaries_declare(simulator, passes):
+    for problem in passes:
+        check_launch(family_of(problem), problem)
+    assert [family_of(problem).name for problem in passes] == NAMES

@@ -1,6 +1,5 @@
 """The example of `search`, and the benchmarks under tuning/, at small sizes."""
 
-import os
 import runpy
 import subprocess
 import sys
@@ -16,11 +15,10 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.kernel
-def test_a_users_own_search_is_tuned(device, tmp_path):
+def test_a_users_own_search_is_tuned(tmp_path):
     """In a process of its own, since Triton reads TRITON_INTERPRET as it is imported."""
-    command = [sys.executable, "-m", "examples.own_search", "--trials", "6", "--journal", tmp_path / "s.log"]
-    environment = {**os.environ, **({"CUDA_VISIBLE_DEVICES": ""} if device.type == "cpu" else {})}
-    output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    command = [sys.executable, "-m", "examples.own_search", "--trials", "6", "--small"]
+    output = subprocess.check_output([*command, "--journal", tmp_path / "s.log"], cwd=ROOT, text=True)
     trials = trials_in(tmp_path / "s.log")
     assert len(trials) == 6
     assert str(min(trials, key=lambda trial: trial.value).params) in output
