@@ -1,4 +1,4 @@
-"""Every use of Triton beyond its language. Much of it is private API, written against 3.6 and 3.8."""
+"""Every use of Triton beyond its language. Much of it is private API, written against 3.6 to 3.9."""
 
 from tconv.launch.triton_api.compiler import (
     binaries,

@@ -139,7 +139,8 @@ def specialisation(launch: Launch) -> Specialisation:
         return "constexpr"
 
     types = map_leaves(launch.ordered, declare)
-    options = {"num_warps": launch.warps, "num_stages": launch.stages}
+    # Left to itself, Triton 3.9 warns that 3.10 will no longer fuse a product into its sum.
+    options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True}
     key = (launch.kernel.fn, types, *constants.values(), *hints.values(), *options.values())
     return Specialisation(types, constants, hints, options, key)
 

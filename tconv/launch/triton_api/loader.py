@@ -4,6 +4,7 @@ import contextlib
 import logging
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import triton
 from torch import Tensor
@@ -23,7 +24,7 @@ Launcher = Callable[[Sequence[Tensor | None]], None]
 """Launches on the current stream."""
 
 # Arguments in another order would reach the kernel unnoticed, so only a launcher that was read is called.
-_KNOWN_VERSIONS = ("3.6.", "3.7.", "3.8.")
+_KNOWN_VERSIONS = ("3.6.", "3.7.", "3.8.", "3.9.")
 # Not a memo. After one failure a binary holds Triton's own launcher, which a second attempt would misuse.
 _private_failures: list[str] = []
 
@@ -66,20 +67,37 @@ def _private_launcher(launch: Launch, device: Device, index: int, positions: Map
 
 
 def _public_launcher(launch: Launch, device: Device, index: int, positions: Mapping[str, int]) -> Launcher:
-    """Costs the host more, since every call builds and walks all the arguments."""
+    """Costs the host a few microseconds more, since Triton walks the constants too at every call."""
     with _loading(launch, device, index) as binary:
         run = binary[launch.programs, 1, 1]
-    arguments = launch.ordered
+    stream = triton.runtime.driver.active.get_current_stream
+    # By a tuple's place among the arguments, or under () for those in no tuple: where each address goes.
+    pointers: dict[tuple[int, ...], list[tuple[int, int]]] = {(): []}
+
+    def settled(leaf: object, path: tuple[int, ...]) -> object:
+        if isinstance(leaf, TensorSpec):
+            pointers.setdefault(path[:-1], []).append((path[-1], positions[leaf.name]))
+        return leaf.value if isinstance(leaf, Dynamic) else leaf
+
+    fixed = map_leaves(launch.ordered, settled)
+    outermost, within = pointers.pop(()), [(at, own) for (at,), own in pointers.items()]
 
     def run_with(tensors: Sequence[Tensor | None]) -> None:
-        def value(leaf: object, _: tuple[int, ...]) -> object:
-            if isinstance(leaf, TensorSpec):
-                return tensors[positions[leaf.name]].data_ptr()  # type: ignore[union-attr]
-            return leaf.value if isinstance(leaf, Dynamic) else leaf
-
-        run(*map_leaves(arguments, value))
+        values = _with_addresses(fixed, outermost, tensors)
+        for at, own in within:
+            values[at] = tuple(_with_addresses(values[at], own, tensors))
+        run(*values, stream=stream(index))
 
     return run_with
+
+
+def _with_addresses(
+    values: Sequence[Any], pointers: Sequence[tuple[int, int]], tensors: Sequence[Any]
+) -> list[Any]:
+    filled = list(values)
+    for at, position in pointers:
+        filled[at] = tensors[position].data_ptr()
+    return filled
 
 
 @contextlib.contextmanager
