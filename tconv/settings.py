@@ -4,10 +4,13 @@ import contextlib
 import contextvars
 import functools
 import os
+import threading
 import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from tconv.errors import ArgumentError
 from tconv.torch_api import runs_when_traced
@@ -35,6 +38,7 @@ _UNCHANGED = (None,) * len(Options._fields)
 _changes: contextvars.ContextVar[tuple[str | bool | None, ...]] = contextvars.ContextVar(
     "tconv.options", default=_UNCHANGED
 )
+_thread = threading.local()
 
 
 class _Block(types.ModuleType):
@@ -80,9 +84,30 @@ def options(
     outer = _changes.get()
     _changes.set(tuple(map(given.get, Options._fields, outer)))
     try:
-        yield
+        with _backward_on_this_thread():
+            yield
     finally:
         _changes.set(outer)
+
+
+@contextlib.contextmanager
+def _backward_on_this_thread() -> Iterator[None]:
+    """So that a checkpoint's recomputation and a hook see the blocks round the call of `backward`.
+
+    A GPU's backward pass otherwise runs on a thread of autograd's, which has context variables of its own.
+    The blocks of asyncio's tasks end in any order, so the last to end puts the switch back.
+    """
+    thread = vars(_thread)
+    if not thread.get("blocks"):
+        thread.update(blocks=0, was_multithreaded=torch.autograd.is_multithreading_enabled())
+        torch.autograd.set_multithreading_enabled(False)
+    thread["blocks"] += 1
+    try:
+        yield
+    finally:
+        thread["blocks"] -= 1
+        if not thread["blocks"]:
+            torch.autograd.set_multithreading_enabled(thread["was_multithreaded"])
 
 
 def current() -> Options:
