@@ -6,6 +6,7 @@ On a GPU the first run searches, and later ones take the winners from the cache.
 in Triton's interpreter, where the first config that is right serves and nothing is timed.
 """
 
+import argparse
 import os
 from typing import Any
 
@@ -96,7 +97,9 @@ def softmax(x: Tensor) -> Tensor:
 
 
 if __name__ == "__main__":
-    size, where = (2000, "cuda") if ON_GPU else (70, "cpu")
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--size", type=int, default=2000 if ON_GPU else 70, help="the side of the matrices")
+    size, where = parser.parse_args().size, "cuda" if ON_GPU else "cpu"
     a, b = (torch.randn(size, size, dtype=torch.float16, device=where) / size**0.25 for _ in range(2))
     product = matmul(a, b)
     torch.testing.assert_close(product, (a.float() @ b.float()).half(), rtol=2e-3, atol=2e-3)

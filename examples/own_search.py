@@ -36,8 +36,8 @@ def row_sum(
     tl.store(sums_ptr + rows, tl.sum(sums, 1))
 
 
-def main(trials: int, journal: str | None) -> None:
-    x = torch.randn(8192, 4096, device="cuda") if ON_GPU else torch.randn(32, 512)
+def main(trials: int, journal: str | None, small: bool) -> None:
+    x = torch.randn((8192, 4096) if ON_GPU and not small else (32, 512), device="cuda" if ON_GPU else "cpu")
     sums, expected = x.new_empty(len(x)), x.sum(1)
 
     def measure(config: dict[str, Any]) -> float:
@@ -53,7 +53,7 @@ def main(trials: int, journal: str | None) -> None:
         first_ms = (time.perf_counter() - began) * 1e3
         if not torch.allclose(sums, expected, atol=1e-2):
             return math.inf
-        return triton.testing.do_bench(launch, return_mode="median") if ON_GPU else first_ms
+        return triton.testing.do_bench(launch, warmup=1, rep=5, return_mode="median") if ON_GPU else first_ms
 
     sizes = itertools.product((1, 2, 4, 8, 16, 32), (64, 128, 256, 512), (1, 2, 4, 8))
     candidates = [
@@ -64,6 +64,7 @@ def main(trials: int, journal: str | None) -> None:
     guess = {"ROWS": 4, "COLUMNS": 256, "num_warps": 4}
     best = tconv.tuning.search(candidates, measure, trials=trials, seed=0, start=[guess], storage=journal)
     where = f"on {torch.cuda.get_device_name()}" if ON_GPU else "in the interpreter"
+    where += ", whose times are a model" * ("Simulated" in where)
     print(f"Best of {best.trials} trials among {len(candidates)}: {best.config}, {best.time:.3f} ms {where}")
 
 
@@ -71,4 +72,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--trials", type=int, default=30)
     parser.add_argument("--journal", help="an Optuna journal file, to resume from")
+    parser.add_argument("--small", action="store_true", help="on a GPU too, take a tiny matrix")
     main(**vars(parser.parse_args()))

@@ -86,8 +86,10 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"torchvision has no classifier named {', '.join(sorted(unknown))}")
 
     torch.backends.cudnn.benchmark = True
-    if on_gpu:
-        print(f"GPU timing on {torch.cuda.get_device_name(given.device)}, bfloat16 autocast")
+    if on_gpu and (card := torch.cuda.get_device_name(given.device)).startswith("Simulated"):
+        print(f"A rehearsal on the {card}: these figures are not timings of a GPU")
+    elif on_gpu:
+        print(f"GPU timing on {card}, bfloat16 autocast")
     else:
         print("CPU timing, float32: torch serves both sides, so this says nothing about tconv's kernels")
     print(f"torch {torch.__version__}, batch {batch}, {given.size} pixels, {given.layout}")

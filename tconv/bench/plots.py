@@ -92,7 +92,7 @@ def roofline(results: Results) -> Figure:
     panel.margins(y=0.08)
     for axis in (panel.xaxis, panel.yaxis):
         _plain_ticks(axis, 10)
-    _finish(figure, results, [panel], "each pass under the measured roofline")
+    _finish(figure, results, [panel], "each pass under the roofline")
     return figure
 
 

@@ -18,6 +18,7 @@ from tconv.cache.store import digest
 from tconv.conv.problem import ROLES, allows_tf32, dtype_name
 from tconv.errors import TconvError
 from tconv.hardware import gpu
+from tconv.hardware.device import is_simulated
 from tconv.tuning.workers import FOR_COMPILERS, Failure, Pool, attempt
 from tconv.version import library_versions
 
@@ -103,6 +104,7 @@ def environment(where: torch.device) -> dict[str, str]:
         **versions,
         "tf32": tf32,
         "host": _processor(),
+        **({"times": "simulated"} if is_simulated(gpu.describe(where).name) else {}),
     }
 
 

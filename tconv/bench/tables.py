@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tconv.bench.cases import FORWARD_BACKWARD
 from tconv.bench.results import CAUSAL_FUNCTIONS, OURS, Quartiles, Results, Row
+from tconv.hardware.device import is_simulated, simulation_notes
 from tconv.workloads.spelling import PASSES
 
 _RIVALS = {
@@ -28,6 +29,8 @@ class Table(NamedTuple):
 
 
 def title(results: Results) -> str:
+    if is_simulated(results.device):
+        return f"Modelled times, not timings, of the {results.device}"
     if results.kind == "gpu":
         return f"GPU timing on {results.device}"
     return f"CPU timing of the fallback on {results.device}"
@@ -35,7 +38,7 @@ def title(results: Results) -> str:
 
 def caveats(results: Results) -> list[str]:
     """What must be read before any figure."""
-    notes = []
+    notes = simulation_notes(results.device)
     if results.kind != "gpu":
         notes.append(
             "No Triton kernel ran: on a CPU tconv calls PyTorch. This says nothing of its speed on a GPU."
@@ -55,8 +58,9 @@ def caveats(results: Results) -> list[str]:
 def ceilings(results: Results) -> str:
     rates = results.roofline.multiply_adds_per_us.items()
     matmuls = (f"{name} matmul {2 * rate / 1e6:.3g} TFLOP/s" for name, rate in rates)
+    source = "Modelled" if is_simulated(results.device) else "Measured"
     return (
-        f"Measured roofline: {', '.join([f'copy {results.roofline.bytes_per_us / 1e3:.0f} GB/s', *matmuls])}."
+        f"{source} roofline: {', '.join([f'copy {results.roofline.bytes_per_us / 1e3:.0f} GB/s', *matmuls])}."
     )
 
 

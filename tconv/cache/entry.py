@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from tconv.cache.key import CONFIG_TYPES, FIRST_SUBJECT, KEY_TYPES, Key, subject_of
 from tconv.files import whole_if_it_is
+from tconv.hardware.device import Device, is_simulated
 
 FORMAT_VERSION = 2
 READABLE_VERSIONS = (1, 2)
@@ -72,6 +73,12 @@ class Entry(NamedTuple):
     """The size of the problem that was timed, which the key only rounds."""
     default_us: float | None = None
     """The default config's time."""
+    bandwidth: float | None = None
+    """The device's, in GB/s, so that a machine without it decides as it will."""
+
+    def may_guide(self, device: Device) -> bool:
+        """A simulated GPU's times are a model, so its entries have no say on any other."""
+        return self.device == device.name or not is_simulated(self.device)
 
     def kernel_wins(self, objective: str) -> bool:
         """Under "device", whether it is clearly faster. Under "auto" it must also repay the host's time."""
@@ -99,6 +106,8 @@ class Entry(NamedTuple):
     def to_json(self) -> dict[str, object]:
         key, fields = self.key, self._asdict()
         del fields["key"]
+        if self.bandwidth is None:  # An entry that lacks it is written as it was read.
+            del fields["bandwidth"]
         place = {"device": self.device, "subject": subject_of(key)}
         return place | {"problem": key.identity._asdict(), "bucket": key.bucket._asdict()} | fields
 

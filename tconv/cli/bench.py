@@ -167,7 +167,7 @@ def _write_report(results: Results, page: Path) -> None:
 
 def _print(results: Results, as_json: bool) -> None:
     if as_json:
-        machine = {"kind": results.kind, "device": results.device}
+        machine = {"kind": results.kind, **output.device_fields(results.device)}
         output.print_json([files.row_json(row) | machine for row in results.rows])
         return
     rows, classes = tables.by_row(results), tables.by_class(results)

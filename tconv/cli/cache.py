@@ -17,6 +17,7 @@ from tconv.conv.key import ConvolutionKey
 from tconv.dispatch.planning import triton_fault
 from tconv.errors import ArgumentError, UnsupportedError
 from tconv.files import plain_file, write_whole
+from tconv.hardware.device import simulation_notes
 from tconv.version import __version__, is_installed
 
 _LEGEND = (
@@ -71,7 +72,14 @@ def show(
     ]
     if kinds:
         print()
-        output.print_text(" ".join(note for note, applies in notes if applies))
+        output.print_text(
+            " ".join(
+                [
+                    *(note for note, applies in notes if applies),
+                    *simulation_notes(*(own.device for own in entries)),
+                ]
+            )
+        )
 
 
 @app.command()
@@ -122,7 +130,8 @@ def diff(
         return
     headings = ["name", "change", "A us", "B us", "device", "A kernel", "B kernel"]
     note = f"{_LEGEND} Times are the winners', in microseconds on the GPU."
-    output.print_table(tally, headings, cells, [note], ("A kernel", "B kernel", "device"))
+    notes = [note, *simulation_notes(*(str(row["device"]) for row in rows))]
+    output.print_table(tally, headings, cells, notes, ("A kernel", "B kernel", "device"))
 
 
 @app.command()

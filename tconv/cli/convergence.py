@@ -22,6 +22,7 @@ def draw(standing: Standing, title: str) -> Figure:
     for (name, time), style in zip(standing.marks.items(), ("--", ":"), strict=False):
         panel.axhline(time, color="black", linestyle=style, linewidth=1, label=name)
     unit = "microseconds on the device" if standing.is_measured else "estimated microseconds, not a timing"
+    unit = "simulated microseconds, not a timing" if standing.is_simulated else unit
     panel.set(title=title, xlabel="trials", ylabel=unit)
     panel.set_ylim(bottom=0)
     panel.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))

@@ -104,7 +104,7 @@ def entry_row(entry: Entry) -> dict[str, object]:
         "family": entry.family if won else "torch",
         "config": entry.config if won else {},
         "kind": entry.kind,
-        "device": entry.device,
+        **output.device_fields(entry.device),
         **{figure: getattr(entry, figure) for figure in figures},
     }
 

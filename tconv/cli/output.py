@@ -13,6 +13,7 @@ import typer
 from tconv import settings
 from tconv.cache.store import Store, open_store
 from tconv.errors import ArgumentError, TconvError
+from tconv.hardware.device import is_simulated
 from tconv.terminal import printable, table, width_of, wrapped
 
 CacheOption = Annotated[
@@ -74,3 +75,8 @@ def print_table(
     sys.stdout.write(
         "\n".join([wrapped(title, width), *lines, *(wrapped(own, width) for own in (*notes, *more)), ""])
     )
+
+
+def device_fields(name: str) -> dict[str, object]:
+    """Those of a JSON row that has a card's times."""
+    return {"device": name, **({"simulated": True} if is_simulated(name) else {})}

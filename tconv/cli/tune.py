@@ -20,7 +20,8 @@ from tconv.cli import layers, output
 from tconv.conv import reference
 from tconv.errors import ArgumentError, BusyError
 from tconv.hardware import gpu
-from tconv.hardware.device import DEFAULT_TARGET, target
+from tconv.hardware.device import DEFAULT_TARGET, is_simulated, simulation_notes, target
+from tconv.models.report import some
 
 if TYPE_CHECKING:
     from tconv.tuning.tuner import Tuner
@@ -87,6 +88,8 @@ def tune(
             require_free_launches()
         if plot:
             plot.mkdir(parents=True, exist_ok=True)
+        if dense := list(dict.fromkeys(layer.label for layer, _ in passes if layer.operation.is_dense)):
+            output.say(f'PyTorch runs dense layers unless backend="triton" is set: {some(dense)}')
         label = f"rank {rank.number} of {rank.world}: " if rank.world > 1 else ""
         try:
             if has_work:
@@ -219,7 +222,8 @@ def _print_table(
     if where is None:
         title, note = f"Estimated for {device}, without a GPU", layers.BOUND_NOTE
     else:
-        title, note = f"Measured on {device}", f"{layers.TIMES_NOTE} {layers.WINNER_NOTE}"
+        title = f"{'Modelled' if is_simulated(device) else 'Measured'} on {device}"
+        note = " ".join([*simulation_notes(device), layers.TIMES_NOTE, layers.WINNER_NOTE])
     headings = ["name", "pass", "winner", *layers.TIMES, "bound_us", "trials", "failed", "kernel", "config"]
     cells = [
         [

@@ -17,6 +17,8 @@ KERNEL_DTYPES = frozenset(DTYPES.values())
 
 
 def wants_kernels(operation: Operation, where: torch.device, backend: str) -> bool:
+    if operation.is_dense and backend != "triton":
+        return False
     # Without input channels torch returns no output channels.
     return serves_at(where, backend) and operation.geometry.x_channels != 0
 

@@ -173,6 +173,8 @@ class Operation(NamedTuple):
     geometry: Geometry
     channels_last: tuple[Role, ...]
     activation: Activation | None = None
+    is_gradient: bool = False
+    """Whether a function of `tconv.grad` asks for it. Any other `dgrad` is a transposed layer."""
 
     @classmethod
     def of(
@@ -183,6 +185,7 @@ class Operation(NamedTuple):
         second_strides: Sequence[int],
         keep_layout: bool = False,
         activation: Activation | None = None,
+        is_gradient: bool = False,
     ) -> "Operation":
         """The result lies as torch's does on CUDA, and each gradient as the tensor it belongs to."""
         first, second, result = ROLES[kind]
@@ -193,7 +196,12 @@ class Operation(NamedTuple):
         )
         if (first in last) if keep_layout else like_torch:
             last.append(result)
-        return cls(kind, geometry, tuple(last), activation)
+        return cls(kind, geometry, tuple(last), activation, is_gradient)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is a layer of one group that is not transposed, or the gradient of such a layer."""
+        return self.geometry.groups == 1 and (self.kind != "dgrad" or self.is_gradient)
 
     def result_layout(self, role: Role) -> Layout:
         return Layout(dense_strides(shape_of(self.geometry, role), role in self.channels_last))

@@ -57,7 +57,7 @@ def with_bias_gradient(run: OnePass) -> Callable[..., tuple[Tensor, Tensor]]:
 
 def layer(operation: Operation, as_written: bool = False) -> WholeCall:
     """The call as one would make it without tconv: the convolution, then the activation."""
-    kind, geometry, channels_last, activation = operation
+    kind, geometry, channels_last, activation, _ = operation
     if as_written or kind == "wgrad" or not is_native(geometry):
         run = bind(operation, kind, as_written)
         return lambda first, second, bias, slope: activate(run(first, second, bias), activation, slope)

@@ -8,7 +8,7 @@ from torch import Tensor
 from tconv import torch_api, tracing
 from tconv.conv import activation as activations
 from tconv.conv.problem import ROLES, Operation, shape_of
-from tconv.dispatch.requests import Forward, Request, Slope, Transposed
+from tconv.dispatch.requests import Forward, Gradient, Request, Slope, Transposed
 from tconv.errors import ArgumentError
 
 _Operand = TypeVar("_Operand", bound=Slope)
@@ -48,7 +48,8 @@ def described(request: Request, first: Tensor, second: Tensor, slope: Slope) -> 
     """The operation, with only its shapes and arguments checked."""
     kind, geometry = request.described(tuple(first.shape), tuple(second.shape))
     activation = activations.parse(request.activation, slope)
-    return Operation.of(kind, geometry, first.stride(), second.stride(), request.keep_layout, activation)
+    strides, is_gradient = (first.stride(), second.stride()), isinstance(request, Gradient)
+    return Operation.of(kind, geometry, *strides, request.keep_layout, activation, is_gradient)
 
 
 def checked(request: Request, first: Tensor, second: Tensor, bias: Tensor | None, slope: Slope) -> Operation:

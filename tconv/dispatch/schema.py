@@ -68,7 +68,7 @@ class GraphCall(NamedTuple):
 
 
 def call_of(operation: Operation, options: Options, torch_won: str | None = None) -> GraphCall:
-    kind, geometry, channels_last, activation = operation
+    kind, geometry, channels_last, activation, _ = operation
     sizes = [*geometry[:4], *[size for axes in geometry[4:] for size in axes]]
     name, number = (activation.name, activation.slope) if activation else (None, 0.0)
     roles = "".join(channels_last)

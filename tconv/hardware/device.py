@@ -5,6 +5,17 @@ from typing import NamedTuple
 from tconv.errors import ArgumentError
 
 DEFAULT_TARGET = "sm_90"
+SIMULATION_NOTE = "A simulated GPU's times come from a model. They are not timings, and say nothing of speed."
+
+
+class Occupancy(NamedTuple):
+    """What one SM holds at once."""
+
+    warps: int
+    programs: int
+    registers: int = 2**16
+    reserved_bytes: int = 1024
+    """The shared memory that each program takes beyond its own."""
 
 
 class Device(NamedTuple):
@@ -14,7 +25,11 @@ class Device(NamedTuple):
     arch: str
     sms: int
     shared_bytes: int
-    warp_size: int = 32
+    warp_size: int
+    ghz: float
+    bandwidth: float
+    """The memory's peak, in GB/s."""
+    occupancy: Occupancy
 
     @property
     def is_amd(self) -> bool:
@@ -37,25 +52,38 @@ class Rates(NamedTuple):
     """Dense, on 16-bit operands."""
 
 
+class _Target(NamedTuple):
+    card: Device
+    tensor_tflops: float
+    lanes: int
+    """An SM's float32 multiply-adds a clock. Each issues 128 thread instructions."""
+
+
 def _target(
-    arch: str, sms: int, shared_kb: int, ghz: float, terabytes: float, tensor_tflops: float, lanes: int = 128
-) -> tuple[Device, Rates]:
-    """`lanes` is an SM's float32 multiply-adds a clock. Each issues 128 thread instructions."""
-    clocks = sms * ghz * 1e3
-    device = Device(arch, arch, sms, shared_kb * 1024, 64 if arch.startswith("gfx") else 32)
-    return device, Rates(terabytes * 1e6, clocks * 128, clocks * 128, clocks * lanes, tensor_tflops * 1e6 / 2)
+    arch: str,
+    sms: int,
+    shared_kb: int,
+    ghz: float,
+    bandwidth: float,
+    tensor_tflops: float,
+    occupancy: Occupancy,
+    lanes: int = 128,
+) -> _Target:
+    warp_size = 64 if arch.startswith("gfx") else 32
+    card = Device(arch, arch, sms, shared_kb * 1024, warp_size, ghz, bandwidth, occupancy)
+    return _Target(card, tensor_tflops, lanes)
 
 
 _TARGETS = {
-    device.arch: (device, peak)
-    for device, peak in (
-        _target("sm_80", 108, 163, 1.41, 2.0, 312, lanes=64),  # A100
-        _target("sm_86", 82, 99, 1.695, 0.936, 71),  # RTX 3090
-        _target("sm_89", 128, 99, 2.52, 1.008, 165),  # RTX 4090
-        _target("sm_90", 132, 227, 1.755, 3.0, 989),  # H100
-        _target("sm_100", 148, 227, 1.965, 8.0, 2250),  # B200
-        _target("sm_120", 170, 99, 2.407, 1.792, 210),  # RTX 5090
-        _target("gfx942", 304, 64, 2.1, 5.3, 1307),  # MI300X
+    known.card.arch: known
+    for known in (
+        _target("sm_80", 108, 163, 1.41, 2000, 312, Occupancy(64, 32), lanes=64),  # A100
+        _target("sm_86", 82, 99, 1.695, 936, 71, Occupancy(48, 16)),  # RTX 3090
+        _target("sm_89", 128, 99, 2.52, 1008, 165, Occupancy(48, 24)),  # RTX 4090
+        _target("sm_90", 132, 227, 1.755, 3000, 989, Occupancy(64, 32)),  # H100
+        _target("sm_100", 148, 227, 1.965, 8000, 2250, Occupancy(64, 32)),  # B200
+        _target("sm_120", 170, 99, 2.407, 1792, 210, Occupancy(48, 24)),  # RTX 5090
+        _target("gfx942", 304, 64, 2.1, 5300, 1307, Occupancy(32, 32, 2**17, 0)),  # MI300X
     )
 }
 
@@ -64,9 +92,27 @@ def target(arch: str) -> Device:
     """The card that stands for an architecture when there is none to ask."""
     if arch not in _TARGETS:
         raise ArgumentError(f"target {arch!r} is not one of {', '.join(_TARGETS)}")
-    return _TARGETS[arch][0]
+    return _TARGETS[arch].card
+
+
+def nearest_target(arch: str) -> Device:
+    """For what a card does not tell of itself. An architecture that is no target gets the default one."""
+    return target(arch if arch in _TARGETS else DEFAULT_TARGET)
 
 
 def rates(device: Device) -> Rates:
-    """A card that is no target gets the default one's: enough to rank its layers and find its spills."""
-    return _TARGETS.get(device.arch, _TARGETS[DEFAULT_TARGET])[1]
+    """By the card's own memory, SMs and clock. What an SM does in a clock is its nearest target's."""
+    card, tensor_tflops, lanes = _TARGETS[nearest_target(device.arch).arch]
+    clocks = device.sms * device.ghz * 1e3
+    tensor_rate = tensor_tflops * 1e6 / 2 * (clocks / (card.sms * card.ghz * 1e3))
+    return Rates(device.bandwidth * 1e3, clocks * 128, clocks * 128, clocks * lanes, tensor_rate)
+
+
+def is_simulated(name: str) -> bool:
+    """Whether a card's name is that of tools/cudasim, whose times are a model."""
+    return name.startswith("Simulated ")
+
+
+def simulation_notes(*names: str) -> list[str]:
+    """What must be said wherever the times of these cards are shown."""
+    return [SIMULATION_NOTE] if any(map(is_simulated, names)) else []

@@ -1,6 +1,7 @@
 """Every call that needs a real GPU, apart from the launch itself. Tests stand in for these functions."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import re
@@ -12,12 +13,13 @@ from typing import Any, NamedTuple
 import torch
 
 from tconv import torch_api
-from tconv.hardware.device import Device
+from tconv.hardware.device import Device, Occupancy, nearest_target
 
 # L2 does not always evict its oldest line, so the flush reads several times its size.
 _FLUSH_PASSES, _MOST_FLUSH_BYTES = 3, 192 * 2**20
 # No GPU's clock is faster, so a wait that is counted in these is never too short.
 _CYCLES_PER_US = 3000
+_MAX_BLOCKS_PER_MULTIPROCESSOR = 106  # As in cuda.h.
 # The errors after which CUDA and HIP fail every call of a process.
 _CRASH = re.compile(
     "illegal (memory access|instruction)|misaligned address|launch failure|device-side assert"
@@ -47,12 +49,38 @@ def on_this_host() -> list[torch.device]:
 
 @functools.cache
 def describe(where: torch.device) -> Device:
+    """By the card's own answers. Its nearest target stands in for a figure that it does not give."""
     card: Any = torch.cuda.get_device_properties(where)
+    arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+    known = nearest_target(arch)
+    # Two transfers a clock. The clocks are in kHz, and the bus is in bits.
+    bandwidth = 2 * card.memory_clock_rate * card.memory_bus_width / 8 / 1e6 or known.bandwidth
     if torch.version.hip:
-        arch, shared_bytes = card.gcnArchName.split(":")[0], card.shared_memory_per_block
+        # ROCm's memory clock is not half the rate of transfers on every card.
+        bandwidth = known.bandwidth if known.arch == arch else bandwidth
+        shared_bytes, occupancy = card.shared_memory_per_block, known.occupancy
     else:
-        arch, shared_bytes = f"sm_{card.major}{card.minor}", card.shared_memory_per_block_optin
-    return Device(card.name, arch, card.multi_processor_count, shared_bytes, card.warp_size)
+        shared_bytes = card.shared_memory_per_block_optin
+        occupancy = Occupancy(
+            card.max_threads_per_multi_processor // card.warp_size,
+            _programs_on_an_sm(where) or known.occupancy.programs,
+            card.regs_per_multiprocessor,
+            card.shared_memory_per_multiprocessor - shared_bytes,
+        )
+    sms, ghz = card.multi_processor_count, card.clock_rate / 1e6 or known.ghz
+    return Device(card.name, arch, sms, shared_bytes, card.warp_size, ghz, bandwidth, occupancy)
+
+
+def _programs_on_an_sm(where: torch.device) -> int:
+    """The driver knows this limit, and torch does not pass it on. 0 without Linux's driver."""
+    handle, limit = ctypes.c_int(), ctypes.c_int()
+    with contextlib.suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        driver.cuDeviceGet(
+            ctypes.byref(handle), torch.cuda.current_device() if where.index is None else where.index
+        )
+        driver.cuDeviceGetAttribute(ctypes.byref(limit), _MAX_BLOCKS_PER_MULTIPROCESSOR, handle)
+    return limit.value
 
 
 def software() -> dict[str, str]:

@@ -18,19 +18,19 @@ _FILL_KEYS = ("warps_per_sm", "programs_per_sm")
 _MANY_WAVES = 2
 # What a program does outside its loop, in trips.
 _OVERHEAD = 1
-_SCHEDULERS, _REGISTERS_A_LANE, _RESERVED_SHARED_BYTES = 4, 512, 1024
+_SCHEDULERS = 4
 
 
 def resident_programs(launch: Launch, device: Device) -> int:
     """How many of a launch's programs one SM of an NVIDIA GPU holds. Compiles it."""
     binary = triton_api.compile_launch(launch, device)
-    most_warps, most_programs = (64, 32) if device.arch in ("sm_80", "sm_90", "sm_100") else (48, 16)
-    registers = 8 * ceil_div(triton_api.registers(binary), 8)
-    warps = min(_REGISTERS_A_LANE // registers * _SCHEDULERS, most_warps)
-    shared = (device.shared_bytes + _RESERVED_SHARED_BYTES) // (
-        binary.metadata.shared + _RESERVED_SHARED_BYTES
+    most = device.occupancy
+    registers = 8 * ceil_div(triton_api.registers(binary), 8) * device.warp_size
+    warps = min(most.registers // _SCHEDULERS // registers * _SCHEDULERS, most.warps)
+    shared = (device.shared_bytes + most.reserved_bytes) // max(
+        binary.metadata.shared + most.reserved_bytes, 1
     )
-    return max(min(warps // launch.warps, shared, most_programs), 1)
+    return max(min(warps // launch.warps, shared, most.programs), 1)
 
 
 def fitted(launches: Sequence[Launch], problem: Work, choice: Choice, device: Device) -> Sequence[Launch]:

@@ -101,7 +101,7 @@ def _findings(call: _Call, card: Device | None) -> list[Observation]:
     if (layer := call.layer) is None:
         return [Observation(Explanation(call.name, "forward", "torch", reason=call.why_torch or ""))]
     options = settings.current()
-    why_torch = call.why_torch or (None if card else _why_no_kernels(layer.operation, call.where, options))
+    why_torch = call.why_torch or _why_no_kernels(layer.operation, card or call.where, options)
 
     def finding_of(own: Layer, name: str) -> Observation:
         row = Explanation(call.name, name, "torch", reason=why_torch or "")
@@ -157,11 +157,17 @@ def _decided(
         timed_on = entry.device if is_same and entry.ratio else None
         if entry.ratio and not is_same:
             row = row._replace(reason=f"{row.reason}, at another size")
-    return Observation(row, timed_on=timed_on)
+    return Observation(
+        row, timed_on=timed_on, is_simulated=bool(entry and devices.is_simulated(entry.device))
+    )
 
 
-def _why_no_kernels(operation: Operation, where: torch.device, options: settings.Options) -> str | None:
-    if eligibility.wants_kernels(operation, where, options.backend):
+def _why_no_kernels(
+    operation: Operation, where: torch.device | Device, options: settings.Options
+) -> str | None:
+    if operation.is_dense and options.backend != "triton":
+        return "it is dense, and so left to torch"
+    if isinstance(where, Device) or eligibility.wants_kernels(operation, where, options.backend):
         return None
     if options.backend == "torch":
         return 'backend="torch"'

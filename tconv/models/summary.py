@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tconv import terminal
+from tconv.hardware.device import SIMULATION_NOTE
 from tconv.models.report import Report, some
 from tconv.workloads.workload import Layer
 
@@ -38,6 +39,7 @@ class Observation(NamedTuple):
     floor_us: float = 0.0
     timed_on: str | None = None
     """The GPU, if the row's times are this very pass's, and not a neighbour's."""
+    is_simulated: bool = False
 
 
 class Summary(Report[Explanation]):
@@ -66,6 +68,7 @@ class Summary(Report[Explanation]):
         cells = [[*_cells(group), marks.get(group[0].row.reason), group[0].row.config] for group in groups]
         lines = terminal.table(headings, cells, ["config", "calls", "tconv us"], width)[0] if cells else []
         opening = [*_answer(self._findings), *_unconverted(self.rows)] if cells else []
+        opening = [SIMULATION_NOTE] * any(own.is_simulated for own in self._findings) + opening
         closing = [*(f"{marks.get(reason, 'Why:')} {reason}" for reason in reasons), *self.notes]
         before, after = ([terminal.wrapped(text, width, 2) for text in texts] for texts in (opening, closing))
         return "\n".join([*before, *lines, *after])
@@ -89,7 +92,7 @@ def _answer(findings: Sequence[Observation]) -> list[str]:
     answer = (
         f"tconv saves {saved:,.0f} us of GPU time in a step: these layers take {before - saved:,.0f} us, "
         f"against {before:,.0f} us in torch ({before / (before - saved):.2f}x), "
-        f"as timed one by one on {timed[0].timed_on}."
+        f"as {'modelled' if timed[0].is_simulated else 'timed'} one by one on {timed[0].timed_on}."
     )
     untimed = sum(not own.timed_on for own in findings if own.row.pass_)
     return [answer + (f" That leaves out {untimed} passes with no timing of their own." if untimed else "")]

@@ -29,7 +29,8 @@ def loan_for(task: Task, device: Device, store: Store) -> Loan | None:
     entries = [
         entry
         for entry in store.alike(task.key)
-        if entry.kind == "measured" and (entry.device == device.name or entry.arch == device.arch)
+        if entry.kind == "measured"
+        and (entry.device == device.name or (entry.arch == device.arch and entry.may_guide(device)))
     ]
     doubtful = None
     for entry in sorted(entries, key=lambda own: _remoteness(own, task.key, device)):
@@ -61,6 +62,8 @@ def differences(entry: Entry, key: Key, device: Device) -> str:
     ]
     if entry.kind != "measured":
         found.insert(0, f"an estimate for {entry.device} and no timing")
+    elif not entry.may_guide(device):
+        found.insert(0, f"the modelled times of the {entry.device}, which serve no other GPU")
     elif entry.device != device.name:
         found.insert(0, f"the GPU {entry.device} ({entry.arch or 'of an unrecorded architecture'})")
     return ", ".join(found) or "a config that this tconv cannot run here"

@@ -21,7 +21,9 @@ def entry_for(task: Task, device: Device, kind: str, choice: Choice | None, tria
     """An entry without figures, which `choice` wins if there is one."""
     owner = device.name if kind == "measured" else device.arch
     entry = Entry(owner, task.key, kind, "torch", None, None, None, trials, library_versions())
-    entry = entry._replace(arch=device.arch, sms=device.sms, cells=task.cells)
+    entry = entry._replace(
+        arch=device.arch, sms=device.sms, bandwidth=float(device.bandwidth), cells=task.cells
+    )
     if choice is None:
         return entry
     family, config = choice
@@ -112,7 +114,7 @@ def starting_choices(task: Task, device: Device, tuned: Iterable[Entry], winners
     """Where a search starts: the default, then this problem's winners on other devices, then those of the
     most alike problems. Of each kind there are up to `winners`.
     """
-    tuned = list(tuned)
+    tuned = [entry for entry in tuned if entry.may_guide(device)]
 
     def remoteness(entry: Entry) -> float:
         return task.key.unlikeness(entry.key) + strangeness(entry, device)
@@ -133,7 +135,9 @@ def starting_choices(task: Task, device: Device, tuned: Iterable[Entry], winners
 def _of_other_devices(task: Task, device: Device, entries: Iterable[Entry]) -> list[Entry]:
     """Their measured entries, the most alike device's first, and of those the nearest."""
     others = (entry for entry in entries if entry.kind == "measured" and entry.device != device.name)
-    others = (entry for entry in others if task.key.distance(entry.key) < math.inf)
+    others = (
+        entry for entry in others if entry.may_guide(device) and task.key.distance(entry.key) < math.inf
+    )
     return sorted(others, key=lambda entry: (strangeness(entry, device), task.key.distance(entry.key)))
 
 

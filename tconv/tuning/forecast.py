@@ -1,7 +1,7 @@
 """What the policy would decide, read from the cache alone. The device need not be present."""
 
 from tconv.cache.store import Store, open_store
-from tconv.hardware.device import Device
+from tconv.hardware.device import Device, is_simulated
 from tconv.launch.family import Choice
 from tconv.settings import Options
 from tconv.tuning import entries, policy
@@ -10,16 +10,19 @@ from tconv.tuning.task import OfflineTask
 
 
 def cards_of(target: Device, store: Store, unrecorded: bool = False) -> list[Device]:
-    """The GPUs of an architecture that have entries, or else the target itself.
+    """The GPUs of an architecture that have entries, a simulated one last, or else the target itself.
 
     With `unrecorded`, also those whose entries do not name their architecture.
     """
     archs = (target.arch, None) if unrecorded else (target.arch,)
     measured = (entry for entry in store.entries() if entry.kind == "measured" and entry.arch in archs)
     cards = {
-        entry.device: target._replace(name=entry.device, sms=entry.sms or target.sms) for entry in measured
+        entry.device: target._replace(
+            name=entry.device, sms=entry.sms or target.sms, bandwidth=entry.bandwidth or target.bandwidth
+        )
+        for entry in measured
     }
-    return list(cards.values()) or [target]
+    return sorted(cards.values(), key=lambda card: is_simulated(card.name)) or [target]
 
 
 def planned(task: OfflineTask, device: Device, options: Options) -> Decision:

@@ -13,6 +13,7 @@ class Standing(NamedTuple):
     baseline: float | None = None
     """torch's time, or the floor of an estimate."""
     is_measured: bool = True
+    is_simulated: bool = False
 
     @property
     def best(self) -> float:
@@ -28,4 +29,4 @@ class Standing(NamedTuple):
         if self.best == math.inf:
             return "no config has worked yet"
         times = ", ".join(f"{name} {time:.1f}" for name, time in ({"best": self.best} | self.marks).items())
-        return f"{times} us" if self.is_measured else f"{times} us, estimated"
+        return f"{times} us{', estimated' * (not self.is_measured)}{', simulated' * self.is_simulated}"

@@ -20,7 +20,7 @@ from tconv.cache import crashes
 from tconv.cache.entry import Entry
 from tconv.cache.store import Store
 from tconv.errors import KernelError, PassingError
-from tconv.hardware.device import Device
+from tconv.hardware.device import Device, is_simulated
 from tconv.launch import on_cpu
 from tconv.launch.family import Choice
 from tconv.tuning import errands
@@ -169,7 +169,8 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
     def _standing(self, task: Task, choices: Sequence[Choice], study: "Study") -> Standing:
         default = task.default(self.device)
         time = next((time for at, time in study.times.items() if choices[at] == default), None)
-        return Standing(tuple(study.times.values()), time, study.notes.get("baseline_us"), self.is_measured)
+        times, baseline = tuple(study.times.values()), study.notes.get("baseline_us")
+        return Standing(times, time, baseline, self.is_measured, is_simulated(self.device.name))
 
     def _set_baseline(self, study: "Study", time: float | None) -> None:
         if time is not None:

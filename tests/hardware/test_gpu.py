@@ -1,4 +1,4 @@
-"""What only a real GPU can run. `make gpu-check` does."""
+"""The race and graph capture, on `cuda` tensors. `make gpu-check` runs these on a real GPU."""
 
 import copy
 import time
@@ -15,15 +15,9 @@ from tests.kernels.contract import CASES
 from tests.oracle import check
 from tests.tuning.policy.support import restart
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.cuda]
 
 CASE = CASES["depthwise_3x3"]
-
-
-@pytest.fixture(autouse=True)
-def needs_gpu(device):
-    if not gpu.is_gpu(device):
-        pytest.skip("needs --device cuda")
 
 
 def test_a_real_race_checks_and_times_every_pass(device, cache):

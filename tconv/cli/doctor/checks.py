@@ -21,6 +21,7 @@ from tconv.cache.store import Store
 from tconv.cli import output
 from tconv.errors import ArgumentError
 from tconv.hardware import gpu
+from tconv.hardware.device import SIMULATION_NOTE, is_simulated
 from tconv.version import is_installed, library_versions
 
 # Each library's oldest release that works, what is lost without it, and how much that matters.
@@ -105,7 +106,9 @@ def gpus() -> Iterator[Finding]:
     for where in gpu.on_this_host():
         device = gpu.describe(where)
         name, detail = f"gpu {where.index}", f"{device.name}, {device.arch}, {device.sms} SMs"
-        if device.has_tensor_cores:
+        if is_simulated(device.name):
+            yield Finding(name, "note", f"{detail}. {SIMULATION_NOTE}")
+        elif device.has_tensor_cores:
             yield Finding(name, "ok", detail)
         else:
             loss = "Triton uses no tensor cores below sm_80, so only kernels that need none are raced"
