@@ -76,7 +76,10 @@ def small_run(fake_gpu, monkeypatch, tmp_path):
 
 
 def test_every_step_ends_within_8_minutes_even_if_all_hang(tmp_path):
-    for steps in (gpu_steps.quick_steps(H100, tmp_path, tmp_path), *gpu_steps.full_phases(tmp_path)):
+    for steps in (
+        gpu_steps.quick_steps(H100, tmp_path, tmp_path, gpu_steps.full_sizes()),
+        *gpu_steps.full_phases(tmp_path),
+    ):
         ends = [0, *(step.ends_by for step in steps)]
         assert all(later - earlier > gpu_check.GRACE_SECONDS for earlier, later in itertools.pairwise(ends))
         assert ends[-1] + gpu_check.GRACE_SECONDS <= 8 * 60 - 15
@@ -93,7 +96,9 @@ def test_a_benchmark_that_is_cut_short_has_each_class():
 
 @pytest.mark.parametrize(("gibibytes", "workers"), [(78, [14, 1, 14, 8]), (15, [7, 1, 7, 1]), (1, [1] * 4)])
 def test_the_test_workers_fit_the_gpus_memory(gibibytes, workers, tmp_path):
-    steps = gpu_steps.quick_steps(H100._replace(gpu_bytes=gibibytes * 2**30), tmp_path, tmp_path)
+    steps = gpu_steps.quick_steps(
+        H100._replace(gpu_bytes=gibibytes * 2**30), tmp_path, tmp_path, gpu_steps.full_sizes()
+    )
     lines = [step.arguments(60) for step in steps]
     assert [line[line.index("-n") + 1] for line in lines if "pytest" in line] == workers
 

@@ -1,4 +1,4 @@
-"""`make gpu-check` on the fake GPU, in a Python that has only the packages that the check asks for."""
+"""`make gpu-check` on the simulator: whole, and in a Python that has only the packages that it asks for."""
 
 import json
 import re
@@ -13,11 +13,11 @@ import pytest
 from packaging.requirements import Requirement
 
 from tconv.cache.store import Store
+from tconv.hardware.device import SIMULATION_NOTE
 from tconv.workloads import workload
+from tests.tools.test_gpu_check import STEPS
 from tools.gpu_check import steps as gpu_steps
 from tools.gpu_check.steps import ROOT
-
-pytestmark = pytest.mark.slow
 
 PACKAGES = ["torch", "triton", "numpy", "rich", "typer", "pytest", "pytest-xdist", "hypothesis"]
 PACKAGES += ["matplotlib", "timm", "torchvision", "transformers"]
@@ -51,40 +51,56 @@ def bare_python(tmp_path_factory):
     return python
 
 
-def test_the_check_runs_without_optuna_and_says_what_it_lacks(bare_python, tmp_path):
-    command = [bare_python, "-m", "tests.tools.gpu_rehearsal", tmp_path / "out"]
-    run = subprocess.run(command, cwd=ROOT, text=True, capture_output=True)
+def rehearse(python, folder):
+    """The output, and each step's record by its name."""
+    run = subprocess.run([python, "-m", "tools.gpu_check", folder], cwd=ROOT, text=True, capture_output=True)
     assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout, {step["name"]: step for step in json.loads((folder / "run.json").read_text())["steps"]}
+
+
+@pytest.mark.cuda
+@pytest.mark.long
+def test_every_step_passes_and_no_time_is_called_a_timing(simulator, tmp_path):
+    _, steps = rehearse(sys.executable, out := tmp_path / "out")
+    assert {name: step["status"] for name, step in steps.items()} == dict.fromkeys(STEPS, 0)
+    for name in ("each family", "race and graph capture", "other kernel tests", "64-bit offsets"):
+        assert re.match(r"\d+ passed(, \d+ warnings?)? in", steps[name]["last_line"]), name
+    assert steps["the model's kernels"]["last_line"] == "compiled 30 of 30 passes"
+    assert [len(row["trials"]) for row in steps["estimates"]["estimates"]] == [2] * 3
+
+    rows = [row for row in json.loads((out / "bench.json").read_text())["rows"] if row["speedup"]]
+    assert len({row["class"] for row in rows}) == 10
+    assert len({(row["layout"], row["pass"]) for row in rows}) == 6
+    raced = [entry.key.kind for entry in Store(out / "tuned.json").entries()]
+    assert raced.count("fused_forward") == raced.count("fused_backward") == 1
+    assert len(raced) - 2 >= len(workload.read(gpu_steps.MODEL_LAYERS)) * len(workload.PASSES)
+
+    pages = [(out / name).read_text() for name in ("README.md", "bench.md")]
+    assert re.search(r"^    mobilenet_v2 .* \d+\.\d\d$", pages[0], re.M)
+    assert all(SIMULATION_NOTE in page for page in pages)
+    assert not re.search("GPU timing|Measured", "".join([*pages, (out / "log.txt").read_text()]))
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+def test_the_check_runs_without_optuna_and_says_what_it_lacks(simulator, bare_python, tmp_path):
+    output, steps = rehearse(bare_python, tmp_path / "out")
     lacks = (
         "Missing packages: tuning needs optuna, colorlog; estimates needs optuna, colorlog; "
         "other kernel tests skips some without expecttest, optuna, colorlog."
     )
-    assert run.stdout.splitlines()[0] == lacks
-
-    steps = {step["name"]: step for step in json.loads((tmp_path / "out/run.json").read_text())["steps"]}
+    assert output.splitlines()[0] == lacks
+    assert lacks in (tmp_path / "out/README.md").read_text()
     assert [name for name, step in steps.items() if step["status"] != 0] == ["tuning", "estimates"]
-    assert steps["each family"]["last_line"].startswith("2 passed in")
-    assert steps["the model's kernels"]["last_line"] == "compiled 30 of 30 passes"
-    assert re.match(r"1 passed, \d+ skipped in", steps["other kernel tests"]["last_line"])
-    assert steps["64-bit offsets"]["last_line"].startswith("3 passed in")
-
-    rows = json.loads((tmp_path / "out/bench.json").read_text())["rows"]
-    assert len({(row["class"], row["layout"], row["pass"]) for row in rows if row["speedup"]}) == 60
-    raced = [entry.key.kind for entry in Store(tmp_path / "out/tuned.json").entries()]
-    assert raced.count("fused_forward") == 1
-    assert len(raced) - 1 - raced.count("fused_backward") == len(workload.read(gpu_steps.MODEL_LAYERS)) * len(
-        workload.PASSES
-    )
-    readme = (tmp_path / "out/README.md").read_text()
-    assert lacks in readme
-    assert re.search(r"^    mobilenet_v2 .* \d+\.\d\d$", readme, re.M)
+    assert re.match(r"\d+ passed, \d+ skipped", steps["other kernel tests"]["last_line"])
 
 
+@pytest.mark.slow
 def test_the_steps_select_every_quick_kernel_test_once(tmp_path):
     def collected(*arguments):
         output = subprocess.check_output([sys.executable, *map(str, arguments), "--co"], cwd=ROOT, text=True)
         return [line for line in output.splitlines() if re.match(r"tests/\S+::", line)]
 
-    steps = gpu_steps.quick_steps(gpu_steps.Machine("cpu", 1, 0), tmp_path, tmp_path)
+    steps = gpu_steps.quick_steps(gpu_steps.Machine("cpu", 1, 0), tmp_path, tmp_path, gpu_steps.full_sizes())
     found = [test for step in steps if "pytest" in step.needs for test in collected(*step.arguments(60))]
     assert sorted(found) == sorted(collected("-m", "pytest", "-q", "-m", "kernel and not (long or slow)"))

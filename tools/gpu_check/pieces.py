@@ -2,6 +2,7 @@
 
 The folder is fit for results/: a README.md, its source run.json, log.txt, the benchmark's files, and
 tuned.json, the exported cache. None of them names a folder of this machine. steps.py has the steps.
+On a simulated GPU the check is a rehearsal, whose folder is no result.
 """
 
 import contextlib
@@ -30,6 +31,8 @@ from tconv.cache.entry import dump_export
 from tconv.cache.store import Store
 from tconv.files import write_whole
 from tconv.hardware import gpu
+from tconv.hardware.device import is_simulated
+from tools.gpu_check import rehearsal
 from tools.gpu_check import steps as gpu_steps
 from tools.gpu_check.records import Report, Status, StepRecord
 from tools.gpu_check.report import readme
@@ -162,7 +165,14 @@ def is_done(record: StepRecord, seconds: float, before: Progress, after: Progres
 def main(folder: Path, everything: bool = False) -> int:
     began = time.monotonic()
     if (where := gpu.current()) is None:
-        sys.exit("gpu-check needs a GPU, and torch sees none. Without one, run `make test`.")
+        sys.exit(
+            "gpu-check needs a GPU, and torch sees none. `python tools/cudasim make gpu-check` rehearses it."
+        )
+    is_rehearsal = is_simulated(gpu.describe(where).name)
+    if is_rehearsal and everything:
+        sys.exit(
+            "gpu-check-all only times layers, which a simulated GPU cannot do. `make gpu-check` runs on one."
+        )
     folder = folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     report = open_report(folder, where, "make gpu-check-all" if everything else "make gpu-check")
@@ -176,7 +186,10 @@ def main(folder: Path, everything: bool = False) -> int:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         machine = gpu_steps.Machine.of(where)
-        steps = phases[report["phase"]] if everything else gpu_steps.quick_steps(machine, folder, scratch)
+        sizes = rehearsal.sizes(scratch) if is_rehearsal else gpu_steps.full_sizes()
+        steps = (
+            phases[report["phase"]] if everything else gpu_steps.quick_steps(machine, folder, scratch, sizes)
+        )
         report["lacks"] = gpu_steps.lacks(steps)
         save(report, folder)
         if report["lacks"]:

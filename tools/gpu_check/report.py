@@ -8,14 +8,17 @@ from pathlib import Path
 from tconv.bench.report import markdown_table
 from tconv.bench.tables import Table
 from tconv.cache.store import Store
+from tconv.hardware.device import simulation_notes
 from tools.gpu_check.records import PassTrials, Report
 
 
 def readme(report: Report, folder: Path) -> str:
     environment = ", ".join(f"{name} {value}" for name, value in report["environment"].items())
     steps = report["steps"]
+    notes = simulation_notes(report["device"])
     parts = [
-        f"# GPU timings on {report['device']}",
+        f"# {'A rehearsal' if notes else 'GPU timings'} on {report['device']}",
+        *notes,
         f"    {report['command']}",
         f"{report['date']}: {environment}.",
     ]
@@ -67,11 +70,11 @@ def estimates(rows: Iterable[PassTrials]) -> Table:
             figures = (min(ratios), statistics.median(ratios), max(ratios), regret)
             lines.append([row["name"], row["pass"], str(len(pairs)), *map(number, figures)])
     note = (
-        "Measured time over the bound from compiled code, among the configs that were timed. The last column "
-        "is the time of the config with the lowest bound, over the best time. run.json has every config."
+        "The tuner's time over the bound from compiled code, among the configs that it tried. The last "
+        "column is the time of the config with the lowest bound, over the best. run.json has every config."
     )
     headings = ["name", "pass", "configs", "least", "median", "most", "lowest bound's time"]
-    return Table("Estimated against measured", headings, lines, [note])
+    return Table("Estimates against the tuner's times", headings, lines, [note])
 
 
 def number(value: float | None) -> str | None:

@@ -4,7 +4,7 @@ import importlib.util
 import json
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,6 +68,24 @@ class Step(NamedTuple):
     """Whether its output is a result, and so goes into the README."""
 
 
+class Sizes(NamedTuple):
+    """How much the steps of the quick check do."""
+
+    benchmark: list[dict[str, object]]
+    model: list[str | int]
+    """The arguments of examples/time_models.py."""
+    tuned_layers: Path
+    trials: int
+    some_tests: Mapping[str, str]
+    """For a step that runs only some of its tests, pytest's -k."""
+    patience: int
+    """The factor on every time limit."""
+
+
+def full_sizes() -> Sizes:
+    return Sizes(one_of_each_class(), MODEL, workload.BUILT_IN, QUICK_TRIALS, {}, 1)
+
+
 class Machine(NamedTuple):
     device: str
     cores: int
@@ -121,37 +139,46 @@ def module_step(name: str, ends_by: float, *arguments: Argument) -> Step:
     return Step(name, lambda seconds: ["-m", *arguments], ends_by)
 
 
-def model_step(name: str, ends_by: float, machine: Machine, cache: Path, *more: Argument) -> Step:
-    step = module_step(name, ends_by, "examples.time_models", *MODEL, "--device", machine.device, *more)
-    return step._replace(needs=("torchvision",), variables=(("TCONV_CACHE", str(cache)),), is_quoted=True)
-
-
 def estimates_step(ends_by: float, layers: Path, cache: Path) -> Step:
     arguments = ("tools.gpu_check.estimates", layers, cache, time.time())
     return module_step("estimates", ends_by, *arguments)._replace(needs=FOR_SEARCHES)
 
 
-def quick_steps(machine: Machine, folder: Path, scratch: Path) -> list[Step]:
+def quick_steps(machine: Machine, folder: Path, scratch: Path, sizes: Sizes) -> list[Step]:
     """In order of value."""
     cache, layers = folder / "cache", scratch / "one_of_each_class.json"
-    layers.write_text(json.dumps(one_of_each_class()))
+    layers.write_text(json.dumps(sizes.benchmark))
     workers, far_workers = machine.workers(WORKER_BYTES), machine.workers(FAR_WORKER_BYTES)
-    others = ["-k", f"not ({EACH_FAMILY} or {FAR_OFFSETS})", *files_with_kernel_tests()]
-    return [
-        pytest_step("each family", 70, machine, workers, f"{CONTRACT}::{EACH_FAMILY}"),
-        tconv_step("benchmark", 180, "bench", layers, "--cache", cache, "--out", folder, "--timeout", "45s"),
+
+    def tests(name: str, ends_by: float, workers: int, *paths: str, among: str = "") -> Step:
+        conditions = " and ".join(f"({own})" for own in (among, sizes.some_tests.get(name)) if own)
+        return pytest_step(name, ends_by, machine, workers, "-k", conditions, *paths)
+
+    def model(name: str, ends_by: float, *more: Argument) -> Step:
+        step = module_step(
+            name, ends_by, "examples.time_models", *sizes.model, "--device", machine.device, *more
+        )
+        return step._replace(needs=("torchvision",), variables=(("TCONV_CACHE", str(cache)),), is_quoted=True)
+
+    bench: list[Argument] = ["bench", layers, "--cache", cache, "--out", folder]
+    tune: list[Argument] = ["tune", sizes.tuned_layers, "--trials", sizes.trials, "--cache", cache]
+    others = f"not ({EACH_FAMILY} or {FAR_OFFSETS})"
+    steps = [
+        tests("each family", 70, workers, f"{CONTRACT}::{EACH_FAMILY}"),
+        tconv_step("benchmark", 180, *bench, "--timeout", 45 * sizes.patience),
         module_step("the model's kernels", 210, "tools.gpu_check.precompile", MODEL_LAYERS),
-        model_step("the model's step", 255, machine, cache),
-        model_step("a compiled block", 315, machine, cache, "--compile", "--part", BLOCK),
-        tconv_step("tuning", 355, "tune", "--trials", QUICK_TRIALS, "--timeout", "30s", "--cache", cache),
-        estimates_step(370, workload.BUILT_IN, cache),
+        model("the model's step", 255),
+        model("a compiled block", 315, "--compile", "--part", BLOCK),
+        tconv_step("tuning", 355, *tune, "--timeout", 30 * sizes.patience),
+        estimates_step(370, sizes.tuned_layers, cache),
         # These tests time things, so they have the GPU to themselves.
-        pytest_step("race and graph capture", 395, machine, 1, GPU_ONLY),
-        pytest_step("other kernel tests", 425, machine, workers, *others)._replace(
+        tests("race and graph capture", 395, 1, GPU_ONLY),
+        tests("other kernel tests", 425, workers, *files_with_kernel_tests(), among=others)._replace(
             wants=("expecttest", *FOR_SEARCHES)
         ),
-        pytest_step("64-bit offsets", SECONDS, machine, far_workers, f"{CONTRACT}::{FAR_OFFSETS}"),
+        tests("64-bit offsets", SECONDS, far_workers, f"{CONTRACT}::{FAR_OFFSETS}"),
     ]
+    return [step._replace(ends_by=step.ends_by * sizes.patience) for step in steps]
 
 
 def full_phases(folder: Path) -> list[list[Step]]:
