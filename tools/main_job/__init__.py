@@ -1,1 +1,1 @@
-"""Record, tune, export and train, end to end on the compiled kernels: `python -m tools.main_job`."""
+"""Record, tune, export and train, end to end on `cuda` tensors: `python -m tools.main_job`."""

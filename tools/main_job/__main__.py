@@ -1,26 +1,29 @@
 """Records a training step, tunes it, exports the cache, and trains on it in a new process.
 
-Without a GPU every pass of a depthwise, grouped or transposed layer executes its sm_90 PTX on the CPU. The
-exit status is 1 unless the tuned kernels compute every such pass and the loss follows plain PyTorch's.
+It runs on the GPU, or else on tools/cudasim. The exit status is 1 unless tuned kernels compute every pass of
+the depthwise, grouped and transposed layers, and the classes, logits and losses are plain PyTorch's.
 """
 
 import argparse
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tconv.conv.problem import dtype_name
 from tconv.hardware import gpu
-from tools import ptxrun
-from tools.main_job import losses, pipeline
-from tools.main_job.job import TARGET, prepare_device
-from tools.main_job.models import STEPS, TASKS
+from tools import cudasim
+from tools.cudasim import command
+from tools.main_job import gaps, pipeline
+from tools.main_job.job import Outcome
+from tools.main_job.models import TASKS, task_named
+from tools.main_job.training import STEPS
 
-_HEADINGS = ["model", "dtype", "passes", "PTX runs", "by PyTorch", "loss", "gap", "wrong gap", "verdict"]
+_FIGURES = ["passes", "by PyTorch", "classes", "logit gap", "loss", "gap", "wrong gap"]
 _NOTE = f"""\
-gap: the largest difference from plain PyTorch's loss, as a share of its fall. Limit: {losses.TOLERANCE}.
-wrong gap: the least that a fault planted in the plain model gives ({"; ".join(losses.FAULTS)})."""
+logit gap: the largest difference from PyTorch's, as a share of its largest. Limit: {gaps.LOGIT_TOLERANCE}.
+gap: the largest difference from plain PyTorch's loss, as a share of its fall. Limit: {gaps.TOLERANCE}.
+wrong gap: the least that a fault planted in the plain model gives ({"; ".join(gaps.FAULTS)})."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -33,10 +36,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"no model is named {unknown[0]}; there are {', '.join(TASKS)}")
     if given.trials < 1:
         parser.error("--trials must be at least 1")
+    if (where := gpu.current()) is None:
+        if cudasim.is_active():
+            sys.exit("the simulator shows no card: check CUDA_VISIBLE_DEVICES and CUDASIM_DEVICES")
+        command.restart()
 
-    where, rows, objections = prepare_device(), [_HEADINGS], []
-    if where.type == "cpu":
-        _require_ptxrun()
+    rows, objections = [["model", "route", "dtype", *_FIGURES, "verdict"]], []
     with tempfile.TemporaryDirectory() as scratch:
         folder = (given.out or Path(scratch)).resolve()
         try:
@@ -44,17 +49,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except OSError as error:
             parser.error(f"cannot make the folder {folder}: {error.strerror}")
         for name in given.models:
-            try:
-                outcome = pipeline.deploy(name, pipeline.export_tuned(name, where, folder, given.trials))
-            except pipeline.StageError as error:
-                cells, found = ["-"] * (len(_HEADINGS) - 3), [str(error)]
-            else:
-                result = pipeline.judge(name, where, outcome)
-                cells, found = _cells(result), result.objections()
-            rows.append([name, dtype_name(TASKS[name].dtype), *cells, "FAILED" if found else "ok"])
-            objections += [f"{name}: {objection}" for objection in found]
-    place = f"as {TARGET} PTX on the CPU" if where.type == "cpu" else f"on {gpu.describe(where).name}"
-    print(f"{STEPS} training steps, with the tuned kernels {place}")
+            for cells, found in _judged(name, folder, given.trials):
+                rows.append([name, *cells, "FAILED" if found else "ok"])
+                objections += [f"{name}, {cells[0]}: {objection}" for objection in found]
+    print(f"{STEPS} training steps, with the tuned kernels on the {gpu.describe(where).name}")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -62,24 +60,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return int(bool(objections))
 
 
-def _require_ptxrun() -> None:
-    """Without a C++ compiler the job should fail now, and not after minutes of tuning."""
+def _judged(name: str, folder: Path, trials: int) -> Iterator[tuple[list[str], list[str]]]:
+    """Each route's cells and objections. A command that fails ends the model's run."""
+    task, route = task_named(name), "-"
     try:
-        with ptxrun.compiled(TARGET):
-            pass
-    except ptxrun.CoreError as error:
-        sys.exit(str(error))
+        tuned, reference = pipeline.export_tuned(task, folder / name, trials), pipeline.Reference.of(task)
+        for route in task.routes:
+            outcome = pipeline.deploy(task, route, folder / name, tuned)
+            cells = [route, dtype_name(task.dtype), *_figures(outcome, reference)]
+            yield cells, pipeline.objections(outcome, route, reference)
+    except pipeline.StageError as error:
+        yield [route, dtype_name(task.dtype), *["-"] * len(_FIGURES)], [str(error)]
 
 
-def _cells(result: pipeline.Result) -> list[str]:
-    outcome = result.outcome
+def _figures(outcome: Outcome, reference: pipeline.Reference) -> list[str]:
+    torchs = reference.record
     return [
-        f"{outcome.passes} of {result.due}",
-        "-" if outcome.ptx_runs is None else str(outcome.ptx_runs),
+        f"{outcome.passes} of {reference.due}",
         str(outcome.torch_calls),
+        ",".join(map(str, gaps.classes(outcome.logits))) or "-",
+        f"{gaps.logit_gap(outcome.logits, torchs.logits):.1e}" if outcome.logits else "-",
         f"{outcome.losses[0]:.4f} to {outcome.losses[-1]:.4f}",
-        f"{result.gap:.1e}",
-        f"{result.wrong_gap:.1e}",
+        f"{gaps.gap(outcome.losses, torchs.losses):.1e}",
+        f"{reference.wrong_gap:.1e}",
     ]
 
 

@@ -1,76 +1,90 @@
-"""The job that a user deploys: it converts a model and trains it. Prints, as JSON, who computed each pass.
+"""The job that a user deploys: it converts or compiles a model, and trains it.
 
-TCONV_CACHE=tuned.json TCONV_ON_MISS=error TCONV_BACKEND=triton python -m tools.main_job.job MODEL
+    TCONV_CACHE=tuned.json TCONV_ON_MISS=error TCONV_BACKEND=triton python -m tools.main_job.job TASK.pt ROUTE
+
+Prints, as JSON, what it computed and who computed each pass.
 """
 
-import contextlib
 import json
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-import tconv
 from tconv import settings
 from tconv.cache.store import open_store
 from tconv.conv.key import ConvolutionKey
 from tconv.conv.problem import Problem
+from tconv.dispatch.fused_tasks import FusedTask
+from tconv.fused.work import FUSED_BACKWARD, FusedPass
 from tconv.hardware import gpu
 from tconv.launch.plan import Plan
-from tools import ptxrun
-from tools.main_job.models import TASKS, Task, fresh_model, train
+from tools import cudasim
+from tools.main_job import training
 
-TARGET = "sm_90"
 # Where each of torch's operators takes `transposed`. `groups` comes two later.
 _TRANSPOSED_AT = {"aten::convolution": 6, "aten::convolution_backward": 7}
 
 
 class Outcome(NamedTuple):
+    logits: list[list[float]]
     losses: list[float]
     passes: int
-    """Those that tconv's kernels computed."""
+    """Those that tconv's kernels computed. A fused backward pass gives both gradients, and counts as two."""
     tuned_passes: int
     """Those of them that ran the config of their entry in the cache."""
+    fused_passes: int
+    """Those of them that took in their batch norms."""
     launches: int
     """What those passes consist of."""
-    ptx_runs: int | None
-    """The launches whose PTX was executed. None on a GPU."""
+    executed: int | None
+    """The launches whose PTX the simulator executed, but for Inductor's own. None on a real GPU."""
     torch_calls: int
     """Of PyTorch's own depthwise, grouped and transposed convolutions, forward or backward."""
 
 
-def prepare_device() -> torch.device:
-    """The GPU if there is one. TF32 is off, since PyTorch and Triton round to it in different ways."""
-    torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
-    return gpu.current() or torch.device("cpu")
+def run(task: training.Task, route: str) -> Outcome:
+    cudasim.launches.clear()
+    plans: list[Plan] = []
 
+    def noted(plan: Plan, *given: Any, call: Any = Plan.__call__, **named: Any) -> object:
+        plans.append(plan)
+        return call(plan, *given, **named)
 
-def run(task: Task, where: torch.device) -> Outcome:
-    model = fresh_model(task, where)
-    tconv.convert(model)
     with (
-        ptxrun.compiled(TARGET) if where.type == "cpu" else contextlib.nullcontext() as runs,
-        mock.patch.object(Plan, "__call__", autospec=True, side_effect=Plan.__call__) as calls,
+        mock.patch.object(Plan, "__call__", noted),
         profile(activities=[ProfilerActivity.CPU], record_shapes=True) as trace,
     ):
-        losses = train(task, model)
-    plans = [call.args[0] for call in calls.call_args_list]
-    passes = [plan for plan in plans if isinstance(plan.problem, Problem)]  # Not an activation's gradient.
-    launches, ptx_runs = sum(len(plan.launches) for plan in plans), None if runs is None else len(runs)
-    return Outcome(losses, len(passes), _tuned(passes), launches, ptx_runs, _torch_calls(trace.events()))
+        record = training.run(task, route)
+    fused = [plan for plan in plans if isinstance(plan.problem, FusedPass)]
+    fused += [plan for plan in fused if plan.problem.kind == FUSED_BACKWARD]
+    passes = [plan for plan in plans if isinstance(plan.problem, Problem)] + fused
+    executed = sum(not launch.kernel.startswith("triton_") for launch in cudasim.launches)
+    return Outcome(
+        *record,
+        passes=len(passes),
+        tuned_passes=_tuned(passes),
+        fused_passes=len(fused),
+        launches=sum(len(plan.launches) for plan in plans),
+        executed=executed if cudasim.is_active() else None,
+        torch_calls=_torch_calls(trace.events()),
+    )
 
 
 def _tuned(plans: Sequence[Plan]) -> int:
-    entries = open_store(settings.current().cache).entries()
-    stored = {entry.key: (entry.family, entry.config) for entry in entries}
-    return sum(
-        stored.get(ConvolutionKey.of(cast(Problem, plan.problem)))
-        == (plan.choice.family.name, plan.choice.config)
-        for plan in plans
-    )
+    def is_tuned(plan: Plan) -> bool:
+        problem: Any = plan.problem
+        key = FusedTask(problem).key if isinstance(problem, FusedPass) else ConvolutionKey.of(problem)
+        entry = open_store(settings.current().cache).exact(gpu.describe(plan.where).name, key)
+        return entry is not None and (entry.family, entry.config) == (
+            plan.choice.family.name,
+            plan.choice.config,
+        )
+
+    return sum(map(is_tuned, plans))
 
 
 def _torch_calls(events: Any) -> int:
@@ -79,4 +93,4 @@ def _torch_calls(events: Any) -> int:
 
 
 if __name__ == "__main__":
-    print(json.dumps(run(TASKS[sys.argv[1]], prepare_device())._asdict()))
+    print(json.dumps(run(torch.load(sys.argv[1], weights_only=False), sys.argv[2])._asdict()))

@@ -11,9 +11,9 @@ import torch
 
 import tconv
 from tconv.workloads.workload import PASSES
-from tools.main_job import losses
+from tools.main_job import gaps, training
 from tools.main_job.job import Outcome
-from tools.main_job.models import STEPS, TASKS, fresh_model, is_for_tconv, train
+from tools.main_job.training import COMPILED, PLAIN, STEPS, Record, Task
 
 ROOT = Path(__file__).parents[2]
 
@@ -22,53 +22,57 @@ class StageError(Exception):
     """A command has failed."""
 
 
-class Result(NamedTuple):
-    outcome: Outcome
+class Reference(NamedTuple):
+    """What plain PyTorch makes of a task."""
+
+    record: Record
     due: int
-    """The passes of the model's depthwise, grouped and transposed layers, over all steps."""
-    by_torch: list[float]
-    """The plain model's losses."""
+    """The passes of the model's depthwise, grouped and transposed layers, over the whole job."""
     wrong_gap: float
 
-    @property
-    def gap(self) -> float:
-        return losses.gap(self.outcome.losses, self.by_torch)
-
-    def objections(self) -> list[str]:
-        _, passes, tuned_passes, launches, ptx_runs, torch_calls = self.outcome
-        checks = {
-            f"the kernels computed {passes} of {self.due} passes": passes == self.due,
-            f"{passes - tuned_passes} passes ran a config that was not exported": tuned_passes == passes,
-            f"{ptx_runs} of {launches} launches executed their PTX": ptx_runs in (None, launches),
-            f"PyTorch served {torch_calls} calls": torch_calls == 0,
-            f"the losses {self.outcome.losses} leave PyTorch's {self.by_torch}": self.gap <= losses.TOLERANCE,
-            "a wrong gradient would pass too": self.wrong_gap > losses.TOLERANCE,
-        }
-        return [objection for objection, holds in checks.items() if not holds]
+    @classmethod
+    def of(cls, task: Task) -> "Reference":
+        layers, record = sum(map(training.is_for_tconv, task.model.modules())), training.run(task, PLAIN)
+        due = layers * (STEPS * len(PASSES) + task.classifies)
+        return cls(record, due, gaps.least_wrong_gap(task, record.losses))
 
 
-def export_tuned(name: str, where: torch.device, folder: Path, trials: int) -> Path:
-    """Records a step of the plain model, tunes its layers, and gives the exported cache."""
-    layers, cache, tuned = (folder / f"{name}.{end}" for end in ("layers.json", "cache", "tuned.json"))
-    with tconv.record(layers):
-        train(TASKS[name], fresh_model(TASKS[name], where), steps=1)
+def objections(outcome: Outcome, route: str, reference: Reference) -> list[str]:
+    logits, losses, passes, tuned, fused, launches, executed, torch_calls = outcome
+    (torchs_logits, torchs_losses), due, wrong_gap = reference
+    classes, torchs_classes = gaps.classes(logits), gaps.classes(torchs_logits)
+    gap, logit_gap = gaps.gap(losses, torchs_losses), gaps.logit_gap(logits, torchs_logits)
+    checks = {
+        f"the kernels computed {passes} of {due} passes": passes == due,
+        f"{passes - tuned} passes ran a config that was not exported": tuned == passes,
+        f"{fused} of {passes} passes were fused": fused == (passes if route == COMPILED else 0),
+        f"{executed} of {launches} launches executed their PTX": executed in (None, launches),
+        f"PyTorch served {torch_calls} calls": torch_calls == 0,
+        f"the classes {classes} are not PyTorch's {torchs_classes}": classes == torchs_classes,
+        f"the logits differ from PyTorch's by {logit_gap:.1e}": logit_gap <= gaps.LOGIT_TOLERANCE,
+        f"the losses {losses} leave PyTorch's {torchs_losses}": gap <= gaps.TOLERANCE,
+        "a wrong gradient would pass too": wrong_gap > gaps.TOLERANCE,
+    }
+    return [objection for objection, holds in checks.items() if not holds]
+
+
+def export_tuned(task: Task, stem: Path, trials: int) -> Path:
+    """Records a step by each route, tunes its layers, and gives the exported cache."""
+    layers, cache, tuned = (Path(f"{stem}.{end}") for end in ("layers.json", "cache", "tuned.json"))
+    torch.compiler.reset()
+    with tconv.record(layers), tconv.options(backend="torch"):
+        for route in task.routes:
+            training.run(task, route, steps=1)
     _run("tconv", "tune", layers, "--cache", cache, "--trials", trials)
     _run("tconv", "cache", "export", tuned, "--cache", cache)
     return tuned
 
 
-def deploy(name: str, tuned: Path) -> Outcome:
+def deploy(task: Task, route: str, stem: Path, tuned: Path) -> Outcome:
     """Trains in a new process. Under `auto`, a GPU would leave layers this small to PyTorch."""
+    torch.save(task, saved := Path(f"{stem}.pt"))
     variables = {"TCONV_CACHE": str(tuned), "TCONV_ON_MISS": "error", "TCONV_BACKEND": "triton"}
-    return Outcome(**json.loads(_run("tools.main_job.job", name, **variables).splitlines()[-1]))
-
-
-def judge(name: str, where: torch.device, outcome: Outcome) -> Result:
-    task = TASKS[name]
-    model = fresh_model(task, where)
-    due = STEPS * len(PASSES) * sum(map(is_for_tconv, model.modules()))
-    by_torch = train(task, model)
-    return Result(outcome, due, by_torch, losses.least_wrong_gap(task, where, by_torch))
+    return Outcome(**json.loads(_run("tools.main_job.job", saved, route, **variables).splitlines()[-1]))
 
 
 def _run(module: str, *arguments: object, **variables: str) -> str:
