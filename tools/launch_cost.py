@@ -186,7 +186,7 @@ def warm_calls() -> list[dict[str, float]]:
         with_backward(call, by_grad=False)()
         require_launches(int(name in on_kernels), name, call)
     steps = ({name: with_backward(call, way) for name, call in calls.items()} for way in (False, True))
-    return list(map(least_us, (calls, *steps)))
+    return [least_us(calls), *map(least_us, steps)]
 
 
 def print_table(headings: Sequence[str], *columns: Mapping[str, float]) -> None:

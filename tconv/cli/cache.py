@@ -105,7 +105,7 @@ def diff(
         rows.append(
             {
                 "name": str(entry.key),
-                "device": entry.device,
+                **output.device_fields(entry.device),
                 "change": change,
                 "a": old and _row(old),
                 "b": new and _row(new),
