@@ -98,16 +98,17 @@ def _backward_on_this_thread() -> Iterator[None]:
     The blocks of asyncio's tasks end in any order, so the last to end puts the switch back.
     """
     thread = vars(_thread)
-    if not thread.get("blocks"):
-        thread.update(blocks=0, was_multithreaded=torch.autograd.is_multithreading_enabled())
+    thread["blocks"] = thread.get("blocks", 0) + 1
+    if torch.autograd.is_multithreading_enabled():
+        thread["has_switched"] = True
         torch.autograd.set_multithreading_enabled(False)
-    thread["blocks"] += 1
     try:
         yield
     finally:
         thread["blocks"] -= 1
-        if not thread["blocks"]:
-            torch.autograd.set_multithreading_enabled(thread["was_multithreaded"])
+        # A generator's block may end on another thread, whose switch is none of its business.
+        if thread is vars(_thread) and not thread["blocks"] and thread.pop("has_switched", False):
+            torch.autograd.set_multithreading_enabled(True)
 
 
 def current() -> Options:

@@ -44,7 +44,13 @@ def measure(case: Case, conditions: Conditions) -> Measurement:
     if gpu.is_gpu(where):
         gpu.adopt(where)
     failures = _wrong_kernels(case, where) if case.kernels else {}
-    with torch.enable_grad(), reference.cudnn_benchmark(True), tf32_allowed(case.forward.tf32):
+    with (
+        torch.enable_grad(),
+        reference.cudnn_benchmark(True),
+        tf32_allowed(case.forward.tf32),
+        # tconv's contenders run in a block of options, and so on this thread. So must their rivals.
+        torch.autograd.set_multithreading_enabled(False),
+    ):
         field = _field(case, conditions, failures)
         if gpu.is_gpu(where) and case.forward.geometry.is_depthwise:
             rivals = [own for own in field if own.name in ("torch", "torch_other_layout")]

@@ -75,6 +75,7 @@ def bench(
         if device != "cpu":
             layers.require_triton()
             require_free_launches()
+            layers.mention_dense(chosen)
         file = out and _writable(out) / "bench.json"
         conditions = Conditions(where, str(store.path), compiles)
         with Benchmark(cases_for(chosen, where, store), conditions, seconds) as run:

@@ -30,6 +30,7 @@ def compile(
         )
         store.require_readable()
         served = dict.fromkeys(layer.with_backward() for layer, _ in passes)
+        layers.mention_dense(served)
         passes = [(layer, pass_name) for layer in served for pass_name in layer.passes]
         from tconv.launch import triton_api  # Imports Triton.
         from tconv.tuning import forecast

@@ -1,7 +1,7 @@
 """`tconv inspect`, and what the commands that work through a workload share."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +13,7 @@ from tconv.cli import output
 from tconv.dispatch import planning
 from tconv.errors import UnsupportedError
 from tconv.hardware.device import DEFAULT_TARGET, target
+from tconv.models.report import some
 from tconv.workloads import workload
 
 WorkloadArgument = Annotated[
@@ -94,6 +95,11 @@ def inspect(
 
 def file_name(layer_name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "_", layer_name)[:100]
+
+
+def mention_dense(chosen: Iterable[workload.Layer]) -> None:
+    if dense := list(dict.fromkeys(layer.label for layer in chosen if layer.operation.is_dense)):
+        output.say(f'PyTorch runs dense layers unless backend="triton" is set: {some(dense)}')
 
 
 def entry_row(entry: Entry) -> dict[str, object]:

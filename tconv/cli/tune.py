@@ -21,7 +21,6 @@ from tconv.conv import reference
 from tconv.errors import ArgumentError, BusyError
 from tconv.hardware import gpu
 from tconv.hardware.device import DEFAULT_TARGET, is_simulated, simulation_notes, target
-from tconv.models.report import some
 
 if TYPE_CHECKING:
     from tconv.tuning.tuner import Tuner
@@ -88,8 +87,7 @@ def tune(
             require_free_launches()
         if plot:
             plot.mkdir(parents=True, exist_ok=True)
-        if dense := list(dict.fromkeys(layer.label for layer, _ in passes if layer.operation.is_dense)):
-            output.say(f'PyTorch runs dense layers unless backend="triton" is set: {some(dense)}')
+        layers.mention_dense(layer for layer, _ in passes)
         label = f"rank {rank.number} of {rank.world}: " if rank.world > 1 else ""
         try:
             if has_work:

@@ -19,7 +19,8 @@ from tconv.hardware.device import Device, Occupancy, nearest_target
 _FLUSH_PASSES, _MOST_FLUSH_BYTES = 3, 192 * 2**20
 # No GPU's clock is faster, so a wait that is counted in these is never too short.
 _CYCLES_PER_US = 3000
-_MAX_BLOCKS_PER_MULTIPROCESSOR = 106  # As in cuda.h.
+# CLOCK_RATE, MEMORY_CLOCK_RATE and MAX_BLOCKS_PER_MULTIPROCESSOR, as cuda.h numbers them.
+_DRIVER_ATTRIBUTES = (13, 36, 106)
 # The errors after which CUDA and HIP fail every call of a process.
 _CRASH = re.compile(
     "illegal (memory access|instruction)|misaligned address|launch failure|device-side assert"
@@ -53,34 +54,38 @@ def describe(where: torch.device) -> Device:
     card: Any = torch.cuda.get_device_properties(where)
     arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
     known = nearest_target(arch)
-    # Two transfers a clock. The clocks are in kHz, and the bus is in bits.
-    bandwidth = 2 * card.memory_clock_rate * card.memory_bus_width / 8 / 1e6 or known.bandwidth
     if torch.version.hip:
-        # ROCm's memory clock is not half the rate of transfers on every card.
-        bandwidth = known.bandwidth if known.arch == arch else bandwidth
         shared_bytes, occupancy = card.shared_memory_per_block, known.occupancy
+        # ROCm's memory clock is not half the rate of transfers on every card, so a target keeps its figure.
+        clock, memory_clock = card.clock_rate, card.memory_clock_rate * (known.arch != arch)
     else:
+        clock, memory_clock, programs = _ask_the_driver(where)
         shared_bytes = card.shared_memory_per_block_optin
         occupancy = Occupancy(
             card.max_threads_per_multi_processor // card.warp_size,
-            _programs_on_an_sm(where) or known.occupancy.programs,
+            programs or known.occupancy.programs,
             card.regs_per_multiprocessor,
             card.shared_memory_per_multiprocessor - shared_bytes,
         )
-    sms, ghz = card.multi_processor_count, card.clock_rate / 1e6 or known.ghz
+    # Two transfers a clock. The clocks are in kHz, and the bus is in bits.
+    bandwidth = 2 * memory_clock * card.memory_bus_width / 8 / 1e6 or known.bandwidth
+    sms, ghz = card.multi_processor_count, clock / 1e6 or known.ghz
     return Device(card.name, arch, sms, shared_bytes, card.warp_size, ghz, bandwidth, occupancy)
 
 
-def _programs_on_an_sm(where: torch.device) -> int:
-    """The driver knows this limit, and torch does not pass it on. 0 without Linux's driver."""
-    handle, limit = ctypes.c_int(), ctypes.c_int()
+def _ask_the_driver(where: torch.device) -> list[int]:
+    """The clock, the memory's clock and the most programs on an SM. Each is 0 without Linux's driver.
+
+    torch lacks the last, and gives the current card's clocks whichever card it is asked about.
+    """
+    handle, answers = ctypes.c_int(), {question: ctypes.c_int() for question in _DRIVER_ATTRIBUTES}
+    index = torch.cuda.current_device() if where.index is None else where.index
     with contextlib.suppress(OSError):
         driver = ctypes.CDLL("libcuda.so.1")
-        driver.cuDeviceGet(
-            ctypes.byref(handle), torch.cuda.current_device() if where.index is None else where.index
-        )
-        driver.cuDeviceGetAttribute(ctypes.byref(limit), _MAX_BLOCKS_PER_MULTIPROCESSOR, handle)
-    return limit.value
+        driver.cuDeviceGet(ctypes.byref(handle), index)
+        for question, answer in answers.items():
+            driver.cuDeviceGetAttribute(ctypes.byref(answer), question, handle)
+    return [answer.value for answer in answers.values()]
 
 
 def software() -> dict[str, str]:

@@ -1,6 +1,7 @@
 """What the policy would decide, read from the cache alone. The device need not be present."""
 
 from tconv.cache.store import Store, open_store
+from tconv.hardware import gpu
 from tconv.hardware.device import Device, is_simulated
 from tconv.launch.family import Choice
 from tconv.settings import Options
@@ -10,9 +11,10 @@ from tconv.tuning.task import OfflineTask
 
 
 def cards_of(target: Device, store: Store, unrecorded: bool = False) -> list[Device]:
-    """The GPUs of an architecture that have entries, a simulated one last, or else the target itself.
+    """The GPUs of an architecture that have entries, or else the target itself.
 
-    With `unrecorded`, also those whose entries do not name their architecture.
+    With `unrecorded`, also those whose entries do not name their architecture. A simulated GPU counts only
+    in a process that runs on it.
     """
     archs = (target.arch, None) if unrecorded else (target.arch,)
     measured = (entry for entry in store.entries() if entry.kind == "measured" and entry.arch in archs)
@@ -21,8 +23,13 @@ def cards_of(target: Device, store: Store, unrecorded: bool = False) -> list[Dev
             name=entry.device, sms=entry.sms or target.sms, bandwidth=entry.bandwidth or target.bandwidth
         )
         for entry in measured
+        if not is_simulated(entry.device) or _is_at_hand(entry.device)
     }
-    return sorted(cards.values(), key=lambda card: is_simulated(card.name)) or [target]
+    return list(cards.values()) or [target]
+
+
+def _is_at_hand(name: str) -> bool:
+    return (where := gpu.current()) is not None and gpu.describe(where).name == name
 
 
 def planned(task: OfflineTask, device: Device, options: Options) -> Decision:

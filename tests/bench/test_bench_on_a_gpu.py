@@ -348,3 +348,18 @@ def test_a_real_worker_that_fails_is_replaced(fault, reason, layers, fake_gpu, t
     failed, timed = json.loads(done.stdout)
     assert reason in failed["failures"]["all"]
     assert (timed["failures"], timed["tconv_us"], done.returncode) == ({}, 1000, 1)
+
+
+def test_no_contender_pays_for_a_thread_that_another_is_spared(fake_gpu, tmp_path):
+    fake_gpu.skip_the_interpreter(in_calls_too=True)
+    switches = {}
+
+    def noted(call):
+        switches[getattr(call, "name", "roofline")] = torch.autograd.is_multithreading_enabled()
+        return gpu.Timing(100.0, 10.0)
+
+    fake_gpu.call_time = noted
+    (layers := tmp_path / "up.json").write_text(json.dumps([UP | {"passes": ["input_grad"]}]))
+    tconv("bench", layers)
+    del switches["roofline"]
+    assert switches == dict.fromkeys(["torch", "default", "torch_other_layout"], False)

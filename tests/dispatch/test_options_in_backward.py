@@ -1,6 +1,7 @@
 """A block of options holds for whatever its backward passes call, though a GPU's has a thread of its own."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -69,3 +70,30 @@ def test_autograds_threads_come_back_when_the_last_block_ends(enabled):
         with pytest.raises(KeyError), tconv.options(backend="torch"):
             raise KeyError
         assert (seen, torch.autograd.is_multithreading_enabled()) == ([False, False], enabled)
+
+
+def streaming():
+    with tconv.options(backend="torch"):
+        yield
+
+
+def test_a_block_that_outlives_inference_mode_leaves_them_on():
+    with torch.inference_mode():
+        next(stream := streaming())
+    list(stream)
+    assert torch.autograd.is_multithreading_enabled()
+
+
+def test_a_block_that_ends_on_another_thread_leaves_that_threads_switch_alone():
+    stream = streaming()
+
+    def finish():
+        with torch.autograd.set_multithreading_enabled(False):
+            list(stream)
+            return torch.autograd.is_multithreading_enabled()
+
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        first.submit(next, stream).result()
+        assert not second.submit(finish).result()
+        first.submit(list, streaming()).result()
+        assert first.submit(torch.autograd.is_multithreading_enabled).result()

@@ -21,7 +21,7 @@ T4, L4, B300 = (
 
 @pytest.fixture
 def described(monkeypatch):
-    def described(major, minor, sms, threads, shared_kb, memory_mhz, bus, programs):
+    def described(major, minor, sms, threads, shared_kb, memory_mhz, bus, programs, amd=None):
         card = types.SimpleNamespace(
             name="A card",
             major=major,
@@ -32,13 +32,15 @@ def described(monkeypatch):
             regs_per_multiprocessor=2**16,
             shared_memory_per_multiprocessor=shared_kb * 1024,
             shared_memory_per_block_optin=(shared_kb - (major >= 8)) * 1024,
+            gcnArchName=amd,
+            shared_memory_per_block=shared_kb * 1024,
             clock_rate=1_500_000,
             memory_clock_rate=memory_mhz * 1000,
             memory_bus_width=bus,
         )
-        monkeypatch.setattr(torch.version, "hip", None)
+        monkeypatch.setattr(torch.version, "hip", amd and "7.0")
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda where: card)
-        monkeypatch.setattr(gpu, "_programs_on_an_sm", lambda where: programs)
+        monkeypatch.setattr(gpu, "_ask_the_driver", lambda where: [1_500_000, memory_mhz * 1000, programs])
         return gpu.describe.__wrapped__(torch.device("cuda", 0))
 
     return described
@@ -68,9 +70,15 @@ def test_an_sm_holds_as_many_small_programs_as_the_card_says(card, answer, occup
     assert resident == [occupancy.programs, occupancy.warps // 8]
 
 
+@pytest.mark.parametrize(("arch", "bandwidth"), [("gfx90a", 1638.4), ("gfx942", target("gfx942").bandwidth)])
+def test_an_amd_card_that_is_no_target_gives_its_own_bandwidth(arch, bandwidth, described):
+    device = described(9, 0, 104, 2048, 64, 1600, 4096, 0, amd=f"{arch}:sramecc+:xnack-")
+    assert (device.arch, device.ghz, device.bandwidth) == (arch, 1.5, pytest.approx(bandwidth))
+
+
 @pytest.mark.cuda
 def test_torch_and_the_driver_answer_every_question(simulator, device):
     card = gpu.describe(device)
     assert (card.name, card.arch, card.sms) == ("Simulated H100", "sm_90", 132)
-    assert (card.occupancy, gpu._programs_on_an_sm(device)) == (Occupancy(64, 32), 32)
+    assert (card.occupancy, gpu._ask_the_driver(device)) == (Occupancy(64, 32), [1_755_000, 2_619_000, 32])
     assert card.bandwidth == pytest.approx(3352, abs=1)

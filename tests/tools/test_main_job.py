@@ -5,6 +5,7 @@ import math
 import re
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -38,7 +39,10 @@ def test_a_pretrained_models_tail_is_tuned_and_trained_by_both_routes(device):
     for row in rows:
         assert (row["passes"], row["by PyTorch"], row["verdict"]) == ("13 of 13", "0", "ok")
         assert float(row["gap"]) <= gaps.TOLERANCE < float(row["wrong gap"]) / 5
-        assert row["classes"].startswith(f"{MILITARY_UNIFORM},") or "random ones serve" in done.stderr
+        if row["weights"] == "pretrained":
+            assert row["classes"].startswith(f"{MILITARY_UNIFORM},")
+        else:
+            warnings.warn(re.search(".*random ones serve.*", done.stderr)[0], stacklevel=1)
 
 
 @pytest.mark.cuda
@@ -88,6 +92,7 @@ def test_random_weights_serve_where_the_trained_ones_cannot_be_had(monkeypatch, 
     monkeypatch.setattr(models.timm, "create_model", offline)
     task = models.task_named("mobilenet_v2")
     assert capsys.readouterr().err.endswith("so random ones serve. OSError: no network\n")
+    assert task.weights == "random"
     with torch.no_grad():
         assert task.model(task.batch).shape == (2, 1000)
 

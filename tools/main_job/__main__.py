@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             sys.exit("the simulator shows no card: check CUDA_VISIBLE_DEVICES and CUDASIM_DEVICES")
         command.restart()
 
-    rows, objections = [["model", "route", "dtype", *_FIGURES, "verdict"]], []
+    rows, objections = [["model", "route", "weights", "dtype", *_FIGURES, "verdict"]], []
     with tempfile.TemporaryDirectory() as scratch:
         folder = (given.out or Path(scratch)).resolve()
         try:
@@ -67,10 +67,10 @@ def _judged(name: str, folder: Path, trials: int) -> Iterator[tuple[list[str], l
         tuned, reference = pipeline.export_tuned(task, folder / name, trials), pipeline.Reference.of(task)
         for route in task.routes:
             outcome = pipeline.deploy(task, route, folder / name, tuned)
-            cells = [route, dtype_name(task.dtype), *_figures(outcome, reference)]
+            cells = [route, task.weights, dtype_name(task.dtype), *_figures(outcome, reference)]
             yield cells, pipeline.objections(outcome, route, reference)
     except pipeline.StageError as error:
-        yield [route, dtype_name(task.dtype), *["-"] * len(_FIGURES)], [str(error)]
+        yield [route, task.weights, dtype_name(task.dtype), *["-"] * len(_FIGURES)], [str(error)]
 
 
 def _figures(outcome: Outcome, reference: pipeline.Reference) -> list[str]:

@@ -1,6 +1,6 @@
 """The job that a user deploys: it converts or compiles a model, and trains it.
 
-    TCONV_CACHE=tuned.json TCONV_ON_MISS=error TCONV_BACKEND=triton python -m tools.main_job.job TASK.pt ROUTE
+    TCONV_CACHE=tuned.json TCONV_ON_MISS=error python -m tools.main_job.job TASK.pt ROUTE
 
 Prints, as JSON, what it computed and who computed each pass.
 """
@@ -47,6 +47,8 @@ class Outcome(NamedTuple):
 
 
 def run(task: training.Task, route: str) -> Outcome:
+    # Tracing a graph, and checking a binary before its first use, call torch's convolutions too.
+    training.run(task, route, steps=1)
     cudasim.launches.clear()
     plans: list[Plan] = []
 

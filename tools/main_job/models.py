@@ -21,18 +21,18 @@ _CORNERS = [(0, 30), (140, 60), (40, 300), (256, 340)]
 
 
 def mobilenet_v2() -> Task:
-    model, images = _classifier()
+    model, weights, images = _classifier()
     # A larger rate would let the last bit of a sum move so deep a model's loss by more than the tolerance.
-    return Task(model, images, torch.float32, 1e-5, boost=10, classifies=True)
+    return Task(model, images, torch.float32, 1e-5, boost=10, classifies=True, weights=weights)
 
 
 def mobilenet_v2_tail() -> Task:
     """The last inverted residual and the head, on what the blocks before them make of the images."""
-    model, images = _classifier()
+    model, weights, images = _classifier()
     with torch.no_grad():
         features = model.blocks[:-1](model.bn1(model.conv_stem(images)))
     tail = nn.Sequential(model.blocks[-1], model.conv_head, model.bn2, model.global_pool, model.classifier)
-    return Task(tail, features, torch.float32, 3e-3, boost=30, classifies=True)
+    return Task(tail, features, torch.float32, 3e-3, boost=30, classifies=True, weights=weights)
 
 
 def resnext_block() -> Task:
@@ -63,19 +63,20 @@ def task_named(name: str) -> Task:
     return TASKS[name]()
 
 
-def _classifier() -> tuple[Any, Tensor]:
-    """timm's MobileNetV2, with the photograph and a close-up of it, prepared as its weights expect."""
+def _classifier() -> tuple[Any, str, Tensor]:
+    """timm's MobileNetV2, what its weights are, and the photograph with a close-up of it, prepared for it."""
     try:
-        model = timm.create_model(PRETRAINED, pretrained=True)
+        model, weights = timm.create_model(PRETRAINED, pretrained=True), "pretrained"
     except Exception as error:  # The hub's client, its HTTP library and safetensors each have their own.
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         print(
             f"The weights of {PRETRAINED} cannot be loaded, so random ones serve. {reason}", file=sys.stderr
         )
-        model = _with_random_weights()
+        model, weights = _with_random_weights(), "random"
     prepare = timm.data.create_transform(**timm.data.resolve_data_config(model=model))
     photograph = _photograph()
-    return model.eval(), torch.stack([prepare(photograph), prepare(photograph.crop((0, 0, _SIDE, _SIDE)))])
+    images = torch.stack([prepare(photograph), prepare(photograph.crop((0, 0, _SIDE, _SIDE)))])
+    return model.eval(), weights, images
 
 
 def _with_random_weights() -> nn.Module:

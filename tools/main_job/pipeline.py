@@ -11,6 +11,7 @@ import torch
 
 import tconv
 from tconv.workloads.workload import PASSES
+from tools import cudasim
 from tools.main_job import gaps, training
 from tools.main_job.job import Outcome
 from tools.main_job.training import COMPILED, PLAIN, STEPS, Record, Task
@@ -69,9 +70,10 @@ def export_tuned(task: Task, stem: Path, trials: int) -> Path:
 
 
 def deploy(task: Task, route: str, stem: Path, tuned: Path) -> Outcome:
-    """Trains in a new process. Under `auto`, a GPU would leave layers this small to PyTorch."""
+    """Trains in a new process. Under `auto`, a real GPU would leave layers this small to PyTorch."""
+    backend = "auto" if cudasim.is_active() else "triton"
     torch.save(task, saved := Path(f"{stem}.pt"))
-    variables = {"TCONV_CACHE": str(tuned), "TCONV_ON_MISS": "error", "TCONV_BACKEND": "triton"}
+    variables = {"TCONV_CACHE": str(tuned), "TCONV_ON_MISS": "error", "TCONV_BACKEND": backend}
     return Outcome(**json.loads(_run("tools.main_job.job", saved, route, **variables).splitlines()[-1]))
 
 

@@ -23,6 +23,7 @@ class Task(NamedTuple):
     """How much faster tconv's layers learn, where they would otherwise hardly move the loss."""
     classifies: bool = False
     """Whether it learns which image is which, or else to give each one back."""
+    weights: str = "random"
 
     @property
     def routes(self) -> tuple[str, ...]:

@@ -71,33 +71,30 @@ def _public_launcher(launch: Launch, device: Device, index: int, positions: Mapp
     with _loading(launch, device, index) as binary:
         run = binary[launch.programs, 1, 1]
     stream = triton.runtime.driver.active.get_current_stream
-    # By a tuple's place among the arguments, or under () for those in no tuple: where each address goes.
-    pointers: dict[tuple[int, ...], list[tuple[int, int]]] = {(): []}
+    places = set[int]()
 
     def settled(leaf: object, path: tuple[int, ...]) -> object:
         if isinstance(leaf, TensorSpec):
-            pointers.setdefault(path[:-1], []).append((path[-1], positions[leaf.name]))
+            places.add(path[0])
         return leaf.value if isinstance(leaf, Dynamic) else leaf
 
-    fixed = map_leaves(launch.ordered, settled)
-    outermost, within = pointers.pop(()), [(at, own) for (at,), own in pointers.items()]
+    fixed = list(map_leaves(launch.ordered, settled))
+    pointers = [(at, positions[own.name]) for at, own in enumerate(fixed) if isinstance(own, TensorSpec)]
+    # Only the tuples that hold a tensor are built anew for each call.
+    tuples: list[tuple[int, Any]] = [(at, fixed[at]) for at in places.difference(dict(pointers))]
 
-    def run_with(tensors: Sequence[Tensor | None]) -> None:
-        values = _with_addresses(fixed, outermost, tensors)
-        for at, own in within:
-            values[at] = tuple(_with_addresses(values[at], own, tensors))
+    def run_with(tensors: Sequence[Any]) -> None:
+        def address(leaf: object, _: tuple[int, ...]) -> object:
+            return tensors[positions[leaf.name]].data_ptr() if isinstance(leaf, TensorSpec) else leaf
+
+        values = fixed.copy()
+        for at, position in pointers:
+            values[at] = tensors[position].data_ptr()
+        for at, own in tuples:
+            values[at] = map_leaves(own, address)
         run(*values, stream=stream(index))
 
     return run_with
-
-
-def _with_addresses(
-    values: Sequence[Any], pointers: Sequence[tuple[int, int]], tensors: Sequence[Any]
-) -> list[Any]:
-    filled = list(values)
-    for at, position in pointers:
-        filled[at] = tensors[position].data_ptr()
-    return filled
 
 
 @contextlib.contextmanager

@@ -58,9 +58,10 @@ def test_explain_says_so(target, operands, fake_gpu):
     }
 
 
-def test_tune_says_so(tmp_path, fake_gpu):
+@pytest.mark.parametrize("words", [("tune", "--trials", 1), ("compile",), ("bench",)], ids=lambda own: own[0])
+def test_and_so_do_the_commands(words, tmp_path, fake_gpu):
     fake_gpu.skip_the_interpreter()
     layer = {"name": "stem", "input": [2, 4, 6], "weight": [4, 4, 3], "passes": ["forward"]}
     (layers := tmp_path / "layers.json").write_text(json.dumps([layer]))
-    said = commands.tconv("tune", layers, "--trials", 1).stderr
+    said = commands.tconv(*words, layers).stderr
     assert 'PyTorch runs dense layers unless backend="triton" is set: stem' in said

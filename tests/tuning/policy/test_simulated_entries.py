@@ -7,6 +7,7 @@ import torch
 
 import tconv
 from tconv.cache.store import Store
+from tconv.hardware import gpu
 from tconv.hardware.device import SIMULATION_NOTE, target
 from tconv.kernels import all_choices
 from tconv.tuning import entries, forecast
@@ -58,11 +59,17 @@ def test_races_and_searches_start_only_from_a_real_cards_winner(owner, guides, r
     assert (unusual in entries.starting_choices(task, REAL, stored(cache), 3)) == guides
 
 
-def test_a_plan_for_a_target_is_a_real_cards_if_the_cache_has_one(race_on, cache):
-    for device in (SIMULATED, SIBLING._replace(name="Tesla", bandwidth=300)):
-        race_on(device)
-    cards = forecast.cards_of(target("sm_90"), Store(cache))
-    assert [(card.name, card.bandwidth) for card in cards] == [("Tesla", 300), ("Simulated H100", 3000)]
+def test_a_plan_for_a_target_follows_the_simulator_only_on_it(race_on, cache, monkeypatch):
+    def cards():
+        return [(own.name, own.bandwidth) for own in forecast.cards_of(target("sm_90"), Store(cache))]
+
+    race_on(SIMULATED)
+    assert cards() == [("Simulated H100", 3000)]
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu, "current", lambda: None)
+        assert cards() == [("sm_90", 3000)]
+    race_on(SIBLING._replace(bandwidth=4800))
+    assert cards() == [("H200", 4800)]
 
 
 @pytest.mark.parametrize("device", [SIMULATED, REAL], ids=lambda own: own.name)
