@@ -47,20 +47,19 @@ class Outcome(NamedTuple):
 
 
 def run(task: training.Task, route: str) -> Outcome:
-    # Tracing a graph, and checking a binary before its first use, call torch's convolutions too.
-    training.run(task, route, steps=1)
-    cudasim.launches.clear()
     plans: list[Plan] = []
 
     def noted(plan: Plan, *given: Any, call: Any = Plan.__call__, **named: Any) -> object:
         plans.append(plan)
         return call(plan, *given, **named)
 
-    with (
-        mock.patch.object(Plan, "__call__", noted),
-        profile(activities=[ProfilerActivity.CPU], record_shapes=True) as trace,
-    ):
-        record = training.run(task, route)
+    with mock.patch.object(Plan, "__call__", noted):
+        # Not counted: tracing a graph, and checking a binary before its first use, call torch's convolutions.
+        training.run(task, route, steps=1)
+        plans.clear()
+        cudasim.launches.clear()
+        with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as trace:
+            record = training.run(task, route)
     fused = [plan for plan in plans if isinstance(plan.problem, FusedPass)]
     fused += [plan for plan in fused if plan.problem.kind == FUSED_BACKWARD]
     passes = [plan for plan in plans if isinstance(plan.problem, Problem)] + fused
@@ -90,6 +89,8 @@ def _tuned(plans: Sequence[Plan]) -> int:
 
 
 def _torch_calls(events: Any) -> int:
+    # Under autocast an operator calls itself.
+    events = [own for own in events if not (own.cpu_parent and own.cpu_parent.name == own.name)]
     calls = ((event.concrete_inputs, _TRANSPOSED_AT.get(event.name)) for event in events)
     return sum(inputs[at] or inputs[at + 2] > 1 for inputs, at in calls if at)
 
