@@ -25,14 +25,15 @@ from tconv.hardware import gpu
 from tconv.kernels import default_choice
 from tconv.launch.plan import Plan
 from tconv.launch.triton_api import compiler, loader
-from tconv.tuning import policy
+from tconv.tuning import policy, waiting
 from tconv.version import library_versions
 from tconv.workloads.workload import parse_layer
 from tools import cudasim
 from tools.cudasim import command
 
 ROUNDS, CALLS = 150, 100
-MOST_LAUNCH_US = 10
+MOST_LAUNCH_US, MOST_PUBLIC_LAUNCH_US = 10, 30
+WITH_SILU = "`tconv.conv2d` with SiLU"
 NUMBERS = (1, 8, 4, 4, 4, 4, 128, 1, 32, 8, 9, 3, 1, 128, 1, 32, 8, 3, 3)
 
 
@@ -147,22 +148,19 @@ def warm_calls() -> list[dict[str, float]]:
     x, w, bias = (own.requires_grad_() for own in (x, w, bias))
     # On the CPU, and so small that torch's convolution does next to no arithmetic.
     tiny, one = (torch.randn(shape, requires_grad=True) for shape in ((1, 1, 4, 4), (1, 1, 3, 3)))
-    wider, two = (torch.randn(shape, requires_grad=True) for shape in ((1, 2, 4, 4), (2, 1, 3, 3)))
-    leaves_by_channels = {8: (x, w, bias), 1: (tiny, one), 2: (wider, two)}
+    leaves_by_channels = {8: (x, w, bias), 1: (tiny, one)}
     cached, binder = map(bare_function, (plain[1,](x, w, bias, x, *NUMBERS)[1, 1, 1], plain[1,]))
     on_kernels: dict[str, Callable[[], Tensor]] = {
         "bare Function, cached launch": lambda: cached(x, w, bias),
         "bare Function, `kernel[grid]`": lambda: binder(x, w, bias),
         "`tconv.conv2d`": lambda: tconv.conv2d(x, w, bias, (1, 1), (1, 1), (1, 1), 8),
-        "`tconv.conv2d` with SiLU": lambda: tconv.conv2d(
-            x, w, bias, (1, 1), (1, 1), (1, 1), 8, activation="silu"
-        ),
+        WITH_SILU: lambda: tconv.conv2d(x, w, bias, (1, 1), (1, 1), (1, 1), 8, activation="silu"),
     }
     calls = on_kernels | {
         "tiny `F.conv2d`": lambda: F.conv2d(tiny, one, None, 1, 1),
         "the same through the CPU fallback": lambda: tconv.conv2d(tiny, one, None, 1, 1),
-        "tiny depthwise `F.conv2d`": lambda: F.conv2d(wider, two, None, 1, 1, 1, 2),
-        "the same where torch has won": lambda: tconv.conv2d(wider, two, None, 1, 1, 1, 2),
+        "tiny `F.conv_transpose2d`": lambda: F.conv_transpose2d(tiny, one, None, 1, 1),
+        "the same where torch has won": lambda: tconv.conv_transpose2d(tiny, one, None, 1, 1),
     }
 
     def with_backward(call: Callable[[], Tensor], by_grad: bool) -> Callable[[], object]:
@@ -185,31 +183,34 @@ def warm_calls() -> list[dict[str, float]]:
     for name, call in calls.items():
         with_backward(call, by_grad=False)()
         require_launches(int(name in on_kernels), name, call)
-    steps = ({name: with_backward(call, way) for name, call in calls.items()} for way in (False, True))
+    # SiLU's gradient is an operator of torch's, which here would time the simulator.
+    trained = [name for name in calls if name != WITH_SILU]
+    steps = ({name: with_backward(calls[name], way) for name in trained} for way in (False, True))
     return [least_us(calls), *map(least_us, steps)]
 
 
 def print_table(headings: Sequence[str], *columns: Mapping[str, float]) -> None:
     print(f"| {' | '.join(headings)} |\n|---|{'--:|' * len(columns)}")
     for name in columns[0]:
-        print(f"| {name} |", *(f"{column[name]:.1f} |" for column in columns))
+        print(f"| {name} |", *(f"{column[name]:.1f} |" if name in column else "|" for column in columns))
     print()
 
 
 def measure() -> bool:
     """Whether every goal is met."""
     torch.set_num_threads(1)
+    torch.autograd.set_multithreading_enabled(False)  # Waking a device's thread would drown the differences.
+    depthwise = depthwise_launches()
+    # After those, so that it hides no warning of tconv's kernels. Triton 3.9 asks for it for `plain`.
+    os.environ["TRITON_DEFAULT_FP_FUSION"] = "1"
     print(f"With torch {library_versions()['torch']} and Triton {library_versions()['triton']}:\n")
     headings = ("Warm call, with gradients", "Forward µs", "With `backward` µs", "With `grad` µs")
     print_table(headings, *(calls := warm_calls()))
     print_table(("Warm launch of that kernel", "µs"), tuned := tuned_launches())
-    print_table(("Warm launch of a depthwise kernel", "µs"), depthwise := depthwise_launches())
+    print_table(("Warm launch of a depthwise kernel", "µs"), depthwise)
     bare, jit, ours, _, alone, fallback, *_ = calls[0].values()
-    (_, tritons, tconvs), added, launch = (
-        tuned.values(),
-        fallback - alone,
-        max(depthwise["3x3"], depthwise["7x7"]),
-    )
+    (_, tritons, tconvs), added = tuned.values(), fallback - alone
+    launch, public = max(depthwise["3x3"], depthwise["7x7"]), max(depthwise.values())
     goals = [
         (
             ours <= 1.5 * bare,
@@ -228,6 +229,11 @@ def measure() -> bool:
             "at most 1",
         ),
         (launch <= MOST_LAUNCH_US, f"A depthwise launch costs {launch:.1f} µs", f"at most {MOST_LAUNCH_US}"),
+        (
+            public <= MOST_PUBLIC_LAUNCH_US,
+            f"By the public launcher, {public:.1f} µs",
+            f"at most {MOST_PUBLIC_LAUNCH_US}",
+        ),
     ]
     for is_met, figure, goal in goals:
         print(f"- {figure} (goal: {goal}){'.' if is_met else ': MISSED.'}")
@@ -240,4 +246,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CUDASIM_TORCH_CONV_US"] = "500"  # So that the kernels win their races.
         tconv.configure(cache=folder)
+        waiting._is_explained.set()  # That a first call compiles is no news here.
         sys.exit(not measure())

@@ -67,7 +67,7 @@ def _private_launcher(launch: Launch, device: Device, index: int, positions: Map
 
 
 def _public_launcher(launch: Launch, device: Device, index: int, positions: Mapping[str, int]) -> Launcher:
-    """Costs the host a few microseconds more, since Triton walks the constants too at every call."""
+    """Costs the host 10 to 25 microseconds more, since Triton walks the constants too at every call."""
     with _loading(launch, device, index) as binary:
         run = binary[launch.programs, 1, 1]
     stream = triton.runtime.driver.active.get_current_stream

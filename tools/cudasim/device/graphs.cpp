@@ -95,6 +95,12 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* 
   return cudaStreamGetCaptureInfo(handle, status);
 }
 
+CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
+  cudaStreamCaptureStatus found;
+  cudaError_t error = cudaStreamIsCapturing(handle, &found);
+  return *status = CUstreamCaptureStatus(found), CUresult(error);
+}
+
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {
   if (nodes) return fail(cudaErrorNotSupported);
   return *count = reinterpret_cast<Graph*>(graph)->nodes.size(), cudaSuccess;
