@@ -71,30 +71,30 @@ def _public_launcher(launch: Launch, device: Device, index: int, positions: Mapp
     with _loading(launch, device, index) as binary:
         run = binary[launch.programs, 1, 1]
     stream = triton.runtime.driver.active.get_current_stream
-    places = set[int]()
+    pointers: list[tuple[int, tuple[int, ...], int]] = []
 
     def settled(leaf: object, path: tuple[int, ...]) -> object:
         if isinstance(leaf, TensorSpec):
-            places.add(path[0])
+            pointers.append((path[0], path[1:], positions[leaf.name]))
         return leaf.value if isinstance(leaf, Dynamic) else leaf
 
     fixed = list(map_leaves(launch.ordered, settled))
-    pointers = [(at, positions[own.name]) for at, own in enumerate(fixed) if isinstance(own, TensorSpec)]
-    # Only the tuples that hold a tensor are built anew for each call.
-    tuples: list[tuple[int, Any]] = [(at, fixed[at]) for at in places.difference(dict(pointers))]
 
     def run_with(tensors: Sequence[Any]) -> None:
-        def address(leaf: object, _: tuple[int, ...]) -> object:
-            return tensors[positions[leaf.name]].data_ptr() if isinstance(leaf, TensorSpec) else leaf
-
         values = fixed.copy()
-        for at, position in pointers:
-            values[at] = tensors[position].data_ptr()
-        for at, own in tuples:
-            values[at] = map_leaves(own, address)
+        for at, within, position in pointers:
+            values[at] = _with_leaf(values[at], within, tensors[position].data_ptr())
         run(*values, stream=stream(index))
 
     return run_with
+
+
+def _with_leaf(value: Any, path: tuple[int, ...], leaf: int) -> object:
+    """Triton's launcher takes a plain tuple for a named one."""
+    if not path:
+        return leaf
+    at = path[0]
+    return (*value[:at], _with_leaf(value[at], path[1:], leaf), *value[at + 1 :])
 
 
 @contextlib.contextmanager
