@@ -35,10 +35,11 @@ test-oldest: $(OLDEST)/.installed
 	$(call tests,$(OLDEST)/bin/python -m pytest -q -n auto,oldest)
 
 # torch pins one Triton, so the newest lies in a folder of its own, ahead of that one.
+# The two folders that are left out test tconv against torch, which is the same here as in `make test`.
 test-newest: $(VENV)/.installed
 	rm -rf $(NEWEST)
 	$(VENV)/bin/python -m pip install --quiet --no-deps --target $(NEWEST) triton
-	$(call tests,PYTHONPATH="$(abspath $(NEWEST))" $(PYTEST),oldest)
+	$(call tests,PYTHONPATH="$(abspath $(NEWEST))" $(PYTEST) --ignore tests/dispatch --ignore tests/models,oldest and (cuda or not long))
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
