@@ -13,6 +13,9 @@ from tconv.launch.layout import VECTOR_BYTES
 
 # Leaves room for the lanes of a last, partial tile.
 _INT32_LIMIT = 2**31 - 2**24
+# What `in_runs` claims of runs of 1. These releases take 2 only as the direction in which to lay threads.
+# Triton 3.9 also finds the second cell's address from the first's, so any other release is told the truth.
+_CLAIMED_RUN = tl.constexpr(2 if triton.__version__.startswith(("3.6.", "3.7.", "3.8.")) else 1)
 
 
 class View(NamedTuple):
@@ -154,10 +157,10 @@ def inside(position: tl.tensor, size: tl.tensor) -> tl.tensor:
 def in_runs(first: tl.tensor, second: tl.tensor, RUN: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
     """2D offsets `first + second`, which lie in aligned runs along AXIS. A division hides that.
 
-    With a RUN of 1 no vector is formed, and the claim of two adjacent cells only turns the threads
-    along AXIS, so that their accesses coalesce. The sum is made here: a claim on an argument is lost.
+    With a RUN of 1 no vector is formed, and `_CLAIMED_RUN` may turn the threads along AXIS, so that
+    their accesses coalesce. The sum is made here: a claim on an argument is lost.
     """
-    ADJACENT: tl.constexpr = RUN if RUN > 1 else 2
+    ADJACENT: tl.constexpr = RUN if RUN > 1 else _CLAIMED_RUN
     if AXIS == 0:
         return tl.max_contiguous(tl.multiple_of(first + second, (RUN, 1)), (ADJACENT, 1))
     else:
