@@ -83,13 +83,23 @@ def test_the_verdict_notices_each_fault(device, tmp_path, monkeypatch, capsys):
     assert "has no entry for" in output
 
 
-def test_random_weights_serve_where_the_trained_ones_cannot_be_had(monkeypatch, capsys):
+@pytest.fixture
+def no_network(monkeypatch):
     def offline(name, pretrained=False, create=models.timm.create_model):
         if pretrained:
             raise OSError("no network\nand more")
         return create(name)
 
     monkeypatch.setattr(models.timm, "create_model", offline)
+
+
+@pytest.mark.cuda
+@pytest.mark.long
+def test_a_wrong_gradient_shows_with_random_weights_too(device, no_network):
+    assert pipeline.Reference.of(models.task_named(TAIL)).wrong_gap > 5 * gaps.TOLERANCE
+
+
+def test_random_weights_serve_where_the_trained_ones_cannot_be_had(no_network, capsys):
     task = models.task_named("mobilenet_v2")
     assert capsys.readouterr().err.endswith("so random ones serve. OSError: no network\n")
     assert task.weights == "random"

@@ -23,7 +23,8 @@ _CORNERS = [(0, 30), (140, 60), (40, 300), (256, 340)]
 def mobilenet_v2() -> Task:
     model, weights, images = _classifier()
     # A larger rate would let the last bit of a sum move so deep a model's loss by more than the tolerance.
-    return Task(model, images, torch.float32, 1e-5, boost=10, classifies=True, weights=weights)
+    boost = 10 if weights == "pretrained" else 500
+    return Task(model, images, torch.float32, 1e-5, boost=boost, classifies=True, weights=weights)
 
 
 def mobilenet_v2_tail() -> Task:
@@ -32,7 +33,10 @@ def mobilenet_v2_tail() -> Task:
     with torch.no_grad():
         features = model.blocks[:-1](model.bn1(model.conv_stem(images)))
     tail = nn.Sequential(model.blocks[-1], model.conv_head, model.bn2, model.global_pool, model.classifier)
-    return Task(tail, features, torch.float32, 3e-3, boost=30, classifies=True, weights=weights)
+    rate, boost = (3e-3, 30) if weights == "pretrained" else (1e-4, 300)
+    if weights == "random":  # Or the classifier alone makes the loss fall, whatever the block learns.
+        model.classifier.weight.data *= 30
+    return Task(tail, features, torch.float32, rate, boost=boost, classifies=True, weights=weights)
 
 
 def resnext_block() -> Task:
@@ -72,24 +76,27 @@ def _classifier() -> tuple[Any, str, Tensor]:
         print(
             f"The weights of {PRETRAINED} cannot be loaded, so random ones serve. {reason}", file=sys.stderr
         )
-        model, weights = _with_random_weights(), "random"
+        model, weights = timm.create_model(PRETRAINED), "random"
     prepare = timm.data.create_transform(**timm.data.resolve_data_config(model=model))
     photograph = _photograph()
     images = torch.stack([prepare(photograph), prepare(photograph.crop((0, 0, _SIDE, _SIDE)))])
+    if weights == "random":
+        _settle_the_norms(model, images)
     return model.eval(), weights, images
 
 
-def _with_random_weights() -> nn.Module:
-    """Each batch norm's bias is 1.
+def _settle_the_norms(model: nn.Module, images: Tensor) -> None:
+    """Gives each batch norm the images' statistics, without which both look alike, and a bias of 1.
 
-    At 0, half of all cells lie beyond ReLU6's kink, and on so small a batch PyTorch's own loss moves by
-    tenths of its fall with the last bit of a sum. No comparison could tell a wrong gradient from that.
+    At a bias of 0, half of all cells lie beyond ReLU6's kink, and on so small a batch PyTorch's own loss
+    moves by tenths of its fall with the last bit of a sum. That would hide a wrong gradient.
     """
-    model = timm.create_model(PRETRAINED)
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):
             nn.init.ones_(layer.bias)
-    return model
+            layer.momentum = 1.0
+    with torch.no_grad():
+        model.train()(images)
 
 
 def _photograph() -> Image.Image:
