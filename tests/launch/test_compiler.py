@@ -1,14 +1,18 @@
 """Compiling on several cores."""
 
 import ast
+import sys
 import threading
 import time
+
+import pytest
+from triton.runtime import JITFunction
 
 from tconv.hardware.device import target
 from tconv.kernels import default_choice
 from tconv.launch import triton_api
 from tconv.launch.plan import launches_for
-from tconv.launch.triton_api import compiler
+from tconv.launch.triton_api import compiler, language
 from tests.kernels.contract import problems
 from tests.oracle import Case
 
@@ -32,3 +36,22 @@ def test_no_two_threads_parse_at_once(monkeypatch, tmp_path):
     list(triton_api.precompile(launches, device))
     assert len(compiler._binaries) == 2
     assert overlaps and not any(overlaps)
+
+
+@pytest.mark.oldest
+def test_a_kernels_hash_does_not_depend_on_what_was_compiled_before(monkeypatch):
+    """Or a new process would miss the binaries that `tconv compile` made in another order."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("tconv.kernels.")]
+    functions = {
+        id(own): own for module in modules for own in vars(module).values() if isinstance(own, JITFunction)
+    }
+
+    def hashes(order):
+        for own in functions.values():
+            monkeypatch.setattr(own, "hash", None)
+            monkeypatch.setattr(own, "used_global_vals", {})
+        with language.compiling():
+            return {at: functions[at].cache_key for at in order}
+
+    assert len(functions) > 50
+    assert hashes(functions) == hashes(reversed(functions))

@@ -4,10 +4,12 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import triton
 import triton.language as tl
 from triton.compiler.code_generator import ASTFunction
+from triton.runtime.jit import DependenciesFinder, JITCallable
 
 from tconv.launch.triton_api.environment import as_without_inductor
 from tconv.launch.triton_api.patches import replaced
@@ -15,6 +17,7 @@ from tconv.launch.triton_api.patches import replaced
 _lock = threading.Condition()
 _compilers = 0
 _mends = contextlib.ExitStack()
+_update_hash: Any = getattr(DependenciesFinder, "_update_hash", None)
 
 
 @contextlib.contextmanager
@@ -27,6 +30,7 @@ def compiling() -> Iterator[None]:
         if not _compilers and triton.__version__.startswith(("3.6.", "3.7.")):
             stock = ASTFunction.deserialize
             _mends.enter_context(replaced(ASTFunction, "deserialize", lambda *a: _retyped(stock(*a))))
+            _mends.enter_context(replaced(DependenciesFinder, "_update_hash", _hash_the_callee_first))
         _compilers += 1
     try:
         yield
@@ -55,6 +59,15 @@ def _retyped(value: "tl.base_value") -> "tl.base_value":
         return value
     items = [_retyped(item) for item in value]
     return tl.tuple(items, tl.tuple_type([item.type for item in items], value.type.fields))
+
+
+def _hash_the_callee_first(finder: DependenciesFinder, callee: JITCallable) -> None:
+    """Mends Triton 3.6, where a kernel's hash has a callee's global constants only if that was hashed before.
+
+    A process that compiled its kernels in another order would miss their binaries.
+    """
+    hash(callee)
+    _update_hash(finder, callee)
 
 
 def _start_afresh() -> None:
