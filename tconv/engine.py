@@ -18,14 +18,11 @@ def saves_through_hooks() -> bool:
     )
 
 
-def may_be_recomputing() -> bool:
-    """Whether a forward pass runs under hooks within a backward pass, as a checkpoint's second run does."""
-    return torch_api.may_be_in_backward() and torch_api.has_saved_tensor_hooks()
-
-
 def may_save_less() -> bool:
     """Whether a Function may save an empty tensor in place of one that its backward pass will not read."""
-    return not (torch_api.may_be_in_checkpoint() or may_be_recomputing())
+    # Hooks within a backward pass may be those of a checkpoint's second run.
+    may_be_recomputing = torch_api.may_be_in_backward() and torch_api.has_saved_tensor_hooks()
+    return not (torch_api.may_be_in_checkpoint() or may_be_recomputing)
 
 
 def bypassing_hooks() -> torch.autograd.graph.saved_tensors_hooks:
@@ -46,16 +43,3 @@ def is_waited_for(node: Node) -> bool:
     finally:
         torch_api.set_grad_enabled(had_grad)
     return alias is None or alias(leaf) is not None or alias.next_functions[0][0] is not node
-
-
-class Watch:
-    """Tells whether a tensor has been changed in place since now. It does not keep the tensor's memory."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        # A detached tensor shares the counter of changes, and keeps it when it is given other data.
-        self._counter = tensor.detach()
-        self._counter.data = tensor.new_empty(0)
-        self._version = torch_api.version_of(self._counter)
-
-    def has_changed(self) -> bool:
-        return torch_api.version_of(self._counter) != self._version

@@ -35,6 +35,8 @@ class _Layer(torch.nn.Module):
     kernel_size: tuple[int, ...]
     _by_torch: Callable[..., Tensor]
     """The method of torch's class that tconv replaces. TorchScript compiles it instead."""
+    _replaces: tuple[type, str, str]
+    """torch's class, the name of that method, and the name of the function that it calls."""
 
     def _extend(
         self, padding: Padding | None, activation: str | None, slope: float | None, keep_layout: bool
@@ -59,6 +61,20 @@ class _Layer(torch.nn.Module):
 
     def _beyond_torch(self) -> str | None:
         return f"activation={self._activation!r}" if self._activation else self._extra
+
+    def _is_caught(self, weight: object) -> bool:
+        """Whether torch's own call may compute something else, as it does for fake quantization.
+
+        The weight may be of a subclass, or a tool may have replaced torch's method or function.
+        """
+        layer, method_name, function_name = self._replaces
+        method = getattr(layer, method_name, layer)
+        return (
+            (type(weight) not in PLAIN_TYPES and isinstance(weight, Tensor))
+            or not isinstance(getattr(F, function_name), types.BuiltinFunctionType)
+            or getattr(method, "__module__", None) != layer.__module__
+            or hasattr(method, "__wrapped__")
+        )
 
     def _get_name(self) -> str:
         prefix = "tconv." if type(self).__module__.startswith(("tconv.", "torch.")) else ""
@@ -122,8 +138,10 @@ class _Conv(_Layer):
         if torch.jit.is_scripting():
             return self._by_torch(input, weight, bias)
         else:
-            if _is_subclass(weight) and not self._beyond_torch():
-                return self._by_torch(input, weight, bias)
+            if not isinstance(self, _Layer):  # A caller has kept the bound method past `revert`.
+                return type(self)._conv_forward(self, input, weight, bias)
+            if self._is_caught(weight) and not self._beyond_torch():
+                return (getattr(super(), "_conv_forward", None) or _refuse)(input, weight, bias)
             rank, padding = len(self.kernel_size), self.padding
             if self.padding_mode != "zeros":
                 if self._extra:
@@ -177,15 +195,18 @@ class _ConvTranspose(_Layer):
         if torch.jit.is_scripting():
             return self._by_torch(input, output_size)
         else:
-            if _is_subclass(self.weight) and not self._beyond_torch():
-                return self._by_torch(input, output_size)
+            if not isinstance(self, _Layer):  # A caller has kept the bound method past `revert`.
+                return type(self).forward(self, input, output_size)
+            weight = self.weight
+            if self._is_caught(weight) and not self._beyond_torch():
+                return super().forward(input, output_size)
             if self.padding_mode != "zeros":
                 raise ArgumentError('the padding_mode of a transposed layer must be "zeros"')
             geometry = (self.stride, self.padding, self.output_padding, self.groups, self.dilation)
             return _transpose(
                 len(self.kernel_size),
                 input,
-                self.weight,
+                weight,
                 self.bias,
                 geometry,
                 output_size,
@@ -203,14 +224,11 @@ def _use_plain_numbers(layer: torch.nn.Module) -> None:
     torch_api.change_pads(layer, lambda pads: [int(cells) for cells in pads])
 
 
-def _is_subclass(weight: object) -> bool:
-    """Such a weight, as for per-sample gradients, may answer to torch's own function and to nothing else."""
-    return isinstance(weight, Tensor) and type(weight) not in PLAIN_TYPES
-
-
 def _renamed(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A copy called `_by_torch`: TorchScript knows a method by its `__name__`, and has no `super()`."""
-    copy = types.FunctionType(method.__code__, method.__globals__, "_by_torch", method.__defaults__)
+    copy = types.FunctionType(
+        method.__code__, method.__globals__, "_by_torch", method.__defaults__, method.__closure__
+    )
     copy.__annotations__ = method.__annotations__
     return copy
 
@@ -234,36 +252,42 @@ class Conv1d(_Conv, torch.nn.Conv1d):
     """`torch.nn.Conv1d`, with the paddings, `activation`, `slope` and `keep_layout` of `tconv.conv1d`."""
 
     _by_torch = _torchs_conv_forward(torch.nn.Conv1d)
+    _replaces = torch.nn.Conv1d, "_conv_forward", "conv1d"
 
 
 class Conv2d(_Conv, torch.nn.Conv2d):
     """`torch.nn.Conv2d`, with the extras of `Conv1d`."""
 
     _by_torch = _torchs_conv_forward(torch.nn.Conv2d)
+    _replaces = torch.nn.Conv2d, "_conv_forward", "conv2d"
 
 
 class Conv3d(_Conv, torch.nn.Conv3d):
     """`torch.nn.Conv3d`, with the extras of `Conv1d`."""
 
     _by_torch = _torchs_conv_forward(torch.nn.Conv3d)
+    _replaces = torch.nn.Conv3d, "_conv_forward", "conv3d"
 
 
 class ConvTranspose1d(_ConvTranspose, torch.nn.ConvTranspose1d):
     """`torch.nn.ConvTranspose1d`, with the extras of `Conv1d`."""
 
     _by_torch = _renamed(torch.nn.ConvTranspose1d.forward)
+    _replaces = torch.nn.ConvTranspose1d, "forward", "conv_transpose1d"
 
 
 class ConvTranspose2d(_ConvTranspose, torch.nn.ConvTranspose2d):
     """`torch.nn.ConvTranspose2d`, with the extras of `Conv1d`."""
 
     _by_torch = _renamed(torch.nn.ConvTranspose2d.forward)
+    _replaces = torch.nn.ConvTranspose2d, "forward", "conv_transpose2d"
 
 
 class ConvTranspose3d(_ConvTranspose, torch.nn.ConvTranspose3d):
     """`torch.nn.ConvTranspose3d`, with the extras of `Conv1d`."""
 
     _by_torch = _renamed(torch.nn.ConvTranspose3d.forward)
+    _replaces = torch.nn.ConvTranspose3d, "forward", "conv_transpose3d"
 
 
 # torch.fx records a call of a wrapped function as one node, where it could not trace the checks inside.

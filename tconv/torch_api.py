@@ -6,6 +6,7 @@ function takes a slower public way, gives the answer that is safe, or raises Uns
 
 import functools
 import importlib
+import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -24,9 +25,10 @@ _Result = TypeVar("_Result")
 _CHECKPOINT = "torch.utils.checkpoint"
 _PADS = "_reversed_padding_repeated_twice"
 _INDUCTOR_MODULES = {
-    "pass_patterns": "fx_passes.post_grad",
     "ExternKernel": "ir",
-    **dict.fromkeys(("add_needs_realized_inputs", "fallback_handler", "register_lowering"), "lowering"),
+    **dict.fromkeys(
+        ("add_needs_realized_inputs", "clone", "fallback_handler", "register_lowering"), "lowering"
+    ),
     **dict.fromkeys(("CallFunctionVarArgs", "register_graph_pattern"), "pattern_matcher"),
     "V": "virtualized",
 }
@@ -54,19 +56,40 @@ def _warn_of_fallback(name: str, cost: str = "leaves layers to torch") -> bool:
 # The switches. Where a public name reads one too, it costs the host up to seven times as much.
 
 
-def may_autocast() -> bool:
-    """False only if autocast is off on every device."""
+def may_autocast(tensor: object) -> bool:
+    """False only if autocast is off on this tensor's device. torch's quick answer leaves out MPS and more."""
     try:
-        return torch._C._is_any_autocast_enabled()
+        return torch._C._is_any_autocast_enabled() or not (tensor.is_cuda or tensor.is_cpu)  # type: ignore[attr-defined]
     except AttributeError:
         return True
 
 
 def convolutions_use_tf32() -> bool:
+    """Whether cuDNN's may."""
     try:
-        return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+        is_on = (
+            torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32" and torch._C._get_cudnn_enabled()
+        )
     except AttributeError:
-        return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+        is_on = torch.backends.cudnn.conv.fp32_precision == "tf32" and torch.backends.cudnn.enabled  # type: ignore[attr-defined]
+    return is_on and not _is_tf32_overridden()
+
+
+@functools.cache
+def _is_tf32_overridden() -> bool:
+    """NVIDIA's libraries too read this variable once."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+
+
+def cudnn_switches() -> tuple[object, ...]:
+    """Those that decide whether cuDNN runs a convolution, and so how its result lies."""
+    try:
+        return torch._C._get_cudnn_enabled(), _depthwise_switch()
+    except AttributeError:
+        return torch.backends.cudnn.enabled, _depthwise_switch()
+
+
+_depthwise_switch = getattr(torch._C, "_get_cudnn_depthwise_kernel", str)  # torch 2.11 has none.
 
 
 def is_deterministic() -> bool:
@@ -104,6 +127,17 @@ def is_in_dispatch_mode() -> bool:
         return torch._C._len_torch_dispatch_stack() > 0
     except AttributeError:
         return _warn_of_fallback("_len_torch_dispatch_stack")
+
+
+def is_in_function_mode() -> bool:
+    """Whether one may change what `F.conv2d` and its kin do, which that of `with torch.device` does not."""
+    try:
+        for depth in range(torch._C._len_torch_function_stack()):
+            if type(torch._C._get_function_stack_at(depth)).__name__ != "DeviceContext":
+                return True
+    except AttributeError:
+        return _warn_of_fallback("_len_torch_function_stack")
+    return False
 
 
 def is_in_tracing_mode() -> bool:
@@ -166,11 +200,6 @@ def may_be_view(tensor: Tensor) -> bool:
 
 def base_of(view: Tensor) -> Tensor | None:
     return getattr(view, "_base", None)
-
-
-def version_of(tensor: Tensor) -> int:
-    """Counts a tensor's changes in place."""
-    return _required(tensor, "_version", "to train with a fused activation")
 
 
 def convolution_classes() -> tuple[type[torch.nn.Module], ...]:
@@ -268,6 +297,16 @@ def casts_convolutions(dispatch_key: str) -> bool:
         return False
 
 
+def gives_channels_last(input: Tensor, weight: Tensor, *arguments: object) -> bool:
+    """Whether `torch.convolution` would, for these arguments. Nothing is computed, if torch can say."""
+    own: Any = torch._C
+    try:
+        backend = own._select_conv_backend(input, weight, *arguments)
+        return own._conv_determine_backend_memory_format(input, weight, backend) != torch.contiguous_format
+    except AttributeError:
+        return not torch.convolution(input, weight, *arguments).is_contiguous()  # type: ignore[arg-type]
+
+
 def decomposition_of(operator: object) -> Callable[..., Tensor]:
     """An aten operator's own composite kernel, whatever has been registered above it."""
     call = _required(operator, "_op_dk", "for enable, record and explain")
@@ -336,6 +375,11 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
         return fits if fits(*tensors) else None
     except (AttributeError, TypeError):
         return None
+
+
+def last_patterns(stage: str) -> Any:
+    """Inductor's last set of patterns for the "joint_graph" of a step, or for each "post_grad" graph."""
+    return importlib.import_module(f"torch._inductor.fx_passes.{stage}").pass_patterns[-1]
 
 
 def inductor(name: str) -> Any:

@@ -62,11 +62,9 @@ def never_traced(function: Callable[_Parameters, _Result]) -> Callable[_Paramete
 def guard_for(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool] | None:
     """Tells whether others have these tensors' types, dtypes, devices, sizes, strides and dispatch keys.
 
-    The keys cover lazy negation and missing storage, and the thread's transforms, dispatch modes and tracer.
+    The keys cover lazy negation, missing storage, and the thread's transforms and tracer, but no mode.
     None if the guard cannot serve: for subclasses, for one tensor given twice, or if torch no longer has it.
     """
-    if torch_api.is_in_dispatch_mode():  # The guard sees that there is a dispatch mode, but not which.
-        return None
     if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors):
         return None
     return torch_api.tensor_guard(tensors)

@@ -37,8 +37,8 @@ class Activation(NamedTuple):
 
     @property
     def needs_sums(self) -> bool:
-        """Whether its gradient takes the sums that went in, because the output does not tell enough."""
-        return self.name in ("prelu", "silu", "gelu", "hardswish", "gelu_tanh") or self.slope < 0
+        """Whether its gradient takes the sums that went in, as torch's does. The output may be changed."""
+        return self.name != "relu"
 
 
 def parse(name: object, slope: object = None) -> Activation | None:
@@ -74,9 +74,6 @@ def activate(sums: Tensor, activation: Activation | None, slope: Tensor | None =
         return torch.prelu(sums, slope)
     if activation.name == "leaky_relu":
         return F.leaky_relu(sums, activation.slope)
-    if activation.name == "elu" and sums.requires_grad and engine.saves_through_hooks():
-        # In place it saves its output, as the kernels do. For ReLU6 and leaky ReLU either tensor serves.
-        return F.elu_(sums.clone()).clone()
     return _WITHOUT_SLOPE[activation.name](sums)
 
 
@@ -116,7 +113,7 @@ def differentiate(
     elif name == "relu6":
         through = aten.hardtanh_backward(gradient, kept, 0, 6)
     elif name == "elu":
-        through = aten.elu_backward(gradient, 1, 1, 1, True, kept)
+        through = aten.elu_backward(gradient, 1, 1, 1, False, kept)
     elif name == "leaky_relu":
         through = aten.leaky_relu_backward(gradient, kept, activation.slope, False)
     elif name == "silu" and kept.requires_grad and engine.saves_through_hooks():

@@ -38,8 +38,7 @@ def accepts(
     """
     obstacle = _obstacle(tensors, traced)
     if backend != "triton":
-        # A dispatch mode expects to see torch's operators, and must not see a race's.
-        return obstacle is None and (traced or not torch_api.is_in_dispatch_mode())
+        return obstacle is None and not (torch_api.is_in_function_mode() if traced else is_in_mode())
     if not has_triton():
         obstacle = "a machine without Triton"
     elif where.type != "cpu" and not gpu.is_gpu(where):
@@ -49,6 +48,11 @@ def accepts(
     if obstacle:
         raise UnsupportedError(f'backend="triton" cannot serve {obstacle}; "auto" leaves that to torch')
     return True
+
+
+def is_in_mode() -> bool:
+    """Whether a mode expects to see torch's functions or operators. It must not see a race's, either."""
+    return torch_api.is_in_dispatch_mode() or torch_api.is_in_function_mode()
 
 
 def handles_functions(*tensors: object) -> bool:

@@ -9,7 +9,7 @@ from tconv.launch.layout import innermost_first
 
 
 def torch_sees_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether this operand makes torch's convolution on CUDA return channels-last. Never in 1D."""
+    """Whether this operand of a 2D or 3D layer makes cuDNN return channels-last."""
     if len(shape) < 4 or strides[1] == 0 or 0 in shape[1:]:
         return False
     reached = 0
@@ -37,6 +37,11 @@ def with_layout(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
     # A trace cannot ask whether a tensor is contiguous if its batch depends on data.
     can_ask = not torch.compiler.is_compiling() or tracing.are_static([tensor.shape[0]])
     return tensor if can_ask and pixel_major.is_contiguous() else pixel_major.contiguous().movedim(-1, 1)
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """A part of a result without the gaps, in the layout of the whole."""
+    return with_layout(tensor, is_channels_last(tensor.shape, tensor.stride()))
 
 
 def unviewed(tensor: torch.Tensor) -> torch.Tensor:

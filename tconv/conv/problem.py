@@ -187,13 +187,19 @@ class Operation(NamedTuple):
         activation: Activation | None = None,
         is_gradient: bool = False,
     ) -> "Operation":
-        """The result lies as torch's does on CUDA, and each gradient as the tensor it belongs to."""
+        """The result lies as cuDNN's does, and each gradient as the tensor it belongs to."""
         first, second, result = ROLES[kind]
         operands = {first: first_strides, second: second_strides}
         last = [role for role in operands if is_channels_last(shape_of(geometry, role), operands[role])]
         like_torch = any(
             torch_sees_channels_last(shape_of(geometry, role), operands[role]) for role in operands
         )
+        if geometry.rank == 1 and second == "w":
+            # torch runs a 1D layer as a 2D one of one row, on a contiguous input.
+            (channels, width, taps), (outer, middle, inner) = geometry.w_shape, second_strides
+            like_torch = torch_sees_channels_last(
+                (channels, width, 1, taps), (outer, middle, taps * inner, inner)
+            )
         if (first in last) if keep_layout else like_torch:
             last.append(result)
         return cls(kind, geometry, tuple(last), activation, is_gradient)

@@ -15,7 +15,7 @@ from tconv import engine, torch_api
 from tconv.conv import eligibility
 from tconv.conv.activation import activate
 from tconv.conv.geometry import Geometry
-from tconv.conv.layout import unviewed, with_layout
+from tconv.conv.layout import dense, unviewed, with_layout
 from tconv.conv.problem import ROLES, Operation, Pass, Role, shape_of
 from tconv.launch.sizes import Shape
 
@@ -29,9 +29,9 @@ _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 _TRANSPOSES = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 
 
-def bind(operation: Operation, kind: Pass, as_written: bool = False) -> OnePass:
-    """One pass of `operation`, unactivated. Its own result has the promised layout; gradients lie as torch
-    leaves them.
+def bind(operation: Operation, kind: Pass, as_written: bool = False, untouched: bool = False) -> OnePass:
+    """One pass of `operation`, unactivated. Gradients lie as torch leaves them, and so does a layer's
+    `untouched` result. Any other has the operation's layout.
 
     It calls the operator that lies below `F.conv2d` and its kin, and so below what `tconv.enable` catches.
     `as_written` calls those instead: graph tools look for them, and only they take complex numbers.
@@ -46,6 +46,8 @@ def bind(operation: Operation, kind: Pass, as_written: bool = False) -> OnePass:
         run = _gradient(operation, ROLES[kind][2])
     if kind != operation.kind:
         return run
+    if untouched and not operation.is_gradient:
+        return run if is_native(operation.geometry) else lambda *operands: unviewed(dense(run(*operands)))
     channels_last = ROLES[kind][2] in operation.channels_last
     return lambda first, second, bias: unviewed(with_layout(run(first, second, bias), channels_last))
 
@@ -55,26 +57,23 @@ def with_bias_gradient(run: OnePass) -> Callable[..., tuple[Tensor, Tensor]]:
     return lambda x, dy, bias=None: (run(x, dy, None), sum_per_channel(dy))
 
 
-def layer(operation: Operation, as_written: bool = False) -> WholeCall:
+def layer(operation: Operation, as_written: bool = False, untouched: bool = False) -> WholeCall:
     """The call as one would make it without tconv: the convolution, then the activation."""
-    kind, geometry, channels_last, activation, _ = operation
-    if as_written or kind == "wgrad" or not is_native(geometry):
-        run = bind(operation, kind, as_written)
+    kind, geometry, _, activation, is_gradient = operation
+    if as_written or is_gradient or not (untouched and is_native(geometry)):
+        run = bind(operation, kind, as_written, untouched)
         return lambda first, second, bias, slope: activate(run(first, second, bias), activation, slope)
     # The same in one frame, since this is all that tconv adds to a layer that it leaves to torch.
-    role, arguments = ROLES[kind][2], _arguments(geometry, kind == "dgrad")
-    strides, convolution = operation.result_layout(role).strides, torch.convolution
+    arguments, convolution = _arguments(geometry, kind == "dgrad"), torch.convolution
 
     def directly(first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None) -> Tensor:
         result = convolution(first, second, bias, *arguments)
-        if result.stride() != strides:
-            result = unviewed(with_layout(result, role in channels_last))
         return result if activation is None else activate(result, activation, slope)
 
     return directly
 
 
-def for_any_size(operation: Operation, after: Shape, is_symmetric: bool) -> WholeCall:
+def for_any_size(operation: Operation, after: Shape, is_symmetric: bool, untouched: bool) -> WholeCall:
     """A forward layer for a graph whose sizes vary, with the padding that the caller wrote.
 
     `layer` picks its operators by the cells that this size leaves over, and would tie the graph to it.
@@ -87,9 +86,63 @@ def for_any_size(operation: Operation, after: Shape, is_symmetric: bool) -> Whol
         y = _CONVOLUTIONS[geometry.rank - 1](
             x, w, bias, geometry.stride, padding, geometry.dilation, geometry.groups
         )
-        return activate(with_layout(y, channels_last), operation.activation, slope)
+        return activate(y if untouched else with_layout(y, channels_last), operation.activation, slope)
 
     return run
+
+
+def laid_out_as_torchs(operation: Operation, dtype: torch.dtype, where: torch.device) -> Operation:
+    """`Operation.of` follows cuDNN's rule. On a GPU, torch may run a layer otherwise, and contiguous."""
+    geometry, result = operation.geometry, ROLES[operation.kind][2]
+    if (
+        where.type != "cuda"
+        or result not in operation.channels_last
+        or dtype not in eligibility.KERNEL_DTYPES
+    ):
+        return operation
+    transposed = operation.kind == "dgrad" and not operation.is_gradient
+    kind_of_layer = (
+        max(geometry.rank, 2),
+        2 if geometry.groups > 1 else 1,
+        2 if geometry.x_width > 1 else 1,
+        2 if any([step > 1 for step in geometry.dilation]) else 1,  # noqa: C419 (the tracer has no generators here)
+        transposed,
+        1 if transposed and _has_wide_output_padding(geometry) else 0,
+    )
+    if _gives_channels_last(dtype, where, *kind_of_layer):
+        return operation
+    return operation._replace(
+        channels_last=tuple([role for role in operation.channels_last if role != result])
+    )
+
+
+@torch_api.runs_when_traced
+def _gives_channels_last(
+    dtype: torch.dtype,
+    where: torch.device,
+    rank: int,
+    groups: int,
+    width: int,
+    dilation: int,
+    transposed: bool,
+    output_padding: int,
+) -> bool:
+    """Asked of a small layer, since a trace may not know the sizes."""
+    layout = torch.channels_last if rank == 2 else torch.channels_last_3d
+    input, weight = (
+        torch.empty(shape, dtype=dtype, device=where, memory_format=layout)
+        for shape in ((2, groups * width, *[5] * rank), (groups * width, width, *[3] * rank))
+    )
+    arguments = [1] * rank, [0] * rank, [dilation] * rank, transposed, [output_padding] * rank, groups
+    return torch_api.gives_channels_last(input, weight, None, *arguments)
+
+
+def _has_wide_output_padding(geometry: Geometry) -> bool:
+    """Whether it is a stride or more somewhere, which torch allows while it is below the dilation."""
+    if all([step == 1 for step in geometry.dilation]) or is_native(geometry):  # noqa: C419
+        return False
+    axes = zip(geometry.spare, geometry.stride, geometry.dilation, strict=True)
+    return all([0 <= spare < max(stride, step) for spare, stride, step in axes])  # noqa: C419
 
 
 def follows_autocast(operation: Operation, where: torch.device) -> bool:
@@ -126,16 +179,18 @@ def sum_per_channel(gradient: Tensor) -> Tensor:
     return sums.to(gradient.dtype)
 
 
-def _arguments(geometry: Geometry, transposed: bool) -> tuple[Shape, Shape, Shape, bool, Shape, int]:
+def _arguments(
+    geometry: Geometry, transposed: bool, wide: bool = False
+) -> tuple[Shape, Shape, Shape, bool, Shape, int]:
     """Those of `torch.convolution`, with the geometry's padding if it is native, and else with none."""
-    zeros, native = (0,) * geometry.rank, is_native(geometry)
+    zeros, native = (0,) * geometry.rank, is_native(geometry) or (wide and _has_wide_output_padding(geometry))
     padding, spare = geometry.padding if native else zeros, geometry.spare if transposed and native else zeros
     return geometry.stride, padding, geometry.dilation, transposed, spare, geometry.groups
 
 
 def _operator(geometry: Geometry, transposed: bool, as_written: bool, unreached: Shape = ()) -> OnePass:
     function: Callable[..., Tensor] = torch.convolution
-    stride, padding, dilation, _, spare, groups = _arguments(geometry, transposed)
+    stride, padding, dilation, _, spare, groups = _arguments(geometry, transposed, wide=transposed)
     spare = unreached or spare
     arguments: tuple[object, ...] = (stride, padding, dilation, transposed, spare, groups)
     if as_written and transposed:
@@ -152,7 +207,10 @@ def _fprop(geometry: Geometry, as_written: bool) -> OnePass:
 
     def run(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         if engine.saves_through_hooks() or eligibility.handles_functions(x):
-            return _by_wider_padding(geometry, as_written, x, w, bias)
+            # torch's own layer saves a padded copy, so the caller may change x.
+            return _by_wider_padding(
+                geometry, as_written, x.clone() if engine.saves_through_hooks() else x, w, bias
+            )
         return convolve(_pad(x, geometry), w, bias)
 
     return run
@@ -161,7 +219,7 @@ def _fprop(geometry: Geometry, as_written: bool) -> OnePass:
 def _by_wider_padding(
     geometry: Geometry, as_written: bool, x: Tensor, w: Tensor, bias: Tensor | None
 ) -> Tensor:
-    """Pads both ends alike and drops the extra outputs, so that torch gets and saves x itself."""
+    """Pads both ends alike and drops the extra outputs, so that torch saves a tensor of x's shape."""
     padding, y_size, kept = [], [], []
     for before, spare, stride, size in zip(
         geometry.padding, geometry.spare, geometry.stride, geometry.y_size, strict=True
@@ -175,7 +233,7 @@ def _by_wider_padding(
 
 
 def _transposed(geometry: Geometry, as_written: bool) -> OnePass:
-    if is_native(geometry):
+    if is_native(geometry) or _has_wide_output_padding(geometry):
         return _operator(geometry, True, as_written)
     # With no padding, but with the cells at the end that no tap reaches: they hold the bias too.
     margins = _margins_after(geometry)

@@ -19,7 +19,6 @@ from tconv.conv import reference
 from tconv.conv.problem import Pass
 from tconv.conv.schedule import Due, Name, Wanted, gradients, schedule, sums_bias
 from tconv.dispatch.site import Site, Step
-from tconv.errors import TconvError
 
 Context = Any
 """What autograd hands a Function, which takes whatever attributes it is given."""
@@ -60,22 +59,15 @@ class Convolution(torch.autograd.Function):
 class Activated(torch.autograd.Function):
     """A layer's forward pass with its activation.
 
-    What the activation's gradient is computed from is a second output, through which that gradient is
-    differentiated: the sums, or the output under another name.
+    If the activation's gradient needs the sums, they are a second output, through which it is differentiated.
     """
 
     @staticmethod
     def forward(
         ctx: Context, step: Step, first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        ctx.step, ctx.watch = step, None
+        ctx.step = step
         output, kept = step.run(first, second, bias, None if slope is None else slope.view(-1))
-        if kept is None and step.site.operation.activation.name != "relu":  # type: ignore[union-attr]
-            # torch keeps the sums here, so the caller may change the output in place. Backward then computes
-            # it again. A node of torch's that a recomputation feeds could not, and gets a copy.
-            ctx.watch = engine.Watch(output)
-            ctx.bias = None if bias is None else (bias, bias.detach(), _version_of(bias))
-            kept = output.clone() if engine.may_be_recomputing() else output.data
         if slope is None or True in ctx.needs_input_grad[1:4]:
             ctx.save_for_backward(first, second, output if kept is None else kept, slope)
         else:
@@ -89,12 +81,6 @@ class Activated(torch.autograd.Function):
             return _backward_eagerly(Activated, ctx, gradient, of_kept)
         step, wanted, (first, second, kept, slope) = ctx.step, _wanted(ctx), ctx.saved_tensors
         of_bias = of_slope = None
-        if ctx.watch is not None:
-            gradient, of_kept = _sum(gradient, of_kept), None
-            if ctx.watch.has_changed():
-                kept = _output_again(ctx, first, second)
-            elif torch.is_grad_enabled():  # The new graph keeps it, while the output may yet be changed.
-                kept = kept.clone()
         if gradient is not None:
             has_graph = not _is_plain_backward()
             passes = schedule(step.kind, step.site.operation.activation, wanted, has_graph)
@@ -162,15 +148,19 @@ def convolve(
     The site `uses_kernels`, and `accepts` the tensors.
     """
     step = site.entrance(first, second, bias)
-    if step is None:
+    is_dual = torch_api.is_in_dual_level()
+    if step is None or (is_dual and engine.saves_through_hooks()):
         return site.by_torch(first, second, bias, slope)
-    if torch_api.is_in_dual_level():
-        if engine.saves_through_hooks():
-            return site.by_torch(first, second, bias, slope)
-        return activations.activate(_enter(step, first, second, bias, None), site.operation.activation, slope)
     wants_gradient = torch.is_grad_enabled() and (
         second.requires_grad or first.requires_grad or (bias is not None and bias.requires_grad)
     )
+    if wants_gradient and site.saves_a_copy:
+        first = first.clone()
+        step = site.step(
+            "fprop", first, second, bias is not None, bool(site.operation.activation) and not is_dual
+        )
+    if is_dual:
+        return activations.activate(_enter(step, first, second, bias, None), site.operation.activation, slope)
     if not step.fused_problem:
         sums = _enter(step, first, second, bias, None) if wants_gradient else step.run(first, second, bias)[0]
         activation = site.operation.activation
@@ -225,7 +215,7 @@ def _gradients(
     )
     passes = schedule(step.kind, site.operation.activation, wanted, create_graph=not is_direct)
     tensors: dict[Name, Tensor] = {"first": first, "second": second, "gradient": gradient}
-    if is_direct and not torch_api.may_autocast():
+    if is_direct and not torch_api.may_autocast(gradient):
         found = site.gradients(passes, tensors)
     else:
         with _without_autocast(site):
@@ -278,21 +268,6 @@ def _through_activation(
     return through if through.dtype is site.dtype else through.to(site.dtype), None, of_slope
 
 
-def _output_again(ctx: Context, first: Tensor, second: Tensor) -> Tensor:
-    site, bias = ctx.step.site, None
-    if ctx.bias is not None:
-        live, bias, version = ctx.bias
-        if _version_of(live) != version:
-            raise TconvError(
-                "the output and the bias of a convolution with an activation have both been changed in place "
-                "before its backward pass, which needs one of them"
-            )
-        bias = _placed(bias, live)
-    site.require_operands(ctx.step.kind, first, second)
-    with _without_autocast(site):
-        return site.by_torch(first, second, bias, None)
-
-
 def _placed(values: Tensor, live: Tensor) -> Tensor:
     """A bias's values in the forward pass, whatever it holds now, with its place in the graph."""
     return values + (live - live.detach()).to(values)
@@ -328,7 +303,7 @@ def _apply(step: Step, first: Tensor, second: Tensor, bias: Tensor | None) -> Te
 
 def _without_autocast(site: Site) -> contextlib.AbstractContextManager[object]:
     """A derived pass keeps its operands' dtype."""
-    is_on = torch_api.may_autocast() and torch.amp.is_autocast_available(site.where.type)
+    is_on = torch.amp.is_autocast_available(site.where.type) and torch.is_autocast_enabled(site.where.type)
     return torch.autocast(site.where.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
@@ -338,7 +313,3 @@ def _is_plain_backward() -> bool:
 
 def _sum(left: Tensor | None, right: Tensor | None) -> Tensor | None:
     return left if right is None else right if left is None else left + right
-
-
-def _version_of(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else torch_api.version_of(tensor)

@@ -34,10 +34,10 @@ def call(
     slope: Slope = None,
 ) -> Tensor:
     """Serves the request `form(*fields)`. A warm call is known by its fields, and never builds it."""
-    dtype = autocast_dtype(first) if torch_api.may_autocast() else None
     if is_dynamo_compiling():
         route = _check_and_run_eagerly if tracing.cannot_read(fields) else _check_and_run
-        return route(form(*fields), first, second, bias, slope, dtype)
+        return route(form(*fields), first, second, bias, slope, autocast_dtype(first))
+    dtype = autocast_dtype(first) if torch_api.may_autocast(first) else None
     if site := sites.recognise(form, fields, first, second, bias, slope, dtype):
         return _run(site, first, second, bias, slope, dtype)
     return _check_and_run(form(*fields), first, second, bias, slope, dtype)
@@ -56,7 +56,7 @@ def _check_and_run(
     if not is_dynamo_compiling() and sites.as_written(request, slope) is None:
         # NumPy's numbers, a `torch.Size`: the same call as with Python's own.
         request, slope = type(request)(*memos.plain(request)), memos.plain(slope)
-    if _is_for_a_subclass(first, second, bias) and (torchs := request.torchs_call()):
+    if _is_caught(first, second, bias) and (torchs := request.torchs_call()):
         return _as_torch_would(
             request, torchs[0](first, second, bias, *torchs[1]), first, second, bias, slope
         )
@@ -91,10 +91,11 @@ def _route(
         site := sites.recognise(type(request), tuple(request), first, second, bias, slope, dtype)
     ):
         return _run(site, first, second, bias, slope, dtype)
-    if not is_compiling and _is_for_a_subclass(first, second, bias):
+    if not is_compiling and _is_caught(first, second, bias):
         with tracing.jit_paused():
             operation = checks.described(request, first, second, slope)
-        result = reference.layer(operation, as_written=True)(first, second, bias, _as_tensor(slope))
+        by_torch = reference.layer(operation, as_written=True, untouched=not request.keep_layout)
+        result = by_torch(first, second, bias, _as_tensor(slope))
         return watched(operation, first, second, bias, result)
     uncast = (first, second, bias, slope)
     first, second = autocast(first, dtype), autocast(second, dtype)
@@ -134,12 +135,13 @@ def _traced(request: Request, first: Tensor, second: Tensor, bias: Tensor | None
     if after is not None and is_fitted and torch.jit.is_tracing():
         message = 'a strided padding="same" depends on the size, and this trace keeps the amounts that it saw'
         warnings.warn(message, torch.jit.TracerWarning, stacklevel=2)
-    return traced.convolve(operation, after, first, second, bias, _as_tensor(slope))
+    return traced.convolve(operation, after, not request.keep_layout, first, second, bias, _as_tensor(slope))
 
 
-def _is_for_a_subclass(*tensors: Tensor | None) -> bool:
-    """Such a tensor must reach torch's function as it is: a cast would lose what it holds."""
-    return eligibility.handles_functions(*tensors) and settings.current_when_traced().backend != "triton"
+def _is_caught(*tensors: Tensor | None) -> bool:
+    """Whether a subclass or a mode may compute torch's function itself. It must get the tensors uncast."""
+    is_caught = eligibility.handles_functions(*tensors) or torch_api.is_in_function_mode()
+    return is_caught and settings.current_when_traced().backend != "triton"
 
 
 def _as_torch_would(

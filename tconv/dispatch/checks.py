@@ -73,12 +73,17 @@ def checked(request: Request, first: Tensor, second: Tensor, bias: Tensor | None
 
 def autocast_dtype(tensor: object) -> torch.dtype | None:
     """What autocast casts to on this tensor's device, if it is on."""
-    if not (torch_api.may_autocast() and isinstance(tensor, Tensor)):
+    if not isinstance(tensor, Tensor):
         return None
     device = tensor.device.type
-    # torch 2.11 cannot trace the question whether a device has autocast.
-    is_available = device in ("cuda", "cpu") or torch.amp.is_autocast_available(device)
-    return torch.get_autocast_dtype(device) if is_available and torch.is_autocast_enabled(device) else None
+    is_on = _has_autocast(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
+
+
+@torch_api.runs_when_traced
+def _has_autocast(device: str) -> bool:
+    """torch 2.11 cannot trace this question."""
+    return torch.amp.is_autocast_available(device)
 
 
 def autocast(operand: _Operand, dtype: torch.dtype | None) -> _Operand:

@@ -173,12 +173,6 @@ def _backward_shapes(x: Tensor, weight: Tensor, gradient: Tensor, *rest: SchemaV
     return schema.room(x, operation, "x"), schema.room(x, operation, "w"), schema.sums_for(x, 2, len(weight))
 
 
-def _stacked(mean: Tensor, variance: Tensor) -> Tensor:
-    return torch.stack([mean, variance])
-
-
-schema.library.impl("snapshot", _stacked, "CompositeExplicitAutograd")
-torch.library.register_fake("tconv::snapshot", _stacked, lib=schema.library)
 schema.library.impl("fused", _run_forward, "CompositeExplicitAutograd")
 schema.library.impl("fused_gradients", _run_backward, "CompositeExplicitAutograd")
 torch.library.register_fake("tconv::fused", _forward_shapes, lib=schema.library)

@@ -32,8 +32,8 @@ Untyped = Any
 """One of Inductor's own objects, such as a buffer."""
 
 V, ExternKernel = map(torch_api.inductor, ("V", "ExternKernel"))
-pass_patterns, register_graph_pattern, CallFunctionVarArgs = map(
-    torch_api.inductor, ("pass_patterns", "register_graph_pattern", "CallFunctionVarArgs")
+register_graph_pattern, CallFunctionVarArgs = map(
+    torch_api.inductor, ("register_graph_pattern", "CallFunctionVarArgs")
 )
 register_lowering, fallback_handler, add_needs_realized_inputs = map(
     torch_api.inductor, ("register_lowering", "fallback_handler", "add_needs_realized_inputs")
@@ -61,7 +61,8 @@ def _replaces(operator: Untyped, when: Callable[..., bool]) -> Callable[[Callabl
         def is_due(match: Untyped) -> bool:
             return when(*_fakes(match.output_node()))
 
-        register_graph_pattern(CallFunctionVarArgs(operator), is_due, pass_dict=pass_patterns[-1])(replace)
+        patterns = torch_api.last_patterns("post_grad")
+        register_graph_pattern(CallFunctionVarArgs(operator), is_due, pass_dict=patterns)(replace)
         return replacement
 
     return register

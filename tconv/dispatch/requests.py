@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 
 from tconv.conv import geometry as geometries
@@ -47,7 +47,7 @@ class Forward(NamedTuple):
             is_strided = geometries.per_axis("stride", self.stride, self.rank, 1) != (1,) * self.rank
             if self.padding != "same" or is_strided:
                 return None
-        return getattr(F, f"conv{self.rank}d"), (self.stride, self.padding, self.dilation, self.groups)
+        return getattr(torch, f"conv{self.rank}d"), (self.stride, self.padding, self.dilation, self.groups)
 
 
 class Transposed(NamedTuple):
@@ -80,7 +80,11 @@ class Transposed(NamedTuple):
     def torchs_call(self) -> TorchsCall | None:
         is_ours = isinstance(self.padding, str) or has_pairs(self.padding) or self.output_size is not None
         arguments = (self.stride, self.padding, self.output_padding, self.groups, self.dilation)
-        return None if is_ours or self.keep_layout else (getattr(F, f"conv_transpose{self.rank}d"), arguments)
+        return (
+            None
+            if is_ours or self.keep_layout
+            else (getattr(torch, f"conv_transpose{self.rank}d"), arguments)
+        )
 
 
 class Gradient(NamedTuple):

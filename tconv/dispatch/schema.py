@@ -139,9 +139,9 @@ library.define(
     f"{_CALL}) -> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-# A copy of a norm's running statistics that the compiler cannot see through. A training step may change
-# them before the backward pass, which must normalize x as the forward pass did.
-library.define("snapshot(Tensor mean, Tensor variance) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+# A copy with the same strides, for an operator to save where torch would not save the tensor itself. The
+# caller may then change that in place. A compiler would drop a `clone`.
+library.define("copy(Tensor tensor) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
 # `one_pass`, beside the sums and the result of torch's own layer. It exists only within Inductor.
 library.define(f"either(Tensor sums, Tensor result, {_PASS}) -> (Tensor, Tensor)")
 
@@ -185,6 +185,11 @@ def _recomputed(
     return _gradients(first, second, gradient, (True, True, bias is not None), *call)
 
 
+def room_like(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
+torch.library.register_fake("tconv::copy", room_like, lib=library)
 torch.library.register_fake("tconv::recomputed", _recomputed, lib=library)
 torch.library.register_fake("tconv::one_pass", _one_pass, lib=library)
 torch.library.register_fake("tconv::gradients", _gradients, lib=library)

@@ -58,6 +58,8 @@ class Site:
         self.operation, self.dtype, self.where, self.backend = operation, dtype, where, options.backend
         self._options = options
         self.by_torch = reference.layer(operation)
+        self.saves_a_copy = False
+        """Of x, where torch's own function would save a padded one, and so lets the caller change x."""
         self.uses_kernels = eligibility.wants_kernels(operation, where, self.backend)
         self._torch_casts = reference.follows_autocast(operation, where)
         self._activates = operation.activation is not None
@@ -125,8 +127,9 @@ class Site:
             self._plans[key] = step
         # A second derivative repeats the call's own pass without the activation, and says nothing of it.
         if lasting and (fused or kind != self.operation.kind or not self.operation.activation):
-            # torch's own route would keep a padded copy for the backward pass, where the Function keeps x.
-            self._note_winner(_mode(self.dtype), kind, kernels is None and reference.is_native(geometry))
+            # torch's own route may keep a padded copy for the backward pass, where the Function keeps x.
+            keeps_no_more = self.saves_a_copy or reference.is_native(geometry)
+            self._note_winner(_mode(self.dtype), kind, kernels is None and keeps_no_more)
         return step
 
     def torchs_step(self, kind: Pass, sums_bias: bool = False) -> Step:
@@ -214,7 +217,7 @@ class Site:
 
         A hook, or an assignment to `.data`, may have put anything in their place since the call's checks.
         """
-        for fits in self._guards.get(kind, ()):
+        for fits in () if eligibility.is_in_mode() else self._guards.get(kind, ()):
             if fits(*tensors):
                 return True
         if not (
@@ -223,7 +226,7 @@ class Site:
             and self.accepts(*tensors)
         ):
             return False
-        if guard := guard_for(tensors):
+        if not eligibility.is_in_mode() and (guard := guard_for(tensors)):
             self._guards[kind] = (guard, *self._guards.get(kind, ()))[:_MOST_GUARDS]
         return True
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tconv import memos, settings, tracing
-from tconv.conv import reference
+from tconv import memos, settings, torch_api, tracing
+from tconv.conv import eligibility, reference
 from tconv.dispatch import autograd, checks
 from tconv.dispatch.requests import Fields, Request, Slope
 from tconv.dispatch.site import Site
@@ -19,7 +19,7 @@ _NO_KEY = (ValueError, TypeError, AttributeError)
 
 _sites: dict[tuple[object, ...], Site] = memos.new()
 # Small layers are decided by the host's microseconds, and each question put to a tensor costs a quarter
-# of one. So a warm call asks one guard, in C++, whether its tensors and its thread's modes are as before.
+# of one. So a warm call asks one guard, in C++, whether its tensors are as before.
 _shortcuts: dict[tuple[object, ...], tuple[tuple[Callable[..., bool], Site], ...]] = memos.new()
 
 
@@ -33,6 +33,8 @@ def recognise(
     autocast: torch.dtype | None,
 ) -> Site | None:
     """The site of a call that has passed every check before. Its arguments may be anything at all."""
+    if eligibility.is_in_mode():
+        return None
     try:
         key, tensors = _shortcut_key(form, fields, first, second, bias, slope, autocast)
         for fits, site in _shortcuts.get(key, ()):
@@ -59,7 +61,7 @@ def learn(
     except _NO_KEY:
         return
     # An argument that is not Python's own may change unseen.
-    if as_written(request, slope) and (guard := tracing.guard_for(tensors)):
+    if as_written(request, slope) and not eligibility.is_in_mode() and (guard := tracing.guard_for(tensors)):
         memos.remember(_shortcuts, key, ((guard, site), *others)[:_MOST_SHORTCUTS_A_KEY])
 
 
@@ -84,28 +86,34 @@ def _shortcut_key(
         bias is None,
         autocast,
         settings.current(),
+        torch_api.cudnn_switches(),
     ), tensors
 
 
 def find(request: Request, first: Tensor, second: Tensor, bias: Tensor | None, slope: Slope) -> Site:
     """The site of calls with these arguments, whatever their tensors' types and the thread's modes."""
     written, options = as_written(request, slope), settings.current()
+    # The question must not reach a mode, nor a GPU that only a fake tensor names. torch serves there.
+    asks_torch = not (request.keep_layout or torch_api.is_in_dispatch_mode())
     try:
         tensors = [
             (own.shape, own.stride(), own.dtype, own.device) if isinstance(own, Tensor) else None
             for own in (first, second, bias, slope)
         ]
-        key = (written, type(request), *tensors, options)
+        key = (written, type(request), *tensors, options, asks_torch, torch_api.cudnn_switches())
         if site := _sites.get(key):
             return site
     except TypeError:  # Symbolic sizes.
         written = None
     operation = checks.checked(request, first, second, bias, slope)
+    if asks_torch:
+        operation = reference.laid_out_as_torchs(operation, first.dtype, first.device)
     site = Site(operation, first.dtype, first.device, options)
-    if first.is_complex():
-        site.by_torch = reference.layer(operation, as_written=True)
-    elif operation.kind == "wgrad":
+    site.by_torch = reference.layer(operation, first.is_complex(), untouched=not request.keep_layout)
+    if operation.kind == "wgrad" and not first.is_complex():
         site.by_torch = functools.partial(autograd.weight_gradient_by_torch, site)
+    if operation.kind == "fprop" and request.padding == "same" and request.torchs_call():
+        site.saves_a_copy = not reference.is_native(operation.geometry)
     return memos.remember(_sites, key, site) if written else site
 
 

@@ -45,6 +45,7 @@ _sites: dict[tuple[object, ...], Site] = memos.new()
 def convolve(
     operation: Operation,
     after: Shape | None,
+    untouched: bool,
     first: Tensor,
     second: Tensor,
     bias: Tensor | None,
@@ -52,21 +53,37 @@ def convolve(
 ) -> Tensor:
     """The operator where a kernel may serve, and else torch's own, which the compiler can see into.
 
-    `after` is a forward layer's padding after, as the caller wrote it.
+    `after` is a forward layer's padding after, as the caller wrote it. An `untouched` result lies as torch's.
     """
     if torch.compiler.is_dynamo_compiling() and not tracing.is_exporting():
         options, tensors = settings.current_when_traced(), (first, second, bias, slope)
         place = (first.device, options.backend)
         if eligibility.wants_kernels(operation, *place) and eligibility.accepts(tensors, *place, traced=True):
-            result = by_operator(operation, options, *tensors)
+            laid = (
+                reference.laid_out_as_torchs(operation, first.dtype, first.device) if untouched else operation
+            )
+            result = by_operator(laid, options, is_uneven(operation, after), *tensors)
             if result is not None:
                 return result
-    return by_torch(operation, after, first, second, bias, slope)
+    return by_torch(operation, after, untouched, first, second, bias, slope)
+
+
+def is_uneven(operation: Operation, after: Shape | None) -> bool:
+    """Whether the padding may differ at the two ends. torch then pads a copy, and saves that."""
+    before = operation.geometry.padding
+    return after is not None and not (tracing.are_static([*before, *after]) and before == after)
+
+
+def copied(tensor: Tensor) -> Tensor:
+    """A copy for an operator to save. Inductor drops it if no code outside the graph can reach the tensor."""
+    teach_inductor()
+    return torch.ops.tconv.copy(tensor)
 
 
 def by_operator(
     operation: Operation,
     options: Options,
+    saves_a_copy: bool,
     first: Tensor,
     second: Tensor,
     bias: Tensor | None,
@@ -82,23 +99,26 @@ def by_operator(
     teach_inductor()
     call = schema.call_of(operation, options, won[0] if won else None)
     side = operation.activation is not None and operation.activation.needs_sums and any(wanted)
-    side = side and not (one_pass and can_recompute(operation))
-    return torch.ops.tconv.one_pass(*tensors, operation.kind, side, *call)[0]
+    if side and one_pass and can_recompute(operation):
+        side, bias = False, None if bias is None else copied(bias)
+    first = copied(first) if saves_a_copy and any(wanted[:3]) else first
+    return torch.ops.tconv.one_pass(first, second, bias, slope, operation.kind, side, *call)[0]
 
 
 def by_torch(
     operation: Operation,
     after: Shape | None,
+    untouched: bool,
     first: Tensor,
     second: Tensor,
     bias: Tensor | None,
     slope: Tensor | None,
 ) -> Tensor:
     if after is not None and (torch.jit.is_tracing() or not tracing.are_static(list(first.shape[2:]))):
-        before = operation.geometry.padding
-        is_symmetric = tracing.are_static([*before, *after]) and before == after
-        return reference.for_any_size(operation, after, is_symmetric)(first, second, bias, slope)
-    return reference.layer(operation, as_written=True)(first, second, bias, slope)
+        run = reference.for_any_size(operation, after, not is_uneven(operation, after), untouched)
+    else:
+        run = reference.layer(operation, as_written=True, untouched=untouched)
+    return run(first, second, bias, slope)
 
 
 @torch_api.runs_when_traced
@@ -111,6 +131,7 @@ def _import_the_rules() -> bool:
     """They rest on private names of Inductor's. The operators are right without them, between copies."""
     try:
         importlib.import_module("tconv.dispatch.inductor")
+        importlib.import_module("tconv.dispatch.inductor_copies")
     except (ImportError, AttributeError, TypeError) as error:
         log.warning("tconv's layers keep their traced layouts under this version of Inductor: %s", error)
         return False
@@ -390,7 +411,15 @@ def _run_plainly(first: Tensor, *rest: SchemaValue) -> tuple[Tensor, Tensor]:
         return _run(first, *rest)
 
 
+def _copy(tensor: Tensor) -> Tensor:
+    copy, cells = schema.room_like(tensor), tuple(slice(None if step else 1) for step in tensor.stride())
+    copy[cells] = tensor[cells]  # Once along an expanded axis.
+    return copy
+
+
+schema.library.impl("copy", _copy, "CompositeExplicitAutograd")
 schema.library.impl("one_pass", _run_plainly, "CompositeExplicitAutograd")
 schema.library.impl("gradients", _run_gradients, "CompositeExplicitAutograd")
 schema.library.impl("recomputed", _run_recomputed, "CompositeExplicitAutograd")
 torch.library.register_autograd("tconv::one_pass", _backward, setup_context=_save, lib=schema.library)
+torch.library.register_autograd("tconv::copy", lambda ctx, gradient: gradient, lib=schema.library)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tconv import dynamo_api
 from tconv.conv import geometry as geometries
+from tconv.conv import reference
 from tconv.conv.activation import Activation
 from tconv.conv.layout import with_layout
 from tconv.conv.problem import ROLES, Operation
@@ -21,6 +22,7 @@ from tconv.fused import twin
 from tconv.fused.twin import NormTerms, wide
 from tconv.fused.work import BATCH, RUNNING, Fusion
 from tconv.graphs.nodes import NormCall
+from tconv.launch.sizes import Shape
 from tconv.settings import Options
 
 
@@ -39,12 +41,19 @@ class Taken(NamedTuple):
     def prepared(self, *operands: Tensor | None) -> tuple[Operation, list[SchemaValue]]:
         """With the operands as autocast would have cast them."""
         cast: list[Any] = [None if own is None else own.to(self.dtype) for own in operands]
-        # torch saved the padded copy, so the graph may change x in place later. Inductor drops the clone.
-        cast[0] = cast[0].clone() if self.has_pad else cast[0]
         operation = checks.described(self.request, cast[0], cast[1], self.slope)
         result = ROLES[operation.kind][2]
         last = [role for role in operation.channels_last if role != result] + [result] * self.channels_last
         return operation._replace(channels_last=tuple(last)), cast
+
+    def padding_after(self, operation: Operation) -> Shape | None:
+        if not isinstance(self.request, Forward):
+            return None
+        return geometries.padding_as_written(operation.geometry, self.request.padding, "floor")
+
+    def pads_a_copy(self, operation: Operation) -> bool:
+        """Whether torch would, and so would save that in place of x."""
+        return self.has_pad or traced.is_uneven(operation, self.padding_after(operation))
 
 
 class Prospect(NamedTuple):
@@ -62,16 +71,13 @@ prospect: contextvars.ContextVar[Prospect | None] = contextvars.ContextVar("tcon
 
 
 def plain(taken: Taken, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The operator may save its result where torch saved the activation's input, and the graph may change the
-    result in place. Inductor drops the clone that allows it.
-    """
-    (operation, (x, weight, bias)), request = taken.prepared(x, weight, bias), taken.request
-    if (result := traced.by_operator(operation, taken.options, x, weight, bias, None)) is not None:
-        return result.clone() if operation.activation else result
-    after = None
-    if isinstance(request, Forward):
-        after = geometries.padding_as_written(operation.geometry, request.padding, "floor")
-    return traced.by_torch(operation, after, x, weight, bias, None)
+    operation, (x, weight, bias) = taken.prepared(x, weight, bias)
+    result = traced.by_operator(operation, taken.options, taken.pads_a_copy(operation), x, weight, bias, None)
+    if result is not None:
+        return result
+    if taken.has_pad and reference.is_native(operation.geometry) and _wants_gradient(x, weight, bias):
+        x = traced.copied(x)  # The pad has become an argument of torch's convolution.
+    return traced.by_torch(operation, taken.padding_after(operation), False, x, weight, bias, None)
 
 
 def fused(
@@ -87,9 +93,13 @@ def fused(
     """Only what touches every cell of x is in the operator. Inductor fuses the rest with its neighbours."""
     operation, (x, weight, bias) = taken.prepared(x, weight, bias)
     operation = operation._replace(channels_last=ROLES["fprop"] if taken.channels_last else ())
-    if first and not first.training and torch.is_grad_enabled():
-        mean, variance = torch.ops.tconv.snapshot(first.running_mean, first.running_var)
-        first = first._replace(running_mean=mean, running_var=variance)
+    if _wants_gradient(x, weight, bias, *(first[3:5] if first else ())):
+        # A norm saves its input only if a gradient goes through it.
+        if not _wants_gradient(x, first.weight, first.bias) if first else taken.pads_a_copy(operation):
+            x = traced.copied(x)
+        if first and not first.training:  # A training step may change them before the backward pass.
+            mean, variance = map(traced.copied, (first.running_mean, first.running_var))
+            first = first._replace(running_mean=mean, running_var=variance)
     norms = [
         first and _terms(first, x, _Moments.apply(x) if first.training else None),
         _terms(second, x, None) if second and fusion.after == RUNNING else None,
@@ -104,6 +114,10 @@ def fused(
     if second and fusion.after == BATCH:
         return with_layout(_terms(second, y, moments).apply(y).to(y.dtype), taken.channels_last)
     return y
+
+
+def _wants_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(own is not None and own.requires_grad for own in tensors)
 
 
 def _terms(norm: NormCall, x: Tensor, moments: Sequence[Tensor] | None) -> NormTerms:

@@ -114,10 +114,6 @@ def _with_activation(chain: Chain, allowed: Collection[str] | None = None) -> Ch
     activation = None if isinstance(reader, str) or layer.request.activation else nodes.activation_in(reader)
     if activation is None or isinstance(reader, str) or (allowed and activation.name not in allowed):
         return chain
-    leaves_the_graph = any(user.op == "output" for user in reader.users) and value_of(reader).requires_grad
-    if leaves_the_graph and activation.name != "relu" and not activation.needs_sums:
-        # The operator would save its result, where torch does not, and later code may change that in place.
-        return chain
     slope = activation.slope if activation.name == "leaky_relu" else None
     layer = layer._replace(request=layer.request._replace(activation=activation.name), slope=slope)
     return chain._replace(nodes=[*chain.nodes, reader], layer=layer)

@@ -131,6 +131,8 @@ def activation_in(node: Node) -> Activation | None:
 
 def zeros_in(node: Node, rank: int) -> list[tuple[int, int]] | None:
     """If it only adds zeros to the spatial axes: how many, before and after each."""
+    if node.target is torch.ops.tconv.copy:  # It stands for the pad of a converted layer.
+        return [(0, 0)] * rank
     if node.target not in (F.pad, dynamo_api.pad_function()):
         return None
     _, cells, mode, value = _arguments(node, {"input": None, "pad": (), "mode": "constant", "value": None})
@@ -150,12 +152,23 @@ def is_barrier(node: Node) -> bool:
 
 
 def is_idle(node: Node) -> bool:
-    """Whether work may move past it: it changes no tensor, or only a norm's count of its steps."""
+    """Whether work may move past it: it reads no running statistics, and changes at most a count of steps."""
     value = value_of(node)
     if node.target == "add_":
         return isinstance(value, Tensor) and (value.dtype, value.dim()) == (torch.int64, 0)
     is_number = isinstance(value, (int, torch.SymInt, torch.Size))
-    return is_number or node.op in ("placeholder", "get_attr") or node.target == "to"
+    if node.target == "to":
+        return not any(_holds_statistics(own) for own in node.all_input_nodes)
+    return is_number or node.op in ("placeholder", "get_attr")
+
+
+def _holds_statistics(node: Node) -> bool:
+    """Whether it shares its memory with the running mean or variance of any norm in the graph."""
+    norms = filter(None, map(norm_in, node.graph.find_nodes(op="call_function", target=F.batch_norm)))
+    value, buffers = value_of(node), [value_of(own) for norm in norms for own in norm[1:3] if own is not None]
+    return isinstance(value, Tensor) and any(
+        own.untyped_storage() is value.untyped_storage() for own in buffers
+    )
 
 
 def _arguments(node: Node, defaults: Mapping[str, Any]) -> list[Any]:

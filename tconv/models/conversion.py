@@ -4,6 +4,7 @@ Both change a layer's class, and no value in it. The module stays the same objec
 hooks and whatever refers to them, such as an optimizer or DDP, are untouched.
 """
 
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ _OURS: dict[type, type] = {getattr(torch.nn, name): getattr(nn, name) for name i
 _TORCHS = {ours: torchs for torchs, ours in _OURS.items()}
 _LAZY = {getattr(torch.nn, f"Lazy{name}") for name in nn.__all__}
 _WIDEST_NARROW_GROUP = 16
+_METHODS = ("forward", "_conv_forward")
 _ADVICE = "tconv.enable() reaches it"
 
 
@@ -108,7 +110,24 @@ def _rebase(module: Any, base: type) -> None:
     if _has_generated_class(module):
         # That class holds the properties that compute the weight. Deep copies share it, so it is not edited.
         base = type(f"Parametrized{base.__name__}", (base,), dict(vars(type(module))))
+    kept = _kept_methods(module)
     module.__class__ = base
+    vars(module).update({name: types.MethodType(getattr(base, own), module) for name, own in kept.items()})
+
+
+def _kept_methods(module: torch.nn.Module) -> dict[str, str]:
+    """The attributes that hold a method of the layer's class, bound to it, each with that method's name.
+
+    accelerate's hooks keep `forward` so, to call it from their own, and put it back when they are removed.
+    """
+    return {
+        name: method
+        for name, value in vars(module).items()
+        for method in _METHODS
+        if isinstance(value, types.MethodType)
+        and value.__self__ is module
+        and value.__func__ is getattr(type(module), method, None)
+    }
 
 
 def obstacle(module: torch.nn.Module) -> str | None:
@@ -120,8 +139,8 @@ def obstacle(module: torch.nn.Module) -> str | None:
         if not issubclass(base, tuple(_OURS)):
             return f"{base.__module__}.{base.__name__} is not one of torch.nn's convolutions"
         return f"{base.__name__} is a subclass, and may compute something else; {_ADVICE}"
-    for method in ("forward", "_conv_forward"):
-        if method in vars(module):
+    for method in _METHODS:
+        if method in vars(module) and method not in _kept_methods(module).values():
             return f"its {method} has been replaced; {_ADVICE}"
     return None
 

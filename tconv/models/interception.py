@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tconv import dynamo_api, engine, functional, settings, torch_api
-from tconv.conv.eligibility import KERNEL_DTYPES, PLAIN_TYPES
+from tconv.conv.eligibility import KERNEL_DTYPES, PLAIN_TYPES, is_in_mode
 from tconv.dispatch import call
 from tconv.graphs import backend
 
@@ -183,12 +183,7 @@ def _is_plain_call(
     *_: object,
 ) -> bool:
     """Whether real tensors are being convolved eagerly, with a padding that torch accepts too."""
-    if (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch_api.is_in_dispatch_mode()
-        or torch_api.is_in_transform()
-    ):
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_mode() or torch_api.is_in_transform():
         return False
     if isinstance(padding, str) and padding != "valid" and (padding != "same" or set(stride) != {1}):
         return False

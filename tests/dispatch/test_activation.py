@@ -116,7 +116,7 @@ def test_no_more_is_saved_than_torch_saves(activation, device, launched):
         sizes[backend] = sum(own.values())
     assert sizes["triton"] <= sizes["torch"]
     keeps_sums = sizes["triton"] >= tensors[0].numel() + tensors[1].numel() + output.numel()
-    assert keeps_sums == (activation in ("prelu", "silu", "gelu", "hardswish", "gelu_tanh"))
+    assert keeps_sums == (activation != "relu")
     assert len(launched) == 1
 
 

@@ -175,7 +175,7 @@ def test_transposed_padding_forms_give_these_values(arguments, expected, backend
 def test_the_output_has_torchs_cuda_layout(name, rank, input_last, weight_last, backend, device):
     x = lay_out(torch.randn(2, 4, *[4] * rank, device=device), input_last)
     w = lay_out(torch.randn(4, 2, *[2] * rank, device=device), weight_last)
-    for keep_layout, last in [(False, rank > 1 and (input_last or weight_last)), (True, input_last)]:
+    for keep_layout, last in [(False, weight_last or (rank > 1 and input_last)), (True, input_last)]:
         output = getattr(tconv, f"{name}{rank}d")(x, w, groups=2, keep_layout=keep_layout)
         assert output.stride() == lay_out(output, last).stride()
         torch.testing.assert_close(output, getattr(F, f"{name}{rank}d")(x, w, groups=2))
@@ -285,9 +285,10 @@ def test_other_dtypes_go_to_torch_or_are_refused(dtype, fake_gpu):
         tconv.conv1d(x, w, groups=2)
 
 
-def test_meta_tensors_get_their_layout_from_the_rule():
-    x = lay_out(torch.empty(2, 4, 6, 6, device="meta"), True)
-    assert tconv.conv2d(x, torch.empty(4, 1, 3, 3, device="meta"), groups=4).stride() == (64, 1, 16, 4)
+def test_meta_tensors_get_torchs_shape_and_strides(backend):
+    x, w = lay_out(torch.empty(2, 4, 6, 6, device="meta"), True), torch.empty(4, 1, 3, 3, device="meta")
+    assert tconv.conv2d(x, w, groups=4).stride() == F.conv2d(x, w, groups=4).stride()
+    assert tconv.conv2d(x, w, groups=4, keep_layout=True).stride() == (64, 1, 16, 4)
 
 
 def test_torch_func_goes_to_torch(fake_gpu):

@@ -104,9 +104,10 @@ def test_opcheck(case, backend, launched, request):
     output = torch.compile(lambda *tensors: case.run(*tensors), backend=watched, fullgraph=True)(*tensors)
     with Calls():
         output.sum().backward()
-    assert [str(function) for function, _ in calls] == ["tconv.one_pass.default", "tconv.gradients.default"]
+    names = ["copy"] * (case.op == "conv" and case.padding in ("same", "causal")) + ["one_pass", "gradients"]
+    assert [str(function) for function, _ in calls] == [f"tconv.{name}.default" for name in names]
     for function, arguments in calls:
-        has_derivatives = function is torch.ops.tconv.one_pass.default
+        has_derivatives = function is not torch.ops.tconv.gradients.default
         leaves = [
             own.detach().requires_grad_(has_derivatives) if torch.is_tensor(own) else own for own in arguments
         ]

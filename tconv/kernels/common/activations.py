@@ -74,7 +74,7 @@ def differentiate(gradient: tl.tensor, kept: tl.tensor, slope: tl.tensor, NAME: 
     elif NAME == "relu6":
         return tl.where((kept <= 0) | (kept >= 6), 0.0, gradient)
     elif NAME == "elu":
-        return tl.where(kept <= 0, gradient * (kept + 1), gradient)
+        return tl.where(kept <= 0, gradient * tl.exp2(kept * _LOG2_E), gradient)
     elif NAME == "silu":
         gate = _sigmoid(kept)
         return gradient * gate * (1 + kept * (1 - gate))

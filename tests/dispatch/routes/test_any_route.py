@@ -7,7 +7,6 @@ import weakref
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
@@ -231,21 +230,16 @@ def test_a_result_may_be_changed_in_place(call, is_frozen, route, routes):
 
 
 @pytest.mark.parametrize("activation", ["relu6", "elu", "leaky_relu"])
-def test_the_output_is_computed_again_only_if_it_was_changed(activation, launched, triton_backend):
+def test_the_output_and_the_bias_may_be_changed_in_any_way(activation, launched, triton_backend):
     case = dataclasses.replace(Case((2, 4, 8), (4, 1, 3), groups=4), activation=activation)
-    tensors, counts = case.tensors("cpu"), []
-    for change in (torch.neg, torch.neg_):
-        loss = change(case.run(*tensors)).sum()
-        with torch.profiler.profile() as profile:
-            ours = torch.autograd.grad(loss, tensors)
-        counts.append(sum(event.name == "aten::convolution" for event in profile.events()))
-        torch.testing.assert_close(ours, torch.autograd.grad(-case.reference(*tensors).sum(), tensors))
-    assert (counts, launched.kinds) == ([0, 1], ["fprop", "backward"] * 2)
-    loss = F.relu_(case.run(*tensors)).sum()
+    tensors = case.tensors("cpu")
+    expected = torch.autograd.grad(-case.reference(*tensors).sum(), tensors)
+    loss = (y := case.run(*tensors)).neg_().sum()
+    y.data.mul_(-7)
     with torch.no_grad():
         tensors[2] += 1
-    with pytest.raises(RuntimeError, match="both been changed in place"):
-        loss.backward()
+    torch.testing.assert_close(torch.autograd.grad(loss, tensors), expected)
+    assert launched.kinds == ["fprop", "backward"]
 
 
 def penalty_inside(convolve, x, w, bias):
