@@ -186,6 +186,8 @@ def public_call(layer: Layer) -> reference.WholeCall:
 
 def _keeps_layout(layer: Layer) -> bool:
     operation = layer.operation
+    if layer.dtype is torch.float64 and ROLES[operation.kind][2] not in operation.channels_last:
+        return False  # On a GPU, torch's float64 result is always contiguous.
     for keeps in (False, True):
         made = Operation.of(
             operation.kind, operation.geometry, layer.input.strides, layer.weight.strides, keeps

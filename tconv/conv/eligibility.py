@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import types
 
 import torch
 
@@ -59,7 +60,9 @@ def handles_functions(*tensors: object) -> bool:
     """Whether any is of a subclass that may compute `F.conv2d` and its kin itself, as quantized ones do."""
     for tensor in tensors:
         is_subclass = isinstance(tensor, torch.Tensor) and type(tensor) not in PLAIN_TYPES
-        if is_subclass and torch.overrides.has_torch_function_unary(tensor):
+        # Under a function mode, as in autograd's tracer, torch says yes of a class that has opted out, too.
+        has_opted_out = is_subclass and isinstance(type(tensor).__torch_function__, types.BuiltinFunctionType)  # type: ignore[attr-defined]
+        if is_subclass and not has_opted_out and torch.overrides.has_torch_function_unary(tensor):
             return True
     return False
 

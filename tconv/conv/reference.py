@@ -6,6 +6,7 @@ All are differentiable.
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -87,6 +88,25 @@ def for_any_size(operation: Operation, after: Shape, is_symmetric: bool, untouch
             x, w, bias, geometry.stride, padding, geometry.dilation, geometry.groups
         )
         return activate(y if untouched else with_layout(y, channels_last), operation.activation, slope)
+
+    return run
+
+
+def for_a_traced_size(operation: Operation, untouched: bool) -> WholeCall:
+    """A forward layer with a strided "same" padding, whose amounts `torch.jit.trace` finds from each size."""
+    geometry, zeros = operation.geometry, (0,) * operation.geometry.rank
+    unpadded = for_any_size(
+        operation._replace(geometry=geometry._replace(padding=zeros)), zeros, True, untouched
+    )
+
+    def run(x: Tensor, w: Tensor, bias: Tensor | None, slope: Tensor | None) -> Tensor:
+        pads: list[Any] = []
+        for axis in reversed(range(geometry.rank)):
+            size: Any = x.size(axis + 2)  # In a trace, a tensor.
+            overhang = (geometry.kernel[axis] - 1) * geometry.dilation[axis]
+            total = (overhang - (size - 1) % geometry.stride[axis]).clamp_min(0)
+            pads += [before := total.div(2, rounding_mode="floor"), total - before]
+        return unpadded(F.pad(x, pads), w, bias, slope)
 
     return run
 

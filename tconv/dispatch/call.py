@@ -1,6 +1,5 @@
 """The way of every public call: check it, find its site, and run it there."""
 
-import warnings
 from collections.abc import Callable
 
 import torch
@@ -133,8 +132,9 @@ def _traced(request: Request, first: Tensor, second: Tensor, bias: Tensor | None
             after = geometries.padding_as_written(operation.geometry, request.padding, request.rounding)
             is_fitted = request.padding == "same" and max(operation.geometry.stride) > 1
     if after is not None and is_fitted and torch.jit.is_tracing():
-        message = 'a strided padding="same" depends on the size, and this trace keeps the amounts that it saw'
-        warnings.warn(message, torch.jit.TracerWarning, stacklevel=2)
+        return reference.for_a_traced_size(operation, not request.keep_layout)(
+            first, second, bias, _as_tensor(slope)
+        )
     return traced.convolve(operation, after, not request.keep_layout, first, second, bias, _as_tensor(slope))
 
 

@@ -215,7 +215,8 @@ def parse_layer(record: object, default_name: str = "layer") -> Layer:
     weight_layout = _layout(record, "weight", weight_shape, weight_is_last, dtype)
     operation = Operation.of(kind, geometry, input_layout.strides, weight_layout.strides)
     last = [role for role in operation.channels_last if role != output_role]
-    if _is_channels_last(record, "output_layout", output_role in operation.channels_last):
+    torchs_is_last = output_role in operation.channels_last and dtype is not torch.float64
+    if _is_channels_last(record, "output_layout", torchs_is_last):
         last.append(output_role)
     gradient = None
     if "gradient_strides" in record or "gradient_offset" in record:

@@ -285,7 +285,7 @@ def test_other_dtypes_go_to_torch_or_are_refused(dtype, fake_gpu):
         tconv.conv1d(x, w, groups=2)
 
 
-def test_meta_tensors_get_torchs_shape_and_strides(backend):
+def test_meta_tensors_get_torchs_shape_and_strides(triton_backend):
     x, w = lay_out(torch.empty(2, 4, 6, 6, device="meta"), True), torch.empty(4, 1, 3, 3, device="meta")
     assert tconv.conv2d(x, w, groups=4).stride() == F.conv2d(x, w, groups=4).stride()
     assert tconv.conv2d(x, w, groups=4, keep_layout=True).stride() == (64, 1, 16, 4)

@@ -104,7 +104,7 @@ def test_opcheck(case, backend, launched, request):
     output = torch.compile(lambda *tensors: case.run(*tensors), backend=watched, fullgraph=True)(*tensors)
     with Calls():
         output.sum().backward()
-    names = ["copy"] * (case.op == "conv" and case.padding in ("same", "causal")) + ["one_pass", "gradients"]
+    names = ["copy"] * (case.op == "conv") + ["one_pass", "gradients"]
     assert [str(function) for function, _ in calls] == [f"tconv.{name}.default" for name in names]
     for function, arguments in calls:
         has_derivatives = function is not torch.ops.tconv.gradients.default

@@ -145,6 +145,11 @@ def test_a_function_with_numpys_int64_needs_no_graph_break():
     torch.testing.assert_close(compiled(), torch.conv1d(x, w, None, 2, groups=2))
 
 
-def test_jit_trace_warns_of_a_padding_that_depends_on_the_size():
-    with pytest.warns(torch.jit.TracerWarning, match="keeps the amounts"):
-        torch.jit.trace(tconv.nn.Conv1d(4, 4, 3, 2, padding="same", groups=4), torch.randn(1, 4, 9))
+@pytest.mark.parametrize(("taps", "stride", "dilation"), [((3, 2), 2, 1), ((1, 4), (3, 1), 2)])
+def test_jit_trace_fits_a_strided_same_padding_to_each_size(taps, stride, dilation):
+    layer = tconv.nn.Conv2d(4, 4, taps, stride, "same", dilation, groups=4, activation="relu")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", torch.jit.TracerWarning)
+        traced = torch.jit.trace(layer, torch.randn(1, 4, 9, 8))
+    for size in range(5, 9):
+        torch.testing.assert_close(traced(x := torch.randn(2, 4, size, 14 - size)), layer(x))
