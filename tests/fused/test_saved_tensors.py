@@ -100,9 +100,9 @@ def test_inductor_drops_it_only_for_a_private_tensor(case, device, launched, tri
         return is_shared(node)
 
     monkeypatch.setattr(inductor_copies, "_is_shared", noted)
-    monkeypatch.setattr(torch._functorch.config, "enable_autograd_cache", False)
     x = torch.randn(2, 6, 4).to(device, torch.float64).requires_grad_()
-    assert_steps_as_eager(Block(run, *[own() for own in parts]).to(device), x)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        assert_steps_as_eager(Block(run, *[own() for own in parts]).to(device), x)
     assert (shared, launched.kinds) == ([] if is_private is None else [not is_private], ["fprop", "backward"])
 
 
