@@ -126,7 +126,7 @@ def copy_clocks(problem: Problem, device: Device) -> float:
 def precision(problem: Problem, device: Device) -> str:
     if problem.accumulator.itemsize == 8 and device.is_amd:
         return "scalar"  # Triton 3.6 cannot compile a float64 dot for AMD.
-    return "tf32" if problem.tf32 and not device.is_amd else "ieee"
+    return "tf32" if problem.tf32 and device.has_tensor_cores and not device.is_amd else "ieee"
 
 
 def _is_on_tensor_cores(problem: Problem, device: Device) -> bool:
@@ -158,5 +158,13 @@ def multiply_add(left: tl.tensor, right: tl.tensor, sums: tl.tensor, PRECISION: 
     if PRECISION == "scalar":
         sums += tl.sum(left[:, :, None] * right[None, :, :], 1)
     else:
+        if PRECISION == "tf32":
+            left, right = _round_to_tf32(left), _round_to_tf32(right)
         sums = tl.dot(left, right, sums, input_precision=PRECISION, out_dtype=sums.dtype)
     return sums
+
+
+@triton.jit
+def _round_to_tf32(tile: tl.tensor) -> tl.tensor:
+    """To nearest. Tensor cores ignore a float's last 13 bits, which would shrink every result by 0.07%."""
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [tile], tl.float32, True, 1)

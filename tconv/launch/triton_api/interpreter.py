@@ -133,6 +133,13 @@ def _checked_constancy(mask: tl.tensor, lengths: Sequence[int]) -> tl.tensor:
     return mask
 
 
+def _assembly(text: str, constraints: str, operands: Sequence[tl.tensor], *rest: object) -> tl.tensor:
+    """A dot here multiplies in float32, as torch does on a CPU, so its operands need no rounding to TF32."""
+    if not text.startswith("cvt.rna.tf32.f32 "):
+        raise KernelError(f"the interpreter cannot run {text!r}")
+    return operands[0]
+
+
 def _extent(tensor: torch.Tensor) -> range:
     return range(
         tensor.data_ptr(), tensor.data_ptr() + Layout.of(tensor).span(tensor.shape) * tensor.itemsize
@@ -172,6 +179,7 @@ def _interpreting(readable: list[range], writable: list[range]) -> Iterator[_Str
         interpreter._patch_lang_core(tl, patches)
         patches.set_attr(tl, "max_contiguous", _checked_runs)
         patches.set_attr(tl, "max_constancy", _checked_constancy)
+        patches.set_attr(tl, "inline_asm_elementwise", _assembly)
         # Triton 3.6 calls int() on an array of one element, which NumPy 2.5 refuses.
         patches.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
         yield builder
