@@ -41,7 +41,7 @@ _NARROW = Case((2, 16, 48, 16), (16, 4, 3, 3), padding=1, groups=4, dtype="bfloa
 _WIDEST_NARROW = Case((2, 64, 16, 16), (64, 32, 3, 3), padding=1, groups=2, dtype="float16")
 _WIDE = Case((2, 64, 16, 16), (128, 32, 3, 3), padding=1, groups=2, dtype="bfloat16")
 _WIDE_TF32 = dataclasses.replace(_WIDE, dtype="float32")
-# With a single block of columns every program sums the bias, so no mask tells its loads of y apart.
+# Its tiles lie along the sum, so that only their rounding stands between a load and the dot.
 _POINTWISE_TF32 = Case((2, 64, 16, 16), (128, 32, 1, 1), groups=2, layout="contiguous")
 _UPSAMPLING = Case((2, 64, 8, 8), (64, 8, 3, 3), "conv_transpose", stride=2, padding=1, dtype="float16")
 _GEMM = {"block_m": 64, "block_n": 32, "block_k": 32, "warps": 4}

@@ -211,7 +211,7 @@ def test_tf32_follows_torchs_setting(device, launched, triton_backend):
     case = Case((2, 32, 6, 6), (32, 16, 3, 3), groups=2)
     check(case, device)
     torch.backends.cudnn.conv.fp32_precision = "tf32"
-    check(case, device, product_error=2**-9)
+    check(case, device, product_error=2**-10)
     assert [plan.problem.tf32 for plan in launched] == [False] * 3 + [True] * 3
     compiled = [
         triton_api.compile_launch(own_launch(plan.choice.family, plan.launches), target("sm_90"))

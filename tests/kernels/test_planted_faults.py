@@ -7,7 +7,6 @@ import pytest
 
 from tconv.errors import KernelError
 from tconv.kernels.depthwise import banded_wgrad
-from tconv.kernels.gemm import wgrad_family
 from tests.kernels.pipelines import PIPELINES, require_right
 from tools.ptxrun import PtxError
 
@@ -45,14 +44,8 @@ def test_a_load_without_its_mask(way, banded_wgrad_with):
         run("banded_wgrad", family, way)
 
 
-# These two plant the race that gemm/row_sums.py describes, which lies in how Triton allots buffers.
+# This plants the race that common/row_sums.py describes, which lies in how Triton allots buffers.
 def test_a_16_bit_operand_that_is_also_summed(way, banded_wgrad_with):
     family = banded_wgrad_with("= add_row_sums(strips, bias_sums)", "+= tl.sum(widen(strips), 1)[:, None]")
     with pytest.raises(PtxError, match="depthwise_banded_wgrad: race"):
         run("banded_wgrad", family, way)
-
-
-def test_a_tf32_operand_that_is_also_summed(way, monkeypatch):
-    monkeypatch.setattr(wgrad_family, "needs_second_load", lambda *_: False)
-    with pytest.raises(PtxError, match="gemm_wgrad: race"):
-        run("gemm_wgrad_tf32", wgrad_family.FAMILY, way)

@@ -4,28 +4,15 @@ From sm_90 on a large dot is asynchronous: it still reads its operands from shar
 starts the next copy. Triton allots the spare buffer that this needs only to a load that feeds dots and
 nothing else. With any other use, such as `tl.sum`, the next copy lands under the running dot.
 
-So a 16-bit operand is summed by one more dot, with ones. A TF32 dot would round what it sums, so there
-the kernel loads the tile a second time.
+So a 16-bit operand is summed by one more dot, with ones. A TF32 operand may be summed directly: the dot
+reads a rounded copy of it, and not the buffer that was loaded.
 """
 
 import triton
 import triton.language as tl
 
-from tconv.conv.problem import Problem
-from tconv.hardware.device import Device
-
 SUM_COLUMNS = tl.constexpr(16)
 """The narrowest result of a dot. Every column holds the same sums."""
-
-_LEAST_ASYNCHRONOUS_ROWS = 64
-
-
-def needs_second_load(problem: Problem, device: Device, rows: int) -> bool:
-    """Whether a weight gradient's tile of y, `rows` high, may not be summed as the dot gets it."""
-    is_asynchronous = (
-        not device.is_amd and int(device.arch.removeprefix("sm_")) >= 90 and rows >= _LEAST_ASYNCHRONOUS_ROWS
-    )
-    return problem.bias and problem.tf32 and is_asynchronous
 
 
 @triton.jit

@@ -57,7 +57,6 @@ def gemm_wgrad(
     BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
     BIAS: tl.constexpr,
-    RELOAD_Y: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     RANK: tl.constexpr = len(y_size)
@@ -134,9 +133,6 @@ def gemm_wgrad(
             bias_sums = add_row_sums(y_tile, bias_sums)
         sums = multiply_add(y_tile, x_tile, sums, PRECISION)
         if BIAS and not BY_DOT:
-            if RELOAD_Y:
-                # The modifier names the default, and keeps the compiler from merging the two loads.
-                y_tile = tl.load(y_cells, y_mask & owns_bias, 0.0, cache_modifier=".ca")
             bias_sums += tl.sum(y_tile, 1, keep_dims=True)
 
     slab = slabs + split * (WEIGHTS + BIAS * shape.blocks * ROWS)

@@ -8,7 +8,7 @@ from tconv.kernels.common.arguments import WEIGHT_PASS, tensors_of, views_of
 from tconv.kernels.common.indexing import Indexer, View
 from tconv.kernels.common.reduce import partial_sums, reduction, split_steps
 from tconv.kernels.common.relayout import copies_between, is_adjacent, with_adjacent
-from tconv.kernels.common.row_sums import SUM_COLUMNS, needs_second_load
+from tconv.kernels.common.row_sums import SUM_COLUMNS
 from tconv.kernels.gemm import tiles, turning
 from tconv.kernels.gemm.unfolding import Unfolding, access_of, can_unfold, unfolding_of
 from tconv.kernels.gemm.wgrad import WgradShape, gemm_wgrad
@@ -211,7 +211,6 @@ def _launches(given: Problem, config: Config, device: Device) -> list[Launch]:
             BLOCK_K=block_k,
             PRECISION=tiles.precision(problem, device),
             BIAS=int(problem.bias),
-            RELOAD_Y=needs_second_load(problem, device, block_m),
             WIDE=indexer.wide,
         ),
         config["warps"],
