@@ -130,7 +130,8 @@ def precision(problem: Problem, device: Device) -> str:
 
 
 def _is_on_tensor_cores(problem: Problem, device: Device) -> bool:
-    return problem.dtype.itemsize == 2 or precision(problem, device) == "tf32"
+    """Below sm_80 too, where it is not so: the space follows from this, and must keep stored configs."""
+    return problem.dtype.itemsize == 2 or (problem.tf32 and not device.is_amd)
 
 
 def _sizes(extent: int | None) -> tuple[int, ...]:
