@@ -16,7 +16,7 @@ import typer
 from tconv import terminal
 from tconv.bench.report import can_plot
 from tconv.cache.store import Store
-from tconv.cli import layers, output
+from tconv.cli import layers, output, ranks
 from tconv.conv import reference
 from tconv.errors import ArgumentError, BusyError
 from tconv.hardware import gpu
@@ -88,7 +88,8 @@ def tune(
         if plot:
             plot.mkdir(parents=True, exist_ok=True)
         layers.mention_dense(layer for layer, _ in passes)
-        label = f"rank {rank.number} of {rank.world}: " if rank.world > 1 else ""
+    label = f"rank {rank.number} of {rank.world}: " if rank.world > 1 else ""
+    with ranks.failing_last(rank.number, rank.world, deadline), output.plain_errors():
         try:
             if has_work:
                 # Nobody waits for an offline run, so the rival is cuDNN at its best.
@@ -99,26 +100,26 @@ def tune(
             raise typer.Exit(130) from None
         if plot:
             _draw(run, tuner, store, plot)
-    rows, labels = [], []
-    for position, job in sorted((use, own) for own in run.jobs for use in own.uses):
-        study = jobs.journal_of(job, tuner.device, store)
-        layer, pass_name = passes[position]
-        named = layer.named(pass_name) | _outcome(job, is_first=position == job.uses[0])
-        rows.append(
-            named | {"batch": layer.operation.geometry.batch, "study": str(study) if study.exists() else None}
-        )
-        size = f" n{layer.operation.geometry.batch}" if len(batch or ()) > 1 else ""
-        labels.append(layer.label + size)
-    if as_json:
-        output.print_json(rows)
-    else:
-        _print_table(labels, rows, where, tuner.device.name, label, f"{_tally(run)} at {store.path}")
-    failed = [job for job in run.jobs if job.error]
-    for job in failed:
-        output.say(f"{job}: {job.error}")
-    # torchrun answers one rank's failure by killing the others, in the middle of their work.
-    if failed and rank.world == 1:
-        raise typer.Exit(1)
+        rows, labels = [], []
+        for position, job in sorted((use, own) for own in run.jobs for use in own.uses):
+            study = jobs.journal_of(job, tuner.device, store)
+            layer, pass_name = passes[position]
+            named = layer.named(pass_name) | _outcome(job, is_first=position == job.uses[0])
+            rows.append(
+                named
+                | {"batch": layer.operation.geometry.batch, "study": str(study) if study.exists() else None}
+            )
+            size = f" n{layer.operation.geometry.batch}" if len(batch or ()) > 1 else ""
+            labels.append(layer.label + size)
+        if as_json:
+            output.print_json(rows)
+        else:
+            _print_table(labels, rows, where, tuner.device.name, label, f"{_tally(run)} at {store.path}")
+        failed = [job for job in run.jobs if job.error]
+        for job in failed:
+            output.say(f"{job}: {job.error}")
+        if failed:
+            raise typer.Exit(1)
 
 
 def seconds_in(option: str, text: str) -> float:

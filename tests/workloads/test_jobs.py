@@ -4,9 +4,10 @@ import json
 import types
 
 import pytest
+import torch
 
 from tconv.cache.store import Store
-from tconv.cli import tune
+from tconv.cli import ranks, tune
 from tconv.conv.problem import floor_us
 from tconv.hardware import gpu
 from tconv.hardware.device import target
@@ -156,6 +157,29 @@ def test_a_rank_without_a_place_is_refused(rank, local, message, fake_gpu, monke
     for name, value in {"RANK": rank, "WORLD_SIZE": "4", "LOCAL_RANK": local}.items():
         monkeypatch.setenv(name, value)
     assert message in tconv("tune", status=2).stderr
+
+
+@pytest.mark.parametrize("has_torchrun", [False, True])
+def test_a_rank_whose_pass_fails_exits_with_1_once_the_others_have_ended(
+    has_torchrun, save, checked, fake_gpu, monkeypatch
+):
+    fake_gpu.skip_the_interpreter(lambda plan, result: result.add_(plan.problem.geometry.x_size[0] == 128))
+    command, others = ("tune", save(layer("wrong", 128), layer("right")), "--trials", 1), []
+    variables = {"RANK": "0", "WORLD_SIZE": "2"}
+    if has_torchrun:
+        store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+        variables |= {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+
+    def run_the_other_rank(seconds):
+        monkeypatch.setenv("RANK", "1")
+        others.extend(row["name"] for row in rows(*command))
+
+    monkeypatch.setattr(ranks, "time", types.SimpleNamespace(monotonic=lambda: 0, sleep=run_the_other_rank))
+    assert "wrong forward: none of 1 configs works" in tconv(*command, status=1).stderr
+    assert others == ["right"] * has_torchrun
 
 
 def test_a_turn_goes_on_until_a_config_works(save, checked, fake_gpu):

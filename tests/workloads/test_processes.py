@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -134,6 +135,59 @@ def test_two_ranks_under_torchrun_tune_each_problem_exactly_once(rig, cache):
     # One trial and one final each, on the GPU of the rank that it fell to.
     ran = sorted((line["length"], line["gpu"]) for line in rig.ran())
     assert ran == sorted([(320, 0), (160, 1), (80, 0), (40, 1), (20, 0)] * 2)
+
+
+RANKS = """
+import os, sys, time
+from pathlib import Path
+from tconv.cli import output, ranks
+
+rank, folder = int(os.environ["RANK"]), Path(sys.argv[1])
+with ranks.failing_last(rank, 2, float("inf")):  # An earlier command must not count for the next.
+    pass
+with ranks.failing_last(rank, 2, float("inf")), output.plain_errors():
+    if rank == 0:
+        (folder / "failed").touch()
+        raise OSError("no room")
+    while not (folder / "failed").exists():
+        time.sleep(0.05)
+    time.sleep(3)  # Long enough for torchrun to kill this rank, if the other had exited.
+    (folder / "worked").touch()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rendezvous", ["c10d", "static"])
+def test_a_failed_rank_exits_only_after_the_others_work(rendezvous, tmp_path):
+    (script := tmp_path / "ranks.py").write_text(RANKS)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        endpoint = f"127.0.0.1:{free.getsockname()[1]}"
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        "2",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    command = [*torchrun, "--rdzv-backend", rendezvous, "--rdzv-endpoint", endpoint, script, tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240)
+    assert (done.returncode, (tmp_path / "worked").exists()) == (1, True), done.stderr
+    assert "rank 0 of 2 has failed" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_failed_pass_fails_the_torchrun_job_and_the_other_ranks_entries_are_stored(rig, cache):
+    heavy = {"input": [2, 4, 4096], "weight": [4, 1, 3], "groups": 4, "passes": ["forward"]}
+    rig.layers.write_text(json.dumps([heavy, LAYER]))
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--rdzv-backend", "c10d"]
+    launcher = [*torchrun, "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    process = rig.start("--trials", 1, faults={0: "wrong"}, launcher=launcher)
+    output, errors = process.communicate(timeout=240)
+    assert (process.returncode, output.count('"name"')) == (1, 2), errors
+    assert "layer2 forward: none of 1 configs works" in errors
+    assert [entry.key.identity.groups for entry in Store(cache).entries() if entry.family] == [4]
 
 
 WRITERS = """
