@@ -7,6 +7,55 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+# A parsed value takes some 60 bytes of memory. In tconv's own files each takes 12 bytes or more.
+_LEAST_BYTES_A_VALUE = 8
+_FEW_VALUES = 2**20
+
+
+class Bulk(NamedTuple):
+    """What it would take to parse some JSON. A file's reader and its writer hold it to the same limits."""
+
+    size: int = 0
+    values: int = 0
+    """At most, since the marks within strings count too."""
+
+    def plus(self, content: bytes) -> "Bulk":
+        return Bulk(self.size + len(content), self.values + sum(map(content.count, b",[{")))
+
+    def excess(self, most_bytes: int) -> str | None:
+        """Which limit it is past."""
+        if self.size > most_bytes:
+            return f"larger than the limit of {most_bytes >> 20} MiB"
+        if self.values > (most := max(self.size // _LEAST_BYTES_A_VALUE, _FEW_VALUES)):
+            return f"past the limit of {most} values for a file of its size"
+        return None
+
+
+def read_bounded(path: Path, most_bytes: int) -> bytes:
+    """A file of JSON that is safe to parse. Raises ValueError, with the reason, for any other."""
+    if not path.is_file():  # Reading a pipe would block.
+        raise ValueError("it is not a plain file")
+    if not (excess := Bulk(path.stat().st_size).excess(most_bytes)):
+        excess = Bulk().plus(content := path.read_bytes()).excess(most_bytes)
+    if excess:
+        raise ValueError(f"it is {excess}")
+    return content
+
+
+def unreadable(path: Path, reason: str) -> OSError:
+    """The error of a writer that finds that its reader would refuse the file."""
+    return OSError(f"cannot write {path}, since tconv could not read it back: {reason}")
+
+
+@contextlib.contextmanager
+def naming(path: str | Path) -> Iterator[None]:
+    """Has an error of the system name this file. A full disk's names none, and others a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
 
 
 def plain_file(path: Path) -> Path:
@@ -20,14 +69,33 @@ def write_whole(path: Path, content: str | bytes) -> None:
     """Writes by rename, so that a reader sees the old file or the new one, and never a part."""
     path = plain_file(path)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(path, temporary)
-            file.write(content.encode() if isinstance(content, str) else content)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with naming(path):
+        try:
+            with temporary.open("xb") as file:
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.copymode(path, temporary)
+                file.write(content.encode() if isinstance(content, str) else content)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def append_whole(file: BinaryIO, content: bytes, over: bytes = b"") -> None:
+    """Adds to an open file, in place of its last bytes `over`. After an error the file is as it was."""
+
+    def write(rest: bytes) -> None:
+        while rest:
+            rest = rest[os.write(file.fileno(), rest) :]
+
+    with naming(file.name):
+        start = os.lseek(file.fileno(), -len(over), os.SEEK_END)
+        try:
+            write(content)
+        except OSError:
+            os.ftruncate(file.fileno(), start + len(over))
+            os.lseek(file.fileno(), start, os.SEEK_SET)
+            write(over)
+            raise
 
 
 def matching(folder: Path, pattern: str, on_error: Callable[[OSError], object]) -> Iterator[Path]:

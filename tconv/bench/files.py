@@ -1,22 +1,25 @@
 """A run as JSON. The rows hold their ratios for the reader's sake; only what was measured is read back."""
 
+import contextlib
 import itertools
 import json
 import shutil
 import types
 import typing
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tconv.bench.results import Results, Row
 from tconv.errors import ArgumentError
-from tconv.files import plain_file, write_whole
+from tconv.files import Bulk, append_whole, naming, plain_file, read_bounded, unreadable, write_whole
 
 FORMAT, FORMAT_VERSION = "tconv-bench", 1
 
 # Keys that Python does not allow as names.
 _KEYS = {"pass_name": "pass", "category": "class"}
 _MOST_BYTES = 256 * 2**20
+_END = b"\n]}\n"
 
 
 def row_json(row: Row) -> dict[str, object]:
@@ -45,19 +48,38 @@ def row_json(row: Row) -> dict[str, object]:
     }
 
 
-def write(results: Results, path: Path) -> None:
-    """One row a line."""
+@contextlib.contextmanager
+def saving(results: Results, path: Path) -> Iterator[Callable[[Row], None]]:
+    """Writes a run, one row a line, and gives the means to add a row. The file is whole JSON after each."""
+    bulk, count = Bulk(len(_END)), 0
+
+    def checked(content: bytes) -> bytes:
+        nonlocal bulk
+        if excess := (bulk := bulk.plus(content)).excess(_MOST_BYTES):
+            raise unreadable(path, f"it is {excess}")
+        return content
+
+    def line(row: Row) -> bytes:
+        nonlocal count
+        text, count = json.dumps(row_json(row)), count + 1
+        try:
+            _typed(Row, json.loads(text), f"rows[{count - 1}]")
+        except ValueError as error:
+            raise unreadable(path, str(error)) from None
+        return checked((text if count == 1 else f",\n{text}").encode())
+
     head = {"format": FORMAT, "version": FORMAT_VERSION, **_plain(results._replace(rows=[]))}
-    rows = ",\n".join(json.dumps(row_json(row)) for row in results.rows)
-    write_whole(path, json.dumps(head, indent=1).removesuffix("]\n}") + f"\n{rows}\n]}}\n")
+    start = checked(json.dumps(head, indent=1).removesuffix("]\n}").encode() + b"\n")
+    write_whole(path, b"".join([start, *map(line, results.rows), _END]))
+    # Held open, so that no row goes into the file of a later run that has taken the name.
+    with path.open("r+b") as file:
+        yield lambda row: append_whole(file, line(row) + _END, over=_END)
 
 
 def read(path: Path) -> Results:
     """Raises ArgumentError, with the field at fault, for a file that is not a run."""
     try:
-        if not path.is_file() or path.stat().st_size > _MOST_BYTES:
-            raise ValueError(f"it is not a file of up to {_MOST_BYTES >> 20} MiB")
-        document = json.loads(path.read_bytes())
+        document = json.loads(read_bounded(path, _MOST_BYTES))
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError("it is not the bench.json that `tconv bench --out DIR` writes")
         if (version := document.get("version")) != FORMAT_VERSION:
@@ -72,7 +94,9 @@ def read(path: Path) -> Results:
 def set_aside(path: Path) -> Path:
     """Moves a file to the first free name of bench-1.json, bench-2.json and so on."""
     names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
-    return Path(shutil.move(plain_file(path), next(name for name in names if not name.exists())))
+    earlier, free = plain_file(path), next(name for name in names if not name.exists())
+    with naming(free):
+        return Path(shutil.move(earlier, free))
 
 
 def _plain(value: object) -> Any:

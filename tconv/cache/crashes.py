@@ -1,6 +1,6 @@
 """Notes of the kernels that have crashed a GPU, so that a restarted process does not run them again."""
 
-import contextlib
+import logging
 import os
 from pathlib import Path
 
@@ -10,6 +10,8 @@ from tconv.cache.store import Store, digest, open_store
 from tconv.files import write_whole
 from tconv.version import library_versions
 
+log = logging.getLogger("tconv")
+
 
 def has_crashed(store: Store, device: str, key: Key, kernel: str) -> bool:
     return any(map(os.path.exists, _paths(store, device, key, kernel)))
@@ -18,10 +20,12 @@ def has_crashed(store: Store, device: str, key: Key, kernel: str) -> bool:
 def note(store: Store, device: str, key: Key, kernel: str, message: str) -> Path | None:
     """The file that now holds the note, or None if none could be written."""
     for path in _paths(store, device, key, kernel):
-        with contextlib.suppress(OSError):
+        try:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, f"{key}\n{message}\n")
             return path
+        except OSError as error:
+            log.warning("cannot note the crash of %s: %s", kernel, error)
     return None
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from tconv.cache.key import CONFIG_TYPES, FIRST_SUBJECT, KEY_TYPES, Key, subject_of
-from tconv.files import whole_if_it_is
+from tconv.files import Bulk, read_bounded, unreadable, whole_if_it_is, write_whole
 from tconv.hardware.device import Device, is_simulated
 
 FORMAT_VERSION = 2
@@ -18,6 +18,8 @@ ENTRY_FORMAT = "tconv-cache-entry"
 EXPORT_FORMAT = "tconv-cache"
 # An entry takes about 1 KiB.
 _MOST_BYTES = {ENTRY_FORMAT: 2**20, EXPORT_FORMAT: 256 * 2**20}
+# A note may quote a compiler.
+_MOST_NOTE_CHARACTERS = 10_000
 
 # A kernel must save more of the device's time than this, or the two count as tied.
 _LEAST_SAVED_US, _LEAST_SAVED_SHARE = 2.0, 0.05
@@ -144,32 +146,57 @@ def dump_export(entries: list[Entry]) -> str:
     return f'{{"format": "{EXPORT_FORMAT}", "version": {FORMAT_VERSION}, "entries": [\n{lines}\n]}}\n'
 
 
+def write_entry(path: Path, entry: Entry) -> None:
+    """Raises OSError, and leaves the file as it is, if that fails or if the entry would not read back."""
+    content = dump_entry(entry._replace(note=entry.note and entry.note[:_MOST_NOTE_CHARACTERS])).encode()
+    try:
+        Entry.from_json(_parse(content, ENTRY_FORMAT), FORMAT_VERSION)
+    except FormatError as error:
+        raise unreadable(path, str(error)) from None
+    _write_document(path, content, ENTRY_FORMAT)
+
+
+def write_export(path: Path, entries: list[Entry]) -> None:
+    """The same for entries that have been read."""
+    _write_document(path, dump_export(entries).encode(), EXPORT_FORMAT)
+
+
 def read_entry(path: Path) -> Entry:
     document = _read_document(path, ENTRY_FORMAT)
     return Entry.from_json(document, document["version"])
 
 
-def read_export(path: Path) -> tuple[list[Entry], dict[int, str]]:
-    """The entries of an exported file, and by number from 1 what is wrong with its other records."""
-    document, entries, faults = _read_document(path, EXPORT_FORMAT), [], {}
+def read_export(path: Path) -> tuple[list[Entry], tuple[int, str] | None]:
+    """The entries of an exported file, and of its first other record the number from 1 and the fault."""
+    document, entries, fault = _read_document(path, EXPORT_FORMAT), [], None
     if not isinstance(records := document.get("entries"), list):
         raise FormatError("it has no list of entries")
     for number, record in enumerate(records, 1):
         try:
             entries.append(Entry.from_json(record, document["version"]))
         except FormatError as error:
-            faults[number] = str(error)
-    return entries, faults
+            fault = fault or (number, str(error))
+    return entries, fault
+
+
+def _write_document(path: Path, content: bytes, format_name: str) -> None:
+    if excess := Bulk().plus(content).excess(_MOST_BYTES[format_name]):
+        raise unreadable(path, f"it is {excess}")
+    write_whole(path, content)
 
 
 def _read_document(path: Path, format_name: str) -> dict[str, object]:
-    """The JSON object in a file, if it is of this format and of a version that this release reads."""
-    if not path.is_file():  # Reading a pipe would block.
-        raise FormatError("it is not a plain file")
-    if path.stat().st_size > _MOST_BYTES[format_name]:
-        raise FormatError(f"it is larger than the limit of {_MOST_BYTES[format_name] >> 20} MiB")
     try:
-        document = json.loads(path.read_bytes(), parse_float=whole_if_it_is)
+        content = read_bounded(path, _MOST_BYTES[format_name])
+    except ValueError as error:
+        raise FormatError(str(error)) from None
+    return _parse(content, format_name)
+
+
+def _parse(content: bytes, format_name: str) -> dict[str, object]:
+    """The JSON object of a file, if it is of this format and of a version that this release reads."""
+    try:
+        document = json.loads(content, parse_float=whole_if_it_is)
     except (ValueError, RecursionError) as error:
         raise TornError(f"it is not whole JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != format_name:

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tconv import memos
-from tconv.cache.entry import Entry, FormatError, dump_entry, read_entry, read_export
+from tconv.cache.entry import Entry, FormatError, read_entry, read_export, write_entry
 from tconv.cache.key import Key, subject_of
 from tconv.errors import ArgumentError
-from tconv.files import matching, write_whole
+from tconv.files import matching
 
 _ENTRIES = "*/*/*.json"
 
@@ -79,9 +79,7 @@ class Store:
         names = (Path(f"{stem}{f'-{number}' if number else ''}.json") for number in itertools.count())
         # Lookups take the last file of a key, so an earlier one that has been removed is not used again.
         ours = [path for path in _sorted(stem.parent.glob(f"{stem.name}*.json")) if self._read(path)]
-        write_whole(
-            ours[-1] if ours else next(path for path in names if self._is_free(path)), dump_entry(entry)
-        )
+        write_entry(ours[-1] if ours else next(path for path in names if self._is_free(path)), entry)
 
     def require_writable(self) -> None:
         """For a command, which should fail before its work and not after."""
@@ -137,11 +135,11 @@ class Store:
 
     def _load_export(self) -> None:
         try:
-            entries, faults = read_export(self.path)
+            entries, fault = read_export(self.path)
         except (OSError, FormatError) as error:
             raise ArgumentError(f"cache {self.path} is not a folder or an exported cache: {error}") from None
-        for number, fault in faults.items():
-            self._warn_once("entry", f"ignoring entry {number} of {self.path}: {fault}")
+        if fault:
+            self._warn_once("entry", f"ignoring entry {fault[0]} of {self.path}: {fault[1]}")
         for entry in entries:
             self._keep(entry)
 

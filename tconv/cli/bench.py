@@ -58,7 +58,10 @@ def bench(
             if path or cache or only or budget or compiles or device != "cuda":
                 raise ArgumentError("--render times nothing, so it goes only with --out and --json")
             results = files.read(render)
-            _write_report(results, _writable(out or render.parent) / f"{render.stem}.md")
+            page = _writable(out or render.parent) / f"{render.stem}.md"
+            if page.exists() and page.samefile(render):
+                raise ArgumentError(f"the report would replace the run {render}; give --out another folder")
+            _write_report(results, page)
             _print(results, as_json)
             return
         deadline = math.inf if budget is None else time.monotonic() + seconds_in("--budget", budget)
@@ -139,14 +142,14 @@ def _command(path: Path | None, device: str, only: list[str] | None, compiles: b
 
 def _measure(run: Benchmark, results: Results, file: Path | None, deadline: float) -> bool:
     """Adds rows to the results, at least one, and saves after each. Returns whether Ctrl-C stopped it."""
+    saving = files.saving(results, file) if file else contextlib.nullcontext(lambda row: None)
     # Drawn only between rows: a thread that redraws it would disturb the host's times.
-    with terminal.progress_bar(animated=False) as bar:
+    with saving as save, terminal.progress_bar(animated=False) as bar:
         task = bar.add_task("starting", total=results.planned_rows, completed=len(results.rows))
         try:
             for row in run.remaining_rows(results):
+                save(row)
                 results.rows.append(row)
-                if file:
-                    files.write(results, file)
                 name = terminal.printable(f"{row.shown} {row.pass_name}")
                 bar.update(task, description=name, advance=1, refresh=True)
                 if not sys.stderr.isatty():
@@ -154,8 +157,6 @@ def _measure(run: Benchmark, results: Results, file: Path | None, deadline: floa
                 if time.monotonic() >= deadline:
                     break
         except KeyboardInterrupt:
-            if file:
-                files.write(results, file)
             return True
     return False
 

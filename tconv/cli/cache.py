@@ -10,13 +10,13 @@ from typing import Annotated
 import typer
 
 from tconv.cache import upkeep
-from tconv.cache.entry import Entry, dump_export
+from tconv.cache.entry import Entry, write_export
 from tconv.cache.store import Store
 from tconv.cli import layers, output
 from tconv.conv.key import ConvolutionKey
 from tconv.dispatch.planning import triton_fault
 from tconv.errors import ArgumentError, UnsupportedError
-from tconv.files import plain_file, write_whole
+from tconv.files import plain_file
 from tconv.hardware.device import simulation_notes
 from tconv.version import __version__, is_installed
 
@@ -154,7 +154,7 @@ def export(
                 raise ArgumentError(
                     f"{file} exists and is not an exported cache, so it is left alone"
                 ) from None
-        write_whole(file, dump_export(entries))
+        write_export(file, entries)
     output.print_text(f"Exported {len(entries)} entries to {file}")
 
 

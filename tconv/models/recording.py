@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import itertools
-import json
 import os
 import tempfile
 import threading
@@ -15,13 +14,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tconv.conv.key import ConvolutionKey
 from tconv.conv.problem import ROLES, Operation
 from tconv.errors import ArgumentError
 from tconv.files import write_whole
 from tconv.graphs.calls import prospect
 from tconv.models import layers
 from tconv.models.interception import watching
+from tconv.models.packing import named, packed
 from tconv.models.paths import Paths
 from tconv.workloads import spelling, workload
 from tconv.workloads.workload import Layer
@@ -43,7 +42,8 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
             _save_partial(target, seen)
         raise
     if seen := recorder.close():
-        write_whole(target, _dump(seen))
+        for remark in _save(target, seen):
+            warnings.warn(f"tconv.record {remark}", stacklevel=3)
     else:
         warnings.warn(
             f"tconv.record wrote nothing to {target}: no depthwise, grouped or transposed convolution ran "
@@ -88,23 +88,7 @@ class Recorder:
                 for layer, passes in self._passes.items()
                 for variant in self._differentiated.get(layer, [layer])
             ]
-        if len(seen) > workload.MOST_LAYERS:
-            # Lengths and batch sizes that vary. Those of one bucket are tuned as one anyway.
-            keyed = {
-                (
-                    layer.fusion,
-                    layer.passes,
-                    *(ConvolutionKey.of(layer.problem(name)) for name in workload.PASSES),
-                ): layer
-                for layer in seen
-            }
-            seen = list(keyed.values())
-        counts: collections.Counter[str] = collections.Counter()
-        for position, layer in enumerate(seen):
-            name = layers.short_name(layer)
-            counts[name] += 1
-            seen[position] = layer._replace(name=name if counts[name] == 1 else f"{name}_{counts[name]}")
-        return seen
+        return list(named(seen))
 
     def _add(self, layer: Layer, path: str = "") -> None:
         with self._lock:
@@ -141,19 +125,29 @@ def _writable(path: str | os.PathLike[str]) -> Path:
     return target
 
 
+def _save(target: Path, seen: list[Layer]) -> list[str]:
+    """Writes the layers, and returns what the user should know of the outcome."""
+    texts, remarks = packed(seen)
+    if not texts:
+        return [*remarks, f"wrote nothing to {target}"]
+    for text in texts[1:]:
+        write_whole(more := _free_beside(target, "more"), text)
+        remarks.append(f"saw more layers than {target} may hold: give `tconv tune` {more} too")
+    write_whole(target, texts[0])  # Last, so that a failure leaves an earlier file there.
+    return remarks
+
+
 def _save_partial(target: Path, seen: list[Layer]) -> None:
     """Nothing here may hide the block's own exception."""
-    others = (target.with_stem(f"{target.stem}.partial{number or ''}") for number in itertools.count())
     try:
-        free = next(path for path in itertools.chain([target], others) if not path.exists())
-        write_whole(free, _dump(seen))
-        outcome = f"the layers so far are in {free}"
+        free = _free_beside(target, "partial") if target.exists() else target
+        outcome = "; it ".join([f"the layers so far are in {free}", *_save(free, seen)])
     except OSError as error:
         outcome = f"the layers so far could not be written: {error}"
     with contextlib.suppress(UserWarning):  # Where warnings are errors.
         warnings.warn(f"tconv.record's block raised; {outcome}", stacklevel=4)
 
 
-def _dump(seen: list[Layer]) -> str:
-    lines = ",\n".join(f"  {json.dumps(layers.to_json(layer))}" for layer in seen)
-    return f'{{"version": {workload.FORMAT_VERSION}, "layers": [\n{lines}\n]}}\n'
+def _free_beside(target: Path, word: str) -> Path:
+    others = (target.with_stem(f"{target.stem}.{word}{number or ''}") for number in itertools.count())
+    return next(path for path in others if not path.exists())

@@ -185,7 +185,7 @@ def test_a_rival_that_fails_is_named_and_the_others_are_timed(layers, monkeypatc
         (["--budget", "soon"], "--budget must be a time"),
         (["--only", "none"], "no layer's name matches"),
         (["--device", "cpu", "--out", __file__], "cannot write to the folder"),
-        (["--render", "missing.json"], "missing.json: it is not a file"),
+        (["--render", "missing.json"], "missing.json: it is not a plain file"),
         (["--render", workload.BUILT_IN], "it is not the bench.json"),
         (["--render", SAVED, "--compile"], "--render times nothing"),
     ],
@@ -211,7 +211,9 @@ def test_a_damaged_run_is_refused_with_its_field(old, new, cause, tmp_path):
 
 def test_the_saved_run_reads_back_whole_and_a_noisy_one_says_so(tmp_path):
     results = files.read(SAVED)
-    files.write(results, tmp_path / "again.json")
+    with files.saving(results._replace(rows=[]), tmp_path / "again.json") as save:
+        for row in results.rows:
+            save(row)
     assert (tmp_path / "again.json").read_text() == SAVED.read_text()
     for times, is_noisy in (([9, 10, 11], False), ([5, 10, 15], True)):
         figures = Figures.of([gpu.Timing(time, 1) for time in times], None)

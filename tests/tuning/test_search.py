@@ -185,7 +185,11 @@ def test_a_journal_cut_at_any_byte_resumes(tmp_path):
 
 
 def test_a_file_that_is_no_journal_is_left_alone(tmp_path):
-    for text, message in (("my notes", "not an Optuna journal"), ('{"op_code"\nx\ny\n', "is damaged")):
+    for text, message in (
+        ("my notes", "not an Optuna journal"),
+        ("\0" * 512 + "a disk's image", "not an Optuna journal"),
+        ('{"op_code"\nx\ny\n', "is damaged"),
+    ):
         (path := tmp_path / "notes.txt").write_text(text)
         with pytest.raises(ValueError, match=message):
             search(trials=1, storage=path)

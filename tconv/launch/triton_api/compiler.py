@@ -18,6 +18,7 @@ from triton.runtime.cache import get_cache_manager
 
 from tconv import memos
 from tconv.errors import KernelError, PassingError
+from tconv.files import naming
 from tconv.hardware.device import Device
 from tconv.launch.launch import Dynamic, Launch
 from tconv.launch.layout import VECTOR_BYTES
@@ -89,11 +90,12 @@ def _cuobjdump(binary: CompiledKernel, option: str) -> str:
     tools = triton.knobs.nvidia
     environment = {**os.environ, "NVDISASM_PATH": str(Path(tools.nvdisasm.path).parent)}
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary.asm["cubin"])
-        file.flush()
+        with naming(file.name):
+            Path(file.name).write_bytes(binary.asm["cubin"])
         command = [tools.cuobjdump.path, option, file.name]
         output = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT, env=environment)
-    cache.put(output, name, binary=False)
+    with naming(cache_folder()):
+        cache.put(output, name, binary=False)
     return output
 
 
@@ -178,8 +180,9 @@ def _compile(launch: Launch, device: Device, index: int | None) -> CompiledKerne
                 binary = triton.compile(source, target, {**options, "maxnreg": most_registers})
         except (triton.TritonError, RuntimeError, OSError, subprocess.CalledProcessError) as error:
             # ptxas fails alike for a bad kernel, a full disk and Ctrl-C.
+            place = f" (Triton writes to {triton.knobs.cache.dir})" if isinstance(error, OSError) else ""
             raise PassingError(
-                f"{launch.kernel.__name__} does not compile for {device.arch}: {error}"
+                f"{launch.kernel.__name__} does not compile for {device.arch}: {error}{place}"
             ) from error
         _binaries.setdefault(key, binary)  # Another thread's may be loaded by now.
     if (shared := _binaries[key].metadata.shared) > device.shared_bytes:

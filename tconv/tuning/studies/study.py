@@ -89,7 +89,7 @@ class Study(contextlib.AbstractContextManager["Study"]):
         """Why each failure failed."""
         self.conditions: dict[int, str] = {}
         """For each failure that may not come again, the condition under which it holds."""
-        self._holding = conditions
+        self._holding, self._isolated = conditions, isolated
         self._asked: dict[int, optuna.Trial] = {}
         self._journal = None
         if journal:
@@ -121,6 +121,9 @@ class Study(contextlib.AbstractContextManager["Study"]):
             for axis in self._grid.axes:
                 if axis.name in self._sampler.params:
                     trial.suggest_categorical(axis.name, axis.labels)
+            if self._journal and not self._isolated:
+                # A trial that began and has no end is blamed, which it must not be for a full disk.
+                self._journal.begin()
             trial.set_user_attr("began", True)
         return indexes
 
@@ -139,6 +142,8 @@ class Study(contextlib.AbstractContextManager["Study"]):
                 trial.set_user_attr("condition", condition)
             trial.set_user_attr("reason", reason)
             self._study.tell(trial, state=TrialState.FAIL)
+        if self._journal:
+            self._journal.settle()
 
     def describe(self, **notes: str | float) -> None:
         for name, value in notes.items():
