@@ -12,7 +12,16 @@ from typing import Any
 
 from tconv.bench.results import Results, Row
 from tconv.errors import ArgumentError
-from tconv.files import Bulk, append_whole, naming, plain_file, read_bounded, unreadable, write_whole
+from tconv.files import (
+    Bulk,
+    append_whole,
+    naming,
+    plain_file,
+    read_bounded,
+    unreadable,
+    whole_if_it_is,
+    write_whole,
+)
 
 FORMAT, FORMAT_VERSION = "tconv-bench", 1
 
@@ -79,7 +88,7 @@ def saving(results: Results, path: Path) -> Iterator[Callable[[Row], None]]:
 def read(path: Path) -> Results:
     """Raises ArgumentError, with the field at fault, for a file that is not a run."""
     try:
-        document = json.loads(read_bounded(path, _MOST_BYTES))
+        document = json.loads(read_bounded(path, _MOST_BYTES), parse_float=whole_if_it_is)
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError("it is not the bench.json that `tconv bench --out DIR` writes")
         if (version := document.get("version")) != FORMAT_VERSION:

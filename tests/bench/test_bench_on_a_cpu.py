@@ -209,6 +209,11 @@ def test_a_damaged_run_is_refused_with_its_field(old, new, cause, tmp_path):
     assert cause in tconv("bench", "--render", tmp_path / "run.json", status=2).stderr
 
 
+def test_a_run_whose_whole_numbers_all_have_a_point_reads_the_same(tmp_path):
+    (path := tmp_path / "run.json").write_text(json.dumps(json.loads(SAVED.read_text(), parse_int=float)))
+    assert files.read(path) == files.read(SAVED)
+
+
 def test_the_saved_run_reads_back_whole_and_a_noisy_one_says_so(tmp_path):
     results = files.read(SAVED)
     with files.saving(results._replace(rows=[]), tmp_path / "again.json") as save:
