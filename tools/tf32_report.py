@@ -1,0 +1,49 @@
+"""`python -m tools.tf32_report`: the figures of results/tf32.md, for float32 layers' default configs."""
+
+import math
+from pathlib import Path
+
+import torch
+
+from tconv.conv.problem import Operation, Problem
+from tconv.dispatch.tasks import ConvolutionTask
+from tconv.hardware.device import Device, target
+from tconv.kernels import default_choice
+from tconv.workloads import inspection, workload
+from tools import ptxrun
+from tools.ptxrun.check import shrunken
+
+_CPU = torch.device("cpu")
+_MOST_MULTIPLY_ADDS = 2e8
+
+
+def scale_error(problem: Problem, device: Device) -> float:
+    """By how much the PTX's result is scaled, on a smaller copy of the layer."""
+    small = shrunken(problem, _MOST_MULTIPLY_ADDS)
+    task = ConvolutionTask(small, Operation(small.kind, small.geometry, ()))
+    inputs = task.make_inputs(_CPU)
+    with ptxrun.compiled(device.arch):
+        results = task.bind(default_choice(problem, device), device, _CPU).trial(inputs)
+    pairs = [(results[name][part], wanted) for name, wanted, part, *_ in task.expected(inputs)]
+    products = math.fsum(float((got * wanted).sum()) for got, wanted in pairs)
+    return products / math.fsum(float(wanted.square().sum()) for _, wanted in pairs) - 1
+
+
+def main() -> None:
+    print("| Layer | Pass | Error, sm_80 | Error, sm_90 | Instr. | Registers | Spilled bytes | bound_us |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    for layer in workload.read(Path(__file__).parents[1] / "kernels" / "tf32_layers.json"):
+        for name in layer.passes:
+            errors = [f"{scale_error(layer.problem(name), target(arch)):+.0e}" for arch in ("sm_80", "sm_90")]
+            row = inspection.inspect_pass(layer, name, target("sm_90"))
+            counts = [f"{row[key]:.0f}" for key in ("instructions_per_element", "registers", "spill_bytes")]
+            print(
+                "|",
+                " | ".join([layer.name, name, *errors, *counts, f"{row['bound_us']:.0f}"]),
+                "|",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
