@@ -21,6 +21,7 @@ from torch import Tensor
 from tconv.autotuning import source
 from tconv.autotuning.task import Dossier
 from tconv.errors import UnsupportedError
+from tconv.files import naming
 
 Locator = tuple[str | int, ...]
 """A module's name, then attributes and indexes."""
@@ -41,7 +42,7 @@ def shipped(dossier: Dossier) -> Iterator[Dossier]:
     recipe = dataclasses.replace(sample.recipe, reference=None)
     sample = dataclasses.replace(sample, recipe=recipe)
     with tempfile.TemporaryDirectory(prefix="tconv-") as folder:
-        with (path := Path(folder, "call.pickle")).open("wb") as file:
+        with naming(path := Path(folder, "call.pickle")), path.open("wb") as file:
             try:
                 _Pickler(file, recipe.home).dump(Dossier(dossier.key, sample, dossier.reference))
             except (pickle.PicklingError, TypeError, AttributeError) as error:

@@ -91,6 +91,14 @@ class Geometry(NamedTuple):
         axes = zip(self.padding, self.spare, self.stride, strict=True)
         return tuple([before if 0 <= spare < stride else before - spare for before, spare, stride in axes])
 
+    @property
+    def has_wide_output_padding(self) -> bool:
+        """Whether `spare` is a stride or more on some axis, which torch allows below the dilation."""
+        if max(self.dilation) == 1 or self.padding_after == self.padding:
+            return False
+        axes = zip(self.spare, self.stride, self.dilation, strict=True)
+        return all([0 <= spare < max(stride, step) for spare, stride, step in axes])  # noqa: C419 (for the tracer)
+
 
 def convolution(
     input_shape: Sequence[int],

@@ -125,6 +125,13 @@ class Problem(NamedTuple):
         return result._replace(name="sums", is_present=is_needed, stand_in=result.name)
 
     @property
+    def may_round(self) -> bool:
+        """Whether a dot may take TF32. Whatever the switch, torch has kernels of its own that never do."""
+        geometry = self.geometry
+        is_depthwise = geometry.groups > 1 and geometry.x_width == 1
+        return self.tf32 and not (is_depthwise or geometry.has_wide_output_padding)
+
+    @property
     def accumulator(self) -> torch.dtype:
         return torch.promote_types(self.dtype, torch.float32)
 

@@ -127,7 +127,7 @@ def laid_out_as_torchs(operation: Operation, dtype: torch.dtype, where: torch.de
         2 if geometry.x_width > 1 else 1,
         2 if any([step > 1 for step in geometry.dilation]) else 1,  # noqa: C419 (the tracer has no generators here)
         transposed,
-        1 if transposed and _has_wide_output_padding(geometry) else 0,
+        1 if transposed and geometry.has_wide_output_padding else 0,
     )
     if _gives_channels_last(dtype, where, *kind_of_layer):
         return operation
@@ -155,14 +155,6 @@ def _gives_channels_last(
     )
     arguments = [1] * rank, [0] * rank, [dilation] * rank, transposed, [output_padding] * rank, groups
     return torch_api.gives_channels_last(input, weight, None, *arguments)
-
-
-def _has_wide_output_padding(geometry: Geometry) -> bool:
-    """Whether it is a stride or more somewhere, which torch allows while it is below the dilation."""
-    if all([step == 1 for step in geometry.dilation]) or is_native(geometry):  # noqa: C419
-        return False
-    axes = zip(geometry.spare, geometry.stride, geometry.dilation, strict=True)
-    return all([0 <= spare < max(stride, step) for spare, stride, step in axes])  # noqa: C419
 
 
 def follows_autocast(operation: Operation, where: torch.device) -> bool:
@@ -203,7 +195,7 @@ def _arguments(
     geometry: Geometry, transposed: bool, wide: bool = False
 ) -> tuple[Shape, Shape, Shape, bool, Shape, int]:
     """Those of `torch.convolution`, with the geometry's padding if it is native, and else with none."""
-    zeros, native = (0,) * geometry.rank, is_native(geometry) or (wide and _has_wide_output_padding(geometry))
+    zeros, native = (0,) * geometry.rank, is_native(geometry) or (wide and geometry.has_wide_output_padding)
     padding, spare = geometry.padding if native else zeros, geometry.spare if transposed and native else zeros
     return geometry.stride, padding, geometry.dilation, transposed, spare, geometry.groups
 
@@ -253,7 +245,7 @@ def _by_wider_padding(
 
 
 def _transposed(geometry: Geometry, as_written: bool) -> OnePass:
-    if is_native(geometry) or _has_wide_output_padding(geometry):
+    if is_native(geometry) or geometry.has_wide_output_padding:
         return _operator(geometry, True, as_written)
     # With no padding, but with the cells at the end that no tap reaches: they hold the bias too.
     margins = _margins_after(geometry)

@@ -90,7 +90,12 @@ class ConvolutionTask(FamilyTask[Problem]):
 
     def tolerance(self, run: Run, dtype: torch.dtype) -> float:
         """Only kernels that multiply in TF32 get its tolerance, not all of a problem that allows it."""
-        if self.problem.tf32 and isinstance(run, Plan) and not run.device.is_amd and has_dots(run.launches):
+        if (
+            self.problem.may_round
+            and isinstance(run, Plan)
+            and not run.device.is_amd
+            and has_dots(run.launches)
+        ):
             return TF32_TOLERANCE
         return super().tolerance(run, dtype)
 

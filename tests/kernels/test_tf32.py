@@ -126,3 +126,21 @@ def test_the_rounded_copy_leaves_the_largest_tiles_within_shared_memory(kind, st
     config = max(space, key=lambda own: (own["block_m"] + own["block_n"]) * own["block_k"])
     launch = own_launch(family, launches_for(problem, Choice(family, config), target(arch)))
     assert triton_api.compile_launch(launch, target(arch)).metadata.shared <= target(arch).shared_bytes
+
+
+@pytest.mark.ptx
+@pytest.mark.parametrize("way", ["sm_90"])
+@pytest.mark.parametrize("kind", ["fprop", "wgrad"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((1, 2, 40), (32, 1, 5), groups=2, bias=False),
+        Case((1, 8, 20), (8, 8, 3), "conv_transpose", dilation=2, output_padding=1, bias=False),
+    ],
+    ids=["depthwise", "wide output padding"],
+)
+def test_a_layer_that_torch_runs_without_cudnn_keeps_float32(case, kind, way, launched, ptx_runs):
+    problem, family = pass_of(case, kind)
+    got, wanted = run(problem, family, family.default(problem, target(way)), way)
+    assert (got - wanted).norm() / wanted.norm() < 1e-6
+    assert family.name in [own.kernel.name for own in ptx_runs]

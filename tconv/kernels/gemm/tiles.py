@@ -126,11 +126,11 @@ def copy_clocks(problem: Problem, device: Device) -> float:
 def precision(problem: Problem, device: Device) -> str:
     if problem.accumulator.itemsize == 8 and device.is_amd:
         return "scalar"  # Triton 3.6 cannot compile a float64 dot for AMD.
-    return "tf32" if problem.tf32 and device.has_tensor_cores and not device.is_amd else "ieee"
+    return "tf32" if problem.may_round and device.has_tensor_cores and not device.is_amd else "ieee"
 
 
 def _is_on_tensor_cores(problem: Problem, device: Device) -> bool:
-    """Below sm_80 too, where it is not so: the space follows from this, and must keep stored configs."""
+    """Also where `precision` says no: the space follows from this, and must keep stored configs."""
     return problem.dtype.itemsize == 2 or (problem.tf32 and not device.is_amd)
 
 
