@@ -32,8 +32,8 @@ def require_sequences(given: Sequences, has_final: bool) -> None:
     batch, _, length = x.shape
     _require("seq_idx", seq_idx, x, [("batch", batch), ("tokens", length)], is_index=True)
     require_bounds(x, cu_seqlens)
-    if seq_idx is not None and (initial is not None or has_final):
-        raise ArgumentError("seq_idx cannot go with initial or final states; give cu_seqlens in its place")
+    if seq_idx is not None and has_final:
+        raise ArgumentError("seq_idx cannot go with final states; give cu_seqlens in its place")
     require_states("initial_states", initial, given)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from tconv import memos
@@ -40,8 +39,6 @@ def causal_conv1d_fn(
     if final_states_out is not None:
         checks.require_sequences(given, has_final)
         checks.require_states("final_states_out", final_states_out, given)
-        if initial_states is not None and torch.is_grad_enabled():  # The two may share their memory.
-            given = given._replace(initial=initial_states.clone())
     y, final = routes.convolve(given, checks.activation_of(activation), has_final)
     if final is None:
         return y
@@ -61,7 +58,7 @@ def causal_conv1d_update(
     """Decodes x, [batch, channels] or [batch, channels, tokens], and adds it to `conv_state` in place.
 
     With `cache_seqlens` the state is a ring. `conv_state_indices` picks each sample's row of it.
-    The result has no gradient.
+    Samples that name one row all read it as it was, and the last of them writes it.
     """
     indices = {"cache_seqlens": cache_seqlens, "conv_state_indices": conv_state_indices}
     checks.require_types({"x": x, "conv_state": conv_state, "weight": weight}, {"bias": bias, **indices})
@@ -70,7 +67,7 @@ def causal_conv1d_update(
     tokens = x if x.dim() == 3 else x.unsqueeze(2)
     tensors = (tokens, conv_state, weight, bias, cache_seqlens, conv_state_indices)
     y = routes.update(tensors, checks.activation_of(activation))
-    return y if x.dim() == 3 else y.squeeze(2).detach()
+    return y if x.dim() == 3 else y.squeeze(2)
 
 
 def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
@@ -81,7 +78,7 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
     checks.require_types({"x": x, "cu_seqlens": cu_seqlens}, {})
     state_len = memos.plain(state_len)
     checks.require_tokens(x, state_len)
-    return routes.last_tokens(x.mT.unsqueeze(0), cu_seqlens, state_len)
+    return routes.last_tokens(x.t().unsqueeze(0), cu_seqlens, state_len)
 
 
 # Those of `causal_conv1d.cpp_functions`, which mamba_ssm calls within its own autograd Functions.

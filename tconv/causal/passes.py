@@ -35,6 +35,7 @@ def forward(
     given: Sequences, activation: str | None, has_final: bool, options: Options
 ) -> tuple[Tensor, Tensor | None]:
     """The output, and the final states if they are asked for."""
+    given = _with_rising_bounds(given)
 
     def results() -> list[TensorSpec]:
         checks.require_sequences(given, has_final)
@@ -57,7 +58,7 @@ def backward(
     options: Options,
 ) -> Sequence[Tensor | None]:
     """The gradients of x, the weight, the bias and the initial states. The first goes to `dx` if given."""
-    x, weight, bias, _, _, initial = given
+    x, weight, bias, _, _, initial = given = _with_rising_bounds(given)
 
     def results() -> list[TensorSpec]:
         checks.require_gradients(given, dy, dfinal, dx)
@@ -85,8 +86,6 @@ def update(
     activation: str | None,
     options: Options,
 ) -> Tensor:
-    if state_indices is not None and 0 in state_indices.stride():  # The check needs a row for each sample.
-        state_indices = state_indices.contiguous()
     tensors = (x, state, weight, bias, cache_seqlens, state_indices)
 
     def results() -> list[TensorSpec]:
@@ -101,6 +100,8 @@ def update(
 
 
 def last_tokens(x: Tensor, cu_seqlens: Tensor, count: int, options: Options) -> Tensor:
+    cu_seqlens = twin.rising(cu_seqlens)
+
     def results() -> list[TensorSpec]:
         checks.require_bounds(x, cu_seqlens)
         return [_states("final", x, cu_seqlens.shape[0] - 1, count)]
@@ -120,6 +121,11 @@ def takes(tensors: Given, options: Options, traced: bool = False) -> bool:
         own for own in tensors if own is not None and (own.is_floating_point() or type(own) not in plain)
     ]
     return eligibility.accepts(tuple(others), where, options.backend, traced)
+
+
+def _with_rising_bounds(given: Sequences) -> Sequences:
+    """The kernels find a token's sequence by halving, which needs the bounds in order."""
+    return given if given.cu_seqlens is None else given._replace(cu_seqlens=twin.rising(given.cu_seqlens))
 
 
 def _plan_for(

@@ -1,5 +1,6 @@
 """How a causal call meets autograd and the tracers: as a Function, as an operator, or as its twin."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,30 +19,35 @@ from tconv.short.twin import Sequences
 MaybeTensor = Tensor | None
 
 
-def convolve(given: Sequences, activation: str | None, has_final: bool) -> tuple[Tensor, MaybeTensor]:
+def convolve(
+    given: Sequences, activation: str | None, has_final: bool, private: Sequence[str] = ("initial",)
+) -> tuple[Tensor, MaybeTensor]:
+    """The backward pass gets copies of the `private` operands, which a cache may change before it runs."""
     if _is_followed():
         with tracing.jit_paused():
             checks.require_sequences(given, has_final)
         if options := _operators_options(given):
+            given = _with_copies(given, private, torch.ops.tconv.causal_copy)
             y, final = torch.ops.tconv.causal(*given, activation, has_final, *options)
             return y, final if has_final else None
         return twin.forward(given, activation, has_final)
-    if torch.is_grad_enabled() and any(own is not None and own.requires_grad for own in given):
-        return _enter(*given, activation, has_final, settings.current())
+    if _needs_gradient(given):
+        return _enter(*_with_copies(given, private, torch.clone), activation, has_final, settings.current())
     return passes.forward(given, activation, has_final, settings.current())
 
 
 def update(
     tensors: tuple[Tensor, Tensor, Tensor, MaybeTensor, MaybeTensor, MaybeTensor], activation: str | None
 ) -> Tensor:
-    if not _is_followed():
+    is_differentiated = _needs_gradient(tensors) or tracing.is_in_dual_level()
+    if not (is_differentiated or _is_followed()):
         return passes.update(*tensors, activation, settings.current())
     with tracing.jit_paused():
         checks.require_step(*tensors)
-    with torch.no_grad():
-        if options := _operators_options(tensors):
-            return torch.ops.tconv.causal_update(*tensors, activation, *options)
-        return twin.update(*tensors, activation)
+    if not is_differentiated and (options := _operators_options(tensors)):
+        return torch.ops.tconv.causal_update(*tensors, activation, *options)
+    # The step's own kernel has no backward pass, but those of whole sequences have.
+    return twin.update(*tensors, activation, functools.partial(convolve, private=("x", "initial")))
 
 
 def last_tokens(x: Tensor, cu_seqlens: Tensor, count: int) -> Tensor:
@@ -67,6 +73,22 @@ def gradients(
         else:
             values, *others = twin.backward(given, activation, dy, dfinal)
         return values if dx is None or values is None else dx.copy_(values), *others
+
+
+def has_kernels(tensors: passes.Given) -> bool:
+    """Whether a call with these tensors would go to the kernels, rather than to the twin."""
+    if _is_followed():
+        return _operators_options(tensors) is not None
+    return passes.takes(tensors, settings.current())
+
+
+def _needs_gradient(tensors: passes.Given) -> bool:
+    return torch.is_grad_enabled() and any([own is not None and own.requires_grad for own in tensors])  # noqa: C419 (the tracer has no generators here)
+
+
+def _with_copies(given: Sequences, names: Sequence[str], copy: Callable[[Tensor], Tensor]) -> Sequences:
+    named = zip(Sequences._fields, given, strict=True) if _needs_gradient(given) else ()
+    return given._replace(**{name: copy(own) for name, own in named if name in names and own is not None})
 
 
 def _is_followed() -> bool:
@@ -219,3 +241,11 @@ torch.library.register_autograd(
     setup_context=_save,
     lib=library,
 )
+
+# Inductor would drop a `clone`, and save the caller's tensor in its place.
+library.define(
+    "causal_copy(Tensor given) -> Tensor", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+)
+library.impl("causal_copy", torch.clone, "CompositeExplicitAutograd")
+torch.library.register_fake("tconv::causal_copy", torch.empty_like, lib=library)
+torch.library.register_autograd("tconv::causal_copy", lambda ctx, gradient: gradient, lib=library)

@@ -66,7 +66,7 @@ class ShortTask(FamilyTask[ShortPass]):
         return max(super().tolerance(run, dtype), super().tolerance(run, accumulator))
 
     def draw(self, spec: TensorSpec, generator: torch.Generator) -> Tensor:
-        """Indices make short and empty sequences, and some are out of range."""
+        """Indices make short and empty sequences, some are out of range, and some repeat."""
         if spec.name not in _INDICES:
             return super().draw(spec, generator)
         length, where = self.problem.tensors[0].shape[2], generator.device
@@ -74,7 +74,9 @@ class ShortTask(FamilyTask[ShortPass]):
         if spec.name == "seq_idx":
             values = (random(5) == 0).cumsum(1) % 7 - 1
         elif spec.name == "state_indices":
-            values = torch.arange(spec.elements, device=where).flip(0) * 2 - 2 * (spec.elements > 1)
+            pool = self.problem.tensor("state").shape[0]
+            rows = torch.tensor([pool - 1, -1, pool - 1, 0, pool], device=where)
+            values = torch.cat([rows, random(pool)])[: spec.elements]
         else:
             values = random(length + 1 if spec.name == "cu_seqlens" else 1000).sort().values
         room = super().draw(

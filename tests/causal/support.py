@@ -1,6 +1,7 @@
 """The causal functions' rules, token by token in float64, and operands to try them on."""
 
 import itertools
+import re
 
 import torch
 import torch.nn.functional as F
@@ -25,13 +26,15 @@ def exact(x, weight, bias=None, seq_idx=None, cu_seqlens=None, initial=None, act
     (batch, channels, length), memory = x.shape, weight.shape[1] - 1
     pieces = [(sample, 0, length) for sample in range(batch)]
     if cu_seqlens is not None:
-        pieces = [(0, *bounds) for bounds in itertools.pairwise(cu_seqlens.tolist())]
+        rising = itertools.accumulate((min(max(own, 0), length) for own in cu_seqlens.tolist()), max)
+        pieces = [(0, *bounds) for bounds in itertools.pairwise(rising)]
     y, finals = [[x.new_zeros(channels)] * length for _ in range(batch)], []
     for number, (sample, start, end) in enumerate(pieces):
         before = x.new_zeros(channels, memory) if initial is None else initial[number]
         cells = torch.cat([before, x[sample, :, start:end]], 1)
         finals.append(cells[:, cells.shape[1] - memory :])
-        ids = [0] * (memory + length) if seq_idx is None else [None] * memory + seq_idx[sample].tolist()
+        ids = [0] * length if seq_idx is None else seq_idx[sample].tolist()
+        ids = ids[:1] * memory + ids
         for at in range(end - start):
             if ids[at + memory] >= 0:
                 taps = [k for k in range(memory + 1) if ids[at + k] == ids[at + memory]]
@@ -50,3 +53,11 @@ def assert_right(got, expected):
     assert got.shape == expected.shape
     if got.numel():
         require_close(got.detach().cpu(), expected.detach())
+
+
+def assert_onnx_has_all_of(graph):
+    """PyTorch's ONNX exporters stop at these operators."""
+    assert not re.findall(
+        r"(?:aten(?:::|\.)(?:searchsorted|cummax|bucketize)|aten::(?:mT|empty_like)\b|tconv::|ops\.tconv|PythonOp)",
+        str(graph),
+    )

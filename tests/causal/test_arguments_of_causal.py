@@ -46,7 +46,7 @@ def test_the_error_names_the_argument(function, name, value, backend):
         function(**RIGHT[function] | {name: value})
 
 
-def test_seq_idx_has_no_states():
+def test_seq_idx_has_no_final_states():
     with pytest.raises(ValueError, match="give cu_seqlens"):
         causal_conv1d_fn(**WHOLE, seq_idx=torch.zeros(1, 6).int(), return_final_states=True)
 

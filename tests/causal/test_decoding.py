@@ -6,7 +6,7 @@ import torch
 import tconv
 from tconv.causal import causal_conv1d_update
 from tconv.launch import triton_api
-from tests.causal.support import assert_right, draw, exact
+from tests.causal.support import assert_right, doubled, draw, exact
 
 
 def decode(device, size, steps, ring, dtype=torch.float32, width=4, update=causal_conv1d_update):
@@ -59,6 +59,59 @@ def test_an_index_out_of_range_gives_zero_and_changes_no_state(backend, device, 
     assert launched.kernels == ["causal_update"] * (backend == "triton")
 
 
+def with_shared_rows(device, rows, ring, tokens=2, channels=6):
+    """As if each sample had a copy of its row, and the copies were put back in order."""
+    x, weight = torch.randn(len(rows), channels, tokens), torch.randn(channels, 4)
+    state, seen = torch.randn(5, channels, 4), torch.arange(len(rows)) * 3 - 4 if ring else None
+    copies, expected_state = state[[row % 5 for row in rows]], state.clone()
+    with tconv.options(backend="torch"):
+        expected = causal_conv1d_update(x, copies, weight, None, "silu", seen)
+    for sample, row in enumerate(rows):
+        if 0 <= row < 5:
+            expected_state[row] = copies[sample]
+        else:
+            expected[sample] = 0
+    x, state, weight, rows = (torch.as_tensor(own).to(device) for own in (x, state, weight, rows))
+    y = causal_conv1d_update(x, state, weight, None, "silu", seen.to(device) if ring else None, rows)
+    assert_right(y, expected.double())
+    assert torch.equal(state.cpu(), expected_state)
+
+
+SHARED = [3, 0, -1, 3, 1, -1, 0, 3, 9, 9]
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("ring", [False, True])
+def test_samples_that_share_a_row_read_it_as_it_was_and_the_last_writes_it(ring, backend, device, launched):
+    with tconv.options(backend=backend):
+        with_shared_rows(device, SHARED, ring)
+    assert launched.kernels == ["causal_update"] * (backend == "triton")
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("rows", [None, [2, 0, 2]], ids=str)
+@pytest.mark.parametrize("ring", [False, True])
+def test_steps_have_the_gradients_of_the_whole_sequence(ring, rows, backend, launched):
+    leaves = [torch.randn(shape, requires_grad=True) for shape in ((3, 4, 3), (4, 3), (4,), (3, 4, 2))]
+    x, weight, bias, initial = leaves
+    state, outputs, indices = initial.clone(), [], rows and torch.tensor(rows)
+    with tconv.options(backend=backend):
+        for at in range(3):
+            token, seen = x[..., at].clone(), torch.full([3], at) if ring else None
+            outputs.append(causal_conv1d_update(token, state, weight, bias, "silu", seen, indices))
+            token.zero_()  # As a buffer that takes the next token.
+    wide = x, weight, bias, initial = [doubled(own) for own in leaves]
+    expected = exact(x, weight, bias, initial=initial[rows or slice(None)], activation="silu")[0]
+    kept = slice(1, None) if rows else slice(None)  # The first sample's row is the last one's.
+    got, expected = torch.stack(outputs, 2)[kept], expected[kept]
+    assert_right(got, expected)
+    gradients = torch.autograd.grad(got.square().sum(), leaves)
+    for pair in zip(gradients, torch.autograd.grad(expected.square().sum(), wide), strict=True):
+        assert_right(*pair)
+    assert launched.kernels == (["causal_forward"] * 3 + ["depthwise_backward"] * 3) * (backend == "triton")
+
+
 @pytest.mark.ptx
 @pytest.mark.parametrize("way", ["sm_80", "sm_90"])
 @pytest.mark.oldest
@@ -66,7 +119,8 @@ def test_the_compiled_kernel_decodes(device, launched, triton_backend):
     for ring in (False, True):
         decode(device, 4, [0, 2, 6], ring, torch.bfloat16)
     with_indices(device)
-    assert launched.kernels == ["causal_update"] * 7
+    with_shared_rows(device, [4, *[-1] * 130, *SHARED, 4], ring=True, channels=130)
+    assert launched.kernels == ["causal_update"] * 8
 
 
 def test_a_new_batch_size_is_not_compiled_checked_or_raced(fake_gpu, launched):
@@ -99,8 +153,8 @@ def test_a_compiled_step_updates_the_state(backend, compiler, launched):
 def test_autograd_learns_that_the_state_has_changed(backend):
     state, weight = torch.randn(1, 2, 3), torch.randn(2, 3, requires_grad=True)
     loss = (state * weight).sum()
-    with tconv.options(backend=backend):
-        assert not causal_conv1d_update(torch.randn(1, 2), state, weight).requires_grad
+    with tconv.options(backend=backend), torch.no_grad():
+        causal_conv1d_update(torch.randn(1, 2), state, weight)
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
 

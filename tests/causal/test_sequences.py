@@ -7,9 +7,9 @@ from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 
 import tconv
-from tconv.causal import causal_conv1d_fn, causal_conv1d_varlen_states
+from tconv.causal import causal_conv1d_fn, causal_conv1d_update, causal_conv1d_varlen_states
 from tconv.launch import triton_api
-from tests.causal.support import assert_right, doubled, draw, exact
+from tests.causal.support import assert_onnx_has_all_of, assert_right, doubled, draw, exact
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 IDS = [[0, 0, 0, 1, 2, 2, -1, -1, 3, 3, 3, 3, 3, 2, 2, 4], [5] * 7 + [6] * 9]
@@ -40,6 +40,18 @@ CASES = {
         "seq_idx": IDS,
         "dtype": BF16,
         "activation": None,
+    },
+    "seq_idx after states": {
+        "shape": (3, 4, 16),
+        "layout": "token_major",
+        "seq_idx": [[7] + [8] * 15, [2, 2, 3] + [2] * 13, [-1, 4, 4] + [5] * 13],
+        "states": True,
+    },
+    "seq_idx after states, in bands": {
+        "shape": (1, 2, 40),
+        "width": 6,
+        "seq_idx": [[3] * 4 + [1] * 36],
+        "states": True,
     },
     "cu_seqlens": {
         "shape": (1, 8, 90),
@@ -77,6 +89,7 @@ def compare(
     )
     leaves = [own.requires_grad_() for own in (x, weight, bias, initial) if own is not None]
 
+    states = states and not seq_idx  # From here on, the final ones.
     got = call(x, weight, bias, ids, initial, states, None, activation, cu_seqlens=bounds)
     got = got if states else (got,)
     wide = [doubled(own) for own in (x, weight, bias, ids, bounds, initial)]
@@ -101,7 +114,9 @@ def test_the_kernels_match_float64(case, device, launched, triton_backend):
 
 @pytest.mark.ptx
 @pytest.mark.parametrize("way", ["sm_90"])
-@pytest.mark.parametrize("case", ["mamba", "contiguous", "odd slice", "seq_idx", "cu_seqlens"])
+@pytest.mark.parametrize(
+    "case", ["mamba", "contiguous", "odd slice", "seq_idx", "seq_idx after states", "cu_seqlens"]
+)
 @pytest.mark.oldest
 def test_the_compiled_kernels_match_float64(case, device, launched, triton_backend):
     compare(device, **CASES[case])
@@ -197,16 +212,19 @@ def test_a_nan_stays_in_its_sequence_in_compiled_code(packing, device, launched,
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("bounds", [[-5, 3, 99], [0, 9, 4, 12], [2**31 - 1, -(2**31), 5]])
-def test_bounds_out_of_range_stay_within_the_tensors(bounds, device, launched, triton_backend):
-    x = torch.randn(1, 4, 12, device=device, requires_grad=True)
-    bounds = torch.tensor(bounds, dtype=torch.int32, device=device)
-    y, final = causal_conv1d_fn(
-        x, torch.randn(4, 3, device=device), return_final_states=True, cu_seqlens=bounds
-    )
-    (y.sum() + final.sum()).backward()
-    assert launched.kernels == ["causal_forward", "depthwise_backward"]
-    assert all(own.isfinite().all() for own in (y, final, x.grad))
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize(
+    "bounds",
+    [[-5, 3, 99], [0, 9, 4, 12], [3, 2**31 - 1, -(2**31), 5], [0, 5, 11, 0, 0, 0], [7, 2, -1, 9, 8]],
+    ids=str,
+)
+def test_a_bound_is_kept_within_the_tokens_and_above_the_earlier_ones(bounds, backend, device, launched):
+    x, cu_seqlens = torch.randn(12, 4, device=device), torch.tensor(bounds, device=device)
+    with tconv.options(backend=backend):
+        compare(device, (1, 4, 12), width=3, cu_seqlens=bounds, states=True)
+        states = causal_conv1d_varlen_states(x, cu_seqlens, 2)
+    assert_right(states, exact(doubled(x.mT[None]), torch.ones(4, 3), cu_seqlens=cu_seqlens)[1])
+    assert launched.kernels == ["causal_forward", "depthwise_backward", "last_tokens"] * (backend == "triton")
 
 
 def test_chunks_that_pass_on_their_states_equal_the_whole(launched, triton_backend):
@@ -307,3 +325,77 @@ def test_sequence_first_batches_share_their_binaries(device, launched, triton_ba
                 assert_right(own, right)
     binaries = [triton_api.binaries(plan.launches[:1]) for plan in launched]
     assert binaries[:4] == binaries[4:]
+
+
+def through_a_cache(x, weight, cache):
+    """Each call's states change before the backward pass."""
+    first = causal_conv1d_fn(x, weight, None, None, cache[0], True, cache[0], "silu")[0]
+    second, final = causal_conv1d_fn(x, weight, None, None, cache[1], True)
+    cache[1].copy_(final)
+    return (
+        first
+        + second
+        + causal_conv1d_update(x, cache[2], weight)
+        + causal_conv1d_fn(x, weight, None, None, cache[3])
+    )
+
+
+@pytest.mark.parametrize("compiler", [None, pytest.param("inductor", marks=pytest.mark.long)])
+def test_states_may_change_before_the_backward_pass(compiler, launched, triton_backend):
+    torch.compiler.reset()
+    x, weight = torch.randn(2, 4, 3), torch.randn(4, 3, requires_grad=True)
+    cache, wide = [torch.randn(2, 4, 2) for _ in range(4)], doubled(weight)
+    expected = sum(
+        exact(x.double(), wide, initial=own.double(), activation=activation)[0]
+        for own, activation in zip(cache, ["silu", None, None, None], strict=True)
+    )
+    run = torch.compile(through_a_cache, backend=compiler, fullgraph=True) if compiler else through_a_cache
+    y = run(x, weight, cache)
+    cache[3].zero_()
+    assert_right(
+        *(torch.autograd.grad(own.square().sum(), leaf)[0] for own, leaf in ((y, weight), (expected, wide)))
+    )
+    assert launched.kernels == ["causal_forward"] * 4 + ["depthwise_backward"] * 4
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("dtype", [F32, F16])
+def test_autocast_changes_no_bit(dtype, backend, launched):
+    x, weight = torch.randn(2, 4, 5).to(dtype), torch.randn(4, 3, requires_grad=True)
+
+    def results():
+        state, rows = x[..., :3].clone(), torch.tensor([1, 0])
+        y = causal_conv1d_fn(x, weight) + causal_conv1d_update(x, state, weight, None, "silu", rows, rows)
+        return y, state, *torch.autograd.grad(y.sum(), weight)
+
+    with tconv.options(backend=backend):
+        expected = results()
+        with torch.autocast("cpu", BF16):
+            torch.testing.assert_close(results(), expected, rtol=0, atol=0)
+    assert launched.kernels == (["causal_forward"] * 2 + ["depthwise_backward"] * 2) * 2 * (
+        backend == "triton"
+    )
+
+
+class EveryCall(torch.nn.Module):
+    def forward(self, x, weight, bounds, state):
+        packed = causal_conv1d_fn(x, weight, cu_seqlens=bounds)
+        return (
+            causal_conv1d_fn(x, weight, activation="silu") + packed + causal_conv1d_update(x, state, weight)
+        )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("tracer", ["export", "jit"])
+def test_a_trace_holds_only_what_onnx_has(tracer, fake_gpu):
+    def operands(bounds):
+        torch.manual_seed(sum(bounds))
+        return torch.randn(1, 4, 9), torch.randn(4, 3), torch.tensor(bounds), torch.randn(1, 4, 3)
+
+    if tracer == "export":
+        traced = torch.export.export(EveryCall(), operands([0, 1, 2, 9])).module()
+    else:
+        traced = torch.jit.trace(EveryCall(), operands([0, 1, 2, 9]), check_trace=False)
+    assert_onnx_has_all_of(traced.graph)
+    ours, theirs = operands([0, 6, 9, 0]), operands([0, 6, 9, 0])
+    torch.testing.assert_close((traced(*ours), ours), (EveryCall()(*theirs), theirs))

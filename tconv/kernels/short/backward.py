@@ -21,6 +21,7 @@ from tconv.kernels.short.walk import (
     added,
     filtered,
     load_ids,
+    load_past_ids,
     load_terms,
     load_tokens,
     locate,
@@ -99,7 +100,7 @@ def depthwise_backward(
     taps, offset = load_terms(weight, bias, channel, is_channel, TAPS, zeros)
     past = load_tokens(x_row, x, position - (TAPS - 1), size, TAPS - 1, zeros)
     past = with_initial(past, initial, sequence, channel, position, is_real, zeros)
-    past_ids = load_ids(seq_idx, sample, position - (TAPS - 1), size, TAPS - 1)
+    past_ids = load_past_ids(seq_idx, sample, position, size, TAPS - 1)
     unfinished, sums = repeated(zeros, TAIL), repeated(zeros, SUMS)
     for _ in range(bands.trips):
         window = past + load_tokens(x_row, x, position, size, team.tokens, zeros)

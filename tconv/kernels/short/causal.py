@@ -15,6 +15,7 @@ from tconv.kernels.short.grid import BandGrid, Bands, Team, Track
 from tconv.kernels.short.walk import (
     filtered,
     load_ids,
+    load_past_ids,
     load_terms,
     load_tokens,
     locate,
@@ -54,7 +55,7 @@ def causal_forward(
     taps, offset = load_terms(weight, bias, channel, is_channel, TAPS, zeros)
     past = load_tokens(x_row, x, position - (TAPS - 1), size, TAPS - 1, zeros)
     past = with_initial(past, initial, sequence, channel, position, is_real, zeros)
-    past_ids = load_ids(seq_idx, sample, position - (TAPS - 1), size, TAPS - 1)
+    past_ids = load_past_ids(seq_idx, sample, position, size, TAPS - 1)
     for _ in range(bands.trips):
         window = past + load_tokens(x_row, x, position, size, team.tokens, zeros)
         ids = past_ids + load_ids(seq_idx, sample, position, size, team.tokens)

@@ -2,6 +2,9 @@
 
 A thread owns one channel of one sequence. These tensors are small, so every size and stride is a run-time
 number of 64 bits, and one binary serves every batch and layout.
+
+Several samples may name one row of the state. The last of them then decodes them all and writes the row
+last, so each sample reads the row as it was, and no two threads meet in a cell.
 """
 
 from typing import Any, NamedTuple
@@ -54,6 +57,21 @@ def _wrapped(cell: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _sharers(
+    state_indices: Strided, slot: tl.tensor, sample: tl.tensor, batch: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """The first and the last of the samples that name this sample's row."""
+    own = sample.to(tl.int32)
+    first, last = tl.zeros((BLOCK,), tl.int32) + own, tl.zeros((BLOCK,), tl.int32) + own
+    for start in range(0, batch.to(tl.int32), BLOCK):
+        other = start + tl.arange(0, BLOCK)
+        named = tl.load(state_indices.tensor + other * state_indices.first, other < batch, -1)
+        sharer = tl.where((other < batch) & (named == slot), other, own)
+        first, last = tl.minimum(first, sharer), tl.maximum(last, sharer)
+    return tl.min(first, 0).to(tl.int64), tl.max(last, 0).to(tl.int64)
+
+
+@triton.jit
 def causal_update(
     x: Strided,
     state: Strided,
@@ -62,6 +80,7 @@ def causal_update(
     cache_seqlens: Strided,
     state_indices: Strided,
     y: Strided,
+    batch: tl.tensor,
     channels: tl.tensor,
     length: tl.tensor,
     pool: tl.tensor,
@@ -70,15 +89,14 @@ def causal_update(
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    sample, channel = _own(channels, BLOCK)
-    is_channel, slot, oldest = channel < channels, sample, size * 0
+    own, channel = _own(channels, BLOCK)
+    is_channel, slot, first, stop = channel < channels, own, own, own + 1
     if state_indices is not None:
-        slot = _index(state_indices, sample)
-    if cache_seqlens is not None:
-        oldest = _index(cache_seqlens, sample) % tl.maximum(size, 1)
-        oldest = tl.where(oldest < 0, oldest + size, oldest)
-    is_real = is_channel & inside(slot, pool)
-    x_row, state_row, y_row = _row(x, sample, channel), _row(state, slot, channel), _row(y, sample, channel)
+        slot = _index(state_indices, own)
+        earliest, last = _sharers(state_indices, slot, own, batch, BLOCK)
+        # Padding has no row to share, and a sample that is not its row's last has nothing to do.
+        first = tl.where(inside(slot, pool), tl.where(last == own, earliest, stop), own)
+    state_row = _row(state, slot, channel)
 
     zeros = zero_sums((BLOCK,), x.tensor)
     offset = zeros
@@ -87,33 +105,40 @@ def causal_update(
     taps: tl.tuple = ()
     for k in tl.static_range(TAPS):
         taps += (tl.load(_row(weight, channel, k), is_channel, 0.0).to(zeros.dtype),)
-    past: tl.tuple = ()
-    for k in tl.static_range(TAPS - 1):
-        cell = _wrapped(oldest + size - (TAPS - 1 - k), size)
-        past += (tl.load(state_row + cell * state.third, is_real, 0.0).to(zeros.dtype),)
 
-    if cache_seqlens is None:
-        for kept in range(size - length):
-            moved = tl.load(state_row + (kept + length) * state.third, is_real, 0.0)
-            tl.store(state_row + kept * state.third, moved, is_real)
-        oldest = size - length  # Where the first token goes. Those before the state's start are dropped.
-    for token in range(length):
-        value = tl.load(x_row + token * x.third, is_real, 0.0).to(zeros.dtype)
-        tl.store(
-            state_row + oldest * state.third,
-            value.to(state.tensor.dtype.element_ty),
-            is_real & inside(oldest, size),
-        )
-        oldest = _wrapped(oldest + 1, size)
-        window, total = past + (value,), offset
-        for k in tl.static_range(TAPS):
-            total = tl.fma(window[k], taps[k], total)
-        if ACTIVATION is not None:
-            total = activate(total, zeros, ACTIVATION)
-        tl.store(
-            y_row + token * y.third, tl.where(is_real, total, 0.0).to(y.tensor.dtype.element_ty), is_channel
-        )
-        past = part(window, 1, TAPS)
+    for sample in range(first, stop):
+        is_served, oldest = is_channel, size * 0
+        if state_indices is not None:
+            is_served = is_channel & (_index(state_indices, sample) == slot)
+        if cache_seqlens is not None:
+            oldest = _index(cache_seqlens, sample) % tl.maximum(size, 1)
+            oldest = tl.where(oldest < 0, oldest + size, oldest)
+        is_real = is_served & inside(slot, pool)
+        writes = is_real & (sample == own)
+        x_row, y_row = _row(x, sample, channel), _row(y, sample, channel)
+        past: tl.tuple = ()
+        for k in tl.static_range(TAPS - 1):
+            cell = _wrapped(oldest + size - (TAPS - 1 - k), size)
+            past += (tl.load(state_row + cell * state.third, is_real, 0.0).to(zeros.dtype),)
+
+        if cache_seqlens is None:
+            for kept in range(size - length):
+                moved = tl.load(state_row + (kept + length) * state.third, writes, 0.0)
+                tl.store(state_row + kept * state.third, moved, writes)
+            oldest = size - length  # Where the first token goes. Those before the state's start are dropped.
+        for token in range(length):
+            value = tl.load(x_row + token * x.third, is_real, 0.0).to(zeros.dtype)
+            held = value.to(state.tensor.dtype.element_ty)
+            tl.store(state_row + oldest * state.third, held, writes & inside(oldest, size))
+            oldest = _wrapped(oldest + 1, size)
+            window, total = past + (value,), offset
+            for k in tl.static_range(TAPS):
+                total = tl.fma(window[k], taps[k], total)
+            if ACTIVATION is not None:
+                total = activate(total, zeros, ACTIVATION)
+            output = tl.where(is_real, total, 0.0).to(y.tensor.dtype.element_ty)
+            tl.store(y_row + token * y.third, output, is_served)
+            past = part(window, 1, TAPS)
 
 
 @triton.jit
@@ -171,9 +196,9 @@ def last_tokens_launch(work: ShortPass, device: Device) -> Launch:
 def _launches(work: ShortPass, config: Config, device: Device) -> list[Launch]:
     if work.kind == STATES:
         return [last_tokens_launch(work, device)]
-    pool, _, size = work.tensor("state").shape
-    arguments = dict(pool=_long(pool), size=_long(size), TAPS=work.taps, ACTIVATION=work.activation)
-    return [_launch(causal_update, work, work.tensors[0].shape[0], device, **arguments)]
+    (pool, _, size), batch = work.tensor("state").shape, work.tensors[0].shape[0]
+    sizes = dict(batch=_long(batch), pool=_long(pool), size=_long(size))
+    return [_launch(causal_update, work, batch, device, **sizes, TAPS=work.taps, ACTIVATION=work.activation)]
 
 
 FAMILY = Family(

@@ -32,7 +32,7 @@ def place(bands: Bands, team: Team, WIDE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _bound(bands: Bands, index: tl.tensor) -> tl.tensor:
-    """`cu_seqlens` within the tokens, with 0 before it and the length after it."""
+    """`cu_seqlens`, which must not decrease, within the tokens, with 0 before it and the length after it."""
     is_given = inside(index - 1, bands.sequences + 1)
     bound = tl.load(bands.bounds + (index - 1) * bands.bounds_stride, is_given, 0)
     bound = tl.minimum(tl.maximum(bound, 0), bands.length).to(index.dtype)
@@ -125,6 +125,18 @@ def load_ids(
         start = row_of(seq_idx, sample, 0, first)
         for i in tl.static_range(COUNT):
             ids += (tl.load(start + i * seq_idx.token, inside(first + i, size), -1),)
+    return ids
+
+
+@triton.jit
+def load_past_ids(
+    seq_idx: Track, sample: tl.tensor, begin: tl.tensor, size: tl.tensor, COUNT: tl.constexpr
+) -> tl.tuple:
+    """Those of the window before `begin`. The cells of an initial state take the id of the first token."""
+    ids: tl.tuple = ()
+    if seq_idx is not None:
+        for i in tl.static_range(COUNT):
+            ids += load_ids(seq_idx, sample, tl.maximum(begin - (COUNT - i), 0), size, 1)
     return ids
 
 
