@@ -1,45 +1,45 @@
 """`install`: tconv's functions wherever a model looks for those of the causal-conv1d package."""
 
+import collections
+import contextlib
+import functools
+import importlib
 import importlib.machinery
-import importlib.util
+import importlib.metadata
+import logging
+import re
 import sys
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from types import ModuleType
 from typing import Any
 
 from tconv import memos
-from tconv.causal import functions, transformers_models
+from tconv.causal import importers, package, transformers_models
 
-_PACKAGE = "causal_conv1d"
-_VERSION = "1.6.1"
-"""That of the package whose rules the functions follow."""
-_MODULES = {
-    _PACKAGE: ("causal_conv1d_fn", "causal_conv1d_update"),
-    f"{_PACKAGE}.causal_conv1d_interface": ("causal_conv1d_fn", "causal_conv1d_update"),
-    f"{_PACKAGE}.causal_conv1d_varlen": ("causal_conv1d_varlen_states",),
-    f"{_PACKAGE}.cpp_functions": (
-        "causal_conv1d_fwd_function",
-        "causal_conv1d_bwd_function",
-        "causal_conv1d_update_function",
-    ),
-}
-_IMPORTERS = ("mamba_ssm", "fla")
-"""These import the functions by name, and have None in their place if the package is missing."""
-_IMPORTED_AS = {name + end: name for own in _MODULES.values() for name in own for end in ("", "_cuda")}
+log = logging.getLogger("tconv")
+
+_Globals = MutableMapping[str, Any]
 _ABSENT: Any = object()
+_NO_IMPORTERS = {*sys.stdlib_module_names, "torch", "tconv", package.NAME, package.EXTENSION} - {"__main__"}
+_OF_MANY_MODELS = ("transformers", "transformers_modules")
+"""Each file of these stands alone. In any other package, one module may count on what another has."""
+_LOOKUPS = ("is_causal_conv1d_available", "lazy_load_kernel")
+"""With these, some modeling files up to 5.14 look for the package only when a layer is built."""
+_OLDEST_REAL = (1, 2)
+"""Before it, the package's functions took their arguments in another order."""
 
 
 class _Replacements:
     """Changed entries of namespaces, with what they held before."""
 
     def __init__(self) -> None:
-        self._changes: dict[tuple[int, str], tuple[MutableMapping[str, Any], object, object]] = {}
+        self._changes: dict[tuple[int, str], tuple[_Globals, object, object]] = {}
 
-    def has(self, names: MutableMapping[str, Any], name: str) -> bool:
+    def has(self, names: _Globals, name: str) -> bool:
         change = self._changes.get((id(names), name))
         return change is not None and names.get(name) is change[2]
 
-    def make(self, names: MutableMapping[str, Any], name: str, value: object) -> None:
+    def make(self, names: _Globals, name: str, value: object) -> None:
         self._changes[id(names), name] = names, names.get(name, _ABSENT), value
         names[name] = value
 
@@ -54,21 +54,25 @@ class _Replacements:
 
 
 _offered, _reached = _Replacements(), _Replacements()
-_loading: list[ModuleType] = []
-"""The modeling files that are being imported. One may import another."""
+_withholders: list[None] = []
+"""One for each block that is withholding the package. They may nest."""
+_told: set[str] = set()
 
 
 def install() -> None:
-    """Has `import causal_conv1d` give tconv's functions, and transformers' models call them.
+    """Has `import causal_conv1d` give tconv's functions, and the models that are imported already call them.
 
-    It also reaches transformers, mamba_ssm and flash-linear-attention if they are imported already.
+    It names each module that it cannot serve in a warning of the logger "tconv".
     """
     with memos.lock_for("install"):
-        if not _loading:
+        if not _withholders and not _offered.has(sys.modules, package.NAME):
+            if version := _outdated_real_version():
+                _tell(package.NAME, f"release {version} is installed, whose functions have other arguments")
+                return
             _offer_the_package()
-        _reach_loaded_modules()
         if _Finder not in sys.meta_path:
             sys.meta_path.insert(0, _Finder)
+        _reach_loaded_modules()
 
 
 def uninstall() -> None:
@@ -77,35 +81,75 @@ def uninstall() -> None:
         if _Finder in sys.meta_path:
             sys.meta_path.remove(_Finder)
         _reached.undo()
-        _offered.undo()
+        _withdraw_the_package()
+        _told.clear()
+
+
+def _tell(title: str, reason: str) -> None:
+    """Not by `warnings`, which may be set to raise, and would then fail a model's import."""
+    if title not in _told:
+        _told.add(title)
+        log.warning("tconv.causal.install() may leave %s without tconv's kernels: %s", title, reason)
+
+
+# The package.
+
+
+def _outdated_real_version() -> str | None:
+    try:
+        version = importlib.metadata.version(package.NAME)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    return version if tuple(map(int, re.findall(r"\d+", version or "")[:2])) < _OLDEST_REAL else None
 
 
 def _offer_the_package() -> None:
-    if _offered.has(sys.modules, _PACKAGE):
-        return
-    for name, members in _MODULES.items():
-        module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, is_package=True))
-        vars(module).update({member: getattr(functions, member) for member in members}, __version__=_VERSION)
-        _offered.make(sys.modules, name, module)
-        if name != _PACKAGE:
-            setattr(sys.modules[_PACKAGE], name.partition(".")[2], module)
+    for name, module in package.MODULES.items():
+        if name != package.EXTENSION or not _has_real_extension():
+            _offered.make(sys.modules, name, module)
+    _have_transformers_look_again()
 
 
-def _reach_loaded_modules() -> None:
-    for title, module in list(sys.modules.items()):
-        names = getattr(module, "__dict__", {}) if title.startswith(("transformers.", *_IMPORTERS)) else {}
-        if transformers_models.is_modeling_file(title):
-            for name, adapt in transformers_models.ADAPTERS.items():
-                if callable(names.get(name)) and not _reached.has(names, name):
-                    _reached.make(names, name, adapt(names[name]))
-        elif title.partition(".")[0] in _IMPORTERS:
-            for name in _IMPORTED_AS.keys() & names.keys():
-                if names[name] is None or getattr(names[name], "__module__", None) in _MODULES:
-                    _reached.make(names, name, getattr(functions, _IMPORTED_AS[name]))
+def _withdraw_the_package() -> None:
+    _offered.undo()
+    _have_transformers_look_again()
+
+
+def _has_real_extension() -> bool:
+    try:
+        importlib.import_module(package.EXTENSION)
+    except (ImportError, OSError):  # As when it was built for another torch.
+        return False
+    return True
+
+
+def _have_transformers_look_again() -> None:
+    probe = getattr(sys.modules.get("transformers.utils.import_utils"), "is_causal_conv1d_available", None)
+    if forget := getattr(probe, "cache_clear", None):
+        forget()
+
+
+@contextlib.contextmanager
+def _withheld() -> Iterator[None]:
+    """transformers' models choose their paths as they would without `install`, and are reached afterwards.
+
+    Up to 5.14, the package would switch a model to another forward pass, which may not export or have every
+    gradient. Later ones would keep its functions in a closure, out of `uninstall`'s reach.
+    """
+    with memos.lock_for("install"):
+        _withholders.append(None)
+        _withdraw_the_package()
+    try:
+        yield
+    finally:
+        with memos.lock_for("install"):
+            _withholders.pop()
+            if _Finder in sys.meta_path and not _withholders:
+                install()
 
 
 class _Finder:
-    """Reaches the modeling files that are imported after `install`."""
+    """Finds the package's metadata, and the modeling files that are imported after `install`."""
 
     @staticmethod
     def find_spec(
@@ -118,17 +162,64 @@ class _Finder:
             spec.loader = _Loader(name, spec.origin)
         return spec
 
+    @staticmethod
+    def find_distributions(context: object = None) -> list[importlib.metadata.Distribution]:
+        """Only by name, so that no list of what is installed has it."""
+        is_asked = (getattr(context, "name", None) or "").lower().replace("-", "_") == package.NAME
+        return [package.OfferedDistribution()] if is_asked and _offered.has(sys.modules, package.NAME) else []
+
 
 class _Loader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        """Withholds the package: the file would keep it in a closure, out of `uninstall`'s reach."""
-        with memos.lock_for("install"):
-            _loading.append(module)
-            _offered.undo()
-        try:
+        with _withheld():
             super().exec_module(module)
-        finally:
-            with memos.lock_for("install"):
-                _loading.remove(module)
-                if _Finder in sys.meta_path:
-                    install()
+
+
+# The modules that are loaded.
+
+
+def _reach_loaded_modules() -> None:
+    groups = collections.defaultdict(list)
+    for title, module in list(sys.modules.items()):
+        top = title.partition(".")[0]
+        if top not in _NO_IMPORTERS and issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
+            groups[title if top in _OF_MANY_MODELS else top].append((title, names))
+    for group in groups.values():
+        _reach_importers(group)
+        for title, names in group:
+            _reach_modeling_file(title, names)
+
+
+def _reach_importers(group: Sequence[tuple[str, _Globals]]) -> None:
+    reaches = [importers.reach_into(names) for _, names in group]
+    obstacle = next((own.obstacle for own in reaches if own.obstacle), None)
+    for (title, names), own in zip(group, reaches, strict=True):
+        if obstacle and (own.changes or own.obstacle):
+            _tell(title, obstacle)
+            continue
+        for name, value in own.changes.items():
+            _reached.make(names, name, value)
+        if own.shortfall:
+            _tell(title, own.shortfall)
+
+
+def _reach_modeling_file(title: str, names: _Globals) -> None:
+    for name, place, key in transformers_models.defined_in(title, names):
+        if not _reached.has(place, key):
+            if replacement := transformers_models.adapted(name, names[name]):
+                _reached.make(place, key, replacement)
+            else:
+                _tell(title, f"its {name} has parameters that tconv does not know")
+    for name in _LOOKUPS if transformers_models.is_modeling_file(title) else ():
+        if name in names and not _reached.has(names, name):
+            _reached.make(names, name, functools.partial(_look_up, title, names[name]))
+
+
+def _look_up(title: str, look: Callable[..., object], *kernel: Any, **named: Any) -> object:
+    if kernel and kernel[0] != "causal-conv1d":
+        return look(*kernel, **named)
+    with _withheld():
+        found = look(*kernel, **named)
+        _tell(title, "it calls the package only in another forward pass, which install() does not switch on")
+    return found

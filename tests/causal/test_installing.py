@@ -1,7 +1,7 @@
-"""`install`, with real models of transformers."""
+"""The package that `install` offers."""
 
 import importlib
-import subprocess
+import importlib.metadata
 import sys
 import types
 
@@ -9,14 +9,8 @@ import pytest
 import torch
 
 import tconv
-from tconv.causal import functions, transformers_models
+from tconv.causal import functions
 from tests.causal.support import assert_right, doubled, draw, exact
-
-
-@pytest.fixture(autouse=True)
-def uninstalled():
-    yield
-    tconv.causal.uninstall()
 
 
 def test_the_package_is_there_only_while_installed():
@@ -29,6 +23,8 @@ def test_the_package_is_there_only_while_installed():
     assert causal_conv1d_fn is tconv.causal.causal_conv1d_fn
     assert causal_conv1d_varlen_states is tconv.causal.causal_conv1d_varlen_states
     assert importlib.util.find_spec("causal_conv1d")
+    assert importlib.metadata.version("causal-conv1d") == sys.modules["causal_conv1d"].__version__ == "1.7.0"
+    assert "causal_conv1d" not in {own.name for own in importlib.metadata.distributions()}
     tconv.causal.uninstall()
     assert sys.meta_path == finders
     with pytest.raises(ImportError):
@@ -73,83 +69,44 @@ def test_the_low_level_functions_write_into_slices(backend, launched):
     )
 
 
-@pytest.mark.long
-def test_mamba_generates_the_same_tokens(launched, triton_backend):
-    import transformers
-
-    config = transformers.MambaConfig(
-        vocab_size=50, hidden_size=8, num_hidden_layers=2, initializer_range=1.0
-    )
-    model, prompt = transformers.MambaForCausalLM(config).eval(), torch.randint(3, 50, (2, 6))
-    how = {"max_new_tokens": 4, "min_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
-    expected = model.generate(prompt, **how)
-    tconv.causal.install()
-    got = model.generate(prompt, **how)
-    assert launched.kernels == ["causal_forward"] * 2 + ["causal_update"] * 6
-    assert torch.equal(got.sequences, expected.sequences)
-    torch.testing.assert_close(got.logits, expected.logits, rtol=1e-4, atol=1e-4)
-    tconv.causal.uninstall()
-    model.generate(prompt, **how)
-    assert len(launched) == 8
-
-
-@pytest.mark.long
-def test_packed_lfm2_trains_as_its_sequences_do_apart(launched, triton_backend):
-    import transformers
-
-    sizes = {
-        "vocab_size": 50,
-        "hidden_size": 16,
-        "intermediate_size": 32,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 2,
+def test_every_public_name_of_the_real_package_is_there():
+    usual = {"causal_conv1d_fn", "causal_conv1d_update"}
+    low = {f"causal_conv1d_{own}_function" for own in ("fwd", "bwd", "update")}
+    public = {
+        "": usual | {"causal_conv1d_interface", "cpp_functions"},
+        ".causal_conv1d_interface": usual
+        | low
+        | {"CausalConv1dFn", "causal_conv1d_ref", "causal_conv1d_update_ref"},
+        ".causal_conv1d_varlen": {"causal_conv1d_varlen_states", "causal_conv1d_varlen_states_ref"},
+        ".cpp_functions": low | {"LIBRARY_NAME"},
+        "_cuda": {"causal_conv1d_fwd", "causal_conv1d_bwd", "causal_conv1d_update"},
     }
-    layers = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "initializer_range": 0.5}
-    model = transformers.Lfm2ForCausalLM(transformers.Lfm2Config(**sizes, **layers, use_cache=False))
-    tokens, lengths = torch.randint(50, (1, 12)), [5, 1, 6]
-
-    def results(logits):
-        return logits, *torch.autograd.grad(logits.square().mean(), list(model.parameters()))
-
-    expected = results(torch.cat([model(own).logits for own in tokens.split(lengths, 1)], 1))
     tconv.causal.install()
-    positions = torch.cat([torch.arange(own) for own in lengths])[None]
-    seq_idx = torch.arange(3, dtype=torch.int32).repeat_interleave(torch.tensor(lengths))[None]
-    got = results(model(tokens, position_ids=positions, seq_idx=seq_idx).logits)
-    assert launched.kernels == ["causal_forward", "depthwise_backward"]
-    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+    for end, names in public.items():
+        assert names <= vars(importlib.import_module(f"causal_conv1d{end}")).keys()
 
 
-def test_without_kernels_a_model_keeps_its_own_function_unless_its_sequences_are_packed():
-    whole, step = (adapt(lambda *_, **__: "theirs") for adapt in transformers_models.ADAPTERS.values())
-    x, weight, seq_idx = torch.ones(1, 1, 3), torch.ones(1, 2), torch.tensor([[0, 0, 1]])
-    assert whole(x, weight) == step(x, torch.ones(1, 1, 2), weight) == "theirs"
-    assert whole(x, weight, seq_idx=seq_idx).tolist() == [[[1, 2, 1]]]
+def test_the_references_take_the_real_ones_arguments_and_run_no_kernel(launched, triton_backend):
+    tconv.causal.install()
+    from causal_conv1d.causal_conv1d_interface import causal_conv1d_ref, causal_conv1d_update_ref
+    from causal_conv1d.causal_conv1d_varlen import causal_conv1d_varlen_states_ref
 
-
-LATER_IMPORT = """
-import torch, tconv
-from tconv.launch.plan import Plan
-ran, call = [], Plan.__call__
-Plan.__call__ = lambda plan, *given: ran.append(plan.choice.family.name) or call(plan, *given)
-tconv.configure(backend="triton")
-tconv.causal.install()
-from transformers.models.mamba import modeling_mamba as file
-import causal_conv1d
-x, weight = torch.randn(1, 4, 6), torch.randn(4, 3)
-ours = file.causal_conv1d_fn(x, weight, activation="silu", use_cache=True)
-file.causal_conv1d_fn(x, weight, activation="gelu"), file.causal_conv1d_fn(x, weight, dilation=2)
-tconv.causal.uninstall()
-torch.testing.assert_close(ours, file.causal_conv1d_fn(x, weight, activation="silu"))
-def holds_ours(function):
-    function = type(function).forward if isinstance(function, torch.nn.Module) else function
-    cells = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    return function is tconv.causal.causal_conv1d_fn or any(holds_ours(own) for own in cells if callable(own))
-print(ran, holds_ours(file.causal_conv1d_fn))
-"""
-
-
-@pytest.mark.long
-def test_a_model_that_is_imported_later_is_reached_and_let_go():
-    done = subprocess.run([sys.executable, "-c", LATER_IMPORT], capture_output=True, text=True, check=False)
-    assert done.stdout.strip() == "['causal_forward'] False", done.stderr
+    leaves = [torch.randn(shape, requires_grad=True) for shape in ((1, 4, 5), (4, 3), (4,), (1, 4, 2))]
+    x, weight, bias, initial = leaves
+    wide, ids = [doubled(own) for own in leaves], torch.tensor([[3, 4, 4, -1, 5]])
+    whole, final = exact(*wide[:3], initial=wide[3], activation="silu")
+    packed = exact(*wide[:3], ids, initial=wide[3])[0]
+    out, ring = torch.empty(1, 4, 2), initial.detach().flip(2)
+    pairs = [
+        (causal_conv1d_ref(*leaves, True, out, "swish")[0], whole),
+        (out, final),
+        (causal_conv1d_update_ref(x, ring, weight, bias, "silu", torch.tensor([7])), whole),
+        (ring, final),
+        (causal_conv1d_update_ref(x[..., 0], initial.clone(), weight, bias, "silu"), whole[..., 0]),
+        (causal_conv1d_varlen_states_ref(x[0].mT, torch.tensor([0, 5]), 2), final),
+        (y := causal_conv1d_ref(*leaves, False, None, None, ids), packed),
+        *zip(torch.autograd.grad(y.sum(), leaves), torch.autograd.grad(packed.sum(), wide), strict=True),
+    ]
+    for pair in pairs:
+        assert_right(*pair)
+    assert not launched
