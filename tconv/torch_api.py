@@ -224,6 +224,12 @@ def change_pads(layer: torch.nn.Module, change: Callable[[list[int]], list[int]]
         setattr(layer, _PADS, change(getattr(layer, _PADS)))
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether it has any of its own, forward or backward."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any([getattr(module, kind, True) for kind in kinds])  # noqa: C419 (the tracer has no generators here)
+
+
 def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
     """The module's own dictionary of them."""
     return _required(module, "_buffers", "for explain")

@@ -14,7 +14,8 @@ from types import ModuleType
 from typing import Any
 
 from tconv import memos
-from tconv.causal import importers, package, transformers_models
+from tconv.causal import adapted_layers, importers, package, transformers_models
+from tconv.tracing import never_traced
 
 log = logging.getLogger("tconv")
 
@@ -34,6 +35,7 @@ class _Replacements:
 
     def __init__(self) -> None:
         self._changes: dict[tuple[int, str], tuple[_Globals, object, object]] = {}
+        self._methods: list[tuple[type, str, object, object]] = []
 
     def has(self, names: _Globals, name: str) -> bool:
         change = self._changes.get((id(names), name))
@@ -43,6 +45,10 @@ class _Replacements:
         self._changes[id(names), name] = names, names.get(name, _ABSENT), value
         names[name] = value
 
+    def make_method(self, owner: type, name: str, method: object) -> None:
+        self._methods.append((owner, name, vars(owner)[name], method))
+        setattr(owner, name, method)
+
     def undo(self) -> None:
         """Leaves alone what someone else has replaced since."""
         for (_, name), (names, before, _) in self._changes.items():
@@ -51,6 +57,10 @@ class _Replacements:
             elif self.has(names, name):
                 names[name] = before
         self._changes.clear()
+        while self._methods:
+            owner, name, before, method = self._methods.pop()
+            if vars(owner).get(name) is method:
+                setattr(owner, name, before)
 
 
 _offered, _reached = _Replacements(), _Replacements()
@@ -85,6 +95,7 @@ def uninstall() -> None:
         _told.clear()
 
 
+@never_traced
 def _tell(title: str, reason: str) -> None:
     """Not by `warnings`, which may be set to raise, and would then fail a model's import."""
     if title not in _told:
@@ -131,10 +142,10 @@ def _have_transformers_look_again() -> None:
 
 @contextlib.contextmanager
 def _withheld() -> Iterator[None]:
-    """transformers' models choose their paths as they would without `install`, and are reached afterwards.
+    """Models choose their paths as they would without `install`, and are reached afterwards.
 
-    Up to 5.14, the package would switch a model to another forward pass, which may not export or have every
-    gradient. Later ones would keep its functions in a closure, out of `uninstall`'s reach.
+    Up to transformers 5.14, the package would switch a model to another forward pass, which may not export or
+    have every gradient. Later ones would keep its functions in a closure, out of `uninstall`'s reach.
     """
     with memos.lock_for("install"):
         _withholders.append(None)
@@ -149,13 +160,13 @@ def _withheld() -> Iterator[None]:
 
 
 class _Finder:
-    """Finds the package's metadata, and the modeling files that are imported after `install`."""
+    """Finds the package's metadata, and the models' files that are imported after `install`."""
 
     @staticmethod
     def find_spec(
         name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if not transformers_models.is_modeling_file(name):
+        if not (transformers_models.is_modeling_file(name) or name.startswith("mamba_ssm.modules.")):
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path, target)
         if spec and spec.origin and type(spec.loader) is importlib.machinery.SourceFileLoader:
@@ -198,6 +209,9 @@ def _reach_importers(group: Sequence[tuple[str, _Globals]]) -> None:
         if obstacle and (own.changes or own.obstacle):
             _tell(title, obstacle)
             continue
+        if given := [name for name in own.changes if names[name] is None]:
+            for change in adapted_layers.guarded_methods(names, given, functools.partial(_tell, title)):
+                _reached.make_method(*change)
         for name, value in own.changes.items():
             _reached.make(names, name, value)
         if own.shortfall:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tconv import settings, torch_api, tracing
 from tconv.causal import checks, passes
+from tconv.dispatch import traced
 from tconv.dispatch.autograd import Context
 from tconv.dispatch.schema import OPTIONS, SchemaValue, library
 from tconv.launch.layout import dense_strides
@@ -27,7 +28,7 @@ def convolve(
         with tracing.jit_paused():
             checks.require_sequences(given, has_final)
         if options := _operators_options(given):
-            given = _with_copies(given, private, torch.ops.tconv.causal_copy)
+            given = _with_copies(given, private, traced.copied)
             y, final = torch.ops.tconv.causal(*given, activation, has_final, *options)
             return y, final if has_final else None
         return twin.forward(given, activation, has_final)
@@ -241,11 +242,3 @@ torch.library.register_autograd(
     setup_context=_save,
     lib=library,
 )
-
-# Inductor would drop a `clone`, and save the caller's tensor in its place.
-library.define(
-    "causal_copy(Tensor given) -> Tensor", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-)
-library.impl("causal_copy", torch.clone, "CompositeExplicitAutograd")
-torch.library.register_fake("tconv::causal_copy", torch.empty_like, lib=library)
-torch.library.register_autograd("tconv::causal_copy", lambda ctx, gradient: gradient, lib=library)

@@ -201,3 +201,68 @@ def test_modeling_files_that_tconv_cannot_serve_are_left_alone(provide, caplog):
     assert importlib.import_module(NEW).causal_conv1d_fn.__module__ == NEW
     assert told_of(caplog) == [LAZY, NEW]
     assert sys.modules["causal_conv1d"].causal_conv1d_fn is causal_conv1d_fn
+
+
+MIXER = """
+from torch import nn
+
+
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1d, self.out_proj = nn.Conv1d(4, 4, 3, padding=2, groups=4), nn.Linear(6, 6, bias=False)
+
+    def forward(self, x, *, scale=2):
+        if causal_conv1d_fn is None:
+            return scale * self.out_proj(self.conv1d(x)[..., :-2])
+        y = causal_conv1d_fn(x, self.conv1d.weight[:, 0], self.conv1d.bias)
+        return scale * y @ self.out_proj.weight.T
+"""
+
+
+class Wrapper(torch.nn.Module):
+    """As PEFT's layers are."""
+
+    def __init__(self, base_layer):
+        super().__init__()
+        self.base_layer = base_layer
+
+    weight = property(lambda self: self.base_layer.weight)
+
+    def forward(self, x):
+        return self.base_layer(x) + 1
+
+
+class Shifted(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + 1
+
+
+ADAPTERS = {
+    "none": lambda mixer: None,
+    "converted": tconv.convert,
+    "a hook": lambda mixer: mixer.conv1d.register_forward_hook(lambda layer, given, y: y + 1),
+    "a wrapper": lambda mixer: setattr(mixer, "out_proj", Wrapper(mixer.out_proj)),
+    "a subclass": lambda mixer: setattr(mixer, "out_proj", Shifted(6, 6)),
+    "another forward": lambda mixer: setattr(mixer.out_proj, "forward", torch.sin),
+}
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+@pytest.mark.parametrize(
+    ("title", "is_imported"), [("anyones.mixer", True), ("mamba_ssm.modules.mamba_simple", False)]
+)
+def test_a_layer_keeps_its_adapters_and_hooks(title, is_imported, adapter, provide, launched, caplog):
+    provide({f"{title.replace('.', '/')}.py": OPTIONAL + MIXER})
+    if is_imported:
+        importlib.import_module(title)
+    tconv.causal.install()
+    mixer, x = importlib.import_module(title).Mixer(), torch.randn(2, 4, 6)
+    ADAPTERS[adapter](mixer)
+    with tconv.options(backend="triton"):
+        found = mixer(x)
+    tconv.causal.uninstall()
+    torch.testing.assert_close(found, mixer(x))
+    is_served = adapter in ("none", "converted")
+    assert (launched.kernels, told_of(caplog)) == ((["causal_forward"], []) if is_served else ([], [title]))
+    assert not hasattr(type(mixer).forward, "__wrapped__")
