@@ -1,5 +1,7 @@
 """What tconv asks of autograd's engine."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
@@ -18,6 +20,14 @@ def saves_through_hooks() -> bool:
     )
 
 
+def is_checkpointed() -> bool:
+    return saves_through_hooks() and torch_api.may_be_in_checkpoint()
+
+
+def wants_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any([own is not None and own.requires_grad for own in tensors])  # noqa: C419 (the tracer has no generators here)
+
+
 def may_save_less() -> bool:
     """Whether a Function may save an empty tensor in place of one that its backward pass will not read."""
     # Hooks within a backward pass may be those of a checkpoint's second run.
@@ -28,6 +38,19 @@ def may_save_less() -> bool:
 def bypassing_hooks() -> torch.autograd.graph.saved_tensors_hooks:
     """Within it, what is saved is unknown to a checkpoint."""
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+
+
+def saving_in_its_place(*tensors: Tensor | None) -> torch.autograd.graph.saved_tensors_hooks:
+    """The same, but the checkpoint gets these tensors, as from a Function that its other run may call."""
+    _Saving.apply(*tensors)
+    return bypassing_hooks()
+
+
+class _Saving(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return tensors[0].new_empty(0)
 
 
 def is_waited_for(node: Node) -> bool:

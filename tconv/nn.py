@@ -141,7 +141,7 @@ class _Conv(_Layer):
             if not isinstance(self, _Layer):  # A caller has kept the bound method past `revert`.
                 return type(self)._conv_forward(self, input, weight, bias)
             if self._is_caught(weight) and not self._beyond_torch():
-                return (getattr(super(), "_conv_forward", None) or _refuse)(input, weight, bias)
+                return getattr(self._replaces[0], "_conv_forward", _refuse)(self, input, weight, bias)
             rank, padding = len(self.kernel_size), self.padding
             if self.padding_mode != "zeros":
                 if self._extra:
@@ -199,7 +199,9 @@ class _ConvTranspose(_Layer):
                 return type(self).forward(self, input, output_size)
             weight = self.weight
             if self._is_caught(weight) and not self._beyond_torch():
-                return super().forward(input, output_size)
+                if output_size is None:
+                    return super().forward(input)
+                return super().forward(input, output_size=output_size)
             if self.padding_mode != "zeros":
                 raise ArgumentError('the padding_mode of a transposed layer must be "zeros"')
             geometry = (self.stride, self.padding, self.output_padding, self.groups, self.dilation)

@@ -230,6 +230,15 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return any([getattr(module, kind, True) for kind in kinds])  # noqa: C419 (the tracer has no generators here)
 
 
+def has_global_hooks() -> bool:
+    """Whether every module has a forward hook. Those of torch's own tools and of tconv's only look on."""
+    for kind in ("_global_forward_hooks", "_global_forward_pre_hooks"):
+        for hook in getattr(torch.nn.modules.module, kind, {}).values():
+            if not str(getattr(hook, "__module__", "")).startswith(("torch.", "tconv.")):
+                return True
+    return False
+
+
 def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
     """The module's own dictionary of them."""
     return _required(module, "_buffers", "for explain")

@@ -1,62 +1,80 @@
-"""Keeps a layer that has adapters or hooks on the path that it took without the package.
+"""Notices a layer that needs the path which its model has for a machine without the package.
 
-A model's path for the package reads the weights of its parts without calling them, and would skip those.
+A model's path for the package reads the weights of its parts without calling them. So it would skip their
+adapters and hooks, and any tool that catches `F.conv1d`.
 """
 
 import functools
-import types
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 
+import torch
+import torch.fx
+import torch.nn.functional as F
 from torch import nn
 
 from tconv import torch_api
-from tconv.tracing import never_traced
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+_layers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+"""By their ids, since a layer need not be hashable."""
 
 
-def guarded_methods(
-    names: Mapping[str, Any], given: Collection[str], tell: Callable[[str], None]
-) -> Iterator[tuple[type, str, Callable[..., object]]]:
-    """Replacements for the methods of a module's layers that ask for the `given` names, which were None."""
-    for layer in list(names.values()):
-        if issubclass(type(layer), type) and issubclass(layer, nn.Module):
-            for name, method in list(vars(layer).items()):
-                is_own = isinstance(method, types.FunctionType) and method.__globals__ is names
-                if is_own and name != "__init__" and not set(given).isdisjoint(method.__code__.co_names):
-                    yield layer, name, _guarded(method, given, tell)
+def note(layers: Iterable[nn.Module]) -> None:
+    """Of the classes that are `guarded`."""
+    _layers.update({id(own): own for own in layers})
 
 
-def _guarded(
-    method: types.FunctionType, given: Collection[str], tell: Callable[[str], None]
-) -> Callable[..., object]:
-    @functools.wraps(method)
+def guarded(forward: Callable[..., object], step_back: Callable[[str], object]) -> Callable[..., object]:
+    """A layer's `forward`, which first gives `step_back` the reason if the package's path will not do."""
+    title = forward.__module__
+
+    @functools.wraps(forward)
     def run(self: nn.Module, *arguments: object, **named: object) -> object:
-        for name, part in self.named_children():
-            if _is_adapted(part):
-                tell(f"the {name} of a {type(self).__name__} has an adapter or a hook")
-                return _without(method, given)(self, *arguments, **named)
-        return method(self, *arguments, **named)
+        # One trace cannot take both paths, so its first layer speaks for the later ones.
+        reason = _obstacle_in(title) if torch.compiler.is_dynamo_compiling() else None
+        if reason := reason or _obstacle(self, arguments):
+            step_back(reason)
+        return forward(self, *arguments, **named)
 
     return run
+
+
+@torch_api.runs_when_traced
+def _obstacle_in(title: str) -> str | None:
+    layers = [own for own in list(_layers.values()) if type(own).forward.__module__ == title]
+    return next(filter(None, (_obstacle(own, ()) for own in layers)), None)
+
+
+def _obstacle(layer: nn.Module, arguments: tuple[object, ...]) -> str | None:
+    parts = list(_parts_of(layer))
+    if not any([isinstance(_unwrapped(part), nn.Conv1d) for part in parts]):  # noqa: C419 (for the tracer)
+        return None
+    if any([_is_adapted(part) for part in parts]) or torch_api.has_global_hooks():  # noqa: C419
+        return "a layer's linear or convolution parts have adapters or hooks"
+    if F.conv1d is not torch.conv1d or (
+        torch_api.is_in_function_mode() and not torch.compiler.is_exporting()
+    ):
+        return "a tool catches its calls of F.conv1d"
+    return "torch.fx traces it" if arguments and isinstance(arguments[0], torch.fx.Proxy) else None
+
+
+def _parts_of(layer: nn.Module) -> Iterator[nn.Module]:
+    for part in layer.children():
+        yield from _parts_of(part) if isinstance(part, _CONTAINERS) else [part]
+
+
+def _unwrapped(part: nn.Module) -> nn.Module:
+    """An adapter such as PEFT's holds the layer, and shows its weight."""
+    inner = [own for own in part.children() if isinstance(own, (nn.Linear, nn.Conv1d))]
+    return inner[0] if inner and not isinstance(part, nn.Conv1d) and hasattr(part, "weight") else part
 
 
 def _is_adapted(part: nn.Module) -> bool:
     """Whether to call a linear or convolution layer does more than to apply its weight."""
     for stock in (nn.Linear, nn.Conv1d):
         if isinstance(part, stock):
-            return (
-                type(part).forward is not stock.forward
-                or "forward" in vars(part)
-                or torch_api.has_hooks(part)
-            )
-    is_wrapper = any(isinstance(own, (nn.Linear, nn.Conv1d)) for own in part.children())
-    return is_wrapper and hasattr(part, "weight")
-
-
-@never_traced
-def _without(method: types.FunctionType, given: Collection[str]) -> Callable[..., object]:
-    """The method as it runs where these names of its module are None. Other threads keep the real ones."""
-    names = {**method.__globals__, **dict.fromkeys(given)}
-    copy = types.FunctionType(method.__code__, names, None, method.__defaults__, method.__closure__)
-    copy.__kwdefaults__ = method.__kwdefaults__
-    return copy
+            has_other_forward = type(part).forward is not stock.forward or "forward" in part.__dict__
+            return has_other_forward or torch_api.has_hooks(part)
+    return _unwrapped(part) is not part

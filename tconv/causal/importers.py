@@ -36,6 +36,8 @@ class ImportedName(NamedTuple):
     """Whether the module has skipped other code if it has gone without this."""
     is_remembered: bool = False
     """Whether a flag or a layer may still go by what the name was."""
+    may_be_none: bool = False
+    """Whether the module makes it None on a machine without the package."""
 
 
 class Reach(NamedTuple):
@@ -71,6 +73,16 @@ def reach_into(names: Names) -> Reach:
     if lacking := [name for name in _USUAL_PATHS if names.get(name, ...) is None and name not in changes]:
         shortfall = shortfall or f"it does not take {lacking[0]} from causal-conv1d itself"
     return Reach(changes, obstacle, shortfall)
+
+
+def served_names(names: Names) -> dict[str, bool]:
+    """A module's names that hold tconv's functions, each with whether it may be None instead."""
+    found = _imports_in(file) if isinstance(file := names.get("__file__"), str) else None
+    return {
+        own.name: own.may_be_none and not (own.is_entangled or own.is_remembered)
+        for own in found or ()
+        if own.name in names and names[own.name] is package.member(own.path) is not None
+    }
 
 
 def _is_the_real_packages(value: object) -> bool:
@@ -136,11 +148,32 @@ def _described(
     for node, outer in nodes:
         if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load):
             if function := _function_among(outer):
-                is_remembered |= getattr(function, "name", "") == "__init__" or _is_default(outer)
+                is_building = getattr(function, "name", "") == "__init__"
+                is_remembered |= is_building or _is_default(outer)
+                is_entangled |= is_building and _decides_on_parts(node, outer)
             else:
                 statement = next(own for own in reversed(outer) if isinstance(own, ast.stmt))
                 is_remembered, is_entangled = True, is_entangled or _assigned_by(statement) is None
-    return ImportedName(name, path, _function_among(above) is not None, is_entangled, is_remembered)
+    may_be_none = any(_is_made_none(name, node, outer) for node, outer in nodes)
+    is_local = _function_among(above) is not None
+    return ImportedName(name, path, is_local, is_entangled, is_remembered, may_be_none)
+
+
+def _is_made_none(name: str, node: ast.AST, above: _Ancestors) -> bool:
+    if not (isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store)):
+        return False
+    value = _assigned_by(next(own for own in reversed(above) if isinstance(own, ast.stmt)))
+    return isinstance(value, ast.Constant) and value.value is None
+
+
+def _decides_on_parts(node: ast.AST, above: _Ancestors) -> bool:
+    """Whether it is in the test of an `if` that sets attributes. Layers that exist may then lack some."""
+    return any(
+        isinstance(own, ast.If)
+        and node in ast.walk(own.test)
+        and any(isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store) for part in ast.walk(own))
+        for own in above
+    )
 
 
 def _has_a_flag(guard: ast.Try | ast.If) -> bool:

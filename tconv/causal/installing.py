@@ -3,9 +3,11 @@
 import collections
 import contextlib
 import functools
+import gc
 import importlib
 import importlib.machinery
 import importlib.metadata
+import inspect
 import logging
 import re
 import sys
@@ -13,9 +15,10 @@ from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from tconv import memos
+from torch import nn
+
+from tconv import memos, torch_api
 from tconv.causal import adapted_layers, importers, package, transformers_models
-from tconv.tracing import never_traced
 
 log = logging.getLogger("tconv")
 
@@ -42,7 +45,8 @@ class _Replacements:
         return change is not None and names.get(name) is change[2]
 
     def make(self, names: _Globals, name: str, value: object) -> None:
-        self._changes[id(names), name] = names, names.get(name, _ABSENT), value
+        before = self._changes[id(names), name][1] if self.has(names, name) else names.get(name, _ABSENT)
+        self._changes[id(names), name] = names, before, value
         names[name] = value
 
     def make_method(self, owner: type, name: str, method: object) -> None:
@@ -67,6 +71,11 @@ _offered, _reached = _Replacements(), _Replacements()
 _withholders: list[None] = []
 """One for each block that is withholding the package. They may nest."""
 _told: set[str] = set()
+_given: dict[str, list[str]] = {}
+"""For each module, the names that were None until `install`."""
+_stepped_back: set[str] = set()
+_guarded: set[type] = set()
+_hooks = contextlib.ExitStack()
 
 
 def install() -> None:
@@ -82,6 +91,7 @@ def install() -> None:
             _offer_the_package()
         if _Finder not in sys.meta_path:
             sys.meta_path.insert(0, _Finder)
+            _hooks.enter_context(nn.modules.module.register_module_module_registration_hook(_notice))
         _reach_loaded_modules()
 
 
@@ -92,10 +102,11 @@ def uninstall() -> None:
             sys.meta_path.remove(_Finder)
         _reached.undo()
         _withdraw_the_package()
-        _told.clear()
+        _hooks.close()
+        for notes in (_told, _given, _stepped_back, _guarded):
+            notes.clear()
 
 
-@never_traced
 def _tell(title: str, reason: str) -> None:
     """Not by `warnings`, which may be set to raise, and would then fail a model's import."""
     if title not in _told:
@@ -142,9 +153,9 @@ def _have_transformers_look_again() -> None:
 
 @contextlib.contextmanager
 def _withheld() -> Iterator[None]:
-    """Models choose their paths as they would without `install`, and are reached afterwards.
+    """transformers' models choose their paths as they would without `install`, and are reached afterwards.
 
-    Up to transformers 5.14, the package would switch a model to another forward pass, which may not export or
+    Up to 5.14, the package would switch a model to another forward pass, which may not export or
     have every gradient. Later ones would keep its functions in a closure, out of `uninstall`'s reach.
     """
     with memos.lock_for("install"):
@@ -160,13 +171,13 @@ def _withheld() -> Iterator[None]:
 
 
 class _Finder:
-    """Finds the package's metadata, and the models' files that are imported after `install`."""
+    """Finds the package's metadata, and the modeling files that are imported after `install`."""
 
     @staticmethod
     def find_spec(
         name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if not (transformers_models.is_modeling_file(name) or name.startswith("mamba_ssm.modules.")):
+        if not transformers_models.is_modeling_file(name):
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path, target)
         if spec and spec.origin and type(spec.loader) is importlib.machinery.SourceFileLoader:
@@ -193,7 +204,7 @@ def _reach_loaded_modules() -> None:
     groups = collections.defaultdict(list)
     for title, module in list(sys.modules.items()):
         top = title.partition(".")[0]
-        if top not in _NO_IMPORTERS and issubclass(type(module), ModuleType):
+        if top not in _NO_IMPORTERS and title not in _stepped_back and issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
             groups[title if top in _OF_MANY_MODELS else top].append((title, names))
     for group in groups.values():
@@ -210,8 +221,8 @@ def _reach_importers(group: Sequence[tuple[str, _Globals]]) -> None:
             _tell(title, obstacle)
             continue
         if given := [name for name in own.changes if names[name] is None]:
-            for change in adapted_layers.guarded_methods(names, given, functools.partial(_tell, title)):
-                _reached.make_method(*change)
+            _given[title] = given
+            _guard_layers_of(title, names)
         for name, value in own.changes.items():
             _reached.make(names, name, value)
         if own.shortfall:
@@ -237,3 +248,53 @@ def _look_up(title: str, look: Callable[..., object], *kernel: Any, **named: Any
         found = look(*kernel, **named)
         _tell(title, "it calls the package only in another forward pass, which install() does not switch on")
     return found
+
+
+# The layers that the package's path would not do for.
+
+
+def _notice(layer: nn.Module, name: str, part: nn.Module | None) -> None:
+    """Meets each layer as it is built, and so those of the modules that are imported after `install`."""
+    for own in type(layer).__mro__:
+        is_new = own not in _guarded and own.__module__.partition(".")[0] not in _NO_IMPORTERS
+        if is_new and importers.served_names(getattr(sys.modules.get(own.__module__), "__dict__", {})):
+            _guard(own)
+    if not _guarded.isdisjoint(type(layer).__mro__):
+        adapted_layers.note([layer])
+
+
+def _guard_layers_of(title: str, names: _Globals) -> None:
+    classes = [own for own in list(names.values()) if issubclass(type(own), type) and own.__module__ == title]
+    if layers := tuple(own for own in classes if issubclass(own, nn.Module)):
+        for own in layers:
+            _guard(own)
+        adapted_layers.note(own for own in gc.get_referrers(*layers) if type(own) in layers)
+
+
+def _guard(layer: type) -> None:
+    if layer not in _guarded and inspect.isfunction(forward := vars(layer).get("forward")):
+        title = layer.__module__
+        guarded = adapted_layers.guarded(forward, lambda reason: _step_back(title, reason))
+        _reached.make_method(layer, "forward", guarded)
+    _guarded.add(layer)
+
+
+@torch_api.runs_when_traced
+def _step_back(title: str, reason: str) -> bool:
+    """Takes the package from a module until `uninstall`. Were that for one call, a checkpoint's two runs, or
+    two threads, could take different paths.
+    """
+    with memos.lock_for("install"):
+        if title in _stepped_back:
+            return True
+        _stepped_back.add(title)
+        names = vars(sys.modules[title])
+        served = importers.served_names(names)
+        if optional := _given.get(title) or (list(served) if all(served.values()) else []):
+            for name in optional:
+                _reached.make(names, name, None)
+            log.warning("tconv.causal.install() leaves %s without tconv's kernels: %s", title, reason)
+        else:
+            message = "tconv.causal.install() cannot take %s off its path for causal-conv1d, though %s"
+            log.warning(message, title, reason)
+    return True

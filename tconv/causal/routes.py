@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tconv import settings, torch_api, tracing
+from tconv import engine, settings, torch_api, tracing
 from tconv.causal import checks, passes
 from tconv.dispatch import traced
 from tconv.dispatch.autograd import Context
@@ -32,7 +32,7 @@ def convolve(
             y, final = torch.ops.tconv.causal(*given, activation, has_final, *options)
             return y, final if has_final else None
         return twin.forward(given, activation, has_final)
-    if _needs_gradient(given):
+    if engine.wants_gradient(*given):
         return _enter(*_with_copies(given, private, torch.clone), activation, has_final, settings.current())
     return passes.forward(given, activation, has_final, settings.current())
 
@@ -40,7 +40,7 @@ def convolve(
 def update(
     tensors: tuple[Tensor, Tensor, Tensor, MaybeTensor, MaybeTensor, MaybeTensor], activation: str | None
 ) -> Tensor:
-    is_differentiated = _needs_gradient(tensors) or tracing.is_in_dual_level()
+    is_differentiated = engine.wants_gradient(*tensors) or tracing.is_in_dual_level()
     if not (is_differentiated or _is_followed()):
         return passes.update(*tensors, activation, settings.current())
     with tracing.jit_paused():
@@ -83,12 +83,8 @@ def has_kernels(tensors: passes.Given) -> bool:
     return passes.takes(tensors, settings.current())
 
 
-def _needs_gradient(tensors: passes.Given) -> bool:
-    return torch.is_grad_enabled() and any([own is not None and own.requires_grad for own in tensors])  # noqa: C419 (the tracer has no generators here)
-
-
 def _with_copies(given: Sequences, names: Sequence[str], copy: Callable[[Tensor], Tensor]) -> Sequences:
-    named = zip(Sequences._fields, given, strict=True) if _needs_gradient(given) else ()
+    named = zip(Sequences._fields, given, strict=True) if engine.wants_gradient(*given) else ()
     return given._replace(**{name: copy(own) for name, own in named if name in names and own is not None})
 
 

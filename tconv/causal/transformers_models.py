@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tconv import engine, settings, torch_api
 from tconv.causal import functions, routes
 from tconv.conv import eligibility
 from tconv.short import twin
@@ -55,7 +56,19 @@ def adapted(name: str, own: _Function) -> _Function | None:
 def _has_kernels(*tensors: Tensor | None) -> bool:
     """Without them the file's own function is the faster, and it is what a tracer or a quantizer expects."""
     is_plain = all([own is None or type(own) in eligibility.PLAIN_TYPES for own in tensors])  # noqa: C419 (the tracer has no generators here)
-    return is_plain and F.conv1d is torch.conv1d and routes.has_kernels(tensors)
+    if not is_plain or F.conv1d is not torch.conv1d:
+        return False
+    if engine.is_checkpointed() and not torch_api.is_in_function_mode():
+        # A dispatch mode may cover only one of the two runs, and both must save the same tensors.
+        where = next(own.device for own in tensors if own is not None)
+        return eligibility.serves_at(where, settings.current().backend)
+    return routes.has_kernels(tensors)
+
+
+def _is_caught_in_a_checkpoint(x: Tensor) -> bool:
+    """A function mode is off in a backward pass, so the checkpoint's other run may be tconv's."""
+    is_caught = engine.is_checkpointed() and torch_api.is_in_function_mode()
+    return is_caught and eligibility.serves_at(x.device, settings.current().backend)
 
 
 def _bounds_in(others: dict[str, Any]) -> Tensor | None:
@@ -73,7 +86,11 @@ def _ids_of(x: Tensor, others: dict[str, Any]) -> Tensor | None:
         if (bounds := _bounds_in(others)) is None:
             return None
         new = others.get(_NEW_TOKENS, length)
-        ids = twin.bounds_passed(twin.rising(bounds.to(x.device)), batch * new).view(batch, new).int()
+        bounds = twin.rising(bounds.to(x.device))
+        # Bounds that leave tokens out count no padding. In one row the rest joins the last sequence, and in
+        # several rows their places are unknown.
+        is_inner = (bounds < bounds[-1]) & ((bounds[-1] >= batch * new) | (batch == 1))
+        ids = twin.bounds_passed(bounds * is_inner, batch * new).view(batch, new).int()
     ids = ids.to(x.device).expand(batch, -1)
     cached = length - ids.shape[1]
     return torch.cat([ids[:, :1].expand(batch, cached), ids], 1) if cached > 0 else ids
@@ -95,6 +112,9 @@ def _whole(theirs: _Function) -> _Function:
             if is_packed or _has_kernels(hidden_states, weight, bias):
                 ids = _ids_of(hidden_states, others)
                 return functions.causal_conv1d_fn(hidden_states, weight, bias, ids, activation=activation)
+            if _is_caught_in_a_checkpoint(hidden_states):
+                with engine.saving_in_its_place(hidden_states, weight, bias):
+                    return theirs(hidden_states, weight, bias, activation=activation, **others)
         return theirs(hidden_states, weight, bias, activation=activation, **others)
 
     return causal_conv1d_fn

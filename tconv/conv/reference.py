@@ -111,52 +111,6 @@ def for_a_traced_size(operation: Operation, untouched: bool) -> WholeCall:
     return run
 
 
-def laid_out_as_torchs(operation: Operation, dtype: torch.dtype, where: torch.device) -> Operation:
-    """`Operation.of` follows cuDNN's rule. On a GPU, torch may run a layer otherwise, and contiguous."""
-    geometry, result = operation.geometry, ROLES[operation.kind][2]
-    if (
-        where.type != "cuda"
-        or result not in operation.channels_last
-        or dtype not in eligibility.KERNEL_DTYPES
-    ):
-        return operation
-    transposed = operation.kind == "dgrad" and not operation.is_gradient
-    kind_of_layer = (
-        max(geometry.rank, 2),
-        2 if geometry.groups > 1 else 1,
-        2 if geometry.x_width > 1 else 1,
-        2 if any([step > 1 for step in geometry.dilation]) else 1,  # noqa: C419 (the tracer has no generators here)
-        transposed,
-        1 if transposed and geometry.has_wide_output_padding else 0,
-    )
-    if _gives_channels_last(dtype, where, *kind_of_layer):
-        return operation
-    return operation._replace(
-        channels_last=tuple([role for role in operation.channels_last if role != result])
-    )
-
-
-@torch_api.runs_when_traced
-def _gives_channels_last(
-    dtype: torch.dtype,
-    where: torch.device,
-    rank: int,
-    groups: int,
-    width: int,
-    dilation: int,
-    transposed: bool,
-    output_padding: int,
-) -> bool:
-    """Asked of a small layer, since a trace may not know the sizes."""
-    layout = torch.channels_last if rank == 2 else torch.channels_last_3d
-    input, weight = (
-        torch.empty(shape, dtype=dtype, device=where, memory_format=layout)
-        for shape in ((2, groups * width, *[5] * rank), (groups * width, width, *[3] * rank))
-    )
-    arguments = [1] * rank, [0] * rank, [dilation] * rank, transposed, [output_padding] * rank, groups
-    return torch_api.gives_channels_last(input, weight, None, *arguments)
-
-
 def follows_autocast(operation: Operation, where: torch.device) -> bool:
     """Whether `layer` casts its operands under autocast. On a GPU torch's operator does, but not on a CPU."""
     key = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}.get(where.type)

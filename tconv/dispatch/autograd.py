@@ -19,6 +19,7 @@ from tconv.conv import reference
 from tconv.conv.problem import Pass
 from tconv.conv.schedule import Due, Name, Wanted, gradients, schedule, sums_bias
 from tconv.dispatch.site import Site, Step
+from tconv.launch.layout import Layout
 
 Context = Any
 """What autograd hands a Function, which takes whatever attributes it is given."""
@@ -155,10 +156,11 @@ def convolve(
         second.requires_grad or first.requires_grad or (bias is not None and bias.requires_grad)
     )
     if wants_gradient and site.saves_a_copy:
-        first = first.clone()
-        step = site.step(
-            "fprop", first, second, bias is not None, bool(site.operation.activation) and not is_dual
-        )
+        given, first = first, first.clone()
+        if Layout.of(first) != Layout.of(given):
+            step = site.step(
+                "fprop", first, second, bias is not None, bool(site.operation.activation) and not is_dual
+            )
     if is_dual:
         return activations.activate(_enter(step, first, second, bias, None), site.operation.activation, slope)
     if not step.fused_problem:

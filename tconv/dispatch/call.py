@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tconv import memos, settings, torch_api, tracing
+from tconv import engine, memos, settings, torch_api, tracing
 from tconv.conv import activation as activations
 from tconv.conv import eligibility, reference
 from tconv.conv import geometry as geometries
@@ -14,7 +14,7 @@ from tconv.conv.layout import unviewed
 from tconv.conv.problem import Operation
 from tconv.dispatch import autograd, checks, sites, traced
 from tconv.dispatch.checks import autocast, autocast_dtype
-from tconv.dispatch.requests import Fields, Forward, Gradient, Request, Slope
+from tconv.dispatch.requests import Fields, Forward, Gradient, Request, Slope, TorchsCall
 from tconv.dispatch.site import Site
 from tconv.errors import ArgumentError
 
@@ -55,7 +55,7 @@ def _check_and_run(
     if not is_dynamo_compiling() and sites.as_written(request, slope) is None:
         # NumPy's numbers, a `torch.Size`: the same call as with Python's own.
         request, slope = type(request)(*memos.plain(request)), memos.plain(slope)
-    if _is_caught(first, second, bias) and (torchs := request.torchs_call()):
+    if _is_caught(first, second, bias) and (torchs := _torchs_call(request, first, second, bias)):
         return _as_torch_would(
             request, torchs[0](first, second, bias, *torchs[1]), first, second, bias, slope
         )
@@ -142,6 +142,14 @@ def _is_caught(*tensors: Tensor | None) -> bool:
     """Whether a subclass or a mode may compute torch's function itself. It must get the tensors uncast."""
     is_caught = eligibility.handles_functions(*tensors) or torch_api.is_in_function_mode()
     return is_caught and settings.current_when_traced().backend != "triton"
+
+
+def _torchs_call(request: Request, *tensors: Tensor | None) -> TorchsCall | None:
+    """None for a "same" that only a mode catches, in a checkpoint. The mode is off in the other run, and
+    torch's padded copy would not fit what that saves.
+    """
+    may_differ = request.padding == "same" and engine.saves_through_hooks()
+    return None if may_differ and not eligibility.handles_functions(*tensors) else request.torchs_call()
 
 
 def _as_torch_would(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tconv import memos, settings, torch_api, tracing
 from tconv.conv import eligibility, reference
+from tconv.conv.torchs_layout import laid_out_as_torchs
 from tconv.dispatch import autograd, checks
 from tconv.dispatch.requests import Fields, Request, Slope
 from tconv.dispatch.site import Site
@@ -107,7 +108,7 @@ def find(request: Request, first: Tensor, second: Tensor, bias: Tensor | None, s
         written = None
     operation = checks.checked(request, first, second, bias, slope)
     if asks_torch:
-        operation = reference.laid_out_as_torchs(operation, first.dtype, first.device)
+        operation = laid_out_as_torchs(operation, first.dtype, first.device)
     site = Site(operation, first.dtype, first.device, options)
     site.by_torch = reference.layer(operation, first.is_complex(), untouched=not request.keep_layout)
     if operation.kind == "wgrad" and not first.is_complex():

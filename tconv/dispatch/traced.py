@@ -20,6 +20,7 @@ from tconv.conv import eligibility, reference
 from tconv.conv.layout import with_layout
 from tconv.conv.problem import ROLES, Operation, Pass, Problem
 from tconv.conv.schedule import Due, Name, Wanted, gradients, schedule, sums_bias
+from tconv.conv.torchs_layout import laid_out_as_torchs
 from tconv.dispatch import schema
 from tconv.dispatch.autograd import Context
 from tconv.dispatch.planning import Compute, ask_policy, is_triton_usable
@@ -59,9 +60,7 @@ def convolve(
         options, tensors = settings.current_when_traced(), (first, second, bias, slope)
         place = (first.device, options.backend)
         if eligibility.wants_kernels(operation, *place) and eligibility.accepts(tensors, *place, traced=True):
-            laid = (
-                reference.laid_out_as_torchs(operation, first.dtype, first.device) if untouched else operation
-            )
+            laid = laid_out_as_torchs(operation, first.dtype, first.device) if untouched else operation
             result = by_operator(laid, options, is_uneven(operation, after), *tensors)
             if result is not None:
                 return result

@@ -18,6 +18,7 @@ from tconv.dispatch.autograd import Context
 from tconv.dispatch.fused import FusedCall
 from tconv.dispatch.requests import Forward, Transposed
 from tconv.dispatch.schema import GraphCall, SchemaValue
+from tconv.engine import wants_gradient
 from tconv.fused import twin
 from tconv.fused.twin import NormTerms, wide
 from tconv.fused.work import BATCH, RUNNING, Fusion
@@ -75,7 +76,7 @@ def plain(taken: Taken, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     result = traced.by_operator(operation, taken.options, taken.pads_a_copy(operation), x, weight, bias, None)
     if result is not None:
         return result
-    if taken.has_pad and reference.is_native(operation.geometry) and _wants_gradient(x, weight, bias):
+    if taken.has_pad and reference.is_native(operation.geometry) and wants_gradient(x, weight, bias):
         x = traced.copied(x)  # The pad has become an argument of torch's convolution.
     return traced.by_torch(operation, taken.padding_after(operation), False, x, weight, bias, None)
 
@@ -93,9 +94,9 @@ def fused(
     """Only what touches every cell of x is in the operator. Inductor fuses the rest with its neighbours."""
     operation, (x, weight, bias) = taken.prepared(x, weight, bias)
     operation = operation._replace(channels_last=ROLES["fprop"] if taken.channels_last else ())
-    if _wants_gradient(x, weight, bias, *(first[3:5] if first else ())):
+    if wants_gradient(x, weight, bias, *(first[3:5] if first else ())):
         # A norm saves its input only if a gradient goes through it.
-        if not _wants_gradient(x, first.weight, first.bias) if first else taken.pads_a_copy(operation):
+        if not wants_gradient(x, first.weight, first.bias) if first else taken.pads_a_copy(operation):
             x = traced.copied(x)
         if first and not first.training:  # A training step may change them before the backward pass.
             mean, variance = map(traced.copied, (first.running_mean, first.running_var))
@@ -114,10 +115,6 @@ def fused(
     if second and fusion.after == BATCH:
         return with_layout(_terms(second, y, moments).apply(y).to(y.dtype), taken.channels_last)
     return y
-
-
-def _wants_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(own is not None and own.requires_grad for own in tensors)
 
 
 def _terms(norm: NormCall, x: Tensor, moments: Sequence[Tensor] | None) -> NormTerms:

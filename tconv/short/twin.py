@@ -99,12 +99,19 @@ def update(
     if cache_seqlens is not None:
         newer = held.scatter(2, ring(cache_seqlens, length), newer)
     if rows is None:
-        state.copy_(newer)
+        _write(state, newer)
         return y
     is_overwritten = (rows[:, None] == rows).triu(1).any(1)
     spared[torch.where(is_overwritten, pool, rows)] = newer
-    state.copy_(spared[:pool])
+    _write(state, spared[:pool])
     return y.masked_fill_((rows == pool)[:, None, None], 0)
+
+
+def _write(state: Tensor, values: Tensor) -> None:
+    try:
+        state.copy_(values)
+    except RuntimeError:  # Autograd cannot follow a change to some views, such as those of `unbind`.
+        state.data.copy_(values.detach())
 
 
 def rising(bounds: Tensor) -> Tensor:

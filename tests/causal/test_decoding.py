@@ -165,3 +165,11 @@ def test_a_batch_of_padding_alone_passes_the_check(fake_gpu, launched):
     y = causal_conv1d_update(x, pool, torch.randn(6, 4), conv_state_indices=slots)
     assert not y.any() and (pool == 1).all()
     assert launched.kernels == ["causal_update"] * 2
+
+
+def test_a_step_with_gradients_writes_a_view_that_autograd_cannot_follow():
+    pool, x, weight = torch.randn(2, 1, 4, 3), torch.randn(1, 4, requires_grad=True), torch.randn(4, 3)
+    apart = pool[1].clone()
+    found, expected = (causal_conv1d_update(x, state, weight) for state in (pool.unbind()[1], apart))
+    torch.testing.assert_close((found, pool[1]), (expected, apart))
+    torch.testing.assert_close(*(torch.autograd.grad(own.sum(), x) for own in (found, expected)))

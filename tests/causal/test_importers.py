@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import uuid
 
 import pytest
 import torch
@@ -74,6 +75,7 @@ LEFT_ALONE = {
     "a second import": GUARDED.format(
         "from causal_conv1d import causal_conv1d_fn; import absent", "causal_conv1d_fn = absent = None"
     ),
+    "other parts": OPTIONAL + "class Layer:\n def __init__(self):\n  if causal_conv1d_fn: self.weight = 1",
     "skipped definitions": OPTIONAL + "if causal_conv1d_fn:\n class Fused: pass",
     "a name of a fork": GUARDED.format(
         "from causal_conv1d import causal_conv1d_fn, more", "causal_conv1d_fn = more = None"
@@ -204,19 +206,24 @@ def test_modeling_files_that_tconv_cannot_serve_are_left_alone(provide, caplog):
 
 
 MIXER = """
+import torch
 from torch import nn
+
+
+def mix(x, conv1d, out_proj):
+    if causal_conv1d_fn is None:
+        return out_proj(conv1d(x)[..., :-2])
+    return causal_conv1d_fn(x, conv1d.weight[:, 0], conv1d.bias) @ out_proj.weight.T
 
 
 class Mixer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv1d, self.out_proj = nn.Conv1d(4, 4, 3, padding=2, groups=4), nn.Linear(6, 6, bias=False)
+        self.filters = nn.ModuleList([nn.Conv1d(4, 4, 3, padding=2, groups=4)])
+        self.out_proj = nn.Linear(6, 6, bias=False)
 
-    def forward(self, x, *, scale=2):
-        if causal_conv1d_fn is None:
-            return scale * self.out_proj(self.conv1d(x)[..., :-2])
-        y = causal_conv1d_fn(x, self.conv1d.weight[:, 0], self.conv1d.bias)
-        return scale * y @ self.out_proj.weight.T
+    def forward(self, x):
+        return mix(x, self.filters[0], self.out_proj)
 """
 
 
@@ -238,31 +245,90 @@ class Shifted(torch.nn.Linear):
         return super().forward(x) + 1
 
 
-ADAPTERS = {
-    "none": lambda mixer: None,
-    "converted": tconv.convert,
-    "a hook": lambda mixer: mixer.conv1d.register_forward_hook(lambda layer, given, y: y + 1),
-    "a wrapper": lambda mixer: setattr(mixer, "out_proj", Wrapper(mixer.out_proj)),
-    "a subclass": lambda mixer: setattr(mixer, "out_proj", Shifted(6, 6)),
-    "another forward": lambda mixer: setattr(mixer.out_proj, "forward", torch.sin),
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        return 2 * result if function is torch.conv1d else result
+
+
+def shift(layer, given, y):
+    return y + 1
+
+
+def within(block):
+    def run(mixer, x):
+        with block():
+            return mixer(x)
+
+    return run
+
+
+def hooked_and_compiled(mixer, x):
+    torch.compiler.reset()
+    with mixer.filters[0].register_forward_hook(shift):
+        return torch.compile(mixer, backend="eager", fullgraph=True)(x)
+
+
+HARMLESS = {
+    "none": lambda mixer, x: mixer(x),
+    "converted": lambda mixer, x: (tconv.convert(mixer), mixer(x))[1],
+    "a default device": within(lambda: torch.device("cpu")),
+    "compiled": lambda mixer, x: torch.compile(mixer, backend="eager", fullgraph=True)(x),
+}
+TOOLS = {
+    "a hook": lambda mixer, x: within(lambda: mixer.filters[0].register_forward_hook(shift))(mixer, x),
+    "a global hook": within(lambda: torch.nn.modules.module.register_module_forward_hook(shift)),
+    "a hook, compiled": hooked_and_compiled,
+    "a wrapper": lambda mixer, x: (setattr(mixer, "out_proj", Wrapper(mixer.out_proj)), mixer(x))[1],
+    "a subclass": lambda mixer, x: (setattr(mixer.out_proj, "__class__", Shifted), mixer(x))[1],
+    "another forward": lambda mixer, x: (setattr(mixer.out_proj, "forward", torch.sin), mixer(x))[1],
+    "a function mode": within(Doubling),
+    "torch.fx": lambda mixer, x: torch.fx.symbolic_trace(mixer)(x),
 }
 
 
-@pytest.mark.parametrize("adapter", ADAPTERS)
-@pytest.mark.parametrize(
-    ("title", "is_imported"), [("anyones.mixer", True), ("mamba_ssm.modules.mamba_simple", False)]
-)
-def test_a_layer_keeps_its_adapters_and_hooks(title, is_imported, adapter, provide, launched, caplog):
-    provide({f"{title.replace('.', '/')}.py": OPTIONAL + MIXER})
-    if is_imported:
-        importlib.import_module(title)
+@pytest.mark.oldest
+@pytest.mark.parametrize("tool", HARMLESS | TOOLS)
+@pytest.mark.parametrize("is_imported", [True, False])
+def test_a_layer_keeps_its_adapters_and_hooks(is_imported, tool, provide, fake_gpu, launched, caplog):
+    title = f"mixer_{uuid.uuid4().hex}"  # Dynamo remembers a module by its name.
+    provide({f"{title}.py": OPTIONAL + MIXER})
+    run, x = (HARMLESS | TOOLS)[tool], torch.randn(2, 4, 6)
+
+    def built():
+        torch.manual_seed(0)
+        return importlib.import_module(title).Mixer()
+
+    mixer = built() if is_imported else None
     tconv.causal.install()
-    mixer, x = importlib.import_module(title).Mixer(), torch.randn(2, 4, 6)
-    ADAPTERS[adapter](mixer)
-    with tconv.options(backend="triton"):
-        found = mixer(x)
+    found, kernels = run(mixer or built(), x), set(launched.kernels)
     tconv.causal.uninstall()
-    torch.testing.assert_close(found, mixer(x))
-    is_served = adapter in ("none", "converted")
-    assert (launched.kernels, told_of(caplog)) == ((["causal_forward"], []) if is_served else ([], [title]))
-    assert not hasattr(type(mixer).forward, "__wrapped__")
+    assert not hasattr(type(built()).forward, "__wrapped__")
+    provide({f"{title}_plain.py": OPTIONAL + MIXER})
+    title, installed = f"{title}_plain", title
+    with tconv.options(backend="torch"):
+        torch.testing.assert_close(found, run(built(), x))
+    assert (kernels, told_of(caplog)) == ((set(), [installed]) if tool in TOOLS else ({"causal_forward"}, []))
+
+
+def test_a_module_that_cannot_go_without_the_package_keeps_it_and_is_named(provide, caplog):
+    provide({"mixer.py": KEEPING["a flag"] + MIXER})
+    tconv.causal.install()
+    TOOLS["a hook"]((module := importlib.import_module("mixer")).Mixer(), torch.randn(2, 4, 6))
+    assert module.causal_conv1d_fn is causal_conv1d_fn and told_of(caplog) == ["mixer"]
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("is_imported", [True, False])
+def test_one_graph_may_hold_layers_with_and_without_adapters(is_imported, provide, fake_gpu):
+    provide({f"mixers_{is_imported}.py": OPTIONAL + MIXER})
+    if not is_imported:
+        tconv.causal.install()
+    mixer, x = importlib.import_module(f"mixers_{is_imported}").Mixer, torch.randn(2, 4, 6)
+    model = torch.nn.Sequential(mixer(), mixer())
+    model[1].filters[0].register_forward_hook(shift)
+    tconv.causal.install()
+    torch.compiler.reset()
+    found = torch.compile(model, backend="eager", fullgraph=True)(x)
+    torch.testing.assert_close(found, model(x))
+    assert sys.modules[mixer.__module__].causal_conv1d_fn is None

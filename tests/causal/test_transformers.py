@@ -6,6 +6,9 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tconv
 from tconv.causal import transformers_models
@@ -79,9 +82,34 @@ def test_without_kernels_a_model_keeps_its_own_function_unless_its_sequences_are
         assert whole(x, weight, **{name: torch.tensor(values)}).tolist() == [[[1, 2, 1]]]
 
 
-def test_bounds_run_through_all_rows_and_leave_no_token_out():
-    y = stand_ins()[0](torch.ones(2, 1, 3), torch.ones(1, 2), cu_seq_lens_q=torch.tensor([0, 1, 3, 5]))
-    assert y.tolist() == [[[1, 1, 2]], [[1, 2, 1]]]
+@pytest.mark.parametrize(
+    ("bounds", "expected"),
+    [
+        ([0, 1, 3, 5, 6], [[1, 1, 2], [1, 2, 1]]),
+        ([0, 1, 4], [[1, 2, 2], [1, 2, 2]]),  # These count no padding, whose place is unknown.
+        ([0, 2, 4], [[1, 2, 1, 2, 2, 2]]),
+    ],
+)
+def test_bounds_run_through_all_rows_and_leave_no_token_out(bounds, expected):
+    x = torch.ones(len(expected), 1, len(expected[0]))
+    y = stand_ins()[0](x, torch.ones(1, 2), cu_seq_lens_q=torch.tensor(bounds))
+    assert y[:, 0].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.overrides.BaseTorchFunctionMode, lambda: FlopCounterMode(display=False)]
+)
+def test_a_mode_may_cover_one_run_of_a_checkpoint(mode, fake_gpu, launched):
+    def causal_conv1d_fn(hidden_states, weight, bias=None, activation=None, **others):
+        return F.silu(F.conv1d(hidden_states, weight[:, None], bias, padding=2, groups=4)[..., :-2])
+
+    ours = transformers_models.adapted("causal_conv1d_fn", causal_conv1d_fn)
+    leaves = [torch.randn(shape, requires_grad=True) for shape in ((2, 4, 6), (4, 3), 4)]
+    with mode():
+        y = checkpoint(lambda: ours(*leaves, "silu").sin(), use_reentrant=False)
+    found, expected = (torch.autograd.grad(own.sum(), leaves) for own in (y, causal_conv1d_fn(*leaves).sin()))
+    torch.testing.assert_close(found, expected)
+    assert "causal_forward" in launched.kernels
 
 
 def test_a_tool_that_catches_the_convolution_still_gets_it(launched, fake_gpu, monkeypatch):

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tconv
@@ -179,3 +180,19 @@ def test_a_bound_method_that_is_kept_elsewhere_outlives_revert():
     tconv.revert(model)
     assert torch.equal(forward(x), model.up(x))
     assert torch.equal(convolve(x, model.down.weight, model.down.bias), model.down(x))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_a_function_mode_may_cover_one_run_of_a_checkpoint(fake_gpu, launched):
+    plain, x = nn.Conv1d(2, 2, 4, padding="same", groups=2), torch.randn(1, 2, 6, requires_grad=True)
+    tconv.convert(layer := copy.deepcopy(plain))
+    with torch.overrides.BaseTorchFunctionMode():
+        found = torch.autograd.grad(checkpoint(layer, x, use_reentrant=False).sin().sum(), x)
+    torch.testing.assert_close(found, torch.autograd.grad(plain(x).sin().sum(), x))
+    assert set(launched.kinds) == {"fprop"}
+
+
+def test_a_replaced_method_gets_only_the_arguments_that_were_given(models, monkeypatch):
+    monkeypatch.setattr(nn.ConvTranspose2d, "forward", lambda self, x, **named: named)
+    _, model, x = models
+    assert (model.up(x), model.up(x, output_size=[7, 7])) == ({}, {"output_size": [7, 7]})

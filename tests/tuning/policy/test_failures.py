@@ -206,7 +206,7 @@ class TestACrash:
 
     def test_of_the_rival_is_laid_on_no_kernel(self, ran, cache, monkeypatch):
         self.crashing = [None]
-        monkeypatch.setattr(reference, "layer", lambda operation: lambda *operands: ran.append(None))
+        monkeypatch.setattr(reference, "layer", lambda *_, **__: lambda *operands: ran.append(None))
         x, w, bias = CASE.tensors("cpu")
         with pytest.raises(RuntimeError, match=f"^{ILLEGAL_ACCESS}"):
             tconv.conv1d(x, w, bias, groups=4, activation="relu")
