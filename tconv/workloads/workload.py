@@ -215,10 +215,7 @@ def parse_layer(record: object, default_name: str = "layer") -> Layer:
     weight_layout = _layout(record, "weight", weight_shape, weight_is_last, dtype)
     operation = Operation.of(kind, geometry, input_layout.strides, weight_layout.strides)
     last = [role for role in operation.channels_last if role != output_role]
-    # torch's own float64 result is contiguous. A fused layer's lies as its input.
-    is_contiguous = dtype is torch.float64 and record.keys().isdisjoint(_NORMS)
-    torchs_is_last = output_role in operation.channels_last and not is_contiguous
-    if _is_channels_last(record, "output_layout", torchs_is_last):
+    if _is_channels_last(record, "output_layout", output_role in operation.channels_last):
         last.append(output_role)
     gradient = None
     if "gradient_strides" in record or "gradient_offset" in record:
