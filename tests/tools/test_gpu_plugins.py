@@ -25,6 +25,11 @@ class Context:
     empty_cache = synchronize
 
 sys.modules["torch"] = types.SimpleNamespace(cuda=Context())
+
+def pytest_terminal_summary(terminalreporter):
+    from xdist.workermanage import NodeManager
+
+    terminalreporter.write_line(f"a worker has {NodeManager.EXIT_TIMEOUT} s to exit")
 """
 ILLEGAL_ACCESSES = """
 import pytest
@@ -98,7 +103,7 @@ def test_stuck():
     status, output = run_pytest(source, "-p", "tools.gpu_check.guard", "-n", 1)
     assert status == pytest.ExitCode.INTERRUPTED
     assert "AssertionError: wrong values" in output
-    assert float(re.search(r"1 failed in ([\d.]+)s", output)[1]) < gpu_check.GRACE_SECONDS
+    assert 2 * float(re.search(r"a worker has (\S+) s to exit", output)[1]) < gpu_check.GRACE_SECONDS
 
 
 def test_every_test_runs_once_before_any_runs_twice(run_pytest):
