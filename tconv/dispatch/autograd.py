@@ -19,7 +19,6 @@ from tconv.conv import reference
 from tconv.conv.problem import Pass
 from tconv.conv.schedule import Due, Name, Wanted, gradients, schedule, sums_bias
 from tconv.dispatch.site import Site, Step
-from tconv.launch.layout import Layout
 
 Context = Any
 """What autograd hands a Function, which takes whatever attributes it is given."""
@@ -148,19 +147,19 @@ def convolve(
 
     The site `uses_kernels`, and `accepts` the tensors.
     """
-    step = site.entrance(first, second, bias)
     is_dual = torch_api.is_in_dual_level()
-    if step is None or (is_dual and engine.saves_through_hooks()):
-        return site.by_torch(first, second, bias, slope)
     wants_gradient = torch.is_grad_enabled() and (
         second.requires_grad or first.requires_grad or (bias is not None and bias.requires_grad)
     )
-    if wants_gradient and site.saves_a_copy:
-        given, first = first, first.clone()
-        if Layout.of(first) != Layout.of(given):
-            step = site.step(
-                "fprop", first, second, bias is not None, bool(site.operation.activation) and not is_dual
-            )
+    step: Step | None
+    if wants_gradient and site.saves_a_copy and not site.leaves_all_to_torch(first, second):
+        first = first.clone()  # It may lie otherwise than the site's input.
+        is_fused = site.operation.activation is not None and not is_dual
+        step = site.step("fprop", first, second, bias is not None, is_fused)
+    else:
+        step = site.entrance(first, second, bias)
+    if step is None or (is_dual and engine.saves_through_hooks()):
+        return site.by_torch(first, second, bias, slope)
     if is_dual:
         return activations.activate(_enter(step, first, second, bias, None), site.operation.activation, slope)
     if not step.fused_problem:

@@ -202,6 +202,10 @@ class Site:
         """Whether `by_torch` is due, and can take the tensors uncast: autocast's own casts are quicker."""
         return self._torch_casts and (not self.uses_kernels or self._is_torchs(_mode(dtype), first, second))
 
+    def leaves_all_to_torch(self, first: Tensor, second: Tensor) -> bool:
+        """Whether torch has won the call's pass and those of its gradients."""
+        return self._is_torchs(_mode(self.dtype), first, second)
+
     def _is_torchs(self, mode: Mode, first: Tensor, second: Tensor) -> bool:
         has_graph = torch.is_grad_enabled()
         case = (mode, has_graph and first.requires_grad, has_graph and second.requires_grad)
