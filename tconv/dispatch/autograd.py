@@ -296,8 +296,7 @@ def _derived(site: Site, kind: Pass, first: Tensor, second: Tensor, bias: Tensor
 
 
 def _apply(step: Step, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
-    wants_gradient = second.requires_grad or first.requires_grad or (bias is not None and bias.requires_grad)
-    if (wants_gradient and torch.is_grad_enabled()) or torch_api.is_in_dual_level():
+    if engine.wants_gradient(first, second, bias) or torch_api.is_in_dual_level():
         return _enter(step, first, second, bias, None)
     return step.run(first, second, bias)[0]
 

@@ -96,7 +96,10 @@ def fused(
     operation = operation._replace(channels_last=ROLES["fprop"] if taken.channels_last else ())
     if wants_gradient(x, weight, bias, *(first[3:5] if first else ())):
         # A norm saves its input only if a gradient goes through it.
-        if not wants_gradient(x, first.weight, first.bias) if first else taken.pads_a_copy(operation):
+        torch_saves_x = (
+            wants_gradient(x, first.weight, first.bias) if first else not taken.pads_a_copy(operation)
+        )
+        if not torch_saves_x:
             x = traced.copied(x)
         if first and not first.training:  # A training step may change them before the backward pass.
             mean, variance = map(traced.copied, (first.running_mean, first.running_var))
