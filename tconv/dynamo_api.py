@@ -88,6 +88,24 @@ def _leads_to(callback: object, backend: Callable[..., object]) -> bool:
     return backend in (callback, getattr(callback, "compiler_fn", None))
 
 
+def never_compile(function: Callable[..., object]) -> None:
+    """Dynamo leaves the function's frames alone, and all that they call. That costs a call nothing."""
+    with contextlib.suppress(AttributeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def may_break_graph() -> bool | None:
+    """Whether Dynamo's trace would go on after a graph break. None if it is not tracing."""
+    try:
+        tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+        leaf = tracer.output.current_tx
+        return not (tracer.one_graph or leaf.error_on_graph_break or leaf.output.current_tracer.parent)
+    except (KeyError, AttributeError):
+        return None
+
+
 def unversioned(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     """Autograd does not count the block's changes, as it does not count a batch norm's own to its buffers."""
     return getattr(torch.autograd, "_unsafe_preserve_version_counter", contextlib.nullcontext)(tensor)

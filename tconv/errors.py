@@ -23,6 +23,10 @@ class KernelError(TconvError):
     """A config that does not compile, does not fit the GPU, or gives wrong values."""
 
 
+class MismatchError(KernelError):
+    """A config that runs, and does not write what it should."""
+
+
 class PassingError(KernelError):
     """A failure that may be the machine's, as of a compile or on a busy GPU. It is never stored."""
 

@@ -41,19 +41,21 @@ def autotune(
     """`triton.autotune`, but it searches, rejects wrong configs, and keeps its winners in tconv's cache.
 
     `configs` may also be a dict of lists, which stands for their product. `legal(config)` filters them.
-    `reference(arguments)` returns the expected tensors by name; without it, the first config that runs is
-    the reference. `rtol` and `atol` replace the tolerances that follow the dtypes.
-    `bucket` names the keys that are rounded up to powers of two. `trials` bounds a search; the default is 48.
+    `reference(arguments)` returns the expected tensors by name; without it, the configs are compared with
+    each other. `rtol` and `atol` replace the tolerances that follow the kernel's precision.
+    `bucket` names the keys that are rounded up to powers of two. `trials` bounds a search; by default a list
+    is tried in full, and a product gets 48.
     `isolate` runs trials in another process, where a crash or a hang of `timeout` seconds costs one trial.
     """
-    from tconv.autotuning.kernel import Autotuned  # Imports Triton.
+    from tconv.autotuning import space  # Imports Triton.
+    from tconv.autotuning.kernel import Autotuned
     from tconv.autotuning.recipe import Recipe
-    from tconv.autotuning.space import Space
 
     if warmup is not None or rep is not None or use_cuda_graph:
         message = "warmup, rep and use_cuda_graph are deprecated in Triton, and tconv's timer ignores them"
         warnings.warn(message, DeprecationWarning, stacklevel=2)
-    space, home = Space(configs, legal, prune_configs_by), sys._getframe(1).f_globals.get("__name__", "")
+    every, home = space.configs_of(configs, legal), sys._getframe(1).f_globals.get("__name__", "")
+    pruners = space.pruners_for(len(every), prune_configs_by)
 
     def decorate(function: "triton.JITFunction") -> Autotuned:
         recipe = Recipe(
@@ -72,7 +74,8 @@ def autotune(
             isolate=isolate,
             timeout=timeout,
             home=home,
+            is_product=isinstance(configs, Mapping),
         )
-        return Autotuned(recipe.checked(), space)
+        return Autotuned(recipe.checked(len(every) > 1), every, pruners, cache_results)
 
     return decorate

@@ -1,16 +1,22 @@
 """A launch's arguments, held so that trials can run on copies that lie and alias as the caller's do."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from tconv import torch_api
 from tconv.errors import UnsupportedError
-from tconv.launch.layout import VECTOR_BYTES
+from tconv.launch.layout import VECTOR_BYTES, Layout
 from tconv.launch.sizes import Shape
+
+Copies = Mapping[int, Tensor]
+"""Of some of a call's memories, by their numbers."""
+
+_Kind = TypeVar("_Kind")
 
 
 class Placement(NamedTuple):
@@ -21,6 +27,7 @@ class Placement(NamedTuple):
     offset: int
     shape: Shape
     strides: Shape
+    requires_grad: bool
 
 
 class Arguments:
@@ -28,76 +35,107 @@ class Arguments:
 
     def __init__(self, named: Mapping[str, object]) -> None:
         self.memories: list[Tensor] = []
-        """The caller's own, as bytes. Nothing here writes to them."""
+        """The caller's own, as bytes."""
         self._numbers: dict[tuple[torch.device, int], int] = {}
-        self._places: list[Placement] = []
+        self._own: dict[Placement, Tensor] = {}
         self._named = {name: _mapped(value, self._placement) for name, value in named.items()}
         self._misalignments = [memory.data_ptr() % VECTOR_BYTES for memory in self.memories]
+        self.places: dict[str, Placement] = _found_in(self._named, Placement)
+        """Of each tensor, by the names that `tensors_in` gives."""
 
-    def copies(self, allocate: Callable[..., Tensor] = Tensor.new_empty_strided) -> list[Tensor]:
-        copies = []
-        for memory, extra in zip(self.memories, self._misalignments, strict=True):
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_own": {}}
+
+    def memories_of(self, names: Iterable[str]) -> set[int]:
+        return {self.places[name].memory for name in names if name in self.places}
+
+    def sharing(self, names: Iterable[str]) -> frozenset[str]:
+        """These tensors, and those that lie in the same memories."""
+        memories = self.memories_of(names)
+        return frozenset(name for name, place in self.places.items() if place.memory in memories)
+
+    def copies(
+        self, names: Iterable[str], allocate: Callable[..., Tensor] = Tensor.new_empty_strided
+    ) -> Copies:
+        """Of the memories that hold these tensors."""
+        copies = {}
+        for number in sorted(self.memories_of(names)):
+            memory, extra = self.memories[number], self._misalignments[number]
             room = allocate(memory, (len(memory) + extra,), (1,))
-            copies.append((room.pin_memory() if memory.is_pinned() else room)[extra:].copy_(memory))
+            copies[number] = (room.pin_memory() if memory.is_pinned() else room)[extra:].copy_(memory)
         return copies
 
-    def differ_only_in_views(self, copies: Sequence[Tensor]) -> bool:
+    def bytes_of(self, name: str, copies: Copies) -> Tensor:
+        """From a tensor's first element to its last, in the copies or else in the caller's memory."""
+        memory, dtype, offset, shape, strides, _ = self.places[name]
+        end = offset + (Layout(strides).span(shape) if math.prod(shape) else 0)
+        return copies.get(memory, self.memories[memory])[offset * dtype.itemsize : end * dtype.itemsize]
+
+    def differ_only_in_views(self, copies: Copies) -> bool:
         """Whether the bytes of these copies that no tensor holds are still the caller's."""
-        for number, (own, memory) in enumerate(zip(copies, self.memories, strict=True)):
-            if not torch.equal(own, memory):
-                changed = own != memory
-                for place in (place for place in self._places if place.memory == number):
-                    size = place.dtype.itemsize
-                    strides = [stride * size for stride in place.strides]
-                    changed.as_strided((*place.shape, size), (*strides, 1), place.offset * size).fill_(False)
-                if changed.any():
-                    return False
+        for number, own in copies.items():
+            changed = own != self.memories[number]
+            for place in (place for place in self.places.values() if place.memory == number):
+                size = place.dtype.itemsize
+                strides = [stride * size for stride in place.strides]
+                changed.as_strided((*place.shape, size), (*strides, 1), place.offset * size).fill_(False)
+            if changed.any():
+                return False
         return True
 
-    def restore(self, copies: Sequence[Tensor]) -> None:
-        for own, memory in zip(copies, self.memories, strict=True):
-            own.copy_(memory)
-
-    def within(self, memories: Sequence[Tensor]) -> dict[str, Any]:
-        """The arguments by name, with each tensor in these memories."""
+    def within(self, copies: Copies) -> dict[str, Any]:
+        """The arguments by name. A tensor whose memory is not among the copies is the caller's own."""
 
         def view(place: Placement) -> Tensor:
-            memory = memories[place.memory]
+            if place.memory not in copies and place in self._own:
+                return self._own[place]
+            memory = copies.get(place.memory, self.memories[place.memory])
             offset = int(memory.storage_offset()) // place.dtype.itemsize + place.offset
             empty = memory.new_empty(0, dtype=place.dtype)
-            return empty.set_(memory.untyped_storage(), offset, place.shape, place.strides)
+            tensor = empty.set_(memory.untyped_storage(), offset, place.shape, place.strides)
+            if place in self._own:  # A hook or a heuristic may read what the caller has noted on it.
+                vars(tensor).update(vars(self._own[place]))
+            return tensor.requires_grad_(place.requires_grad)
 
         return {name: _mapped(value, view) for name, value in self._named.items()}
 
-    def _placement(self, tensor: Tensor) -> Placement:
+    def _placement(self, tensor: Tensor) -> Placement | Tensor:
+        if tensor.is_meta:
+            return tensor
         if torch_api.is_symbolic(tensor):
             raise UnsupportedError(
-                "tconv.autotune needs real tensors; to trace or export its kernel, launch it inside a "
-                "torch.library.custom_op"
+                "tconv.autotune needs real tensors; to trace or export its kernel, launch it through "
+                "torch.library.wrap_triton, or inside a torch.library.custom_op"
             )
         storage = tensor.untyped_storage()
-        number = self._numbers.setdefault((tensor.device, storage.data_ptr()), len(self.memories))
+        # Empty tensors have no address, and a hook may give each a memory of its own.
+        number = self._numbers.setdefault(
+            (tensor.device, storage.data_ptr() or -id(tensor)), len(self.memories)
+        )
         memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
         if number == len(self.memories):
             self.memories.append(memory)
         elif len(memory) > len(self.memories[number]):
             self.memories[number] = memory
-        offset = int(tensor.storage_offset())
-        self._places.append(Placement(number, tensor.dtype, offset, tuple(tensor.shape), tensor.stride()))
-        return self._places[-1]
+        offset, shape = int(tensor.storage_offset()), tuple(tensor.shape)
+        place = Placement(number, tensor.dtype, offset, shape, tensor.stride(), tensor.requires_grad)
+        self._own[place] = tensor
+        return place
 
 
 def tensors_in(named: Mapping[str, object]) -> dict[str, Tensor]:
     """Every tensor. Those in a tuple have names such as "pair[0]"."""
-    return {name: tensor for outer, value in named.items() for name, tensor in _tensors_in(outer, value)}
+    return _found_in(named, Tensor)
 
 
-def _tensors_in(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, (tuple, list)):
-        for at, item in enumerate(value):
-            yield from _tensors_in(f"{name}[{at}]", item)
-    elif isinstance(tensor := value if isinstance(value, Tensor) else getattr(value, "base", None), Tensor):
-        yield name, tensor
+def _found_in(named: Mapping[str, object], kind: type[_Kind]) -> dict[str, _Kind]:
+    found = {}
+    for name, value in named.items():
+        if isinstance(own := value if isinstance(value, kind) else getattr(value, "base", None), kind):
+            found[name] = own
+        elif isinstance(value, (tuple, list)):
+            found |= _found_in({f"{name}[{at}]": item for at, item in enumerate(value)}, kind)
+    return found
 
 
 def _mapped(value: Any, change: Callable[[Any], object]) -> object:

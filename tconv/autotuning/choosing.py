@@ -2,155 +2,249 @@
 
 import contextlib
 import dataclasses
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from tconv import memos
-from tconv.autotuning import shipping, source, truth
+from tconv.autotuning import laps, reference, shipping, source
+from tconv.autotuning.agreement import KernelTuner
+from tconv.autotuning.check import Findings
+from tconv.autotuning.keys import KernelKey
 from tconv.autotuning.task import Dossier, KernelTask
-from tconv.cache.store import Store, open_store
+from tconv.cache.entry import Entry
+from tconv.cache.store import Store, digest, open_store
 from tconv.errors import CrashError, KernelError, PassingError
 from tconv.hardware import gpu
 from tconv.launch.family import Choice
 from tconv.settings import Options
 from tconv.tuning import borrowing, entries, policy, setbacks
-from tconv.tuning.race import isolated
-from tconv.tuning.tuner import MEASURED_TRIALS, Measuring
+from tconv.tuning.race import BUSY, isolated
 from tconv.tuning.waiting import waiting_for
-from tconv.tuning.workers import Failure
 
 if TYPE_CHECKING:
     import optuna
 
-log = logging.getLogger("tconv")
+_MOST_BINARIES = 256
 
 
 class Verdict(NamedTuple):
     choice: Choice
     reason: str
-    has_tried: bool = False
-    """Whether any trial ran."""
     lasting: bool = True
+    findings: Findings | None = None
+    """Those of the check, if one has run."""
     study: "optuna.Study | None" = None
+    times: Mapping[str, float] | None = None
+    """By choice, in microseconds, after a search."""
 
 
-def choose(dossier: Dossier, options: Options, rejected: set[str]) -> Verdict:
-    """`rejected` has the configs that have failed on earlier calls, and gets those that fail now."""
-    task, recipe, choices = KernelTask(dossier), dossier.sample.recipe, dossier.choices
-    if len(choices) == 1 and not recipe.reference:
-        return Verdict(choices[0], "the only config")
-    if source.is_interpreted(recipe.function):
-        with _trying(dossier, torch.device("cpu"), None, rejected) as (task, tuner):
-            return _first_right(task, tuner, choices, "in the interpreter")
-    if (where := gpu.current()) is None:
-        return Verdict(choices[0], "there is no GPU to tune on", lasting=False)  # Triton says more.
-    device, store, on_miss = gpu.describe(where), open_store(options.cache), policy.on_miss_of(options)
-    entry, stored = entries.nearest_measured(task, device, store)
-    if entry and entry.key == task.key and (own := entries.sound_choice_in(entry, task, device, store)):
-        return Verdict(own, "measured entry")
-    if on_miss == "error" and stored is None and len(choices) > 1:
-        raise policy.miss(task, device, store, 'run the kernel once with on_miss="tune"')
-    if stored is None and (loan := borrowing.loan_for(task, device, store)):
-        stored = loan.choice
-    if gpu.is_capturing(where):
-        sound = (own for own in (stored, *choices) if own and str(own) not in rejected)
-        choice = next((own for own in sound if not entries.has_crashed(own, task, device, store)), choices[0])
-        if recipe.reference:
-            warnings.warn(f"{choice} is captured unchecked for {task.key}; run one step first", stacklevel=2)
+@dataclasses.dataclass
+class Chooser:
+    dossier: Dossier
+    options: Options
+    binary_of: Callable[[Choice], str]
+    """A lasting name for all that Triton specializes a config on, in this call."""
+    warn: Callable[[str, str], None]
+    """Takes a topic and a message."""
+    rejected: set[str]
+    """The configs that have failed on earlier calls. It gets those that fail now."""
+    untested: Choice | None = None
+    """The winner of an earlier search whose check could not have failed."""
+    afresh: bool = False
+    """Whether to search although there is an entry."""
+
+    def choose(self) -> Verdict:
+        recipe, choices, task = self.dossier.sample.recipe, self.dossier.choices, KernelTask(self.dossier)
+        if len(choices) == 1 and not recipe.reference:
+            return Verdict(choices[0], "the only config")
+        if source.is_interpreted(recipe.function):
+            with self._trying(self.dossier, torch.device("cpu"), None) as tuner:
+                tuner.find_anchor()
+                return Verdict(tuner.anchor, "the first config that is right, in the interpreter")
+        if (where := gpu.current()) is None:
+            return Verdict(choices[0], "there is no GPU to tune on", lasting=False)  # Triton says more.
+        self._where, self._device, self._store = where, gpu.describe(where), open_store(self.options.cache)
+        on_miss = policy.on_miss_of(self.options)
+        self._may_search = on_miss in ("race", "tune") and policy.can_time() and len(choices) > 1
+        entry, stored = self._own_entry()
+        if entry and stored and self.binary_of(stored) in (entry.binaries or ()):
+            return Verdict(stored, "measured entry")
+        stored = stored or self.untested or entries.nearest_measured(task, self._device, self._store)[1]
+        if on_miss == "error" and stored is None and len(choices) > 1:
+            raise policy.miss(task, self._device, self._store, 'run the kernel once with on_miss="tune"')
+        if stored is None and (loan := borrowing.loan_for(task, self._device, self._store)):
+            stored = loan.choice
+        if gpu.is_capturing(where):
+            return self._captured(task, stored)
+        gpu.synchronize(where)  # An error of the caller's own earlier work comes out here, as it is.
+        # Threads that miss together would otherwise time each other.
+        with memos.lock_for("races") if self._may_search else contextlib.nullcontext():
+            return self._within_memory(stored)
+
+    def _own_entry(self) -> tuple[Entry | None, Choice | None]:
+        """That of the call's key. A binary in which its winner has failed has an entry of its own."""
+        if self.afresh and self._may_search:
+            return None, None
+        entry, choice = self._entry_at(self.dossier.key)
+        if choice and (other := self._entry_at(self._key_apart(choice)))[0]:
+            return other
+        return entry, choice
+
+    def _entry_at(self, key: KernelKey) -> tuple[Entry | None, Choice | None]:
+        entry, task = self._store.exact(self._device.name, key), KernelTask(self.dossier)
+        choice = entry and entries.sound_choice_in(entry, task, self._device, self._store)
+        return (entry, choice) if choice else (None, None)
+
+    def _key_apart(self, failed: Choice) -> KernelKey:
+        key = self.dossier.key
+        return key._replace(
+            bucket=key.bucket._replace(search=digest([key.bucket.search, self.binary_of(failed)]))
+        )
+
+    def _captured(self, task: KernelTask, stored: Choice | None) -> Verdict:
+        choices = self.dossier.choices
+        sound = (own for own in (stored, *choices) if own and str(own) not in self.rejected)
+        sound = (own for own in sound if not entries.has_crashed(own, task, self._device, self._store))
+        choice = next(sound, choices[0])
+        if self.dossier.sample.recipe.reference:
+            self.warn("capture", f"{choice} is captured unchecked for {task.key}; run one step first")
         return Verdict(choice, "nothing is checked or timed during graph capture", lasting=False)
-    gpu.synchronize(where)  # An error of the caller's own earlier work comes out here, as it is.
-    try:
-        if on_miss in ("race", "tune") and policy.can_time() and len(choices) > 1:
-            # Threads that miss together would otherwise time each other.
-            with memos.lock_for("races"), waiting_for(f"searching the configs of {task.key}"):  # noqa: SIM117
-                with _trying(dossier, where, store, rejected) as (tried, tuner):
-                    return _searched(tried, tuner, store)
-        with _trying(dossier, where, store, rejected) as (tried, tuner):
-            verdict = _borrowed(tried, tuner, stored)
-    except torch.OutOfMemoryError as error:  # In the reference.
-        return _untuned(task, choices[0], str(error))
-    if options.strict and verdict.choice != stored and len(choices) > 1:
-        lack = f"its cached {stored} fails the check" if stored else borrowing.want_of(task, device, store)
-        raise KernelError(f"strict is set, and no tuned config can serve {task.key}: {lack}")
-    return verdict
 
+    def _within_memory(self, stored: Choice | None) -> Verdict:
+        """With too little for copies, configs are timed unchecked, unless a reference says to doubt them."""
+        sample, attempts = self.dossier.sample, [self.dossier]
+        if not (sample.recipe.reference or sample.recipe.isolate):
+            attempts.append(Dossier(self.dossier.key, dataclasses.replace(sample, is_short_of_memory=True)))
+        for dossier in attempts:
+            try:
+                with self._trying(dossier, self._where, self._store) as tuner:
+                    return self._tried(tuner, stored)
+            except torch.OutOfMemoryError as error:
+                reason = str(error)
+            except PassingError as error:
+                reason = str(error)
+                break
+        own = self._own_entry()[1]
+        choice = next(
+            (
+                choice
+                for choice in (own, *self.dossier.choices)
+                if choice and str(choice) not in self.rejected
+            ),
+            self.dossier.choices[0],
+        )
+        self.warn(
+            "untuned",
+            f"tconv cannot tune {self.dossier.key}, so {choice} serves and nothing is stored: {reason}",
+        )
+        return Verdict(choice, reason)
 
-@contextlib.contextmanager
-def _trying(
-    dossier: Dossier, where: torch.device, store: Store | None, rejected: set[str]
-) -> Iterator[tuple[KernelTask, Measuring]]:
-    recipe = dossier.sample.recipe
-    with contextlib.ExitStack() as held:
-        held.enter_context(isolated(where))
-        if recipe.reference:
-            dossier = dataclasses.replace(dossier, reference=truth.by_reference(dossier.sample))
-        if recipe.isolate:
-            dossier = held.enter_context(shipping.shipped(dossier))
-        held.enter_context(tuner := Measuring(where, recipe.timeout, store, in_workers=recipe.isolate))
-        try:
-            yield KernelTask(dossier), tuner
-        except CrashError as error:
-            assert store
-            raise setbacks.noted(error, dossier.key, where, store, "restart with isolate=True") from error
-        finally:
-            rejected.update(tuner.failures)
+    @contextlib.contextmanager
+    def _trying(self, dossier: Dossier, where: torch.device, store: Store | None) -> Iterator[KernelTuner]:
+        sample, recipe = dossier.sample, dossier.sample.recipe
+        with contextlib.ExitStack() as held:
+            held.enter_context(isolated(where))
+            # A kernel whose IR cannot be read may reach these by their addresses, in spite of the copies.
+            if not source.has_readable_ir(recipe.function, sample.configs):
+                held.enter_context(laps.preserved(sample, (*recipe.restore_value, *recipe.reset_to_zero)))
+            if recipe.reference:
+                dossier = dataclasses.replace(dossier, reference=reference.answer_of(sample))
+            if recipe.isolate:
+                dossier = held.enter_context(shipping.shipped(dossier))
+            held.enter_context(tuner := KernelTuner(dossier, where, store))
+            try:
+                yield tuner
+            except CrashError as error:
+                assert store
+                raise setbacks.noted(error, dossier.key, where, store, "restart with isolate=True") from error
+            finally:
+                self.rejected.update(name for name, own in tuner.failures.items() if own.cause != "machine")
 
+    def _tried(self, tuner: KernelTuner, stored: Choice | None) -> Verdict:
+        entry, own = self._own_entry()  # Another thread may have been at it.
+        if entry and own and self.binary_of(own) in (entry.binaries or ()):
+            return Verdict(own, "measured entry")
+        key, stored = self.dossier.key, own or stored
+        if own or self.untested or not self._may_search:
+            choice = tuner.confirmed(stored)
+            findings = tuner.ask(KernelTask.findings)
+            if entry and choice == own:
+                self._note_binary(entry, own, findings, tuner)
+                return self._told(tuner, Verdict(own, "measured entry, checked again", findings=findings))
+            if not self._may_search:
+                return self._told(tuner, self._untimed(tuner, stored, choice)._replace(findings=findings))
+            if choice == self.untested and findings.is_vacuous:
+                return Verdict(choice, "its check still cannot fail", findings=findings)
+            if entry and own:  # It is replaced only if it is not known to serve another binary.
+                assert isinstance(entry.key, KernelKey)
+                key = self._key_apart(own) if entry.binaries and entry.key == key else entry.key
+        with waiting_for(f"searching the configs of {key}"):
+            return self._told(tuner, self._searched(tuner, key, replaces=bool(own) or self.afresh))
 
-def _first_right(task: KernelTask, tuner: Measuring, choices: Sequence[Choice], occasion: str) -> Verdict:
-    """Without a reference of the user's, each is its own: it need only run, and give the same twice."""
-    for choice in choices:
-        failure = tuner.check(KernelTask(task.dossier, task.dossier.choices.index(choice)), choice)
-        if failure is None:
-            return Verdict(choice, f"the first config that is right, {occasion}", has_tried=True)
-        if failure.cause == "machine":
-            return _untuned(task, choice, failure.reason)
-    reasons = "".join(f"\n  {choice}: {failure.reason}" for choice, failure in tuner.failures.items())
-    raise KernelError(f"none of {len(choices)} configs is right for {task.key}:{reasons}")
+    def _untimed(self, tuner: KernelTuner, stored: Choice | None, choice: Choice) -> Verdict:
+        task, key = KernelTask(self.dossier), self.dossier.key
+        if choice == stored:
+            return Verdict(choice, "nearest measured entry")
+        if self.options.strict and len(self.dossier.choices) > 1:
+            lack = borrowing.want_of(task, self._device, self._store)
+            lack = f"its cached {stored} fails the check" if stored else lack
+            raise KernelError(f"strict is set, and no tuned config can serve {key}: {lack}")
+        if stored:
+            reason = tuner.failures[str(stored)].reason
+            self.warn("mismatch", f"tconv passes over the cached {stored} for {key}: {reason}")
+        return Verdict(choice, "the first config that is right, since nothing may be timed")
 
+    def _searched(self, tuner: KernelTuner, key: KernelKey, replaces: bool) -> Verdict:
+        entry, findings = tuner.searched(self._store.entries()), tuner.ask(KernelTask.findings)
+        choice = entries.choice_in(entry, tuner.task, self._device) or tuner.anchor
+        doubts = [own.reason for own in tuner.failures.values() if own.cause == "machine"]
+        doubts += [str(entry.note)] * (entry.family is None) + [BUSY] * (not tuner.ask(KernelTask.is_steady))
+        if doubts:
+            self.warn("unstored", f"tconv stores no winner for {key}: {doubts[0]}")
+        elif not (findings.is_vacuous or tuner.dossier.sample.is_short_of_memory):
+            binaries = () if findings.void_inputs else (self.binary_of(choice),)
+            entry = entry._replace(
+                key=key, binaries=binaries, note=findings.gap and f"unchecked: {findings.gap}"
+            )
+            # Of ranks that search together, all take the winner that was stored first.
+            held = None if replaces else self._entry_at(key)[1]
+            if held and tuner.times.get(str(held), math.inf) < math.inf:
+                choice = held
+            else:
+                self._store.put(entry)
+        return Verdict(choice, f"just measured: {tuner.standing}", True, findings, tuner.study, tuner.times)
 
-def _searched(task: KernelTask, tuner: Measuring, store: Store) -> Verdict:
-    held = store.exact(tuner.device.name, task.key)  # Another thread may have been at it.
-    if held and (choice := entries.sound_choice_in(held, task, tuner.device, store)):
-        return Verdict(choice, "measured entry")
-    first = _first_right(task, tuner, task.dossier.choices, "untuned")
-    if not first.has_tried:
-        return first
-    task = KernelTask(task.dossier, task.dossier.choices.index(first.choice))
+    def _note_binary(self, entry: Entry, choice: Choice, findings: Findings, tuner: KernelTuner) -> None:
+        """So that a later process launches it at once."""
+        is_settled = not (
+            findings.is_vacuous or findings.void_inputs or tuner.dossier.sample.is_short_of_memory
+        )
+        if is_settled and not self._store.read_only and self._store.exact(entry.device, entry.key) == entry:
+            binaries = (*(entry.binaries or ()), self.binary_of(choice))[-_MOST_BINARIES:]
+            with contextlib.suppress(OSError):
+                self._store.write(entry._replace(binaries=binaries))
 
-    def report(failure: Failure | None) -> None:
-        log.info("%s: %s", task.key, tuner.standing)
-
-    trials = max(task.dossier.sample.recipe.trials or MEASURED_TRIALS, len(tuner.failures) + 1)
-    try:
-        entry = tuner.tune(task, store.entries(), trials, report)
-    except PassingError as error:
-        return _untuned(task, first.choice, str(error))._replace(has_tried=True)
-    if entry.family is None:
-        raise KernelError(f"{task.key}: {entry.note}")
-    winner = entries.choice_in(entries.kept(entry, task, tuner.device, store), task, tuner.device)
-    return Verdict(
-        winner or first.choice, f"just measured: {tuner.standing}", has_tried=True, study=tuner.study
-    )
-
-
-def _borrowed(task: KernelTask, tuner: Measuring, stored: Choice | None) -> Verdict:
-    """The winner at another size, or of another search, may be wrong here. So it must pass a check."""
-    choices, occasion = task.dossier.choices, "since nothing may be timed"
-    first = None if stored and task.dossier.reference else _first_right(task, tuner, choices, occasion)
-    if stored:
-        anchor = choices.index(first.choice) if first else 0
-        if (failure := tuner.check(KernelTask(task.dossier, anchor), stored)) is None:
-            return Verdict(stored, "nearest measured entry", has_tried=True)
-        warnings.warn(f"tconv passes over the cached {stored} for {task.key}: {failure.reason}", stacklevel=2)
-    return first or _first_right(task, tuner, choices, occasion)
-
-
-def _untuned(task: KernelTask, choice: Choice, reason: str) -> Verdict:
-    warnings.warn(
-        f"tconv cannot tune {task.key}, so {choice} serves and nothing is stored: {reason}", stacklevel=2
-    )
-    return Verdict(choice, reason)
+    def _told(self, tuner: KernelTuner, verdict: Verdict) -> Verdict:
+        key, mismatches = self.dossier.key, tuner.mismatches
+        if verdict.findings and verdict.findings.gap:
+            self.warn(
+                "gap",
+                f"tconv cannot check the configs of {key}, so times alone decide: {verdict.findings.gap}",
+            )
+        if tuner.overruled:
+            self.warn(
+                "overruled",
+                f"the first config of {key}, {tuner.overruled}, differs from a larger group that agrees with "
+                f"{tuner.anchor}, so one of those serves. If the first is right, pass a `reference`",
+            )
+        elif mismatches and tuner.dossier.reference is None:
+            name, reason = next(iter(mismatches.items()))
+            self.warn(
+                "mismatch",
+                f"tconv rejects {len(mismatches)} of the configs of {key}, such as {name}: {reason}. The "
+                f"reference is {tuner.anchor}. If both are right, pass a `reference`, or a larger `rtol`",
+            )
+        return verdict

@@ -1,186 +1,275 @@
 """A decorated kernel, and the way of its calls."""
 
+import contextlib
+import dataclasses
 import functools
 import logging
-import operator
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import triton
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tconv import memos, settings, torch_api
-from tconv.autotuning import choosing, source
-from tconv.autotuning.arguments import Arguments, tensors_in
-from tconv.autotuning.keys import KernelBucket, KernelIdentity, KernelKey
+from tconv import dynamo_api, memos, settings, torch_api
+from tconv.autotuning import calls, filing, source
+from tconv.autotuning.arguments import Arguments
+from tconv.autotuning.calls import Calls, Specialization
+from tconv.autotuning.choosing import Chooser, Verdict
+from tconv.autotuning.doubt import Doubt
+from tconv.autotuning.keys import KernelKey
 from tconv.autotuning.recipe import Recipe
 from tconv.autotuning.sample import LaunchGrid, Sample
-from tconv.autotuning.space import Space, stored_form
 from tconv.autotuning.task import Dossier
-from tconv.cache.store import digest
+from tconv.autotuning.winners import Slot, Slots, Winner
 from tconv.errors import ArgumentError
-from tconv.launch.sizes import next_power_of_2
 
 if TYPE_CHECKING:
     import optuna
 
 log = logging.getLogger("tconv")
 
-_SCALARS = frozenset([int, float, bool, str, type(None)])
-_WAY_OUT = (
-    "a kernel under tconv.autotune is launched outside the graph; for one whole graph, launch it inside a "
-    "torch.library.custom_op"
-)
 
-Winner = tuple[triton.Config, dict[str, object]]
-"""A config, with its values as the keywords of a launch."""
+_WAY_OUT = "launch it inside a torch.library.custom_op"
+
+
+class _Call(NamedTuple):
+    """One that has no winner yet."""
+
+    grid: LaunchGrid
+    positional: int
+    named: dict[str, object]
+    recipe: Recipe
+    configs: Sequence[triton.Config]
+    """Those that the pruners leave."""
+    key: KernelKey
+
 
 # By the exact values of a call's keys, since `prune_configs_by` may tell apart those of one bucket.
 _winners: dict[tuple[object, ...], Winner] = memos.new()
 _winners_by_key: dict[tuple[object, ...], Winner] = memos.new()
 
 
-class Autotuned(triton.KernelInterface):
+class Autotuned(triton.runtime.Autotuner):
     """Launch it as `kernel[grid](...)`."""
 
-    def __init__(self, recipe: Recipe, space: Space) -> None:
-        self.recipe, self.fn, self.arg_names = recipe, recipe.function, recipe.function.arg_names
-        self.configs, self.keys = space.configs, list(recipe.keys)
+    def __init__(
+        self, recipe: Recipe, configs: list[triton.Config], pruners: Mapping[str, Any], cache_results: bool
+    ) -> None:
+        self.recipe = recipe
         self.best_config: triton.Config | None = None
         """That of the latest call."""
         self.study: optuna.Study | None = None
         """That of this process's latest search."""
-        self._space, self._rejected = space, set[str]()
-        self._places = [(self.arg_names.index(name), name) for name in recipe.keys]
-        functools.update_wrapper(self, source.function_of(self.fn), updated=())  # type: ignore[arg-type]
+        self._slots, self._searches = Slots(), filing.Searches()
+        self._rejected, self._said = set[str](), set[str]()
+        super().__init__(
+            *(recipe.function, recipe.function.arg_names, configs, list(recipe.keys)),
+            *(recipe.reset_to_zero, recipe.restore_value, recipe.pre_hook, recipe.post_hook, pruners),
+            do_bench=recipe.do_bench,
+            cache_results=cache_results,
+        )
+        self._first_hooks = {"pre_hook": self.pre_hook, "post_hook": self.post_hook}
+        functools.update_wrapper(self, self.base_fn, updated=())  # type: ignore[arg-type]
+
+    @property
+    def configs(self) -> list[triton.Config]:
+        return self._configs
+
+    @configs.setter
+    def configs(self, configs: list[triton.Config]) -> None:
+        self._configs = configs
+        if self._slots:
+            self._slots.withdraw(self.cache)
+
+    @property
+    def user_defined_pre_hook(self) -> bool:
+        """torch asks this before it takes a kernel into a graph, where Inductor picks a config unchecked.
+
+        So where Dynamo can launch the kernel outside the graph, it is told that it must.
+        """
+        is_faking = torch_api.is_in_dispatch_mode() and torch_api.is_in_tracing_mode()
+        may_break = None if is_faking else dynamo_api.may_break_graph()
+        if self._has_pre_hook or (len(self._configs) == 1 and not self.recipe.reference):
+            return self._has_pre_hook
+        if is_faking or may_break is False:
+            self._warn(
+                "graph",
+                f"{self.recipe.name} is traced into a graph, where Inductor times its configs and tconv "
+                f"checks none; to keep the check, {_WAY_OUT}",
+            )
+        return bool(may_break)
+
+    @user_defined_pre_hook.setter
+    def user_defined_pre_hook(self, value: bool) -> None:
+        self._has_pre_hook = value
 
     def __getitem__(self, grid: LaunchGrid) -> Callable[..., Any]:
-        return functools.partial(self._launch, grid)
+        return functools.partial(self.run, grid=grid, warmup=False)
 
     def run(
         self, /, *arguments: object, grid: LaunchGrid, warmup: bool = False, **keywords: object
     ) -> object:
-        """What `triton.heuristics` calls, above this decorator."""
+        if is_dynamo_compiling():  # It reads this only where it has no GPU to take a kernel for.
+            torch_api.break_graph(
+                f"{self.recipe.name} is launched outside the graph; for one graph, {_WAY_OUT}"
+            )
+            return _run_eagerly(self, *arguments, grid=grid, warmup=warmup, **keywords)
         if warmup:
-            return self.warmup(*arguments, grid=grid, **keywords)
-        return self._launch(grid, *arguments, **keywords)
-
-    def warmup(self, /, *arguments: object, **keywords: object) -> list[object]:
-        """Compiles every config that the call would try, and runs none."""
-        configs = self._space.pruned(dict(zip(self.arg_names, arguments, strict=False)), keywords)
-        return [self.fn.warmup(*arguments, **keywords, **config.all_kwargs()) for config in configs]
-
-    def _launch(self, grid: LaunchGrid, /, *arguments: object, **keywords: object) -> object:
-        if is_dynamo_compiling():
-            torch_api.break_graph(_WAY_OUT)
-            return _launch_eagerly(self, grid, *arguments, **keywords)
-        values = (*arguments, *keywords.values()) if keywords else arguments
-        case = [self, settings.current(), _device_of(values), *map(_dtypes_of, values), *keywords]
-        for at, name in self._places:
-            value = arguments[at] if at < len(arguments) else keywords.get(name)
-            case.append(value if type(value) in _SCALARS else source.text_of(value))
-        config, chosen = _winners.get(key := tuple(case)) or self._choose(key, grid, arguments, keywords)
+            return self._compiled(grid, arguments, keywords)
+        values = None
+        if len(self._configs) == 1 and not self.recipe.reference:
+            winner, config = None, self._configs[0]
+            chosen = config.all_kwargs()
+        else:
+            winner, config, chosen, values = self._winner(grid, arguments, keywords)
         self.best_config = config
         if config.pre_hook:
             config.pre_hook({**dict(zip(self.arg_names, arguments, strict=False)), **keywords, **chosen})
         try:
-            return self.fn[grid](*arguments, **keywords, **chosen)
+            if values and not config.pre_hook:
+                return self._calls.inner.run(
+                    *arguments, grid=grid, warmup=False, **keywords | chosen | values
+                )
+            return self.fn.run(*arguments, grid=grid, warmup=False, **keywords, **chosen)
         except Exception:
-            # It may have been chosen unchecked, for want of memory. The next call chooses again.
-            _winners.pop(key, None)
-            _winners_by_key.clear()
+            if winner and not winner.slot.is_pinned:
+                winner.config = None  # It may have been chosen unchecked. The next call chooses again.
             raise
 
-    def _choose(
-        self,
-        case: tuple[object, ...],
-        grid: LaunchGrid,
-        arguments: Sequence[object],
-        keywords: dict[str, object],
-    ) -> Winner:
-        positional = dict(zip(self.arg_names, arguments, strict=False))
-        if len(arguments) > len(self.arg_names) or positional.keys() & keywords.keys():
-            raise TypeError(f"{self.recipe.name} takes {', '.join(self.arg_names)}, and each of them once")
-        named, options = positional | keywords, settings.current()
-        configs = self._space.pruned(positional, {"grid": grid, "warmup": False, **keywords})
-        key = self._key(named, configs)
-        if known := _winners_by_key.get(place := (self, key, options, _device_of(tuple(named.values())))):
-            return memos.remember(_winners, case, known)
+    @functools.cached_property
+    def _calls(self) -> Calls:
+        return Calls(self.fn, self.keys)
+
+    def _winner(
+        self, grid: LaunchGrid, arguments: Sequence[object], keywords: dict[str, object]
+    ) -> tuple[Winner, triton.Config, dict[str, object], dict[str, object] | None]:
+        """With its config, that one's values, and those of the heuristics if they are at hand."""
+        own, call = self._calls, None
+        specialization, device, keys = own.describe(arguments, keywords)
+        kind = (self, settings.current(), len(self._configs), specialization, device)
+        winner = _winners.get((kind, keys))
+        if winner is None or self.cache.get(winner.slot.key) is not winner.slot.config:
+            slot = self._slots.at(
+                filing.tritons_key(self.recipe, self.keys, own.named(arguments, keywords)), self.cache
+            )
+            if slot.is_pinned:
+                winner = Winner(slot, slot.config, slot.config.all_kwargs())
+            else:
+                place = (kind, slot, (call := self._call(grid, arguments, keywords)).key)
+                winner = _winners_by_key.get(place) or memos.remember(_winners_by_key, place, Winner(slot))
+            memos.remember(_winners, (kind, keys), winner)
+        config, chosen, values = winner.config, winner.keywords, None
+        while config and own.heuristics and not winner.slot.is_pinned:
+            if values is None:
+                values, computed = own.computed(own.named(arguments, keywords) | chosen)
+            if computed == winner.computed:
+                break
+            winner = winner.others.get(computed) or winner.others.setdefault(computed, Winner(winner.slot))
+            values = values if winner.config is config else None
+            config, chosen = winner.config, winner.keywords
+        if config is None or (winner.doubt and winner.doubt.is_due(own.named(arguments, keywords))):
+            config = self._choose(winner, specialization, call or self._call(grid, arguments, keywords))
+            return winner, config, config.all_kwargs(), None
+        return winner, config, chosen, values
+
+    def _call(self, grid: LaunchGrid, arguments: Sequence[object], keywords: dict[str, object]) -> _Call:
+        configs, recipe, named = self._configs, self._recipe(), self._calls.named(arguments, keywords)
+        if len(configs) > 1:
+            with memos.lock_for(Autotuned):
+                self.nargs: dict[str, object] | None = dict(zip(self.arg_names, arguments, strict=False))
+                configs = self.prune_configs({"grid": grid, "warmup": False, **keywords})
+                self.nargs = None
         if both := named.keys() & {name for config in configs for name in config.all_kwargs()}:
             raise ArgumentError(
-                f"the configs of {self.recipe.name} set {', '.join(sorted(both))}, so a call may not"
+                f"the configs of {recipe.name} set {', '.join(sorted(both))}, so a call may not"
             )
-        dossier = Dossier(
-            key, Sample(self.recipe, configs, Arguments(named), len(arguments), [grid] * len(configs))
+        searches = filing.Searches() if self.early_config_prune else self._searches  # It may edit a config.
+        key = filing.key_of(recipe, named, searches.digest_of(recipe, configs))
+        return _Call(grid, len(arguments), named, recipe, list(configs), key)
+
+    def _choose(self, winner: Winner, specialization: Specialization, call: _Call) -> triton.Config:
+        configs, doubt, began = call.configs, winner.doubt, time.time()
+        sample = Sample(
+            call.recipe, configs, Arguments(call.named), call.positional, [call.grid] * len(configs)
         )
-        verdict = choosing.choose(dossier, options, self._rejected)
-        config = configs[dossier.choices.index(verdict.choice)]
-        log.info("%s: %s (%s)", key, verdict.choice, verdict.reason)
-        # Also after a look at the cache, so that a program's results do not depend on what that holds.
-        if verdict.lasting and len(configs) > 1:
-            self.recipe.reset(named | config.all_kwargs())
-        if verdict.has_tried and triton.knobs.autotuning.print:
-            print(f"tconv.autotune, {key}: {verdict.choice} ({verdict.reason})")
-        self.study, winner = verdict.study or self.study, (config, config.all_kwargs())
+        choices = (dossier := Dossier(call.key, sample)).choices
+
+        @functools.cache
+        def computed(at: int) -> Specialization:
+            return self._calls.computed(call.named | configs[at].all_kwargs())[1]
+
+        is_untested = doubt and doubt.findings.is_vacuous and winner.config in configs
+        verdict = Chooser(
+            dossier,
+            settings.current(),
+            binary_of=lambda choice: calls.name_of(specialization, computed(choices.index(choice))),
+            warn=self._warn,
+            rejected=self._rejected,
+            untested=choices[configs.index(winner.config)] if is_untested else None,
+            afresh=winner.slot.was_cleared and not self.cache_results,
+        ).choose()
+        config = configs[at := choices.index(verdict.choice)]
+        log.info("%s: %s (%s)", call.key, verdict.choice, verdict.reason)
         if verdict.lasting:
-            memos.remember(_winners, case, memos.remember(_winners_by_key, place, winner))
-        return winner
+            doubt = Doubt.of(verdict.findings, call.named, doubt.calls if doubt else 1)
+            winner.take(config, computed(at), doubt, self.cache)
+        if verdict.times:
+            self._report(verdict, dossier, winner.slot, time.time() - began)
+        return config
 
-    def _key(self, named: dict[str, object], configs: Sequence[triton.Config]) -> KernelKey:
-        recipe = self.recipe
-        identity = KernelIdentity(
-            recipe.name,
-            digest(source.code_of(self.fn)),
-            tuple(
-                f"{name}={source.text_of(named.get(name))}"
-                for name in dict.fromkeys(
-                    [*recipe.keys, *filter(lambda own: source.is_jitted(named[own]), named)]
-                )
-                if name not in recipe.bucket
-            ),
-            tuple(
-                f"{name}={str(tensor.dtype).removeprefix('torch.')}"
-                for name, tensor in tensors_in({name: named.get(name) for name in self.arg_names}).items()
-            ),
-            tuple(recipe.bucket),
+    def _report(self, verdict: Verdict, dossier: Dossier, slot: Slot, seconds: float) -> None:
+        """Notes a search where Triton does."""
+        times, pairs = (
+            verdict.times or {},
+            zip(dossier.sample.configs, map(str, dossier.choices), strict=True),
         )
-        sizes = tuple(_rounded(name, named.get(name)) for name in recipe.bucket)
-        search = self._whole_search if configs is self.configs else self._search(configs)
-        return KernelKey(identity, KernelBucket(sizes, search))
+        self.study, self.bench_time = verdict.study, seconds
+        self.configs_timings = {config: [times[name] / 1e3] * 3 for config, name in pairs if name in times}
+        if triton.knobs.autotuning.print:
+            print(f"tconv.autotune, {dossier.key}: {verdict.choice} ({verdict.reason})")
+        if listener := getattr(triton.knobs.autotuning, "listener", None):
+            *_, jitted, _ = source.layers_of(self.fn)
+            timings = {"configs_timings": self.configs_timings, "duration": seconds, "cache_hit": False}
+            listener(fn=jitted, key=slot.key, best_config=slot.config, **timings)
 
-    def _search(self, configs: Sequence[triton.Config]) -> str:
-        recipe, texts = self.recipe, sorted(str(sorted(stored_form(config).items())) for config in configs)
-        hooks = {source.fingerprint(config.pre_hook) for config in configs}
-        heuristics = [function for _, function in source.heuristics_of(self.fn)]
-        rules = (recipe.reference, recipe.pre_hook, *heuristics, recipe.rtol, recipe.atol, recipe.trials)
-        return digest([texts, sorted(hooks), *map(source.fingerprint, rules)])
+    def _compiled(self, grid: LaunchGrid, arguments: Sequence[object], keywords: dict[str, object]) -> object:
+        """Runs nothing. Gives the binary of the key's winner, or else compiles all and gives the first."""
+        compiled = functools.partial(self.fn.run, *arguments, grid=grid, warmup=True, **keywords)
+        call, fit = self._call(grid, arguments, keywords), []
+        held = self.cache.get(filing.tritons_key(self.recipe, self.keys, call.named))
+        for config in [held] if held else call.configs:
+            with contextlib.suppress(triton.TritonError):
+                compiled(**config.all_kwargs())
+                fit.append(config)
+        self.best_config = config = (fit or call.configs)[0]
+        return compiled(**config.all_kwargs())
 
-    @functools.cached_property
-    def _whole_search(self) -> str:
-        return self._search(self.configs)
+    def _recipe(self) -> Recipe:
+        """With what has been assigned to Triton's attributes since."""
+        hooks = {
+            name: getattr(self, name)
+            for name, own in self._first_hooks.items()
+            if getattr(self, name) is not own
+        }
+        return dataclasses.replace(
+            self.recipe,
+            function=self.fn,
+            keys=[name for name in self.keys if name in self.arg_names],
+            reset_to_zero=self.reset_to_zero,
+            restore_value=self.restore_value,
+            do_bench=vars(self).get("do_bench", self._do_bench),
+            **hooks,
+        )
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic in self._said:
+            log.info("%s", message)
+        else:
+            self._said.add(topic)
+            warnings.warn(message, stacklevel=2)
 
 
-_launch_eagerly = torch_api.without_dynamo(Autotuned._launch)
-
-
-def _dtypes_of(value: object) -> object:
-    """A jitted function counts as a type of its own."""
-    if type(value) in _SCALARS:
-        return None
-    if isinstance(value, tuple):
-        return tuple(map(_dtypes_of, value))
-    return getattr(value, "dtype", None) or getattr(value, "fn", None)
-
-
-def _device_of(values: Sequence[object]) -> int | None:
-    for value in values:
-        if isinstance(value, Tensor):
-            return value.get_device()
-    return None
-
-
-def _rounded(name: str, value: Any) -> int:
-    if not hasattr(value, "__index__") or isinstance(value, Tensor):
-        raise ArgumentError(f"{name} is in bucket, so it must be a whole number, not {source.text_of(value)}")
-    return next_power_of_2(min(operator.index(value), 2**62))
+dynamo_api.never_compile(Autotuned.run)
+_run_eagerly = torch_api.without_dynamo(Autotuned.run)

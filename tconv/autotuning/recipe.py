@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tconv.autotuning import source
 from tconv.errors import ArgumentError
+from tconv.tuning.tuner import MEASURED_TRIALS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +34,19 @@ class Recipe:
     timeout: float
     home: str
     """The module in which the decorator was called."""
+    is_product: bool
+    """Whether the configs were given as a dict of lists."""
 
     @property
     def name(self) -> str:
         return source.function_of(self.function).__name__
 
-    def checked(self) -> "Recipe":
+    def trials_among(self, count: int) -> int:
+        """A list is tried in full, as Triton would try it."""
+        return self.trials or (MEASURED_TRIALS if self.is_product else count)
+
+    def checked(self, has_choice: bool) -> "Recipe":
+        """Triton uses `reset_to_zero` and `restore_value` only if there is a choice of configs."""
         if not source.is_jitted(self.function):
             raise ArgumentError(f"tconv.autotune goes above @triton.jit, and {self.function!r} is not jitted")
         keys, bucket = _names("key", self.keys), _names("bucket", self.bucket)
@@ -49,7 +57,8 @@ class Recipe:
         parameters = self.function.arg_names
         if unknown := [name for name in bucket if name not in keys]:
             raise ArgumentError(f"bucket names {unknown[0]!r}, which is not among the keys {list(keys)}")
-        if unknown := [name for name in (*bucket, *zeroed, *restored) if name not in parameters]:
+        used = (*zeroed, *restored) if has_choice and not self.pre_hook else ()
+        if unknown := [name for name in (*bucket, *used) if name not in parameters]:
             raise ArgumentError(
                 f"{self.name} has no parameter {unknown[0]!r}; it has {', '.join(parameters)}"
             )
@@ -67,17 +76,12 @@ class Recipe:
         for name in ("pre_hook", "post_hook", "do_bench", "reference"):
             if not ((hook := getattr(self, name)) is None or callable(hook)):
                 raise ArgumentError(f"{name} must be a function, not a {type(hook).__name__}")
-        keys = tuple(name for name in keys if name in parameters)
+        keys, zeroed, restored = (
+            tuple(name for name in names if name in parameters) for names in (keys, zeroed, restored)
+        )
         return dataclasses.replace(
             self, keys=keys, bucket=bucket, reset_to_zero=zeroed, restore_value=restored
         )
-
-    def reset(self, arguments: dict[str, Any]) -> None:
-        """What Triton does to the arguments between its trials and the real launch."""
-        if self.pre_hook:
-            self.pre_hook(arguments, reset_only=True)
-        else:
-            self.zero(arguments)
 
     def zero(self, arguments: dict[str, Any]) -> None:
         for name in () if self.pre_hook else self.reset_to_zero:
@@ -86,7 +90,8 @@ class Recipe:
 
 
 def _names(argument: str, given: object) -> tuple[str, ...]:
-    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (None,)
+    """A lone name is taken too: `key=("n")` is common, and runs under Triton."""
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     if not all(isinstance(name, str) for name in names):
         raise ArgumentError(f"{argument} must be a list of parameters' names, not {given!r}")
     return tuple(dict.fromkeys(map(str, names)))

@@ -1,9 +1,10 @@
 """One call of a decorated kernel, which can be tried with any of its configs."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ import triton
 
 from tconv.autotuning import source
 from tconv.autotuning.arguments import Arguments
+from tconv.autotuning.effects import Effects
 from tconv.autotuning.recipe import Recipe
 from tconv.errors import KernelError
 from tconv.hardware import gpu
+from tconv.launch.triton_api import ttir
 
 LaunchGrid = tuple[int, ...] | Callable[[dict[str, Any]], tuple[int, ...]]
 
@@ -29,32 +32,68 @@ class Sample:
     """How many of the arguments were passed by position."""
     grids: Sequence[LaunchGrid | str]
     """For each config its grid, or why it has none."""
+    is_short_of_memory: bool = False
+    """If so nothing is checked, and configs are timed on the caller's tensors."""
+    known_effects: dict[int, Effects] = dataclasses.field(default_factory=dict)
 
-    def launch(self, number: int, arguments: dict[str, Any]) -> None:
-        """One trial's launch, with the hooks that Triton runs round it. A failure raises KernelError."""
-        recipe, config, grid = self.recipe, self.configs[number], self.grids[number]
-        if isinstance(grid, str):
-            raise KernelError(grid)
-        whole, names = arguments | config.all_kwargs(), list(arguments)
-        keywords = {name: whole[name] for name in whole if name not in names[: self.positional]}
-        after = recipe.post_hook or (lambda arguments, exception: None)
+    def effects(self, number: int) -> Effects:
+        """Compiles the config, and raises KernelError if that fails."""
+        if number not in self.known_effects:
+            kernel, names = None, self.arguments.places
+            if source.has_readable_ir(self.recipe.function, [self.configs[number]]):
+                # A hook may set what is compiled, such as a descriptor's block shape.
+                arguments = self.arguments.within(self.arguments.copies(self.hooked_tensors(number)))
+                with self.hooked(number, arguments):
+                    binary = self.run(number, arguments, warmup=True)
+                kernel = ttir.read(binary)
+            self.known_effects[number] = Effects.of(kernel, names) if kernel else Effects.assumed(names)
+        if self.known_effects[number].has_addresses and self.recipe.isolate:
+            raise KernelError("it reaches memory by its address, which isolate=True cannot take along")
+        return self.known_effects[number]
+
+    def is_tried_in_place(self, number: int) -> bool:
+        return self.effects(number).escapes_copies or self.is_short_of_memory
+
+    def hooked_tensors(self, number: int) -> frozenset[str]:
+        """Those that the hooks may change: there is no telling which, if there is a hook."""
+        has_hooks = self.configs[number].pre_hook or self.recipe.pre_hook or self.recipe.post_hook
+        return frozenset(self.arguments.places if has_hooks else ())
+
+    def changed_tensors(self, number: int) -> frozenset[str]:
+        """Those that a trial may change."""
+        named = self.arguments.places.keys() & set(self.recipe.reset_to_zero)
+        return self.hooked_tensors(number).union(self.effects(number).outputs, named)
+
+    @contextlib.contextmanager
+    def hooked(self, number: int, arguments: dict[str, Any]) -> Iterator[None]:
+        """The hooks that Triton runs round a trial's launch. A failure raises KernelError."""
+        config, whole = self.configs[number], arguments | self.configs[number].all_kwargs()
+        after = self.recipe.post_hook or (lambda arguments, exception: None)
         try:
-            for hook in filter(None, (config.pre_hook, recipe.pre_hook)):
+            for hook in filter(None, (config.pre_hook, self.recipe.pre_hook)):
                 hook(whole)
             try:
-                recipe.function[grid](*(whole[name] for name in names[: self.positional]), **keywords)
+                yield
             except Exception as error:
                 after(whole, exception=error)
                 raise
             after(whole, exception=None)
         except Exception as error:
-            if gpu.is_crash(error) or isinstance(error, (torch.OutOfMemoryError, OSError)):
+            if gpu.is_crash(error) or isinstance(error, (KernelError, torch.OutOfMemoryError, OSError)):
                 raise
             raise KernelError(reason_of(error)) from error
 
+    def run(self, number: int, arguments: dict[str, Any], warmup: bool = False) -> object:
+        if isinstance(grid := self.grids[number], str):
+            raise KernelError(grid)
+        pairs = list(arguments.items())
+        keywords = dict(pairs[self.positional :], **self.configs[number].all_kwargs())
+        positional = [value for _, value in pairs[: self.positional]]
+        return self.recipe.function.run(*positional, grid=grid, warmup=warmup, **keywords)
+
     def with_fixed_grids(self) -> "Sample":
         """For a worker: a grid's function is mostly a closure, which does not pickle."""
-        named = self.arguments.within(self.arguments.memories)
+        named = self.arguments.within({})
         grids = map(functools.partial(self._fixed, named), self.configs, self.grids)
         return dataclasses.replace(self, grids=list(grids))
 

@@ -92,7 +92,7 @@ class _Pickler(pickle.Pickler):
                 path = (module, name, *["fn"] * depth)
                 parts: list[Locator] = [()]
                 if hasattr(layer, "recipe"):
-                    parts += [("recipe", hook) for hook in ("pre_hook", "post_hook", "do_bench")]
+                    parts += [("pre_hook",), ("post_hook",), ("recipe", "do_bench")]
                     parts += [("configs", at, "pre_hook") for at in range(len(layer.configs))]
                 for part in parts:
                     if (found := _follow(layer, part)) is not None:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import textwrap
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import triton
@@ -38,6 +38,22 @@ def function_of(jitted: Jitted) -> types.FunctionType:
 
 def is_interpreted(jitted: Jitted) -> bool:
     return not any(isinstance(layer, triton.JITFunction) for layer in layers_of(jitted))
+
+
+def is_heuristic(layer: Jitted) -> bool:
+    return type(layer) is triton.runtime.Heuristics
+
+
+def beneath_heuristics(jitted: Jitted) -> Jitted:
+    return next(layer for layer in layers_of(jitted) if not is_heuristic(layer))
+
+
+def has_readable_ir(jitted: Jitted, configs: Iterable[triton.Config]) -> bool:
+    """Whether `warmup=True` gives the IR that would run. Another library's wrapper may launch instead."""
+    if not isinstance(inner := beneath_heuristics(jitted), triton.JITFunction) or inner.is_gluon():
+        return False
+    is_overridden = any("ir_override" in config.all_kwargs() for config in configs)
+    return not (is_overridden or triton.knobs.compilation.store_binary_only)
 
 
 def code_of(jitted: Jitted) -> list[str]:

@@ -1,9 +1,9 @@
-"""The configs of a decorated kernel: from a list or a product, and pruned for a call as in Triton."""
+"""The configs of a decorated kernel: from a list or a product."""
 
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import triton
@@ -16,43 +16,32 @@ from tconv.errors import ArgumentError
 MOST_CONFIGS = 100_000
 
 _OPTIONS = tuple(inspect.signature(triton.Config).parameters)[1:]
-_PRUNERS = ("early_config_prune", "perf_model", "top_k")
 
 
-class Space:
-    def __init__(
-        self,
-        configs: Iterable[triton.Config] | Mapping[str, Iterable[object]] | None,
-        legal: Callable[[dict[str, Any]], bool] | None,
-        prune_configs_by: Mapping[str, Any] | None,
-    ) -> None:
-        every = _product(configs) if isinstance(configs, Mapping) else _listed(configs)
-        self.configs = [config for config in every if legal is None or legal(config.all_kwargs())]
-        if not self.configs:
-            raise ArgumentError(f"legal refuses all {len(every)} configs")
-        self._early, self._model, top_k = map((prune_configs_by or {}).get, _PRUNERS)
-        top_k = 1.0 if top_k is None else top_k
+def configs_of(
+    configs: Iterable[triton.Config] | Mapping[str, Iterable[object]] | None,
+    legal: Callable[[dict[str, Any]], bool] | None,
+) -> list[triton.Config]:
+    every = _product(configs) if isinstance(configs, Mapping) else _listed(configs)
+    if legal is None:
+        # As in Triton, a config that is added to the caller's list later on counts too.
+        return configs if isinstance(configs, list) and configs else every
+    if not (kept := [config for config in every if legal(config.all_kwargs())]):
+        raise ArgumentError(f"legal refuses all {len(every)} configs")
+    return kept
+
+
+def pruners_for(count: int, prune_configs_by: Mapping[str, Any] | None) -> dict[str, Any]:
+    """With a `top_k` that keeps one config at least, which Triton sees to only from 3.9 on."""
+    pruners = dict(prune_configs_by or {})
+    if pruners.get("perf_model"):
+        top_k = 1.0 if pruners.get("top_k") is None else pruners["top_k"]
         if not (isinstance(top_k, int) or (isinstance(top_k, float) and top_k <= 1)):
             raise ArgumentError(
                 f"top_k must be a number of configs, or a share of at most 1.0, not {top_k!r}"
             )
-        self._top_k = max(int(len(self.configs) * top_k) if isinstance(top_k, float) else top_k, 1)
-
-    def pruned(self, positional: dict[str, object], keywords: dict[str, object]) -> Sequence[triton.Config]:
-        """`configs` itself if there is nothing to prune by."""
-        configs, model = self.configs, self._model
-        if (
-            self._early
-            and len(configs) > 1
-            and not (configs := list(self._early(configs, positional, **keywords) or ()))
-        ):
-            raise ArgumentError("early_config_prune has left no config")
-        if model and len(configs) > self._top_k:
-            ranked = sorted(
-                configs, key=lambda config: model(**positional, **keywords, **config.all_kwargs())
-            )
-            return ranked[: self._top_k]
-        return configs
+        pruners["top_k"] = top_k if (top_k * count if isinstance(top_k, float) else top_k) >= 1 else 1
+    return pruners
 
 
 def stored_form(config: triton.Config) -> dict[str, Value]:

@@ -1,24 +1,23 @@
 """A call of a decorated kernel as the tuner sees it."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tconv.autotuning import tolerance
-from tconv.autotuning import truth as truths
+from tconv.autotuning.check import Check, Findings
 from tconv.autotuning.keys import KernelKey
+from tconv.autotuning.laps import Lap, times_of
+from tconv.autotuning.reference import Answer
 from tconv.autotuning.sample import Sample
 from tconv.autotuning.space import stored_form
-from tconv.autotuning.truth import Truth
 from tconv.hardware.device import Device
 from tconv.launch.family import Choice, Kernel
 from tconv.tuning.task import Expected, Inputs, Task
-from tconv.tuning.timing import Call, Quartiles, device_times
+from tconv.tuning.timing import Quartiles
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,7 +26,7 @@ class Dossier:
 
     key: KernelKey
     sample: Sample
-    reference: Truth | None = None
+    reference: Answer | None = None
 
     @functools.cached_property
     def choices(self) -> list[Choice]:
@@ -39,9 +38,10 @@ class Dossier:
 class KernelTask(Task["ConfigRun"]):
     dossier: Dossier
     anchor: int = 0
-    """The position of the default config, which is also the reference unless the user has given one."""
-
-    authority = "the reference's"
+    """The position of the default config. The others are held to it, unless there is a reference."""
+    is_lenient: bool = False
+    unsteady: set[int] = dataclasses.field(default_factory=set, compare=False)
+    """The configs whose latest times varied much."""
 
     @property
     def key(self) -> KernelKey:
@@ -65,47 +65,28 @@ class KernelTask(Task["ConfigRun"]):
         return ()
 
     def expected(self, inputs: Inputs) -> Iterable[Expected]:
-        return tolerance.expected_of(self.dossier.sample, self.truth)
+        """Nothing: a trial makes its own comparison, since not every one is cell by cell."""
+        return ()
 
-    def time(self, calls: Sequence[Call], where: torch.device, rounds: int) -> list[Quartiles]:
-        """Every launch starts from the caller's values, so that one which counts in place cannot run away."""
-        if do_bench := self.dossier.sample.recipe.do_bench:
-            return [self._by_users_timer(do_bench, call) for call in calls]
-        return device_times(calls, where, rounds, [self._restored] * len(calls))
-
-    @functools.cached_property
-    def truth(self) -> Truth:
-        return self.dossier.reference or truths.by_config(self.dossier.sample, self.anchor)
+    def time(self, calls: Sequence[Any], where: torch.device, rounds: int) -> list[Quartiles]:
+        """On a busy GPU a config still competes by its median, as it would in Triton."""
+        times = times_of(self.dossier.sample, calls, where, rounds)
+        self.unsteady.difference_update(lap.number for lap in calls)
+        self.unsteady.update(lap.number for lap, own in zip(calls, times, strict=True) if not own.is_steady)
+        return [own if own.is_steady else Quartiles(own.median, own.median, own.median) for own in times]
 
     @functools.cached_property
-    def timed(self) -> tuple[list[Tensor], dict[str, Any]]:
-        """The copies on which every config is timed, and the arguments within them."""
-        arguments = self.dossier.sample.arguments
-        return (copies := arguments.copies()), arguments.within(copies)
+    def check(self) -> Check:
+        return Check(self.dossier.sample, self.dossier.reference, self.anchor, self.is_lenient)
 
-    @contextlib.contextmanager
-    def _restored(self) -> Iterator[None]:
-        sample, (copies, arguments) = self.dossier.sample, self.timed
-        sample.arguments.restore(copies)
-        sample.recipe.zero(arguments)
-        yield
+    def findings(self) -> Findings:
+        return self.check.findings()
 
-    def _by_users_timer(self, do_bench: Callable[..., Any], call: Call) -> Quartiles:
-        """It has no way to leave anything untimed, so as in Triton only the named tensors are put back."""
-        sample, arguments = self.dossier.sample, self.timed[1]
-        given = sample.arguments.within(sample.arguments.memories)
+    def merits(self) -> frozenset[str]:
+        return self.check.merits()
 
-        def lap() -> None:
-            for name in sample.recipe.restore_value:
-                if given.get(name) is not None:
-                    arguments[name].copy_(given[name])
-            sample.recipe.zero(arguments)
-            call()
-
-        with self._restored():
-            times = do_bench(lap, quantiles=(0.5, 0.2, 0.8))
-        microseconds = 1e3 * float(times[0] if isinstance(times, Sequence) else times)
-        return Quartiles(microseconds, microseconds, microseconds)
+    def is_steady(self) -> bool:
+        return not self.unsteady
 
 
 class ConfigRun(NamedTuple):
@@ -113,9 +94,8 @@ class ConfigRun(NamedTuple):
     number: int
 
     def trial(self, inputs: Inputs) -> dict[str, Tensor]:
-        truth = self.task.truth
-        after = truths.trial_of(self.task.dossier.sample, self.number, truth)
-        return {name: after[name] for name in (*truth.outputs, *truth.unwritten)}
+        self.task.check.require_right(self.number)
+        return {}
 
-    def repeatable(self, inputs: Inputs) -> Call:
-        return functools.partial(self.task.dossier.sample.launch, self.number, self.task.timed[1])
+    def repeatable(self, inputs: Inputs) -> Lap:
+        return Lap(self.task.dossier.sample, self.number)

@@ -77,6 +77,8 @@ class Entry(NamedTuple):
     """The default config's time."""
     bandwidth: float | None = None
     """The device's, in GB/s, so that a machine without it decides as it will."""
+    binaries: tuple[str, ...] | None = None
+    """For a user's kernel, a hash of each specialization in which the config needs no further check."""
 
     def may_guide(self, device: Device) -> bool:
         """A simulated GPU's times are a model, so its entries have no say on any other."""
@@ -108,8 +110,9 @@ class Entry(NamedTuple):
     def to_json(self) -> dict[str, object]:
         key, fields = self.key, self._asdict()
         del fields["key"]
-        if self.bandwidth is None:  # An entry that lacks it is written as it was read.
-            del fields["bandwidth"]
+        for name in ("bandwidth", "binaries"):
+            if fields[name] is None:  # An entry that lacks it is written as it was read.
+                del fields[name]
         place = {"device": self.device, "subject": subject_of(key)}
         return place | {"problem": key.identity._asdict(), "bucket": key.bucket._asdict()} | fields
 

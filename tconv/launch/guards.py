@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tconv.errors import KernelError
+from tconv.errors import MismatchError
 from tconv.launch.layout import Layout
 from tconv.launch.sizes import Shape
 
@@ -33,7 +33,7 @@ class Guards:
         return inside.view(dtype).as_strided(shape, strides)
 
     def require_intact(self) -> None:
-        """Raises KernelError after a stray store. Lets go of the tensors."""
+        """Raises MismatchError after a stray store. Lets go of the tensors."""
         zones, self._zones = self._zones, []
         if any((zone != _PATTERN).any() for zone in zones):
-            raise KernelError("it writes outside its tensors")
+            raise MismatchError("it writes outside its tensors")

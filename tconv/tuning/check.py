@@ -29,22 +29,20 @@ def random_tensor(
 def require_right(task: Task, run: Run, inputs: Inputs, results: dict[str, Tensor]) -> None:
     """Raises KernelError unless `results`, of a trial of the run on these inputs, are as the task expects."""
     wrong, checked = collections.Counter[str](), collections.Counter[str]()
-    for name, values, part, margin, share in task.expected(inputs):
+    for name, values, part, share in task.expected(inputs):
         got = results[name][part]
-        wrong[name] += _count_wrong(
-            got, values, task.tolerance(run, got.dtype) if share is None else share, margin
-        )
+        wrong[name] += _count_wrong(got, values, task.tolerance(run, got.dtype) if share is None else share)
         checked[name] += got.numel()
     if unchecked := results.keys() - checked.keys():
         raise TypeError(f"{task.key} expects no values of {sorted(unchecked)}")
     for name, count in checked.items():
         if wrong[name]:
-            raise KernelError(f"in {name}, {wrong[name]} of {count} values differ from {task.authority}")
+            raise KernelError(f"in {name}, {wrong[name]} of {count} values differ from torch's")
 
 
 def require_close(result: Tensor, expected: Tensor) -> None:
     """Raises KernelError unless every element is right, to the precision of the result's dtype."""
-    if wrong := _count_wrong(result, expected, TOLERANCES[result.dtype], None):
+    if wrong := _count_wrong(result, expected, TOLERANCES[result.dtype]):
         raise KernelError(f"{wrong} of {result.numel()} values differ from torch's")
 
 
@@ -53,12 +51,11 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float32 if tensor.is_floating_point() and tensor.itemsize <= 4 else torch.float64)
 
 
-def _count_wrong(got: Tensor, wanted: Tensor, tolerance: float, margin: float | None) -> int:
-    """Holds every element to a share of its own size, plus the margin. A NaN passes only for a NaN."""
-    if not (got.is_floating_point() or tolerance or margin):
+def _count_wrong(got: Tensor, wanted: Tensor, tolerance: float) -> int:
+    """Holds every element to a share of its own size and of the typical one. A NaN passes only for a NaN."""
+    if not (got.is_floating_point() or tolerance):
         return int((got != wanted).sum())
     wanted = widened(wanted)
     got = got.to(wanted.dtype)
-    if margin is None:
-        margin = tolerance * float(torch.linalg.vector_norm(wanted)) / math.sqrt(wanted.numel())
+    margin = tolerance * float(torch.linalg.vector_norm(wanted)) / math.sqrt(wanted.numel())
     return int((~torch.isclose(got, wanted, tolerance, margin, equal_nan=True)).sum())

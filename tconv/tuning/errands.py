@@ -3,8 +3,8 @@
 import contextlib
 import subprocess
 import threading
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -19,6 +19,8 @@ from tconv.tuning.task import OfflineTask, Task
 
 Named = tuple[str, Config]
 """A kernel's name and one of its configs."""
+
+_Answer = TypeVar("_Answer")
 
 
 class Venue(NamedTuple):
@@ -77,6 +79,12 @@ def check(task: Task, kernel: Named, venue: Venue) -> None:
     """Raises KernelError unless a config is right."""
     with _racing(task, venue) as race:
         race.require_right(task.choice_named(*kernel))
+
+
+def answer(task: Task, question: Callable[[Any], _Answer], venue: Venue) -> _Answer:
+    """Asks the task that has run the trials, which in a worker is not the caller's object."""
+    with _racing(task, venue) as race:
+        return question(race.task)
 
 
 def quick_time(task: Task, kernel: Named, venue: Venue) -> float:

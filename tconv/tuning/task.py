@@ -33,8 +33,6 @@ class Expected(NamedTuple):
     name: str
     values: Tensor
     part: tuple[slice, ...] = ()
-    margin: float | None = None
-    """What any element may be off by. None is the tolerance's share of the typical one."""
     share: float | None = None
     """A tolerance in place of the task's."""
 
@@ -44,9 +42,6 @@ _Run = TypeVar("_Run", bound=Run, covariant=True)
 
 class Task(abc.ABC, Generic[_Run]):
     """One problem, with the kernels that can compute it. Equal tasks hash alike, and pickle for a worker."""
-
-    authority = "torch's"
-    """Whose values `expected` gives, for messages."""
 
     # What there is to choose from. None of this compiles.
 

@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
-from tconv.errors import KernelError, PassingError, TconvError
+from tconv.errors import KernelError, MismatchError, PassingError, TconvError
 from tconv.hardware import gpu
 
 FOR_COMPILERS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -44,8 +44,8 @@ class Failure(NamedTuple):
     """Stands in for the result of an errand that gave none."""
 
     reason: str
-    cause: Literal["errand", "crash", "time", "machine"] = "errand"
-    """Whether the errand failed, ruined its process, ran past its limit, or met something that may pass."""
+    cause: Literal["errand", "mismatch", "crash", "time", "machine"] = "errand"
+    """Whether the errand failed, wrote wrongly, ruined its process, took too long, or met what may pass."""
 
 
 class Pool:
@@ -187,6 +187,8 @@ def attempt(
 
 
 def _failure_of(error: Exception) -> Failure:
+    if isinstance(error, MismatchError):
+        return Failure(str(error), "mismatch")
     if isinstance(error, KernelError):
         return Failure(str(error), "machine" if isinstance(error, PassingError) else "errand")
     return Failure(f"{type(error).__name__}: {error}", "crash" if gpu.is_crash(error) else "machine")

@@ -22,8 +22,8 @@ CONFIGS = [
 @triton.jit
 def double(x, out, n, BLOCK: tl.constexpr, FAULT: tl.constexpr, CELLS: tl.constexpr):
     at = tl.program_id(0) * CELLS + tl.arange(0, CELLS)
-    while FAULT == "hang":
-        tl.load(x)
+    while (n > 0) & (FAULT == "hang"):
+        tl.load(x, volatile=True)
     if FAULT == "crash":
         tl.store(out + 2**44, 0)
     values = tl.load(x + at, at < n) * tl.load(out + at, at < n)

@@ -11,7 +11,7 @@ BLOCKS = {"BLOCK": [16, 32, 64]}
 
 @triton.jit
 def double(x, out, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = ""):
-    tl.static_assert(FAULT != "assert")
+    tl.static_assert(FAULT != "assert", "a fault")
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + at, at < n)
     if FAULT == "spoil":
@@ -51,3 +51,25 @@ def run(kernel, n=100, dtype=torch.float32, where="cpu"):
     assert torch.equal(x, kept)
     assert torch.equal(out, x * 2)
     return kernel.best_config.kwargs["BLOCK"]
+
+
+@triton.jit
+def row_sums(x, out, width, BLOCK: tl.constexpr):
+    """Drops the last tile unless BLOCK divides the width."""
+    sums = tl.zeros((BLOCK,), tl.float32)
+    for step in range(width // BLOCK):
+        sums += tl.load(x + tl.program_id(0) * width + step * BLOCK + tl.arange(0, BLOCK))
+    tl.store(out + tl.program_id(0), tl.sum(sums))
+
+
+def sums_rightly(kernel, x):
+    kernel[len(x),](x, out := torch.zeros(len(x), device=x.device), x.shape[1])
+    return torch.allclose(out, x.float().sum(1), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+@triton.jit
+def count_by_table(table, pool, done, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    cells = tl.load(table).to(tl.pointer_type(tl.float32))
+    tl.store(cells + at, tl.load(cells + at, at < n) + 1, at < n)
+    tl.atomic_add(done, 1)

@@ -23,20 +23,22 @@ def test_it_takes_tritons_arguments_in_their_order():
     ]
 
 
+@pytest.mark.parametrize("reference", [None, lambda given: {"total": given["total"] + given["x"]}])
 @pytest.mark.parametrize(
-    ("options", "first"),
+    "options",
     [
-        ({}, 6),
-        ({"restore_value": ["total"]}, 6),
-        ({"reference": lambda given: {"total": given["total"] + given["x"]}}, 6),
-        ({"reset_to_zero": ["total"]}, 1),
-        ({"reset_to_zero": ["total"], "reference": lambda given: {"total": given["total"] + given["x"]}}, 1),
+        {},
+        {"restore_value": ["total"]},
+        {"reset_to_zero": ["total"]},
+        {"pre_hook": lambda given, reset_only=False: given["total"].zero_()},
     ],
 )
-def test_a_kernel_that_accumulates_does_so_once(options, first, rig):
-    kernel, x, total = tuned(function=add_to, **options), torch.ones(100), torch.full((100,), 5.0)
-    for expected in (first, first + 1):
-        kernel[grid_for(100)](x, total, 100)
+def test_a_kernel_that_accumulates_does_so_once_in_every_call(options, reference, rig):
+    kernel = tuned(function=add_to, reference=reference, **options)
+    x, total = torch.ones(100), torch.full((100,), 5.0)
+    for expected, backend in ((6, "auto"), (7, "auto"), (8, "torch")):
+        with tconv.options(backend=backend):
+            kernel[grid_for(100)](x, total, 100)
         assert total.tolist() == [expected] * 100
     assert kernel.best_config.kwargs == {"BLOCK": 64}
 
@@ -54,14 +56,15 @@ def test_the_decorators_hooks_surround_each_trial_and_see_only_copies(rig):
     total, events = torch.zeros(100), []
 
     def before(given, reset_only=False):
-        events.append("reset" if reset_only else "before")
-        assert (given["total"].data_ptr() == total.data_ptr()) == reset_only
+        events.append("before")
+        assert given["total"].data_ptr() != total.data_ptr()
 
     kernel = tuned(
         function=add_to, pre_hook=before, post_hook=lambda given, exception: events.append(exception)
     )
     kernel[grid_for(100)](torch.ones(100), total, 100)
-    assert events == ["before", None] * (len(rig.launches) - 1) + ["reset"]
+    compiles, trials = len(kernel.configs), len(rig.launches) - 1
+    assert events == ["before", None] * (compiles + trials)
 
 
 def test_prune_configs_by_has_tritons_meaning(rig):
@@ -165,7 +168,7 @@ def test_a_product_has_tritons_options_and_any_plain_values(rig, cache):
         ({"configs": [{"BLOCK": 16}]}, "list of triton.Config"),
         ({"configs": dict.fromkeys("abcdefgh", range(100))}, "limit of 100,000"),
         ({"legal": lambda config: False}, "legal refuses all 3"),
-        ({"key": "n"}, "key must be a list"),
+        ({"key": 3}, "key must be a list"),
         ({"bucket": ["x"]}, "not among the keys"),
         ({"reset_to_zero": ["total"]}, "no parameter 'total'"),
         ({"trials": 0}, "trials must be"),
@@ -193,4 +196,28 @@ def test_views_of_one_element_or_none_are_arguments(x, rig):
 def test_reset_to_zero_gives_the_same_from_a_cold_and_a_warm_cache(rig):
     for _ in range(2):
         tuned(function=add_to, reset_to_zero=["total"])[grid_for(9)](torch.ones(9), total := torch.ones(9), 9)
-        assert total.tolist() == [1] * 9
+        assert total.tolist() == [2] * 9
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"key": "n"},
+        {"configs": {"BLOCK": [64]}, "reset_to_zero": ["gone"]},
+        {"prune_configs_by": {"top_k": 2.0}},
+        {"prune_configs_by": {"perf_model": lambda BLOCK, **_: -BLOCK, "top_k": 0.01}},
+    ],
+)
+def test_what_triton_lets_pass_is_not_refused(options, rig):
+    assert run(tuned(**options)) == 64
+
+
+def test_only_what_the_kernel_writes_is_copied(rig):
+    x, out, seen = torch.ones(100), torch.zeros(100), set()
+
+    def spy(given):
+        seen.add((given["x"] is x, given["out"] is out))
+        return ""
+
+    tuned(function=triton.heuristics({"FAULT": spy})(double))[7,](x, out, 100)
+    assert seen == {(True, False), (True, True)}

@@ -63,6 +63,24 @@ def test_trials_bounds_a_search_which_starts_from_other_sizes_and_gpus(rig):
         assert (len(brief.study.trials), brief.best_config) == (2, whole.best_config)
 
 
+def test_a_list_is_tried_in_full_and_a_product_is_searched(rig):
+    rig.time = lambda config: 1000 - config["num_stages"]
+    listed = tuned([triton.Config({"BLOCK": 128}, num_stages=stages) for stages in range(50)])
+    product = tuned({"BLOCK": [256], "num_stages": range(50)})
+    for kernel, trials in ((listed, 50), (product, 48)):
+        run(kernel)
+        assert len(kernel.study.trials) == trials
+    assert listed.best_config.num_stages == 49
+
+
+def test_on_a_busy_gpu_the_fastest_serves_and_nothing_is_stored(rig, cache):
+    noise = itertools.cycle([1, 1.5, 0.5, 1.4, 0.6])
+    rig.time = lambda config: next(noise) * 1e9 / config["BLOCK"] ** 3
+    with pytest.warns(UserWarning, match="stores no winner .* times vary too much"):
+        assert run(tuned()) == 64
+    assert not Store(cache).entries()
+
+
 def test_a_new_config_or_reference_means_a_new_search(rig):
     assert run(tuned()) == 64
     assert run(tuned({"BLOCK": [16, 32, 64, 128]})) == 128

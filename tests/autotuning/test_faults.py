@@ -6,16 +6,17 @@ import triton
 import triton.language as tl
 
 import tconv
+from tconv.autotuning.arguments import Arguments
 from tconv.cache.store import Store
-from tests.autotuning.kernels import doubled, faulty, grid_for, run, tuned
+from tests.autotuning.kernels import add_to, double, doubled, faulty, grid_for, run, tuned
 
-pytestmark = pytest.mark.oldest
+pytestmark = [pytest.mark.oldest, pytest.mark.filterwarnings("ignore:tconv rejects")]
 
 REASONS = {
     "wrong": "in out, 100 of 100 values differ from the reference's",
     "idle": "in out, 100 of 100 values differ from the reference's",
     "stray": "it writes outside its tensors",
-    "assert": "AssertionError",
+    "assert": "CompileTimeAssertionFailure: a fault",
 }
 
 
@@ -32,7 +33,7 @@ def test_a_faulty_config_costs_one_trial_and_is_never_timed(fault, reference, ri
     kernel = tuned(faulty("", "", fault), reference=reference)
     assert run(kernel) == 16
     assert reasons_of(kernel) == [None, None, REASONS[fault]]
-    assert [launch["FAULT"] for launch in rig.launches].count(fault) == 1
+    assert [launch["FAULT"] for launch in rig.launches].count(fault) == (fault != "assert")
 
 
 @pytest.mark.parametrize(("fault", "reference"), [("assert", None), ("stray", None), ("wrong", doubled)])
@@ -40,7 +41,7 @@ def test_the_first_config_may_be_the_faulty_one(fault, reference, rig):
     kernel = tuned(faulty(fault, "", "", "idle"), reference=reference)
     assert run(kernel) == 32
     assert reasons_of(kernel) == [REASONS[fault], None, None, REASONS["idle"]]
-    assert [launch["FAULT"] for launch in rig.launches].count(fault) == 1
+    assert [launch["FAULT"] for launch in rig.launches].count(fault) == (fault != "assert")
 
 
 def test_a_config_may_not_write_what_the_first_leaves_alone(rig):
@@ -147,7 +148,7 @@ def test_an_8_bit_input_does_not_set_a_float32_outputs_tolerance(rig):
 
 
 def test_large_tensors_are_compared_in_parts_to_their_ends(rig, monkeypatch):
-    monkeypatch.setattr("tconv.autotuning.truth._PART_ELEMENTS", 7)
+    monkeypatch.setattr("tconv.autotuning.cells._PART_ELEMENTS", 7)
     kernel = tuned(faulty("", "wrong"))
     assert run(kernel) == 8
     assert reasons_of(kernel) == [None, REASONS["wrong"]]
@@ -170,14 +171,36 @@ def test_a_crash_in_this_process_names_its_config_which_is_not_met_again(rig):
     assert {launch["BLOCK"] for launch in rig.launches} == {16, 32}
 
 
-def test_without_memory_for_trials_the_first_config_serves_and_nothing_is_stored(rig, cache, monkeypatch):
-    def no_memory(*arguments, **named):
-        raise torch.OutOfMemoryError("no room")
+def no_memory(*arguments, **named):
+    raise torch.OutOfMemoryError("no room")
 
+
+@pytest.mark.parametrize("function", [double, add_to])
+def test_without_memory_for_copies_configs_are_timed_in_place_and_nothing_is_stored(
+    function, rig, cache, monkeypatch
+):
+    monkeypatch.setattr(Arguments, "copies", lambda own, names, *rest: no_memory() if names else {})
+    kernel, out = tuned(function=function), torch.ones(100)
+    with pytest.warns(UserWarning, match="cannot check .* too little free memory"):
+        kernel[grid_for(100)](torch.ones(100), out, 100)
+    assert (kernel.best_config.kwargs, out.tolist()) == ({"BLOCK": 64}, [2] * 100)
+    assert not Store(cache).entries()
+
+
+def test_with_a_reference_and_no_memory_the_first_config_serves(rig, cache, monkeypatch):
     monkeypatch.setattr(tconv.launch.guards.Guards, "allocate", no_memory)
     with pytest.warns(UserWarning, match="cannot tune .* no room"):
-        assert run(tuned()) == 16
+        assert run(tuned(reference=doubled)) == 16
     assert not Store(cache).entries()
+
+
+def test_trials_bounds_a_search_in_which_every_config_fails(rig):
+    kernel = tuned(
+        {"BLOCK": [128], "num_stages": range(40)}, trials=3, reference=lambda given: {"out": given["x"]}
+    )
+    with pytest.raises(RuntimeError, match="none of 6 configs is right"):
+        run(kernel)
+    assert len({launch["num_stages"] for launch in rig.launches}) == 6
 
 
 def test_a_config_that_was_chosen_unchecked_and_fails_is_not_kept(rig, monkeypatch):

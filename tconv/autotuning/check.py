@@ -1,0 +1,261 @@
+"""Whether a config writes what the user's reference gives, or else what another config writes."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from tconv.autotuning import cells, comparison, reference, sensitivity, tolerance
+from tconv.autotuning.arguments import tensors_in
+from tconv.autotuning.comparison import in_order
+from tconv.autotuning.effects import Output
+from tconv.autotuning.sample import Sample
+from tconv.autotuning.tolerance import Limits
+from tconv.autotuning.trial import Outcome, Written, first_outcome, outcome_of
+from tconv.errors import MismatchError
+from tconv.tuning.check import TF32_TOLERANCE, TOLERANCES, widened
+
+_ATOMIC_REPEATS = 3
+# A few launches show only a part of the spread that many would.
+_SPREADS = 4
+
+
+class Findings(NamedTuple):
+    """What a passed check is worth."""
+
+    gap: str | None = None
+    """What it could not judge."""
+    is_vacuous: bool = False
+    """Whether it could hardly have failed."""
+    void_inputs: tuple[str, ...] = ()
+    """Inputs of zeros or NaN, behind which a fault may hide."""
+
+
+class _Truth(NamedTuple):
+    outcome: Outcome
+    outputs: dict[str, Output]
+    spreads: dict[str, float]
+    """By how much the anchor's own launches differ."""
+    unjudged: frozenset[str] = frozenset()
+    """The outputs in which those have too little in common."""
+
+
+class Check:
+    """Without a reference, configs are held to the one at `anchor`.
+
+    A lenient check is for a kernel of which no config passes a strict one. It takes a config that does not
+    repeat for one with atomics, and a reference to be as imprecise as the least precise tensor.
+    """
+
+    def __init__(
+        self, sample: Sample, answer: reference.Answer | None, anchor: int, is_lenient: bool
+    ) -> None:
+        self._sample, self._answer, self._anchor, self._is_lenient = sample, answer, anchor, is_lenient
+        self._given = tensors_in(sample.arguments.within({}))
+        self._passed: set[int] = set()
+        self._partial_results: dict[tuple[str, str], Written] = {}
+
+    def require_right(self, number: int) -> None:
+        """Raises MismatchError for a config that is wrong, and KernelError for one that does not run."""
+        sample = self._sample
+        if (
+            number in self._passed
+            or sample.is_tried_in_place(number)
+            or sample.is_tried_in_place(self._anchor)
+        ):
+            return
+        truth = self._truth
+        if self._answer is not None or number != self._anchor:
+            own = sample.effects(number).outputs
+            outputs = {
+                name: _joined(own.get(name), truth.outputs.get(name)) for name in {**truth.outputs, **own}
+            }
+            outcome = first_outcome(sample, number, outputs)
+            if truth.outcome.stays_in_views and not outcome.stays_in_views:
+                raise MismatchError("it writes outside its tensors, into the memory that they are views of")
+            self._require_agreement(number, outputs, outcome)
+            if not self._may_vary(number):
+                self._require_repeat(number, outputs, outcome)
+        self._passed.add(number)
+
+    def findings(self) -> Findings:
+        sample = self._sample
+        if sample.is_short_of_memory:
+            return Findings("there is too little free memory for copies of its tensors")
+        if any(own.escapes_copies for own in sample.known_effects.values()):
+            return Findings("it reaches memory by its address")
+        truth, effects = self._truth, sample.effects(self._anchor)
+        gap = (
+            f"each launch gives other values in {', '.join(sorted(truth.unjudged))}"
+            if truth.unjudged
+            else None
+        )
+        if self._answer == {}:
+            return Findings()
+        inputs = effects.reads if effects.is_assumed else effects.reads - effects.outputs.keys()
+        void = sorted(name for name in inputs if cells.is_void(self._given[name]))
+        floats = {name for name in inputs if self._given[name].is_floating_point()}
+        shows = [self._shows(truth.outcome.tensors[name], bool(effects.reads)) for name in truth.outputs]
+        if not any(shows) or (floats and floats.issubset(void) and not all(shows)):
+            return Findings(gap, True, tuple(void))
+        hiding = [name for name in void if name in floats and self._given[name].numel()]
+        return Findings(gap, False, () if effects.is_assumed else tuple(hiding))
+
+    def merits(self) -> frozenset[str]:
+        """What the anchor does that a faulty config often fails to: one that drops a tile drops the last."""
+        sample, (outcome, outputs, *_) = self._sample, self._truth
+        merits = {"stays in its views"} if outcome.stays_in_views else set()
+        for name in outputs:
+            own = outcome.tensors[name]
+            if own.values.numel() and own.part((slice(-1, None),) * own.values.dim()).is_set().any():
+                merits.add(f"sets the end of {name}")
+        for name in sensitivity.alterable(sample, self._anchor):
+            spoilt = outcome_of(
+                sample, self._anchor, outputs, outcome.blanked, {name: sensitivity.spoil_last}
+            )
+            if any(self._count_wrong(own, outputs[own], spoilt.tensors[own]) for own in outputs):
+                merits.add(f"uses the end of {name}")
+        return frozenset(merits)
+
+    @functools.cached_property
+    def _truth(self) -> _Truth:
+        sample, anchor = self._sample, self._anchor
+        outputs = dict(sample.effects(anchor).outputs)
+        if self._answer is not None:
+            outputs = {name: outputs.get(name, Output()) for name in self._answer}
+            return _Truth(
+                Outcome({name: self._expected(name, outputs[name]) for name in outputs}), outputs, {}
+            )
+        outcome = first_outcome(sample, anchor, outputs)
+        if not self._may_vary(anchor):
+            self._require_repeat(anchor, outputs, outcome)
+            return _Truth(outcome, outputs, {})
+        spreads, unjudged = dict.fromkeys(outputs, 0.0), set()
+        for _ in range(_ATOMIC_REPEATS):
+            other = outcome_of(sample, anchor, outputs, outcome.blanked)
+            for name in [name for name in outputs if not outcome.repeats(other, name)]:
+                pair = [outcome.tensors[name], other.tensors[name]]
+                if not tolerance.is_near(pair[1].values, pair[0].values):
+                    outputs[name] = outputs[name]._replace(is_unordered=True)
+                    pair = list(map(in_order, pair))
+                if tolerance.is_near(pair[1].values, pair[0].values):
+                    spreads[name] = max(spreads[name], _largest_gap(*pair))
+                else:
+                    unjudged.add(name)
+            del other
+        return _Truth(outcome, outputs, spreads, frozenset(unjudged))
+
+    def _expected(self, name: str, output: Output) -> Written:
+        assert self._answer
+        values, is_overwritten = self._answer[name]
+        before = cells.as_stored(self._given[name], output)
+        if name in self._sample.recipe.reset_to_zero or self._sample.hooked_tensors(self._anchor):
+            before = before.new_zeros(()).expand_as(before)
+        return Written(reference.as_stored(values, self._given[name], output), before, is_overwritten)
+
+    def _may_vary(self, number: int) -> bool:
+        effects = self._sample.effects(number)
+        return effects.has_atomics or effects.is_assumed or self._is_lenient
+
+    def _require_repeat(self, number: int, outputs: dict[str, Output], outcome: Outcome) -> None:
+        other = outcome_of(self._sample, number, outputs, outcome.blanked)
+        for name in outputs if self._answer is None else self._answer:
+            if not outcome.repeats(other, name):
+                raise MismatchError(f"in {name}, two launches differ though it has no atomics: it has a race")
+
+    def _require_agreement(self, number: int, outputs: dict[str, Output], outcome: Outcome) -> None:
+        names = [name for name in self._answer or outputs if name not in self._truth.unjudged]
+        if self._answer == {}:
+            return
+        wrong = {name: count for name in names if (count := self._judged(number, outputs, outcome, name))}
+        for name, count in wrong.items():
+            if not self._is_scratch(number, outcome, name, set(names) - wrong.keys()):
+                total = max(outcome.tensors[name].values.numel(), count)
+                raise MismatchError(f"in {name}, {count} of {total} values differ from the reference's")
+
+    def _judged(self, number: int, outputs: dict[str, Output], outcome: Outcome, name: str) -> int:
+        """How many of an output's values are wrong, once every allowance is made."""
+        output, got, recipe = outputs[name], outcome.tensors[name], self._sample.recipe
+        if not (count := self._count_wrong(name, output, got)):
+            return 0
+        right, limits = self._right(name, output), self._limits(name, output)
+        if self._has_other_blocks(number):
+            # The first config with these blocks stands for them: the others must agree with it cell by cell.
+            place = (name, str(self._sample.configs[number].kwargs))
+            if first := self._partial_results.get(place):
+                own = tolerance.limits_of(recipe, output, self._share(name, output), first, got.values.dtype)
+                return comparison.count_wrong(first, got, output, own)
+            if comparison.are_partial_results(right, got, output, limits, self._share(name, output)):
+                self._partial_results[place] = got
+                return 0
+        may_cancel = limits.row_share and output.folds and got.values.shape == right.values.shape
+        if may_cancel and recipe.rtol is None:
+            noise = sensitivity.noise_of(self._sample, number, outputs, outcome, name)
+            return count if comparison.count_wrong(right, got, output, limits, noise) else 0
+        return count
+
+    def _count_wrong(self, name: str, output: Output, got: Written) -> int:
+        right, limits = self._right(name, output), self._limits(name, output)
+        count = comparison.count_wrong(right, got, output, limits)
+        if count and output.is_unordered:
+            return count if comparison.count_wrong(in_order(right), in_order(got), output, limits) else 0
+        return count
+
+    def _right(self, name: str, output: Output) -> Written:
+        """A tensor that the anchor leaves alone must stay as it is."""
+        given = cells.as_stored(self._given[name], output)
+        right = self._truth.outcome.tensors.get(name)
+        return (
+            right if right and (self._answer or right.values.dtype == given.dtype) else Written(given, given)
+        )
+
+    def _limits(self, name: str, output: Output) -> Limits:
+        right = self._right(name, output)
+        share, dtype = self._share(name, output), right.before.dtype
+        limits = tolerance.limits_of(self._sample.recipe, output, share, right, dtype)
+        return limits._replace(margin=limits.margin + _SPREADS * self._truth.spreads.get(name, 0))
+
+    def _share(self, name: str, output: Output) -> float:
+        right = self._right(name, output)
+        share = tolerance.share_of(output, (right.values.dtype, right.before.dtype))
+        if (self._is_lenient and self._answer) or self._sample.effects(self._anchor).is_assumed:
+            dtypes = {own.dtype for own in self._given.values() if own.is_floating_point()}
+            shares = [TOLERANCES.get(dtype, TF32_TOLERANCE) for dtype in dtypes]
+            return max([share, *shares, TF32_TOLERANCE * (output.has_dot and torch.float32 in dtypes)])
+        return share
+
+    def _has_other_blocks(self, number: int) -> bool:
+        configs = self._sample.configs
+        return self._answer is None and configs[number].kwargs != configs[self._anchor].kwargs
+
+    def _is_scratch(self, number: int, outcome: Outcome, name: str, agreeing: set[str]) -> bool:
+        """Whether it is a workspace, a lock or a counter, and what is made with it agrees."""
+        for own, blanked in ((number, outcome.blanked), (self._anchor, self._truth.outcome.blanked)):
+            effects = self._sample.effects(own)
+            if name in effects.outputs:
+                others = [effects.outputs[other] for other in agreeing & effects.outputs.keys()]
+                is_used = any(name in other.sources or name in effects.steering for other in others)
+                is_cleared = name in blanked or name in self._sample.recipe.reset_to_zero
+                if not (is_used and (is_cleared or effects.outputs[name].is_atomic)):
+                    return False
+        return self._has_other_blocks(number)
+
+    def _shows(self, output: Written, has_inputs: bool) -> bool:
+        """Whether a launch has set anything that a fault would have changed."""
+        for own in map(output.part, cells.parts_of(output.values)):
+            if (own.is_set() & ((widened(own.values).abs() > 0) | (not has_inputs))).any():
+                return True
+        return False
+
+
+def _joined(first: Output | None, second: Output | None) -> Output:
+    """Two configs are compared at the precision of the less precise."""
+    pairs = zip(first or Output(), second or Output(), strict=True)
+    return Output._make(ours | theirs for ours, theirs in pairs)  # type: ignore[operator]
+
+
+def _largest_gap(first: Written, second: Written) -> float:
+    gaps = (
+        widened(first.values[part]) - widened(second.values[part]) for part in cells.parts_of(first.values)
+    )
+    return max(float(torch.nan_to_num(own, 0, 0, 0).abs().max()) for own in gaps)

@@ -1,0 +1,24 @@
+"""What Triton would specialize a kernel on, for arguments that it has not been given yet."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from triton.backends import backends
+from triton.runtime.jit import create_function_from_signature
+
+Binder = Callable[..., tuple[dict[str, Any], list[tuple[object, object]], dict[str, Any]]]
+"""Takes a launch's arguments. Gives them by name, the type and hint of each, and the other keywords."""
+
+
+def binder(function: Any, names: Collection[str] | None = None) -> Binder:
+    """Triton's own, for these parameters of a `JITFunction` or for all. A missing one counts as None."""
+    chosen = [own for own in function.params if names is None or own.name in names]
+    parameters = [function.signature.parameters[own.name] for own in chosen]
+    optional = [
+        own.replace(default=None) if own.default is own.empty and own.kind != own.VAR_POSITIONAL else own
+        for own in parameters
+    ]
+    backend = backends["amd" if torch.version.hip else "nvidia"].compiler
+    return create_function_from_signature(inspect.Signature(optional), chosen, backend)

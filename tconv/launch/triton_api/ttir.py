@@ -1,0 +1,116 @@
+"""Reads the Triton IR of a compiled kernel into plain values."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from triton._C.libtriton import ir
+
+_DOT = re.compile(r"^\s*%\S+ = tt\.dot (.*?) : ", re.MULTILINE)
+
+
+class IrValue(NamedTuple):
+    number: int
+    type: str
+
+    @property
+    def is_pointer(self) -> bool:
+        return "!tt.ptr" in self.type or "!tt.tensordesc" in self.type
+
+    @property
+    def element(self) -> str:
+        """The type of its elements or of what they point to, such as "bf16" or "i32"."""
+        found = re.search(r"(?:^|[<x])(bf16|f\d\w*|[su]?i\d+)\b", self.type)
+        return found[1] if found else ""
+
+
+class IrBlock(NamedTuple):
+    arguments: list[IrValue]
+    operations: "list[IrOperation]"
+
+
+class IrOperation(NamedTuple):
+    name: str
+    operands: list[IrValue]
+    results: list[IrValue]
+    regions: list[list[IrBlock]]
+    detail: str
+    """A function's name, a call's callee, "tf32" for a dot that asks for it, or "pure" for such assembly."""
+
+    def walk(self) -> "Iterator[IrOperation]":
+        yield self
+        for block in (block for region in self.regions for block in region):
+            for operation in block.operations:
+                yield from operation.walk()
+
+
+class IrKernel(NamedTuple):
+    functions: dict[str, IrOperation]
+    pointers: dict[str, IrValue]
+    """The kernel's own pointers and descriptors. Those in a tuple have names such as "pair[0]"."""
+
+
+def read(binary: Any) -> IrKernel | None:
+    """None if it has no such IR: a Gluon kernel has none, and TRITON_STORE_BINARY_ONLY drops it."""
+    if not (text := getattr(binary, "asm", {}).get("ttir")):
+        return None
+    ir.load_dialects(context := ir.context())
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".ttir") as file:
+        file.write(text)
+        file.flush()
+        module = ir.parse_mlir_module(file.name, context)
+    functions = {own.detail: own for own in _operations(module, text) if own.name == "tt.func"}
+    entry = functions[module.get_entry_func_name()].regions[0][0]
+    values = [value for value in entry.arguments if value.is_pointer]
+    names = [own for name, kind in binary.src.signature.items() for own in _pointer_names(name, kind)]
+    return IrKernel(functions, dict(zip(names, values, strict=True))) if len(names) == len(values) else None
+
+
+def _operations(module: Any, text: str) -> list[IrOperation]:
+    """The bindings walk from the inside out, and lead only from an operation to its block."""
+    operations: list[IrOperation] = []
+    blocks: dict[int, IrBlock] = {}
+    regions: dict[int, list[IrBlock]] = {}
+    dots = iter(_DOT.findall(text))  # Triton 3.6 shows a dot's precision only in the text.
+
+    def detail(name: str, own: Any) -> str:
+        if name == "tt.dot":
+            return "tf32" if re.search(r"\binputPrecision = tf32\b", next(dots, "")) else ""
+        if name in ("tt.elementwise_inline_asm", "tt.extern_elementwise"):
+            return "pure" if own.get_bool_attr("pure") else ""
+        if name == "tt.call":
+            return own.get_flat_symbol_ref_attr("callee")
+        return own.get_str_attr("sym_name") if name == "tt.func" else ""
+
+    def visit(own: Any) -> None:
+        if (block := own.get_block()) is None:
+            return
+        if block.id() not in blocks:
+            blocks[block.id()] = IrBlock(_values(block.get_argument, block.get_num_arguments()), [])
+            regions.setdefault(block.get_parent().id(), []).append(blocks[block.id()])
+        operations.append(
+            IrOperation(
+                name := own.get_name(),
+                _values(own.get_operand, own.get_num_operands()),
+                _values(own.get_result, own.get_num_results()),
+                [regions.get(own.get_region(at).id(), []) for at in range(own.get_num_regions())],
+                detail(name, own),
+            )
+        )
+        blocks[block.id()].operations.append(operations[-1])
+
+    module.walk(visit)
+    return operations
+
+
+def _values(value_at: Any, count: int) -> list[IrValue]:
+    return [IrValue(own.id(), str(own.get_type())) for own in map(value_at, range(count))]
+
+
+def _pointer_names(name: str, kind: object) -> Iterator[str]:
+    if isinstance(kind, tuple):
+        for at, own in enumerate(kind):
+            yield from _pointer_names(f"{name}[{at}]", own)
+    elif str(kind).startswith(("*", "tensordesc")):
+        yield name
