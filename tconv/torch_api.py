@@ -4,6 +4,7 @@ Each is read when it is needed, so a rename in a later torch cannot break an imp
 function takes a slower public way, gives the answer that is safe, or raises UnsupportedError.
 """
 
+import contextlib
 import functools
 import importlib
 import os
@@ -127,6 +128,11 @@ def is_in_dispatch_mode() -> bool:
         return torch._C._len_torch_dispatch_stack() > 0
     except AttributeError:
         return _warn_of_fallback("_len_torch_dispatch_stack")
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
+    """Keeps work that is not the caller's from a mode that counts or replays operators."""
+    return getattr(torch.utils._python_dispatch, "_disable_current_modes", contextlib.nullcontext)()
 
 
 def is_in_function_mode() -> bool:

@@ -105,7 +105,7 @@ def require_launches(count: int, name: str, call: Callable[[], object]) -> None:
 
 def tuned_launches() -> dict[str, float]:
     """A warm launch of one kernel under each decorator. Both search, by a timer that reads no clock."""
-    configs, x = [triton.Config({"B": own}) for own in (3, 4)], torch.zeros(8, device="cuda")
+    configs, x = [triton.Config({"B": own}) for own in (3, 4)], torch.ones(8, device="cuda")
     calls: dict[str, Callable[[], object]] = {"`kernel[grid]` alone": lambda: plain[1,](x, x, x, x, *NUMBERS)}
     decorators: dict[str, Any] = {"`triton.autotune`": triton.autotune, "`tconv.autotune`": tconv.autotune}
     for name, decorator in decorators.items():

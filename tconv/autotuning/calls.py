@@ -24,6 +24,8 @@ class Calls:
         self.heuristics = [pair for own in layers[: layers.index(self.inner)] for pair in own.values.items()]
         self._names, self._keys = function.arg_names, [key for key in keys if key in jitted.arg_names]
         self._bind, self._bind_computed = binder(jitted), binder(jitted, dict(self.heuristics))
+        constants = {own.name for own in jitted.params if own.is_constexpr}
+        self._computes_constants = constants.issuperset(dict(self.heuristics))
 
     def describe(
         self, arguments: Sequence[object], keywords: Mapping[str, object]
@@ -46,21 +48,26 @@ class Calls:
         )
 
     def named(self, arguments: Sequence[object], keywords: Mapping[str, object]) -> dict[str, Any]:
-        return dict(zip(self._names, arguments, strict=False), **keywords)
+        return dict(zip(self._names, arguments), **keywords)  # noqa: B905 (the keyword is slow)
 
-    def computed(self, named: dict[str, Any]) -> tuple[dict[str, object] | None, Specialization]:
-        """The heuristics' values for these arguments and a config's, and what those specialize on.
+    def computed(
+        self, named: dict[str, Any], config: Mapping[str, object]
+    ) -> tuple[dict[str, object] | None, Specialization]:
+        """The heuristics' values for these arguments, which it adds to, and what those specialize on.
 
         If one fails there are none. It may need a config's hook to run first, and else the launch raises.
         """
         values = {}
+        named |= config
         try:
             for name, heuristic in self.heuristics:
                 named[name] = values[name] = heuristic(named)
+            if self._computes_constants:
+                return values, tuple(values.values())
             _, specialization, options = self._bind_computed(**values)
         except Exception:
             return None, ()
-        return values, (*specialization, str(options)) if options else tuple(specialization)
+        return values, (*specialization, str(options))
 
 
 def name_of(*specializations: Specialization) -> str:

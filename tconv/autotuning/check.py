@@ -1,9 +1,11 @@
 """Whether a config writes what the user's reference gives, or else what another config writes."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from tconv.autotuning import cells, comparison, reference, sensitivity, tolerance
 from tconv.autotuning.arguments import tensors_in
@@ -11,13 +13,15 @@ from tconv.autotuning.comparison import in_order
 from tconv.autotuning.effects import Output
 from tconv.autotuning.sample import Sample
 from tconv.autotuning.tolerance import Limits
-from tconv.autotuning.trial import Outcome, Written, first_outcome, outcome_of
+from tconv.autotuning.trial import TrialResult, Written, first_outcome, outcome_of
 from tconv.errors import MismatchError
+from tconv.launch.guards import Guards
 from tconv.tuning.check import TF32_TOLERANCE, TOLERANCES, widened
 
 _ATOMIC_REPEATS = 3
 # A few launches show only a part of the spread that many would.
 _SPREADS = 4
+_NAN_BYTE = 0xFF
 
 
 class Findings(NamedTuple):
@@ -32,7 +36,7 @@ class Findings(NamedTuple):
 
 
 class _Truth(NamedTuple):
-    outcome: Outcome
+    outcome: TrialResult
     outputs: dict[str, Output]
     spreads: dict[str, float]
     """By how much the anchor's own launches differ."""
@@ -53,6 +57,7 @@ class Check:
         self._sample, self._answer, self._anchor, self._is_lenient = sample, answer, anchor, is_lenient
         self._given = tensors_in(sample.arguments.within({}))
         self._passed: set[int] = set()
+        self._known_limits: dict[tuple[str, Output], Limits] = {}
         self._partial_results: dict[tuple[str, str], Written] = {}
 
     def require_right(self, number: int) -> None:
@@ -80,8 +85,8 @@ class Check:
 
     def findings(self) -> Findings:
         sample = self._sample
-        if sample.is_short_of_memory:
-            return Findings("there is too little free memory for copies of its tensors")
+        if sample.obstacle:
+            return Findings(sample.obstacle)
         if any(own.escapes_copies for own in sample.known_effects.values()):
             return Findings("it reaches memory by its address")
         truth, effects = self._truth, sample.effects(self._anchor)
@@ -102,19 +107,23 @@ class Check:
         return Findings(gap, False, () if effects.is_assumed else tuple(hiding))
 
     def merits(self) -> frozenset[str]:
-        """What the anchor does that a faulty config often fails to: one that drops a tile drops the last."""
+        """What the anchor does that faulty configs tend not to. Most drop the last tile, or overrun it."""
         sample, (outcome, outputs, *_) = self._sample, self._truth
+
+        def heeds(name: str, alter: Callable[[Tensor], object], guards: Guards) -> bool:
+            other = outcome_of(sample, self._anchor, outputs, outcome.blanked, {name: alter}, guards)
+            return any(self._count_wrong(own, outputs[own], other.tensors[own]) for own in outputs)
+
         merits = {"stays in its views"} if outcome.stays_in_views else set()
         for name in outputs:
             own = outcome.tensors[name]
-            if own.values.numel() and own.part((slice(-1, None),) * own.values.dim()).is_set().any():
+            if own.part((slice(-1, None),) * own.values.dim()).is_set().any():
                 merits.add(f"sets the end of {name}")
         for name in sensitivity.alterable(sample, self._anchor):
-            spoilt = outcome_of(
-                sample, self._anchor, outputs, outcome.blanked, {name: sensitivity.spoil_last}
-            )
-            if any(self._count_wrong(own, outputs[own], spoilt.tensors[own]) for own in outputs):
+            if heeds(name, sensitivity.spoil_last, Guards()):
                 merits.add(f"uses the end of {name}")
+            if not heeds(name, lambda tensor: None, Guards(_NAN_BYTE)):
+                merits.add(f"uses nothing beyond {name}")
         return frozenset(merits)
 
     @functools.cached_property
@@ -124,7 +133,7 @@ class Check:
         if self._answer is not None:
             outputs = {name: outputs.get(name, Output()) for name in self._answer}
             return _Truth(
-                Outcome({name: self._expected(name, outputs[name]) for name in outputs}), outputs, {}
+                TrialResult({name: self._expected(name, outputs[name]) for name in outputs}), outputs, {}
             )
         outcome = first_outcome(sample, anchor, outputs)
         if not self._may_vary(anchor):
@@ -157,13 +166,13 @@ class Check:
         effects = self._sample.effects(number)
         return effects.has_atomics or effects.is_assumed or self._is_lenient
 
-    def _require_repeat(self, number: int, outputs: dict[str, Output], outcome: Outcome) -> None:
+    def _require_repeat(self, number: int, outputs: dict[str, Output], outcome: TrialResult) -> None:
         other = outcome_of(self._sample, number, outputs, outcome.blanked)
         for name in outputs if self._answer is None else self._answer:
             if not outcome.repeats(other, name):
                 raise MismatchError(f"in {name}, two launches differ though it has no atomics: it has a race")
 
-    def _require_agreement(self, number: int, outputs: dict[str, Output], outcome: Outcome) -> None:
+    def _require_agreement(self, number: int, outputs: dict[str, Output], outcome: TrialResult) -> None:
         names = [name for name in self._answer or outputs if name not in self._truth.unjudged]
         if self._answer == {}:
             return
@@ -173,7 +182,7 @@ class Check:
                 total = max(outcome.tensors[name].values.numel(), count)
                 raise MismatchError(f"in {name}, {count} of {total} values differ from the reference's")
 
-    def _judged(self, number: int, outputs: dict[str, Output], outcome: Outcome, name: str) -> int:
+    def _judged(self, number: int, outputs: dict[str, Output], outcome: TrialResult, name: str) -> int:
         """How many of an output's values are wrong, once every allowance is made."""
         output, got, recipe = outputs[name], outcome.tensors[name], self._sample.recipe
         if not (count := self._count_wrong(name, output, got)):
@@ -210,10 +219,12 @@ class Check:
         )
 
     def _limits(self, name: str, output: Output) -> Limits:
-        right = self._right(name, output)
-        share, dtype = self._share(name, output), right.before.dtype
-        limits = tolerance.limits_of(self._sample.recipe, output, share, right, dtype)
-        return limits._replace(margin=limits.margin + _SPREADS * self._truth.spreads.get(name, 0))
+        if (name, output) not in self._known_limits:
+            right, share = self._right(name, output), self._share(name, output)
+            limits = tolerance.limits_of(self._sample.recipe, output, share, right, right.before.dtype)
+            spread = _SPREADS * self._truth.spreads.get(name, 0)
+            self._known_limits[name, output] = limits._replace(margin=limits.margin + spread)
+        return self._known_limits[name, output]
 
     def _share(self, name: str, output: Output) -> float:
         right = self._right(name, output)
@@ -228,7 +239,7 @@ class Check:
         configs = self._sample.configs
         return self._answer is None and configs[number].kwargs != configs[self._anchor].kwargs
 
-    def _is_scratch(self, number: int, outcome: Outcome, name: str, agreeing: set[str]) -> bool:
+    def _is_scratch(self, number: int, outcome: TrialResult, name: str, agreeing: set[str]) -> bool:
         """Whether it is a workspace, a lock or a counter, and what is made with it agrees."""
         for own, blanked in ((number, outcome.blanked), (self._anchor, self._truth.outcome.blanked)):
             effects = self._sample.effects(own)

@@ -13,10 +13,11 @@ from tconv.autotuning import laps, reference, shipping, source
 from tconv.autotuning.agreement import KernelTuner
 from tconv.autotuning.check import Findings
 from tconv.autotuning.keys import KernelKey
+from tconv.autotuning.sample import NO_MEMORY, reason_of
 from tconv.autotuning.task import Dossier, KernelTask
 from tconv.cache.entry import Entry
 from tconv.cache.store import Store, digest, open_store
-from tconv.errors import CrashError, KernelError, PassingError
+from tconv.errors import CrashError, KernelError, PassingError, TconvError
 from tconv.hardware import gpu
 from tconv.launch.family import Choice
 from tconv.settings import Options
@@ -78,11 +79,14 @@ class Chooser:
         if stored is None and (loan := borrowing.loan_for(task, self._device, self._store)):
             stored = loan.choice
         if gpu.is_capturing(where):
-            return self._captured(task, stored)
+            choice = self._unchecked(stored)
+            if recipe.reference:
+                self.warn("capture", f"{choice} is captured unchecked for {task.key}; run one step first")
+            return Verdict(choice, "nothing is checked or timed during graph capture", lasting=False)
         gpu.synchronize(where)  # An error of the caller's own earlier work comes out here, as it is.
         # Threads that miss together would otherwise time each other.
         with memos.lock_for("races") if self._may_search else contextlib.nullcontext():
-            return self._within_memory(stored)
+            return self._attempted(self.dossier, stored)
 
     def _own_entry(self) -> tuple[Entry | None, Choice | None]:
         """That of the call's key. A binary in which its winner has failed has an entry of its own."""
@@ -104,41 +108,33 @@ class Chooser:
             bucket=key.bucket._replace(search=digest([key.bucket.search, self.binary_of(failed)]))
         )
 
-    def _captured(self, task: KernelTask, stored: Choice | None) -> Verdict:
-        choices = self.dossier.choices
+    def _unchecked(self, stored: Choice | None) -> Choice:
+        """The stored config, or else the first, unless it has been seen to fail."""
+        task, choices = KernelTask(self.dossier), self.dossier.choices
         sound = (own for own in (stored, *choices) if own and str(own) not in self.rejected)
         sound = (own for own in sound if not entries.has_crashed(own, task, self._device, self._store))
-        choice = next(sound, choices[0])
-        if self.dossier.sample.recipe.reference:
-            self.warn("capture", f"{choice} is captured unchecked for {task.key}; run one step first")
-        return Verdict(choice, "nothing is checked or timed during graph capture", lasting=False)
+        return next(sound, choices[0])
 
-    def _within_memory(self, stored: Choice | None) -> Verdict:
-        """With too little for copies, configs are timed unchecked, unless a reference says to doubt them."""
-        sample, attempts = self.dossier.sample, [self.dossier]
-        if not (sample.recipe.reference or sample.recipe.isolate):
-            attempts.append(Dossier(self.dossier.key, dataclasses.replace(sample, is_short_of_memory=True)))
-        for dossier in attempts:
-            try:
-                with self._trying(dossier, self._where, self._store) as tuner:
-                    return self._tried(tuner, stored)
-            except torch.OutOfMemoryError as error:
-                reason = str(error)
-            except PassingError as error:
-                reason = str(error)
-                break
-        own = self._own_entry()[1]
-        choice = next(
-            (
-                choice
-                for choice in (own, *self.dossier.choices)
-                if choice and str(choice) not in self.rejected
-            ),
-            self.dossier.choices[0],
-        )
+    def _attempted(self, dossier: Dossier, stored: Choice | None) -> Verdict:
+        """If the check cannot run, configs are timed without it, unless the user has asked to doubt them."""
+        sample, recipe = dossier.sample, dossier.sample.recipe
+        try:
+            with self._trying(dossier, self._where, self._store) as tuner:
+                return self._tried(tuner, stored)
+        except Exception as error:
+            is_memory, reason = isinstance(error, torch.OutOfMemoryError), reason_of(error)
+            is_last = recipe.reference or recipe.isolate or sample.obstacle or isinstance(error, PassingError)
+            is_ours = not (is_last or isinstance(error, (TconvError, Warning)) or gpu.is_crash(error))
+            if not (is_memory or is_ours or isinstance(error, PassingError)):
+                raise
+        if not is_last:  # Outside the handler, whose traceback holds the copies.
+            sample = dataclasses.replace(
+                sample, obstacle=NO_MEMORY if is_memory else f"the check fails with {reason}"
+            )
+            return self._attempted(Dossier(dossier.key, sample), stored)
+        choice = self._unchecked(self._own_entry()[1])
         self.warn(
-            "untuned",
-            f"tconv cannot tune {self.dossier.key}, so {choice} serves and nothing is stored: {reason}",
+            "untuned", f"tconv cannot tune {dossier.key}, so {choice} serves and nothing is stored: {reason}"
         )
         return Verdict(choice, reason)
 
@@ -204,7 +200,7 @@ class Chooser:
         doubts += [str(entry.note)] * (entry.family is None) + [BUSY] * (not tuner.ask(KernelTask.is_steady))
         if doubts:
             self.warn("unstored", f"tconv stores no winner for {key}: {doubts[0]}")
-        elif not (findings.is_vacuous or tuner.dossier.sample.is_short_of_memory):
+        elif not (findings.is_vacuous or tuner.dossier.sample.obstacle):
             binaries = () if findings.void_inputs else (self.binary_of(choice),)
             entry = entry._replace(
                 key=key, binaries=binaries, note=findings.gap and f"unchecked: {findings.gap}"
@@ -219,9 +215,7 @@ class Chooser:
 
     def _note_binary(self, entry: Entry, choice: Choice, findings: Findings, tuner: KernelTuner) -> None:
         """So that a later process launches it at once."""
-        is_settled = not (
-            findings.is_vacuous or findings.void_inputs or tuner.dossier.sample.is_short_of_memory
-        )
+        is_settled = not (findings.is_vacuous or findings.void_inputs or tuner.dossier.sample.obstacle)
         if is_settled and not self._store.read_only and self._store.exact(entry.device, entry.key) == entry:
             binaries = (*(entry.binaries or ()), self.binary_of(choice))[-_MOST_BINARIES:]
             with contextlib.suppress(OSError):

@@ -22,6 +22,8 @@ def count_wrong(
     """`noise` is a further margin for each cell."""
     if right.values.shape != got.values.shape:
         return max(right.values.numel(), got.values.numel())
+    if right.values.dtype == got.values.dtype and cells.have_equal_bits(right.values, got.values):
+        return 0
     wrong = far = wanted = found = 0
     for part in cells.parts_of(right.values):
         ours, theirs = right.part(part), got.part(part)

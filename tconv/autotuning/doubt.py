@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
+from tconv import torch_api
 from tconv.autotuning import cells
 from tconv.autotuning.arguments import tensors_in
 from tconv.autotuning.check import Findings
@@ -36,7 +37,8 @@ class Doubt:
         if is_vacuous and not void_inputs:
             return has_doubled or _numbers(named) != self.numbers
         tensors = tensors_in(named)
-        return not all(cells.is_void(tensors[name]) for name in void_inputs)
+        with torch_api.without_dispatch_modes():
+            return not all(cells.is_void(tensors[name]) for name in void_inputs)
 
 
 def _numbers(named: Mapping[str, object]) -> list[object]:

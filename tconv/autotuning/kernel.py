@@ -126,7 +126,7 @@ class Autotuned(triton.runtime.Autotuner):
             winner, config, chosen, values = self._winner(grid, arguments, keywords)
         self.best_config = config
         if config.pre_hook:
-            config.pre_hook({**dict(zip(self.arg_names, arguments, strict=False)), **keywords, **chosen})
+            config.pre_hook(self._calls.named(arguments, keywords | chosen))
         try:
             if values and not config.pre_hook:
                 return self._calls.inner.run(
@@ -163,14 +163,16 @@ class Autotuned(triton.runtime.Autotuner):
         config, chosen, values = winner.config, winner.keywords, None
         while config and own.heuristics and not winner.slot.is_pinned:
             if values is None:
-                values, computed = own.computed(own.named(arguments, keywords) | chosen)
+                values, computed = own.computed(own.named(arguments, keywords), chosen)
             if computed == winner.computed:
                 break
             winner = winner.others.get(computed) or winner.others.setdefault(computed, Winner(winner.slot))
             values = values if winner.config is config else None
             config, chosen = winner.config, winner.keywords
         if config is None or (winner.doubt and winner.doubt.is_due(own.named(arguments, keywords))):
-            config = self._choose(winner, specialization, call or self._call(grid, arguments, keywords))
+            call = call or self._call(grid, arguments, keywords)
+            with torch_api.without_dispatch_modes():
+                config = self._choose(winner, specialization, call)
             return winner, config, config.all_kwargs(), None
         return winner, config, chosen, values
 
@@ -198,7 +200,7 @@ class Autotuned(triton.runtime.Autotuner):
 
         @functools.cache
         def computed(at: int) -> Specialization:
-            return self._calls.computed(call.named | configs[at].all_kwargs())[1]
+            return self._calls.computed(dict(call.named), configs[at].all_kwargs())[1]
 
         is_untested = doubt and doubt.findings.is_vacuous and winner.config in configs
         verdict = Chooser(

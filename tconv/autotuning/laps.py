@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tconv.autotuning.sample import Sample
+from tconv.autotuning.sample import NO_MEMORY, Sample
 from tconv.tuning.timing import Quartiles, device_times
 
 Restore = Callable[[Iterable[str] | None], None]
@@ -89,7 +89,7 @@ def _in_place(sample: Sample, numbers: Sequence[int]) -> Iterator[tuple[dict[str
     recipe, arguments, names = sample.recipe, sample.arguments.within({}), set(sample.recipe.restore_value)
     for number in numbers:
         names |= sample.changed_tensors(number)
-    if sample.is_short_of_memory:  # The real launch writes over what the kernel only writes.
+    if sample.obstacle == NO_MEMORY:  # The real launch writes over what the kernel only writes.
         loaded = sample.arguments.sharing(name for own in numbers for name in sample.effects(own).reads)
         hooked = frozenset[str]().union(*map(sample.hooked_tensors, numbers))
         names &= {*loaded, *hooked, *recipe.restore_value, *recipe.reset_to_zero}

@@ -20,6 +20,8 @@ from tconv.launch.triton_api import ttir
 
 LaunchGrid = tuple[int, ...] | Callable[[dict[str, Any]], tuple[int, ...]]
 
+NO_MEMORY = "there is too little free memory for copies of its tensors"
+
 _MOST_REASON = 600
 
 
@@ -32,8 +34,8 @@ class Sample:
     """How many of the arguments were passed by position."""
     grids: Sequence[LaunchGrid | str]
     """For each config its grid, or why it has none."""
-    is_short_of_memory: bool = False
-    """If so nothing is checked, and configs are timed on the caller's tensors."""
+    obstacle: str | None = None
+    """Why nothing can be checked. Configs are then timed on the caller's tensors."""
     known_effects: dict[int, Effects] = dataclasses.field(default_factory=dict)
 
     def effects(self, number: int) -> Effects:
@@ -52,7 +54,7 @@ class Sample:
         return self.known_effects[number]
 
     def is_tried_in_place(self, number: int) -> bool:
-        return self.effects(number).escapes_copies or self.is_short_of_memory
+        return self.effects(number).escapes_copies or self.obstacle is not None
 
     def hooked_tensors(self, number: int) -> frozenset[str]:
         """Those that the hooks may change: there is no telling which, if there is a hook."""

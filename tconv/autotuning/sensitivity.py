@@ -10,7 +10,7 @@ from tconv.autotuning import cells
 from tconv.autotuning.arguments import tensors_in
 from tconv.autotuning.effects import Output
 from tconv.autotuning.sample import Sample
-from tconv.autotuning.trial import Outcome, outcome_of
+from tconv.autotuning.trial import TrialResult, outcome_of
 from tconv.tuning.check import TOLERANCES, widened
 
 _DRAWS = 3
@@ -24,7 +24,7 @@ def alterable(sample: Sample, number: int) -> dict[str, Tensor]:
 
 
 def noise_of(
-    sample: Sample, number: int, outputs: Mapping[str, Output], outcome: Outcome, name: str
+    sample: Sample, number: int, outputs: Mapping[str, Output], outcome: TrialResult, name: str
 ) -> Tensor | None:
     """What float32's roundings may do to each cell of an output. A sum that cancels is no guide to that.
 

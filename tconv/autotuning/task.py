@@ -40,8 +40,8 @@ class KernelTask(Task["ConfigRun"]):
     anchor: int = 0
     """The position of the default config. The others are held to it, unless there is a reference."""
     is_lenient: bool = False
-    unsteady: set[int] = dataclasses.field(default_factory=set, compare=False)
-    """The configs whose latest times varied much."""
+    latest: list[Quartiles] = dataclasses.field(default_factory=list, compare=False)
+    """The times of the latest trial or final."""
 
     @property
     def key(self) -> KernelKey:
@@ -69,11 +69,9 @@ class KernelTask(Task["ConfigRun"]):
         return ()
 
     def time(self, calls: Sequence[Any], where: torch.device, rounds: int) -> list[Quartiles]:
-        """On a busy GPU a config still competes by its median, as it would in Triton."""
-        times = times_of(self.dossier.sample, calls, where, rounds)
-        self.unsteady.difference_update(lap.number for lap in calls)
-        self.unsteady.update(lap.number for lap, own in zip(calls, times, strict=True) if not own.is_steady)
-        return [own if own.is_steady else Quartiles(own.median, own.median, own.median) for own in times]
+        """On a busy GPU a config still competes, as it would in Triton. Other work only adds to its times."""
+        self.latest[:] = times = times_of(self.dossier.sample, calls, where, rounds)
+        return [own if own.is_steady else Quartiles(own.low, own.low, own.low) for own in times]
 
     @functools.cached_property
     def check(self) -> Check:
@@ -86,7 +84,7 @@ class KernelTask(Task["ConfigRun"]):
         return self.check.merits()
 
     def is_steady(self) -> bool:
-        return not self.unsteady
+        return all(own.is_steady for own in self.latest)
 
 
 class ConfigRun(NamedTuple):

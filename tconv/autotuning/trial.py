@@ -46,7 +46,7 @@ class Written(NamedTuple):
         )
 
 
-class Outcome(NamedTuple):
+class TrialResult(NamedTuple):
     tensors: dict[str, Written]
     """Those that lie in copied memory."""
     stays_in_views: bool = True
@@ -56,7 +56,7 @@ class Outcome(NamedTuple):
     def blanked(self) -> frozenset[str]:
         return frozenset(name for name, own in self.tensors.items() if own.is_blanked)
 
-    def repeats(self, other: "Outcome", name: str) -> bool:
+    def repeats(self, other: "TrialResult", name: str) -> bool:
         return cells.have_equal_bits(self.tensors[name].values, other.tensors[name].values)
 
 
@@ -66,9 +66,10 @@ def outcome_of(
     outputs: Mapping[str, Output],
     blanked: Collection[str],
     alterations: Alterations | None = None,
-) -> Outcome:
+    guards: Guards | None = None,
+) -> TrialResult:
     """`outputs` has the config's own, and those that it is compared in. A stray store raises KernelError."""
-    alterations, guards = alterations or {}, Guards()
+    alterations, guards = alterations or {}, guards or Guards()
     names = sample.arguments.sharing(sample.changed_tensors(number).union(outputs, alterations))
     copies = sample.arguments.copies(names, guards.allocate)
     arguments = sample.arguments.within(copies)
@@ -93,12 +94,12 @@ def outcome_of(
         if sample.recipe.post_hook:  # It may put back what the launch has changed.
             tensors |= {name: tensors[name]._replace(values=tensors[name].values.clone()) for name in outputs}
     if any(tensors[name].values.shape != own.shape for name, own in given.items()):
-        return Outcome(tensors)  # A hook has resized one, into its guard zone.
+        return TrialResult(tensors)  # A hook has resized one, into its guard zone.
     guards.require_intact()
-    return Outcome(tensors, sample.arguments.differ_only_in_views(copies))
+    return TrialResult(tensors, sample.arguments.differ_only_in_views(copies))
 
 
-def first_outcome(sample: Sample, number: int, outputs: Mapping[str, Output]) -> Outcome:
+def first_outcome(sample: Sample, number: int, outputs: Mapping[str, Output]) -> TrialResult:
     """With every output blanked that the launch does not depend on.
 
     One that the kernel also loads may be one that it has stored first. A launch with it blanked tells.

@@ -11,14 +11,15 @@ from tconv.launch.sizes import Shape
 _ZONE_BYTES = 2**20
 # On a CPU every access is checked anyway, and a longer zone would start threads that a forked child lacks.
 _CPU_ZONE_BYTES = 2**14
-_PATTERN = 0xA5
 
 
 class Guards:
     """Allocates tensors with a zone before and after each, and finds out whether the zones were written."""
 
-    def __init__(self) -> None:
+    def __init__(self, pattern: int = 0xA5) -> None:
+        """`pattern` is the byte that fills the zones."""
         self._zones: list[Tensor] = []
+        self._pattern = pattern
 
     def allocate(
         self, like: Tensor, shape: Shape, strides: Shape, *, dtype: torch.dtype | None = None
@@ -29,11 +30,11 @@ class Guards:
         zone = _CPU_ZONE_BYTES if device.type == "cpu" else _ZONE_BYTES
         memory = torch.empty(size + 2 * zone, dtype=torch.uint8, device=device)
         before, inside, after = memory.split([zone, size, zone])
-        self._zones += [before.fill_(_PATTERN), after.fill_(_PATTERN)]
+        self._zones += [before.fill_(self._pattern), after.fill_(self._pattern)]
         return inside.view(dtype).as_strided(shape, strides)
 
     def require_intact(self) -> None:
         """Raises MismatchError after a stray store. Lets go of the tensors."""
         zones, self._zones = self._zones, []
-        if any((zone != _PATTERN).any() for zone in zones):
+        if any((zone != self._pattern).any() for zone in zones):
             raise MismatchError("it writes outside its tensors")

@@ -7,6 +7,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tconv
 from tests.autotuning.kernels import BLOCKS, add_to, double, grid_for, run, tuned
@@ -142,6 +143,20 @@ def test_trials_leave_autograd_and_the_seed_alone(rig):
         tuned()[grid_for(100)](x, out, 100)
     assert torch.equal(torch.get_rng_state(), state)
     assert (out.tolist(), x.grad) == ([2] * 100, None)
+
+
+def test_a_dispatch_mode_sees_nothing_of_a_search(rig):
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            seen.append(function)
+            return function(*arguments, **keywords or {})
+
+    kernel, x, out, seen, counts = tuned(), torch.ones(100), torch.zeros(100), [], []
+    for _ in range(2):
+        with Counting():
+            kernel[grid_for(100)](x, out, 100)
+        counts.append(len(seen))
+    assert counts[1] == 2 * counts[0]
 
 
 def test_a_users_timer_ranks_the_configs(rig):

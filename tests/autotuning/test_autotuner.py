@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._functorch.config
 import triton
 import triton.language as tl
 
@@ -124,6 +125,7 @@ def test_outside_a_graph_the_check_holds(way, spy):
 
 
 @pytest.mark.long
+@torch._functorch.config.patch(enable_autograd_cache=False)
 @pytest.mark.parametrize("way", ["fullgraph", "triton_op", "export"])
 def test_within_a_graph_it_runs_as_tritons_does_and_says_that_nothing_is_checked(way):
     torch.compiler.reset()

@@ -187,6 +187,13 @@ def test_without_memory_for_copies_configs_are_timed_in_place_and_nothing_is_sto
     assert not Store(cache).entries()
 
 
+def test_so_they_are_if_the_check_itself_fails(rig, cache, monkeypatch):
+    monkeypatch.setattr("tconv.autotuning.comparison.count_wrong", lambda *given: torch.ones(2).item())
+    with pytest.warns(UserWarning, match="cannot check .* the check fails with RuntimeError"):
+        assert run(tuned()) == 64
+    assert not Store(cache).entries()
+
+
 def test_with_a_reference_and_no_memory_the_first_config_serves(rig, cache, monkeypatch):
     monkeypatch.setattr(tconv.launch.guards.Guards, "allocate", no_memory)
     with pytest.warns(UserWarning, match="cannot tune .* no room"):

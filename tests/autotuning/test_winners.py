@@ -32,6 +32,18 @@ def test_configs_that_drop_the_same_tile_overrule_nothing(dtype, spy):
 
 
 @triton.jit
+def unmasked_sums(x, out, width, BLOCK: tl.constexpr):
+    sums = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, width, BLOCK):
+        sums += tl.load(x + tl.program_id(0) * width + start + tl.arange(0, BLOCK))
+    tl.store(out + tl.program_id(0), tl.sum(sums))
+
+
+def test_nor_do_those_that_read_past_the_end_alike(spy):
+    assert sums_rightly(spy.tuned(unmasked_sums, blocks(16, 32, 64, 128)), randn(2, 112))
+
+
+@triton.jit
 def count_up(out, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + at, at)
