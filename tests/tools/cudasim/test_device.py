@@ -79,6 +79,18 @@ def test_triton_runs_on_the_current_device_and_stream():
         doubled(x.cpu())
 
 
+@triton.jit
+def choose(out, first):
+    tl.store(out, tl.where(first, 3, 5))
+
+
+def test_a_kernel_takes_a_bool():
+    out = torch.zeros(2, dtype=torch.int32, device="cuda")
+    choose[(1,)](out[0], True)
+    choose[(1,)](out[1], False)
+    assert out.tolist() == [3, 5]
+
+
 def test_backward_runs_on_another_thread():
     x, threads = torch.ones(1, device="cuda", requires_grad=True), []
     (y := x * 2).register_hook(lambda _: threads.append(threading.get_ident()))
