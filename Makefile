@@ -2,6 +2,7 @@ VENV := .venv
 PYTHON ?= python3
 OLDEST := .venv-oldest
 NEWEST := .triton-newest
+LIBRARIES := .libraries
 PYTEST := $(VENV)/bin/python -m pytest -q -n auto
 # The GPU checks install nothing, so that they need no network: they take .venv if there is one.
 AT_HAND := $(if $(wildcard $(VENV)/.installed),$(VENV)/bin/python,$(PYTHON))
@@ -13,7 +14,7 @@ $(1) -m "($(2)) and not cuda"
 $(1) -m "($(2)) and cuda" --device cudasim -rfEs
 endef
 
-.PHONY: run test test-long test-ptx test-slow test-oldest test-newest lint budgets main-job gpu-check gpu-check-all
+.PHONY: run test test-long test-ptx test-slow test-oldest test-newest test-upstream lint budgets main-job gpu-check gpu-check-all
 
 run: $(VENV)/.installed
 	$(VENV)/bin/tconv tune
@@ -41,6 +42,9 @@ test-newest: $(VENV)/.installed
 	$(VENV)/bin/python -m pip install --quiet --no-deps --target $(NEWEST) triton
 	$(call tests,PYTHONPATH="$(abspath $(NEWEST))" $(PYTEST) --ignore tests/dispatch --ignore tests/models,oldest and (cuda or not long))
 
+test-upstream: $(LIBRARIES)/.installed
+	PYTHONPATH="$(abspath $(LIBRARIES))" $(PYTEST) --device cudasim -rfEs tests/autotuning/upstream
+
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
@@ -62,6 +66,14 @@ gpu-check-all:
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+# mamba_ssm is built without its extension. In fla-core 0.6 the gated delta rule no longer calls triton.autotune.
+$(LIBRARIES)/.installed: Makefile | $(VENV)/.installed
+	rm -rf $(LIBRARIES)
+	MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE $(VENV)/bin/python -m pip install --quiet --no-deps \
+		--no-build-isolation --target $(LIBRARIES) \
+		einops==0.8.2 fla-core==0.4.2 liger-kernel==0.8.7 mamba-ssm==2.3.2.post1
 	touch $@
 
 $(OLDEST)/.installed: pyproject.toml
