@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.fx import Node
 
 _REGISTRY = "torch._dynamo.backends.registry"
+# The body of such an operator must be one graph.
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "associative_scan", "map_impl", "invoke_subgraph")
 
 
 def register_backend(name: str, backend: Callable[..., object]) -> None:
@@ -100,8 +102,9 @@ def may_break_graph() -> bool | None:
     """Whether Dynamo's trace would go on after a graph break. None if it is not tracing."""
     try:
         tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
-        leaf = tracer.output.current_tx
-        return not (tracer.one_graph or leaf.error_on_graph_break or leaf.output.current_tracer.parent)
+        within = {getattr(own.source_target, "__name__", None) for own in tracer.output.tracers}
+        is_whole = tracer.one_graph or tracer.output.current_tx.error_on_graph_break
+        return not is_whole and within.isdisjoint(_CONTROL_FLOW)
     except (KeyError, AttributeError):
         return None
 

@@ -73,6 +73,7 @@ class Chooser:
         entry, stored = self._own_entry()
         if entry and stored and self.binary_of(stored) in (entry.binaries or ()):
             return Verdict(stored, "measured entry")
+        self.untested = self.untested if self._may_search else None
         stored = stored or self.untested or entries.nearest_measured(task, self._device, self._store)[1]
         if on_miss == "error" and stored is None and len(choices) > 1:
             raise policy.miss(task, self._device, self._store, 'run the kernel once with on_miss="tune"')

@@ -5,6 +5,7 @@ import torch
 import torch._functorch.config
 import triton
 import triton.language as tl
+from torch.utils.checkpoint import checkpoint
 
 import tconv
 from tconv.cache.store import Store
@@ -124,9 +125,32 @@ def test_outside_a_graph_the_check_holds(way, spy):
     assert all(len(own.graph.nodes) <= 4 for own in graphs) and len(graphs) <= 3, "the search was traced"
 
 
+@pytest.mark.filterwarnings("ignore:tconv rejects")
+@pytest.mark.parametrize("way", ["function", "checkpoint"])
+def test_so_it_does_within_what_dynamo_traces_as_a_graph_of_its_own(way, spy):
+    torch.compiler.reset()
+    twice = launching(kernel := spy.tuned(scale, blocks(8, 16, 32), ["n"]))
+
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return twice(x)
+
+        @staticmethod
+        def backward(context, gradient):
+            return twice(gradient.contiguous())
+
+    def step(x):
+        return Twice.apply(x) if way == "function" else checkpoint(Twice.apply, x, use_reentrant=False)
+
+    result = torch.compile(step, backend="aot_eager")(x := randn(100).requires_grad_())
+    result.sum().backward()
+    assert (result.equal(2 * x), x.grad.tolist(), served(kernel)) == (True, [2] * 100, 1)
+
+
 @pytest.mark.long
 @torch._functorch.config.patch(enable_autograd_cache=False)
-@pytest.mark.parametrize("way", ["fullgraph", "triton_op", "export"])
+@pytest.mark.parametrize("way", ["fullgraph", "cond", "triton_op", "export"])
 def test_within_a_graph_it_runs_as_tritons_does_and_says_that_nothing_is_checked(way):
     torch.compiler.reset()
     kernel, x = tconv.autotune(blocks(8, 16), ["n"])(scale), randn(100)
@@ -135,10 +159,12 @@ def test_within_a_graph_it_runs_as_tritons_does_and_says_that_nothing_is_checked
         def forward(self, x):
             return twice(x)
 
-    twice = launching(kernel) if way == "fullgraph" else operator_of(kernel)
+    twice = launching(kernel) if way in ("fullgraph", "cond") else operator_of(kernel)
     with said() as messages:
         if way == "export":
             result = torch.export.export(Twice(), (x,)).run_decompositions().module()(x)
+        elif way == "cond":
+            result = torch.compile(lambda x: torch.cond(x.abs().sum() > 0, twice, lambda x: -x, (x,)))(x)
         else:
             result = torch.compile(twice, fullgraph=way == "fullgraph")(x)
     (message,) = messages

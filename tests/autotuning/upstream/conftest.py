@@ -20,6 +20,7 @@ def swap(decorator, cache, monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", "tl.make_block_ptr is deprecated")
+        warnings.filterwarnings("ignore", ".* so that key is ignored")  # Some of fla's name no parameter.
         monkeypatch.setattr(triton, "autotune", (swap := Swap(decorator, caught)).autotune)
         yield swap
 
