@@ -12,8 +12,9 @@ import triton.language as tl
 
 from tests.autotuning.kernels import count_by_table, grid_for, row_sums
 from tests.autotuning.spy import blocks, randn, rejected, said, served, zeros
+from tools import cudasim
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.kernel, pytest.mark.oldest]
 
 TURNS = itertools.count()
 in_any_order = triton.heuristics({"turn": lambda given: next(TURNS) % 1000})
@@ -69,7 +70,7 @@ def test_causal_attention(dtype, result, shape, spy):
 
 @in_any_order
 @triton.jit(do_not_specialize=["turn"])
-def split_matmul(a, b, c, turn, BLOCK: tl.constexpr, FAULT: tl.constexpr):
+def split_matmul(a, b, c, is_real, turn, BLOCK: tl.constexpr, FAULT: tl.constexpr):
     rows, sums = tl.arange(0, 32), tl.zeros((32, 32), tl.float32)
     first = shuffled_id(turn) * BLOCK
     for start in range(first, tl.minimum(first + BLOCK, 512 - 16 * FAULT), 16):
@@ -78,7 +79,7 @@ def split_matmul(a, b, c, turn, BLOCK: tl.constexpr, FAULT: tl.constexpr):
     cells, sums = c + rows[:, None] * 32 + rows, sums.to(c.dtype.element_ty)
     if BLOCK == 512:
         tl.store(cells, sums)
-    elif tl.num_programs(1) > 1:
+    elif is_real > 0:
         tl.atomic_add(cells, sums)
     else:  # The simulator has no 16-bit atomics, but its programs take turns.
         tl.store(cells, (tl.load(cells).to(tl.float32) + sums.to(tl.float32)).to(sums.dtype))
@@ -86,10 +87,10 @@ def split_matmul(a, b, c, turn, BLOCK: tl.constexpr, FAULT: tl.constexpr):
 
 @pytest.mark.filterwarnings("ignore:tconv rejects")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_split_k_in_16_bits(dtype, spy, simulator):
+def test_split_k_in_16_bits(dtype, spy):
     kernel = spy.tuned(split_matmul, and_a_fault(512, 64, 16))
     a, b = randn(32, 512, dtype=dtype), randn(512, 32, dtype=dtype)
-    kernel[grid_for(512)](a, b, zeros(32, 32, dtype=dtype))
+    kernel[grid_for(512)](a, b, zeros(32, 32, dtype=dtype), 0 if cudasim.is_active() else 2)
     require_only_the_fault_rejected(kernel)
 
 
