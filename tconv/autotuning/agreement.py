@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from triton import OutOfResources
 
+from tconv.autotuning.sensitivity import Reach
+from tconv.autotuning.space import OPTIONS
 from tconv.autotuning.task import Dossier, KernelTask
 from tconv.cache.entry import Entry
 from tconv.cache.store import Store
@@ -83,10 +85,8 @@ class KernelTuner(Measuring):
             self.find_anchor(choice)
             return self.anchor
         self.find_anchor()
-        if (choice := choice or self.anchor) == self.anchor:
-            self._find_witness()
-        else:
-            self._passes(self.task, choice)
+        if self._passes(self.task, choice := choice or self.anchor):
+            self._find_witness(choice)
         if self.mismatches:
             for own in self._candidates(self.trials):
                 self._passes(self.task, own)
@@ -137,23 +137,22 @@ class KernelTuner(Measuring):
         rest = choices[half:]
         return choices[:half] + (rest[:: math.ceil(len(rest) / (count - half))] if rest and count > 1 else [])
 
-    def _find_witness(self) -> None:
-        """Compares the anchor with one config that runs, of other blocks if there is one."""
-        configs, choices, anchor = self.dossier.sample.configs, self.dossier.choices, self.task.anchor
-        others = [at for at in map(choices.index, self._candidates(self.trials)) if at != anchor]
-        for at in sorted(others, key=lambda at: configs[at].kwargs == configs[anchor].kwargs):
-            if self._passes(self.task, choices[at]) or self.mismatches:
+    def _find_witness(self, choice: Choice) -> None:
+        """Checks the config that is least like this one and runs. Those that are alike share their faults."""
+        others = [own for own in self._candidates(self.trials) if own != choice]
+        for other in sorted(others, key=lambda own: -_distance(own, choice)):
+            if self.mismatches or self._passes(self.task, other):
                 return
 
     def _regroup(self) -> bool:
-        """Takes the anchor from a larger group, if there is one that lacks none of the first one's merits.
+        """Takes the anchor from a larger group, if there is one that gets as far in every tensor.
 
         Configs that drop the same tile agree too, and they are often the most.
         """
         first, failures = self.task, dict(self.failures)
         size, best = len(self._tried.keys() - failures.keys()), first
         rest = [self._tried[name] for name in self.mismatches]
-        merits = self.ask(KernelTask.merits) if len(rest) > size else frozenset()
+        reach = self.ask(KernelTask.reach) if len(rest) > size else Reach()
         for _ in range(_MOST_RIVALS):
             if len(rest) <= size:
                 break
@@ -161,7 +160,7 @@ class KernelTuner(Measuring):
             rival = KernelTask(self.dossier, self.dossier.choices.index(rest[0]), first.is_lenient)
             group = [own for own in rest if self._passes(rival, own)] if self._passes(rival, rest[0]) else []
             rest = [own for own in rest[1:] if own not in group]
-            if len(group) > size and merits <= self.ask(KernelTask.merits, rival):
+            if len(group) > size and self.ask(KernelTask.reach, rival).covers(reach):
                 size, best = len(group), rival
         self.failures = failures
         if best is not first:
@@ -171,6 +170,17 @@ class KernelTuner(Measuring):
 
     def _forget_mismatches(self) -> None:
         self.failures = {name: own for name, own in self.failures.items() if own.cause != "mismatch"}
+
+
+def _distance(first: Choice, second: Choice) -> float:
+    """In doublings. Launch options count for little, since they seldom change what is computed."""
+
+    def apart(name: str) -> float:
+        ours, theirs = first.config.get(name), second.config.get(name)
+        are_sizes = isinstance(ours, int) and isinstance(theirs, int) and min(ours, theirs) > 0
+        return abs(math.log2(ours) - math.log2(theirs)) if are_sizes else ours != theirs  # type: ignore[arg-type]
+
+    return sum(apart(name) / (100 if name in OPTIONS else 1) for name in first.config | second.config)
 
 
 def _unless_memory(failure: Failure) -> Failure:

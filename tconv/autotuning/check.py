@@ -1,27 +1,26 @@
 """Whether a config writes what the user's reference gives, or else what another config writes."""
 
+import collections
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from tconv.autotuning import cells, comparison, reference, sensitivity, tolerance
+from tconv.autotuning import cells, comparison, reference, tolerance
 from tconv.autotuning.arguments import tensors_in
 from tconv.autotuning.comparison import in_order
 from tconv.autotuning.effects import Output
+from tconv.autotuning.partial_results import count_filled, hold_the_same_terms
 from tconv.autotuning.sample import Sample
+from tconv.autotuning.sensitivity import Probe, Reach
 from tconv.autotuning.tolerance import Limits
 from tconv.autotuning.trial import TrialResult, Written, first_outcome, outcome_of
 from tconv.errors import MismatchError
-from tconv.launch.guards import Guards
 from tconv.tuning.check import TF32_TOLERANCE, TOLERANCES, widened
 
 _ATOMIC_REPEATS = 3
 # A few launches show only a part of the spread that many would.
 _SPREADS = 4
-_NAN_BYTE = 0xFF
 
 
 class Findings(NamedTuple):
@@ -59,6 +58,8 @@ class Check:
         self._passed: set[int] = set()
         self._known_limits: dict[tuple[str, Output], Limits] = {}
         self._partial_results: dict[tuple[str, str], Written] = {}
+        self._idle_blocks: dict[str, set[str]] = collections.defaultdict(set)
+        """For each output, the `kwargs` that have been changed with no effect on it."""
 
     def require_right(self, number: int) -> None:
         """Raises MismatchError for a config that is wrong, and KernelError for one that does not run."""
@@ -81,7 +82,9 @@ class Check:
             self._require_agreement(number, outputs, outcome)
             if not self._may_vary(number):
                 self._require_repeat(number, outputs, outcome)
-        self._passed.add(number)
+        # Later configs may show that what seemed to be partial results are none.
+        if all(blocks != str(sample.configs[number].kwargs) for _, blocks in self._partial_results):
+            self._passed.add(number)
 
     def findings(self) -> Findings:
         sample = self._sample
@@ -97,34 +100,22 @@ class Check:
         )
         if self._answer == {}:
             return Findings()
-        inputs = effects.reads if effects.is_assumed else effects.reads - effects.outputs.keys()
-        void = sorted(name for name in inputs if cells.is_void(self._given[name]))
+        # What is loaded only after the launch has stored it, or is only added to, is no input.
+        others = {name for name, own in effects.outputs.items() if own.is_atomic}
+        inputs = effects.reads - others - truth.outcome.blanked - set(sample.recipe.reset_to_zero)
+        void = tuple(sorted(name for name in inputs if cells.is_void(self._given[name])))
         floats = {name for name in inputs if self._given[name].is_floating_point()}
         shows = [self._shows(truth.outcome.tensors[name], bool(effects.reads)) for name in truth.outputs]
         if not any(shows) or (floats and floats.issubset(void) and not all(shows)):
-            return Findings(gap, True, tuple(void))
-        hiding = [name for name in void if name in floats and self._given[name].numel()]
-        return Findings(gap, False, () if effects.is_assumed else tuple(hiding))
+            return Findings(gap, True, void)
+        # Integers, and what is updated in place, are often zero in earnest. They count if they are the bulk.
+        most = max((self._given[name].numel() for name in inputs if name not in void), default=0)
+        bulk = {name for name in inputs - effects.steering if self._given[name].numel() > most > 0}
+        hiding = bulk | {name for name in floats - effects.outputs.keys() if self._given[name].numel()}
+        return Findings(gap, False, tuple(name for name in void if name in hiding))
 
-    def merits(self) -> frozenset[str]:
-        """What the anchor does that faulty configs tend not to. Most drop the last tile, or overrun it."""
-        sample, (outcome, outputs, *_) = self._sample, self._truth
-
-        def heeds(name: str, alter: Callable[[Tensor], object], guards: Guards) -> bool:
-            other = outcome_of(sample, self._anchor, outputs, outcome.blanked, {name: alter}, guards)
-            return any(self._count_wrong(own, outputs[own], other.tensors[own]) for own in outputs)
-
-        merits = {"stays in its views"} if outcome.stays_in_views else set()
-        for name in outputs:
-            own = outcome.tensors[name]
-            if own.part((slice(-1, None),) * own.values.dim()).is_set().any():
-                merits.add(f"sets the end of {name}")
-        for name in sensitivity.alterable(sample, self._anchor):
-            if heeds(name, sensitivity.spoil_last, Guards()):
-                merits.add(f"uses the end of {name}")
-            if not heeds(name, lambda tensor: None, Guards(_NAN_BYTE)):
-                merits.add(f"uses nothing beyond {name}")
-        return frozenset(merits)
+    def reach(self) -> Reach:
+        return self._anchors_probe(self._truth.outputs).reach()
 
     @functools.cached_property
     def _truth(self) -> _Truth:
@@ -186,22 +177,34 @@ class Check:
         """How many of an output's values are wrong, once every allowance is made."""
         output, got, recipe = outputs[name], outcome.tensors[name], self._sample.recipe
         if not (count := self._count_wrong(name, output, got)):
+            self._idle_blocks[name] |= self._other_blocks(number)
             return 0
         right, limits = self._right(name, output), self._limits(name, output)
-        if self._has_other_blocks(number):
+        probe = Probe(self._sample, number, outputs, outcome)
+        if self._other_blocks(number) and name in self._truth.outputs:
             # The first config with these blocks stands for them: the others must agree with it cell by cell.
-            place = (name, str(self._sample.configs[number].kwargs))
-            if first := self._partial_results.get(place):
-                own = tolerance.limits_of(recipe, output, self._share(name, output), first, got.values.dtype)
-                return comparison.count_wrong(first, got, output, own)
-            if comparison.are_partial_results(right, got, output, limits, self._share(name, output)):
-                self._partial_results[place] = got
-                return 0
+            place, share = (name, str(self._sample.configs[number].kwargs)), self._share(name, output)
+            if self._may_be_partial(number, name, got):
+                if first := self._partial_results.get(place):
+                    own = tolerance.limits_of(recipe, output, share, first, got.values.dtype)
+                    return comparison.count_wrong(first, got, output, own)
+                if hold_the_same_terms(self._anchors_probe(outputs), probe, name, limits, share):
+                    self._partial_results[place] = got
+                    return 0
         may_cancel = limits.row_share and output.folds and got.values.shape == right.values.shape
         if may_cancel and recipe.rtol is None:
-            noise = sensitivity.noise_of(self._sample, number, outputs, outcome, name)
-            return count if comparison.count_wrong(right, got, output, limits, noise) else 0
+            return count if comparison.count_wrong(right, got, output, limits, probe.noise(name)) else 0
         return count
+
+    def _may_be_partial(self, number: int, name: str, got: Written) -> bool:
+        """Not if other values of the same blocks leave every cell as it is, unless those need fewer parts."""
+        if self._other_blocks(number) - self._idle_blocks[name]:
+            return True
+        return count_filled(got) > count_filled(self._truth.outcome.tensors[name])
+
+    def _anchors_probe(self, outputs: dict[str, Output]) -> Probe:
+        own = {name: outputs[name] for name in self._truth.outputs}
+        return Probe(self._sample, self._anchor, own, self._truth.outcome)
 
     def _count_wrong(self, name: str, output: Output, got: Written) -> int:
         right, limits = self._right(name, output), self._limits(name, output)
@@ -235,21 +238,27 @@ class Check:
             return max([share, *shares, TF32_TOLERANCE * (output.has_dot and torch.float32 in dtypes)])
         return share
 
-    def _has_other_blocks(self, number: int) -> bool:
-        configs = self._sample.configs
-        return self._answer is None and configs[number].kwargs != configs[self._anchor].kwargs
+    def _other_blocks(self, number: int) -> set[str]:
+        """The names of the `kwargs` in which it differs from the anchor. With a reference none count."""
+        ours, theirs = (self._sample.configs[own].kwargs for own in (number, self._anchor))
+        names = (*ours, *theirs) if self._answer is None else ()
+        return {name for name in names if ours.get(name) != theirs.get(name)}
 
     def _is_scratch(self, number: int, outcome: TrialResult, name: str, agreeing: set[str]) -> bool:
         """Whether it is a workspace, a lock or a counter, and what is made with it agrees."""
-        for own, blanked in ((number, outcome.blanked), (self._anchor, self._truth.outcome.blanked)):
+        sizes, is_atomic = [], False
+        for own, result in ((number, outcome), (self._anchor, self._truth.outcome)):
             effects = self._sample.effects(own)
-            if name in effects.outputs:
+            if output := effects.outputs.get(name):
                 others = [effects.outputs[other] for other in agreeing & effects.outputs.keys()]
                 is_used = any(name in other.sources or name in effects.steering for other in others)
-                is_cleared = name in blanked or name in self._sample.recipe.reset_to_zero
-                if not (is_used and (is_cleared or effects.outputs[name].is_atomic)):
+                is_cleared = name in result.blanked or name in self._sample.recipe.reset_to_zero
+                # An output may serve as a workspace first. It is then worked on in place, and keeps its size.
+                if not (is_used and (output.is_atomic or (is_cleared and name not in output.sources))):
                     return False
-        return self._has_other_blocks(number)
+                is_atomic |= output.is_atomic
+            sizes.append(count_filled(result.tensors[name]) if output else 0)
+        return bool(self._other_blocks(number)) and (is_atomic or sizes[0] != sizes[1])
 
     def _shows(self, output: Written, has_inputs: bool) -> bool:
         """Whether a launch has set anything that a fault would have changed."""

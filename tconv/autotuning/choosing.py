@@ -54,6 +54,8 @@ class Chooser:
     """The configs that have failed on earlier calls. It gets those that fail now."""
     untested: Choice | None = None
     """The winner of an earlier search whose check could not have failed."""
+    latest: Choice | None = None
+    """The key's winner in another binary."""
     afresh: bool = False
     """Whether to search although there is an entry."""
 
@@ -80,7 +82,7 @@ class Chooser:
         if stored is None and (loan := borrowing.loan_for(task, self._device, self._store)):
             stored = loan.choice
         if gpu.is_capturing(where):
-            choice = self._unchecked(stored)
+            choice = self._unchecked(stored if entry else self.latest or stored)
             if recipe.reference:
                 self.warn("capture", f"{choice} is captured unchecked for {task.key}; run one step first")
             return Verdict(choice, "nothing is checked or timed during graph capture", lasting=False)
@@ -178,7 +180,7 @@ class Chooser:
             if entry and own:  # It is replaced only if it is not known to serve another binary.
                 assert isinstance(entry.key, KernelKey)
                 key = self._key_apart(own) if entry.binaries and entry.key == key else entry.key
-        with waiting_for(f"searching the configs of {key}"):
+        with waiting_for(f"searching the configs of {key}", "Later runs take the winner from the cache."):
             return self._told(tuner, self._searched(tuner, key, replaces=bool(own) or self.afresh))
 
     def _untimed(self, tuner: KernelTuner, stored: Choice | None, choice: Choice) -> Verdict:
@@ -240,6 +242,7 @@ class Chooser:
             self.warn(
                 "mismatch",
                 f"tconv rejects {len(mismatches)} of the configs of {key}, such as {name}: {reason}. The "
-                f"reference is {tuner.anchor}. If both are right, pass a `reference`, or a larger `rtol`",
+                f"reference is the first config that runs, {tuner.anchor}. If that is the wrong one, or both "
+                "are right, pass a `reference`",
             )
         return verdict

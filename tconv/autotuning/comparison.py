@@ -1,7 +1,4 @@
-"""Compares one tensor of two launches: cell by cell, in any order, or as partial results."""
-
-import collections
-import math
+"""Compares one tensor of two launches: cell by cell, or in any order."""
 
 import torch
 from torch import Tensor
@@ -12,9 +9,6 @@ from tconv.autotuning.tolerance import Limits
 from tconv.autotuning.trial import Written
 from tconv.tuning.check import widened
 
-# Sums of other terms have little in common. One that has merely lost some terms is still alike.
-_UNRELATED = 0.5
-
 
 def count_wrong(
     right: Written, got: Written, output: Output, limits: Limits, noise: Tensor | None = None
@@ -24,19 +18,22 @@ def count_wrong(
         return max(right.values.numel(), got.values.numel())
     if right.values.dtype == got.values.dtype and cells.have_equal_bits(right.values, got.values):
         return 0
-    wrong = far = wanted = found = 0
+    wrong = far = adjacent = wanted = found = 0
     for part in cells.parts_of(right.values):
         ours, theirs = right.part(part), got.part(part)
-        is_wrong = ~_are_close(ours.values, theirs.values, limits, 0.0 if noise is None else noise[part])
+        is_wrong = ~are_close(ours.values, theirs.values, limits, 0.0 if noise is None else noise[part])
         if is_wrong.any():
             is_wrong &= ~_are_left_alone(ours, theirs)
             wrong += int(is_wrong.sum())
             far += int((is_wrong & ~_are_a_level_apart(ours.values, theirs.values, output, limits)).sum())
+            rows = torch.atleast_1d(is_wrong)
+            adjacent += int((rows[..., 1:] & rows[..., :-1]).sum())
         if right.is_blanked and got.is_blanked:
             wanted, found = wanted + int(ours.is_set().sum()), found + int(theirs.is_set().sum())
     if wanted and not found:
         return wanted
-    return wrong if far or wrong > limits.few else 0
+    # Values that round the other way lie scattered. Those of a faulty tile lie together.
+    return wrong if far or wrong > limits.few or 2 * adjacent > wrong else 0
 
 
 def in_order(tensor: Written) -> Written:
@@ -46,31 +43,7 @@ def in_order(tensor: Written) -> Written:
     return Written(values, values.new_zeros(()).expand_as(values))
 
 
-def are_partial_results(right: Written, got: Written, output: Output, limits: Limits, share: float) -> bool:
-    """Whether both hold the same terms, gathered into other sums, maxima or minima for the host to join."""
-    if not output.folds:
-        return False
-    ours, theirs = _figures(right), _figures(got)
-    gap = math.hypot(ours["norm"], theirs["norm"])
-    if right.values.shape == got.values.shape:
-        gap, shared, unequal = _overlap(right, got, limits)
-        if shared and not unequal:  # One has merely left cells out.
-            return False
-    if ours["count"] != theirs["count"]:
-        folds = output.folds - {"sum"}
-        if any(math.isclose(ours[fold], theirs[fold], rel_tol=share) for fold in folds):
-            return True
-    # A fault moves the total by about the gap between the cells, so it passes with a chance of `share`.
-    if "sum" not in output.folds or not abs(ours["sum"] - theirs["sum"]) <= share * gap < math.inf:
-        return False
-    if ours["count"] != theirs["count"]:
-        return True
-    scatter = math.sqrt(max(ours["norm"] ** 2 - ours["sum"] ** 2 / max(ours["count"], 1), 0))
-    is_misplaced = not count_wrong(in_order(right), in_order(got), output, limits)
-    return gap >= _UNRELATED * scatter and not is_misplaced
-
-
-def _are_close(right: Tensor, got: Tensor, limits: Limits, noise: Tensor | float = 0.0) -> Tensor:
+def are_close(right: Tensor, got: Tensor, limits: Limits, noise: Tensor | float = 0.0) -> Tensor:
     if not got.is_floating_point():
         return right == got
     got = got.to((right := widened(right)).dtype)
@@ -86,7 +59,7 @@ def _are_left_alone(right: Written, got: Written) -> Tensor:
     is_excused = torch.zeros_like(right.values, dtype=torch.bool)
     for unset, other in ((right, got), (got, right)):
         if unset.is_blanked:
-            is_equal = _are_close(other.values, unset.before, Limits())
+            is_equal = are_close(other.values, unset.before, Limits())
             is_excused |= ~unset.is_set() & is_equal & ((widened(other.values) == 0) | (not other.is_blanked))
     return is_excused
 
@@ -96,34 +69,3 @@ def _are_a_level_apart(right: Tensor, got: Tensor, output: Output, limits: Limit
         return (widened(got) - widened(right)).abs() <= limits.level
     gap = (got.long() - right.long()).abs()
     return gap & (gap - 1) == 0 if output.is_packed else gap == 1
-
-
-def _terms(tensor: Written) -> Tensor:
-    """What the launch has put into each cell."""
-    values = tensor.values.double()
-    return (values if tensor.is_blanked else values - tensor.before.double()).where(tensor.is_set(), 0)
-
-
-def _figures(tensor: Written) -> dict[str, float]:
-    """Of the terms that are not zero."""
-    figures = collections.defaultdict(float, max=-math.inf, min=math.inf)
-    for part in cells.parts_of(tensor.values):
-        if len(terms := (own := _terms(tensor.part(part)))[own != 0]):
-            figures["count"] += len(terms)
-            figures["sum"] += float(terms.sum())
-            figures["norm"] = math.hypot(figures["norm"], torch.linalg.vector_norm(terms))
-            figures["max"] = max(float(terms.max()), figures["max"])
-            figures["min"] = min(float(terms.min()), figures["min"])
-    return figures
-
-
-def _overlap(right: Written, got: Written, limits: Limits) -> tuple[float, int, int]:
-    """The norm of the difference, the number of cells that both fill, and of those that differ there."""
-    gap, shared, unequal = 0.0, 0, 0
-    for part in cells.parts_of(right.values):
-        ours, theirs = _terms(right.part(part)), _terms(got.part(part))
-        gap = math.hypot(gap, torch.linalg.vector_norm(ours - theirs))
-        is_shared = (ours != 0) & (theirs != 0)
-        shared += int(is_shared.sum())
-        unequal += int((is_shared & ~_are_close(right.values[part], got.values[part], limits)).sum())
-    return gap, shared, unequal

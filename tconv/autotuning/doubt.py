@@ -34,8 +34,10 @@ class Doubt:
         ):
             return False
         _, is_vacuous, void_inputs = self.findings
-        if is_vacuous and not void_inputs:
-            return has_doubled or _numbers(named) != self.numbers
+        # The inputs that are zero need not be why the outputs were.
+        is_overdue = has_doubled and (not void_inputs or self.calls >= _CLOSE_WATCH)
+        if is_vacuous and (is_overdue or (not void_inputs and _numbers(named) != self.numbers)):
+            return True
         tensors = tensors_in(named)
         with torch_api.without_dispatch_modes():
             return not all(cells.is_void(tensors[name]) for name in void_inputs)

@@ -15,6 +15,8 @@ _FOREIGN = ("tt.elementwise_inline_asm", "tt.extern_elementwise")
 _DOTS = ("tt.dot", "tt.dot_scaled")
 _FLOW = ("", "scf.for", "scf.while", "scf.if", "tt.call")
 _CONDITIONS = ("scf.if", "scf.condition", "cf.cond_br", "cf.switch", "tt.assert")
+# These index shared memory, by the operand in this place.
+_INDEXES = {"tt.gather": 1, "tt.histogram": 0}
 # These take a pointer, and do not reach its memory.
 _HARMLESS = ("scf.", "cf.", "arith.", "tt.call", "tt.return", "tt.print", "tt.ptr_to_int")
 _ROUNDING = (
@@ -115,6 +117,7 @@ class _Reader:
         deciding = [value for own in accesses for value in own.places]
         deciding += [own.operands[0] for own in operations if own.name in _CONDITIONS]
         deciding += [value for own in operations if own.name == "scf.for" for value in own.operands[:3]]
+        deciding += [own.operands[_INDEXES[own.name]] for own in operations if own.name in _INDEXES]
         # A loop may wait, by address, for a value that the kernel writes to a copy.
         may_wait = None in read and any(own.name == "scf.while" for own in operations)
         return Effects(
@@ -146,12 +149,24 @@ class _Reader:
         return None
 
     def _roots(self, pointers: Iterable[IrValue]) -> frozenset[str | None]:
-        def bases(value: IrValue) -> list[IrValue]:
-            is_loaded = self._flow.name_of(value) in _LOADS
-            return [] if is_loaded else [own for own in self._flow.sources[value] if own.is_pointer]
-
-        ends = [own for own in self._flow.behind(pointers, bases) if not bases(own)]
+        ends = [own for own in self._flow.behind(pointers, self._bases) if not self._bases(own)]
         return frozenset(self._names.get(own) for own in ends if self._flow.name_of(own) != "ub.poison")
+
+    def _bases(self, pointer: IrValue) -> list[IrValue]:
+        """The pointers that it is computed from, also by way of a number."""
+        flow = self._flow
+
+        def terms(value: IrValue) -> list[IrValue]:
+            return [] if value.is_pointer or flow.name_of(value) in _LOADS else flow.sources[value]
+
+        if flow.name_of(pointer) != "tt.int_to_ptr":
+            return [
+                own for own in flow.sources[pointer] if own.is_pointer and flow.name_of(pointer) not in _LOADS
+            ]
+        ends = [own for own in flow.behind(flow.sources[pointer], terms) if not terms(own)]
+        # A number of 64 bits that is loaded or given may be an address itself.
+        numbers = (own for own in ends if not own.is_pointer and flow.name_of(own) != "arith.constant")
+        return [] if any(own.element == "i64" for own in numbers) else [own for own in ends if own.is_pointer]
 
     def _inputs_of(self, value: IrValue) -> list[IrValue]:
         """A loaded value comes from whatever the kernel stores there, and not from its address."""

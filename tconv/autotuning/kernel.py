@@ -84,6 +84,15 @@ class Autotuned(triton.runtime.Autotuner):
             self._slots.withdraw(self.cache)
 
     @property
+    def keys(self) -> Sequence[str]:
+        return self._keys
+
+    @keys.setter
+    def keys(self, keys: Sequence[str]) -> None:
+        self._keys = keys
+        self.__dict__.pop("_calls", None)
+
+    @property
     def user_defined_pre_hook(self) -> bool:
         """torch asks this before it takes a kernel into a graph, where Inductor picks a config unchecked.
 
@@ -148,7 +157,7 @@ class Autotuned(triton.runtime.Autotuner):
         """With its config, that one's values, and those of the heuristics if they are at hand."""
         own, call = self._calls, None
         specialization, device, keys = own.describe(arguments, keywords)
-        kind = (self, settings.current(), len(self._configs), specialization, device)
+        kind = (own, settings.current(), len(self._configs), specialization, device)
         winner = _winners.get((kind, keys))
         if winner is None or self.cache.get(winner.slot.key) is not winner.slot.config:
             slot = self._slots.at(
@@ -202,7 +211,7 @@ class Autotuned(triton.runtime.Autotuner):
         def computed(at: int) -> Specialization:
             return self._calls.computed(dict(call.named), configs[at].all_kwargs())[1]
 
-        is_untested = doubt and doubt.findings.is_vacuous and winner.config in configs
+        is_untested = doubt and doubt.findings.is_vacuous and winner.config and winner.config in configs
         verdict = Chooser(
             dossier,
             settings.current(),
@@ -210,6 +219,9 @@ class Autotuned(triton.runtime.Autotuner):
             warn=self._warn,
             rejected=self._rejected,
             untested=choices[configs.index(winner.config)] if is_untested else None,
+            latest=choices[configs.index(winner.slot.config)]
+            if any(own is winner.slot.config for own in configs)
+            else None,
             afresh=winner.slot.was_cleared and not self.cache_results,
         ).choose()
         config = configs[at := choices.index(verdict.choice)]

@@ -88,6 +88,7 @@ def _in_place(sample: Sample, numbers: Sequence[int]) -> Iterator[tuple[dict[str
     """On the caller's own tensors, as Triton would."""
     recipe, arguments, names = sample.recipe, sample.arguments.within({}), set(sample.recipe.restore_value)
     for number in numbers:
+        names.update(sample.arguments.places if sample.effects(number).escapes_copies else ())
         names |= sample.changed_tensors(number)
     if sample.obstacle == NO_MEMORY:  # The real launch writes over what the kernel only writes.
         loaded = sample.arguments.sharing(name for own in numbers for name in sample.effects(own).reads)

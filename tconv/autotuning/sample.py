@@ -41,24 +41,35 @@ class Sample:
     def effects(self, number: int) -> Effects:
         """Compiles the config, and raises KernelError if that fails."""
         if number not in self.known_effects:
-            kernel, names = None, self.arguments.places
+            kernel = None
             if source.has_readable_ir(self.recipe.function, [self.configs[number]]):
                 # A hook may set what is compiled, such as a descriptor's block shape.
                 arguments = self.arguments.within(self.arguments.copies(self.hooked_tensors(number)))
                 with self.hooked(number, arguments):
                     binary = self.run(number, arguments, warmup=True)
                 kernel = ttir.read(binary)
-            self.known_effects[number] = Effects.of(kernel, names) if kernel else Effects.assumed(names)
+            self.known_effects[number] = (
+                self._effects_in(kernel) if kernel else Effects.assumed(self.arguments.places)
+            )
         if self.known_effects[number].has_addresses and self.recipe.isolate:
             raise KernelError("it reaches memory by its address, which isolate=True cannot take along")
         return self.known_effects[number]
+
+    def _effects_in(self, kernel: ttir.IrKernel) -> Effects:
+        """A tensor that a heuristic gives may be any of the arguments."""
+        names, heuristics = self.arguments.places, dict(source.heuristics_of(self.recipe.function))
+        computed = [name for name in kernel.pointers if name.partition("[")[0] in heuristics]
+        effects = Effects.of(kernel, [*names, *computed])
+        return Effects.assumed(names)._replace(escapes_copies=effects.escapes_copies) if computed else effects
 
     def is_tried_in_place(self, number: int) -> bool:
         return self.effects(number).escapes_copies or self.obstacle is not None
 
     def hooked_tensors(self, number: int) -> frozenset[str]:
         """Those that the hooks may change: there is no telling which, if there is a hook."""
-        has_hooks = self.configs[number].pre_hook or self.recipe.pre_hook or self.recipe.post_hook
+        # A config's own is meant for the caller's tensors, so it may have them if there is no other way.
+        has_own = self.configs[number].pre_hook and self.obstacle != NO_MEMORY
+        has_hooks = has_own or self.recipe.pre_hook or self.recipe.post_hook
         return frozenset(self.arguments.places if has_hooks else ())
 
     def changed_tensors(self, number: int) -> frozenset[str]:

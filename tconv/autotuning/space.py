@@ -14,8 +14,7 @@ from tconv.cache.entry import Value
 from tconv.errors import ArgumentError
 
 MOST_CONFIGS = 100_000
-
-_OPTIONS = tuple(inspect.signature(triton.Config).parameters)[1:]
+OPTIONS = tuple(inspect.signature(triton.Config).parameters)[1:]
 
 
 def configs_of(
@@ -82,8 +81,8 @@ def _product(axes: Mapping[str, Iterable[object]]) -> list[triton.Config]:
     rows = (dict(zip(lists, row, strict=True)) for row in itertools.product(*lists.values()))
     return [
         triton.Config(
-            {name: value for name, value in row.items() if name not in _OPTIONS},
-            **{name: value for name, value in row.items() if name in _OPTIONS},
+            {name: value for name, value in row.items() if name not in OPTIONS},
+            **{name: value for name, value in row.items() if name in OPTIONS},
         )
         for row in rows
     ]

@@ -13,6 +13,7 @@ from tconv.autotuning.keys import KernelKey
 from tconv.autotuning.laps import Lap, times_of
 from tconv.autotuning.reference import Answer
 from tconv.autotuning.sample import Sample
+from tconv.autotuning.sensitivity import Reach
 from tconv.autotuning.space import stored_form
 from tconv.hardware.device import Device
 from tconv.launch.family import Choice, Kernel
@@ -80,8 +81,8 @@ class KernelTask(Task["ConfigRun"]):
     def findings(self) -> Findings:
         return self.check.findings()
 
-    def merits(self) -> frozenset[str]:
-        return self.check.merits()
+    def reach(self) -> Reach:
+        return self.check.reach()
 
     def is_steady(self) -> bool:
         return all(own.is_steady for own in self.latest)

@@ -109,7 +109,9 @@ def first_outcome(sample: Sample, number: int, outputs: Mapping[str, Output]) ->
     for name in sorted(effects.outputs.keys() - blanked - sharing(effects.steering)):
         if not (outputs[name].is_atomic or name in sample.recipe.reset_to_zero):
             other = outcome_of(sample, number, outputs, blanked | {name})
-            if all(_serve_alike(outcome.tensors[own], other.tensors[own]) for own in outputs):
+            # An input of zeros that stays so would seem to be left alone: a NaN's bits may pass through.
+            is_set = other.tensors[name].is_set().any()
+            if is_set and all(_serve_alike(outcome.tensors[own], other.tensors[own]) for own in outputs):
                 outcome, blanked = other, blanked | {name}
             del other
     return outcome

@@ -8,22 +8,21 @@ from collections.abc import Iterator
 log = logging.getLogger("tconv")
 
 _PATIENCE_SECONDS = 2.0
-_ADVICE = (
-    "tconv.warm_up does this for a whole model, sooner and with progress. "
-    'The "tconv" logger has further waits at the level INFO.'
-)
+_WARM_UP = "tconv.warm_up does this for a whole model, sooner and with progress."
 
 _is_explained = threading.Event()
 
 
 @contextlib.contextmanager
-def waiting_for(work: str) -> Iterator[None]:
+def waiting_for(work: str, advice: str = _WARM_UP) -> Iterator[None]:
     """The first long wait of a process is a warning, since a training run would seem to hang."""
 
     def explain() -> None:
         if not _is_explained.is_set():
             _is_explained.set()
-            log.warning("tconv is %s. %s", work, _ADVICE)
+            log.warning(
+                'tconv is %s. %s The "tconv" logger has further waits at the level INFO.', work, advice
+            )
 
     log.info("%s", work)
     timer = threading.Timer(_PATIENCE_SECONDS, explain)

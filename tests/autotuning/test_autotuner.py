@@ -49,6 +49,12 @@ def test_clearing_the_cache_asks_for_a_new_search(cache_results, block, spy, cac
     assert [entry.config["BLOCK"] for entry in Store(cache).entries()] == [block]
 
 
+def test_keys_may_be_assigned(spy):
+    run(kernel := spy.tuned(double, blocks(16, 32)), where="cuda")
+    kernel.keys = ["n"]
+    assert [run(kernel, n, where="cuda") for n in (20, 50)] == [32, 32] and len(kernel.cache) == 3
+
+
 def test_a_config_that_is_put_into_the_cache_serves(spy):
     kernel = spy.tuned(double, blocks(16, 32), ["n"])
     for block in (8, 4):

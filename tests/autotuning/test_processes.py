@@ -73,6 +73,17 @@ def test_a_second_process_launches_the_exported_winner_without_optuna(rig, tmp_p
     assert output_of("-c", program, TCONV_CACHE=str(tmp_path / "tuned.json")) == "64 1 False\n"
 
 
+@pytest.mark.long
+def test_a_processs_first_search_keeps_no_tensor_alive():
+    program = f"""{INSTALL}; import gc, torch, weakref; from tests.autotuning.kernels import run, tuned
+def step():
+    local = torch.ones(1)
+    run(tuned())
+    return weakref.ref(local)
+held = step(); gc.collect(); print(held())"""
+    assert output_of("-c", program) == "None\n"
+
+
 @pytest.mark.cuda
 @pytest.mark.oldest
 def test_a_config_that_triton_cannot_compile_costs_one_trial():

@@ -282,7 +282,7 @@ def test_a_reference_may_be_as_imprecise_as_its_inputs(spy):
 @triton.jit(do_not_specialize=["turn"])
 def last_one_wins(x, out, turn, BLOCK: tl.constexpr, RACE: tl.constexpr):
     at = shuffled_id(turn) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + at, 2 * tl.load(x + at) + RACE * turn * 1e-6)
+    tl.store(out + at, 2 * tl.load(x + at) + RACE * (turn % 2) * 1e-6)
 
 
 def test_a_config_that_does_not_repeat_has_a_race(spy):
@@ -330,3 +330,16 @@ def test_one_that_only_reads_by_address_is_checked(spy):
     kernel, x = spy.tuned(read_by_table, and_a_fault(16, 32)), randn(64)
     kernel[grid_for(64)](torch.tensor([x.data_ptr()]).cuda(), x.clone())
     require_only_the_fault_rejected(kernel)
+
+
+@triton.jit
+def remap(table, ids, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(ids + at, tl.gather(tl.load(table + tl.arange(0, 256)), tl.load(ids + at), 0))
+
+
+def test_the_index_of_a_gather_is_never_blanked(spy):
+    table, ids = torch.randperm(256).int().cuda(), torch.randint(256, (256,)).int().cuda()
+    wanted = table[ids.long()]
+    (kernel := spy.tuned(remap, blocks(64, 128)))[grid_for(256)](table, ids)
+    assert (served(kernel), ids.equal(wanted)) == (1, True)

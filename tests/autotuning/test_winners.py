@@ -31,6 +31,39 @@ def test_configs_that_drop_the_same_tile_overrule_nothing(dtype, spy):
     assert sums_rightly(spy.tuned(row_sums, blocks(16, 32, 64, 128)), (randn(2, 144) * 9).to(dtype))
 
 
+def test_nor_if_the_input_is_longer_than_what_is_used(spy):
+    spy.tuned(row_sums, blocks(16, 32, 64))[1,](x := randn(128), out := zeros(1), 80)
+    assert torch.allclose(out, x[:80].sum(), atol=1e-4)
+
+
+@triton.jit
+def centre(x, bias, BLOCK: tl.constexpr):
+    """In place. Its mean drops the last tile unless BLOCK divides 80."""
+    sums, at = tl.zeros((BLOCK,), tl.float32), tl.arange(0, 128)
+    for step in range(80 // BLOCK):
+        sums += tl.load(x + step * BLOCK + tl.arange(0, BLOCK))
+    centred = tl.load(x + at, at < 80) - tl.sum(sums) / 80 + tl.load(bias)
+    tl.debug_barrier()
+    tl.store(x + at, centred, at < 80)
+
+
+def centres_rightly(kernel, x, bias):
+    wanted = x - x.mean() + bias
+    kernel[1,](x, bias)
+    return torch.allclose(x, wanted, atol=1e-4)
+
+
+def test_nor_if_it_is_updated_in_place(spy):
+    assert centres_rightly(spy.tuned(centre, blocks(16, 32, 64)), randn(80) + 3, randn(1))
+
+
+@pytest.mark.parametrize("bias", [0, 1])
+def test_zeros_that_are_updated_in_place_are_dummies_too(bias, spy):
+    kernel = spy.tuned(centre, blocks(16, 64))
+    for x in (*zeros(8, 80), randn(80) + 3):
+        assert centres_rightly(kernel, x.clone(), zeros(1) + bias)
+
+
 @triton.jit
 def unmasked_sums(x, out, width, BLOCK: tl.constexpr):
     sums = tl.zeros((BLOCK,), tl.float32)
@@ -80,14 +113,15 @@ def biased_sum(x, bias, out, BLOCK: tl.constexpr):
     tl.store(out, tl.sum(sums) + tl.load(bias))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
 @pytest.mark.parametrize("is_later", [False, True])
-def test_a_winner_on_one_input_of_zeros_is_checked_again(is_later, spy):
+def test_a_winner_on_one_input_of_zeros_is_checked_again(is_later, dtype, spy):
     kernel = spy.tuned(biased_sum, blocks(16, 64))
-    kernel[1,](zeros(80), bias := randn(1), out := zeros(1))
+    kernel[1,](zeros(80, dtype=dtype), bias := randn(1), out := zeros(1))
     assert served(kernel) == 1
     if is_later:
         memos.forget()
-    kernel[1,](x := randn(80), bias, out)
+    kernel[1,](x := (randn(80) * 9).to(dtype), bias, out)
     assert torch.allclose(out, x.sum() + bias, atol=1e-4)
 
 
@@ -134,6 +168,22 @@ def test_so_does_one_for_which_a_heuristic_gives_another_value(spy):
         spy.launches.clear()
         assert (totals_rightly(kernel, n), served(kernel)) == (True, position)
     assert len(spy.launches) == 1
+
+
+def test_its_witness_is_the_config_that_is_least_like_it(spy):
+    kernel = spy.tuned(total, blocks(64, 32, 16, 8, 4), sign=1)
+    assert [(totals_rightly(kernel, part=part), served(kernel)) for part in (64, 16)] == [
+        (True, 0),
+        (True, 2),
+    ]
+
+
+def test_a_capture_in_another_binary_gets_the_keys_winner(spy):
+    kernel, x, out = spy.tuned(row_sums, blocks(16, 64), ["width"]), zeros(65), zeros(1)
+    kernel[1,](x, out, 64)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        kernel[1,](x[1:], out, 64)
+    assert served(kernel) == 1
 
 
 def test_a_winner_that_is_right_in_another_binary_is_not_timed_again(spy):
