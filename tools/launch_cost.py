@@ -105,12 +105,13 @@ def require_launches(count: int, name: str, call: Callable[[], object]) -> None:
 
 def tuned_launches() -> dict[str, float]:
     """A warm launch of one kernel under each decorator. Both search, by a timer that reads no clock."""
-    configs, x = [triton.Config({"B": own}) for own in (3, 4)], torch.ones(8, device="cuda")
-    calls: dict[str, Callable[[], object]] = {"`kernel[grid]` alone": lambda: plain[1,](x, x, x, x, *NUMBERS)}
+    configs = [triton.Config({"B": own}) for own in (3, 4)]
+    x, y = torch.ones(8, device="cuda"), torch.empty(8, device="cuda")
+    calls: dict[str, Callable[[], object]] = {"`kernel[grid]` alone": lambda: plain[1,](x, x, x, y, *NUMBERS)}
     decorators: dict[str, Any] = {"`triton.autotune`": triton.autotune, "`tconv.autotune`": tconv.autotune}
     for name, decorator in decorators.items():
         kernel = decorator(configs, ["n", "c", "h"], do_bench=lambda call, quantiles: [1.0] * 3)(plain)
-        calls[name] = functools.partial(lambda own: own[1,](x, x, x, x, *NUMBERS[:-1]), kernel)
+        calls[name] = functools.partial(lambda own: own[1,](x, x, x, y, *NUMBERS[:-1]), kernel)
         calls[name]()
         require_launches(1, name, calls[name])
     return least_us(calls)

@@ -10,6 +10,7 @@ from tconv.autotuning import cells, comparison, reference, tolerance
 from tconv.autotuning.arguments import tensors_in
 from tconv.autotuning.comparison import in_order
 from tconv.autotuning.effects import Output
+from tconv.autotuning.findings import Findings, findings_of
 from tconv.autotuning.partial_results import count_filled, hold_the_same_terms
 from tconv.autotuning.sample import Sample
 from tconv.autotuning.sensitivity import Probe, Reach
@@ -21,17 +22,6 @@ from tconv.tuning.check import TF32_TOLERANCE, TOLERANCES, widened
 _ATOMIC_REPEATS = 3
 # A few launches show only a part of the spread that many would.
 _SPREADS = 4
-
-
-class Findings(NamedTuple):
-    """What a passed check is worth."""
-
-    gap: str | None = None
-    """What it could not judge."""
-    is_vacuous: bool = False
-    """Whether it could hardly have failed."""
-    void_inputs: tuple[str, ...] = ()
-    """Inputs of zeros or NaN, behind which a fault may hide."""
 
 
 class _Truth(NamedTuple):
@@ -92,27 +82,9 @@ class Check:
             return Findings(sample.obstacle)
         if any(own.escapes_copies for own in sample.known_effects.values()):
             return Findings("it reaches memory by its address")
-        truth, effects = self._truth, sample.effects(self._anchor)
-        gap = (
-            f"each launch gives other values in {', '.join(sorted(truth.unjudged))}"
-            if truth.unjudged
-            else None
-        )
         if self._answer == {}:
             return Findings()
-        # What is loaded only after the launch has stored it, or is only added to, is no input.
-        others = {name for name, own in effects.outputs.items() if own.is_atomic}
-        inputs = effects.reads - others - truth.outcome.blanked - set(sample.recipe.reset_to_zero)
-        void = tuple(sorted(name for name in inputs if cells.is_void(self._given[name])))
-        floats = {name for name in inputs if self._given[name].is_floating_point()}
-        shows = [self._shows(truth.outcome.tensors[name], bool(effects.reads)) for name in truth.outputs]
-        if not any(shows) or (floats and floats.issubset(void) and not all(shows)):
-            return Findings(gap, True, void)
-        # Integers, and what is updated in place, are often zero in earnest. They count if they are the bulk.
-        most = max((self._given[name].numel() for name in inputs if name not in void), default=0)
-        bulk = {name for name in inputs - effects.steering if self._given[name].numel() > most > 0}
-        hiding = bulk | {name for name in floats - effects.outputs.keys() if self._given[name].numel()}
-        return Findings(gap, False, tuple(name for name in void if name in hiding))
+        return findings_of(self._anchors_probe(self._truth.outputs), self._truth.unjudged)
 
     def reach(self) -> Reach:
         return self._anchors_probe(self._truth.outputs).reach()
@@ -164,9 +136,8 @@ class Check:
                 raise MismatchError(f"in {name}, two launches differ though it has no atomics: it has a race")
 
     def _require_agreement(self, number: int, outputs: dict[str, Output], outcome: TrialResult) -> None:
-        names = [name for name in self._answer or outputs if name not in self._truth.unjudged]
-        if self._answer == {}:
-            return
+        compared = outputs if self._answer is None else self._answer
+        names = [name for name in compared if name not in self._truth.unjudged]
         wrong = {name: count for name in names if (count := self._judged(number, outputs, outcome, name))}
         for name, count in wrong.items():
             if not self._is_scratch(number, outcome, name, set(names) - wrong.keys()):
@@ -259,13 +230,6 @@ class Check:
                 is_atomic |= output.is_atomic
             sizes.append(count_filled(result.tensors[name]) if output else 0)
         return bool(self._other_blocks(number)) and (is_atomic or sizes[0] != sizes[1])
-
-    def _shows(self, output: Written, has_inputs: bool) -> bool:
-        """Whether a launch has set anything that a fault would have changed."""
-        for own in map(output.part, cells.parts_of(output.values)):
-            if (own.is_set() & ((widened(own.values).abs() > 0) | (not has_inputs))).any():
-                return True
-        return False
 
 
 def _joined(first: Output | None, second: Output | None) -> Output:

@@ -11,7 +11,7 @@ import torch
 from tconv import memos
 from tconv.autotuning import laps, reference, shipping, source
 from tconv.autotuning.agreement import KernelTuner
-from tconv.autotuning.check import Findings
+from tconv.autotuning.findings import Findings
 from tconv.autotuning.keys import KernelKey
 from tconv.autotuning.sample import NO_MEMORY, reason_of
 from tconv.autotuning.task import Dossier, KernelTask

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from tconv import torch_api
 from tconv.autotuning import cells
 from tconv.autotuning.arguments import tensors_in
-from tconv.autotuning.check import Findings
+from tconv.autotuning.findings import Findings
 from tconv.hardware import gpu
 
 # A look waits for the GPU, and some inputs stay zero for good. So after this many calls the looks thin out.

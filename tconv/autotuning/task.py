@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tconv.autotuning.check import Check, Findings
+from tconv.autotuning.check import Check
+from tconv.autotuning.findings import Findings
 from tconv.autotuning.keys import KernelKey
 from tconv.autotuning.laps import Lap, times_of
 from tconv.autotuning.reference import Answer
