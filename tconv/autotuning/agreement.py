@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from triton import OutOfResources
 
-from tconv.autotuning.sensitivity import Reach
+from tconv.autotuning.sensitivity import Extent
 from tconv.autotuning.space import OPTIONS
 from tconv.autotuning.task import Dossier, KernelTask
 from tconv.cache.entry import Entry
@@ -152,7 +152,7 @@ class KernelTuner(Measuring):
         first, failures = self.task, dict(self.failures)
         size, best = len(self._tried.keys() - failures.keys()), first
         rest = [self._tried[name] for name in self.mismatches]
-        reach = self.ask(KernelTask.reach) if len(rest) > size else Reach()
+        reach = self.ask(KernelTask.reach) if len(rest) > size else Extent()
         for _ in range(_MOST_RIVALS):
             if len(rest) <= size:
                 break

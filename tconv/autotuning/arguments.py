@@ -16,6 +16,9 @@ from tconv.launch.sizes import Shape
 Copies = Mapping[int, Tensor]
 """Of some of a call's memories, by their numbers."""
 
+# torch aligns its allocations so.
+_ALLOCATION_BYTES = 512
+
 _Kind = TypeVar("_Kind")
 
 
@@ -70,6 +73,16 @@ class Arguments:
         memory, dtype, offset, shape, strides, _ = self.places[name]
         end = offset + (Layout(strides).span(shape) if math.prod(shape) else 0)
         return copies.get(memory, self.memories[memory])[offset * dtype.itemsize : end * dtype.itemsize]
+
+    def leads_elsewhere(self, name: str, offset: str) -> bool:
+        """Whether an argument holds the distance from a tensor to one in another allocation, in elements."""
+        given = self.within({})
+        if (distances := (given | tensors_in(given)).get(offset)) is None:
+            return False
+        memory, dtype, start, *_ = self.places[name]
+        places = (torch.as_tensor(distances).long() + start) * dtype.itemsize
+        is_outside = (places < 0) | (places >= max(len(self.memories[memory]), 1))
+        return bool((is_outside & (places % _ALLOCATION_BYTES == 0)).any())
 
     def differ_only_in_views(self, copies: Copies) -> bool:
         """Whether the bytes of these copies that no tensor holds are still the caller's."""

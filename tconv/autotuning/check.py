@@ -13,7 +13,7 @@ from tconv.autotuning.effects import Output
 from tconv.autotuning.findings import Findings, findings_of
 from tconv.autotuning.partial_results import count_filled, hold_the_same_terms
 from tconv.autotuning.sample import Sample
-from tconv.autotuning.sensitivity import Probe, Reach
+from tconv.autotuning.sensitivity import Extent, Probe
 from tconv.autotuning.tolerance import Limits
 from tconv.autotuning.trial import TrialResult, Written, first_outcome, outcome_of
 from tconv.errors import MismatchError
@@ -86,7 +86,7 @@ class Check:
             return Findings()
         return findings_of(self._anchors_probe(self._truth.outputs), self._truth.unjudged)
 
-    def reach(self) -> Reach:
+    def reach(self) -> Extent:
         return self._anchors_probe(self._truth.outputs).reach()
 
     @functools.cached_property

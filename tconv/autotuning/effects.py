@@ -1,7 +1,8 @@
 """What one binary does to its tensors, as its Triton IR says."""
 
+import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from tconv.autotuning.dataflow import Dataflow
@@ -30,6 +31,7 @@ _LINEAR = (
     *("arith.extf", "arith.truncf", "arith.extsi", "arith.trunci", "arith.sitofp", "arith.maxnumf"),
     *("arith.minnumf", "tt.reshape", "tt.trans", "tt.expand_dims", "tt.scan", *_FLOW),
 )
+_UNSCALED = ("tt.addptr", "arith.addi", "arith.extsi", "tt.splat", "tt.broadcast", "tt.expand_dims")
 _ONE_ELEMENT = re.compile(r"tensor<(1x)+[a-z]")
 _FOLDS = {"arith.add": "sum", "arith.max": "max", "arith.min": "min"}
 
@@ -68,6 +70,8 @@ class Effects(NamedTuple):
     """Whether it reaches memory that no argument names, as through a table of addresses."""
     escapes_copies: bool = False
     """Whether it writes or waits there. Copies then protect nothing, and a check sees nothing."""
+    offsets: frozenset[tuple[str, str]] = frozenset()
+    """Pairs of a written tensor and an argument whose values are added to its address, and never tested."""
     is_assumed: bool = False
 
     @classmethod
@@ -107,6 +111,7 @@ class _Reader:
     def __init__(self, kernel: IrKernel, tensors: frozenset[str]) -> None:
         self._flow = Dataflow(kernel)
         self._names = {value: name if name in tensors else None for name, value in kernel.pointers.items()}
+        self._numbers = {value: name for name, value in kernel.numbers.items()}
         self._accesses = [access for own in self._flow.operations if (access := self._access(own))]
         self._fetched = {result: own for own in self._accesses for result in own.operation.results}
 
@@ -127,7 +132,26 @@ class _Reader:
             has_atomics=any(own.is_atomic for own in accesses),
             has_addresses=None in written | read,
             escapes_copies=None in written or may_wait,
+            offsets=frozenset(self._offsets(written)),
         )
+
+    def _offsets(self, written: set[str | None]) -> Iterator[tuple[str, str]]:
+        """A size, a bound or an index that may be masked out is tested. A loop's step is none either."""
+        flow = self._flow
+
+        def terms(value: IrValue) -> list[IrValue]:
+            name, sources = flow.name_of(value), flow.sources[value]
+            return sources[:1] if name in _FLOW else sources if name in _UNSCALED else []
+
+        def arguments_in(values: set[IrValue]) -> frozenset[str]:
+            return self._tensors_in(values).union(self._numbers[own] for own in values & self._numbers.keys())
+
+        compared = [value for own in flow.operations if own.name == "arith.cmpi" for value in own.operands]
+        compared += [value for own in flow.operations if own.name == "scf.for" for value in own.operands[:3]]
+        tested = arguments_in(flow.behind(compared, self._inputs_of))
+        for access in self._accesses:
+            added = arguments_in(flow.behind(access.operation.operands[:1], terms))
+            yield from itertools.product(filter(None, access.tensors & written), added - tested)
 
     def _access(self, operation: IrOperation) -> _Access | None:
         name, operands = operation.name, operation.operands

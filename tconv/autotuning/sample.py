@@ -60,6 +60,8 @@ class Sample:
         names, heuristics = self.arguments.places, dict(source.heuristics_of(self.recipe.function))
         computed = [name for name in kernel.pointers if name.partition("[")[0] in heuristics]
         effects = Effects.of(kernel, [*names, *computed])
+        if any(name in names and self.arguments.leads_elsewhere(name, own) for name, own in effects.offsets):
+            effects = effects._replace(has_addresses=True, escapes_copies=True)
         return Effects.assumed(names)._replace(escapes_copies=effects.escapes_copies) if computed else effects
 
     def is_tried_in_place(self, number: int) -> bool:

@@ -24,10 +24,10 @@ _LEAST_SHAKE = 2**-10
 _NAN_BYTE, _SPOILT_BITS = 0xFF, 0x55
 
 
-class Reach(dict[str, int]):
+class Extent(dict[str, int]):
     """How far a config gets in each tensor. Most faulty ones drop the last tile, or overrun it."""
 
-    def covers(self, other: "Reach") -> bool:
+    def covers(self, other: "Extent") -> bool:
         return all(self.get(name, 0) >= far for name, far in other.items())
 
 
@@ -68,15 +68,15 @@ class Probe(NamedTuple):
                 noise[part] = torch.maximum(noise[part], moved)
         return noise.mul_(TOLERANCES[noise.dtype] / share)
 
-    def reach_in_inputs(self) -> Reach:
-        reach = Reach()
+    def reach_in_inputs(self) -> Extent:
+        reach = Extent()
         for name, tensor in self._alterable().items():
             starts = range(len(_span(tensor)) + 1)
             reach[f"uses {name}"] = bisect.bisect(starts, False, key=functools.partial(self._ignores, name))
             reach[f"stays within {name}"] = self._ignores(name, starts[-1], Guards(_NAN_BYTE))
         return reach
 
-    def reach(self) -> Reach:
+    def reach(self) -> Extent:
         reach = self.reach_in_inputs()
         reach["stays in its views"] = self.outcome.stays_in_views
         for name in self.outputs:

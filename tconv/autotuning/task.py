@@ -14,7 +14,7 @@ from tconv.autotuning.keys import KernelKey
 from tconv.autotuning.laps import Lap, times_of
 from tconv.autotuning.reference import Answer
 from tconv.autotuning.sample import Sample
-from tconv.autotuning.sensitivity import Reach
+from tconv.autotuning.sensitivity import Extent
 from tconv.autotuning.space import stored_form
 from tconv.hardware.device import Device
 from tconv.launch.family import Choice, Kernel
@@ -82,7 +82,7 @@ class KernelTask(Task["ConfigRun"]):
     def findings(self) -> Findings:
         return self.check.findings()
 
-    def reach(self) -> Reach:
+    def reach(self) -> Extent:
         return self.check.reach()
 
     def is_steady(self) -> bool:

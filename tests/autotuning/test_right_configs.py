@@ -343,3 +343,40 @@ def test_the_index_of_a_gather_is_never_blanked(spy):
     wanted = table[ids.long()]
     (kernel := spy.tuned(remap, blocks(64, 128)))[grid_for(256)](table, ids)
     assert (served(kernel), ids.equal(wanted)) == (1, True)
+
+
+@triton.jit
+def copy_by_offset(x, distance, IS_TABLE: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + (tl.load(distance) if IS_TABLE else distance) + at, tl.load(x + at))
+
+
+@pytest.mark.parametrize("is_table", [False, True])
+@pytest.mark.parametrize("size", [128, 2**20])
+def test_an_offset_from_one_tensor_to_another_is_an_address_too(size, is_table, spy):
+    kernel, x, out = spy.tuned(copy_by_offset, blocks(16, 32)), randn(128), zeros(size)
+    distance = (out.data_ptr() - x.data_ptr()) // 4
+    with pytest.warns(UserWarning, match="by its address"):
+        kernel[grid_for(128)](x, torch.tensor([distance]).cuda() if is_table else distance, is_table)
+    assert (served(kernel), out[:128].equal(x)) == (1, True)
+
+
+@triton.jit
+def scatter(x, slots, out, BLOCK: tl.constexpr, FAULT: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    slot = tl.load(slots + at)
+    tl.store(out + slot, tl.load(x + at) + FAULT, slot < 128)
+
+
+@triton.jit
+def by_bounds(x, bounds, out, BLOCK: tl.constexpr, FAULT: tl.constexpr):
+    start, at = tl.load(bounds), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + start + at, tl.load(x + start + at) + FAULT, at < tl.load(bounds + 1) - start)
+
+
+@pytest.mark.filterwarnings("ignore:tconv rejects")
+@pytest.mark.parametrize(("function", "numbers"), [(scatter, range(1, 129)), (by_bounds, (0, 128))])
+def test_an_index_that_is_masked_out_or_a_bound_is_none(function, numbers, spy):
+    kernel = spy.tuned(function, and_a_fault(16, 32))
+    kernel[grid_for(128)](randn(128), torch.tensor(numbers).cuda(), zeros(128))
+    require_only_the_fault_rejected(kernel)

@@ -49,6 +49,8 @@ class IrKernel(NamedTuple):
     functions: dict[str, IrOperation]
     pointers: dict[str, IrValue]
     """The kernel's own pointers and descriptors. Those in a tuple have names such as "pair[0]"."""
+    numbers: dict[str, IrValue]
+    """Its other parameters. There are none if it has a descriptor, which brings numbers of its own."""
 
 
 def read(binary: Any) -> IrKernel | None:
@@ -62,9 +64,14 @@ def read(binary: Any) -> IrKernel | None:
         module = ir.parse_mlir_module(file.name, context)
     functions = {own.detail: own for own in _operations(module, text) if own.name == "tt.func"}
     entry = functions[module.get_entry_func_name()].regions[0][0]
-    values = [value for value in entry.arguments if value.is_pointer]
-    names = [own for name, kind in binary.src.signature.items() for own in _pointer_names(name, kind)]
-    return IrKernel(functions, dict(zip(names, values, strict=True))) if len(names) == len(values) else None
+    leaves = [leaf for name, kind in binary.src.signature.items() for leaf in _leaves(name, kind)]
+
+    def named(are_pointers: bool) -> dict[str, IrValue] | None:
+        names = [name for name, kind in leaves if kind.startswith(("*", "tensordesc")) == are_pointers]
+        values = [value for value in entry.arguments if value.is_pointer == are_pointers]
+        return dict(zip(names, values, strict=True)) if len(names) == len(values) else None
+
+    return None if (pointers := named(True)) is None else IrKernel(functions, pointers, named(False) or {})
 
 
 def _operations(module: Any, text: str) -> list[IrOperation]:
@@ -108,9 +115,10 @@ def _values(value_at: Any, count: int) -> list[IrValue]:
     return [IrValue(own.id(), str(own.get_type())) for own in map(value_at, range(count))]
 
 
-def _pointer_names(name: str, kind: object) -> Iterator[str]:
+def _leaves(name: str, kind: object) -> Iterator[tuple[str, str]]:
+    """The name and the type of each parameter that the binary takes."""
     if isinstance(kind, tuple):
         for at, own in enumerate(kind):
-            yield from _pointer_names(f"{name}[{at}]", own)
-    elif str(kind).startswith(("*", "tensordesc")):
-        yield name
+            yield from _leaves(f"{name}[{at}]", own)
+    elif kind != "constexpr":
+        yield name, str(kind)
