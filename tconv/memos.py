@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 _MOST_KEYS = 4096
-_SCALARS = frozenset([int, float, bool, str, type(None)])
+SCALARS = frozenset([int, float, bool, str, type(None)])
 
 EXACT = 2
 """The version of `marshal.dumps` that writes equal values of equal types alike, and no others.
@@ -54,7 +54,7 @@ def key_of(value: object) -> bytes | None:
 
 def plain(value: Any) -> Any:
     """An argument with Python's own types in place of NumPy's numbers, enums and `torch.Size`."""
-    if type(value) in _SCALARS:
+    if type(value) in SCALARS:
         return value
     if isinstance(value, (list, tuple)):
         return tuple([plain(item) for item in value])
@@ -66,4 +66,4 @@ def plain(value: Any) -> Any:
 def _is_plain(value: object) -> bool:
     if type(value) is tuple or type(value) is list:
         return all(map(_is_plain, value))
-    return type(value) in _SCALARS
+    return type(value) in SCALARS

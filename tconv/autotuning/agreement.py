@@ -152,7 +152,7 @@ class KernelTuner(Measuring):
         first, failures = self.task, dict(self.failures)
         size, best = len(self._tried.keys() - failures.keys()), first
         rest = [self._tried[name] for name in self.mismatches]
-        reach = self.ask(KernelTask.reach) if len(rest) > size else Extent()
+        extent = self.ask(KernelTask.extent) if len(rest) > size else Extent()
         for _ in range(_MOST_RIVALS):
             if len(rest) <= size:
                 break
@@ -160,7 +160,7 @@ class KernelTuner(Measuring):
             rival = KernelTask(self.dossier, self.dossier.choices.index(rest[0]), first.is_lenient)
             group = [own for own in rest if self._passes(rival, own)] if self._passes(rival, rest[0]) else []
             rest = [own for own in rest[1:] if own not in group]
-            if len(group) > size and self.ask(KernelTask.reach, rival).covers(reach):
+            if len(group) > size and self.ask(KernelTask.extent, rival).covers(extent):
                 size, best = len(group), rival
         self.failures = failures
         if best is not first:

@@ -49,12 +49,16 @@ class Arguments:
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_own": {}}
 
-    def memories_of(self, names: Iterable[str]) -> set[int]:
+    def tensors(self) -> dict[str, Tensor]:
+        """The caller's own, by name."""
+        return tensors_in(self.within({}))
+
+    def _memories_of(self, names: Iterable[str]) -> set[int]:
         return {self.places[name].memory for name in names if name in self.places}
 
     def sharing(self, names: Iterable[str]) -> frozenset[str]:
         """These tensors, and those that lie in the same memories."""
-        memories = self.memories_of(names)
+        memories = self._memories_of(names)
         return frozenset(name for name, place in self.places.items() if place.memory in memories)
 
     def copies(
@@ -62,7 +66,7 @@ class Arguments:
     ) -> Copies:
         """Of the memories that hold these tensors."""
         copies = {}
-        for number in sorted(self.memories_of(names)):
+        for number in sorted(self._memories_of(names)):
             memory, extra = self.memories[number], self._misalignments[number]
             room = allocate(memory, (len(memory) + extra,), (1,))
             copies[number] = (room.pin_memory() if memory.is_pinned() else room)[extra:].copy_(memory)

@@ -9,8 +9,7 @@ from torch import Tensor
 from tconv.autotuning import source
 from tconv.cache.store import digest
 from tconv.launch.triton_api.binding import binder
-
-_SCALARS = frozenset([int, float, bool, str, type(None)])
+from tconv.memos import SCALARS
 
 Specialization = tuple[object, ...]
 
@@ -39,7 +38,7 @@ class Calls:
             if isinstance(value, Tensor):
                 device = value.get_device()
                 break
-        keys = [own if type(own := named[name]) in _SCALARS else source.text_of(own) for name in self._keys]
+        keys = [own if type(own := named[name]) in SCALARS else source.text_of(own) for name in self._keys]
         # The interpreter takes constants that have no hash.
         return (
             (name_of(*specialization),) if self._is_interpreted else tuple(specialization),

@@ -58,6 +58,12 @@ def is_void(tensor: Tensor) -> bool:
     return not any((widened(tensor[part]).abs() > 0).any() for part in parts_of(tensor))
 
 
+def largest_gap(first: Tensor, second: Tensor) -> float:
+    """Among the cells in which both are finite."""
+    gaps = (widened(first[part]) - widened(second[part]) for part in parts_of(first))
+    return max(float(own.nan_to_num(0, 0, 0).abs().max()) for own in gaps)
+
+
 def parts_of(tensor: Tensor) -> list[tuple[slice, ...]]:
     """Cuts along the longest axis, so that a comparison in a wider type needs little memory."""
     if tensor.numel() <= _PART_ELEMENTS:

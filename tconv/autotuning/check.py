@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 
 from tconv.autotuning import cells, comparison, reference, tolerance
-from tconv.autotuning.arguments import tensors_in
 from tconv.autotuning.comparison import in_order
 from tconv.autotuning.effects import Output
 from tconv.autotuning.findings import Findings, findings_of
@@ -17,7 +16,7 @@ from tconv.autotuning.sensitivity import Extent, Probe
 from tconv.autotuning.tolerance import Limits
 from tconv.autotuning.trial import TrialResult, Written, first_outcome, outcome_of
 from tconv.errors import MismatchError
-from tconv.tuning.check import TF32_TOLERANCE, TOLERANCES, widened
+from tconv.tuning.check import TF32_TOLERANCE, TOLERANCES
 
 _ATOMIC_REPEATS = 3
 # A few launches show only a part of the spread that many would.
@@ -44,7 +43,7 @@ class Check:
         self, sample: Sample, answer: reference.Answer | None, anchor: int, is_lenient: bool
     ) -> None:
         self._sample, self._answer, self._anchor, self._is_lenient = sample, answer, anchor, is_lenient
-        self._given = tensors_in(sample.arguments.within({}))
+        self._given = sample.arguments.tensors()
         self._passed: set[int] = set()
         self._known_limits: dict[tuple[str, Output], Limits] = {}
         self._partial_results: dict[tuple[str, str], Written] = {}
@@ -86,8 +85,8 @@ class Check:
             return Findings()
         return findings_of(self._anchors_probe(self._truth.outputs), self._truth.unjudged)
 
-    def reach(self) -> Extent:
-        return self._anchors_probe(self._truth.outputs).reach()
+    def extent(self) -> Extent:
+        return self._anchors_probe(self._truth.outputs).extent()
 
     @functools.cached_property
     def _truth(self) -> _Truth:
@@ -111,7 +110,7 @@ class Check:
                     outputs[name] = outputs[name]._replace(is_unordered=True)
                     pair = list(map(in_order, pair))
                 if tolerance.is_near(pair[1].values, pair[0].values):
-                    spreads[name] = max(spreads[name], _largest_gap(*pair))
+                    spreads[name] = max(spreads[name], cells.largest_gap(pair[0].values, pair[1].values))
                 else:
                     unjudged.add(name)
             del other
@@ -236,10 +235,3 @@ def _joined(first: Output | None, second: Output | None) -> Output:
     """Two configs are compared at the precision of the less precise."""
     pairs = zip(first or Output(), second or Output(), strict=True)
     return Output._make(ours | theirs for ours, theirs in pairs)  # type: ignore[operator]
-
-
-def _largest_gap(first: Written, second: Written) -> float:
-    gaps = (
-        widened(first.values[part]) - widened(second.values[part]) for part in cells.parts_of(first.values)
-    )
-    return max(float(torch.nan_to_num(own, 0, 0, 0).abs().max()) for own in gaps)

@@ -73,7 +73,7 @@ class Chooser:
         on_miss = policy.on_miss_of(self.options)
         self._may_search = on_miss in ("race", "tune") and policy.can_time() and len(choices) > 1
         entry, stored = self._own_entry()
-        if entry and stored and self.binary_of(stored) in (entry.binaries or ()):
+        if stored and self._has_passed(entry, stored):
             return Verdict(stored, "measured entry")
         self.untested = self.untested if self._may_search else None
         stored = stored or self.untested or entries.nearest_measured(task, self._device, self._store)[1]
@@ -105,6 +105,9 @@ class Chooser:
         choice = entry and entries.sound_choice_in(entry, task, self._device, self._store)
         return (entry, choice) if choice else (None, None)
 
+    def _has_passed(self, entry: Entry | None, choice: Choice) -> bool:
+        return entry is not None and self.binary_of(choice) in (entry.binaries or ())
+
     def _key_apart(self, failed: Choice) -> KernelKey:
         key = self.dossier.key
         return key._replace(
@@ -123,7 +126,7 @@ class Chooser:
         sample, recipe = dossier.sample, dossier.sample.recipe
         try:
             with self._trying(dossier, self._where, self._store) as tuner:
-                return self._tried(tuner, stored)
+                return self._told(tuner, self._tried(tuner, stored))
         except Exception as error:
             is_memory, reason = isinstance(error, torch.OutOfMemoryError), reason_of(error)
             is_last = recipe.reference or recipe.isolate or sample.obstacle or isinstance(error, PassingError)
@@ -164,7 +167,7 @@ class Chooser:
 
     def _tried(self, tuner: KernelTuner, stored: Choice | None) -> Verdict:
         entry, own = self._own_entry()  # Another thread may have been at it.
-        if entry and own and self.binary_of(own) in (entry.binaries or ()):
+        if own and self._has_passed(entry, own):
             return Verdict(own, "measured entry")
         key, stored = self.dossier.key, own or stored
         if own or self.untested or not self._may_search:
@@ -172,16 +175,16 @@ class Chooser:
             findings = tuner.ask(KernelTask.findings)
             if entry and choice == own:
                 self._note_binary(entry, own, findings, tuner)
-                return self._told(tuner, Verdict(own, "measured entry, checked again", findings=findings))
+                return Verdict(own, "measured entry, checked again", findings=findings)
             if not self._may_search:
-                return self._told(tuner, self._untimed(tuner, stored, choice)._replace(findings=findings))
+                return self._untimed(tuner, stored, choice)._replace(findings=findings)
             if choice == self.untested and findings.is_vacuous:
                 return Verdict(choice, "its check still cannot fail", findings=findings)
             if entry and own:  # It is replaced only if it is not known to serve another binary.
                 assert isinstance(entry.key, KernelKey)
                 key = self._key_apart(own) if entry.binaries and entry.key == key else entry.key
         with waiting_for(f"searching the configs of {key}", "Later runs take the winner from the cache."):
-            return self._told(tuner, self._searched(tuner, key, replaces=bool(own) or self.afresh))
+            return self._searched(tuner, key, replaces=bool(own) or self.afresh)
 
     def _untimed(self, tuner: KernelTuner, stored: Choice | None, choice: Choice) -> Verdict:
         task, key = KernelTask(self.dossier), self.dossier.key

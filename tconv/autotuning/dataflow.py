@@ -14,6 +14,7 @@ class Dataflow:
         self.makers = {result: own for own in self.operations for result in own.results}
         """The operation that makes each value. A block's argument has none."""
         self.sources: dict[IrValue, list[IrValue]] = collections.defaultdict(list)
+        self.loop_bounds: list[IrValue] = []
         self._functions = kernel.functions
         for operation in self.operations:
             self._link(operation)
@@ -41,6 +42,7 @@ class Dataflow:
             for targets in (results, blocks[0].arguments[1:]):
                 self._pair(targets, operands[3:], _yielded(blocks[0]))
             self._join(blocks[0].arguments[:1], operands[:3])
+            self.loop_bounds += operands[:3]
         elif name == "scf.while":
             self._pair(blocks[0].arguments, operands, _yielded(blocks[1]))
             for targets in (results, blocks[1].arguments):

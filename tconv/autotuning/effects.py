@@ -121,7 +121,7 @@ class _Reader:
         read = {name for own in accesses if own.reads for name in own.tensors}
         deciding = [value for own in accesses for value in own.places]
         deciding += [own.operands[0] for own in operations if own.name in _CONDITIONS]
-        deciding += [value for own in operations if own.name == "scf.for" for value in own.operands[:3]]
+        deciding += self._flow.loop_bounds
         deciding += [own.operands[_INDEXES[own.name]] for own in operations if own.name in _INDEXES]
         # A loop may wait, by address, for a value that the kernel writes to a copy.
         may_wait = None in read and any(own.name == "scf.while" for own in operations)
@@ -147,8 +147,7 @@ class _Reader:
             return self._tensors_in(values).union(self._numbers[own] for own in values & self._numbers.keys())
 
         compared = [value for own in flow.operations if own.name == "arith.cmpi" for value in own.operands]
-        compared += [value for own in flow.operations if own.name == "scf.for" for value in own.operands[:3]]
-        tested = arguments_in(flow.behind(compared, self._inputs_of))
+        tested = arguments_in(flow.behind(compared + flow.loop_bounds, self._inputs_of))
         for access in self._accesses:
             added = arguments_in(flow.behind(access.operation.operands[:1], terms))
             yield from itertools.product(filter(None, access.tensors & written), added - tested)

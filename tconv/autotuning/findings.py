@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tconv.autotuning import cells
-from tconv.autotuning.arguments import tensors_in
 from tconv.autotuning.sensitivity import Probe
 from tconv.autotuning.trial import Written
 from tconv.tuning.check import widened
@@ -22,7 +21,7 @@ class Findings(NamedTuple):
 def findings_of(anchor: Probe, unjudged: Iterable[str]) -> Findings:
     """`anchor` has the right values, and `unjudged` names the outputs that were not compared."""
     sample, number, outputs, outcome = anchor
-    effects, given = sample.effects(number), tensors_in(sample.arguments.within({}))
+    effects, given = sample.effects(number), sample.arguments.tensors()
     gap = f"each launch gives other values in {names}" if (names := ", ".join(sorted(unjudged))) else None
     # What is loaded only after the launch has stored it, or is only added to, is no input.
     atomic = {name for name, own in effects.outputs.items() if own.is_atomic}

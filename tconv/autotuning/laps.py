@@ -1,10 +1,11 @@
 """Times configs. Every launch starts from the caller's values, so that none which counts can run away."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tconv.autotuning.sample import NO_MEMORY, Sample
 from tconv.tuning.timing import Quartiles, device_times
@@ -59,28 +60,31 @@ def times_of(sample: Sample, laps: Sequence[Lap], where: torch.device, rounds: i
 def preserved(sample: Sample, names: Iterable[str]) -> Iterator[Restore]:
     """These tensors of the caller's are afterwards as they were."""
     arguments = sample.arguments
-    saved = {name: arguments.bytes_of(name, {}).clone() for name in names if name in arguments.places}
-
-    def restore(chosen: Iterable[str] | None) -> None:
-        for name in saved if chosen is None else saved.keys() & set(chosen):
-            arguments.bytes_of(name, {}).copy_(saved[name])
-
+    own = {name: arguments.bytes_of(name, {}) for name in names if name in arguments.places}
+    restore = _restoring({name: (memory, memory.clone()) for name, memory in own.items()})
     try:
         yield restore
     finally:
         restore(None)
 
 
+def _restoring(pairs: Mapping[str, tuple[Tensor, Tensor]]) -> Restore:
+    """Each pair has the bytes that laps change, and those that they start from."""
+
+    def restore(chosen: Iterable[str] | None) -> None:
+        for name in pairs if chosen is None else pairs.keys() & set(chosen):
+            changed, start = pairs[name]
+            changed.copy_(start)
+
+    return restore
+
+
 @contextlib.contextmanager
 def _on_copies(sample: Sample, numbers: Sequence[int]) -> Iterator[tuple[dict[str, Any], Restore]]:
     arguments = sample.arguments
     copies = arguments.copies(names := frozenset[str]().union(*map(sample.changed_tensors, numbers)))
-
-    def restore(chosen: Iterable[str] | None) -> None:
-        for name in names if chosen is None else names.intersection(chosen):
-            arguments.bytes_of(name, copies).copy_(arguments.bytes_of(name, {}))
-
-    yield arguments.within(copies), restore
+    pairs = {name: (arguments.bytes_of(name, copies), arguments.bytes_of(name, {})) for name in names}
+    yield arguments.within(copies), _restoring(pairs)
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ def hold_the_same_terms(anchor: Probe, other: Probe, name: str, limits: Limits, 
         is_same = any(math.isclose(ours[fold], theirs[fold], rel_tol=share) for fold in output.folds)
         # A dropped tile seldom holds the extreme.
         is_same = is_same and ours["count"] != theirs["count"]
-        return is_same and other.reach_in_inputs().covers(anchor.reach_in_inputs())
+        return is_same and other.extent_in_inputs().covers(anchor.extent_in_inputs())
     # A fault moves the total by about the gap between the cells.
     if not abs(ours["sum"] - theirs["sum"]) <= _ROOM * share * gap < math.inf:
         return False

@@ -17,7 +17,7 @@ Answer = dict[str, tuple[Tensor, bool]]
 
 
 def answer_of(sample: Sample) -> Answer:
-    outputs, before = _from_reference(sample), tensors_in(sample.arguments.within({}))
+    outputs, before = _from_reference(sample), sample.arguments.tensors()
 
     def are_near(first: Tensor, second: Tensor) -> bool:
         return is_near(*(own if own.is_signed() else own.double() for own in (first.detach(), second)))

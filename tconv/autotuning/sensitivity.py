@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from tconv.autotuning import cells
-from tconv.autotuning.arguments import tensors_in
 from tconv.autotuning.effects import Output
 from tconv.autotuning.sample import Sample
 from tconv.autotuning.tolerance import is_near
@@ -68,26 +67,26 @@ class Probe(NamedTuple):
                 noise[part] = torch.maximum(noise[part], moved)
         return noise.mul_(TOLERANCES[noise.dtype] / share)
 
-    def reach_in_inputs(self) -> Extent:
-        reach = Extent()
+    def extent_in_inputs(self) -> Extent:
+        extent = Extent()
         for name, tensor in self._alterable().items():
             starts = range(len(_span(tensor)) + 1)
-            reach[f"uses {name}"] = bisect.bisect(starts, False, key=functools.partial(self._ignores, name))
-            reach[f"stays within {name}"] = self._ignores(name, starts[-1], Guards(_NAN_BYTE))
-        return reach
+            extent[f"uses {name}"] = bisect.bisect(starts, False, key=functools.partial(self._ignores, name))
+            extent[f"stays within {name}"] = self._ignores(name, starts[-1], Guards(_NAN_BYTE))
+        return extent
 
-    def reach(self) -> Extent:
-        reach = self.reach_in_inputs()
-        reach["stays in its views"] = self.outcome.stays_in_views
+    def extent(self) -> Extent:
+        extent = self.extent_in_inputs()
+        extent["stays in its views"] = self.outcome.stays_in_views
         for name in self.outputs:
             own = self.outcome.tensors[name]
-            reach[f"sets {name}"] = _last_set(own)
-        return reach
+            extent[f"sets {name}"] = _last_set(own)
+        return extent
 
     def _alterable(self) -> dict[str, Tensor]:
         sample, effects = self.sample, self.sample.effects(self.number)
         names = effects.reads - sample.arguments.sharing(effects.steering) - self.outcome.blanked
-        tensors = tensors_in(sample.arguments.within({}))
+        tensors = sample.arguments.tensors()
         return {name: tensors[name] for name in sorted(names) if tensors[name].numel()}
 
     def _ignores(self, name: str, start: int, guards: Guards | None = None) -> bool:

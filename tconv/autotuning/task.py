@@ -82,8 +82,8 @@ class KernelTask(Task["ConfigRun"]):
     def findings(self) -> Findings:
         return self.check.findings()
 
-    def reach(self) -> Extent:
-        return self.check.reach()
+    def extent(self) -> Extent:
+        return self.check.extent()
 
     def is_steady(self) -> bool:
         return all(own.is_steady for own in self.latest)

@@ -70,8 +70,7 @@ def limits_of(recipe: Recipe, output: Output, share: float, right: Written, dtyp
         return Limits(level=1, few=math.ceil(flips * count))
     if recipe.rtol is None and recipe.atol is None and is_nudged(right):
         # Held to a share of the values, a config could skip a small update unseen.
-        changes = (widened(own.values) - widened(own.before) for own in _parts(right))
-        largest = max(float(own.nan_to_num(0, 0, 0).abs().max()) for own in changes)
+        largest = cells.largest_gap(right.values, right.before)
         roundings = _UPDATE_ROUNDINGS ** (1 + output.is_atomic)
         return Limits(min(share, roundings * torch.finfo(dtype).eps), 2 * share * largest)
     own_share = share if recipe.rtol is None else recipe.rtol
@@ -102,7 +101,7 @@ def is_near(tensor: Tensor, right: Tensor) -> bool:
 def typical_size(tensor: Written) -> tuple[float, float]:
     """The root mean square and about the largest of the cells that are set, but for zeros and fills."""
     samples = []
-    for part in _parts(tensor):
+    for part in map(tensor.part, cells.parts_of(tensor.values)):
         wide = widened(part.values)
         own = wide[part.is_set() & wide.isfinite() & (wide != 0)]
         samples.append(own[:: len(own) // _SAMPLES_A_PART | 1].double().abs())
@@ -111,10 +110,6 @@ def typical_size(tensor: Written) -> tuple[float, float]:
     while (rest := sizes[sizes < 0.99 * sizes.max()]).any() and rest.max() < sizes.max() / _FILL_RATIO:
         sizes = rest
     return float(torch.linalg.vector_norm(sizes)) / math.sqrt(len(sizes)), float(sizes.max())
-
-
-def _parts(tensor: Written) -> Iterable[Written]:
-    return map(tensor.part, cells.parts_of(tensor.values))
 
 
 def _share(dtype: torch.dtype | None) -> float:

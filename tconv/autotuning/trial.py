@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from tconv.autotuning import cells
@@ -68,7 +67,7 @@ def outcome_of(
     alterations: Alterations | None = None,
     guards: Guards | None = None,
 ) -> TrialResult:
-    """`outputs` has the config's own, and those that it is compared in. A stray store raises KernelError."""
+    """`outputs` has the config's own, and those that it is compared in. A stray store is a MismatchError."""
     alterations, guards = alterations or {}, guards or Guards()
     names = sample.arguments.sharing(sample.changed_tensors(number).union(outputs, alterations))
     copies = sample.arguments.copies(names, guards.allocate)
@@ -125,6 +124,6 @@ def _after_hooks(tensor: Written) -> Written:
 
 def _serve_alike(first: Written, second: Written) -> bool:
     return all(
-        torch.equal(*(cells.bits_of(own.part(part).as_served()) for own in (first, second)))
+        cells.have_equal_bits(first.part(part).as_served(), second.part(part).as_served())
         for part in cells.parts_of(first.values)
     )
