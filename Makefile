@@ -43,7 +43,7 @@ test-newest: $(VENV)/.installed
 	$(call tests,PYTHONPATH="$(abspath $(NEWEST))" $(PYTEST) --ignore tests/dispatch --ignore tests/models,oldest and (cuda or not long))
 
 test-upstream: $(LIBRARIES)/.installed
-	PYTHONPATH="$(abspath $(LIBRARIES))" $(PYTEST) --device cudasim -rfEs tests/autotuning/upstream
+	PYTHONPATH="$(abspath $(LIBRARIES))" $(PYTEST) --device cudasim -rfEs tests/user_kernel/upstream
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

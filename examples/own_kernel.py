@@ -99,8 +99,8 @@ def softmax(x: Tensor) -> Tensor:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--size", type=int, default=2000 if ON_GPU else 70, help="the side of the matrices")
-    size, where = parser.parse_args().size, "cuda" if ON_GPU else "cpu"
-    a, b = (torch.randn(size, size, dtype=torch.float16, device=where) / size**0.25 for _ in range(2))
+    size, device = parser.parse_args().size, "cuda" if ON_GPU else "cpu"
+    a, b = (torch.randn(size, size, dtype=torch.float16, device=device) / size**0.25 for _ in range(2))
     product = matmul(a, b)
     torch.testing.assert_close(product, (a.float() @ b.float()).half(), rtol=2e-3, atol=2e-3)
     torch.testing.assert_close(softmax(product), product.float().softmax(1).half())

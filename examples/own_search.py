@@ -63,9 +63,9 @@ def main(trials: int, journal: str | None, small: bool) -> None:
     ]
     guess = {"ROWS": 4, "COLUMNS": 256, "num_warps": 4}
     best = tconv.tuning.search(candidates, measure, trials=trials, seed=0, start=[guess], storage=journal)
-    where = f"on {torch.cuda.get_device_name()}" if ON_GPU else "in the interpreter"
-    where += ", whose times are a model" * ("Simulated" in where)
-    print(f"Best of {best.trials} trials among {len(candidates)}: {best.config}, {best.time:.3f} ms {where}")
+    device = f"on {torch.cuda.get_device_name()}" if ON_GPU else "in the interpreter"
+    device += ", whose times are a model" * ("Simulated" in device)
+    print(f"Best of {best.trials} trials among {len(candidates)}: {best.config}, {best.time:.3f} ms {device}")
 
 
 if __name__ == "__main__":

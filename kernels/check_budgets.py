@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent))  # `tools` is not installed.
 
-from tconv.conv.problem import floor_us  # noqa: E402
 from tconv.hardware.device import target  # noqa: E402
-from tconv.kernels import default_choice  # noqa: E402
 from tconv.launch import waves  # noqa: E402
 from tconv.launch.plan import fitted_launches  # noqa: E402
+from tconv.ops.conv.kernels import default_candidate  # noqa: E402
+from tconv.ops.conv.problem import floor_us  # noqa: E402
 from tconv.version import library_versions  # noqa: E402
 from tconv.workloads import inspection, workload  # noqa: E402
 from tools.ptxrun import traffic  # noqa: E402
@@ -89,15 +89,15 @@ EPILOGUE_LAYERS = ("dw3_cl", "g4_cl", "dw1d_token_major")
 EPILOGUE_BUDGETS = {"relu": 4, "silu": 15}
 
 
-def inspect(work: tuple[Record, str]) -> Record:
-    layer, device = workload.parse_layer(work[0]), target("sm_90")
-    row, problem = inspection.inspect_pass(layer, work[1], device), layer.problem(work[1])
-    choice, geometry = default_choice(problem, device), problem.geometry
-    profiles = traffic.profile(problem, choice, device, SAMPLED_BLOCKS)
+def inspect(of_pass: tuple[Record, str]) -> Record:
+    layer, device = workload.parse_layer(of_pass[0]), target("sm_90")
+    row, problem = inspection.inspect_pass(layer, of_pass[1], device), layer.problem(of_pass[1])
+    candidate, geometry = default_candidate(problem, device), problem.geometry
+    profiles = traffic.profile(problem, candidate, device, SAMPLED_BLOCKS)
     launch, counts = next(
         (launch, profile.run.counts)
-        for launch, profile in zip(fitted_launches(problem, choice, device), profiles, strict=True)
-        if launch.kernel.__name__ == choice.family.name
+        for launch, profile in zip(fitted_launches(problem, candidate, device), profiles, strict=True)
+        if launch.kernel.__name__ == candidate.family.name
     )
     is_narrow = geometry.groups > 1 and max(geometry.x_width, geometry.y_width) <= 16
     floor = floor_us(problem, device)

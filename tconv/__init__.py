@@ -5,8 +5,6 @@ The names in `__all__`, and in those of `tconv.causal`, `tconv.compat`, `tconv.g
 """
 
 from tconv import causal, compat, grad, nn, tuning
-from tconv.autotuning import autotune
-from tconv.conv import key as _key  # noqa: F401 (has the cache know the entries of convolutions)
 from tconv.functional import (
     conv1d,
     conv2d,
@@ -22,6 +20,8 @@ from tconv.models.explanation import explain
 from tconv.models.interception import disable, enable
 from tconv.models.recording import record
 from tconv.models.warming import warm_up
+from tconv.ops.conv import key as _key  # noqa: F401 (has the cache know the entries of convolutions)
+from tconv.ops.user_kernel import autotune
 from tconv.settings import configure, options
 from tconv.version import __version__
 

@@ -27,7 +27,7 @@ class MismatchError(KernelError):
     """A config that runs, and does not write what it should."""
 
 
-class PassingError(KernelError):
+class TransientError(KernelError):
     """A failure that may be the machine's, as of a compile or on a busy GPU. It is never stored."""
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tconv.conv import geometry as geometries
-from tconv.conv.geometry import Padding, PerAxis
-from tconv.dispatch.call import call
-from tconv.dispatch.requests import Forward, Slope, Transposed
+from tconv.dispatch import call
+from tconv.eager.requests import Forward, Slope, Transposed
+from tconv.ops.conv import geometry as geometries
+from tconv.ops.conv.geometry import Padding, PerAxis
 
 
 def conv1d(

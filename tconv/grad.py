@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tconv.conv.geometry import Padding, PerAxis
-from tconv.dispatch.call import call
-from tconv.dispatch.checks import autocast_dtype, require_tensors
-from tconv.dispatch.requests import Gradient
+from tconv.dispatch import call
+from tconv.eager.checks import autocast_dtype, require_tensors
+from tconv.eager.requests import Gradient
+from tconv.ops.conv.geometry import Padding, PerAxis
 
 __all__ = ["conv1d_input", "conv1d_weight", "conv2d_input", "conv2d_weight", "conv3d_input", "conv3d_weight"]
 

@@ -11,14 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tconv import memos, torch_api
-from tconv.conv import activation as activations
-from tconv.conv import geometry as geometries
-from tconv.conv.eligibility import PLAIN_TYPES
-from tconv.conv.geometry import Padding, PerAxis
-from tconv.dispatch.call import call
-from tconv.dispatch.requests import Forward, Transposed, has_pairs
+from tconv.dispatch import call
+from tconv.eager.requests import Forward, Transposed, has_pairs
 from tconv.errors import ArgumentError, UnsupportedError
 from tconv.launch.sizes import Shape
+from tconv.ops.conv import activation as activations
+from tconv.ops.conv import geometry as geometries
+from tconv.ops.conv.geometry import Padding, PerAxis
+from tconv.runtime.eligibility import PLAIN_TYPES
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
 

@@ -5,8 +5,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import tconv
-from tconv.kernels.activation_gradient import ActivationGradient
 from tconv.launch.plan import Plan
+from tconv.ops.conv.kernels.activation_gradient import ActivationGradient
 from tests.fake_gpu import FakeGpu, run_tasks_inline
 
 pytest_plugins = ["tests.devices"]

@@ -7,20 +7,20 @@ import weakref
 import torch
 
 from tconv.bench import roofline
-from tconv.conv import reference
-from tconv.conv.activation import activate
-from tconv.conv.problem import Operation
-from tconv.dispatch.tasks import ConvolutionTask
 from tconv.hardware import gpu
 from tconv.hardware.device import target
 from tconv.launch import estimate
 from tconv.launch.plan import Plan
-from tconv.tuning import errands, workers
+from tconv.ops.conv import reference
+from tconv.ops.conv.activation import activate
+from tconv.ops.conv.problem import ConvSpec
+from tconv.ops.conv.task import ConvTask
+from tconv.tuning import worker_calls, workers
 from tconv.tuning.race import Race
 
 
 class FakeGpu:
-    device = target("sm_90")._replace(name="Fake GPU")
+    info = target("sm_90")._replace(name="Fake GPU")
     """No card has this name, so its entries serve no real one."""
 
     def __init__(self, monkeypatch):
@@ -34,16 +34,16 @@ class FakeGpu:
         self.peak_bytes = lambda call: 2**20
         self.head_starts = []
         self.warm = weakref.WeakSet()
-        self.spill_bytes = lambda choice: 0
+        self.spill_bytes = lambda candidate: 0
         self._patch = monkeypatch.setattr
-        self._patch(gpu, "is_gpu", lambda where: True)
+        self._patch(gpu, "is_gpu", lambda device: True)
         self._patch(gpu, "current", lambda: torch.device("cpu"))
         self._patch(gpu, "on_this_host", lambda: [torch.device("cpu", index) for index in range(2)])
-        self._patch(gpu, "adopt", lambda where: None)
-        self._patch(gpu, "describe", lambda where: self.device)
-        self._patch(gpu, "is_capturing", lambda where: self.capturing)
+        self._patch(gpu, "adopt", lambda device: None)
+        self._patch(gpu, "describe", lambda device: self.info)
+        self._patch(gpu, "is_capturing", lambda device: self.capturing)
         self._patch(gpu, "software", lambda: {"driver": "1.2.3"})
-        self._patch(gpu, "peak_bytes", lambda where, call: self.peak_bytes(call))
+        self._patch(gpu, "peak_bytes", lambda device, call: self.peak_bytes(call))
         self._patch(gpu, "stopwatch", self._stopwatch)
         self._patch(roofline, "_SIZES", {True: (2**12, 16)})
         self._patch(estimate, "estimate", self._figures)
@@ -54,7 +54,7 @@ class FakeGpu:
         class TorchPlan(Plan):
             def __call__(self, first, second, bias=None, slope=None, lean=False, poison=False):
                 problem = self.problem
-                run = reference.bind(Operation(problem.kind, problem.geometry, ()), problem.kind)
+                run = reference.bind(ConvSpec(problem.kind, problem.geometry, ()), problem.kind)
                 wide = run(first.double(), second.double(), None if bias is None else bias.double())
                 values = [
                     activate(wide, problem.activation, None if slope is None else slope.double()),
@@ -71,14 +71,14 @@ class FakeGpu:
             is_in_a_race = sys._getframe(1).f_code is Race.require_right.__code__
             return (TorchPlan if in_calls_too or is_in_a_race else Plan)(task.problem, *arguments)
 
-        self._patch(ConvolutionTask, "bind", bind)
+        self._patch(ConvTask, "bind", bind)
 
-    def _stopwatch(self, where, head_start_us):
+    def _stopwatch(self, device, head_start_us):
         self.head_starts.append(head_start_us)
         return contextlib.nullcontext(Stopwatch(self))
 
-    def _figures(self, problem, choice, device, lean=False):
-        return estimate.Estimate(32, self.spill_bytes(choice), 0, 1.0, 1.0)
+    def _figures(self, problem, candidate, device, lean=False):
+        return estimate.Estimate(32, self.spill_bytes(candidate), 0, 1.0, 1.0)
 
 
 class Stopwatch:
@@ -92,7 +92,7 @@ class Stopwatch:
         timing = self._fake.kernel_time(plan) if plan else self._fake.call_time(call)
         if call not in self._fake.warm:
             self._fake.warm.add(call)
-            self._fake.timed.append(plan and plan.choice)
+            self._fake.timed.append(plan and plan.candidate)
             timing = gpu.Timing(*(1000 * time for time in timing))
             if plan is None:
                 call()
@@ -109,4 +109,4 @@ def run_tasks_inline(monkeypatch):
         return ((position, workers.attempt(function, errand)[0]) for position, errand in enumerate(work))
 
     monkeypatch.setattr(workers.Pool, "map", inline)
-    monkeypatch.setattr(errands, "_held", errands._Held())
+    monkeypatch.setattr(worker_calls, "_held", worker_calls._Held())

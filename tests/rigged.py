@@ -20,10 +20,10 @@ def install():
     faults = json.loads(os.environ.get("RIG_FAULTS", "{}"))
 
     def after(plan, result):
-        fault = faults.get(str(plan.choice))
-        line = {"length": plan.problem.geometry.x_size[0], "choice": str(plan.choice)}
+        fault = faults.get(str(plan.candidate))
+        line = {"length": plan.problem.geometry.x_size[0], "choice": str(plan.candidate)}
         with Path(os.environ["RIG_LOG"]).open("a") as log:
-            log.write(json.dumps(line | {"gpu": plan.where.index, "process": os.getpid()}) + "\n")
+            log.write(json.dumps(line | {"gpu": plan.device.index, "process": os.getpid()}) + "\n")
         if fault == "wrong":
             result.add_(1)
         elif fault == "hang":
@@ -33,9 +33,9 @@ def install():
         elif fault == "illegal access":
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
-    def compile_choice(choice):
+    def compile_choice(candidate):
         assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
-        if faults.get(str(choice)) == "compiler crash":
+        if faults.get(str(candidate)) == "compiler crash":
             print("LLVM ERROR: out of luck", flush=True)
             os._exit(70)
         return 0
@@ -55,5 +55,5 @@ if __name__ == "__main__":
 
     install()
     # Tries configs in the order of their space, so that a test knows which trial meets which fault.
-    tuner.starting_choices = lambda task, device, *rest, **named: task.choices(device)
+    tuner.starting_candidates = lambda task, device, *rest, **named: task.candidates(device)
     app()

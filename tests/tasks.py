@@ -2,15 +2,15 @@
 
 import torch
 
-from tconv.conv.problem import Operation
-from tconv.dispatch.tasks import ConvolutionTask
+from tconv.ops.conv.problem import ConvSpec
+from tconv.ops.conv.task import ConvTask
 from tconv.tuning import check
 
 CPU = torch.device("cpu")
 
 
 def task_of(problem):
-    return ConvolutionTask(problem, Operation(problem.kind, problem.geometry, (), problem.activation))
+    return ConvTask(problem, ConvSpec(problem.kind, problem.geometry, (), problem.activation))
 
 
 def require_right(problem, run, inputs=None):

@@ -11,5 +11,5 @@ def test_training_follows_torchs_loss_curve(device, launched):
     assert by_tconv[-1] < 0.6 * by_tconv[0]
     # The first layer's input needs no gradient.
     assert len(launched) == 12 * 8
-    families = {plan.choice.family.name for plan in launched}
+    families = {plan.candidate.family.name for plan in launched}
     assert families == {"depthwise_tile", "depthwise_wgrad", "gemm_gather", "gemm_wgrad"}

@@ -20,7 +20,7 @@ from tconv.bench import files, roofline
 from tconv.cache import crashes
 from tconv.cache import entry as entries
 from tconv.cache.store import Store
-from tconv.conv.key import ConvolutionKey
+from tconv.ops.conv.key import ConvKey
 from tconv.workloads import workload
 from tests import commands
 
@@ -63,7 +63,7 @@ def record(path, paths=("a",), lengths=(9,), dilations=(1,)):
 
 
 def keys_in(*paths):
-    return {ConvolutionKey.of(layer.problem("forward")) for layer in workload.read_all(paths)}
+    return {ConvKey.of(layer.problem("forward")) for layer in workload.read_all(paths)}
 
 
 @pytest.mark.parametrize(

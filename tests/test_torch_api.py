@@ -92,8 +92,8 @@ def test_enable_that_cannot_work_leaves_torch_as_it_was(monkeypatch):
         tconv.enable()
     monkeypatch.undo()
     seen = []
-    monkeypatch.setattr(tconv.dispatch.call, "watchers", [lambda *call: seen.append(call)])
-    with tconv.models.interception.watching(lambda *call: None):
+    monkeypatch.setattr(tconv.dispatch, "observers", [lambda *call: seen.append(call)])
+    with tconv.models.interception.observing(lambda *call: None):
         pass
     F.conv1d(torch.ones(1, 2, 4), torch.ones(2, 1, 3), groups=2)
     assert not seen

@@ -43,7 +43,13 @@ def main(arguments: list[str] | None = None) -> None:
             with tconv.options(backend="triton"):
                 ours = schedule(model, images, training, backend="tconv")
             sizes = [f"{size / 1e9:.1f}" for size in (plain, raised, ours.bytes)]
-            cells = [name, step, *sizes, f"{min(plain, raised) / ours.bytes:.2f}", *ours.count("tconv.fused")]
+            cells = [
+                name,
+                step,
+                *sizes,
+                f"{min(plain, raised) / ours.bytes:.2f}",
+                *ours.count("tconv.ops.conv_norm"),
+            ]
             print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 

@@ -20,11 +20,11 @@ import triton.language as tl
 from torch import Tensor
 
 import tconv
-from tconv.conv.problem import Problem
 from tconv.hardware import gpu
-from tconv.kernels import default_choice
 from tconv.launch.plan import Plan
 from tconv.launch.triton_api import compiler, loader
+from tconv.ops.conv.kernels import default_candidate
+from tconv.ops.conv.problem import ConvProblem
 from tconv.tuning import policy, waiting
 from tconv.version import library_versions
 from tconv.workloads.workload import parse_layer
@@ -117,14 +117,14 @@ def tuned_launches() -> dict[str, float]:
     return least_us(calls)
 
 
-def depthwise_launch(problem: Problem) -> Callable[[], object]:
+def depthwise_launch(problem: ConvProblem) -> Callable[[], object]:
     """The default kernel's launch, without the allocation of its result."""
-    device = gpu.describe(where := torch.device("cuda", 0))
+    info = gpu.describe(device := torch.device("cuda", 0))
     with mock.patch.dict(compiler._binaries, clear=True):  # A binary keeps its first launcher.
-        plan = Plan(problem, default_choice(problem, device), device, where)
+        plan = Plan(problem, default_candidate(problem, info), info, device)
     present = [spec for spec in problem.tensors if spec.is_present]
     (launcher,) = plan._launchers
-    room = torch.zeros(max(spec.elements for spec in present), dtype=problem.dtype, device=where)
+    room = torch.zeros(max(spec.elements for spec in present), dtype=problem.dtype, device=device)
     return functools.partial(launcher, [room] * len(problem.tensors))
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from tconv.conv.problem import Operation, Problem
-from tconv.dispatch.tasks import ConvolutionTask
-from tconv.hardware.device import Device, target
-from tconv.kernels import default_choice
+from tconv.hardware.device import DeviceInfo, target
+from tconv.ops.conv.kernels import default_candidate
+from tconv.ops.conv.problem import ConvProblem, ConvSpec
+from tconv.ops.conv.task import ConvTask
 from tconv.workloads import inspection, workload
 from tools import ptxrun
 from tools.ptxrun.check import shrunken
@@ -17,13 +17,13 @@ _CPU = torch.device("cpu")
 _MOST_MULTIPLY_ADDS = 2e8
 
 
-def scale_error(problem: Problem, device: Device) -> float:
+def scale_error(problem: ConvProblem, device: DeviceInfo) -> float:
     """By how much the PTX's result is scaled, on a smaller copy of the layer."""
     small = shrunken(problem, _MOST_MULTIPLY_ADDS)
-    task = ConvolutionTask(small, Operation(small.kind, small.geometry, ()))
+    task = ConvTask(small, ConvSpec(small.kind, small.geometry, ()))
     inputs = task.make_inputs(_CPU)
     with ptxrun.compiled(device.arch):
-        results = task.bind(default_choice(problem, device), device, _CPU).trial(inputs)
+        results = task.bind(default_candidate(problem, device), device, _CPU).trial(inputs)
     pairs = [(results[name][part], wanted) for name, wanted, part, *_ in task.expected(inputs)]
     products = math.fsum(float((got * wanted).sum()) for got, wanted in pairs)
     return products / math.fsum(float(wanted.square().sum()) for _, wanted in pairs) - 1

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from tconv.cache.entry import Entry, Value, dump_export
 from tconv.cache.store import Store, open_store
-from tconv.conv.key import ConvolutionKey
+from tconv.ops.conv.key import ConvKey
 from tconv.version import library_versions
 from tconv.workloads.workload import parse_layer
 
@@ -25,10 +25,10 @@ DEVICE = "Benchmark GPU"
 BATCHES, LENGTHS = 4, 10
 
 
-def key_of(layer: int, batch: int, length: int) -> ConvolutionKey:
+def key_of(layer: int, batch: int, length: int) -> ConvKey:
     channels = 16 * (layer + 1)
     record = {"input": [batch, channels, length], "weight": [channels, 16, 3], "groups": layer + 1}
-    return ConvolutionKey.of(parse_layer(record).problem("forward"))
+    return ConvKey.of(parse_layer(record).problem("forward"))
 
 
 def entry_of(number: int) -> Entry:

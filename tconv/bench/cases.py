@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 
 from tconv.cache.store import Store
-from tconv.conv.problem import Problem
 from tconv.hardware import gpu
-from tconv.hardware.device import Device
-from tconv.short.work import BACKWARD
+from tconv.hardware.device import DeviceInfo
+from tconv.ops.causal.problem import BACKWARD
+from tconv.ops.conv.problem import ConvProblem
 from tconv.workloads.workload import AnyPass, Layer
 
 FORWARD_BACKWARD = "forward_backward"
@@ -54,17 +54,17 @@ class Case(NamedTuple):
         return [self.layer.work(pass_name) for pass_name in self.passes]
 
     @property
-    def forward(self) -> Problem:
+    def forward(self) -> ConvProblem:
         """Its arithmetic is that of every pass."""
         return self.layer.problem("forward")
 
 
-def cases_for(layers: Sequence[Layer], where: torch.device, store: Store) -> list[Case]:
+def cases_for(layers: Sequence[Layer], device: torch.device, store: Store) -> list[Case]:
     cases = []
     for layer in layers:
         if layer.fusion:  # Only a compiled graph can run it. Its plain layer is recorded beside it.
             continue
-        found = _kernels(layer.with_backward(), gpu.describe(where), store) if gpu.is_gpu(where) else {}
+        found = _kernels(layer.with_backward(), gpu.describe(device), store) if gpu.is_gpu(device) else {}
         trains = "forward" in layer.passes and len(layer.passes) > 1
         for pass_name in (*layer.passes, FORWARD_BACKWARD) if trains else layer.passes:
             case = Case(layer, pass_name, {})
@@ -75,9 +75,9 @@ def cases_for(layers: Sequence[Layer], where: torch.device, store: Store) -> lis
     return cases
 
 
-def _kernels(layer: Layer, device: Device, store: Store) -> dict[str, dict[str, Entrant]]:
+def _kernels(layer: Layer, device: DeviceInfo, store: Store) -> dict[str, dict[str, Entrant]]:
     """What `backend="triton"` runs with an empty cache, and with the layer's own measured entries."""
-    from tconv.tuning.entries import choice_in
+    from tconv.tuning.entries import candidate_in
     from tconv.workloads.tasks import task_of  # Imports Triton.
 
     default, tuned = {}, {}
@@ -86,6 +86,6 @@ def _kernels(layer: Layer, device: Device, store: Store) -> dict[str, dict[str, 
         family, config = task.default(device)
         default[pass_name] = Entrant(family.name, config, 0)
         entry = store.exact(device.name, task.key)
-        if entry and entry.kind == "measured" and (choice := choice_in(entry, task, device)):
-            tuned[pass_name] = Entrant(choice.family.name, choice.config, entry.trials)
+        if entry and entry.kind == "measured" and (candidate := candidate_in(entry, task, device)):
+            tuned[pass_name] = Entrant(candidate.family.name, candidate.config, entry.trials)
     return {"default": default, "tuned": tuned}

@@ -13,7 +13,7 @@ from tconv import settings
 from tconv.bench.cases import Case
 from tconv.bench.contenders import Contender, Operands
 from tconv.causal import causal_conv1d_fn
-from tconv.short.work import has_one_pass_backward
+from tconv.ops.causal.problem import has_one_pass_backward
 from tconv.workloads.workload import PAIR
 
 LAYERS = Path(__file__).with_name("causal_layers.json")
@@ -25,31 +25,29 @@ Filtering = Callable[..., object]
 Maker = Callable[[str, Case, Operands], Contender]
 
 
-def makers_for(case: Case, where: torch.device, cache: str) -> dict[str, Maker]:
+def makers_for(case: Case, device: torch.device, cache: str) -> dict[str, Maker]:
     """Empty unless the layer is causal. Their backward passes give every gradient, so never for just one."""
-    operation, geometry = case.layer.operation, case.layer.operation.geometry
+    spec, geometry = case.layer.spec, case.layer.spec.geometry
     if not (
-        has_one_pass_backward(operation)
+        has_one_pass_backward(spec)
         and (geometry.padding, geometry.y_size) == ((geometry.taps - 1,), geometry.x_size)
-        and (operation.activation is None or operation.activation.name == "silu")
+        and (spec.activation is None or spec.activation.name == "silu")
         and case.wants(PAIR[0]) == case.wants(PAIR[1])
     ):
         return {}
-    functions: dict[str, Filtering] = {"causal": causal_conv1d_fn, **_packages_at(where)}
+    functions: dict[str, Filtering] = {"causal": causal_conv1d_fn, **_packages_at(device)}
     backend = "triton" if case.kernels else "auto"
     setting = functools.partial(settings.options, backend=backend, on_miss="torch", cache=cache)
 
     def make(name: str, case: Case, tensors: Operands) -> Contender:
-        run = functools.partial(
-            functions[name], activation=operation.activation and operation.activation.name
-        )
+        run = functools.partial(functions[name], activation=spec.activation and spec.activation.name)
         return Contender(name, lambda x, w, bias, _: run(x, w.squeeze(1), bias), case, tensors, setting)  # type: ignore[arg-type,return-value]
 
     return dict.fromkeys(functions, make)
 
 
-def _packages_at(where: torch.device) -> dict[str, Filtering]:
-    return {name: run for name, run in _PACKAGES.items() if where.type == "cuda" and _is_installed(name)}
+def _packages_at(device: torch.device) -> dict[str, Filtering]:
+    return {name: run for name, run in _PACKAGES.items() if device.type == "cuda" and _is_installed(name)}
 
 
 def _is_installed(package: str) -> bool:

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from tconv import functional, settings
 from tconv.bench.cases import Case
-from tconv.conv import reference
-from tconv.conv.geometry import Geometry
-from tconv.conv.layout import with_layout
-from tconv.conv.problem import ROLES, Operation, shape_of
 from tconv.errors import UnsupportedError
 from tconv.launch.layout import Layout, dense_strides
+from tconv.ops.conv import reference
+from tconv.ops.conv.geometry import Geometry
+from tconv.ops.conv.layout import with_layout
+from tconv.ops.conv.problem import ROLES, ConvSpec, shape_of
 from tconv.tuning.check import random_tensor
 from tconv.tuning.timing import Setting
 from tconv.workloads.workload import Layer
@@ -38,19 +38,19 @@ class Operands(NamedTuple):
     gradient: Tensor
 
     @classmethod
-    def random(cls, layer: Layer, where: torch.device) -> "Operands":
-        operation, generator = layer.operation, torch.Generator(where).manual_seed(0)
-        roles = ROLES[operation.kind]
-        input, weight, output = (shape_of(operation.geometry, role) for role in roles)
+    def random(cls, layer: Layer, device: torch.device) -> "Operands":
+        spec, generator = layer.spec, torch.Generator(device).manual_seed(0)
+        roles = ROLES[spec.kind]
+        input, weight, output = (shape_of(spec.geometry, role) for role in roles)
         draw = functools.partial(random_tensor, dtype=layer.dtype, generator=generator)
-        has_slope = operation.activation is not None and operation.activation.name == "prelu"
+        has_slope = spec.activation is not None and spec.activation.name == "prelu"
         return cls(
             draw(input, layer.input),
             # Outputs of about unit size, as in a network.
             draw(weight, layer.weight, scale=(math.prod(weight) / output[1]) ** -0.5),
             draw(output[1:2], Layout((1,))) if layer.bias else None,
             draw(output[1:2], Layout((1,)), scale=0.25) if has_slope else None,
-            draw(output, layer.gradient or operation.result_layout(roles[2])),
+            draw(output, layer.gradient or spec.result_layout(roles[2])),
         )
 
 
@@ -97,14 +97,14 @@ def ours(name: str, case: Case, tensors: Operands, backend: str, cache: str) -> 
 
 
 def plain_torch(name: str, case: Case, tensors: Operands) -> Contender:
-    return Contender(name, _as_written(case.layer.operation), case, tensors)
+    return Contender(name, _as_written(case.layer.spec), case, tensors)
 
 
 def compiled_torch(name: str, case: Case, tensors: Operands) -> Contender:
     # Dynamo stops compiling a function after a few shapes, and would then time eager torch.
     torch.compiler.reset()
     mode = "max-autotune-no-cudagraphs" if tensors.input.is_cuda else None
-    layer = torch.compile(_as_written(case.layer.operation), fullgraph=True, dynamic=False, mode=mode)
+    layer = torch.compile(_as_written(case.layer.spec), fullgraph=True, dynamic=False, mode=mode)
     return Contender(name, layer, case, tensors)
 
 
@@ -137,10 +137,10 @@ class OtherLayout(Contender):
     """
 
     def __init__(self, name: str, case: Case, tensors: Operands) -> None:
-        given, shape = case.layer.operation, tensors.weight.shape
+        given, shape = case.layer.spec, tensors.weight.shape
         input_role, _, output_role = ROLES[given.kind]
         is_1d = given.geometry.rank == 1
-        by_torch = Operation.of(given.kind, given.geometry, tensors.input.stride(), tensors.weight.stride())
+        by_torch = ConvSpec.of(given.kind, given.geometry, tensors.input.stride(), tensors.weight.stride())
         last = output_role not in by_torch.channels_last
         geometry = _as_one_row(given.geometry) if is_1d else given.geometry
         run = _as_written(given._replace(geometry=geometry, channels_last=("x", "w", "y") if last else ()))
@@ -168,10 +168,10 @@ class OtherLayout(Contender):
 
 def public_call(layer: Layer) -> reference.WholeCall:
     """The call of a public function that looks up the layer's problems."""
-    operation, geometry, activation = layer.operation, layer.operation.geometry, layer.operation.activation
+    spec, geometry, activation = layer.spec, layer.spec.geometry, layer.spec.activation
     pairs = tuple(zip(geometry.padding, (max(after, 0) for after in geometry.padding_after), strict=True))
-    functions: Sequence[Callable[..., Tensor]] = _CONVOLUTIONS if operation.kind == "fprop" else _TRANSPOSES
-    if operation.kind == "fprop":
+    functions: Sequence[Callable[..., Tensor]] = _CONVOLUTIONS if spec.kind == "fprop" else _TRANSPOSES
+    if spec.kind == "fprop":
         arguments: tuple[object, ...] = (geometry.stride, pairs, geometry.dilation, geometry.groups)
     else:
         axes = zip(geometry.x_size, pairs, geometry.covered, strict=True)
@@ -185,14 +185,12 @@ def public_call(layer: Layer) -> reference.WholeCall:
 
 
 def _keeps_layout(layer: Layer) -> bool:
-    operation = layer.operation
-    if layer.dtype is torch.float64 and ROLES[operation.kind][2] not in operation.channels_last:
+    spec = layer.spec
+    if layer.dtype is torch.float64 and ROLES[spec.kind][2] not in spec.channels_last:
         return False  # On a GPU, torch's float64 result is always contiguous.
     for keeps in (False, True):
-        made = Operation.of(
-            operation.kind, operation.geometry, layer.input.strides, layer.weight.strides, keeps
-        )
-        if set(made.channels_last) == set(operation.channels_last):
+        made = ConvSpec.of(spec.kind, spec.geometry, layer.input.strides, layer.weight.strides, keeps)
+        if set(made.channels_last) == set(spec.channels_last):
             return keeps
     raise UnsupportedError("no call returns this output_layout: it is neither torch's nor the input's")
 

@@ -13,10 +13,10 @@ from tconv.bench import causal, contenders
 from tconv.bench.cases import Case
 from tconv.bench.contenders import Contender, Operands
 from tconv.bench.results import Figures
-from tconv.conv import reference
-from tconv.conv.problem import tf32_allowed
 from tconv.errors import KernelError
 from tconv.hardware import gpu
+from tconv.ops.conv import reference
+from tconv.ops.conv.problem import tf32_allowed
 from tconv.tuning.timing import device_times, time_calls
 
 _ROUNDS, _TRIAL_ROUNDS = 25, 5
@@ -26,7 +26,7 @@ _AGREEMENT = 0.1
 
 
 class Conditions(NamedTuple):
-    where: torch.device
+    device: torch.device
     cache: str
     compiles: bool
     """Whether torch.compile is among the rivals."""
@@ -40,10 +40,10 @@ class Measurement(NamedTuple):
 
 def measure(case: Case, conditions: Conditions) -> Measurement:
     """Times, in turns, the contenders that are right."""
-    where = conditions.where
-    if gpu.is_gpu(where):
-        gpu.adopt(where)
-    failures = _wrong_kernels(case, where) if case.kernels else {}
+    device = conditions.device
+    if gpu.is_gpu(device):
+        gpu.adopt(device)
+    failures = _wrong_kernels(case, device) if case.kernels else {}
     with (
         torch.enable_grad(),
         reference.cudnn_benchmark(True),
@@ -52,14 +52,14 @@ def measure(case: Case, conditions: Conditions) -> Measurement:
         torch.autograd.set_multithreading_enabled(False),
     ):
         field = _field(case, conditions, failures)
-        if gpu.is_gpu(where) and case.forward.geometry.is_depthwise:
+        if gpu.is_gpu(device) and case.forward.geometry.is_depthwise:
             rivals = [own for own in field if own.name in ("torch", "torch_other_layout")]
-            field += [faster for rival in rivals for faster in _faster_depthwise_kernels(rival, where)]
-        figures = dict(zip((contender.name for contender in field), _figures(field, where), strict=True))
+            field += [faster for rival in rivals for faster in _faster_depthwise_kernels(rival, device)]
+        figures = dict(zip((contender.name for contender in field), _figures(field, device), strict=True))
     return Measurement(figures, failures)
 
 
-def _wrong_kernels(case: Case, where: torch.device) -> dict[str, str]:
+def _wrong_kernels(case: Case, device: torch.device) -> dict[str, str]:
     """Holds each kernel to the check of a race: every element against float64, from an output full of NaN."""
     from tconv.tuning.race import Race, isolated
     from tconv.workloads.tasks import task_of  # Imports Triton.
@@ -70,9 +70,11 @@ def _wrong_kernels(case: Case, where: torch.device) -> dict[str, str]:
         for entrant, kernels in case.kernels.items():
             if pass_name not in kernels:
                 continue
-            with isolated(where):
-                race = race or Race(task, where)
-                if not race.checked(task.choice_named(kernels[pass_name].family, kernels[pass_name].config)):
+            with isolated(device):
+                race = race or Race(task, device)
+                if not race.checked(
+                    task.candidate_named(kernels[pass_name].family, kernels[pass_name].config)
+                ):
                     failures.setdefault(entrant, f"{pass_name} by {race.failures[-1]}")
                     race = None  # A wrong kernel may have written over the trial tensors.
     return failures
@@ -87,12 +89,12 @@ def _field(case: Case, conditions: Conditions, failures: dict[str, str]) -> list
         makers[entrant] = functools.partial(contenders.ours, backend="triton", cache=cache)
     if not case.kernels:
         makers["fallback"] = functools.partial(contenders.ours, backend="auto", cache=os.devnull)
-    makers |= causal.makers_for(case, conditions.where, conditions.cache)
+    makers |= causal.makers_for(case, conditions.device, conditions.cache)
     makers["torch_other_layout"] = contenders.OtherLayout
     if conditions.compiles:
         makers["torch_compile"] = contenders.compiled_torch
 
-    tensors = Operands.random(case.layer, conditions.where)
+    tensors = Operands.random(case.layer, conditions.device)
     field = [contenders.plain_torch("torch", case, tensors)]
     expected = field[0]()
     for name, make in makers.items():
@@ -118,15 +120,15 @@ def _require_agreement(results: Sequence[Tensor], expected: Sequence[Tensor]) ->
             raise KernelError(f"its result is {error:.3g} from torch's, whose norm is {size:.3g}")
 
 
-def _figures(field: Sequence[Contender], where: torch.device) -> Iterator[Figures]:
-    samples = time_calls(field, where, _ROUNDS, [each.setting for each in field])
+def _figures(field: Sequence[Contender], device: torch.device) -> Iterator[Figures]:
+    samples = time_calls(field, device, _ROUNDS, [each.setting for each in field])
     for contender, laps in zip(field, samples, strict=True):
         with contender.setting():
-            peak_bytes = gpu.peak_bytes(where, contender) if gpu.is_gpu(where) else None
+            peak_bytes = gpu.peak_bytes(device, contender) if gpu.is_gpu(device) else None
         yield Figures.of(laps, peak_bytes)
 
 
-def _faster_depthwise_kernels(rival: Contender, where: torch.device) -> Iterator[Contender]:
+def _faster_depthwise_kernels(rival: Contender, device: torch.device) -> Iterator[Contender]:
     """The rival under each value of `cudnn.depthwise_kernel` that clearly beats torch's own pick.
 
     Most values run the very kernel of that pick, and the best of several equal rivals would flatter torch.
@@ -134,6 +136,6 @@ def _faster_depthwise_kernels(rival: Contender, where: torch.device) -> Iterator
     for variant in contenders.with_depthwise_kernels(rival):
         calls = [rival.__call__, variant.__call__]
         with contextlib.suppress(RuntimeError):  # The library has no kernel for this layer.
-            own, other = device_times(calls, where, _TRIAL_ROUNDS, [rival.setting, variant.setting])
+            own, other = device_times(calls, device, _TRIAL_ROUNDS, [rival.setting, variant.setting])
             if other.high < own.low:
                 yield variant

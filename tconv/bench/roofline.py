@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 import torch
 
 from tconv.bench.results import Roofline
-from tconv.conv.problem import DTYPES, Problem, dtype_name
 from tconv.hardware import gpu
+from tconv.ops.conv.problem import DTYPES, ConvProblem, dtype_name
 from tconv.tuning.timing import sample_calls
 
 # Whether it is a GPU: the bytes of the copy, and the side of the matrices. Both fill the chip, and
@@ -17,21 +17,21 @@ _ROUNDS = 5
 _HEAD_START_US = 200
 
 
-def arithmetic(problem: Problem, where: torch.device) -> str:
+def arithmetic(problem: ConvProblem, device: torch.device) -> str:
     """The matmul whose rate bounds a pass. A depthwise layer has no sum over channels for tensor cores."""
     if problem.geometry.is_depthwise:
         return dtype_name(problem.accumulator)
-    return "tf32" if problem.tf32 and gpu.is_gpu(where) else dtype_name(problem.dtype)
+    return "tf32" if problem.tf32 and gpu.is_gpu(device) else dtype_name(problem.dtype)
 
 
-def measure(where: torch.device, arithmetics: Iterable[str]) -> Roofline:
+def measure(device: torch.device, arithmetics: Iterable[str]) -> Roofline:
     """Times a large copy, and a large matmul in each arithmetic. Zeros would run faster than real data."""
-    if gpu.is_gpu(where):
-        gpu.adopt(where)
-    copy_bytes, side = _SIZES[gpu.is_gpu(where)]
-    draw = functools.partial(torch.randn, device=where, generator=torch.Generator(where).manual_seed(0))
+    if gpu.is_gpu(device):
+        gpu.adopt(device)
+    copy_bytes, side = _SIZES[gpu.is_gpu(device)]
+    draw = functools.partial(torch.randn, device=device, generator=torch.Generator(device).manual_seed(0))
     source = draw(copy_bytes // 4, dtype=torch.float32)
-    copy_us = _least_us(functools.partial(torch.empty_like(source).copy_, source), where)
+    copy_us = _least_us(functools.partial(torch.empty_like(source).copy_, source), device)
     del source
     rates, matmul = {}, torch.backends.cuda.matmul
     precision = matmul.fp32_precision
@@ -41,12 +41,12 @@ def measure(where: torch.device, arithmetics: Iterable[str]) -> Roofline:
             # Most GPUs take seconds for a float64 matmul of the full size.
             size = side // 2 if name == "float64" else side
             first, second = draw(2, size, size, dtype=DTYPES.get(name, torch.float32))
-            rates[name] = size**3 / _least_us(functools.partial(torch.mm, first, second.T), where)
+            rates[name] = size**3 / _least_us(functools.partial(torch.mm, first, second.T), device)
     finally:
         matmul.fp32_precision = precision
     return Roofline(2 * copy_bytes / copy_us, rates)
 
 
-def _least_us(call: Callable[[], object], where: torch.device) -> float:
-    (laps,) = sample_calls([call], where, _ROUNDS, _HEAD_START_US)
+def _least_us(call: Callable[[], object], device: torch.device) -> float:
+    (laps,) = sample_calls([call], device, _ROUNDS, _HEAD_START_US)
     return min(lap.device_us for lap in laps)

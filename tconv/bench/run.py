@@ -15,10 +15,10 @@ from tconv.bench.cases import Case
 from tconv.bench.measure import Conditions, Measurement, measure
 from tconv.bench.results import Results, Roofline, Row
 from tconv.cache.store import digest
-from tconv.conv.problem import ROLES, allows_tf32, dtype_name
 from tconv.errors import TconvError
 from tconv.hardware import gpu
 from tconv.hardware.device import is_simulated
+from tconv.ops.conv.problem import ROLES, allows_tf32, dtype_name
 from tconv.tuning.workers import FOR_COMPILERS, Failure, Pool, attempt
 from tconv.version import library_versions
 
@@ -35,10 +35,10 @@ class Benchmark(contextlib.AbstractContextManager["Benchmark"]):
     def __init__(self, cases: Sequence[Case], conditions: Conditions, seconds: float) -> None:
         """`seconds` is the limit on one case."""
         self._cases, self._conditions, self._seconds = cases, conditions, seconds
-        where = conditions.where
-        self._on_gpu = gpu.is_gpu(where)
-        self._device = gpu.describe(where).name if self._on_gpu else _processor()
-        self._environment = environment(where)
+        device = conditions.device
+        self._on_gpu = gpu.is_gpu(device)
+        self._device = gpu.describe(device).name if self._on_gpu else _processor()
+        self._environment = environment(device)
         self.fingerprint = digest([self._device, self._environment, conditions.compiles, *map(repr, cases)])
         cores = len(os.sched_getaffinity(0)) if self._on_gpu else 1
         self._compilers, self._runner = Pool(min(cores, _MOST_COMPILERS), FOR_COMPILERS), Pool(1)
@@ -49,9 +49,9 @@ class Benchmark(contextlib.AbstractContextManager["Benchmark"]):
 
     def begin(self, command: str) -> Results:
         """Results with the roofline, and no rows yet."""
-        where = self._conditions.where
-        needed = sorted({roofline.arithmetic(case.forward, where) for case in self._cases})
-        ceilings = self._call(roofline.measure, where, needed)
+        device = self._conditions.device
+        needed = sorted({roofline.arithmetic(case.forward, device) for case in self._cases})
+        ceilings = self._call(roofline.measure, device, needed)
         if isinstance(ceilings, Failure):
             raise TconvError(f"cannot measure the roofline of {self._device}: {ceilings.reason}")
         today = datetime.datetime.now(datetime.timezone.utc).date().isoformat()
@@ -69,7 +69,7 @@ class Benchmark(contextlib.AbstractContextManager["Benchmark"]):
                     outcome = Measurement({}, {"all": outcome.reason})
                 elif outcome.failures:
                     self._runner.close()  # A wrong kernel may have written anywhere.
-                yield _row(case, outcome, results.roofline, self._conditions.where)
+                yield _row(case, outcome, results.roofline, self._conditions.device)
 
     def _call(self, function: Callable[..., _Result], *arguments: object) -> _Result | Failure:
         if self._on_gpu:
@@ -78,10 +78,10 @@ class Benchmark(contextlib.AbstractContextManager["Benchmark"]):
 
     def _compile(self, cases: Sequence[Case]) -> None:
         """Fills Triton's cache on disk. A kernel that fails here is reported by its check."""
-        from tconv.tuning import errands
+        from tconv.tuning import worker_calls
         from tconv.workloads.tasks import task_of  # Imports Triton.
 
-        device = gpu.describe(self._conditions.where)
+        device = gpu.describe(self._conditions.device)
         work = {
             (task.problem, repr(kernel[:2])): (task, kernel[:2], device)
             for case in cases
@@ -89,22 +89,22 @@ class Benchmark(contextlib.AbstractContextManager["Benchmark"]):
             for pass_name, kernel in kernels.items()
             for task in [task_of(case.layer, pass_name)]
         }
-        list(self._compilers.map(errands.spill_bytes, list(work.values()), self._seconds))
+        list(self._compilers.map(worker_calls.spill_bytes, list(work.values()), self._seconds))
 
 
-def environment(where: torch.device) -> dict[str, str]:
+def environment(device: torch.device) -> dict[str, str]:
     versions = {**library_versions(), "python": platform.python_version()}
-    if not gpu.is_gpu(where):
+    if not gpu.is_gpu(device):
         del versions["triton"]
         return {**versions, "threads": str(torch.get_num_threads())}
     tf32 = "allowed" if allows_tf32(torch.float32) else "off"
     return {
-        "arch": gpu.describe(where).arch,
+        "arch": gpu.describe(device).arch,
         **gpu.software(),
         **versions,
         "tf32": tf32,
         "host": _processor(),
-        **({"times": "simulated"} if is_simulated(gpu.describe(where).name) else {}),
+        **({"times": "simulated"} if is_simulated(gpu.describe(device).name) else {}),
     }
 
 
@@ -116,12 +116,12 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def _row(case: Case, outcome: Measurement, ceilings: Roofline, where: torch.device) -> Row:
+def _row(case: Case, outcome: Measurement, ceilings: Roofline, device: torch.device) -> Row:
     layer, problems = case.layer, case.problems
     bytes_moved = sum(problem.least_bytes for problem in problems)
     multiply_adds = sum(problem.multiply_adds for problem in problems)
-    rate = ceilings.multiply_adds_per_us[roofline.arithmetic(case.forward, where)]
-    is_last = ROLES[layer.operation.kind][0] in layer.operation.channels_last
+    rate = ceilings.multiply_adds_per_us[roofline.arithmetic(case.forward, device)]
+    is_last = ROLES[layer.spec.kind][0] in layer.spec.channels_last
     return Row(
         layer.name,
         case.pass_name,

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from tconv.cache.key import CONFIG_TYPES, FIRST_SUBJECT, KEY_TYPES, Key, subject_of
 from tconv.files import Bulk, read_bounded, unreadable, whole_if_it_is, write_whole
-from tconv.hardware.device import Device, is_simulated
+from tconv.hardware.device import DeviceInfo, is_simulated
 
 FORMAT_VERSION = 2
 READABLE_VERSIONS = (1, 2)
@@ -80,7 +80,7 @@ class Entry(NamedTuple):
     binaries: tuple[str, ...] | None = None
     """For a user's kernel, a hash of each specialization in which the config needs no further check."""
 
-    def may_guide(self, device: Device) -> bool:
+    def may_guide(self, device: DeviceInfo) -> bool:
         """A simulated GPU's times are a model, so its entries have no say on any other."""
         return self.device == device.name or not is_simulated(self.device)
 

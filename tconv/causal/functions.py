@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tconv import memos
-from tconv.causal import checks, routes
+from tconv.causal import routes
 from tconv.errors import ArgumentError
-from tconv.short.twin import Sequences
+from tconv.ops.causal import checks
+from tconv.ops.causal.reference import Sequences
 
 
 def causal_conv1d_fn(

@@ -5,8 +5,7 @@ They run the twin on every device, so they share no kernel with the functions th
 
 from torch import Tensor
 
-from tconv.causal import checks
-from tconv.short import twin
+from tconv.ops.causal import checks, reference
 
 
 def causal_conv1d_ref(
@@ -20,11 +19,11 @@ def causal_conv1d_ref(
     seq_idx: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     given, has_final = (
-        twin.Sequences(x, weight, bias, seq_idx, None, initial_states),
+        reference.Sequences(x, weight, bias, seq_idx, None, initial_states),
         bool(return_final_states),
     )
     checks.require_sequences(given, has_final)
-    y, final = twin.forward(given, checks.activation_of(activation), has_final)
+    y, final = reference.forward(given, checks.activation_of(activation), has_final)
     if final is None:
         return y
     return y, final if final_states_out is None else final_states_out.copy_(final)
@@ -40,7 +39,7 @@ def causal_conv1d_update_ref(
 ) -> Tensor:
     tensors = (x.unsqueeze(2) if x.dim() == 2 else x, conv_state, weight, bias, cache_seqlens, None)
     checks.require_step(*tensors)
-    y = twin.update(*tensors, checks.activation_of(activation))
+    y = reference.update(*tensors, checks.activation_of(activation))
     return y.squeeze(2) if x.dim() == 2 else y
 
 
@@ -48,4 +47,4 @@ def causal_conv1d_varlen_states_ref(x: Tensor, cu_seqlens: Tensor, state_len: in
     checks.require_tokens(x, state_len)
     row = x.t().unsqueeze(0)
     checks.require_bounds(row, cu_seqlens)
-    return twin.last_tokens(row, cu_seqlens, state_len)
+    return reference.last_tokens(row, cu_seqlens, state_len)

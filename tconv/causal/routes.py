@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from tconv import engine, settings, torch_api, tracing
-from tconv.causal import checks, passes
-from tconv.dispatch import traced
-from tconv.dispatch.autograd import Context
-from tconv.dispatch.schema import OPTIONS, SchemaValue, library
+from tconv.compiler import conv
+from tconv.compiler.library import OPTIONS, SchemaValue, library
+from tconv.eager import causal
+from tconv.eager.autograd import Context
 from tconv.launch.layout import dense_strides
+from tconv.ops.causal import checks, reference
+from tconv.ops.causal.reference import Sequences
 from tconv.settings import Options
-from tconv.short import twin
-from tconv.short.twin import Sequences
 
 MaybeTensor = Tensor | None
 
@@ -28,13 +28,13 @@ def convolve(
         with tracing.jit_paused():
             checks.require_sequences(given, has_final)
         if options := _operators_options(given):
-            given = _with_copies(given, private, traced.copied)
+            given = _with_copies(given, private, conv.copied)
             y, final = torch.ops.tconv.causal(*given, activation, has_final, *options)
             return y, final if has_final else None
-        return twin.forward(given, activation, has_final)
+        return reference.forward(given, activation, has_final)
     if engine.wants_gradient(*given):
         return _enter(*_with_copies(given, private, torch.clone), activation, has_final, settings.current())
-    return passes.forward(given, activation, has_final, settings.current())
+    return causal.forward(given, activation, has_final, settings.current())
 
 
 def update(
@@ -42,23 +42,23 @@ def update(
 ) -> Tensor:
     is_differentiated = engine.wants_gradient(*tensors) or tracing.is_in_dual_level()
     if not (is_differentiated or _is_followed()):
-        return passes.update(*tensors, activation, settings.current())
+        return causal.update(*tensors, activation, settings.current())
     with tracing.jit_paused():
         checks.require_step(*tensors)
     if not is_differentiated and (options := _operators_options(tensors)):
         return torch.ops.tconv.causal_update(*tensors, activation, *options)
     # The step's own kernel has no backward pass, but those of whole sequences have.
-    return twin.update(*tensors, activation, functools.partial(convolve, private=("x", "initial")))
+    return reference.update(*tensors, activation, functools.partial(convolve, private=("x", "initial")))
 
 
 def last_tokens(x: Tensor, cu_seqlens: Tensor, count: int) -> Tensor:
     if not _is_followed():
-        return passes.last_tokens(x, cu_seqlens, count, settings.current())
+        return causal.last_tokens(x, cu_seqlens, count, settings.current())
     with tracing.jit_paused():
         checks.require_bounds(x, cu_seqlens)
     if options := _operators_options((x, cu_seqlens)):
         return torch.ops.tconv.causal_states(x.detach(), cu_seqlens, count, *options)
-    return twin.last_tokens(x.detach(), cu_seqlens, count)
+    return reference.last_tokens(x.detach(), cu_seqlens, count)
 
 
 def gradients(
@@ -67,20 +67,20 @@ def gradients(
     """For a caller that is itself a backward pass."""
     with torch.no_grad():
         if not _is_followed():
-            return passes.backward(given, activation, dy, dfinal, dx, settings.current())
+            return causal.backward(given, activation, dy, dfinal, dx, settings.current())
         checks.require_gradients(given, dy, dfinal, dx)
         if options := _operators_options((*given, dy, dfinal)):
             values, *others = _by_operator(given, activation, dy, dfinal, options)
         else:
-            values, *others = twin.backward(given, activation, dy, dfinal)
+            values, *others = reference.backward(given, activation, dy, dfinal)
         return values if dx is None or values is None else dx.copy_(values), *others
 
 
-def has_kernels(tensors: passes.Given) -> bool:
+def has_kernels(tensors: causal.Given) -> bool:
     """Whether a call with these tensors would go to the kernels, rather than to the twin."""
     if _is_followed():
         return _operators_options(tensors) is not None
-    return passes.takes(tensors, settings.current())
+    return causal.takes(tensors, settings.current())
 
 
 def _with_copies(given: Sequences, names: Sequence[str], copy: Callable[[Tensor], Tensor]) -> Sequences:
@@ -98,12 +98,12 @@ def _is_followed() -> bool:
     )
 
 
-def _operators_options(tensors: passes.Given) -> Options | None:
+def _operators_options(tensors: causal.Given) -> Options | None:
     """None if the twin is to be traced."""
     if not torch.compiler.is_dynamo_compiling() or tracing.is_exporting():
         return None
     options = settings.current_when_traced()
-    return options if passes.takes(tensors, options, traced=True) else None
+    return options if causal.takes(tensors, options, traced=True) else None
 
 
 class CausalFilter(torch.autograd.Function):
@@ -113,7 +113,7 @@ class CausalFilter(torch.autograd.Function):
     def forward(ctx: Context, *inputs: Any) -> tuple[Tensor, MaybeTensor]:
         *tensors, activation, has_final, options = inputs
         _save(ctx, (*tensors, activation, has_final, *options), None)
-        y, final = passes.forward(Sequences(*tensors), activation, has_final, options)
+        y, final = causal.forward(Sequences(*tensors), activation, has_final, options)
         return y, None if final is None else final.detach()  # A view could not be changed in place.
 
     @staticmethod
@@ -136,7 +136,7 @@ def _backward(
     given, dfinal = Sequences(*ctx.saved_tensors), dfinal if ctx.has_final else None
     dy = torch.zeros_like(given.x) if dy is None else dy
     if torch.is_grad_enabled() or torch_api.is_in_dual_level():  # The twin has derivatives of every order.
-        dx, dw, dbias, dinitial = twin.backward(given, ctx.activation, dy, dfinal)
+        dx, dw, dbias, dinitial = reference.backward(given, ctx.activation, dy, dfinal)
     else:
         dx, dw, dbias, dinitial = run(given, ctx.activation, dy, dfinal, options=ctx.options)  # type: ignore[assignment]
     return dx, dw, dbias, None, None, dinitial, *[None] * len(ctx.needs_input_grad[6:])
@@ -144,7 +144,7 @@ def _backward(
 
 @tracing.never_traced
 def _backward_eagerly(ctx: Context, dy: MaybeTensor, dfinal: MaybeTensor) -> tuple[MaybeTensor, ...]:
-    return _backward(ctx, dy, dfinal, lambda *given, options: passes.backward(*given, None, options))  # type: ignore[call-arg,misc]
+    return _backward(ctx, dy, dfinal, lambda *given, options: causal.backward(*given, None, options))  # type: ignore[call-arg,misc]
 
 
 # The operators. Each returns an empty tensor in place of a result that is absent.
@@ -207,14 +207,14 @@ _define(
     "causal",
     f"{_OPERANDS}, bool has_final",
     2,
-    lambda *values: passes.forward(Sequences(*values[:6]), *values[6:]),
+    lambda *values: causal.forward(Sequences(*values[:6]), *values[6:]),
     _fake_forward,
 )
 _define(
     "causal_backward",
     f"{_OPERANDS}, Tensor dy, Tensor? dfinal",
     4,
-    lambda *values: passes.backward(Sequences(*values[:6]), values[6], values[7], values[8], None, values[9]),
+    lambda *values: causal.backward(Sequences(*values[:6]), values[6], values[7], values[8], None, values[9]),
     _fake_backward,
 )
 _define(
@@ -222,14 +222,14 @@ _define(
     "Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, Tensor? cache_seqlens, Tensor? state_indices, "
     "str? activation",
     1,
-    passes.update,
+    causal.update,
     lambda x, *_: torch.empty_like(x),
 )
 _define(
     "causal_states",
     "Tensor x, Tensor cu_seqlens, SymInt count",
     1,
-    passes.last_tokens,
+    causal.last_tokens,
     lambda x, cu_seqlens, count: _room_for_states(x, cu_seqlens.shape[0] - 1, count),
 )
 torch.library.register_autograd(

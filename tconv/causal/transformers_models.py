@@ -14,8 +14,8 @@ from torch import Tensor
 
 from tconv import engine, settings, torch_api
 from tconv.causal import functions, routes
-from tconv.conv import eligibility
-from tconv.short import twin
+from tconv.ops.causal import reference
+from tconv.runtime import eligibility
 
 _MODELING_FILE = re.compile(r"transformers\.models\.\w+\.modeling_\w+")
 _DECORATOR = "use_kernel_func_from_hub_with_fallback"
@@ -60,8 +60,8 @@ def _has_kernels(*tensors: Tensor | None) -> bool:
         return False
     if engine.is_checkpointed() and not torch_api.is_in_function_mode():
         # A dispatch mode may cover only one of the two runs, and both must save the same tensors.
-        where = next(own.device for own in tensors if own is not None)
-        return eligibility.serves_at(where, settings.current().backend)
+        device = next(own.device for own in tensors if own is not None)
+        return eligibility.serves_at(device, settings.current().backend)
     return routes.has_kernels(tensors)
 
 
@@ -86,11 +86,11 @@ def _ids_of(x: Tensor, others: dict[str, Any]) -> Tensor | None:
         if (bounds := _bounds_in(others)) is None:
             return None
         new = others.get(_NEW_TOKENS, length)
-        bounds = twin.rising(bounds.to(x.device))
+        bounds = reference.rising(bounds.to(x.device))
         # Bounds that leave tokens out count no padding. In one row the rest joins the last sequence, and in
         # several rows their places are unknown.
         is_inner = (bounds < bounds[-1]) & ((bounds[-1] >= batch * new) | (batch == 1))
-        ids = twin.bounds_passed(bounds * is_inner, batch * new).view(batch, new).int()
+        ids = reference.bounds_passed(bounds * is_inner, batch * new).view(batch, new).int()
     ids = ids.to(x.device).expand(batch, -1)
     cached = length - ids.shape[1]
     return torch.cat([ids[:, :1].expand(batch, cached), ids], 1) if cached > 0 else ids

@@ -38,7 +38,7 @@ def bench(
         Path | None,
         typer.Option(metavar="DIR", help="Save JSON, a report and plots here. An unfinished run resumes."),
     ] = None,
-    device: Annotated[
+    info: Annotated[
         str, typer.Option(metavar="NAME", help="cuda, cuda:N, or cpu to time the fallback.")
     ] = "cuda",
     compiles: Annotated[bool, typer.Option("--compile", help="Add torch.compile to the rivals.")] = False,
@@ -55,7 +55,7 @@ def bench(
     """Check and time each layer and pass against PyTorch at its best. Losses are shown too."""
     with output.plain_errors():
         if render:
-            if path or cache or only or budget or compiles or device != "cuda":
+            if path or cache or only or budget or compiles or info != "cuda":
                 raise ArgumentError("--render times nothing, so it goes only with --out and --json")
             results = files.read(render)
             page = _writable(out or render.parent) / f"{render.stem}.md"
@@ -66,24 +66,24 @@ def bench(
             return
         deadline = math.inf if budget is None else time.monotonic() + seconds_in("--budget", budget)
         seconds, store = seconds_in("--timeout", timeout), output.store_at(cache)
-        chosen, where = (
+        chosen, device = (
             workload.read_all([path] if path else [workload.BUILT_IN, causal.LAYERS], only or ()),
-            _device(device),
+            _device(info),
         )
         if fused := sum(bool(layer.fusion) for layer in chosen):
             reason = "bench cannot time fused layers, which only a compiled model runs"
             if fused == len(chosen):
                 raise ArgumentError(f"{reason}, and there are no others")
             output.say(f"{reason}: skipped {fused} of {len(chosen)}")
-        if device != "cpu":
+        if info != "cpu":
             layers.require_triton()
             require_free_launches()
             layers.mention_dense(chosen)
         file = out and _writable(out) / "bench.json"
-        conditions = Conditions(where, str(store.path), compiles)
-        with Benchmark(cases_for(chosen, where, store), conditions, seconds) as run:
+        conditions = Conditions(device, str(store.path), compiles)
+        with Benchmark(cases_for(chosen, device, store), conditions, seconds) as run:
             earlier = _unfinished(file, run.fingerprint) if file else None
-            results = earlier or run.begin(_command(path, device, only, compiles))
+            results = earlier or run.begin(_command(path, info, only, compiles))
             if file and file.exists() and not earlier:
                 output.say(f"the earlier {file} is now {files.set_aside(file)}")
             was_interrupted = _measure(run, results, file, deadline)
@@ -104,10 +104,10 @@ def _device(name: str) -> torch.device:
         return torch.device("cpu")
     if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)):
         raise ArgumentError(f"--device must be cuda, cuda:N or cpu, not {name!r}")
-    if (where := gpu.current()) is None:
+    if (device := gpu.current()) is None:
         raise UnsupportedError(_NO_GPU)
     if match[1] is None:
-        return where
+        return device
     if int(match[1]) >= len(gpus := gpu.on_this_host()):
         raise ArgumentError(f"--device {name} is not among this machine's {len(gpus)} GPUs")
     return gpus[int(match[1])]

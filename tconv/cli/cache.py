@@ -13,11 +13,11 @@ from tconv.cache import upkeep
 from tconv.cache.entry import Entry, write_export
 from tconv.cache.store import Store
 from tconv.cli import layers, output
-from tconv.conv.key import ConvolutionKey
-from tconv.dispatch.planning import triton_fault
+from tconv.eager.planning import triton_fault
 from tconv.errors import ArgumentError, UnsupportedError
 from tconv.files import plain_file
 from tconv.hardware.device import simulation_notes
+from tconv.ops.conv.key import ConvKey
 from tconv.version import __version__, is_installed
 
 _LEGEND = (
@@ -188,11 +188,11 @@ def prune(
     with output.plain_errors():
         if fault := triton_fault():
             raise UnsupportedError(f"this command asks the kernels, and {fault}")
-        from tconv.kernels import is_retired  # Imports Triton.
+        from tconv.ops.conv.kernels import is_retired  # Imports Triton.
 
         def objection(entry: Entry) -> str | None:
             # Users' own kernels are out of sight here.
-            is_gone = isinstance(entry.key, ConvolutionKey) and is_retired(entry)
+            is_gone = isinstance(entry.key, ConvKey) and is_retired(entry)
             # Another release's kernels may be newer than ours, and its users may share this folder.
             if is_gone and (stale or not _is_later(entry.versions.get("tconv", ""))):
                 return "its kernel has been revised or dropped"

@@ -37,28 +37,30 @@ def compile(
         from tconv.workloads import compiling
         from tconv.workloads.tasks import is_left_to_the_pair, task_of
 
-        where = None if arch else gpu.current()
+        device = None if arch else gpu.current()
         devices = (
-            [gpu.describe(where)] if where else forecast.cards_of(target(arch or DEFAULT_TARGET), store, True)
+            [gpu.describe(device)]
+            if device
+            else forecast.cards_of(target(arch or DEFAULT_TARGET), store, True)
         )
         rows, launches = [], []
-        for device in devices:
+        for info in devices:
             for layer, pass_name in passes:
                 task = task_of(layer, pass_name)
-                if is_left_to_the_pair(task, device, options):
+                if is_left_to_the_pair(task, info, options):
                     continue
-                choice = forecast.planned(task, device, options).choice
-                raced = forecast.due_choices(task, device, options)
-                launches += compiling.launches_of(task, [choice, *raced] if choice else raced, device)
+                candidate = forecast.planned(task, info, options).candidate
+                raced = forecast.due_choices(task, info, options)
+                launches += compiling.launches_of(task, [candidate, *raced] if candidate else raced, info)
                 winner = {
-                    "family": choice.family.name if choice else "torch",
-                    "config": choice.config if choice else {},
+                    "family": candidate.family.name if candidate else "torch",
+                    "config": candidate.config if candidate else {},
                 }
                 rows.append(
                     {
                         **layer.named(pass_name),
-                        "batch": layer.operation.geometry.batch,
-                        "device": device.name,
+                        "batch": layer.spec.geometry.batch,
+                        "device": info.name,
                         **winner,
                     }
                 )
@@ -68,5 +70,5 @@ def compile(
     if as_json:
         output.print_json(rows)
     else:
-        cards = ", ".join(device.name for device in devices)
+        cards = ", ".join(info.name for info in devices)
         output.print_text(f"The {len(binaries)} kernels of {len(passes)} passes for {cards} are in {folder}")

@@ -10,7 +10,7 @@ import typer
 from tconv import settings, terminal
 from tconv.cache.entry import Entry
 from tconv.cli import output
-from tconv.dispatch import planning
+from tconv.eager import planning
 from tconv.errors import UnsupportedError
 from tconv.hardware.device import DEFAULT_TARGET, target
 from tconv.models.report import some
@@ -98,7 +98,7 @@ def file_name(layer_name: str) -> str:
 
 
 def mention_dense(chosen: Iterable[workload.Layer]) -> None:
-    if dense := list(dict.fromkeys(layer.label for layer in chosen if layer.operation.is_dense)):
+    if dense := list(dict.fromkeys(layer.label for layer in chosen if layer.spec.is_dense)):
         output.say(f'PyTorch runs dense layers unless backend="triton" is set: {some(dense)}')
 
 

@@ -17,14 +17,14 @@ from tconv import terminal
 from tconv.bench.report import can_plot
 from tconv.cache.store import Store
 from tconv.cli import layers, output, ranks
-from tconv.conv import reference
 from tconv.errors import ArgumentError, BusyError
 from tconv.hardware import gpu
 from tconv.hardware.device import DEFAULT_TARGET, is_simulated, simulation_notes, target
+from tconv.ops.conv import reference
 
 if TYPE_CHECKING:
     from tconv.tuning.tuner import Tuner
-    from tconv.workloads.jobs import Campaign, Job
+    from tconv.workloads.jobs import Job, TuningRun
 
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
 _AMOUNT = r"(\d+(?:\.\d*)?|\.\d+) *(?:(h)(?:ours?|rs?)?|(m)(?:inutes?|ins?)?|(s)(?:econds?|ecs?)?|$) *"
@@ -73,17 +73,17 @@ def tune(
         from tconv.workloads import jobs  # Imports Triton.
 
         rank = jobs.Rank.from_environment()
-        where = None if arch else _own_gpu(rank.local)
+        device = None if arch else _own_gpu(rank.local)
         tuner = (
-            Measuring(where, seconds, store, shows_progress=True)
-            if where
+            Measuring(device, seconds, store, shows_progress=True)
+            if device
             else Estimating(target(arch or DEFAULT_TARGET), seconds, store)
         )
-        run = jobs.Campaign(jobs.share_of(passes, rank), tuner, store, trials, deadline)
+        run = jobs.TuningRun(jobs.share_of(passes, rank), tuner, store, trials, deadline)
         has_work = any(job.is_open for job in run.jobs)
         if has_work or store.read_only:
             store.require_writable()
-        if has_work and where:
+        if has_work and device:
             require_free_launches()
         if plot:
             plot.mkdir(parents=True, exist_ok=True)
@@ -102,19 +102,18 @@ def tune(
             _draw(run, tuner, store, plot)
         rows, labels = [], []
         for position, job in sorted((use, own) for own in run.jobs for use in own.uses):
-            study = jobs.journal_of(job, tuner.device, store)
+            study = jobs.journal_of(job, tuner.info, store)
             layer, pass_name = passes[position]
             named = layer.named(pass_name) | _outcome(job, is_first=position == job.uses[0])
             rows.append(
-                named
-                | {"batch": layer.operation.geometry.batch, "study": str(study) if study.exists() else None}
+                named | {"batch": layer.spec.geometry.batch, "study": str(study) if study.exists() else None}
             )
-            size = f" n{layer.operation.geometry.batch}" if len(batch or ()) > 1 else ""
+            size = f" n{layer.spec.geometry.batch}" if len(batch or ()) > 1 else ""
             labels.append(layer.label + size)
         if as_json:
             output.print_json(rows)
         else:
-            _print_table(labels, rows, where, tuner.device.name, label, f"{_tally(run)} at {store.path}")
+            _print_table(labels, rows, device, tuner.info.name, label, f"{_tally(run)} at {store.path}")
         failed = [job for job in run.jobs if job.error]
         for job in failed:
             output.say(f"{job}: {job.error}")
@@ -153,7 +152,7 @@ def _own_gpu(local_rank: int | None) -> torch.device | None:
 
 @contextlib.contextmanager
 def _progress(
-    run: "Campaign", deadline: float, label: str
+    run: "TuningRun", deadline: float, label: str
 ) -> Iterator[tuple[Callable[["Job"], None], Callable[["Job"], None]]]:
     """What to call after a trial and after a turn. A terminal gets a bar, and a log a line for each turn."""
     began, due = time.monotonic(), sum(max(job.wanted - job.done, 0) for job in run.jobs)
@@ -165,35 +164,35 @@ def _progress(
                 sum(job.trials for job in run.jobs) / due,
                 (time.monotonic() - began) / (deadline - began),
             )
-            name = terminal.printable(f"{job}: {job.standing}")
+            name = terminal.printable(f"{job}: {job.progress}")
             bar.update(task, description=name, completed=min(max(shares), 0.99))
 
-        def on_turn(job: "Job") -> None:
+        def on_batch(job: "Job") -> None:
             if label or not sys.stderr.isatty():
-                standing = f"; {job.standing}" if job.standing else ""
-                output.say(f"{label}{job}: {job.done} of {job.wanted} trials{standing}")
+                progress = f"; {job.progress}" if job.progress else ""
+                output.say(f"{label}{job}: {job.done} of {job.wanted} trials{progress}")
 
-        yield on_trial, on_turn
+        yield on_trial, on_batch
         bar.update(task, description="done", completed=1)
 
 
-def _draw(run: "Campaign", tuner: "Tuner", store: Store, folder: Path) -> None:
+def _draw(run: "TuningRun", tuner: "Tuner", store: Store, folder: Path) -> None:
     """A picture for each pass that has a study, be it this run's or an earlier one's."""
     from tconv.bench import plots  # Imports matplotlib.
     from tconv.cli import convergence
     from tconv.workloads.jobs import journal_of
 
     for job in run.jobs:
-        standing, journal = job.standing, journal_of(job, tuner.device, store)
+        progress, journal = job.progress, journal_of(job, tuner.info, store)
         with contextlib.suppress(BusyError):
-            standing = standing or (tuner.standing_in(job.task, journal) if journal.exists() else None)
-        if standing is None:
+            progress = progress or (tuner.progress_in(job.task, journal) if journal.exists() else None)
+        if progress is None:
             output.say(f"{job} has no study here to draw")
             continue
         # The position keeps apart layers of one name, also among ranks.
         name = f"{job.uses[0] + 1}.{layers.file_name(job.task.layer.name)}.{job.task.pass_name}.png"
-        title = terminal.printable(f"{str(job)[-80:]} on {tuner.device.name}")
-        plots.save(functools.partial(convergence.draw, title=title), standing, folder / name)
+        title = terminal.printable(f"{str(job)[-80:]} on {tuner.info.name}")
+        plots.save(functools.partial(convergence.draw, title=title), progress, folder / name)
 
 
 def _outcome(job: "Job", is_first: bool) -> dict[str, object]:
@@ -202,7 +201,7 @@ def _outcome(job: "Job", is_first: bool) -> dict[str, object]:
     return {**winner, "trials": job.trials if is_first else 0, "failures": job.failures if is_first else []}
 
 
-def _tally(run: "Campaign") -> str:
+def _tally(run: "TuningRun") -> str:
     tuned = sum(job.was_tuned for job in run.jobs)
     rows = [job for job in run.jobs for _ in job.uses]
     untuned = sum(job.entry is None for job in rows)
@@ -213,16 +212,16 @@ def _tally(run: "Campaign") -> str:
 def _print_table(
     labels: list[str],
     rows: list[dict[str, object]],
-    where: torch.device | None,
-    device: str,
+    device: torch.device | None,
+    info: str,
     rank: str,
     summary: str,
 ) -> None:
-    if where is None:
-        title, note = f"Estimated for {device}, without a GPU", layers.BOUND_NOTE
+    if device is None:
+        title, note = f"Estimated for {info}, without a GPU", layers.BOUND_NOTE
     else:
-        title = f"{'Modelled' if is_simulated(device) else 'Measured'} on {device}"
-        note = " ".join([*simulation_notes(device), layers.TIMES_NOTE, layers.WINNER_NOTE])
+        title = f"{'Modelled' if is_simulated(info) else 'Measured'} on {info}"
+        note = " ".join([*simulation_notes(info), layers.TIMES_NOTE, layers.WINNER_NOTE])
     headings = ["name", "pass", "winner", *layers.TIMES, "bound_us", "trials", "failed", "kernel", "config"]
     cells = [
         [
@@ -238,5 +237,5 @@ def _print_table(
         ]
         for label, row in zip(labels, rows, strict=True)
     ]
-    spare = ("config", "kernel", "failed", "trials") if where else ("config", "failed", "trials")
+    spare = ("config", "kernel", "failed", "trials") if device else ("config", "failed", "trials")
     output.print_table(rank + title, headings, cells, [note, summary], spare)

@@ -9,9 +9,9 @@ from tconv import grad as gradients
 from tconv.compat import layers
 from tconv.compat.formats import Axes, Format
 from tconv.compat.operands import aligned, checked_operands, per_channel
-from tconv.conv.geometry import Padding, PerAxis
-from tconv.conv.layout import unviewed
 from tconv.errors import ArgumentError
+from tconv.ops.conv.geometry import Padding, PerAxis
+from tconv.ops.conv.layout import unviewed
 
 _FORWARD = (functional.conv1d, functional.conv2d, functional.conv3d)
 _TRANSPOSED = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)

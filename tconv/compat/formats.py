@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tconv.conv.geometry import per_axis, whole_shape
-from tconv.conv.layout import unviewed
 from tconv.errors import ArgumentError
 from tconv.launch.sizes import Shape
+from tconv.ops.conv.geometry import per_axis, whole_shape
+from tconv.ops.conv.layout import unviewed
 
 _NAMES = {1: ("NWC", "NCW"), 2: ("NHWC", "NCHW"), 3: ("NDHWC", "NCDHW")}
 

@@ -8,10 +8,10 @@ import torch
 
 from tconv import memos
 from tconv.compat.formats import Axes, Format, written_shape
-from tconv.conv import geometry as geometries
-from tconv.conv.geometry import Geometry
 from tconv.errors import ArgumentError
 from tconv.launch.sizes import Shape
+from tconv.ops.conv import geometry as geometries
+from tconv.ops.conv.geometry import Geometry
 
 
 class Translation(NamedTuple):

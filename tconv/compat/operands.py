@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tconv.dispatch.checks import autocast, autocast_dtype, require_tensors
+from tconv.eager.checks import autocast, autocast_dtype, require_tensors
 from tconv.errors import ArgumentError
 from tconv.launch.sizes import Shape
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from tconv import functional, grad
 from tconv.compat.operands import aligned, checked_operands, per_channel
-from tconv.conv.activation import activate, broadcast_prelu, parse
-from tconv.conv.layout import unviewed
 from tconv.errors import ArgumentError
 from tconv.launch.sizes import Shape
+from tconv.ops.conv.activation import activate, broadcast_prelu, parse
+from tconv.ops.conv.layout import unviewed
 
 
 def matmul(

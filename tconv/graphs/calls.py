@@ -7,27 +7,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tconv import dynamo_api
-from tconv.conv import geometry as geometries
-from tconv.conv import reference
-from tconv.conv.activation import Activation
-from tconv.conv.layout import with_layout
-from tconv.conv.problem import ROLES, Operation
-from tconv.dispatch import call, checks, schema, traced
-from tconv.dispatch.autograd import Context
-from tconv.dispatch.fused import FusedCall
-from tconv.dispatch.requests import Forward, Transposed
-from tconv.dispatch.schema import GraphCall, SchemaValue
+from tconv import dispatch, dynamo_api
+from tconv.compiler import conv, library
+from tconv.compiler.conv_norm import FusedCall
+from tconv.compiler.library import GraphCall, SchemaValue
+from tconv.eager import checks
+from tconv.eager.autograd import Context
+from tconv.eager.requests import Forward, Transposed
 from tconv.engine import wants_gradient
-from tconv.fused import twin
-from tconv.fused.twin import NormTerms, wide
-from tconv.fused.work import BATCH, RUNNING, Fusion
 from tconv.graphs.nodes import NormCall
 from tconv.launch.sizes import Shape
+from tconv.ops.conv import geometry as geometries
+from tconv.ops.conv import reference
+from tconv.ops.conv.activation import Activation
+from tconv.ops.conv.layout import with_layout
+from tconv.ops.conv.problem import ROLES, ConvSpec
+from tconv.ops.conv_norm import reference as twin
+from tconv.ops.conv_norm.problem import BATCH, RUNNING, Fusion
+from tconv.ops.conv_norm.reference import NormTerms, wide
 from tconv.settings import Options
 
 
-class Taken(NamedTuple):
+class MatchedConv(NamedTuple):
     """What the pass knows of a layer, apart from its tensors."""
 
     request: Forward | Transposed
@@ -39,26 +40,26 @@ class Taken(NamedTuple):
     has_pad: bool
     """Whether it has taken one in."""
 
-    def prepared(self, *operands: Tensor | None) -> tuple[Operation, list[SchemaValue]]:
+    def prepared(self, *operands: Tensor | None) -> tuple[ConvSpec, list[SchemaValue]]:
         """With the operands as autocast would have cast them."""
         cast: list[Any] = [None if own is None else own.to(self.dtype) for own in operands]
-        operation = checks.described(self.request, cast[0], cast[1], self.slope)
-        result = ROLES[operation.kind][2]
-        last = [role for role in operation.channels_last if role != result] + [result] * self.channels_last
-        return operation._replace(channels_last=tuple(last)), cast
+        spec = checks.described(self.request, cast[0], cast[1], self.slope)
+        result = ROLES[spec.kind][2]
+        last = [role for role in spec.channels_last if role != result] + [result] * self.channels_last
+        return spec._replace(channels_last=tuple(last)), cast
 
-    def padding_after(self, operation: Operation) -> Shape | None:
+    def padding_after(self, spec: ConvSpec) -> Shape | None:
         if not isinstance(self.request, Forward):
             return None
-        return geometries.padding_as_written(operation.geometry, self.request.padding, "floor")
+        return geometries.padding_as_written(spec.geometry, self.request.padding, "floor")
 
-    def pads_a_copy(self, operation: Operation) -> bool:
+    def pads_a_copy(self, spec: ConvSpec) -> bool:
         """Whether torch would, and so would save that in place of x."""
-        return self.has_pad or traced.is_uneven(operation, self.padding_after(operation))
+        return self.has_pad or conv.is_uneven(spec, self.padding_after(spec))
 
 
-class Prospect(NamedTuple):
-    """For the watchers of a call that the pass has taken: what would join it if the kernels won."""
+class FusionHint(NamedTuple):
+    """For the observers of a call that the pass has taken: what would join it if the kernels won."""
 
     fusion: Fusion | None = None
     activation: Activation | None = None
@@ -68,21 +69,23 @@ class Prospect(NamedTuple):
     """As the model has it, before any cast."""
 
 
-prospect: contextvars.ContextVar[Prospect | None] = contextvars.ContextVar("tconv.prospect", default=None)
+fusion_hint: contextvars.ContextVar[FusionHint | None] = contextvars.ContextVar(
+    "tconv.fusion_hint", default=None
+)
 
 
-def plain(taken: Taken, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    operation, (x, weight, bias) = taken.prepared(x, weight, bias)
-    result = traced.by_operator(operation, taken.options, taken.pads_a_copy(operation), x, weight, bias, None)
+def plain(matched: MatchedConv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    spec, (x, weight, bias) = matched.prepared(x, weight, bias)
+    result = conv.by_operator(spec, matched.options, matched.pads_a_copy(spec), x, weight, bias, None)
     if result is not None:
         return result
-    if taken.has_pad and reference.is_native(operation.geometry) and wants_gradient(x, weight, bias):
-        x = traced.copied(x)  # The pad has become an argument of torch's convolution.
-    return traced.by_torch(operation, taken.padding_after(operation), False, x, weight, bias, None)
+    if matched.has_pad and reference.is_native(spec.geometry) and wants_gradient(x, weight, bias):
+        x = conv.copied(x)  # The pad has become an argument of torch's convolution.
+    return conv.by_torch(spec, matched.padding_after(spec), False, x, weight, bias, None)
 
 
 def fused(
-    taken: Taken,
+    matched: MatchedConv,
     fusion: Fusion,
     fuses_backward: bool,
     x: Tensor,
@@ -92,17 +95,17 @@ def fused(
     second: NormCall | None,
 ) -> Tensor:
     """Only what touches every cell of x is in the operator. Inductor fuses the rest with its neighbours."""
-    operation, (x, weight, bias) = taken.prepared(x, weight, bias)
-    operation = operation._replace(channels_last=ROLES["fprop"] if taken.channels_last else ())
+    spec, (x, weight, bias) = matched.prepared(x, weight, bias)
+    spec = spec._replace(channels_last=ROLES["fprop"] if matched.channels_last else ())
     if wants_gradient(x, weight, bias, *(first[3:5] if first else ())):
         # A norm saves its input only if a gradient goes through it.
         torch_saves_x = (
-            wants_gradient(x, first.weight, first.bias) if first else not taken.pads_a_copy(operation)
+            wants_gradient(x, first.weight, first.bias) if first else not matched.pads_a_copy(spec)
         )
         if not torch_saves_x:
-            x = traced.copied(x)
+            x = conv.copied(x)
         if first and not first.training:  # A training step may change them before the backward pass.
-            mean, variance = map(traced.copied, (first.running_mean, first.running_var))
+            mean, variance = map(conv.copied, (first.running_mean, first.running_var))
             first = first._replace(running_mean=mean, running_var=variance)
     norms = [
         first and _terms(first, x, _Moments.apply(x) if first.training else None),
@@ -111,12 +114,12 @@ def fused(
     vectors = [vector for own in norms for vector in (own[:4] if own else [None] * 4)]
     eps = [own.eps if own else 0.0 for own in norms]
     own = FusedCall(
-        x, weight, bias, vectors, eps, fusion, fuses_backward, schema.call_of(operation, taken.options)
+        x, weight, bias, vectors, eps, fusion, fuses_backward, library.call_of(spec, matched.options)
     )
-    traced.teach_inductor()
+    conv.teach_inductor()
     y, *moments = torch.ops.tconv.fused(*own.flat)
     if second and fusion.after == BATCH:
-        return with_layout(_terms(second, y, moments).apply(y).to(y.dtype), taken.channels_last)
+        return with_layout(_terms(second, y, moments).apply(y).to(y.dtype), matched.channels_last)
     return y
 
 
@@ -148,22 +151,24 @@ class _Moments(torch.autograd.Function):
         return twin.through_moments(*ctx.saved_tensors, *gradients)
 
 
-def watched(taken: Taken, foreseen: Prospect, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def observed(
+    matched: MatchedConv, hint: FusionHint, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
     """An eager call, for `record` and `explain`."""
-    token = prospect.set(foreseen._replace(weight=weight))
+    token = fusion_hint.set(hint._replace(weight=weight))
     try:
-        result = call.call(type(taken.request), tuple(taken.request), x, weight, bias, taken.slope)
+        result = dispatch.call(type(matched.request), tuple(matched.request), x, weight, bias, matched.slope)
     finally:
-        prospect.reset(token)
-    return with_layout(result, taken.channels_last)
+        fusion_hint.reset(token)
+    return with_layout(result, matched.channels_last)
 
 
-def watched_operator(
+def observed_operator(
     first: Tensor, second: Tensor, bias: Tensor | None, *rest: SchemaValue
 ) -> Sequence[Tensor]:
     """The same for a call of tconv's own that the pass has left as it is."""
     results = torch.ops.tconv.one_pass(first, second, bias, *rest)
-    call.watched(GraphCall(*rest[3:]).operation(rest[0]), first, second, bias, results[0])
+    dispatch.observed(GraphCall(*rest[3:]).spec(rest[0]), first, second, bias, results[0])
     return results
 
 

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from tconv.conv import geometry as geometries
-from tconv.conv.activation import Activation, parse
-from tconv.conv.layout import is_channels_last
-from tconv.conv.problem import ROLES, Operation
-from tconv.dispatch.requests import Forward
+from tconv.eager.requests import Forward
 from tconv.errors import ArgumentError
-from tconv.fused.work import BATCH, FUSED_ACTIVATIONS, RUNNING, Fusion, why_unfusable
 from tconv.graphs import nodes
 from tconv.graphs.nodes import LayerCall, NormCall, name_of, source_of, value_of
 from tconv.launch.layout import Layout
 from tconv.launch.sizes import Shape
+from tconv.ops.conv import geometry as geometries
+from tconv.ops.conv.activation import Activation, parse
+from tconv.ops.conv.layout import is_channels_last
+from tconv.ops.conv.problem import ROLES, ConvSpec
+from tconv.ops.conv_norm.problem import BATCH, FUSED_ACTIVATIONS, RUNNING, Fusion, why_unfusable
 
 
 class Chain(NamedTuple):
@@ -42,7 +42,7 @@ class Chain(NamedTuple):
 
 
 class Match(NamedTuple):
-    operation: Operation
+    spec: ConvSpec
     """Of the plain chain, at the sizes that were traced."""
     plain: Chain
     fused: Chain | None
@@ -54,26 +54,26 @@ class Match(NamedTuple):
 
 def matches(graph: Graph) -> Iterator[Match]:
     """No node is in two of them."""
-    taken: set[Node] = set()
+    conv: set[Node] = set()
     for node in graph.nodes:
-        if (layer := nodes.layer_in(node)) and (match := _match(node, layer, taken)):
-            taken.update(match.plain.nodes, match.fused.nodes if match.fused else ())
+        if (layer := nodes.layer_in(node)) and (match := _match(node, layer, conv)):
+            conv.update(match.plain.nodes, match.fused.nodes if match.fused else ())
             yield match
 
 
-def _match(node: Node, layer: LayerCall, taken: Collection[Node]) -> Match | None:
+def _match(node: Node, layer: LayerCall, conv: Collection[Node]) -> Match | None:
     is_converted = node.args[1:] == (0,)
-    chain = _with_padding(Chain([*node.all_input_nodes[:is_converted], node], layer), taken)
-    if (operation := _operation(chain)) is None:
+    chain = _with_padding(Chain([*node.all_input_nodes[:is_converted], node], layer), conv)
+    if (spec := _spec(chain)) is None:
         return None
-    plain, (fused, obstacles) = _with_activation(chain), _with_norms(chain, operation, taken)
+    plain, (fused, obstacles) = _with_activation(chain), _with_norms(chain, spec, conv)
     activation = parse(plain.layer.request.activation, plain.layer.slope)
     return Match(
-        operation._replace(activation=activation), plain, fused, obstacles, fused.shared_bytes if fused else 0
+        spec._replace(activation=activation), plain, fused, obstacles, fused.shared_bytes if fused else 0
     )
 
 
-def _operation(chain: Chain) -> Operation | None:
+def _spec(chain: Chain) -> ConvSpec | None:
     """None for a call that is left as it is: without a batch, empty, or of a size that depends on data."""
     layer, result = chain.layer, value_of(chain.nodes[-1])
     tensors = [value_of(layer.input), value_of(layer.weight), result]
@@ -85,7 +85,7 @@ def _operation(chain: Chain) -> Operation | None:
     except ArgumentError:  # torch takes more than tconv understands.
         return None
     roles = zip(ROLES[kind], facts[::2], facts[1::2], strict=True)
-    return Operation(kind, geometry, tuple(role for role, *own in roles if is_channels_last(*own)))
+    return ConvSpec(kind, geometry, tuple(role for role, *own in roles if is_channels_last(*own)))
 
 
 def hinted(numbers: Sequence[int | torch.SymInt]) -> Shape:
@@ -94,13 +94,13 @@ def hinted(numbers: Sequence[int | torch.SymInt]) -> Shape:
     return () if None in values else tuple(map(int, values))
 
 
-def _with_padding(chain: Chain, taken: Collection[Node]) -> Chain:
+def _with_padding(chain: Chain, conv: Collection[Node]) -> Chain:
     request, pad = chain.layer.request, chain.layer.input
-    if not isinstance(request, Forward) or _obstacle(pad, chain.nodes[0], taken):
+    if not isinstance(request, Forward) or _obstacle(pad, chain.nodes[0], conv):
         return chain
-    if not ((zeros := nodes.zeros_in(pad, request.rank)) and (operation := _operation(chain))):
+    if not ((zeros := nodes.zeros_in(pad, request.rank)) and (spec := _spec(chain))):
         return chain
-    geometry = operation.geometry
+    geometry = spec.geometry
     after = geometries.padding_as_written(geometry, request.padding, request.rounding)
     padding = tuple(
         (a + own[0], b + own[1]) for a, b, own in zip(geometry.padding, after, zeros, strict=True)
@@ -119,21 +119,19 @@ def _with_activation(chain: Chain, allowed: Collection[str] | None = None) -> Ch
     return chain._replace(nodes=[*chain.nodes, reader], layer=layer)
 
 
-def _with_norms(
-    chain: Chain, operation: Operation, taken: Collection[Node]
-) -> tuple[Chain | None, list[str]]:
-    if reason := why_unfusable(operation):
+def _with_norms(chain: Chain, spec: ConvSpec, conv: Collection[Node]) -> tuple[Chain | None, list[str]]:
+    if reason := why_unfusable(spec):
         return None, [reason]
     obstacles = []
     for side, longer in (("before", _with_first_norm), ("after", _with_second_norm)):
-        if isinstance(found := longer(chain, taken), str):
+        if isinstance(found := longer(chain, conv), str):
             obstacles.append(f"no norm joins {side} it, since {found}")
         else:
             chain = found
     if chain.fusion == Fusion():
         return None, obstacles
     x, has_gradient = value_of(chain.layer.input), value_of(chain.nodes[-1]).requires_grad
-    if not Layout(hinted(x.stride())).is_dense(hinted(x.shape), "y" in operation.channels_last):
+    if not Layout(hinted(x.stride())).is_dense(hinted(x.shape), "y" in spec.channels_last):
         return None, ["its input has gaps, or lies otherwise than its output"]
     if chain.layer.request.activation:
         if has_gradient or chain.layer.request.activation not in FUSED_ACTIVATIONS:
@@ -143,13 +141,13 @@ def _with_norms(
     return chain, obstacles
 
 
-def _with_first_norm(chain: Chain, taken: Collection[Node]) -> Chain | str:
+def _with_first_norm(chain: Chain, conv: Collection[Node]) -> Chain | str:
     source, longer = chain.layer.input, chain.nodes
     activation = nodes.activation_in(source) or Activation("linear")
     if activation.name not in FUSED_ACTIVATIONS:
         return f"{activation.name} is none of {', '.join(FUSED_ACTIVATIONS[1:])}"
     if activation.name != "linear" and (inner := source_of(source)):
-        if obstacle := _obstacle(source, longer[0], taken):
+        if obstacle := _obstacle(source, longer[0], conv):
             return obstacle
         source, longer = inner, [source, *longer]
     if (norm := nodes.norm_in(source)) is None:
@@ -157,12 +155,12 @@ def _with_first_norm(chain: Chain, taken: Collection[Node]) -> Chain | str:
     if value_of(norm.input).dtype != value_of(chain.nodes[-1]).dtype:
         return "that norm has another dtype"
     layer = chain.layer._replace(input=norm.input)
-    return _obstacle(source, longer[0], taken) or Chain(
+    return _obstacle(source, longer[0], conv) or Chain(
         [source, *longer], layer, norm, Fusion(activation.name)
     )
 
 
-def _with_second_norm(chain: Chain, taken: Collection[Node]) -> Chain | str:
+def _with_second_norm(chain: Chain, conv: Collection[Node]) -> Chain | str:
     if isinstance(reader := _reader(chain), str):
         return reader
     if chain.layer.request.activation:
@@ -184,9 +182,9 @@ def _reader(chain: Chain) -> Node | str:
     return _obstacle(last, reader, ()) or reader
 
 
-def _obstacle(source: Node, reader: Node, taken: Collection[Node]) -> str | None:
+def _obstacle(source: Node, reader: Node, conv: Collection[Node]) -> str | None:
     """What keeps a node from being computed where its reader is."""
-    if source in taken:
+    if source in conv:
         return f"{name_of(source)} has joined the layer before"
     if len(source.users) > 1:
         return f"the result of {name_of(source)} has a second reader"

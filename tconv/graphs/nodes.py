@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from tconv import dynamo_api
-from tconv.conv.activation import Activation
-from tconv.dispatch.requests import Forward, Transposed
-from tconv.dispatch.schema import GraphCall
+from tconv.compiler.library import GraphCall
+from tconv.eager.requests import Forward, Transposed
+from tconv.ops.conv.activation import Activation
 
 _OPERANDS = dict.fromkeys(("input", "weight", "bias"))
 _FORWARD = {**_OPERANDS, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
@@ -95,7 +95,7 @@ def _converted_layer(node: Node) -> LayerCall | None:
     call = GraphCall(*fields)
     if kind != "fprop" or slopes is not None or not _is_constant([call.sizes[1:], call.number]):
         return None
-    geometry = call.operation().geometry
+    geometry = call.spec().geometry
     if geometry.rank != 2 or min(geometry.padding_after) < 0:
         return None
     padding = tuple(zip(geometry.padding, geometry.padding_after, strict=True))

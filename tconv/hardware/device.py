@@ -18,7 +18,7 @@ class Occupancy(NamedTuple):
     """The shared memory that each program takes beyond its own."""
 
 
-class Device(NamedTuple):
+class DeviceInfo(NamedTuple):
     """What a search space and a cache key need to know. A target's `name` is its `arch`."""
 
     name: str
@@ -53,7 +53,7 @@ class Rates(NamedTuple):
 
 
 class _Target(NamedTuple):
-    card: Device
+    card: DeviceInfo
     tensor_tflops: float
     lanes: int
     """An SM's float32 multiply-adds a clock. Each issues 128 thread instructions."""
@@ -70,7 +70,7 @@ def _target(
     lanes: int = 128,
 ) -> _Target:
     warp_size = 64 if arch.startswith("gfx") else 32
-    card = Device(arch, arch, sms, shared_kb * 1024, warp_size, ghz, bandwidth, occupancy)
+    card = DeviceInfo(arch, arch, sms, shared_kb * 1024, warp_size, ghz, bandwidth, occupancy)
     return _Target(card, tensor_tflops, lanes)
 
 
@@ -88,19 +88,19 @@ _TARGETS = {
 }
 
 
-def target(arch: str) -> Device:
+def target(arch: str) -> DeviceInfo:
     """The card that stands for an architecture when there is none to ask."""
     if arch not in _TARGETS:
         raise ArgumentError(f"target {arch!r} is not one of {', '.join(_TARGETS)}")
     return _TARGETS[arch].card
 
 
-def nearest_target(arch: str) -> Device:
+def nearest_target(arch: str) -> DeviceInfo:
     """For what a card does not tell of itself. An architecture that is no target gets the default one."""
     return target(arch if arch in _TARGETS else DEFAULT_TARGET)
 
 
-def rates(device: Device) -> Rates:
+def rates(device: DeviceInfo) -> Rates:
     """By the card's own memory, SMs and clock. What an SM does in a clock is its nearest target's."""
     card, tensor_tflops, lanes = _TARGETS[nearest_target(device.arch).arch]
     clocks = device.sms * device.ghz * 1e3

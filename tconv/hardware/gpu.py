@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tconv import torch_api
-from tconv.hardware.device import Device, Occupancy, nearest_target
+from tconv.hardware.device import DeviceInfo, Occupancy, nearest_target
 
 # L2 does not always evict its oldest line, so the flush reads several times its size.
 _FLUSH_PASSES, _MOST_FLUSH_BYTES = 3, 192 * 2**20
@@ -36,8 +36,8 @@ class Timing(NamedTuple):
     host_us: float
 
 
-def is_gpu(where: torch.device) -> bool:
-    return where.type == "cuda"
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def current() -> torch.device | None:
@@ -49,9 +49,9 @@ def on_this_host() -> list[torch.device]:
 
 
 @functools.cache
-def describe(where: torch.device) -> Device:
+def describe(device: torch.device) -> DeviceInfo:
     """By the card's own answers. Its nearest target stands in for a figure that it does not give."""
-    card: Any = torch.cuda.get_device_properties(where)
+    card: Any = torch.cuda.get_device_properties(device)
     arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
     known = nearest_target(arch)
     if torch.version.hip:
@@ -59,7 +59,7 @@ def describe(where: torch.device) -> Device:
         # ROCm's memory clock is not half the rate of transfers on every card, so a target keeps its figure.
         clock, memory_clock = card.clock_rate, card.memory_clock_rate * (known.arch != arch)
     else:
-        clock, memory_clock, programs = _ask_the_driver(where)
+        clock, memory_clock, programs = _ask_the_driver(device)
         shared_bytes = card.shared_memory_per_block_optin
         occupancy = Occupancy(
             card.max_threads_per_multi_processor // card.warp_size,
@@ -70,16 +70,16 @@ def describe(where: torch.device) -> Device:
     # Two transfers a clock. The clocks are in kHz, and the bus is in bits.
     bandwidth = 2 * memory_clock * card.memory_bus_width / 8 / 1e6 or known.bandwidth
     sms, ghz = card.multi_processor_count, clock / 1e6 or known.ghz
-    return Device(card.name, arch, sms, shared_bytes, card.warp_size, ghz, bandwidth, occupancy)
+    return DeviceInfo(card.name, arch, sms, shared_bytes, card.warp_size, ghz, bandwidth, occupancy)
 
 
-def _ask_the_driver(where: torch.device) -> list[int]:
+def _ask_the_driver(device: torch.device) -> list[int]:
     """The clock, the memory's clock and the most programs on an SM. Each is 0 without Linux's driver.
 
     torch lacks the last, and gives the current card's clocks whichever card it is asked about.
     """
     handle, answers = ctypes.c_int(), {question: ctypes.c_int() for question in _DRIVER_ATTRIBUTES}
-    index = torch.cuda.current_device() if where.index is None else where.index
+    index = torch.cuda.current_device() if device.index is None else device.index
     with contextlib.suppress(OSError):
         driver = ctypes.CDLL("libcuda.so.1")
         driver.cuDeviceGet(ctypes.byref(handle), index)
@@ -104,27 +104,27 @@ def software() -> dict[str, str]:
     }
 
 
-def selected(where: torch.device) -> contextlib.AbstractContextManager[object]:
+def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Makes a GPU the current one, which is where Triton loads and launches."""
     return (
-        contextlib.nullcontext() if where.index == torch.cuda.current_device() else torch.cuda.device(where)
+        contextlib.nullcontext() if device.index == torch.cuda.current_device() else torch.cuda.device(device)
     )
 
 
-def adopt(where: torch.device) -> None:
+def adopt(device: torch.device) -> None:
     """Makes a GPU the current one for good, so that a worker takes no memory on another rank's."""
-    torch.cuda.set_device(where)
+    torch.cuda.set_device(device)
 
 
-def is_capturing(where: torch.device) -> bool:
-    with selected(where):
+def is_capturing(device: torch.device) -> bool:
+    with selected(device):
         return torch.cuda.is_current_stream_capturing()
 
 
-def synchronize(where: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     """Waits for the current stream alone, since another may wait for a rank. Raises for a crash on it."""
-    if where.type == "cuda":
-        torch.cuda.current_stream(where).synchronize()
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
 
 
 def is_crash(error: BaseException) -> bool:
@@ -137,17 +137,17 @@ def launches_block() -> str | None:
     return next((name for name in names if os.environ.get(name, "") not in ("", "0")), None)
 
 
-def uuid(where: torch.device) -> str | None:
+def uuid(device: torch.device) -> str | None:
     """What tells a card from all others, whichever number a process sees it by."""
-    return str(torch.cuda.get_device_properties(where).uuid) if where.type == "cuda" else None
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
-def peak_bytes(where: torch.device, call: Callable[[], object]) -> int:
+def peak_bytes(device: torch.device, call: Callable[[], object]) -> int:
     """The most memory that a call holds at once, its results included."""
-    torch.cuda.reset_peak_memory_stats(where)
-    before = torch.cuda.memory_allocated(where)
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
     call()
-    return torch.cuda.max_memory_allocated(where) - before
+    return torch.cuda.max_memory_allocated(device) - before
 
 
 class Stopwatch:
@@ -157,10 +157,10 @@ class Stopwatch:
     whole before its first kernel starts, and neither of its two times includes a wait for the other side.
     """
 
-    def __init__(self, where: torch.device, head_start_us: float) -> None:
+    def __init__(self, device: torch.device, head_start_us: float) -> None:
         self._idle_cycles = round(head_start_us * _CYCLES_PER_US)
-        size = min(_FLUSH_PASSES * torch.cuda.get_device_properties(where).L2_cache_size, _MOST_FLUSH_BYTES)
-        self._flush = torch.zeros(size // 4, dtype=torch.float32, device=where)
+        size = min(_FLUSH_PASSES * torch.cuda.get_device_properties(device).L2_cache_size, _MOST_FLUSH_BYTES)
+        self._flush = torch.zeros(size // 4, dtype=torch.float32, device=device)
         self._laps: list[tuple[torch.cuda.Event, torch.cuda.Event, float]] = []
 
     def run(self, call: Callable[[], object]) -> None:
@@ -183,6 +183,6 @@ class Stopwatch:
 
 
 @contextlib.contextmanager
-def stopwatch(where: torch.device, head_start_us: float) -> Iterator[Stopwatch]:
-    with selected(where):
-        yield Stopwatch(where, head_start_us)
+def stopwatch(device: torch.device, head_start_us: float) -> Iterator[Stopwatch]:
+    with selected(device):
+        yield Stopwatch(device, head_start_us)

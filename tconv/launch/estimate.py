@@ -4,36 +4,38 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tconv.files import write_whole
-from tconv.hardware.device import Device, rates
+from tconv.hardware.device import DeviceInfo, rates
 from tconv.launch import disassembly, triton_api
-from tconv.launch.family import Choice
+from tconv.launch.family import Candidate
 from tconv.launch.figures import Estimate
 from tconv.launch.launch import Launch
 from tconv.launch.plan import fitted_launches, launches_for
-from tconv.launch.tensors import Work
+from tconv.launch.tensors import Problem
 from tconv.launch.traffic import L2_BYTES, LINE_BYTES, Traffic
 
 _UNHIDDEN = 0.1
 """The share of each unit's time that the others fail to hide. It orders configs that memory bounds alike."""
 
 
-def prepare(work: Sequence[tuple[Work, Choice]], device: Device) -> None:
+def prepare(problem: Sequence[tuple[Problem, Candidate]], device: DeviceInfo) -> None:
     """Does the slow part of several estimates side by side."""
-    launches = [launch for pair in work for launch in launches_for(*pair, device)]
+    launches = [launch for pair in problem for launch in launches_for(*pair, device)]
     list(triton_api.precompile(launches, device, triton_api.disassemble))
 
 
-def estimate(problem: Work, choice: Choice, device: Device, lean: bool = False) -> Estimate:
+def estimate(problem: Problem, candidate: Candidate, device: DeviceInfo, lean: bool = False) -> Estimate:
     """Compiles a choice for `device` and reads its figures. Raises KernelError if it does not compile.
 
     `lean` is as for a plan's call.
     """
-    kernels = [estimate_launch(launch, device, lean) for launch in fitted_launches(problem, choice, device)]
-    registers, spill_bytes, shared_bytes, *work = zip(*kernels, strict=True)
-    return Estimate(max(registers), max(spill_bytes), max(shared_bytes), *map(sum, work))
+    kernels = [
+        estimate_launch(launch, device, lean) for launch in fitted_launches(problem, candidate, device)
+    ]
+    registers, spill_bytes, shared_bytes, *of_pass = zip(*kernels, strict=True)
+    return Estimate(max(registers), max(spill_bytes), max(shared_bytes), *map(sum, of_pass))
 
 
-def estimate_launch(launch: Launch, device: Device, lean: bool = False) -> Estimate:
+def estimate_launch(launch: Launch, device: DeviceInfo, lean: bool = False) -> Estimate:
     """One kernel. Its bound is the longest of its times for issue, memory, L1 and tensor cores."""
     binary = triton_api.compile_launch(launch, device)
     counts = disassembly.count(
@@ -63,9 +65,9 @@ def estimate_launch(launch: Launch, device: Device, lean: bool = False) -> Estim
     )
 
 
-def dump(problem: Work, choice: Choice, device: Device, stem: Path) -> None:
+def dump(problem: Problem, candidate: Candidate, device: DeviceInfo, stem: Path) -> None:
     """Saves each kernel's binary, disassembly and intermediate forms, in files that start with `stem`."""
-    for launch in launches_for(problem, choice, device):
+    for launch in launches_for(problem, candidate, device):
         binary = triton_api.compile_launch(launch, device)
         forms = {form: binary.asm[form] for form in ("cubin", "hsaco", "ptx", "ttgir") if form in binary.asm}
         forms["amdgcn" if device.is_amd else "sass"] = triton_api.disassemble(binary)

@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from tconv.hardware.device import Device
+from tconv.hardware.device import DeviceInfo
 from tconv.launch.launch import Launch
-from tconv.launch.tensors import Work
+from tconv.launch.tensors import Problem
 
-_Work = TypeVar("_Work", bound=Work)
+_Problem = TypeVar("_Problem", bound=Problem)
 
 Config = dict[str, int]
 """Named tile sizes, warps, stages and splits."""
@@ -22,7 +22,7 @@ WARPS_PER_SM = (4, 8, 12, 16, 32)
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
+class FamilyId:
     """What a cache entry names."""
 
     name: str
@@ -38,28 +38,28 @@ class Scope(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Family(Kernel, Generic[_Work]):
+class Family(FamilyId, Generic[_Problem]):
     """A kernel, with the rules for choosing its tile sizes."""
 
     scope: Scope
-    fits: Callable[[_Work], bool]
+    fits: Callable[[_Problem], bool]
     """Whether it can compute a problem within its scope."""
-    space: Callable[[_Work, Device], list[Config]]
+    space: Callable[[_Problem, DeviceInfo], list[Config]]
     """The legal configs. Batch and spatial sizes must not change it: one entry serves many."""
-    default: Callable[[_Work, Device], Config]
+    default: Callable[[_Problem, DeviceInfo], Config]
     """A member of the space that is good untuned."""
-    launches: Callable[[_Work, Config, Device], Sequence[Launch]]
+    launches: Callable[[_Problem, Config, DeviceInfo], Sequence[Launch]]
     """The kernels that write every element of the results, in order. The problem is not empty."""
-    suits: Callable[[_Work], bool] = lambda problem: True
+    suits: Callable[[_Problem], bool] = lambda problem: True
     """Whether a problem that it supports should take its default, before the families listed later."""
 
-    def supports(self, problem: _Work) -> bool:
+    def supports(self, problem: _Problem) -> bool:
         passes, features = self.scope
         return problem.kind in passes and problem.features <= features and self.fits(problem)
 
 
-class Choice(NamedTuple):
-    family: Kernel
+class Candidate(NamedTuple):
+    family: FamilyId
     config: dict[str, Any]
     """A family's is a `Config`. That of a user's kernel may hold any value that an entry can."""
 
@@ -67,7 +67,7 @@ class Choice(NamedTuple):
         return " ".join([self.family.name, *(f"{name}={value}" for name, value in self.config.items())])
 
 
-def family_of(kernel: Kernel) -> Family[Work]:
+def family_of(kernel: FamilyId) -> Family[Problem]:
     if not isinstance(kernel, Family):
         raise TypeError(f"{kernel.name} does not describe its launches")
     return kernel

@@ -9,27 +9,27 @@ from torch import Tensor
 
 from tconv import memos
 from tconv.hardware import gpu
-from tconv.hardware.device import DEFAULT_TARGET, Device, target
+from tconv.hardware.device import DEFAULT_TARGET, DeviceInfo, target
 from tconv.launch import triton_api
 from tconv.launch.launch import Launch
 
 
 class Executor(NamedTuple):
-    device: Device
+    info: DeviceInfo
     """What the plans of calls on CPU tensors are shaped for."""
-    run: Callable[[Launch, Device, Mapping[str, Tensor]], object]
+    run: Callable[[Launch, DeviceInfo, Mapping[str, Tensor]], object]
     """Takes a launch, the device of its plan, and the tensors by name."""
 
 
 executor = Executor(target(DEFAULT_TARGET), lambda launch, _, tensors: triton_api.interpret(launch, tensors))
 
 
-def device_at(where: torch.device) -> Device:
-    return gpu.describe(where) if gpu.is_gpu(where) else executor.device
+def device_at(device: torch.device) -> DeviceInfo:
+    return gpu.describe(device) if gpu.is_gpu(device) else executor.info
 
 
 def run(
-    launch: Launch, device: Device, positions: Mapping[str, int], tensors: Sequence[Tensor | None]
+    launch: Launch, device: DeviceInfo, positions: Mapping[str, int], tensors: Sequence[Tensor | None]
 ) -> None:
     named = {name: tensor for name, at in positions.items() if (tensor := tensors[at]) is not None}
     executor.run(launch, device, named)

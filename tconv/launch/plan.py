@@ -10,12 +10,12 @@ from torch import Tensor
 
 from tconv.errors import KernelError
 from tconv.hardware import gpu
-from tconv.hardware.device import Device
+from tconv.hardware.device import DeviceInfo
 from tconv.launch import on_cpu, triton_api, waves
-from tconv.launch.family import Choice, family_of
+from tconv.launch.family import Candidate, family_of
 from tconv.launch.guards import Guards
 from tconv.launch.launch import Launch
-from tconv.launch.tensors import TensorSpec, Work
+from tconv.launch.tensors import Problem, TensorSpec
 
 _MOST_PROGRAMS = 2**31 - 1
 
@@ -23,19 +23,19 @@ Tensors = Sequence[Tensor | None]
 """In the order of their specs. An absent one is None."""
 
 
-def launches_for(problem: Work, choice: Choice, device: Device) -> Sequence[Launch]:
-    launches = family_of(choice.family).launches(problem, choice.config, device)
+def launches_for(problem: Problem, candidate: Candidate, device: DeviceInfo) -> Sequence[Launch]:
+    launches = family_of(candidate.family).launches(problem, candidate.config, device)
     if (programs := max(launch.programs for launch in launches)) > _MOST_PROGRAMS:
-        raise KernelError(f"{choice} needs {programs} programs, more than a grid holds")
+        raise KernelError(f"{candidate} needs {programs} programs, more than a grid holds")
     return launches
 
 
-def fitted_launches(problem: Work, choice: Choice, device: Device) -> Sequence[Launch]:
+def fitted_launches(problem: Problem, candidate: Candidate, device: DeviceInfo) -> Sequence[Launch]:
     """The launches as a GPU gets them. Unlike `launches_for`, this compiles."""
-    return waves.fitted(launches_for(problem, choice, device), problem, choice, device)
+    return waves.fitted(launches_for(problem, candidate, device), problem, candidate, device)
 
 
-def scratch_of(problem: Work, launches: Sequence[Launch]) -> list[TensorSpec]:
+def scratch_of(problem: Problem, launches: Sequence[Launch]) -> list[TensorSpec]:
     """The tensors that the launches add to the problem's. Refuses launches that misuse the latter."""
     declared = {spec.name: spec for spec in problem.tensors if spec.is_present}
     scratch: dict[str, TensorSpec] = {}
@@ -54,10 +54,12 @@ class Plan:
     On the CPU its launches run as `on_cpu` says, shaped for `device`.
     """
 
-    def __init__(self, problem: Work, choice: Choice, device: Device, where: torch.device) -> None:
-        self.problem, self.choice, self.device, self.where = problem, choice, device, where
-        self._index, self._is_on_cpu = where.index, where.type == "cpu"
-        self.launches = (launches_for if self._is_on_cpu else fitted_launches)(problem, choice, device)
+    def __init__(
+        self, problem: Problem, candidate: Candidate, info: DeviceInfo, device: torch.device
+    ) -> None:
+        self.problem, self.candidate, self.info, self.device = problem, candidate, info, device
+        self._index, self._is_on_cpu = device.index, device.type == "cpu"
+        self.launches = (launches_for if self._is_on_cpu else fitted_launches)(problem, candidate, info)
         self._given = [spec for spec in problem.tensors if spec.is_given]
         if not (self._given and self._given[0].is_present):
             raise TypeError(f"the first tensor that a {problem.kind} pass is given must be present")
@@ -107,7 +109,7 @@ class Plan:
             for launcher in self._launchers:
                 launcher(tensors)
         else:
-            with gpu.selected(self.where):
+            with gpu.selected(self.device):
                 for launcher in self._launchers:
                     launcher(tensors)
         return results
@@ -138,9 +140,9 @@ class Plan:
 
     def _launcher(self, launch: Launch, positions: Mapping[str, int]) -> Callable[[Tensors], None]:
         if self._is_on_cpu:
-            return functools.partial(on_cpu.run, launch, self.device, positions)
-        with gpu.selected(self.where):
-            return triton_api.launcher(launch, self.device, self._index, positions)
+            return functools.partial(on_cpu.run, launch, self.info, positions)
+        with gpu.selected(self.device):
+            return triton_api.launcher(launch, self.info, self._index, positions)
 
 
 def _poison(tensors: Tensors) -> None:

@@ -57,7 +57,7 @@ def if_present(spec: TensorSpec) -> TensorSpec | None:
     return spec if spec.is_present else None
 
 
-class Work(Protocol):
+class Problem(Protocol):
     """What a family of kernels computes: one pass, on tensors of known shapes and layouts."""
 
     @property

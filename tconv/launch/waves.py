@@ -7,12 +7,12 @@ many fit at once. If the grid is a little larger than that, a second wave runs o
 import math
 from collections.abc import Sequence
 
-from tconv.hardware.device import Device
+from tconv.hardware.device import DeviceInfo
 from tconv.launch import triton_api
-from tconv.launch.family import Choice, family_of
+from tconv.launch.family import Candidate, family_of
 from tconv.launch.launch import Launch
 from tconv.launch.sizes import ceil_div
-from tconv.launch.tensors import Work
+from tconv.launch.tensors import Problem
 
 _FILL_KEYS = ("warps_per_sm", "programs_per_sm")
 _MANY_WAVES = 2
@@ -21,7 +21,7 @@ _OVERHEAD = 1
 _SCHEDULERS = 4
 
 
-def resident_programs(launch: Launch, device: Device) -> int:
+def resident_programs(launch: Launch, device: DeviceInfo) -> int:
     """How many of a launch's programs one SM of an NVIDIA GPU holds. Compiles it."""
     binary = triton_api.compile_launch(launch, device)
     most = device.occupancy
@@ -33,9 +33,11 @@ def resident_programs(launch: Launch, device: Device) -> int:
     return max(min(warps // launch.warps, shared, most.programs), 1)
 
 
-def fitted(launches: Sequence[Launch], problem: Work, choice: Choice, device: Device) -> Sequence[Launch]:
+def fitted(
+    launches: Sequence[Launch], problem: Problem, candidate: Candidate, device: DeviceInfo
+) -> Sequence[Launch]:
     """A choice's launches, or the same binaries on a grid that ends sooner."""
-    family, config = family_of(choice.family), choice.config
+    family, config = family_of(candidate.family), candidate.config
     if device.is_amd or (key := next((key for key in _FILL_KEYS if key in config), None)) is None:
         return launches
     # A family that extends another's kernel launches that first.

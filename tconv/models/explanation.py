@@ -9,21 +9,21 @@ from torch import Tensor
 
 from tconv import dynamo_api, settings, torch_api
 from tconv.cache.store import open_store
-from tconv.conv import eligibility
-from tconv.conv.problem import Operation, dtype_name, floor_us
-from tconv.dispatch.planning import triton_fault
+from tconv.eager.planning import triton_fault
 from tconv.errors import CacheMissError, KernelError, UnsupportedError
-from tconv.fused.work import FUSED_FORWARD
 from tconv.graphs.backend import compile_graph
-from tconv.graphs.calls import Prospect, prospect
+from tconv.graphs.calls import FusionHint, fusion_hint
 from tconv.hardware import device as devices
 from tconv.hardware import gpu
-from tconv.hardware.device import Device
+from tconv.hardware.device import DeviceInfo
 from tconv.models import interception, layers, paths, running
 from tconv.models.conversion import is_ours, obstacle
 from tconv.models.report import labelled_modules
 from tconv.models.summary import NOT_CONVERTED, Explanation, Observation, Summary
-from tconv.short.work import BACKWARD
+from tconv.ops.causal.problem import BACKWARD
+from tconv.ops.conv.problem import ConvSpec, dtype_name, floor_us
+from tconv.ops.conv_norm.problem import FUSED_FORWARD
+from tconv.runtime import eligibility
 from tconv.workloads.workload import PAIR, Layer
 
 _LEFT_BY_THE_BACKEND = (
@@ -36,7 +36,7 @@ class _Call(NamedTuple):
     name: str
     layer: Layer | None
     """None if no kernel takes its tensors."""
-    where: torch.device
+    device: torch.device
     why_torch: str | None
     fused: Layer | None = None
     """What runs in the layer's place, if it wins."""
@@ -57,26 +57,26 @@ def explain(model: running.Runnable, batch: object, *, target: str | None = None
     ran: set[str] = set()
     is_compiled = dynamo_api.is_compiled_by(root, compile_graph)
 
-    def watch(operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None, _: Tensor) -> None:
+    def watch(spec: ConvSpec, first: Tensor, second: Tensor, bias: Tensor | None, _: Tensor) -> None:
         if (caller := next((own for own in paths.callers() if id(own) in names), None)) is None:
             return  # Another thread's work.
         module = paths.owner(caller, second)
         name, why_torch = names.get(id(module), names[id(caller)]), None
-        if interception.is_only_watched():
+        if interception.is_only_observed():
             why_torch = _LEFT_BY_THE_BACKEND if is_compiled else _why_unreached(module, caller)
         else:
             ran.add(name)
-        if layers.is_tunable(operation, first, second):
-            found, foreseen = layers.layers_of(operation, first, second, bias), prospect.get() or Prospect()
-            fused, obstacles = layers.fused_layer(found, foreseen), "; ".join(foreseen.obstacles)
-            fused = fused and fused._replace(shared_bytes=foreseen.shared_bytes)
+        if layers.is_tunable(spec, first, second):
+            found, hint = layers.layers_of(spec, first, second, bias), fusion_hint.get() or FusionHint()
+            fused, obstacles = layers.fused_layer(found, hint), "; ".join(hint.obstacles)
+            fused = fused and fused._replace(shared_bytes=hint.shared_bytes)
             for layer in found:
                 calls[_Call(name, layer, first.device, why_torch, fused, obstacles)] += 1
         else:
             reason = f"no kernel takes this {dtype_name(first.dtype)} {list(first.shape)} on {first.device}"
             calls[_Call(name, None, first.device, reason)] += 1
 
-    with running.untouched(root), interception.watching(watch), settings.options(backend="torch"):
+    with running.untouched(root), interception.observing(watch), settings.options(backend="torch"):
         running.run(model, batch)
 
     findings = [own._replace(calls=count) for call, count in calls.items() for own in _findings(call, card)]
@@ -87,7 +87,7 @@ def explain(model: running.Runnable, batch: object, *, target: str | None = None
     return Summary(findings, _notes([own.row for own in findings], card))
 
 
-def _card_of(target: str) -> Device:
+def _card_of(target: str) -> DeviceInfo:
     """A GPU of that architecture that the cache has entries for, or else the target itself."""
     device = devices.target(target)
     if fault := triton_fault():
@@ -97,15 +97,15 @@ def _card_of(target: str) -> Device:
     return forecast.cards_of(device, open_store(settings.current().cache))[0]
 
 
-def _findings(call: _Call, card: Device | None) -> list[Observation]:
+def _findings(call: _Call, card: DeviceInfo | None) -> list[Observation]:
     if (layer := call.layer) is None:
         return [Observation(Explanation(call.name, "forward", "torch", reason=call.why_torch or ""))]
     options = settings.current()
-    why_torch = call.why_torch or _why_no_kernels(layer.operation, card or call.where, options)
+    why_torch = call.why_torch or _why_no_kernels(layer.spec, card or call.device, options)
 
     def finding_of(own: Layer, name: str) -> Observation:
         row = Explanation(call.name, name, "torch", reason=why_torch or "")
-        finding = Observation(row) if why_torch else _decided(row, own, card or call.where, options)
+        finding = Observation(row) if why_torch else _decided(row, own, card or call.device, options)
         floor = floor_us(own.work(name), devices.target(devices.DEFAULT_TARGET))
         return finding._replace(shape=layer._replace(passes=()), floor_us=floor)
 
@@ -131,7 +131,7 @@ def _noted(finding: Observation, notes: Sequence[str]) -> Observation:
 
 
 def _decided(
-    row: Explanation, layer: Layer, where: torch.device | Device, options: settings.Options
+    row: Explanation, layer: Layer, device: torch.device | DeviceInfo, options: settings.Options
 ) -> Observation:
     if fault := triton_fault():
         is_error = options.backend == "triton" or options.strict
@@ -140,15 +140,15 @@ def _decided(
 
     task = task_of(layer, str(row.pass_))
     try:
-        if not isinstance(where, Device):
-            eligibility.accepts((), where, options.backend)
-        decision = decision_for(task, where, options)
+        if not isinstance(device, DeviceInfo):
+            eligibility.accepts((), device, options.backend)
+        decision = decision_for(task, device, options)
     except (CacheMissError, KernelError, UnsupportedError) as error:
         return Observation(row._replace(kernel="error", reason=str(error)))
-    choice, entry, timed_on = decision.choice, decision.entry, None
+    candidate, entry, timed_on = decision.candidate, decision.entry, None
     row = row._replace(reason=decision.reason)
-    if choice:
-        row = row._replace(kernel=choice.family.name, config=choice.config)
+    if candidate:
+        row = row._replace(kernel=candidate.family.name, config=candidate.config)
     elif entry and not entry.kernel_wins("device") and not decision.is_wanting:
         row = row._replace(reason=f"{row.reason}: torch won")
     if entry and not decision.is_borrowed:
@@ -163,17 +163,17 @@ def _decided(
 
 
 def _why_no_kernels(
-    operation: Operation, where: torch.device | Device, options: settings.Options
+    spec: ConvSpec, device: torch.device | DeviceInfo, options: settings.Options
 ) -> str | None:
-    if operation.is_dense and options.backend != "triton":
+    if spec.is_dense and options.backend != "triton":
         return "it is dense, and so left to torch"
-    if isinstance(where, Device) or eligibility.wants_kernels(operation, where, options.backend):
+    if isinstance(device, DeviceInfo) or eligibility.wants_kernels(spec, device, options.backend):
         return None
     if options.backend == "torch":
         return 'backend="torch"'
-    if gpu.is_gpu(where):
+    if gpu.is_gpu(device):
         return "Triton is not installed"
-    return f'the tensors are on {where}, not a GPU; target="{devices.DEFAULT_TARGET}" shows the plan for one'
+    return f'the tensors are on {device}, not a GPU; target="{devices.DEFAULT_TARGET}" shows the plan for one'
 
 
 def _why_unreached(module: torch.nn.Module, caller: torch.nn.Module) -> str:
@@ -182,7 +182,7 @@ def _why_unreached(module: torch.nn.Module, caller: torch.nn.Module) -> str:
     return "a call of torch's function; tconv.enable() reaches it"
 
 
-def _notes(rows: list[Explanation], card: Device | None) -> list[str]:
+def _notes(rows: list[Explanation], card: DeviceInfo | None) -> list[str]:
     if not rows:
         return ["No depthwise, grouped or transposed convolution ran."]
     share = f"{sum(row.is_ours for row in rows)} of {sum(bool(row.pass_) for row in rows)} passes"

@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tconv import dynamo_api, engine, functional, settings, torch_api
-from tconv.conv.eligibility import KERNEL_DTYPES, PLAIN_TYPES, is_in_mode
-from tconv.dispatch import call
+from tconv import dispatch, dynamo_api, engine, functional, settings, torch_api
 from tconv.graphs import backend
+from tconv.runtime.eligibility import KERNEL_DTYPES, PLAIN_TYPES, is_in_mode
 
 # Inference mode skips the autograd keys and reaches BackendSelect. A kernel at the CPU or CUDA key would
 # serve there too, but would stop torch.export and torch.compile from decomposing the operator.
@@ -24,7 +23,7 @@ _KEYS = ("AutogradCPU", "AutogradCUDA", "BackendSelect")
 
 _lock = threading.Lock()
 _enabled = False
-_watches = 0
+_observer_count = 0
 _library: torch.library.Library | None = None
 # The dispatcher frees a kernel as it is removed, while another thread may be waiting for the GIL inside it.
 _kept_alive: list[object] = []
@@ -39,7 +38,7 @@ def enable() -> contextlib.AbstractContextManager[None]:
     """
     global _enabled
     with _lock:
-        _settle(True, _watches)
+        _settle(True, _observer_count)
         was_enabled, _enabled = _enabled, True
     return _Enabled(was_enabled)
 
@@ -61,37 +60,37 @@ def disable() -> None:
     global _enabled
     with _lock:
         _enabled = False
-        _settle(False, _watches)
+        _settle(False, _observer_count)
 
 
 @contextlib.contextmanager
-def watching(watcher: call.Watcher) -> Iterator[None]:
-    """Shows a watcher tconv's calls on every thread, and the calls that `enable` would take.
+def observing(observer: dispatch.Observer) -> Iterator[None]:
+    """Shows a observer tconv's calls on every thread, and the calls that `enable` would take.
 
     Torch still computes the latter. Compiled code runs eagerly meanwhile, or its calls could not be seen.
     tconv's own backend still finds what it would fuse, and then runs its graphs eagerly.
     """
-    global _watches
+    global _observer_count
     with _lock:
-        _settle(_enabled, _watches + 1)
-        if not _watches:
+        _settle(_enabled, _observer_count + 1)
+        if not _observer_count:
             _eager.enter_context(dynamo_api.eager_but_for(backend.compile_graph))
-        _watches += 1
-        call.watchers.append(watcher)
+        _observer_count += 1
+        dispatch.observers.append(observer)
     try:
         yield
     finally:
         with _lock:
-            call.watchers.remove(watcher)
-            _watches -= 1
-            _settle(_enabled, _watches)
-            if not _watches:
+            dispatch.observers.remove(observer)
+            _observer_count -= 1
+            _settle(_enabled, _observer_count)
+            if not _observer_count:
                 _eager.close()
 
 
-def is_only_watched() -> bool:
-    """For a watcher: whether the call at hand is one that would not have reached tconv unwatched."""
-    return getattr(_thread, "only_watched", False)
+def is_only_observed() -> bool:
+    """For a observer: whether the call at hand is one that would not have reached tconv unobserved."""
+    return getattr(_thread, "only_observed", False)
 
 
 def _settle(is_enabled: bool, watches: int) -> None:
@@ -141,7 +140,7 @@ def _kernel(operator: object, function: Callable[..., Tensor], transposed: bool)
         if not (engine.saves_through_hooks() and _pads_a_copy(*arguments)):
             return by_tconv(*arguments)
         # A checkpoint's other run may be torch's alone, and no route of tconv's saves that copy.
-        if _watches:
+        if _observer_count:
             with engine.bypassing_hooks():
                 by_tconv(*arguments)
         return by_torch(*arguments)
@@ -149,12 +148,12 @@ def _kernel(operator: object, function: Callable[..., Tensor], transposed: bool)
     def by_tconv(*arguments: Any) -> Tensor:
         if _enabled:
             return function(*arguments)
-        _thread.only_watched = True
+        _thread.only_observed = True
         try:
             with settings.options(backend="torch"):
                 return function(*arguments)
         finally:
-            _thread.only_watched = False
+            _thread.only_observed = False
 
     return kernel
 

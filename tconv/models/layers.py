@@ -1,4 +1,4 @@
-"""From a watched call to the workload layers that it looks up, and from a layer to its form in a file."""
+"""From a observed call to the workload layers that it looks up, and from a layer to its form in a file."""
 
 from collections.abc import Sequence
 
@@ -6,20 +6,20 @@ import torch
 from torch import Tensor
 
 from tconv import torch_api
-from tconv.conv.eligibility import KERNEL_DTYPES, PLAIN_TYPES
-from tconv.conv.geometry import Geometry
-from tconv.conv.layout import is_channels_last
-from tconv.conv.problem import ROLES, Operation, allows_tf32, dtype_name, shape_of
-from tconv.conv.schedule import Wanted, schedule, sums_bias
-from tconv.dispatch.schema import may_be_moved
-from tconv.fused.work import passes_of
-from tconv.graphs.calls import Prospect
+from tconv.compiler.library import may_be_moved
+from tconv.graphs.calls import FusionHint
 from tconv.launch.layout import Layout, dense_strides
-from tconv.short.work import BACKWARD
+from tconv.ops.causal.problem import BACKWARD
+from tconv.ops.conv.geometry import Geometry
+from tconv.ops.conv.layout import is_channels_last
+from tconv.ops.conv.problem import ROLES, ConvSpec, allows_tf32, dtype_name, shape_of
+from tconv.ops.conv.schedule import NeedsGrad, schedule, sums_bias
+from tconv.ops.conv_norm.problem import passes_of
+from tconv.runtime.eligibility import KERNEL_DTYPES, PLAIN_TYPES
 from tconv.workloads.workload import PASSES, Layer
 
 
-def is_tunable(operation: Operation, first: Tensor, second: Tensor) -> bool:
+def is_tunable(spec: ConvSpec, first: Tensor, second: Tensor) -> bool:
     """Whether a kernel could serve the call. Meta and fake tensors do not have the real layouts."""
     operands = (first, second)
     return (
@@ -27,25 +27,23 @@ def is_tunable(operation: Operation, first: Tensor, second: Tensor) -> bool:
         and all(type(tensor) in PLAIN_TYPES for tensor in operands)
         and all(torch_api.has_storage(tensor) and not tensor.is_meta for tensor in operands)
         and first.dtype in KERNEL_DTYPES
-        and 0 not in operation.geometry.x_shape
+        and 0 not in spec.geometry.x_shape
     )
 
 
-def layers_of(operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None) -> list[Layer]:
+def layers_of(spec: ConvSpec, first: Tensor, second: Tensor, bias: Tensor | None) -> list[Layer]:
     """A call's passes, with those of the gradients that autograd will ask for. The layers have no names."""
-    wanted = Wanted(
+    wanted = NeedsGrad(
         *(torch.is_grad_enabled() and own is not None and own.requires_grad for own in (first, second, bias))
     )
-    backward = schedule(operation.kind, operation.activation, wanted)
+    backward = schedule(spec.kind, spec.activation, wanted)
     tf32 = allows_tf32(first.dtype) if first.dtype is torch.float32 else None
-    layer = Layer(
-        "", operation, first.dtype, Layout.of(first), Layout.of(second), bias is not None, (), tf32=tf32
-    )
-    if operation.kind == "wgrad":
+    layer = Layer("", spec, first.dtype, Layout.of(first), Layout.of(second), bias is not None, (), tf32=tf32)
+    if spec.kind == "wgrad":
         # `tconv.grad.conv2d_weight` is one pass of a forward layer, and its gradients are the other two.
-        forward, weight = operation._replace(kind="fprop"), operation.result_layout("w")
-        layer = with_gradient(layer._replace(operation=forward, weight=weight), second)
-    kinds = {operation.kind, *(due.kind for due in backward)}
+        forward, weight = spec._replace(kind="fprop"), spec.result_layout("w")
+        layer = with_gradient(layer._replace(spec=forward, weight=weight), second)
+    kinds = {spec.kind, *(due.kind for due in backward)}
     passes = tuple(name for name in PASSES if layer.problem(name).kind in kinds)
     if "weight_grad" in passes and layer.problem("weight_grad").bias != sums_bias(backward):
         # The weight's gradient has no bias gradient to sum on its way, and so is another problem.
@@ -56,54 +54,52 @@ def layers_of(operation: Operation, first: Tensor, second: Tensor, bias: Tensor 
     return [layer._replace(passes=passes).with_backward()]
 
 
-def fused_layer(plain: Sequence[Layer], foreseen: Prospect) -> Layer | None:
+def fused_layer(plain: Sequence[Layer], hint: FusionHint) -> Layer | None:
     """What runs in place of a call's layers under `backend="tconv"`, if it wins."""
-    if foreseen.fusion is None:
+    if hint.fusion is None:
         return None
     layer, trains = plain[0], "weight_grad" in plain[-1].passes
-    operation = layer.operation._replace(activation=foreseen.activation)
-    passes = passes_of(operation, foreseen.fusion, layer.dtype, layer.weight, layer.bias, trains)
-    operation = passes[0].operation
+    spec = layer.spec._replace(activation=hint.activation)
+    passes = passes_of(spec, hint.fusion, layer.dtype, layer.weight, layer.bias, trains)
+    spec = passes[0].spec
     return layer._replace(
-        operation=operation,
-        input=operation.result_layout("x"),
+        spec=spec,
+        input=spec.result_layout("x"),
         passes=tuple(own.kind for own in passes),
         tf32=None,
-        fusion=foreseen.fusion,
+        fusion=hint.fusion,
     )
 
 
 def moved(layer: Layer) -> Layer:
     """The layer as Inductor may run it: channels-last, if it is a 2D one."""
-    if not may_be_moved(layer.operation):
+    if not may_be_moved(layer.spec):
         return layer
-    roles = ROLES[layer.operation.kind]
-    operation = layer.operation._replace(channels_last=roles)
-    return layer._replace(
-        operation=operation, input=operation.result_layout(roles[0]), weight=operation.result_layout("w")
-    )
+    roles = ROLES[layer.spec.kind]
+    spec = layer.spec._replace(channels_last=roles)
+    return layer._replace(spec=spec, input=spec.result_layout(roles[0]), weight=spec.result_layout("w"))
 
 
 def with_gradient(layer: Layer, gradient: Tensor) -> Layer:
     """The layer whose output gets this gradient. A fused activation passes on a new tensor instead."""
-    operation, role = layer.operation, ROLES[layer.operation.kind][2]
-    if operation.activation or not torch_api.has_storage(gradient):
+    spec, role = layer.spec, ROLES[layer.spec.kind][2]
+    if spec.activation or not torch_api.has_storage(gradient):
         return layer
     layout = Layout.of(gradient)
-    is_as_output = layout.aligned and layout.is_dense(gradient.shape, role in operation.channels_last)
+    is_as_output = layout.aligned and layout.is_dense(gradient.shape, role in spec.channels_last)
     return layer if is_as_output else layer._replace(gradient=layout)
 
 
 def bare(layer: Layer) -> Layer:
     """The layer without its bias and activation."""
-    return layer._replace(operation=layer.operation._replace(activation=None), bias=False)
+    return layer._replace(spec=layer.spec._replace(activation=None), bias=False)
 
 
 def short_name(layer: Layer) -> str:
     """Such as depthwise_c96_k3x3_s2_i112."""
-    geometry = layer.operation.geometry
-    shape = shape_of(geometry, ROLES[layer.operation.kind][0])
-    if layer.operation.kind == "dgrad":
+    geometry = layer.spec.geometry
+    shape = shape_of(geometry, ROLES[layer.spec.kind][0])
+    if layer.spec.kind == "dgrad":
         kind = "transposed"
     else:
         kind = "dense" if geometry.groups == 1 else "depthwise" if geometry.x_width == 1 else "grouped"
@@ -114,29 +110,29 @@ def short_name(layer: Layer) -> str:
 
 def to_json(layer: Layer) -> dict[str, object]:
     """What `workload.parse_layer` reads back as this layer."""
-    operation, geometry = layer.operation, layer.operation.geometry
-    input_role, _, output_role = ROLES[operation.kind]
+    spec, geometry = layer.spec, layer.spec.geometry
+    input_role, _, output_role = ROLES[spec.kind]
     input_shape = shape_of(geometry, input_role)
     input_is_last = is_channels_last(input_shape, layer.input.strides)
     fields = {
         "name": layer.name,
         **({"modules": layer.modules} if layer.modules else {}),
-        "op": "conv" if operation.kind == "fprop" else "conv_transpose",
+        "op": "conv" if spec.kind == "fprop" else "conv_transpose",
         "input": input_shape,
         "weight": geometry.w_shape,
         "bias": layer.bias,
         "stride": geometry.stride,
-        **_padding(geometry, operation.kind == "dgrad"),
+        **_padding(geometry, spec.kind == "dgrad"),
         "dilation": geometry.dilation,
         "groups": geometry.groups,
         "dtype": dtype_name(layer.dtype),
         "layout": _layout_name(input_is_last),
-        "weight_layout": _layout_name("w" in operation.channels_last),
-        "output_layout": _layout_name(output_role in operation.channels_last),
+        "weight_layout": _layout_name("w" in spec.channels_last),
+        "output_layout": _layout_name(output_role in spec.channels_last),
     }
     views = (
         ("input_strides", "offset", layer.input, dense_strides(input_shape, input_is_last)),
-        ("weight_strides", "weight_offset", layer.weight, operation.result_layout("w").strides),
+        ("weight_strides", "weight_offset", layer.weight, spec.result_layout("w").strides),
         ("gradient_strides", "gradient_offset", layer.gradient, None),
     )
     for strides, offset, layout, dense in views:
@@ -146,10 +142,10 @@ def to_json(layer: Layer) -> dict[str, object]:
             fields[offset] = 1
     if layer.tf32 is not None:
         fields["tf32"] = layer.tf32
-    if operation.activation:
-        fields["activation"] = operation.activation.name
-        if operation.activation.name == "leaky_relu":
-            fields["slope"] = operation.activation.slope
+    if spec.activation:
+        fields["activation"] = spec.activation.name
+        if spec.activation.name == "leaky_relu":
+            fields["slope"] = spec.activation.slope
     if layer.fusion:
         fields |= {f"norm_{side}": own for side, own in layer.fusion._asdict().items() if own}
     return fields | {"passes": layer.passes}

@@ -4,9 +4,9 @@ import collections
 import json
 from collections.abc import Iterator
 
-from tconv.conv.key import ConvolutionKey
 from tconv.errors import ArgumentError
 from tconv.models import layers
+from tconv.ops.conv.key import ConvKey
 from tconv.workloads import workload
 from tconv.workloads.workload import Layer
 
@@ -46,7 +46,7 @@ def _one_for_each_bucket(seen: list[Layer]) -> list[Layer]:
     """For lengths and batch sizes that vary. Those of one bucket are tuned as one anyway."""
     buckets = collections.defaultdict(list)
     for layer in seen:
-        keys = (ConvolutionKey.of(layer.problem(name)) for name in workload.PASSES)
+        keys = (ConvKey.of(layer.problem(name)) for name in workload.PASSES)
         buckets[(layer.fusion, layer.passes, *keys)].append(layer)
     return [
         alike[-1]._replace(modules=tuple(dict.fromkeys(path for own in alike for path in own.modules)))

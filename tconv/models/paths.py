@@ -1,4 +1,4 @@
-"""Which module a watched call belongs to."""
+"""Which module a observed call belongs to."""
 
 import sys
 from types import FrameType
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tconv import torch_api
-from tconv.graphs.calls import prospect
+from tconv.graphs.calls import fusion_hint
 from tconv.models.report import paths_in
 
 
@@ -21,10 +21,10 @@ def callers() -> list[torch.nn.Module]:
         ):
             found.append(own)
         frame = frame.f_back
-    if (foreseen := prospect.get()) and foreseen.weight is not None:
+    if (hint := fusion_hint.get()) and hint.weight is not None:
         # A graph stands in for the modules that it was traced from.
         found = [own for own in found if not isinstance(own, torch.fx.GraphModule)]
-        return [owner(found[0], foreseen.weight), *found] if found else []
+        return [owner(found[0], hint.weight), *found] if found else []
     return found
 
 

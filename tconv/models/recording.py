@@ -14,14 +14,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tconv.conv.problem import ROLES, Operation
 from tconv.errors import ArgumentError
 from tconv.files import write_whole
-from tconv.graphs.calls import prospect
+from tconv.graphs.calls import fusion_hint
 from tconv.models import layers
-from tconv.models.interception import watching
+from tconv.models.interception import observing
 from tconv.models.packing import named, packed
 from tconv.models.paths import Paths
+from tconv.ops.conv.problem import ROLES, ConvSpec
 from tconv.workloads import spelling, workload
 from tconv.workloads.workload import Layer
 
@@ -35,7 +35,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     """
     target, recorder = _writable(path), Recorder()
     try:
-        with watching(recorder.watch):
+        with observing(recorder.watch):
             yield
     except BaseException:
         if seen := recorder.close():
@@ -61,19 +61,19 @@ class Recorder:
         self._paths, self._modules = Paths(), collections.defaultdict[Layer, dict[str, None]](dict)
 
     def watch(
-        self, operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor
+        self, spec: ConvSpec, first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor
     ) -> None:
-        if layers.is_tunable(operation, first, second):
+        if layers.is_tunable(spec, first, second):
             with self._lock:
                 path = self._paths.of_call(second)
-            found = layers.layers_of(operation, first, second, bias)
+            found = layers.layers_of(spec, first, second, bias)
             for layer in found:
                 self._add(layer, path)
-                if result.requires_grad and operation.kind != "wgrad":
+                if result.requires_grad and spec.kind != "wgrad":
                     result.register_hook(functools.partial(self._on_gradient, layer))
-            if foreseen := prospect.get():
-                found += filter(None, [layers.fused_layer(found, foreseen)])
-                is_last = ROLES[operation.kind][0] in operation.channels_last
+            if hint := fusion_hint.get():
+                found += filter(None, [layers.fused_layer(found, hint)])
+                is_last = ROLES[spec.kind][0] in spec.channels_last
                 for layer in found if is_last else [*found, *map(layers.moved, found)]:
                     self._add(layer, path)
 

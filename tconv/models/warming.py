@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from tconv import settings, terminal
-from tconv.conv import eligibility
-from tconv.conv.problem import Operation
-from tconv.dispatch.planning import is_triton_usable
+from tconv.eager.planning import is_triton_usable
 from tconv.hardware import gpu
 from tconv.models import explanation, running
-from tconv.models.interception import is_only_watched, watching
+from tconv.models.interception import is_only_observed, observing
 from tconv.models.recording import Recorder
 from tconv.models.summary import Summary
+from tconv.ops.conv.problem import ConvSpec
+from tconv.runtime import eligibility
 from tconv.tuning import waiting
 from tconv.workloads.workload import PAIR, Layer
 
@@ -29,35 +29,33 @@ def warm_up(model: running.Runnable, batch: object) -> Summary:
     """
     options, recorders = settings.current(), dict[torch.device, Recorder]()
 
-    def watch(
-        operation: Operation, first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor
-    ) -> None:
-        if not is_only_watched() and eligibility.wants_kernels(operation, first.device, options.backend):
-            recorders.setdefault(first.device, Recorder()).watch(operation, first, second, bias, result)
+    def watch(spec: ConvSpec, first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor) -> None:
+        if not is_only_observed() and eligibility.wants_kernels(spec, first.device, options.backend):
+            recorders.setdefault(first.device, Recorder()).watch(spec, first, second, bias, result)
 
-    with watching(watch), settings.options(backend="torch"):
+    with observing(watch), settings.options(backend="torch"):
         _step(model, batch)
     with waiting.expected():
         if recorders and is_triton_usable(options):
-            for where, recorder in recorders.items():
-                _prepare(recorder.close(), where, options)
+            for device, recorder in recorders.items():
+                _prepare(recorder.close(), device, options)
             # This loads and checks whatever is left, and fills the sites.
             with torch.compiler.set_stance("force_eager"):
                 _step(model, batch)
         return explanation.explain(model, batch)
 
 
-def _prepare(layers: Sequence[Layer], where: torch.device, options: settings.Options) -> None:
+def _prepare(layers: Sequence[Layer], device: torch.device, options: settings.Options) -> None:
     from tconv.tuning import forecast  # Imports Triton.
     from tconv.workloads import compiling
     from tconv.workloads.tasks import decision_for, task_of
 
-    if not gpu.is_gpu(where):
+    if not gpu.is_gpu(device):
         return  # The interpreter has nothing to compile or race.
-    tasks, device = [task_of(layer, name) for layer in layers for name in layer.passes], gpu.describe(where)
+    tasks, info = [task_of(layer, name) for layer in layers for name in layer.passes], gpu.describe(device)
     tasks.sort(key=lambda task: task.pass_name in PAIR)  # Once they have entries, no `backward` is raced.
-    due = (compiling.launches_of(task, forecast.due_choices(task, device, options), device) for task in tasks)
-    compiling.compile_all([launch for launches in due for launch in launches], device)
+    due = (compiling.launches_of(task, forecast.due_choices(task, info, options), info) for task in tasks)
+    compiling.compile_all([launch for launches in due for launch in launches], info)
     # A thread that redraws the bar would disturb the timings.
     with terminal.progress_bar(animated=False) as bar:
         line = bar.add_task("", total=len(tasks))
@@ -65,7 +63,7 @@ def _prepare(layers: Sequence[Layer], where: torch.device, options: settings.Opt
             bar.update(
                 line, description=terminal.printable(f"{task.layer.label} {task.pass_name}"), refresh=True
             )
-            decision_for(task, where, options)
+            decision_for(task, device, options)
             bar.advance(line)
         bar.update(line, description=f"{len(tasks)} passes are ready")
 

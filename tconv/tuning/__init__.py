@@ -73,8 +73,8 @@ def search(
     with Study(grid, operator.index(trials), first, journal, seed=seed) as study:
         study.describe(
             problem=getattr(measure, "__qualname__", type(measure).__name__),
-            device=gpu.describe(where).name
-            if torch.cuda.is_initialized() and (where := gpu.current())
+            device=gpu.describe(device).name
+            if torch.cuda.is_initialized() and (device := gpu.current())
             else "unknown",
             unit="that of measure",
             baseline="the first of start" if first else "none",

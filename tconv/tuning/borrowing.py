@@ -5,9 +5,9 @@ from typing import NamedTuple
 from tconv.cache.entry import Entry
 from tconv.cache.key import Key
 from tconv.cache.store import Store
-from tconv.hardware.device import Device
-from tconv.launch.family import Choice
-from tconv.tuning.entries import choice_in, has_crashed, strangeness
+from tconv.hardware.device import DeviceInfo
+from tconv.launch.family import Candidate
+from tconv.tuning.entries import candidate_in, device_distance, has_crashed
 from tconv.tuning.task import Task
 
 # torch wins small passes, which says little about large ones.
@@ -18,13 +18,13 @@ class Loan(NamedTuple):
     recorded: Entry
     discounted: Entry
     """The same, with only as much of its saving as the task can count on."""
-    choice: Choice | None
+    candidate: Candidate | None
     """None if no kernel has won."""
     is_doubtful: bool
     """Whether torch would serve only because the entry was timed on another amount of work."""
 
 
-def loan_for(task: Task, device: Device, store: Store) -> Loan | None:
+def loan_for(task: Task, device: DeviceInfo, store: Store) -> Loan | None:
     """The nearest measured entry of this architecture that is a guide to the task. This card's go first."""
     entries = [
         entry
@@ -41,7 +41,7 @@ def loan_for(task: Task, device: Device, store: Store) -> Loan | None:
     return doubtful
 
 
-def _loan_of(entry: Entry, task: Task, device: Device, store: Store) -> Loan | None:
+def _loan_of(entry: Entry, task: Task, device: DeviceInfo, store: Store) -> Loan | None:
     if (discounted := task.discounted(entry, device)) is None:
         return None
     if entry.kernel_wins("auto"):
@@ -50,12 +50,12 @@ def _loan_of(entry: Entry, task: Task, device: Device, store: Store) -> Loan | N
         is_doubtful = task.growth_from(entry) > _MOST_GROWTH_OF_A_LOSS
     if not entry.kernel_wins("device"):
         return Loan(entry, entry, None, is_doubtful)
-    if (choice := choice_in(entry, task, device)) and not has_crashed(choice, task, device, store):
-        return Loan(entry, discounted, choice, is_doubtful)
+    if (candidate := candidate_in(entry, task, device)) and not has_crashed(candidate, task, device, store):
+        return Loan(entry, discounted, candidate, is_doubtful)
     return None
 
 
-def differences(entry: Entry, key: Key, device: Device) -> str:
+def differences(entry: Entry, key: Key, device: DeviceInfo) -> str:
     """Such as "plane 64x64 (here 128x128), epilogue none (here bias)"."""
     found = [
         f"{name} {_shown(theirs)} (here {_shown(ours)})" for name, ours, theirs in _unequal(key, entry.key)
@@ -69,7 +69,7 @@ def differences(entry: Entry, key: Key, device: Device) -> str:
     return ", ".join(found) or "a config that this tconv cannot run here"
 
 
-def want_of(task: Task, device: Device, store: Store, doubtful: Entry | None = None) -> str:
+def want_of(task: Task, device: DeviceInfo, store: Store, doubtful: Entry | None = None) -> str:
     """Why no entry serves. `doubtful` is one that was timed on too different an amount of work."""
     key = task.key
     entries = store.alike(key) or [own for own in store.entries() if type(own.key) is type(key)]
@@ -83,10 +83,10 @@ def want_of(task: Task, device: Device, store: Store, doubtful: Entry | None = N
     return f"{lack}; the nearest is {nearest.key}, which has {differences(nearest, key, device)}{doubt}"
 
 
-def _remoteness(entry: Entry, key: Key, device: Device) -> tuple[object, ...]:
+def _remoteness(entry: Entry, key: Key, device: DeviceInfo) -> tuple[object, ...]:
     # The key ends the order, so that it does not depend on how the entries were stored.
     unlikeness = key.unlikeness(entry.key) + len(_unequal(key, entry.key))
-    return entry.device != device.name, unlikeness, strangeness(entry, device), entry.device, entry.key
+    return entry.device != device.name, unlikeness, device_distance(entry, device), entry.device, entry.key
 
 
 def _unequal(ours: Key, theirs: Key) -> list[tuple[str, object, object]]:

@@ -2,15 +2,15 @@
 
 from tconv.cache.store import Store, open_store
 from tconv.hardware import gpu
-from tconv.hardware.device import Device, is_simulated
-from tconv.launch.family import Choice
+from tconv.hardware.device import DeviceInfo, is_simulated
+from tconv.launch.family import Candidate
 from tconv.settings import Options
 from tconv.tuning import entries, policy
 from tconv.tuning.policy import Decision
 from tconv.tuning.task import OfflineTask
 
 
-def cards_of(target: Device, store: Store, unrecorded: bool = False) -> list[Device]:
+def cards_of(target: DeviceInfo, store: Store, unrecorded: bool = False) -> list[DeviceInfo]:
     """The GPUs of an architecture that have entries, or else the target itself.
 
     With `unrecorded`, also those whose entries do not name their architecture. A simulated GPU counts only
@@ -29,10 +29,10 @@ def cards_of(target: Device, store: Store, unrecorded: bool = False) -> list[Dev
 
 
 def _is_at_hand(name: str) -> bool:
-    return (where := gpu.current()) is not None and gpu.describe(where).name == name
+    return (device := gpu.current()) is not None and gpu.describe(device).name == name
 
 
-def planned(task: OfflineTask, device: Device, options: Options) -> Decision:
+def planned(task: OfflineTask, device: DeviceInfo, options: Options) -> Decision:
     """By a measured entry, or else the kernel that a race would start with."""
     store = open_store(options.cache)
     if options.backend != "triton" and (stored := policy.stored(task, device, store, "torch")).entry:
@@ -40,34 +40,34 @@ def planned(task: OfflineTask, device: Device, options: Options) -> Decision:
     return policy.best_kernel(task, device, store, "torch")
 
 
-def foreseen(task: OfflineTask, device: Device, options: Options) -> Decision:
+def foreseen(task: OfflineTask, device: DeviceInfo, options: Options) -> Decision:
     """The same, unless no race will come, as with a deployed file."""
     if options.backend == "triton" or (on_miss := policy.on_miss_of(options)) in ("race", "tune"):
         return planned(task, device, options).under(options)
     return policy.stored(task, device, open_store(options.cache), on_miss).under(options)
 
 
-def due_choices(task: OfflineTask, device: Device, options: Options) -> list[Choice]:
+def due_choices(task: OfflineTask, device: DeviceInfo, options: Options) -> list[Candidate]:
     """Those that a first call compiles."""
     store, on_miss = open_store(options.cache), policy.on_miss_of(options)
     if options.backend == "triton":
-        return list(filter(None, [policy.best_kernel(task, device, store, "torch").choice]))
+        return list(filter(None, [policy.best_kernel(task, device, store, "torch").candidate]))
     if on_miss in ("race", "tune") and policy.can_time() and policy.needs_race(task, device, store):
-        return entries.first_choices(task, device, store)
+        return entries.first_candidates(task, device, store)
     decision = policy.stored(task, device, store, "torch").under(options._replace(objective="device"))
-    return [decision.choice] if decision.choice else []
+    return [decision.candidate] if decision.candidate else []
 
 
-def has_torch_won(task: OfflineTask, device: Device, options: Options) -> bool:
+def has_torch_won(task: OfflineTask, device: DeviceInfo, options: Options) -> bool:
     """Whether a call outside graph capture would go to torch, with no race and no error."""
     store, on_miss = open_store(options.cache), policy.on_miss_of(options)
     if on_miss == "torch" or (on_miss != "error" and not (policy.can_time() and task.contenders(device))):
         decision = policy.stored(task, device, store, "torch").under(options)
-        return decision.choice is None and not (options.strict and decision.is_wanting)
-    entry, choice = entries.nearest_measured(task, device, store)
-    is_torchs = entry is not None and (choice is None or not entry.kernel_wins(options.objective))
+        return decision.candidate is None and not (options.strict and decision.is_wanting)
+    entry, candidate = entries.nearest_measured(task, device, store)
+    is_torchs = entry is not None and (candidate is None or not entry.kernel_wins(options.objective))
     return is_torchs and not policy.needs_race(task, device, store)
 
 
-def has_entry(task: OfflineTask, device: Device, options: Options) -> bool:
+def has_entry(task: OfflineTask, device: DeviceInfo, options: Options) -> bool:
     return policy.stored(task, device, open_store(options.cache), "torch").entry is not None

@@ -9,17 +9,18 @@ import torch
 from tconv import memos, torch_api
 from tconv.cache.entry import Entry
 from tconv.cache.store import Store, open_store
-from tconv.errors import CacheMissError, KernelError, PassingError
+from tconv.errors import CacheMissError, KernelError, TransientError
 from tconv.hardware import gpu
-from tconv.hardware.device import Device
+from tconv.hardware.device import DeviceInfo
 from tconv.launch import on_cpu
-from tconv.launch.family import Choice
+from tconv.launch.family import Candidate
+from tconv.runtime import fallback
+from tconv.runtime.validation import Validated
 from tconv.settings import Options
-from tconv.tuning import borrowing, entries, setbacks
-from tconv.tuning.entries import choice_in, has_crashed, is_current
+from tconv.tuning import borrowing, entries
+from tconv.tuning.entries import candidate_in, has_crashed, is_current
 from tconv.tuning.race import Race, isolated
 from tconv.tuning.task import OfflineTask, Run, Task
-from tconv.tuning.vetting import Vetted
 from tconv.tuning.waiting import waiting_for
 
 log = logging.getLogger("tconv")
@@ -34,10 +35,10 @@ _Run = TypeVar("_Run", bound=Run)
 
 
 class Decision(NamedTuple):
-    choice: Choice | None
+    candidate: Candidate | None
     """None is torch."""
     reason: str
-    lasting: bool = True
+    cacheable: bool = True
     """False if it holds for this call alone, because a race or a check is due but cannot be run now."""
     entry: Entry | None = None
     """What it rests on. The times of a borrowed one are discounted, and no timings."""
@@ -47,18 +48,18 @@ class Decision(NamedTuple):
 
     @property
     def is_wanting(self) -> bool:
-        return self.choice is None and self.want is not None
+        return self.candidate is None and self.want is not None
 
     def under(self, options: Options) -> "Decision":
         """A kernel that wins on the device still yields if the objective counts its cost to the host."""
         if (
-            self.choice
+            self.candidate
             and self.entry
             and options.backend != "triton"
             and not self.entry.kernel_wins(options.objective)
         ):
             reason = self.want or f"{self.reason}: the kernel saves less than it costs the host"
-            return self._replace(choice=None, reason=reason)
+            return self._replace(candidate=None, reason=reason)
         return self
 
 
@@ -67,128 +68,140 @@ _decisions: dict[tuple[object, ...], Decision] = memos.new()
 # Why a config has failed on a layer in this process, whatever the batch. A lack of memory is held only
 # against the binaries whose check met it.
 _faults: dict[tuple[object, ...], str] = memos.new()
-_vetted: dict[tuple[Store, torch.device], Vetted] = memos.new()
+_validated: dict[tuple[Store, torch.device], Validated] = memos.new()
 
 
-def run_for(task: OfflineTask[_Run], where: torch.device, options: Options) -> tuple[_Run | None, bool]:
+def run_for(task: OfflineTask[_Run], device: torch.device, options: Options) -> tuple[_Run | None, bool]:
     """The kernels to run, or None for torch, and whether the answer may be kept."""
-    decision = by_entries(task, where, options)
+    decision = by_entries(task, device, options)
     tell_want(decision, task, options)
-    decision, run = bound(decision, task, where, options)
-    return run, decision.lasting
+    decision, run = bound(decision, task, device, options)
+    return run, decision.cacheable
 
 
 def unraced_run_for(
-    task: OfflineTask[_Run], where: torch.device, options: Options, role: str, choice: Choice | None = None
+    task: OfflineTask[_Run],
+    device: torch.device,
+    options: Options,
+    role: str,
+    candidate: Candidate | None = None,
 ) -> tuple[_Run | None, bool]:
     """The same for a choice, or the default, that serves if it passes its check. `role` is for a warning."""
-    decision = Decision(choice or task.default(on_cpu.device_at(where)), "unraced")
-    decision, run = bound(decision, task, where, options, f"{role} fails")
-    return run, decision.lasting
+    decision = Decision(candidate or task.default(on_cpu.device_at(device)), "unraced")
+    decision, run = bound(decision, task, device, options, f"{role} fails")
+    return run, decision.cacheable
 
 
-def tuned_choice(task: OfflineTask, where: torch.device, options: Options) -> Choice | None:
+def tuned_choice(task: OfflineTask, device: torch.device, options: Options) -> Candidate | None:
     """That of the nearest entry that has one, whether or not it has won."""
-    device, store = on_cpu.device_at(where), open_store(options.cache)
-    near = (entry for owner in (device.name, device.arch) for entry in store.neighbours(owner, task.key))
-    choices = filter(None, (choice_in(entry, task, device) for entry in near))
-    return next((choice for choice in choices if not has_crashed(choice, task, device, store)), None)
+    info, store = on_cpu.device_at(device), open_store(options.cache)
+    near = (entry for owner in (info.name, info.arch) for entry in store.neighbours(owner, task.key))
+    candidates = filter(None, (candidate_in(entry, task, info) for entry in near))
+    return next(
+        (candidate for candidate in candidates if not has_crashed(candidate, task, info, store)), None
+    )
 
 
-def decision_for(task: OfflineTask, where: torch.device, options: Options) -> Decision:
+def decision_for(task: OfflineTask, device: torch.device, options: Options) -> Decision:
     """Who serves a task, and why. A miss is dealt with as the options say."""
-    decision = by_entries(task, where, options)
-    return decision if options.backend == "triton" else bound(decision, task, where, options)[0]
+    decision = by_entries(task, device, options)
+    return decision if options.backend == "triton" else bound(decision, task, device, options)[0]
 
 
 def tell_want(decision: Decision, task: OfflineTask, options: Options) -> None:
     """A deployed file is meant to hold every layer, so the first that it lacks is worth a warning."""
     if decision.is_wanting and not options.strict and (store := open_store(options.cache)).read_only:
-        setbacks.lacking(task.key, decision.reason, store)
+        fallback.lacking(task.key, decision.reason, store)
 
 
 def on_miss_of(options: Options) -> str:
     return options.on_miss or ("torch" if open_store(options.cache).read_only else "race")
 
 
-def by_entries(task: OfflineTask, where: torch.device, options: Options) -> Decision:
+def by_entries(task: OfflineTask, device: torch.device, options: Options) -> Decision:
     """The decision before any binary is compiled for it, or checked."""
-    if decision := _decide(task, where, options, may_race=False):
+    if decision := _decide(task, device, options, may_race=False):
         return decision
     # Threads that miss together would otherwise time each other. One whose layer is cached never waits.
     with memos.lock_for("races"):
-        decision = _decide(task, where, options, may_race=True)
+        decision = _decide(task, device, options, may_race=True)
     assert decision
     return decision
 
 
-def _decide(task: OfflineTask, where: torch.device, options: Options, may_race: bool) -> Decision | None:
+def _decide(task: OfflineTask, device: torch.device, options: Options, may_race: bool) -> Decision | None:
     """None if that takes a race, and it may not."""
-    device = on_cpu.device_at(where)
+    info = on_cpu.device_at(device)
     # A key rounds sizes and names layouts loosely, so its problems may differ in the kernels that suit them.
-    kernels = tuple(kernel.name for kernel in task.kernels)
-    memo_key = (task.key, kernels, where, options._replace(objective="device"), torch_api.is_deterministic())
+    kernels = tuple(kernel.name for kernel in task.families)
+    memo_key = (task.key, kernels, device, options._replace(objective="device"), torch_api.is_deterministic())
     decision = _decisions.get(memo_key) or _decisions.get((memo_key, task.cells))
-    if decision and (decision.choice is None or task.legal_form(decision.choice, device) == decision.choice):
+    if decision and (
+        decision.candidate is None or task.legal_form(decision.candidate, info) == decision.candidate
+    ):
         return decision.under(options)
     store, on_miss = open_store(options.cache), on_miss_of(options)
     if options.backend == "triton":
-        decision = best_kernel(task, device, store, on_miss)
-    elif (decision := _winner(task, where, store, on_miss, may_race)) is None:
+        decision = best_kernel(task, info, store, on_miss)
+    elif (decision := _winner(task, device, store, on_miss, may_race)) is None:
         return None
-    if decision.lasting:
+    if decision.cacheable:
         # What a borrowed entry is worth depends on the exact size.
         memos.remember(_decisions, (memo_key, task.cells) if decision.is_borrowed else memo_key, decision)
     decision = decision.under(options)
-    log.info("%s: %s (%s)", task.key, decision.choice or "torch", decision.reason)
+    log.info("%s: %s (%s)", task.key, decision.candidate or "torch", decision.reason)
     return decision
 
 
-def best_kernel(task: OfflineTask, device: Device, store: Store, on_miss: str) -> Decision:
+def best_kernel(task: OfflineTask, device: DeviceInfo, store: Store, on_miss: str) -> Decision:
     """For `backend="triton"`, where nothing is raced."""
     key = task.key
     for owner in dict.fromkeys((device.name, device.arch)):
         for entry in store.neighbours(owner, key):
-            if (choice := choice_in(entry, task, device)) and not has_crashed(choice, task, device, store):
-                return Decision(choice, f"{entry.kind} entry", entry=entry)
+            if (candidate := candidate_in(entry, task, device)) and not has_crashed(
+                candidate, task, device, store
+            ):
+                return Decision(candidate, f"{entry.kind} entry", entry=entry)
             if entry.family is None and entry.key == key and is_current(entry, task):
                 raise KernelError(f"no kernel passed its check for {key} on {device.name}: {entry.note}")
     if on_miss == "error" and not entries.is_tuned_otherwise(task, store, device.name, device.arch):
         raise miss(task, device, store)
-    if has_crashed(choice := task.default(device), task, device, store):
+    if has_crashed(candidate := task.default(device), task, device, store):
         raise KernelError(
-            f"{choice} has crashed a {device.name} for {key}; `tconv tune` finds another config"
+            f"{candidate} has crashed a {device.name} for {key}; `tconv tune` finds another config"
         )
-    return Decision(choice, "default config")
+    return Decision(candidate, "default config")
 
 
 def _winner(
-    task: OfflineTask, where: torch.device, store: Store, on_miss: str, may_race: bool
+    task: OfflineTask, device: torch.device, store: Store, on_miss: str, may_race: bool
 ) -> Decision | None:
     """For `backend="auto"`, where a kernel serves only after it has beaten torch."""
-    device = gpu.describe(where)
-    if on_miss in ("race", "tune") and needs_race(task, device, store):
-        entry, choice = entries.nearest_measured(task, device, store)
-        if gpu.is_capturing(where):
-            return Decision(choice, _CAPTURING, lasting=False, entry=entry)
+    info = gpu.describe(device)
+    if on_miss in ("race", "tune") and needs_race(task, info, store):
+        entry, candidate = entries.nearest_measured(task, info, store)
+        if gpu.is_capturing(device):
+            return Decision(candidate, _CAPTURING, cacheable=False, entry=entry)
         if can_time():
             search = on_miss == "tune" and not (entry and _is_near(entry, task))
-            return _raced(task, where, store, search) if may_race else None
-    return stored(task, device, store, on_miss)
+            return _raced(task, device, store, search) if may_race else None
+    return stored(task, info, store, on_miss)
 
 
-def needs_race(task: OfflineTask, device: Device, store: Store) -> bool:
-    entry, choice = entries.nearest_measured(task, device, store)
-    is_sound = entry and is_current(entry, task) and not (choice and has_crashed(choice, task, device, store))
+def needs_race(task: OfflineTask, device: DeviceInfo, store: Store) -> bool:
+    entry, candidate = entries.nearest_measured(task, device, store)
+    is_sound = (
+        entry and is_current(entry, task) and not (candidate and has_crashed(candidate, task, device, store))
+    )
     return not (entry and is_sound and _is_near(entry, task))
 
 
-def stored(task: OfflineTask, device: Device, store: Store, on_miss: str) -> Decision:
+def stored(task: OfflineTask, device: DeviceInfo, store: Store, on_miss: str) -> Decision:
     """The winner where nothing is raced: by this layer's nearest entry, or else by one that it borrows."""
-    entry, choice = entries.nearest_measured(task, device, store)
+    entry, candidate = entries.nearest_measured(task, device, store)
     if entry:
         return Decision(
-            choice, "measured entry" if entry.key == task.key else "nearest measured entry", entry=entry
+            candidate, "measured entry" if entry.key == task.key else "nearest measured entry", entry=entry
         )
     if on_miss == "error" and not entries.is_tuned_otherwise(task, store, device.name):
         raise miss(task, device, store)
@@ -198,101 +211,105 @@ def stored(task: OfflineTask, device: Device, store: Store, on_miss: str) -> Dec
         want = borrowing.want_of(task, device, store)
         return Decision(None, want, want=want)
     reason = f"borrowed from an entry with {borrowing.differences(loan.recorded, task.key, device)}"
-    decision = Decision(loan.choice, reason, entry=loan.discounted, is_borrowed=True)
+    decision = Decision(loan.candidate, reason, entry=loan.discounted, is_borrowed=True)
     if loan.is_doubtful:
         want = borrowing.want_of(task, device, store, loan.recorded)
-        return decision._replace(want=want, reason=reason if loan.choice else want)
+        return decision._replace(want=want, reason=reason if loan.candidate else want)
     return decision
 
 
-def _without_contenders(device: Device) -> Decision:
+def _without_contenders(device: DeviceInfo) -> Decision:
     return Decision(None, f"its kernels need the tensor cores of sm_80 or later, and this is {device.arch}")
 
 
-def _raced(task: OfflineTask, where: torch.device, store: Store, search: bool) -> Decision:
+def _raced(task: OfflineTask, device: torch.device, store: Store, search: bool) -> Decision:
     """Races or searches, and stores the entry unless a failure that may pass has had a part in it."""
-    key, device, doubt = task.key, gpu.describe(where), None
-    if not (worthy := entries.first_choices(task, device, store)):
-        return _without_contenders(device)
-    choices = [choice for choice in worthy if not has_crashed(choice, task, device, store)]
-    if not (choices or search):
-        return Decision(None, setbacks.leave_to_torch(key, _CRASHED))
-    gpu.synchronize(where)  # An error of the caller's own earlier work comes out here, as it is.
+    key, info, doubt = task.key, gpu.describe(device), None
+    if not (worthy := entries.first_candidates(task, info, store)):
+        return _without_contenders(info)
+    candidates = [candidate for candidate in worthy if not has_crashed(candidate, task, info, store)]
+    if not (candidates or search):
+        return Decision(None, fallback.leave_to_torch(key, _CRASHED))
+    gpu.synchronize(device)  # An error of the caller's own earlier work comes out here, as it is.
     try:
         if search:
             from tconv.tuning.tuner import Measuring
 
             # With no journal to own, ranks that miss together need not wait for each other.
-            with waiting_for(f"searching the configs of {key}"), Measuring(where, store=store) as tuner:
+            with waiting_for(f"searching the configs of {key}"), Measuring(device, store=store) as tuner:
                 entry = tuner.tune(task, store.entries(), tuner.default_trials)
         else:
-            with waiting_for(f"compiling kernels for {key}, to race them"), isolated(where):
-                race = Race(task, where)
-                entry, doubt = race.final(choices, len(choices)), race.doubt
+            with waiting_for(f"compiling kernels for {key}, to race them"), isolated(device):
+                race = Race(task, device)
+                entry, doubt = race.final(candidates, len(candidates)), race.doubt
             if doubt and entry.family is None:
-                raise PassingError(doubt)
-            if fastest := choice_in(entry, task, device):
-                _vetted.setdefault((store, where), Vetted()).update(task.binaries(fastest, device))
+                raise TransientError(doubt)
+            if fastest := candidate_in(entry, task, info):
+                _validated.setdefault((store, device), Validated()).update(task.binaries(fastest, info))
     except Exception as error:
-        return Decision(None, setbacks.after_error(error, "no kernel could be tried", key, where, store))
-    entry = entry if doubt else entries.kept(entry, task, device, store)
+        return Decision(None, fallback.after_error(error, "no kernel could be tried", key, device, store))
+    entry = entry if doubt else entries.kept(entry, task, info, store)
     if entry.family is None:
-        return Decision(None, setbacks.leave_to_torch(key, entry.note or "no kernel can serve"))
-    choice = choice_in(entry, task, device) if entry.kernel_wins("device") else None
+        return Decision(None, fallback.leave_to_torch(key, entry.note or "no kernel can serve"))
+    candidate = candidate_in(entry, task, info) if entry.kernel_wins("device") else None
     return Decision(
-        choice, f"just measured, and not stored: {doubt}" if doubt else "just measured", entry=entry
+        candidate, f"just measured, and not stored: {doubt}" if doubt else "just measured", entry=entry
     )
 
 
 def bound(
-    decision: Decision, task: OfflineTask[_Run], where: torch.device, options: Options, failure: str = ""
+    decision: Decision, task: OfflineTask[_Run], device: torch.device, options: Options, failure: str = ""
 ) -> tuple[Decision, _Run | None]:
     """The decision with its kernels. Under `strict`, torch serves only where it has won."""
-    due, (decision, run) = decision, _vetted_run(decision, task, where, options, failure)
+    due, (decision, run) = decision, _vetted_run(decision, task, device, options, failure)
     if options.strict and run is None:
-        entry, device = due.entry, on_cpu.device_at(where)
+        entry, info = due.entry, on_cpu.device_at(device)
         has_lost = entry and entry.family and not entry.kernel_wins(options.objective) and not due.is_wanting
-        if not has_lost and task.contenders(device):
+        if not has_lost and task.contenders(info):
             error = CacheMissError if due.is_wanting else KernelError
             raise error(f"strict is set, and no kernel can serve {task.key}: {decision.reason}")
     return decision, run
 
 
 def _vetted_run(
-    decision: Decision, task: OfflineTask[_Run], where: torch.device, options: Options, failure: str
+    decision: Decision, task: OfflineTask[_Run], device: torch.device, options: Options, failure: str
 ) -> tuple[Decision, _Run | None]:
     """Under `backend="auto"` the decision becomes torch unless every binary is right."""
-    if (choice := decision.choice) is None:
+    if (candidate := decision.candidate) is None:
         return decision, None
-    key, device = task.key, on_cpu.device_at(where)
+    key, info = task.key, on_cpu.device_at(device)
     if options.backend == "triton":
-        with waiting_for(f"compiling {choice} for {key}") if gpu.is_gpu(where) else contextlib.nullcontext():
-            return decision, task.bind(choice, device, where)
+        with (
+            waiting_for(f"compiling {candidate} for {key}")
+            if gpu.is_gpu(device)
+            else contextlib.nullcontext()
+        ):
+            return decision, task.bind(candidate, info, device)
     store = open_store(options.cache)
-    vetted = _vetted.setdefault((store, where), Vetted())
-    case = (key.identity, key.form, str(choice), where, store)
-    if case not in _faults and has_crashed(choice, task, device, store):
-        _faults[case] = setbacks.leave_to_torch(key, f"{failure}: {_CRASHED}" if failure else _CRASHED)
+    validated = _validated.setdefault((store, device), Validated())
+    case = (key.identity, key.form, str(candidate), device, store)
+    if case not in _faults and has_crashed(candidate, task, info, store):
+        _faults[case] = fallback.leave_to_torch(key, f"{failure}: {_CRASHED}" if failure else _CRASHED)
     attempt: tuple[object, ...] = case
     doing = failure or "its cached config does not compile"
     if case not in _faults:
         try:
-            binaries = task.binaries(choice, device)
+            binaries = task.binaries(candidate, info)
             if (attempt := (case, binaries)) in _faults:
-                return decision._replace(choice=None, reason=_faults[attempt]), None
-            if gpu.is_capturing(where) and not vetted.issuperset(binaries):
-                return decision._replace(choice=None, reason=_CAPTURING, lasting=False), None
-            if vetted.issuperset(binaries):
-                return decision, task.bind(choice, device, where)
-            with waiting_for(f"compiling and checking {choice} for {key}"):
-                run = task.bind(choice, device, where)
+                return decision._replace(candidate=None, reason=_faults[attempt]), None
+            if gpu.is_capturing(device) and not validated.issuperset(binaries):
+                return decision._replace(candidate=None, reason=_CAPTURING, cacheable=False), None
+            if validated.issuperset(binaries):
+                return decision, task.bind(candidate, info, device)
+            with waiting_for(f"compiling and checking {candidate} for {key}"):
+                run = task.bind(candidate, info, device)
                 doing = failure or "its cached config fails its check"
-                vetted.check(task, choice, where)
+                validated.check(task, candidate, device)
             return decision, run
         except Exception as error:
             attempt = attempt if isinstance(error, torch.OutOfMemoryError) else case
-            _faults[attempt] = setbacks.after_error(error, doing, key, where, store)
-    return decision._replace(choice=None, reason=_faults[attempt]), None
+            _faults[attempt] = fallback.after_error(error, doing, key, device, store)
+    return decision._replace(candidate=None, reason=_faults[attempt]), None
 
 
 def can_time() -> bool:
@@ -304,7 +321,10 @@ def _is_near(entry: Entry, task: OfflineTask) -> bool:
 
 
 def miss(
-    task: Task, device: Device, store: Store, remedy: str = "add the layer to a workload and run `tconv tune`"
+    task: Task,
+    device: DeviceInfo,
+    store: Store,
+    remedy: str = "add the layer to a workload and run `tconv tune`",
 ) -> CacheMissError:
     return CacheMissError(
         f'on_miss="error": the cache {store.path} has no entry for {task.key} on {device.name}; {remedy}'

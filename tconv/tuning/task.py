@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tconv.cache.entry import Entry
 from tconv.cache.key import Key
-from tconv.hardware.device import Device
-from tconv.launch.family import Choice, Config, Kernel
+from tconv.hardware.device import DeviceInfo
+from tconv.launch.family import Candidate, Config, FamilyId
 from tconv.launch.figures import Estimate
 from tconv.tuning.timing import Call, Quartiles, device_times
 
@@ -51,32 +51,32 @@ class Task(abc.ABC, Generic[_Run]):
 
     @property
     @abc.abstractmethod
-    def kernels(self) -> Sequence[Kernel]:
+    def families(self) -> Sequence[FamilyId]:
         """Those that can compute it."""
 
     @abc.abstractmethod
-    def choices(self, device: Device) -> list[Choice]:
+    def candidates(self, device: DeviceInfo) -> list[Candidate]:
         """Every legal config of each."""
 
     @abc.abstractmethod
-    def default(self, device: Device) -> Choice:
+    def default(self, device: DeviceInfo) -> Candidate:
         """One that is good untuned."""
 
-    def contenders(self, device: Device) -> Sequence[Kernel]:
+    def contenders(self, device: DeviceInfo) -> Sequence[FamilyId]:
         """Those of its kernels that can beat the baseline on this device."""
-        return self.kernels
+        return self.families
 
-    def first_contender(self, device: Device) -> Choice | None:
+    def first_contender(self, device: DeviceInfo) -> Candidate | None:
         """The default, or what a race has in its place if that cannot win."""
         return self.default(device)
 
-    def legal_form(self, choice: Choice, device: Device) -> Choice | None:
+    def legal_form(self, candidate: Candidate, device: DeviceInfo) -> Candidate | None:
         """A stored choice as it can serve this problem, if it can."""
-        return choice if choice in self.choices(device) else None
+        return candidate if candidate in self.candidates(device) else None
 
     def is_retired(self, entry: Entry) -> bool:
         """Whether the entry names a kernel that is gone, or that has been revised since."""
-        known = [(None, None), *((kernel.name, kernel.revision) for kernel in self.kernels)]
+        known = [(None, None), *((kernel.name, kernel.revision) for kernel in self.families)]
         return (entry.family, entry.revision) not in known
 
     @property
@@ -88,20 +88,20 @@ class Task(abc.ABC, Generic[_Run]):
         """How many times the work of another's entry this one is."""
         return self.cells / entry.cells if self.cells and entry.cells else 1.0
 
-    def discounted(self, entry: Entry, device: Device) -> Entry | None:
+    def discounted(self, entry: Entry, device: DeviceInfo) -> Entry | None:
         """Another's entry, with the saving that this one can count on, or None if it is no guide."""
         return entry if entry.key.identity == self.key.identity else None
 
-    def choice_named(self, name: str, config: Config) -> Choice:
-        return Choice(next(kernel for kernel in self.kernels if kernel.name == name), config)
+    def candidate_named(self, name: str, config: Config) -> Candidate:
+        return Candidate(next(kernel for kernel in self.families if kernel.name == name), config)
 
     @abc.abstractmethod
-    def bind(self, choice: Choice, device: Device, where: torch.device) -> _Run: ...
+    def bind(self, candidate: Candidate, info: DeviceInfo, device: torch.device) -> _Run: ...
 
     # The check, and the race.
 
     @abc.abstractmethod
-    def make_inputs(self, where: torch.device) -> Inputs:
+    def make_inputs(self, device: torch.device) -> Inputs:
         """The same each time, and without touching torch's own seed."""
 
     @abc.abstractmethod
@@ -116,8 +116,8 @@ class Task(abc.ABC, Generic[_Run]):
         """The call that a kernel must beat, if there is one. It leaves the inputs as they are."""
         return None
 
-    def time(self, calls: Sequence[Call], where: torch.device, rounds: int) -> list[Quartiles]:
-        return device_times(calls, where, rounds)
+    def time(self, calls: Sequence[Call], device: torch.device, rounds: int) -> list[Quartiles]:
+        return device_times(calls, device, rounds)
 
     def prepare_process(self) -> None:
         """Sets the switches of torch's that the problem assumes, in a worker that has none of its own."""
@@ -127,21 +127,21 @@ class OfflineTask(Task[_Run]):
     """One that can also be compiled, estimated and checked where there is no GPU."""
 
     @abc.abstractmethod
-    def binaries(self, choice: Choice, device: Device) -> tuple[object, ...]:
+    def binaries(self, candidate: Candidate, device: DeviceInfo) -> tuple[object, ...]:
         """A name for each binary that a choice runs, without compiling any."""
 
     @abc.abstractmethod
-    def compile(self, choice: Choice, device: Device) -> Estimate:
+    def compile(self, candidate: Candidate, device: DeviceInfo) -> Estimate:
         """Raises KernelError if it does not compile or fit."""
 
     @abc.abstractmethod
-    def check_without_gpu(self, choice: Choice, device: Device) -> None:
+    def check_without_gpu(self, candidate: Candidate, device: DeviceInfo) -> None:
         """Raises KernelError if a choice is wrong in the interpreter. An estimate's winner must pass this."""
 
     def smaller(self) -> Iterator["OfflineTask[_Run]"]:
         """Smaller copies, the least first. One that runs the same binaries is checked in this one's place."""
         return iter(())
 
-    def floor_us(self, device: Device) -> float | None:
+    def floor_us(self, device: DeviceInfo) -> float | None:
         """The least time that any kernel could take, if that is known."""
         return None

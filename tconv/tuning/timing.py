@@ -67,11 +67,11 @@ class HostStopwatch:
 
 
 def device_times(
-    calls: Sequence[Call], where: torch.device, rounds: int, settings: Sequence[Setting] = ()
+    calls: Sequence[Call], device: torch.device, rounds: int, settings: Sequence[Setting] = ()
 ) -> list[Quartiles]:
     """Each call's time on the device. They are timed again while any is unsteady, a few times at most."""
     for _ in range(_ATTEMPTS):
-        samples = time_calls(calls, where, rounds, settings)
+        samples = time_calls(calls, device, rounds, settings)
         times = [Quartiles.of(lap.device_us for lap in laps) for laps in samples]
         if all(own.is_steady for own in times):
             break
@@ -79,20 +79,20 @@ def device_times(
 
 
 def time_calls(
-    calls: Sequence[Call], where: torch.device, rounds: int, settings: Sequence[Setting] = ()
+    calls: Sequence[Call], device: torch.device, rounds: int, settings: Sequence[Setting] = ()
 ) -> list[list[gpu.Timing]]:
     """Each call's laps. A short pilot sets the head start and cuts the rounds, and is then dropped."""
-    pilot = sample_calls(calls, where, _PILOT_ROUNDS, _LEAST_HEAD_START_US, settings)
+    pilot = sample_calls(calls, device, _PILOT_ROUNDS, _LEAST_HEAD_START_US, settings)
     host_us = max(statistics.median(lap.host_us for lap in laps) for laps in pilot)
     round_us = sum(Quartiles.of(map(max, laps)).median for laps in pilot)
     rounds = min(max(int(_MOST_US / round_us), _FEWEST_ROUNDS), rounds)
     head_start_us = min(2 * host_us + _LEAST_HEAD_START_US, _MOST_HEAD_START_US)
-    return sample_calls(calls, where, rounds, head_start_us, settings)
+    return sample_calls(calls, device, rounds, head_start_us, settings)
 
 
 def sample_calls(
     calls: Sequence[Call],
-    where: torch.device,
+    device: torch.device,
     rounds: int,
     head_start_us: float,
     settings: Sequence[Setting] = (),
@@ -105,7 +105,9 @@ def sample_calls(
     draw, positions = random.Random(0).sample, list(range(len(calls)))
     turns = positions * _WARM_UP_ROUNDS + [at for _ in range(rounds) for at in draw(positions, len(calls))]
     clock = (
-        gpu.stopwatch(where, head_start_us) if gpu.is_gpu(where) else contextlib.nullcontext(HostStopwatch())
+        gpu.stopwatch(device, head_start_us)
+        if gpu.is_gpu(device)
+        else contextlib.nullcontext(HostStopwatch())
     )
     with clock as watch:
         for position in turns:

@@ -19,15 +19,15 @@ import torch
 from tconv.cache import crashes
 from tconv.cache.entry import Entry
 from tconv.cache.store import Store
-from tconv.errors import KernelError, PassingError
-from tconv.hardware.device import Device, is_simulated
+from tconv.errors import KernelError, TransientError
+from tconv.hardware.device import DeviceInfo, is_simulated
 from tconv.launch import on_cpu
-from tconv.launch.family import Choice
-from tconv.tuning import errands
-from tconv.tuning.entries import entry_for, has_crashed, starting_choices
-from tconv.tuning.standing import Standing
+from tconv.launch.family import Candidate
+from tconv.tuning import worker_calls
+from tconv.tuning.entries import entry_for, has_crashed, starting_candidates
+from tconv.tuning.gpu_lock import sole_use
+from tconv.tuning.progress import Progress
 from tconv.tuning.task import OfflineTask, Task
-from tconv.tuning.turns import sole_use
 from tconv.tuning.workers import FOR_COMPILERS, Failure, Inline, Pool
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ TIMEOUT_SECONDS = 120.0
 
 _FINALISTS = 3
 # A float64 reference, a final and an interpreted check are each several trials' work.
-_LONG_ERRAND = 5
+_LONG_CALL = 5
 # The search loses little by choosing this many configs before it hears of any.
 _MOST_COMPILERS = 8
 _SPILLS = "it spills"
@@ -61,12 +61,12 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
     default_trials: int
     is_measured: bool
 
-    def __init__(self, device: Device, seconds: float, store: Store | None = None) -> None:
+    def __init__(self, device: DeviceInfo, seconds: float, store: Store | None = None) -> None:
         """`store` has the notes of crashes."""
-        self.device, self._seconds, self._store = device, seconds, store
-        self.standing = Standing()
+        self.info, self._seconds, self._store = device, seconds, store
+        self.progress = Progress()
         self.study: optuna.Study | None = None
-        """The standing and the study of the latest search."""
+        """The progress and the study of the latest search."""
         self.failures: dict[str, Failure] = {}
         """By choice, those that `check` has met. A search counts them among its trials."""
         # What a failure's cause must meet again to hold: a journal outlives a full disk or a short limit.
@@ -77,11 +77,11 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
     def __exit__(self, *exception: object) -> None:
         self._compilers.close()
 
-    def choices(self, task: Task) -> list[Choice]:
+    def candidates(self, task: Task) -> list[Candidate]:
         """The configs to search. Where none can win, the default is still timed, to make an entry."""
-        kernels = task.contenders(self.device)
-        choices = [choice for choice in task.choices(self.device) if choice.family in kernels]
-        return choices or [task.default(self.device)]
+        kernels = task.contenders(self.info)
+        candidates = [candidate for candidate in task.candidates(self.info) if candidate.family in kernels]
+        return candidates or [task.default(self.info)]
 
     def tune(
         self,
@@ -98,27 +98,31 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         The entry's `trials` leaves out those that failed for a cause that may pass.
         Raises KernelError if there is no entry to give, and BusyError if another process has the study.
         """
-        choices = self.choices(task)
-        start = [choice for choice in choices if str(choice) in self.failures] if self.failures else []
-        start += starting_choices(task, self.device, tuned, winners=min(max(trials // 4, 1), 3))
-        first, width = [choices.index(own) for own in start if own in choices], self._width(task)
-        with self._study(task, choices, trials, first, journal) as study:
+        candidates = self.candidates(task)
+        start = (
+            [candidate for candidate in candidates if str(candidate) in self.failures]
+            if self.failures
+            else []
+        )
+        start += starting_candidates(task, self.info, tuned, winners=min(max(trials // 4, 1), 3))
+        first, width = [candidates.index(own) for own in start if own in candidates], self._width(task)
+        with self._study(task, candidates, trials, first, journal) as study:
             study.describe(
                 problem=str(task.key),
-                device=self.device.name,
+                device=self.info.name,
                 unit="microseconds on the device" if self.is_measured else "estimated microseconds",
             )
             self._set_baseline(study, study.notes.get("baseline_us") or self._baseline(task))
             while batch := study.ask(width):
-                for position, result in self._scores(task, [choices[index] for index in batch]):
+                for position, result in self._scores(task, [candidates[index] for index in batch]):
                     index, failure = batch[position], None
                     if isinstance(result, Failure):
                         study.tell(index, math.inf, result.reason, self._conditions.get(result.cause))
-                        failure = result._replace(reason=f"{choices[index]}: {result.reason}")
+                        failure = result._replace(reason=f"{candidates[index]}: {result.reason}")
                         log.info("rejected %s", failure.reason)
                     else:
                         study.tell(index, result)
-                    self.standing = self._standing(task, choices, study)
+                    self.progress = self._progress(task, candidates, study)
                     on_trial(failure)
                 # Trials that all failed are no place to pause, unless it seems that all will.
                 has_settled = study.ranked() or len(study.times) >= self.default_trials
@@ -126,51 +130,56 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
                     break
             # A config that spills is better than none.
             ranked = study.ranked() or [at for at, why in study.reasons.items() if why.startswith(_SPILLS)]
-            ranked = [at for at in ranked if not self._has_crashed(task, choices[at])]
+            ranked = [at for at in ranked if not self._has_crashed(task, candidates[at])]
 
-            def strike(choice: Choice, reason: str) -> None:
-                study.overrule(choices.index(choice), reason)
-                log.warning("rejected a finalist, %s: %s", choice, reason)
+            def strike(candidate: Candidate, reason: str) -> None:
+                study.overrule(candidates.index(candidate), reason)
+                log.warning("rejected a finalist, %s: %s", candidate, reason)
 
             passing = [
                 at for at, condition in study.conditions.items() if condition == self._conditions["machine"]
             ]
-            lasting = len(study.times) - len(passing)
-            entry = self._winner(task, [choices[index] for index in ranked], lasting, strike)
+            cacheable = len(study.times) - len(passing)
+            entry = self._winner(task, [candidates[index] for index in ranked], cacheable, strike)
             self._set_baseline(study, entry and entry.torch_us)
-            self.standing, self.study = self._standing(task, choices, study), study.snapshot()
+            self.progress, self.study = self._progress(task, candidates, study), study.snapshot()
             if entry and entry.family:
                 if self.is_measured and entry.default_us is None:  # It was no finalist.
-                    return entry._replace(default_us=self.standing.marks.get("default"))
+                    return entry._replace(default_us=self.progress.marks.get("default"))
                 return entry
             # The fault is likely the machine's, so a later run starts afresh.
             study.set_aside()
             index = next(iter(passing or study.reasons or study.times))
-            example = f"{choices[index]}: {study.reasons.get(index, _HAS_CRASHED)}"
-            note = f"none of {len(study.times)} configs works on {self.device.name}; {example}"
+            example = f"{candidates[index]}: {study.reasons.get(index, _HAS_CRASHED)}"
+            note = f"none of {len(study.times)} configs works on {self.info.name}; {example}"
             if entry is None or passing:
-                raise (PassingError if passing else KernelError)(note)
+                raise (TransientError if passing else KernelError)(note)
             return entry._replace(note=note)
 
-    def standing_in(self, task: Task, journal: Path) -> Standing:
+    def progress_in(self, task: Task, journal: Path) -> Progress:
         """That of the study in a journal. Raises BusyError if another process has it."""
-        with self._study(task, choices := self.choices(task), 1, (), journal) as study:
-            return self._standing(task, choices, study)
+        with self._study(task, candidates := self.candidates(task), 1, (), journal) as study:
+            return self._progress(task, candidates, study)
 
     def _study(
-        self, task: Task, choices: Sequence[Choice], trials: int, first: Iterable[int], journal: Path | None
+        self,
+        task: Task,
+        candidates: Sequence[Candidate],
+        trials: int,
+        first: Iterable[int],
+        journal: Path | None,
     ) -> "Study":
         from tconv.tuning.studies.study import Study  # Imports Optuna.
 
-        candidates = [{"family": choice.family.name, **choice.config} for choice in choices]
-        conditions, title = self._conditions.values(), f"{task.key} on {self.device.name}"
-        return Study(candidates, trials, first, journal, isolated=True, conditions=conditions, title=title)
+        configs = [{"family": candidate.family.name, **candidate.config} for candidate in candidates]
+        conditions, title = self._conditions.values(), f"{task.key} on {self.info.name}"
+        return Study(configs, trials, first, journal, isolated=True, conditions=conditions, title=title)
 
-    def _standing(self, task: Task, choices: Sequence[Choice], study: "Study") -> Standing:
-        default = task.default(self.device)
-        time = next((time for at, time in study.times.items() if choices[at] == default), None)
+    def _progress(self, task: Task, candidates: Sequence[Candidate], study: "Study") -> Progress:
+        default = task.default(self.info)
+        time = next((time for at, time in study.times.items() if candidates[at] == default), None)
         times, baseline = tuple(study.times.values()), study.notes.get("baseline_us")
-        return Standing(times, time, baseline, self.is_measured, is_simulated(self.device.name))
+        return Progress(times, time, baseline, self.is_measured, is_simulated(self.info.name))
 
     def _set_baseline(self, study: "Study", time: float | None) -> None:
         if time is not None:
@@ -187,22 +196,22 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         """What the trials are held against while the search runs."""
 
     @abc.abstractmethod
-    def _scores(self, task: Task, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
+    def _scores(self, task: Task, candidates: Sequence[Candidate]) -> Iterator[tuple[int, float | Failure]]:
         """Each choice's position and score, as they become known."""
 
     @abc.abstractmethod
     def _winner(
-        self, task: Task, ranked: Sequence[Choice], trials: int, strike: Callable[[Choice, str], None]
+        self, task: Task, ranked: Sequence[Candidate], trials: int, strike: Callable[[Candidate, str], None]
     ) -> Entry | None:
         """The entry. Each choice that fails at this last stage goes to `strike`."""
 
-    def _has_crashed(self, task: Task, choice: Choice) -> bool:
-        return self._store is not None and has_crashed(choice, task, self.device, self._store)
+    def _has_crashed(self, task: Task, candidate: Candidate) -> bool:
+        return self._store is not None and has_crashed(candidate, task, self.info, self._store)
 
     def _compile(
-        self, errand: Callable[..., _Result], task: Task, choices: Sequence[Choice]
+        self, errand: Callable[..., _Result], task: Task, candidates: Sequence[Candidate]
     ) -> Iterator[tuple[int, _Result | Failure]]:
-        work = [(task, errands.named(choice), self.device) for choice in choices]
+        work = [(task, worker_calls.named(candidate), self.info) for candidate in candidates]
         for position, result in self._compilers.map(errand, work, self._seconds):
             # A compile that is slow says more of the machine's load than of the config.
             if isinstance(result, Failure) and result.cause == "time":
@@ -218,7 +227,7 @@ class Measuring(Tuner):
 
     def __init__(
         self,
-        where: torch.device,
+        device: torch.device,
         seconds: float = TIMEOUT_SECONDS,
         store: Store | None = None,
         *,
@@ -226,84 +235,84 @@ class Measuring(Tuner):
         shows_progress: bool = False,
     ) -> None:
         """With `shows_progress` the baseline is timed before the trials too, and not only in the final."""
-        super().__init__(on_cpu.device_at(where), seconds, store)
-        self._where, self._shows_progress = where, shows_progress
+        super().__init__(on_cpu.device_at(device), seconds, store)
+        self._device, self._shows_progress = device, shows_progress
         self._runner = Pool(1) if in_workers else Inline()
 
     def __exit__(self, *exception: object) -> None:
         self._runner.close()
-        errands.tear_down()
+        worker_calls.tear_down()
         super().__exit__(*exception)
 
-    def check(self, task: Task, choice: Choice) -> Failure | None:
+    def check(self, task: Task, candidate: Candidate) -> Failure | None:
         """Tries one choice, and does not time it."""
-        if failure := self._known_failure(task, choice) or self._run(
-            errands.check, task, errands.named(choice)
+        if failure := self._known_failure(task, candidate) or self._run(
+            worker_calls.check, task, worker_calls.named(candidate)
         ):
-            self.failures[str(choice)] = self._noted(task, choice, failure)
-            log.info("rejected %s: %s", choice, failure.reason)
+            self.failures[str(candidate)] = self._noted(task, candidate, failure)
+            log.info("rejected %s: %s", candidate, failure.reason)
         return failure
 
-    def _known_failure(self, task: Task, choice: Choice) -> Failure | None:
+    def _known_failure(self, task: Task, candidate: Candidate) -> Failure | None:
         return self.failures.get(
-            str(choice), Failure(_HAS_CRASHED) if self._has_crashed(task, choice) else None
+            str(candidate), Failure(_HAS_CRASHED) if self._has_crashed(task, candidate) else None
         )
 
     def _baseline(self, task: Task) -> float | None:
-        time = self._run(errands.baseline_time, task) if self._shows_progress else None
+        time = self._run(worker_calls.baseline_time, task) if self._shows_progress else None
         return None if isinstance(time, Failure) else time
 
-    def _scores(self, task: Task, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
+    def _scores(self, task: Task, candidates: Sequence[Candidate]) -> Iterator[tuple[int, float | Failure]]:
         # Nothing compiles while a config is timed: it would slow the host.
-        spills: Iterable[tuple[int, int | Failure]] = [(position, 0) for position in range(len(choices))]
+        spills: Iterable[tuple[int, int | Failure]] = [(position, 0) for position in range(len(candidates))]
         if isinstance(task, OfflineTask):
-            spills = list(self._compile(errands.spill_bytes, task, choices))
+            spills = list(self._compile(worker_calls.spill_bytes, task, candidates))
         for position, spilled in spills:
-            choice = choices[position]
+            candidate = candidates[position]
             if isinstance(spilled, Failure):
-                yield position, self._noted(task, choice, spilled)
-            elif failure := self._known_failure(task, choice):
+                yield position, self._noted(task, candidate, spilled)
+            elif failure := self._known_failure(task, candidate):
                 yield position, failure
             elif spilled:
                 yield position, Failure(f"{_SPILLS} {spilled} bytes")
             else:
-                time = self._run(errands.quick_time, task, errands.named(choice))
-                yield position, self._noted(task, choice, time)
+                time = self._run(worker_calls.quick_time, task, worker_calls.named(candidate))
+                yield position, self._noted(task, candidate, time)
 
-    def _noted(self, task: Task, choice: Choice, result: _Result) -> _Result:
+    def _noted(self, task: Task, candidate: Candidate, result: _Result) -> _Result:
         """What has cost a worker its process must not cost a training run its own."""
         if self._store and isinstance(result, Failure) and result.cause == "crash":
-            crashes.note(self._store, self.device.name, task.key, str(choice), result.reason)
+            crashes.note(self._store, self.info.name, task.key, str(candidate), result.reason)
         return result
 
     def _winner(
-        self, task: Task, ranked: Sequence[Choice], trials: int, strike: Callable[[Choice, str], None]
+        self, task: Task, ranked: Sequence[Candidate], trials: int, strike: Callable[[Candidate, str], None]
     ) -> Entry | None:
-        def final(choices: Sequence[Choice]) -> Entry | Failure:
-            kernels = [errands.named(choice) for choice in choices]
-            result = self._run(errands.final, task, kernels, trials, length=_LONG_ERRAND)
+        def final(candidates: Sequence[Candidate]) -> Entry | Failure:
+            kernels = [worker_calls.named(candidate) for candidate in candidates]
+            result = self._run(worker_calls.final, task, kernels, trials, length=_LONG_CALL)
             if isinstance(result, Failure) and result.cause == "machine":
-                raise PassingError(f"its final on {self.device.name} has failed: {result.reason}")
+                raise TransientError(f"its final on {self.info.name} has failed: {result.reason}")
             return result
 
         if len(ranked) > 1 and isinstance(entry := final(ranked[:_FINALISTS]), Entry) and entry.family:
             return entry
         # One of them spoils the final, so each gets one of its own.
-        for choice in ranked[: _FINALISTS + 1]:
-            if isinstance(entry := self._noted(task, choice, final([choice])), Entry) and entry.family:
+        for candidate in ranked[: _FINALISTS + 1]:
+            if isinstance(entry := self._noted(task, candidate, final([candidate])), Entry) and entry.family:
                 return entry
-            strike(choice, entry.reason if isinstance(entry, Failure) else str(entry.note))
+            strike(candidate, entry.reason if isinstance(entry, Failure) else str(entry.note))
         return entry if isinstance(entry := final([]), Entry) else None
 
     def _run(
         self, errand: Callable[..., _Result], task: Task, *arguments: object, length: int = 1
     ) -> _Result | Failure:
         """Has the measuring process, which may be a new one, make its trial tensors and run an errand."""
-        venue, seconds = errands.Venue.of(self._where), self._seconds
-        with sole_use(self._where):
-            if failure := self._runner.call(errands.set_up, task, venue, seconds=seconds * _LONG_ERRAND):
-                raise PassingError(f"cannot make its trial tensors on {self.device.name}: {failure.reason}")
-            return self._runner.call(errand, task, *arguments, venue, seconds=seconds * length)
+        context, seconds = worker_calls.DeviceContext.of(self._device), self._seconds
+        with sole_use(self._device):
+            if failure := self._runner.call(worker_calls.set_up, task, context, seconds=seconds * _LONG_CALL):
+                raise TransientError(f"cannot make its trial tensors on {self.info.name}: {failure.reason}")
+            return self._runner.call(errand, task, *arguments, context, seconds=seconds * length)
 
 
 class Estimating(Tuner):
@@ -313,22 +322,22 @@ class Estimating(Tuner):
     is_measured = False
 
     def _baseline(self, task: Task) -> float | None:
-        return task.floor_us(self.device) if isinstance(task, OfflineTask) else None
+        return task.floor_us(self.info) if isinstance(task, OfflineTask) else None
 
-    def _scores(self, task: Task, choices: Sequence[Choice]) -> Iterator[tuple[int, float | Failure]]:
-        for position, figures in self._compile(errands.figures, task, choices):
+    def _scores(self, task: Task, candidates: Sequence[Candidate]) -> Iterator[tuple[int, float | Failure]]:
+        for position, figures in self._compile(worker_calls.figures, task, candidates):
             yield position, figures if isinstance(figures, Failure) else figures.score
 
     def _winner(
-        self, task: Task, ranked: Sequence[Choice], trials: int, strike: Callable[[Choice, str], None]
+        self, task: Task, ranked: Sequence[Candidate], trials: int, strike: Callable[[Candidate, str], None]
     ) -> Entry | None:
-        for choice in ranked:
-            arguments = (task, errands.named(choice), self.device)
+        for candidate in ranked:
+            arguments = (task, worker_calls.named(candidate), self.info)
             bound = self._compilers.call(
-                errands.checked_bound, *arguments, seconds=self._seconds * _LONG_ERRAND
+                worker_calls.checked_bound, *arguments, seconds=self._seconds * _LONG_CALL
             )
             if not isinstance(bound, Failure):
-                entry = entry_for(task, self.device, "estimated", choice, trials)
+                entry = entry_for(task, self.info, "estimated", candidate, trials)
                 return entry._replace(bound_us=bound)
-            strike(choice, f"in the interpreter, {bound.reason}")
+            strike(candidate, f"in the interpreter, {bound.reason}")
         return None

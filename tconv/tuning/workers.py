@@ -20,16 +20,16 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
-from tconv.errors import KernelError, MismatchError, PassingError, TconvError
+from tconv.errors import KernelError, MismatchError, TconvError, TransientError
 from tconv.hardware import gpu
 
 FOR_COMPILERS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 """The environment of workers that only compile: one core each, and no memory on a GPU."""
 
-_PROGRAM = "from tconv.tuning import errands, workers; workers.serve(int(sys.argv[1]))"
+_PROGRAM = "from tconv.tuning import worker_calls, workers; workers.serve(int(sys.argv[1]))"
 _START_SECONDS = 600
 # A process keeps every binary that it compiles or loads, which adds up over a night.
-_MOST_ERRANDS = 500
+_MOST_CALLS = 500
 # A lack of memory, a scheduler and a full disk end a process with these.
 _FROM_OUTSIDE = {
     number
@@ -108,7 +108,7 @@ class Inline:
 class _Worker:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.pipe, theirs = multiprocessing.connection.Pipe()
-        self.deadline, self._seconds, self._errands = math.inf, 0.0, 0
+        self.deadline, self._seconds, self._calls = math.inf, 0.0, 0
         # A compiler's chatter must not reach the caller's output, but it may explain a crash.
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed by `stop`)
         program = f"import sys; sys.path[:] = sys.argv[2:]; {_PROGRAM}"
@@ -126,10 +126,10 @@ class _Worker:
 
     def begin(self, function: Callable[..., object], arguments: tuple[object, ...], seconds: float) -> None:
         """Sends an errand, once the process is up: its imports do not count against the time limit."""
-        if self._errands == 0 and not (self.pipe.poll(_START_SECONDS) and self._receive()):
+        if self._calls == 0 and not (self.pipe.poll(_START_SECONDS) and self._receive()):
             raise TconvError(f"a tuning process did not start: it {self.stop()}")
         self._output.truncate(0)
-        self.deadline, self._seconds, self._errands = time.monotonic() + seconds, seconds, self._errands + 1
+        self.deadline, self._seconds, self._calls = time.monotonic() + seconds, seconds, self._calls + 1
         with contextlib.suppress(OSError):  # It has died, which `result` reports.
             self.pipe.send((function, arguments, seconds))
 
@@ -145,7 +145,7 @@ class _Worker:
             reason = f"its process {self.stop()}"
             return Failure(reason, "machine" if -self._process.returncode in _FROM_OUTSIDE else "crash")
         result, is_sound = answer
-        if not is_sound or self._errands >= _MOST_ERRANDS:
+        if not is_sound or self._calls >= _MOST_CALLS:
             self.stop()
         return result
 
@@ -190,7 +190,7 @@ def _failure_of(error: Exception) -> Failure:
     if isinstance(error, MismatchError):
         return Failure(str(error), "mismatch")
     if isinstance(error, KernelError):
-        return Failure(str(error), "machine" if isinstance(error, PassingError) else "errand")
+        return Failure(str(error), "machine" if isinstance(error, TransientError) else "errand")
     return Failure(f"{type(error).__name__}: {error}", "crash" if gpu.is_crash(error) else "machine")
 
 

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from tconv.cache.entry import Entry
 from tconv.cache.store import Store, digest
-from tconv.conv.key import ConvolutionKey
-from tconv.conv.problem import Problem, floor_us
 from tconv.errors import ArgumentError, BusyError, KernelError
-from tconv.hardware.device import DEFAULT_TARGET, Device, target
-from tconv.tuning.entries import sound_choice_in
-from tconv.tuning.standing import Standing
+from tconv.hardware.device import DEFAULT_TARGET, DeviceInfo, target
+from tconv.ops.conv.key import ConvKey
+from tconv.ops.conv.problem import ConvProblem, floor_us
+from tconv.tuning.entries import sound_candidate_in
+from tconv.tuning.progress import Progress
 from tconv.tuning.tuner import Tuner
 from tconv.tuning.workers import Failure
 from tconv.version import library_versions
@@ -26,7 +26,7 @@ from tconv.workloads.tasks import PassTask, task_of
 from tconv.workloads.workload import Layer
 
 # The fewest trials of a turn under a budget. Each turn ends in a final, which costs a few trials' time.
-_TURN_TRIALS = 8
+_BATCH_TRIALS = 8
 
 
 class Rank(NamedTuple):
@@ -64,7 +64,7 @@ class Job:
     """The failures among them that may pass. They count in this run, and the next tries them again."""
     error: str | None = None
     """Why no kernel could be tuned."""
-    standing: Standing | None = None
+    progress: Progress | None = None
     """That of its search, if this run has had a part in it."""
 
     def __str__(self) -> str:
@@ -90,19 +90,22 @@ class Job:
 
 def share_of(passes: Sequence[tuple[Layer, str]], rank: Rank) -> list[Job]:
     """A rank's jobs, heaviest first. They follow from the workload alone, so ranks need not talk."""
-    jobs: dict[ConvolutionKey, Job] = {}
+    jobs: dict[ConvKey, Job] = {}
     for position, (layer, pass_name) in enumerate(passes):
         task = task_of(layer, pass_name)
         jobs.setdefault(task.key, Job(task)).uses.append(position)
     return sorted(jobs.values(), key=lambda job: -len(job.uses) * job.floor_us)[rank.number :: rank.world]
 
 
-def journal_of(job: Job, device: Device, store: Store) -> Path:
+def journal_of(job: Job, device: DeviceInfo, store: Store) -> Path:
     """Beside the entry, and named after all that the times in it depend on."""
-    families = [(family.name, family.revision) for family in job.task.kernels]
+    families = [(family.name, family.revision) for family in job.task.families]
     libraries = [library_versions()[name] for name in ("torch", "triton")]
-    work = job.task.problem
-    problem, stem = work if isinstance(work, Problem) else work.layer, store.stem(device.name, job.task.key)
+    of_pass = job.task.problem
+    problem, stem = (
+        of_pass if isinstance(of_pass, ConvProblem) else of_pass.layer,
+        store.stem(device.name, job.task.key),
+    )
     # One that was begun when fewer families took the problem goes on.
     paths = [
         Path(f"{stem}.{digest([problem.geometry, problem.x, problem.y, list(some), libraries])}.log")
@@ -112,7 +115,7 @@ def journal_of(job: Job, device: Device, store: Store) -> Path:
     return next(filter(Path.exists, paths), paths[0])
 
 
-class Campaign:
+class TuningRun:
     """Works through jobs until each has had its trials, or the deadline passes."""
 
     def __init__(
@@ -121,11 +124,11 @@ class Campaign:
         """`deadline` is by `time.monotonic`. With one, `trials` defaults to every config."""
         self.jobs, self._tuner, self._store, self._deadline = jobs, tuner, store, deadline
         for job in jobs:
-            configs = len({str(choice) for choice in tuner.choices(job.task)})
+            configs = len({str(candidate) for candidate in tuner.candidates(job.task)})
             job.wanted = min(trials or (tuner.default_trials if deadline == math.inf else configs), configs)
             self._look_up(job)
 
-    def work(self, on_trial: Callable[[Job], object], on_turn: Callable[[Job], object]) -> None:
+    def work(self, on_trial: Callable[[Job], object], on_batch: Callable[[Job], object]) -> None:
         """Takes one turn at least, so that the shortest budget still gets somewhere."""
         tuned = {(entry.device, entry.key): entry for entry in self._store.entries()}
         busy: set[Job] = set()
@@ -135,13 +138,13 @@ class Campaign:
                 time.sleep(1)
             job = self._most_promising([job for job in waiting if job not in busy])
             try:
-                self._take_turn(job, list(tuned.values()), on_trial)
+                self._run_batch(job, list(tuned.values()), on_trial)
             except BusyError:
                 busy.add(job)
             else:
                 if job.entry:
                     tuned[job.entry.device, job.entry.key] = job.entry
-                on_turn(job)
+                on_batch(job)
             if time.monotonic() >= self._deadline:
                 return
 
@@ -152,18 +155,18 @@ class Campaign:
         slowness = statistics.median(ratios or [1.0])
 
         def gain(job: Job) -> float:
-            return len(job.uses) * (job.time_us or job.floor_us * slowness) / (job.done + _TURN_TRIALS) ** 2
+            return len(job.uses) * (job.time_us or job.floor_us * slowness) / (job.done + _BATCH_TRIALS) ** 2
 
         return max(jobs, key=gain)
 
-    def _take_turn(self, job: Job, tuned: list[Entry], on_trial: Callable[[Job], object]) -> None:
+    def _run_batch(self, job: Job, tuned: list[Entry], on_trial: Callable[[Job], object]) -> None:
         self._look_up(job)  # Another process may have been at it.
         if not job.is_open:
             return
-        pause_at = job.done + max(_TURN_TRIALS, job.done // 2) if self._deadline < math.inf else math.inf
+        pause_at = job.done + max(_BATCH_TRIALS, job.done // 2) if self._deadline < math.inf else math.inf
 
         def count(failure: Failure | None) -> None:
-            job.trials, job.standing = job.trials + 1, self._tuner.standing
+            job.trials, job.progress = job.trials + 1, self._tuner.progress
             if failure:
                 job.failures.append(failure.reason)
                 job.passing += failure.cause == "machine"
@@ -172,21 +175,21 @@ class Campaign:
         def goes_on(done: int) -> bool:
             return done < pause_at and time.monotonic() < self._deadline
 
-        journal = journal_of(job, self._tuner.device, self._store)
+        journal = journal_of(job, self._tuner.info, self._store)
         journal.parent.mkdir(parents=True, exist_ok=True)
         try:
             entry = self._tuner.tune(job.task, tuned, job.wanted, count, goes_on, journal)
         except KernelError as error:
             job.error = str(error)
             return
-        job.error, job.standing = entry.note, self._tuner.standing
+        job.error, job.progress = entry.note, self._tuner.progress
         # An entry that came by a merge has no study here, and stays until this one has caught up.
         if job.entry is None or (entry.family and entry.trials >= job.entry.trials):
             self._store.write(entry)
             job.entry, job.was_tuned = entry, True
 
     def _look_up(self, job: Job) -> None:
-        device = self._tuner.device
+        device = self._tuner.info
         entry = self._store.exact(device.name, job.task.key)
-        if entry and sound_choice_in(entry, job.task, device, self._store):
+        if entry and sound_candidate_in(entry, job.task, device, self._store):
             job.entry = entry

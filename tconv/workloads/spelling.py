@@ -4,9 +4,9 @@ import difflib
 import reprlib
 from collections.abc import Mapping
 
-from tconv.conv import activation
 from tconv.errors import ArgumentError
-from tconv.fused.work import BATCH, FUSED_ACTIVATIONS, FUSED_PASSES, RUNNING
+from tconv.ops.conv import activation
+from tconv.ops.conv_norm.problem import BATCH, FUSED_ACTIVATIONS, FUSED_PASSES, RUNNING
 
 Vocabulary = Mapping[str, tuple[str, ...]]
 """Each value's own name, and its others in lower case."""

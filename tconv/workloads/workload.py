@@ -8,27 +8,27 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from tconv.conv import activation as activations
-from tconv.conv import geometry as geometries
-from tconv.conv.problem import DTYPES, PASS_FOR, ROLES, Operation, Problem, shape_of
-from tconv.conv.schedule import Name, Wanted, schedule
 from tconv.errors import ArgumentError
 from tconv.files import whole_if_it_is
-from tconv.fused.work import (
+from tconv.launch.layout import VECTOR_BYTES, Layout, dense_strides
+from tconv.launch.sizes import Shape
+from tconv.ops.causal.problem import BACKWARD, MOST_TAPS, CausalProblem, has_one_pass_backward, usual_backward
+from tconv.ops.conv import activation as activations
+from tconv.ops.conv import geometry as geometries
+from tconv.ops.conv.problem import DTYPES, PASS_FOR, ROLES, ConvProblem, ConvSpec, shape_of
+from tconv.ops.conv.schedule import Name, NeedsGrad, schedule
+from tconv.ops.conv_norm.problem import (
     BATCH,
     FUSED_ACTIVATIONS,
     FUSED_BACKWARD,
     FUSED_FORWARD,
     FUSED_PASSES,
     RUNNING,
-    FusedPass,
+    ConvNormProblem,
     Fusion,
     passes_of,
     why_unfusable,
 )
-from tconv.launch.layout import VECTOR_BYTES, Layout, dense_strides
-from tconv.launch.sizes import Shape
-from tconv.short.work import BACKWARD, MOST_TAPS, ShortPass, has_one_pass_backward, usual_backward
 from tconv.workloads import names, spelling
 from tconv.workloads.spelling import meaning, shown
 
@@ -68,12 +68,12 @@ _TENSORS = (
 _NORMS = ("norm_before", "norm_after")
 _FIELDS = (*_LABELS, *_GEOMETRY, *_TENSORS, "op", "passes", "activation", "slope", *_NORMS)
 
-AnyPass = Problem | ShortPass | FusedPass
+AnyPass = ConvProblem | CausalProblem | ConvNormProblem
 
 
 class Layer(NamedTuple):
     name: str
-    operation: Operation
+    spec: ConvSpec
     dtype: torch.dtype
     input: Layout
     weight: Layout
@@ -104,19 +104,19 @@ class Layer(NamedTuple):
 
     def with_backward(self) -> "Layer":
         """With the one-pass backward too, if that may serve in place of two of its passes."""
-        may_serve = has_one_pass_backward(self.operation) and set(PAIR) <= set(self.passes)
+        may_serve = has_one_pass_backward(self.spec) and set(PAIR) <= set(self.passes)
         return self._replace(passes=tuple(dict.fromkeys((*self.passes, BACKWARD)))) if may_serve else self
 
     @property
-    def backward(self) -> ShortPass:
-        gradient = self.gradient or self.operation.result_layout("y")
-        return usual_backward(self.operation, self.dtype, self.input, self.weight, gradient, self.bias)
+    def backward(self) -> CausalProblem:
+        gradient = self.gradient or self.spec.result_layout("y")
+        return usual_backward(self.spec, self.dtype, self.input, self.weight, gradient, self.bias)
 
     @property
-    def fused(self) -> dict[str, FusedPass]:
+    def fused(self) -> dict[str, ConvNormProblem]:
         assert self.fusion
         trains = FUSED_BACKWARD in self.passes
-        passes = passes_of(self.operation, self.fusion, self.dtype, self.weight, self.bias, trains)
+        passes = passes_of(self.spec, self.fusion, self.dtype, self.weight, self.bias, trains)
         return {own.kind: own for own in passes}
 
     def work(self, pass_name: str) -> AnyPass:
@@ -124,19 +124,17 @@ class Layer(NamedTuple):
             return self.fused[pass_name]
         return self.backward if pass_name == BACKWARD else self.problem(pass_name)
 
-    def problem(self, pass_name: str) -> Problem:
+    def problem(self, pass_name: str) -> ConvProblem:
         """What a call of the layer looks up for one of its `PASSES`."""
-        operation = self.operation
+        spec = self.spec
         if pass_name == "forward":
-            problem = operation.problem(
-                operation.kind, self.dtype, self.input, self.weight, self.bias, fused=True
-            )
+            problem = spec.problem(spec.kind, self.dtype, self.input, self.weight, self.bias, fused=True)
         else:
-            gradient = self.gradient or operation.result_layout(ROLES[operation.kind][2])
+            gradient = self.gradient or spec.result_layout(ROLES[spec.kind][2])
             layouts: dict[Name, Layout] = {"first": self.input, "second": self.weight, "gradient": gradient}
-            wanted = Wanted(pass_name == "input_grad", pass_name == "weight_grad", self.bias)
-            (due,) = schedule(operation.kind, operation.activation, wanted)
-            problem = due.problem(operation, self.dtype, layouts)
+            wanted = NeedsGrad(pass_name == "input_grad", pass_name == "weight_grad", self.bias)
+            (due,) = schedule(spec.kind, spec.activation, wanted)
+            problem = due.problem(spec, self.dtype, layouts)
         return (
             problem if self.tf32 is None else problem._replace(tf32=self.tf32 and self.dtype is torch.float32)
         )
@@ -209,21 +207,21 @@ def parse_layer(record: object, default_name: str = "layer") -> Layer:
         raise ArgumentError(f"input {list(input_shape)} with this geometry is larger than any memory")
     kind = PASS_FOR["x" if transposed else "y"]
     input_role, _, output_role = ROLES[kind]
-    as_input = Operation.of(kind, geometry, input_layout.strides, dense_strides(weight_shape, False))
+    as_input = ConvSpec.of(kind, geometry, input_layout.strides, dense_strides(weight_shape, False))
     follows_input = geometry.rank > 1 and input_role in as_input.channels_last
     weight_is_last = _is_channels_last(record, "weight_layout", follows_input)
     weight_layout = _layout(record, "weight", weight_shape, weight_is_last, dtype)
-    operation = Operation.of(kind, geometry, input_layout.strides, weight_layout.strides)
-    last = [role for role in operation.channels_last if role != output_role]
-    if _is_channels_last(record, "output_layout", output_role in operation.channels_last):
+    spec = ConvSpec.of(kind, geometry, input_layout.strides, weight_layout.strides)
+    last = [role for role in spec.channels_last if role != output_role]
+    if _is_channels_last(record, "output_layout", output_role in spec.channels_last):
         last.append(output_role)
     gradient = None
     if "gradient_strides" in record or "gradient_offset" in record:
         gradient = _layout(record, "gradient", shape_of(geometry, output_role), output_role in last, dtype)
 
-    operation = operation._replace(channels_last=tuple(last), activation=_activation(record))
-    fusion = _fusion(record, operation, input_layout)
-    allowed = _fused_passes(fusion, operation) if fusion else PASSES
+    spec = spec._replace(channels_last=tuple(last), activation=_activation(record))
+    fusion = _fusion(record, spec, input_layout)
+    allowed = _fused_passes(fusion, spec) if fusion else PASSES
     name, bias, passes = (
         record.get("name", default_name),
         record.get("bias", False),
@@ -242,7 +240,7 @@ def parse_layer(record: object, default_name: str = "layer") -> Layer:
         raise ArgumentError(f"with these norms the passes are {' and '.join(allowed)}, not {odd[0]}")
     if not fusion and (odd := [own for own in passes if own in FUSED_PASSES]):
         raise ArgumentError(f'the pass "{odd[0]}" needs norm_before or norm_after')
-    if BACKWARD in passes and not has_one_pass_backward(operation):
+    if BACKWARD in passes and not has_one_pass_backward(spec):
         raise ArgumentError(
             f'the pass "backward" is for depthwise 1D layers of two channels or more, with stride 1, '
             f"dilation 1 and at most {MOST_TAPS} taps; use input_grad and weight_grad"
@@ -252,7 +250,7 @@ def parse_layer(record: object, default_name: str = "layer") -> Layer:
     if not (isinstance(modules, (list, tuple)) and all(isinstance(own, str) for own in modules)):
         raise ArgumentError(f"modules must be a list of paths, not {shown(modules)}")
     extras = (category, gradient, record.get("tf32"), tuple(modules), fusion)
-    return Layer(name, operation, dtype, input_layout, weight_layout, bias, passes, *extras)
+    return Layer(name, spec, dtype, input_layout, weight_layout, bias, passes, *extras)
 
 
 def _activation(record: dict[str, Any]) -> activations.Activation | None:
@@ -264,25 +262,25 @@ def _activation(record: dict[str, Any]) -> activations.Activation | None:
     return activations.Activation(name)
 
 
-def _fusion(record: dict[str, Any], operation: Operation, input: Layout) -> Fusion | None:
+def _fusion(record: dict[str, Any], spec: ConvSpec, input: Layout) -> Fusion | None:
     if record.keys().isdisjoint(_NORMS):
         return None
     vocabularies: Sequence[spelling.Vocabulary] = (spelling.NORMS_BEFORE, spelling.NORMS_AFTER)
     fields = zip(_NORMS, vocabularies, strict=True)
     fusion = Fusion(*(meaning(own, record[own], names) if own in record else None for own, names in fields))
-    reason = why_unfusable(operation)
-    if not (input.aligned and input.is_dense(operation.geometry.x_shape, "y" in operation.channels_last)):
+    reason = why_unfusable(spec)
+    if not (input.aligned and input.is_dense(spec.geometry.x_shape, "y" in spec.channels_last)):
         reason = reason or "its input is a view, or lies otherwise than its output"
-    if operation.activation and (fusion.after == BATCH or operation.activation.name not in FUSED_ACTIVATIONS):
-        reason = reason or f"{operation.activation.name} cannot follow there"
+    if spec.activation and (fusion.after == BATCH or spec.activation.name not in FUSED_ACTIVATIONS):
+        reason = reason or f"{spec.activation.name} cannot follow there"
     if reason:
         raise ArgumentError(f"no norm can join this layer: {reason}")
     return fusion
 
 
-def _fused_passes(fusion: Fusion, operation: Operation) -> Sequence[str]:
+def _fused_passes(fusion: Fusion, spec: ConvSpec) -> Sequence[str]:
     """A second norm folds in, or an activation follows, only where no gradient is wanted."""
-    trains = fusion.before and fusion.after != RUNNING and not operation.activation
+    trains = fusion.before and fusion.after != RUNNING and not spec.activation
     return FUSED_PASSES if trains else [FUSED_FORWARD]
 
 

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tconv.bench import contenders, files, roofline, tables
 from tconv.bench.cases import FORWARD_BACKWARD, Case
 from tconv.bench.results import Figures
-from tconv.conv.layout import is_channels_last
-from tconv.dispatch.site import Site
+from tconv.eager.site import Site
 from tconv.hardware import gpu
+from tconv.ops.conv.layout import is_channels_last
 from tconv.workloads import workload
 from tconv.workloads.workload import parse_layer
 from tests.commands import rows, tconv
@@ -62,14 +62,14 @@ class Convolutions(TorchDispatchMode):
 def test_the_public_call_looks_up_the_layers_own_problems(record, monkeypatch):
     layer, asked, begin = parse_layer(record), [], Site.__init__
 
-    def planner(operation, problem, where, options):
+    def planner(spec, problem, device, options):
         if options.objective == "auto":  # A site asks once more, for graph capture.
             asked.append(problem)
         return None, False
 
     monkeypatch.setattr(Site, "__init__", lambda *given: begin(*given, planner))
-    monkeypatch.setattr("tconv.dispatch.sites._sites", {})
-    monkeypatch.setattr("tconv.dispatch.sites._shortcuts", {})
+    monkeypatch.setattr("tconv.eager.sites._sites", {})
+    monkeypatch.setattr("tconv.eager.sites._shortcuts", {})
     case = Case(layer, "forward", {})
     ours = contenders.ours("default", case, contenders.Operands.random(layer, CPU), "triton", "unused")
     with ours.setting():

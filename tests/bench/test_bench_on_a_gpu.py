@@ -13,8 +13,8 @@ import torch
 from tconv.bench import causal, files
 from tconv.cache.store import Store
 from tconv.hardware import gpu
-from tconv.kernels import all_choices, default_choice
-from tconv.tuning import errands
+from tconv.ops.conv.kernels import all_candidates, default_candidate
+from tconv.tuning import worker_calls
 from tconv.tuning.entries import entry_for
 from tconv.tuning.workers import Failure, Pool
 from tconv.workloads import workload
@@ -73,9 +73,9 @@ def tune(record, passes, card, cache):
     chosen = {}
     for pass_name in passes:
         problem = workload.parse_layer(record).problem(pass_name)
-        others = all_choices(problem, card.device)
+        others = all_candidates(problem, card.device)
         chosen[pass_name] = next(
-            choice for choice in others if choice != default_choice(problem, card.device)
+            candidate for candidate in others if candidate != default_candidate(problem, card.device)
         )
         entry = entry_for(task_of(problem), card.device, "measured", chosen[pass_name], 48)
         Store(cache).write(entry._replace(winner="torch"))
@@ -89,7 +89,7 @@ def test_the_kernels_that_are_timed_are_those_that_a_row_names(layers, card, cac
     def peak(call):
         launched.clear()
         call()
-        ran.append((call.name, [str(plan.choice) for plan in launched]))
+        ran.append((call.name, [str(plan.candidate) for plan in launched]))
         return 2**20
 
     card.peak_bytes = peak
@@ -103,7 +103,7 @@ def test_the_kernels_that_are_timed_are_those_that_a_row_names(layers, card, cac
                 for own in kernels
             ]
             assert ran.pop(0) == (name, named)
-    assert [row["config"] for row in found[:3]] == [choice.config for choice in tuned.values()]
+    assert [row["config"] for row in found[:3]] == [candidate.config for candidate in tuned.values()]
     assert list(found[3]["kernels"]["tuned"]) == PASSES[:3]
 
 
@@ -133,7 +133,7 @@ def test_a_causal_layer_is_timed_beside_the_package(layers, card, monkeypatch):
     def theirs(x, weight, bias, activation):
         return torch.nn.functional.silu(torch.conv1d(x, weight[:, None], bias, 1, 2, 1, 8)[..., :-2])
 
-    monkeypatch.setattr(causal, "_packages_at", lambda where: {"causal_conv1d": theirs})
+    monkeypatch.setattr(causal, "_packages_at", lambda device: {"causal_conv1d": theirs})
     path = layers(DEPTHWISE | {"padding": "causal", "activation": "silu", "passes": ["forward", "backward"]})
     found = rows("bench", path, "--out", path.parent / "run")
     assert [row["pass"] for row in found] == ["forward", "backward", "forward_backward"]
@@ -225,7 +225,9 @@ def test_a_kernel_with_one_wrong_value_is_never_timed(layers, card, tmp_path):
 
 
 def test_a_whole_call_that_disagrees_with_torch_is_never_timed(layers, quick_card, monkeypatch):
-    monkeypatch.setattr("tconv.conv.reference.sum_per_channel", lambda gradient: gradient[0, :, 0] * math.nan)
+    monkeypatch.setattr(
+        "tconv.ops.conv.reference.sum_per_channel", lambda gradient: gradient[0, :, 0] * math.nan
+    )
     (row,) = rows("bench", layers(UP | {"bias": True, "passes": "weight_grad"}), status=1)
     assert list(row["contenders"]) == ["torch", "torch_other_layout"]
     assert "nan from torch's" in row["failures"]["default"]
@@ -241,7 +243,7 @@ def test_a_crash_costs_one_row_and_kernels_are_compiled_before_any_is_timed(laye
         return call(pool, function, *arguments, seconds=seconds)
 
     monkeypatch.setattr(Pool, "call", crash)
-    monkeypatch.setattr(errands, "spill_bytes", lambda *task: compiled.append(task))
+    monkeypatch.setattr(worker_calls, "spill_bytes", lambda *task: compiled.append(task))
     monkeypatch.setattr("os.sched_getaffinity", lambda process: {0, 1})
     found = rows("bench", layers(DEPTHWISE), "--timeout", "90s", status=1)
     assert [row["speedup"] for row in found] == [1.5, None, 1.5, 1.5]
@@ -341,8 +343,8 @@ def test_a_gpu_run_is_drawn_again_from_its_json(layers, quick_card, cache, tmp_p
 )
 def test_a_real_worker_that_fails_is_replaced(fault, reason, layers, fake_gpu, tmp_path):
     record = DEPTHWISE | {"passes": ["weight_grad", "input_grad"]}
-    choice = default_choice(workload.parse_layer(record).problem("weight_grad"), fake_gpu.device)
-    rig = {"RIG_LOG": str(tmp_path / "log"), "RIG_FAULTS": json.dumps({str(choice): fault})}
+    candidate = default_candidate(workload.parse_layer(record).problem("weight_grad"), fake_gpu.info)
+    rig = {"RIG_LOG": str(tmp_path / "log"), "RIG_FAULTS": json.dumps({str(candidate): fault})}
     command = [sys.executable, "-m", "tests.rigged", "bench", layers(record), "--json"]
     done = subprocess.run(command, env=os.environ | rig, cwd=Path(__file__).parents[2], capture_output=True)
     failed, timed = json.loads(done.stdout)

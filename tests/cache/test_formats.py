@@ -8,8 +8,8 @@ import pytest
 import tconv
 from tconv.cache.entry import dump_export
 from tconv.cache.store import Store
-from tconv.conv.key import ConvolutionKey
-from tconv.kernels import default_choice
+from tconv.ops.conv.kernels import default_candidate
+from tconv.ops.conv.key import ConvKey
 from tests import commands
 from tests.kernels.contract import CASES, problems
 from tests.oracle import Case, check
@@ -48,12 +48,12 @@ def test_every_stored_kernel_serves(name, cases, fake_gpu, launched, tmp_path):
     with tconv.options(cache=path, on_miss="error"):
         for case in cases:
             check(CASES[case], "cpu")
-    served = {ConvolutionKey.of(plan.problem): plan for plan in launched}
+    served = {ConvKey.of(plan.problem): plan for plan in launched}
     for key, entry in entries.items():
-        family, config = choice = served[key].choice
+        family, config = candidate = served[key].candidate
         assert (family.name, family.revision) == (entry.family, entry.revision)
         assert entry.config.items() <= config.items()
-        assert choice != default_choice(served[key].problem, fake_gpu.device)
+        assert candidate != default_candidate(served[key].problem, fake_gpu.info)
     assert not fake_gpu.timed
 
 
@@ -81,13 +81,11 @@ def test_stale_files_read_whole_and_their_configs_are_passed_over(fake_gpu, laun
     assert folder.entries() == exported.entries()
     forward = problems(STALE)[0]
     for store in (folder, exported):
-        estimated, measured = (
-            store.exact(device, ConvolutionKey.of(forward)) for device in ("sm_90", "Fake GPU")
-        )
+        estimated, measured = (store.exact(device, ConvKey.of(forward)) for device in ("sm_90", "Fake GPU"))
         assert (estimated.kind, estimated.family, estimated.bound_us) == ("estimated", "gemm_gather", 1.5)
         assert estimated.config == {"block_m": 128, "block_n": 16, "block_k": 32, "warps": 4, "stages": 3}
         assert (measured.winner, measured.triton_us, measured.torch_us) == ("torch", 20.0, 10.0)
     layer = tconv.nn.Conv2d(16, 16, 3, padding=1, groups=4).bfloat16().requires_grad_(False)
     with tconv.options(cache=exported.path, backend="triton"):
         (row,) = tconv.explain(layer, STALE.tensors("cpu")[0].detach()).rows
-    assert (row.config, row.reason) == (default_choice(forward, fake_gpu.device).config, "default config")
+    assert (row.config, row.reason) == (default_candidate(forward, fake_gpu.info).config, "default config")

@@ -8,9 +8,9 @@ import pytest
 
 from tconv.cache.entry import dump_export
 from tconv.cache.store import Store, open_store
-from tconv.conv.key import ConvolutionKey
 from tconv.hardware.device import target
-from tconv.kernels import default_choice
+from tconv.ops.conv.kernels import default_candidate
+from tconv.ops.conv.key import ConvKey
 from tconv.tuning.entries import entry_for
 from tests.kernels.contract import problems
 from tests.oracle import Case
@@ -23,7 +23,7 @@ SM_90 = target("sm_90")
 
 def entry(**changes):
     problem = problems(dataclasses.replace(CASE, **changes))[0]
-    return entry_for(task_of(problem), SM_90, "estimated", default_choice(problem, SM_90), 8)._replace(
+    return entry_for(task_of(problem), SM_90, "estimated", default_candidate(problem, SM_90), 8)._replace(
         bound_us=1.5
     )
 
@@ -64,7 +64,7 @@ def test_neighbours_come_nearest_first(cache):
 def test_a_gradient_in_another_layout_is_a_far_neighbour():
     dgrad = problems(CASE)[1]
     expanded = dgrad._replace(y=dgrad.y._replace(strides=(0, 0, 0, 0)))
-    assert 1 < ConvolutionKey.of(dgrad).distance(ConvolutionKey.of(expanded)) < math.inf
+    assert 1 < ConvKey.of(dgrad).distance(ConvKey.of(expanded)) < math.inf
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from tconv.cli.tune import seconds_in
 from tconv.errors import KernelError
 from tconv.hardware import gpu
 from tconv.hardware.device import target
-from tconv.kernels import all_choices, default_choice
 from tconv.launch import triton_api
+from tconv.ops.conv.kernels import all_candidates, default_candidate
 from tconv.workloads import tasks, workload
 from tests.commands import rows, tconv
 
@@ -48,7 +48,7 @@ def test_tuning_without_a_gpu_estimates_once_and_then_reads_the_cache(layers, in
     ]
     assert all(row["kind"] == "estimated" and "triton_us" not in row for row in first)
     # Each winner ran in the interpreter.
-    assert sorted(str(plan.choice.config) for plan in launched) == sorted(
+    assert sorted(str(plan.candidate.config) for plan in launched) == sorted(
         str(row["config"]) for row in first[:3]
     )
     assert rows(*command) == [row | {"trials": 0} for row in first]
@@ -84,40 +84,40 @@ def test_a_winner_that_is_wrong_in_the_interpreter_is_not_stored(layers, inline_
     ids=lambda layer: layer.name,
 )
 def test_the_shrunken_check_runs_the_choice_and_sees_an_error(layer, pass_name, launched, monkeypatch):
-    choice = default_choice(layer.problem(pass_name), target("sm_90"))
-    tasks.check_shrunken(layer, pass_name, choice, target("sm_90"))
-    assert [(plan.problem.kind, plan.choice) for plan in launched] == [
-        (layer.problem(pass_name).kind, choice)
+    candidate = default_candidate(layer.problem(pass_name), target("sm_90"))
+    tasks.check_shrunken(layer, pass_name, candidate, target("sm_90"))
+    assert [(plan.problem.kind, plan.candidate) for plan in launched] == [
+        (layer.problem(pass_name).kind, candidate)
     ]
     write_zeros(monkeypatch, "y", "dx", "dw")
     with pytest.raises(KernelError):
-        tasks.check_shrunken(layer, pass_name, choice, target("sm_90"))
+        tasks.check_shrunken(layer, pass_name, candidate, target("sm_90"))
 
 
 def test_the_shrunken_check_sees_a_wrong_bias_gradient(monkeypatch):
     layer = workload.parse_layer({"input": [2, 4, 9], "weight": [4, 1, 3], "groups": 4, "bias": True})
-    choice = default_choice(layer.problem("weight_grad"), target("sm_90"))
-    tasks.check_shrunken(layer, "weight_grad", choice, target("sm_90"))
+    candidate = default_candidate(layer.problem("weight_grad"), target("sm_90"))
+    tasks.check_shrunken(layer, "weight_grad", candidate, target("sm_90"))
     write_zeros(monkeypatch, "dbias")
     with pytest.raises(KernelError, match="of 4 values"):
-        tasks.check_shrunken(layer, "weight_grad", choice, target("sm_90"))
+        tasks.check_shrunken(layer, "weight_grad", candidate, target("sm_90"))
 
 
 def test_every_config_is_legal_on_its_shrunken_copy(request):
     device = target("sm_90")
     for layer in workload.read(request.config.rootpath / "kernels/reference_layers.json"):
         for pass_name in layer.passes:
-            choices = all_choices(layer.problem(pass_name), device)
-            for choice in (choices[0], choices[len(choices) // 2], choices[-1]):
-                problem = tasks._smallest_for(layer, pass_name, choice, device).problem(pass_name)
-                assert choice.config in choice.family.space(problem, device)
+            candidates = all_candidates(layer.problem(pass_name), device)
+            for candidate in (candidates[0], candidates[len(candidates) // 2], candidates[-1]):
+                problem = tasks._smallest_for(layer, pass_name, candidate, device).problem(pass_name)
+                assert candidate.config in candidate.family.space(problem, device)
 
 
 WRITER = """
 import sys
 from tconv.cli import app
 from tconv.tuning import tuner
-tuner.starting_choices = lambda task, device, *rest, **named: task.choices(device)[:1]
+tuner.starting_candidates = lambda task, device, *rest, **named: task.choices(device)[:1]
 app(sys.argv[1:])
 """
 READER = """
@@ -138,8 +138,8 @@ def test_one_process_launches_the_config_that_another_stored(exported, layers, c
     command = ["tune", layers, "--only", "again", "--trials", "1", "--target", "sm_90", "--json"]
     (row,) = json.loads(subprocess.check_output([sys.executable, "-c", WRITER, *command]))
     problem = workload.read(layers)[0].problem("forward")
-    assert row["config"] == all_choices(problem, target("sm_90"))[0].config
-    assert row["config"] != default_choice(problem, target("sm_90")).config
+    assert row["config"] == all_candidates(problem, target("sm_90"))[0].config
+    assert row["config"] != default_candidate(problem, target("sm_90")).config
     if exported:
         tconv("cache", "export", tmp_path / "tuned.json")
         monkeypatch.setenv("TCONV_CACHE", str(tmp_path / "tuned.json"))

@@ -97,7 +97,7 @@ def test_with_no_triton_no_gpu_bad_variables_and_a_broken_cache_it_still_gets_to
 
 
 def test_it_tells_of_torn_stale_foreign_and_failed_entries(no_self_test, fake_gpu, cache):
-    entry = entry_for(task_of(PROBLEM), fake_gpu.device, "measured", None, 1)
+    entry = entry_for(task_of(PROBLEM), fake_gpu.info, "measured", None, 1)
     Store(cache).write(entry._replace(device="Old GPU", versions={"torch": "1.0"}))
     torn = next(cache.glob("*/*")) / "n2-0123456789ab.json"
     torn.write_text("{")
@@ -123,7 +123,7 @@ def test_a_cache_that_cannot_serve_is_a_problem(path, cause, no_self_test, tmp_p
 
 
 def test_an_old_gpu_is_told_what_is_raced_on_it(no_self_test, fake_gpu):
-    fake_gpu.device = fake_gpu.device._replace(arch="sm_75")
+    fake_gpu.info = fake_gpu.info._replace(arch="sm_75")
     assert any("only kernels that need none are raced" in note for note in having("note", rows("doctor")))
 
 

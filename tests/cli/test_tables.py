@@ -7,7 +7,7 @@ import pytest
 import tconv as library
 from tconv import terminal
 from tconv.hardware import gpu
-from tconv.kernels import default_choice
+from tconv.ops.conv.kernels import default_candidate
 from tests.commands import rows, tconv
 
 LAYER = {"input": [128, 96, 2, 2], "weight": [96, 1, 7, 7], "padding": 3, "groups": 96, "bias": True}
@@ -18,7 +18,7 @@ LONG = "backbone.stages.3.blocks.11.token_mixer.reparam_conv.depthwise"
 def save(fake_gpu, tmp_path):
     fake_gpu.skip_the_interpreter()
     fake_gpu.kernel_time = lambda plan: gpu.Timing(
-        300 if plan.choice == default_choice(plan.problem, plan.device) else 250, 0
+        300 if plan.candidate == default_candidate(plan.problem, plan.info) else 250, 0
     )
 
     def save(*layers, name="layers.json"):

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._prims_common import suggest_memory_format
 
-from tconv.conv.layout import torch_sees_channels_last
+from tconv.ops.conv.layout import torch_sees_channels_last
 
 
 @settings(max_examples=500)

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 import tconv
 from tconv.cache.store import Store
 from tconv.hardware import gpu
-from tconv.kernels import activation_gradient
 from tconv.launch import on_cpu
 from tconv.launch.plan import Plan
+from tconv.ops.conv.kernels import activation_gradient
 from tests.oracle import ACTIVATIONS, Case, check, lay_out
 
 pytestmark = pytest.mark.kernel
@@ -159,7 +159,7 @@ def test_the_gradient_may_lie_in_any_way(lies, layout, device, differentiated, t
     monkeypatch.setattr(Case, "gradient_for", gradient_for)
     monkeypatch.setattr(activation_gradient, "_TILE_BYTES", 128)
     monkeypatch.setattr(activation_gradient, "_PROGRAMS_PER_SM", 1)
-    few = on_cpu.executor.device._replace(sms=4)
+    few = on_cpu.executor.info._replace(sms=4)
     monkeypatch.setattr(on_cpu, "executor", on_cpu.executor._replace(device=few))
     check(
         Case(

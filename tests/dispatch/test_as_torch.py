@@ -68,10 +68,10 @@ def layers(rank):
     yield transposed(4, 4, 2, 1, 0, 1, groups=2, dilation=2)
 
 
-def assert_lies_as_torchs(rank, where, dtype, call=lambda layer, x: layer(x)):
+def assert_lies_as_torchs(rank, device, dtype, call=lambda layer, x: layer(x)):
     for plain, input_last, weight_last in itertools.product(layers(rank), (False, True), (False, True)):
-        x = lay_out(torch.randn(1, 4, *[4] * rank).to(where, dtype), input_last)
-        plain.weight.data = lay_out(plain.to(where, dtype).weight.data, weight_last)
+        x = lay_out(torch.randn(1, 4, *[4] * rank).to(device, dtype), input_last)
+        plain.weight.data = lay_out(plain.to(device, dtype).weight.data, weight_last)
         with torch.no_grad():
             found, expected = call(converted(plain), x), plain(x)
         case = plain, input_last, weight_last

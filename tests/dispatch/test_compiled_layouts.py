@@ -14,9 +14,9 @@ import tconv
 from tconv import memos
 from tconv.cache.entry import dump_export
 from tconv.cache.store import Store
-from tconv.conv.key import ConvolutionKey
-from tconv.dispatch import traced
+from tconv.compiler import conv
 from tconv.hardware import gpu
+from tconv.ops.conv.key import ConvKey
 from tools.inductor_schedule import schedule
 
 LONG, SLOW = pytest.mark.long, pytest.mark.slow
@@ -178,7 +178,7 @@ def step(run, model, x):
 
 
 def layouts(plans):
-    return {ConvolutionKey.of(plan.problem).bucket[at] for plan in plans for at in (-3, -1)}
+    return {ConvKey.of(plan.problem).bucket[at] for plan in plans for at in (-3, -1)}
 
 
 class Viewed(nn.Sequential):
@@ -290,13 +290,13 @@ def program(fake_gpu, cache):
 @pytest.fixture
 def operated(monkeypatch):
     """The passes that tconv's operators have run, whoever served them."""
-    kinds, run = [], traced._run
+    kinds, run = [], conv._run
 
     def recorded(*arguments):
         kinds.append(arguments[4])
         return run(*arguments)
 
-    monkeypatch.setattr(traced, "_run", recorded)
+    monkeypatch.setattr(conv, "_run", recorded)
     return kinds
 
 
@@ -364,9 +364,9 @@ def test_torchs_own_operators_run_if_torch_has_won_in_the_layout_that_runs(
 def test_a_layer_runs_as_traced_if_inductors_names_have_changed(
     monkeypatch, launched, triton_backend, caplog, request
 ):
-    monkeypatch.setitem(sys.modules, "tconv.dispatch.inductor", None)
-    traced._import_the_rules.cache_clear()
-    request.addfinalizer(traced._import_the_rules.cache_clear)
+    monkeypatch.setitem(sys.modules, "tconv.compiler.inductor", None)
+    conv._import_the_rules.cache_clear()
+    request.addfinalizer(conv._import_the_rules.cache_clear)
     x, w = torch.randn(1, 2, 6), torch.randn(2, 1, 3)
     compiled = torch.compile(lambda: tconv.conv1d(x, w, groups=2), backend="eager", fullgraph=True)
     torch.testing.assert_close(compiled(), torch.conv1d(x, w, groups=2))

@@ -93,7 +93,7 @@ def test_opcheck(case, backend, launched, request):
                 calls.append((function, arguments))
             return function(*arguments, **(named or {}))
 
-    def watched(graph, inputs):
+    def observed(graph, inputs):
         def run(*tensors):
             with Calls():
                 return graph(*tensors)
@@ -101,7 +101,7 @@ def test_opcheck(case, backend, launched, request):
         return run
 
     tensors = case.tensors("cpu")
-    output = torch.compile(lambda *tensors: case.run(*tensors), backend=watched, fullgraph=True)(*tensors)
+    output = torch.compile(lambda *tensors: case.run(*tensors), backend=observed, fullgraph=True)(*tensors)
     with Calls():
         output.sum().backward()
     names = ["copy"] * (case.op == "conv") + ["one_pass", "gradients"]

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tconv
-from tconv.dispatch import call
+from tconv import dispatch
 from tconv.hardware import gpu
 
 pytestmark = pytest.mark.oldest
@@ -37,7 +37,7 @@ def warm(fake_gpu, launched):
 
 
 def test_a_warm_call_checks_nothing_again(warm, launched, monkeypatch):
-    monkeypatch.setattr(call, "_check_and_run", None)
+    monkeypatch.setattr(dispatch, "_check_and_run", None)
     tensors = [torch.randn_like(tensor) for tensor in warm]
     torch.testing.assert_close(tconv.conv1d(*tensors, groups=2), F.conv1d(*tensors, groups=2))
     assert len(launched) == 1
@@ -110,7 +110,7 @@ def test_a_warm_call_under_autocast_or_with_lists_checks_nothing_again(launched,
     x, w = torch.randn(1, 2, 8), torch.randn(2, 1, 3, requires_grad=True)
     with torch.autocast("cpu", torch.float16):
         cold = tconv.conv1d(x, w, None, [2], [[1, 0]], groups=2)
-        monkeypatch.setattr(call, "_check_and_run", None)
+        monkeypatch.setattr(dispatch, "_check_and_run", None)
         assert torch.equal(tconv.conv1d(x, w, None, [2], [[1, 0]], groups=2), cold)
     assert [plan.problem.dtype for plan in launched] == [torch.float16] * 2
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from tconv.errors import KernelError
-from tconv.fused import twin
-from tconv.fused.work import FUSED_ACTIVATIONS
 from tconv.hardware.device import target
-from tconv.kernels.common import indexing
 from tconv.launch import on_cpu
+from tconv.ops.conv.kernels.common import indexing
+from tconv.ops.conv_norm import reference
+from tconv.ops.conv_norm.problem import FUSED_ACTIVATIONS
 from tconv.tuning import check
 from tconv.workloads import inspection
 from tconv.workloads.tasks import task_of
@@ -49,9 +49,9 @@ def run(task, device, seed=None, change=lambda given: None):
     """The task's inputs, its plan, and the results by name."""
     card, inputs = on_cpu.device_at(device), task.make_inputs(device)
     change({spec.name: own for spec, own in zip(task.problem.tensors, inputs, strict=False)})
-    choice = task.default(card) if seed is None else random.Random(seed).choice(task.choices(card))
-    assert choice in task.choices(card)
-    plan = task.bind(choice, card, device)
+    candidate = task.default(card) if seed is None else random.Random(seed).choice(task.candidates(card))
+    assert candidate in task.candidates(card)
+    plan = task.bind(candidate, card, device)
     return inputs, plan, plan.trial(inputs)
 
 
@@ -115,7 +115,7 @@ def test_the_variance_survives_a_bias_of_300_deviations(device, launched):
     task = task_of(fused_layer((4, 4, 20, 20), dtype="float32", bias=True), "fused_forward")
     deviation = run(task, device)[2]["variance"].sqrt()
     _, _, results = run(task, device, change=lambda given: given["bias"].copy_(300 * deviation))
-    mean, variance = twin.moments(results["y"].double())
+    mean, variance = reference.moments(results["y"].double())
     assert (mean > 290 * deviation).all() and launched.kernels == ["depthwise_slide"] * 2
     torch.testing.assert_close(results["variance"].double(), variance, rtol=2e-5, atol=0)
     torch.testing.assert_close(results["mean"].double(), mean, rtol=1e-6, atol=0)
@@ -125,7 +125,7 @@ def test_the_statistics_are_those_of_the_rounded_output(device, launched):
     task = task_of(fused_layer(bias=True), "fused_forward")
     _, _, results = run(task, device, change=lambda given: given["bias"].fill_(1000))
     assert launched.kernels == ["depthwise_slide"]
-    torch.testing.assert_close(results["variance"], twin.moments(results["y"])[1], rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(results["variance"], reference.moments(results["y"])[1], rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize(

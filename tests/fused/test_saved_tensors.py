@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tconv
-from tconv.dispatch import inductor_copies
+from tconv.compiler import inductor_copies
 from tconv.hardware import gpu
 from tests.fused.support import images, scrambled, without_inductor
 

@@ -10,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 import tconv
 from tconv import memos
 from tconv.cache.store import open_store
-from tconv.dispatch.fused_contest import decisions_for
-from tconv.dispatch.fused_tasks import FusedTask
+from tconv.eager.fused_contest import decisions_for
 from tconv.errors import ArgumentError, KernelError
 from tconv.hardware import gpu
 from tconv.hardware.device import rates
+from tconv.ops.conv_norm.task import ConvNormTask
 from tconv.workloads import workload
 from tests import commands
 from tests.fused.support import assert_as_float64, block, fused_layer, images, scrambled, without_inductor
@@ -27,7 +27,7 @@ def set_times(fake_gpu, **times):
     """torch takes 1000 us, and so does any kernel that is not named."""
 
     def time_of(plan):
-        layout = "last" if plan.problem.kind in FUSED and plan.problem.operation.channels_last else ""
+        layout = "last" if plan.problem.kind in FUSED and plan.problem.spec.channels_last else ""
         return gpu.Timing(
             times.get(f"{plan.problem.kind}_{layout}", times.get(plan.problem.kind, 1000.0)), 10.0
         )
@@ -38,7 +38,7 @@ def set_times(fake_gpu, **times):
 
 def serving(layer):
     decisions = decisions_for([*layer.fused.values()], CPU, tconv.settings.current())
-    return [name for name, own in zip(layer.passes, decisions, strict=True) if own.choice]
+    return [name for name, own in zip(layer.passes, decisions, strict=True) if own.candidate]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_pass_serves_only_if_it_beats_the_best_plain_route_in_each_layout(
 @pytest.mark.parametrize(("lead", "expected"), [(0.9, []), (1.1, FUSED[:1])])
 def test_a_forward_pass_alone_must_repay_making_the_input_again(lead, expected, fake_gpu):
     layer = fused_layer((1, 2, 4, 4))
-    again_us = 2 * layer.fused["fused_forward"].x_bytes / rates(fake_gpu.device).memory_bytes
+    again_us = 2 * layer.fused["fused_forward"].x_bytes / rates(fake_gpu.info).memory_bytes
     set_times(fake_gpu, fprop=500, fused_forward=500 - lead * again_us)
     assert serving(layer) == expected
 
@@ -102,7 +102,7 @@ def test_the_twin_serves_if_a_kernel_fails_once_it_is_in_the_graph(fake_gpu, lau
         assert_as_float64(model, [x], ["train"])
         memos.forget()
         launched.clear()
-        monkeypatch.setattr(FusedTask, "bind", fail)
+        monkeypatch.setattr(ConvNormTask, "bind", fail)
         with pytest.warns(UserWarning, match="its fused kernel fails.*planted"):
             assert_as_float64(model, [x], ["train"])
     assert launched == []
@@ -205,7 +205,7 @@ def test_a_recorded_step_is_tuned_and_deployed_with_no_miss(fake_gpu, launched, 
         launched.clear()
         assert_as_float64(model, [x], ["train"])
     assert launched.kinds == FUSED and fake_gpu.timed == [] and len(configs) == 4
-    assert all(plan.choice.config in configs for plan in launched)
+    assert all(plan.candidate.config in configs for plan in launched)
 
 
 @pytest.mark.slow

@@ -39,8 +39,8 @@ def described(monkeypatch):
             memory_bus_width=bus,
         )
         monkeypatch.setattr(torch.version, "hip", amd and "7.0")
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda where: card)
-        monkeypatch.setattr(gpu, "_ask_the_driver", lambda where: [1_500_000, memory_mhz * 1000, programs])
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+        monkeypatch.setattr(gpu, "_ask_the_driver", lambda device: [1_500_000, memory_mhz * 1000, programs])
         return gpu.describe.__wrapped__(torch.device("cuda", 0))
 
     return described

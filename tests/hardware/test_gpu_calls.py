@@ -29,7 +29,7 @@ def cuda(monkeypatch):
         calls.attach_mock(mock.create_autospec(getattr(torch.cuda, name)), name)
         monkeypatch.setattr(torch.cuda, name, getattr(calls, name))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: None)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda where: mock.Mock(L2_cache_size=1024))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: mock.Mock(L2_cache_size=1024))
     return calls
 
 

@@ -11,12 +11,12 @@ from unittest import mock
 import torch
 
 import tconv
-from tconv.dispatch import contest
+from tconv.eager import contest
 from tconv.hardware.device import target
-from tconv.kernels import FAMILIES, default_choice
-from tconv.kernels.short import backward
 from tconv.launch import triton_api
-from tconv.launch.family import Choice
+from tconv.launch.family import Candidate
+from tconv.ops.causal.kernels import backward
+from tconv.ops.conv.kernels import FAMILIES, default_candidate
 from tconv.tuning import policy
 from tconv.workloads import workload
 from tests.oracle import Case, answers, assert_right, check
@@ -139,7 +139,9 @@ def sample_case(family):
     usable = [case for case in supported if "16" in case.dtype and case.groups > 1]
 
     def is_default(case):
-        return any(default_choice(problem, target("sm_90")).family.name == family for problem in works(case))
+        return any(
+            default_candidate(problem, target("sm_90")).family.name == family for problem in works(case)
+        )
 
     return next(filter(is_default, usable), usable[-1])
 
@@ -156,7 +158,7 @@ def family_named(name):
 
 def the_pair_serves():
     """Keeps the one-pass backward from taking the place of dgrad and wgrad."""
-    return mock.patch.object(contest, "run_for", lambda task, where, options: (None, False))
+    return mock.patch.object(contest, "run_for", lambda task, device, options: (None, False))
 
 
 @contextlib.contextmanager
@@ -171,13 +173,13 @@ def only(family, seed=None, form=None):
     def decide(task, device, store, on_miss):
         problem = task.problem
         if not family.supports(problem):
-            return policy.Decision(default_choice(problem, device), "not under test", lasting=False)
+            return policy.Decision(default_candidate(problem, device), "not under test", cacheable=False)
         space = family.space(problem, device)
         default = family.default(problem, device)
         assert default in space
         space = [config for config in space if (form or {}).items() <= config.items()] or space
-        chosen.append(Choice(family, default if seed is None else random.Random(seed).choice(space)))
-        return policy.Decision(chosen[-1], "under test", lasting=False)
+        chosen.append(Candidate(family, default if seed is None else random.Random(seed).choice(space)))
+        return policy.Decision(chosen[-1], "under test", cacheable=False)
 
     pair = contextlib.nullcontext() if family is backward.FAMILY else the_pair_serves()
     with mock.patch.object(policy, "best_kernel", decide), pair, tconv.options(backend="triton"):
@@ -194,21 +196,23 @@ def check_family(family, case, device, launched, seed=None, form=None, **argumen
         chosen = chosen[-1:]  # The forward pass has asked too, to know what it must keep.
     else:
         assert sorted(launched.kinds) == ["dgrad", "fprop", "wgrad"]
-    assert [plan.choice for plan in launched if family.supports(plan.problem)] == chosen
-    assert all(own_launch(plan.choice.family, plan.launches) for plan in launched)
+    assert [plan.candidate for plan in launched if family.supports(plan.problem)] == chosen
+    assert all(own_launch(plan.candidate.family, plan.launches) for plan in launched)
     return chosen
 
 
 def assert_compiled(family, launched):
     """The interpreter and the compiler accept different programs."""
-    launches = [launch for plan in launched if plan.choice.family.name == family for launch in plan.launches]
+    launches = [
+        launch for plan in launched if plan.candidate.family.name == family for launch in plan.launches
+    ]
     assert all(triton_api.compile_launch(launch, target("sm_90")).kernel for launch in launches)
 
 
-def assert_gradient_stays_in_place(family, case, device, launched, *choice):
+def assert_gradient_stays_in_place(family, case, device, launched, *candidate):
     tensors = case.tensors(device)
     launched.clear()
-    with only(family_named(family), *choice):
+    with only(family_named(family), *candidate):
         output = case.run(*tensors)
         gradient = case.gradient_for(output)
         gradient[(0, 1) + (1,) * case.rank] = math.inf
@@ -216,6 +220,8 @@ def assert_gradient_stays_in_place(family, case, device, launched, *choice):
         input_gradient, *_ = torch.autograd.grad(output, tensors[: 1 + is_one_pass], gradient)
     assert_right(input_gradient, answers(case, tensors, gradient)[1])
     assert all(
-        plan.choice.family.name == family for plan in launched if family_named(family).supports(plan.problem)
+        plan.candidate.family.name == family
+        for plan in launched
+        if family_named(family).supports(plan.problem)
     )
     assert sorted(launched.kinds) == ["backward" if is_one_pass else "dgrad", "fprop"]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from tconv.hardware.device import target
-from tconv.launch.family import Choice
+from tconv.launch.family import Candidate
 from tconv.launch.plan import Plan
 from tests import tasks
 from tests.kernels.contract import problems
@@ -64,5 +64,5 @@ PIPELINES = {
 def require_right(problem, family, config, arch):
     """Compares one pass with float64. It is shaped for one SM, so that its loops make many trips."""
     cpu = torch.device("cpu")
-    plan = Plan(problem, Choice(family, config), target(arch)._replace(sms=1), cpu)
+    plan = Plan(problem, Candidate(family, config), target(arch)._replace(sms=1), cpu)
     tasks.require_right(problem, plan)

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import pytest
 
-from tconv.conv.activation import Activation
 from tconv.hardware.device import target
-from tconv.kernels import FAMILIES, default_choice, families_for
-from tconv.kernels.activation_gradient import CHOICE, ActivationGradient
 from tconv.launch import triton_api
 from tconv.launch.estimate import estimate, estimate_launch
-from tconv.launch.family import Choice
+from tconv.launch.family import Candidate
 from tconv.launch.layout import Layout
 from tconv.launch.plan import launches_for, scratch_of
 from tconv.launch.sizes import next_power_of_2
+from tconv.ops.conv.activation import Activation
+from tconv.ops.conv.kernels import FAMILIES, default_candidate, families_for
+from tconv.ops.conv.kernels.activation_gradient import CANDIDATE, ActivationGradient
 from tconv.workloads import workload
 from tests.kernels.contract import CASES, family_named, own_launch, pairs, problems, sample_case, works
 from tests.oracle import ACTIVATIONS, Case
@@ -32,7 +32,7 @@ SM_90 = target("sm_90")
 
 
 def default_launches(family, problem, device=SM_90):
-    return launches_for(problem, Choice(family, family.default(problem, device)), device)
+    return launches_for(problem, Candidate(family, family.default(problem, device)), device)
 
 
 def supported(family, case, **changes):
@@ -41,7 +41,7 @@ def supported(family, case, **changes):
 
 def assert_compiles(family, case, arch, **changes):
     for problem in supported(family, case, **changes)[-1:]:
-        figures = estimate(problem, Choice(family, family.default(problem, target(arch))), target(arch))
+        figures = estimate(problem, Candidate(family, family.default(problem, target(arch))), target(arch))
         assert figures.instructions > 0
         assert figures.shared_bytes <= target(arch).shared_bytes
 
@@ -66,7 +66,7 @@ def test_a_sample_of_each_space_compiles(family):
     problem = supported(family, sample_case(family.name))[0]
     space = family.space(problem, SM_90)
     for config in random.Random(0).sample(space, min(len(space), 5)):
-        assert estimate(problem, Choice(family, config), SM_90).bound_us > 0
+        assert estimate(problem, Candidate(family, config), SM_90).bound_us > 0
 
 
 @pytest.mark.parametrize("name", ["gemm_gather", "gemm_wgrad"])
@@ -117,8 +117,8 @@ def test_a_new_batch_or_length_gives_few_new_binaries(width, taps, layout, outpu
     for batch, length in zip(itertools.cycle([1, 2, 16, 17]), range(5000, 9000, 97)):
         for problem in problems(case, input=(batch, 32, length), output_layout=output_layout):
             # A GEMM's default follows the size, but one cache entry keeps its config for all.
-            choice = default_choice(problem, SM_90)
-            family, config = choice if width == 1 else stored.setdefault(problem.kind, choice)
+            candidate = default_candidate(problem, SM_90)
+            family, config = candidate if width == 1 else stored.setdefault(problem.kind, candidate)
             launch = own_launch(family, family.launches(problem, config, SM_90))
             keys[problem.kind].add(triton_api.specialisation(launch).key)
     assert max(map(len, keys.values())) <= most
@@ -145,7 +145,7 @@ def test_grids_and_workspaces_stay_within_limits(case):
         for family in families_for(problem):
             space = family.space(problem, SM_90)
             for config in random.Random(0).sample(space, min(len(space), 200)):
-                launches = launches_for(problem, Choice(family, config), SM_90)
+                launches = launches_for(problem, Candidate(family, config), SM_90)
                 # One axis, the only one on which CUDA allows more than 65,535.
                 assert all(
                     type(launch.programs) is int and 1 <= launch.programs < 2**31 for launch in launches
@@ -176,7 +176,7 @@ def test_large_layers_fit_each_targets_shared_memory(name, arch):
     (layer,) = workload.read(Path(__file__).parents[2] / "kernels" / "reference_layers.json", name)
     for problem in map(layer.problem, ("forward", "weight_grad")):
         assert (
-            estimate(problem, default_choice(problem, target(arch)), target(arch)).shared_bytes
+            estimate(problem, default_candidate(problem, target(arch)), target(arch)).shared_bytes
             <= target(arch).shared_bytes
         )
 
@@ -219,7 +219,7 @@ def activated(case, activation, **changes):
 def test_each_activation_and_its_gradient_compile(activation, dtype, arch):
     problem = activated(Case((2, 8, 9), (8, 1, 2), groups=8, dtype=dtype), activation)
     launches = default_launches(family_named("depthwise_line"), problem, target(arch))
-    launches += launches_for(ActivationGradient(problem, problem.y), CHOICE, target(arch))
+    launches += launches_for(ActivationGradient(problem, problem.y), CANDIDATE, target(arch))
     assert all(estimate_launch(launch, target(arch)).spill_bytes == 0 for launch in launches)
 
 
@@ -227,7 +227,7 @@ def test_each_activation_and_its_gradient_compile(activation, dtype, arch):
 def test_an_activations_gradient_moves_vectors(layout):
     case = Case((32, 96, 56, 56), (96, 1, 3, 3), padding=1, groups=96, dtype="bfloat16", layout=layout)
     problem = activated(case, "silu")
-    launch = launches_for(ActivationGradient(problem, problem.y), CHOICE, SM_90)[0]
+    launch = launches_for(ActivationGradient(problem, problem.y), CANDIDATE, SM_90)[0]
     listing = triton_api.disassemble(triton_api.compile_launch(launch, SM_90))
     assert set(re.findall(r"LDG\.\S+", listing)) == {"LDG.E.128"}
     assert "STG.E.128" in listing
@@ -248,5 +248,5 @@ def test_an_activations_gradient_moves_vectors(layout):
 def test_an_activations_gradient_compiles_for_any_layout(layout, strides, shared):
     case = Case((2, 6, 5, 4, 5), (6, 1, 1, 1, 1), groups=6, dtype="float16", layout=layout)
     problem = activated(case, "prelu")._replace(activation=Activation("prelu", shared=shared))
-    launches = launches_for(ActivationGradient(problem, Layout(strides, aligned=False)), CHOICE, SM_90)
+    launches = launches_for(ActivationGradient(problem, Layout(strides, aligned=False)), CANDIDATE, SM_90)
     assert [estimate_launch(launch, SM_90).spill_bytes for launch in launches] == [0, 0, 0]

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tconv.hardware.device import target
-from tconv.kernels import FAMILIES, families_for
 from tconv.launch import triton_api
+from tconv.ops.conv.kernels import FAMILIES, families_for
 from tests.kernels.contract import (
     CASES,
     EDGE_CASES,
@@ -42,7 +42,9 @@ def marked_pairs(cases):
     """The quick suite has a case with the families that are its defaults."""
 
     def defaults(case):
-        return [next(own.name for own in families_for(work) if own.suits(work)) for work in works(case)]
+        return [
+            next(own.name for own in families_for(problem) if own.suits(problem)) for problem in works(case)
+        ]
 
     def is_slow(family, case):
         # The general families need a program for each group, which makes the interpreter slow on thin ones.
@@ -120,7 +122,7 @@ def test_awkward_tensors(family, twist, device, launched):
 def test_activations(family, activation, compiled, device, launched):
     case = dataclasses.replace(sample_case(family), activation=activation)
     assert check_family(family_named(family), case, device, launched)
-    assert launched[0].choice.family.name == family
+    assert launched[0].candidate.family.name == family
     assert [plan.problem.activation and plan.problem.activation.name for plan in launched] == [
         activation,
         None,
@@ -193,7 +195,7 @@ def test_the_same_config_gives_the_same_bits(family, device, launched):
         outputs = [case.run(*tensors) for _ in range(2)]
         gradient = case.gradient_for(outputs[0])
         runs = [(output, *torch.autograd.grad(output, tensors, gradient)) for output in outputs]
-    assert family in [plan.choice.family.name for plan in launched]
+    assert family in [plan.candidate.family.name for plan in launched]
     assert all(map(torch.equal, *runs))
 
 
@@ -214,7 +216,7 @@ def test_tf32_follows_torchs_setting(device, launched, triton_backend):
     check(case, device, product_error=2**-10)
     assert [plan.problem.tf32 for plan in launched] == [False] * 3 + [True] * 3
     compiled = [
-        triton_api.compile_launch(own_launch(plan.choice.family, plan.launches), target("sm_90"))
+        triton_api.compile_launch(own_launch(plan.candidate.family, plan.launches), target("sm_90"))
         for plan in launched
     ]
     assert [".tf32" in binary.asm["ptx"] for binary in compiled] == [False] * 3 + [True] * 3

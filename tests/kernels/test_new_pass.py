@@ -9,18 +9,19 @@ import torch
 import triton
 import triton.language as tl
 
-from tconv import kernels, memos, settings
+from tconv import memos, settings
 from tconv.cache import key as keys
 from tconv.cache.store import Store
 from tconv.hardware import gpu
 from tconv.hardware.device import target
-from tconv.kernels.task import FamilyTask
 from tconv.launch.family import Family, Scope, combinations
 from tconv.launch.launch import Dynamic, Launch
 from tconv.launch.layout import Layout
 from tconv.launch.sizes import ceil_div, next_power_of_2
 from tconv.launch.tensors import TensorSpec
+from tconv.ops.conv import kernels
 from tconv.tuning import policy
+from tconv.tuning.family_task import FamilyTask
 from tconv.tuning.task import Expected
 from tconv.tuning.tuner import Estimating
 from tests import commands
@@ -114,9 +115,9 @@ def listed(monkeypatch):
     return lambda own: monkeypatch.setattr(kernels, "FAMILIES", (own, *others))
 
 
-def serve(where=CPU, **changes):
-    plan, _ = policy.run_for(TASK, where, settings.current()._replace(**changes))
-    x, total = torch.arange(-50.0, 50).to(where).half() / 8, torch.ones(100, device=where)
+def serve(device=CPU, **changes):
+    plan, _ = policy.run_for(TASK, device, settings.current()._replace(**changes))
+    x, total = torch.arange(-50.0, 50).to(device).half() / 8, torch.ones(100, device=device)
     square, signs = plan(x, total)
     assert torch.equal(total, 1 + x.float())
     assert torch.equal(square, (total**2).half())
@@ -133,15 +134,15 @@ def test_it_runs(listed, launched, device):
 
 def test_it_is_searched_stored_exported_and_served(listed, fake_gpu, cache, tmp_path):
     listed(family())
-    fake_gpu.kernel_time = lambda plan: gpu.Timing(10 + abs(plan.choice.config["block"] - 64), 1)
-    assert serve(on_miss="tune").choice.config == {"block": 64}
+    fake_gpu.kernel_time = lambda plan: gpu.Timing(10 + abs(plan.candidate.config["block"] - 64), 1)
+    assert serve(on_miss="tune").candidate.config == {"block": 64}
     (row,) = commands.rows("cache", "show")
     assert (row["pass"], row["family"], row["triton_us"], row["trials"]) == ("tally", "tally", 10, 3)
     commands.tconv("cache", "export", exported := tmp_path / "tuned.json")
     assert Store(exported).entries() == Store(cache).entries()
     memos.forget()
     fake_gpu.timed.clear()
-    assert serve(cache=str(exported), on_miss="error").choice.config == {"block": 64}
+    assert serve(cache=str(exported), on_miss="error").candidate.config == {"block": 64}
     assert not fake_gpu.timed
 
 

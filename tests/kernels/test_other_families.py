@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from tconv import causal
-from tconv.dispatch.fused_tasks import FusedTask
-from tconv.dispatch.short_tasks import ShortTask
 from tconv.hardware.device import target
 from tconv.launch.estimate import estimate
-from tconv.launch.family import Choice
-from tconv.short.work import ShortPass
+from tconv.launch.family import Candidate
+from tconv.ops.causal.problem import CausalProblem
+from tconv.ops.causal.task import CausalTask
+from tconv.ops.conv_norm.task import ConvNormTask
 from tests.fused.support import fused_layer
 from tests.kernels.test_compile import OTHER_ARCHS
 from tests.launch.test_launcher import check_launch
@@ -33,8 +33,8 @@ def passes(triton_backend, launched):
 
 
 def family_of(problem):
-    tasks = ShortTask if isinstance(problem, ShortPass) else FusedTask
-    return tasks(problem).kernels[0]
+    tasks = CausalTask if isinstance(problem, CausalProblem) else ConvNormTask
+    return tasks(problem).families[0]
 
 
 @pytest.mark.parametrize("arch", OTHER_ARCHS)
@@ -42,7 +42,7 @@ def test_default_configs_compile_for_each_target(arch, passes):
     families, device = list(map(family_of, passes)), target(arch)
     assert [family.name for family in families] == NAMES
     for family, problem in zip(families, passes, strict=True):
-        figures = estimate(problem, Choice(family, family.default(problem, device)), device)
+        figures = estimate(problem, Candidate(family, family.default(problem, device)), device)
         assert figures.instructions > 0 and figures.shared_bytes <= device.shared_bytes
 
 

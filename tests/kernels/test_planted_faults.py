@@ -6,7 +6,7 @@ import inspect
 import pytest
 
 from tconv.errors import KernelError
-from tconv.kernels.depthwise import banded_wgrad
+from tconv.ops.conv.kernels.depthwise import banded_wgrad
 from tests.kernels.pipelines import PIPELINES, require_right
 from tools.ptxrun import PtxError
 

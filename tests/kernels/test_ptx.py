@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tconv.hardware.device import target
-from tconv.kernels import FAMILIES
+from tconv.ops.conv.kernels import FAMILIES
 from tests.kernels.contract import CASES, check_family, family_named, own_launch, pairs, problems, sample_case
 from tests.kernels.pipelines import PIPELINES, require_right
 from tests.oracle import ACTIVATIONS, Case, check

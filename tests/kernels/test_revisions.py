@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tconv.hardware.device import target
-from tconv.kernels import FAMILIES, FUSED_FAMILIES
+from tconv.ops.conv.kernels import FAMILIES, FUSED_FAMILIES
 from tests.fused.support import fused_layer
 from tests.kernels.contract import CASES, works
 

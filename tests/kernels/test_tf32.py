@@ -6,12 +6,12 @@ import random
 import pytest
 import torch
 
-from tconv.conv import exact
 from tconv.hardware.device import target
-from tconv.kernels import FAMILIES
 from tconv.launch import triton_api
-from tconv.launch.family import Choice
+from tconv.launch.family import Candidate
 from tconv.launch.plan import Plan, launches_for
+from tconv.ops.conv import expected
+from tconv.ops.conv.kernels import FAMILIES
 from tests.kernels.contract import CASES, family_named, own_launch, problems
 from tests.oracle import Case
 from tests.tasks import CPU, task_of
@@ -34,9 +34,9 @@ def run(problem, family, config, way, change=lambda tensor: None):
     inputs = task_of(problem).make_inputs(CPU)
     for operand in inputs[:2]:
         change(operand)
-    ((name, got),) = Plan(problem, Choice(family, config), target(way), CPU).trial(inputs).items()
+    ((name, got),) = Plan(problem, Candidate(family, config), target(way), CPU).trial(inputs).items()
     wanted = torch.full_like(got, math.nan, dtype=torch.float64)
-    for own, values, part, *_ in exact.of_pass(problem, *inputs):
+    for own, values, part, *_ in expected.of_pass(problem, *inputs):
         assert own == name
         wanted[part] = values
     return got.double(), wanted
@@ -99,7 +99,7 @@ def test_only_the_gemms_give_float32_to_a_dot():
         family.name
         for family in FAMILIES
         for problem in filter(family.supports, every)
-        for launch in launches_for(problem, Choice(family, family.space(problem, sm)[0]), sm)
+        for launch in launches_for(problem, Candidate(family, family.space(problem, sm)[0]), sm)
         if launch.dot_multiply_adds
     }
     assert with_dots == {"gemm_gather", "gemm_wgrad"}
@@ -111,7 +111,7 @@ def test_only_the_gemms_give_float32_to_a_dot():
 )
 def test_a_gpu_without_tf32_compiles_no_rounding(device):
     problem, family = pass_of(NARROW, "fprop")
-    launches = launches_for(problem, Choice(family, family.space(problem, device)[0]), device)
+    launches = launches_for(problem, Candidate(family, family.space(problem, device)[0]), device)
     code = triton_api.compile_launch(own_launch(family, launches), device).asm
     assert "cvt.rna" not in code["amdgcn" if device.is_amd else "ptx"]
 
@@ -124,7 +124,7 @@ def test_the_rounded_copy_leaves_the_largest_tiles_within_shared_memory(kind, st
     problem, family = pass_of(Case((8, 512, 16, 16), (512, 256, 3, 3), padding=1, groups=2), kind)
     space = [config for config in family.space(problem, target(arch)) if config["stages"] == stages]
     config = max(space, key=lambda own: (own["block_m"] + own["block_n"]) * own["block_k"])
-    launch = own_launch(family, launches_for(problem, Choice(family, config), target(arch)))
+    launch = own_launch(family, launches_for(problem, Candidate(family, config), target(arch)))
     assert triton_api.compile_launch(launch, target(arch)).metadata.shared <= target(arch).shared_bytes
 
 

@@ -9,10 +9,10 @@ import pytest
 from triton.runtime import JITFunction
 
 from tconv.hardware.device import target
-from tconv.kernels import default_choice
 from tconv.launch import triton_api
 from tconv.launch.plan import launches_for
 from tconv.launch.triton_api import compiler, language
+from tconv.ops.conv.kernels import default_candidate
 from tests.kernels.contract import problems
 from tests.oracle import Case
 
@@ -32,7 +32,9 @@ def test_no_two_threads_parse_at_once(monkeypatch, tmp_path):
     monkeypatch.setattr("os.sched_getaffinity", lambda process: {0, 1})
     monkeypatch.setattr(ast, "parse", slow_parse)
     device, passes = target("sm_90"), problems(Case((1, 2, 8), (2, 1, 2), groups=2))[:2]
-    launches = [launch for own in passes for launch in launches_for(own, default_choice(own, device), device)]
+    launches = [
+        launch for own in passes for launch in launches_for(own, default_candidate(own, device), device)
+    ]
     list(triton_api.precompile(launches, device))
     assert len(compiler._binaries) == 2
     assert overlaps and not any(overlaps)
@@ -41,7 +43,7 @@ def test_no_two_threads_parse_at_once(monkeypatch, tmp_path):
 @pytest.mark.oldest
 def test_a_kernels_hash_does_not_depend_on_what_was_compiled_before(monkeypatch):
     """Or a new process would miss the binaries that `tconv compile` made in another order."""
-    modules = [module for name, module in sys.modules.items() if name.startswith("tconv.kernels.")]
+    modules = [module for name, module in sys.modules.items() if name.startswith("tconv.ops.conv.kernels.")]
     functions = {
         id(own): own for module in modules for own in vars(module).values() if isinstance(own, JITFunction)
     }

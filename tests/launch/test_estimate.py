@@ -7,15 +7,15 @@ import torch
 import triton
 import triton.language as tl
 
-from tconv.conv.problem import floor_us
 from tconv.hardware.device import target
-from tconv.kernels import default_choice
-from tconv.kernels.common.epilogue import has_nan
-from tconv.kernels.gemm.gather_family import FAMILY
 from tconv.launch import disassembly, triton_api
 from tconv.launch.estimate import Estimate, estimate, estimate_launch
 from tconv.launch.launch import Dynamic, Launch
 from tconv.launch.tensors import TensorSpec
+from tconv.ops.conv.kernels import default_candidate
+from tconv.ops.conv.kernels.common.epilogue import has_nan
+from tconv.ops.conv.kernels.gemm.gather_family import FAMILY
+from tconv.ops.conv.problem import floor_us
 from tests.kernels.contract import problems
 from tests.oracle import Case
 
@@ -96,14 +96,14 @@ def test_padded_tiles_count_in_full_and_a_reduction_adds_its_time():
     # 96 output channels a group fill three quarters of a tile of 128.
     case = Case((64, 512, 32, 32), (192, 256, 3, 3), bias=False, padding=1, groups=2, dtype="bfloat16")
     forward, _, wgrad = problems(case)
-    choice = default_choice(forward, SM_90)
-    padded = choice._replace(config=choice.config | {"block_n": 128})
+    candidate = default_candidate(forward, SM_90)
+    padded = candidate._replace(config=candidate.config | {"block_n": 128})
     assert estimate(forward, padded, SM_90).bound_us == pytest.approx(floor_us(forward, SM_90) * 4 / 3)
-    family, config = choice = default_choice(wgrad, SM_90)
+    family, config = candidate = default_candidate(wgrad, SM_90)
     gemm, reduction = (
         estimate_launch(launch, SM_90).bound_us for launch in family.launches(wgrad, config, SM_90)
     )
-    assert estimate(wgrad, choice, SM_90).bound_us == gemm + reduction
+    assert estimate(wgrad, candidate, SM_90).bound_us == gemm + reduction
 
 
 @triton.jit
@@ -156,10 +156,10 @@ def test_a_loop_that_ends_behind_the_last_exit_counts_by_its_trips():
 def test_configs_that_memory_bounds_alike_go_by_their_traffic():
     case = Case((64, 96, 56, 56), (96, 1, 3, 3), bias=False, padding=1, groups=96, layout="contiguous")
     problem = problems(case)[0]
-    choice = default_choice(problem, SM_90)
+    candidate = default_candidate(problem, SM_90)
     # In float32 a row of 16 is four vectors, each of which leaves gaps between the threads.
     dense, gappy = (
-        estimate(problem, choice._replace(config=choice.config | {"tile_h": 2, "tile_w": width}), SM_90)
+        estimate(problem, candidate._replace(config=candidate.config | {"tile_h": 2, "tile_w": width}), SM_90)
         for width in (4, 16)
     )
     assert dense.bound_us == gappy.bound_us == pytest.approx(floor_us(problem, SM_90))

@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 
 from tconv.errors import KernelError
-from tconv.kernels.common.indexing import Indexer, divide, in_runs
 from tconv.launch import triton_api
 from tconv.launch.launch import Launch
 from tconv.launch.tensors import TensorSpec
+from tconv.ops.conv.kernels.common.indexing import Indexer, divide, in_runs
 from tests.kernels.contract import CASES, problems
 
 

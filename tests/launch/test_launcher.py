@@ -8,16 +8,16 @@ import pytest
 import torch
 import triton
 
-from tconv.conv.activation import Activation
 from tconv.hardware import gpu
-from tconv.kernels import FAMILIES
 from tconv.launch import triton_api
-from tconv.launch.family import Choice
+from tconv.launch.family import Candidate
 from tconv.launch.launch import Dynamic
 from tconv.launch.layout import Layout
 from tconv.launch.plan import Plan
 from tconv.launch.tensors import TensorSpec
 from tconv.launch.triton_api import compiler, loader
+from tconv.ops.conv.activation import Activation
+from tconv.ops.conv.kernels import FAMILIES
 from tests.kernels.contract import CASES, family_named, sample_case
 from tests.kernels.test_compile import supported
 from tests.oracle import check
@@ -121,10 +121,10 @@ def bits_of(arguments, addresses):
 
 def check_launch(family, problem):
     """The kernels are not run, so the tensors need not be as large as the problem says."""
-    device = gpu.describe(where := torch.device("cuda", 0))
-    plan = Plan(problem, Choice(family, family.default(problem, device)), device, where)
+    info = gpu.describe(device := torch.device("cuda", 0))
+    plan = Plan(problem, Candidate(family, family.default(problem, info)), info, device)
     given, made = ([spec for spec in problem.tensors if spec.is_given == own] for own in (True, False))
-    operands = [torch.empty(8, dtype=spec.dtype, device=where) for spec in given]
+    operands = [torch.empty(8, dtype=spec.dtype, device=device) for spec in given]
     with (
         torch.cuda.stream(stream := torch.cuda.Stream()),
         mock.patch.object(cudasim.kernels, "_run", return_value=1.0) as run,
@@ -141,5 +141,5 @@ def check_launch(family, problem):
         # Triton appends two pointers to scratch memory, which these kernels do not use.
         assert received == [*bits_of(launch.ordered, addresses), 0, 0]
         assert seen == (launch.kernel.__name__, 0, stream.cuda_stream, (launch.programs, 1, 1))
-        binary = triton_api.compile_launch(launch, device, 0)
+        binary = triton_api.compile_launch(launch, info, 0)
         assert (program.kernel.threads, shared_bytes) == (32 * launch.warps, binary.metadata.shared)

@@ -36,7 +36,7 @@ def test_the_kernels_and_configs_are_those_that_a_step_runs(triton_backend, laun
     assert [(row.layer, row.pass_) for row in report.rows] == [
         (name, pass_name) for name in "134" for pass_name in ("forward", "input_grad", "weight_grad")
     ]
-    ran = [launched[position].choice for position in (0, 7, 8, 1, 5, 6, 2, 3, 4)]
+    ran = [launched[position].candidate for position in (0, 7, 8, 1, 5, 6, 2, 3, 4)]
     assert [(row.kernel, row.config) for row in report.rows] == [(own.family.name, own.config) for own in ran]
     lines = str(report).splitlines()
     assert lines[0].startswith("The time saved in a step is unknown")
@@ -132,7 +132,7 @@ def test_the_model_its_gradients_and_the_generators_are_left_as_they_were(fail):
         assert len(tconv.explain(model, x).rows) == 2
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
     assert all(now is then for now, then in zip(model.buffers(), buffers, strict=True))
-    assert not tconv.dispatch.call.watchers
+    assert not tconv.dispatch.observers
     pending.backward()
 
 

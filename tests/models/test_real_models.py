@@ -66,7 +66,7 @@ def test_torchvision(build, whole, layers, kernel, layout, device, launched):
     model, x = build(whole).to(memory_format=layout), torch.randn(2, 3, 32, 32).to(memory_format=layout)
     report = assert_same_through(tconv.convert, model, x, device, launched, layers)
     assert [row.outcome for row in report.rows] == ["converted"] * layers
-    assert all(plan.choice.family.name.startswith(kernel) for plan in launched)
+    assert all(plan.candidate.family.name.startswith(kernel) for plan in launched)
 
 
 def test_torchvisions_feature_extractor_finds_a_converted_layer_by_its_name(launched):

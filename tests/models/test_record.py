@@ -10,9 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tconv
-from tconv.conv.key import ConvolutionKey
-from tconv.models.interception import watching
+from tconv.models.interception import observing
 from tconv.models.layers import layers_of
+from tconv.ops.conv.key import ConvKey
 from tconv.workloads import workload
 from tests import strategies
 from tests.kernels.contract import the_pair_serves
@@ -181,7 +181,7 @@ def test_an_exception_loses_neither_the_layers_so_far_nor_an_earlier_file(path):
             raise KeyboardInterrupt
         assert written(path.with_name(name), "input") == [([1, 4, length],)]
     assert written(path, "input") == [([1, 4, 5],)]
-    assert not tconv.dispatch.call.watchers
+    assert not tconv.dispatch.observers
 
 
 def test_the_blocks_exception_is_not_hidden_where_warnings_are_errors(path):
@@ -231,12 +231,12 @@ def test_more_lengths_than_a_workload_holds_are_reduced_to_their_buckets(path, m
 @given(strategies.cases())
 def test_any_call_reads_back_with_its_own_geometry_and_keys(tmp_path_factory, case):
     path, calls = tmp_path_factory.getbasetemp() / "any.json", []
-    with tconv.record(path), watching(lambda *call: calls.append(call)):
+    with tconv.record(path), observing(lambda *call: calls.append(call)):
         case.run(*case.tensors("cpu"))
     (seen,), (read,) = layers_of(*calls[0][:4]), workload.read(path)
-    assert (read.operation.geometry, read.input) == (seen.operation.geometry, seen.input)
-    assert [ConvolutionKey.of(read.problem(name)) for name in ALL] == [
-        ConvolutionKey.of(seen.problem(name)) for name in ALL
+    assert (read.spec.geometry, read.input) == (seen.spec.geometry, seen.input)
+    assert [ConvKey.of(read.problem(name)) for name in ALL] == [
+        ConvKey.of(seen.problem(name)) for name in ALL
     ]
 
 

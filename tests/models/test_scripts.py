@@ -13,7 +13,7 @@ import torch
 import tconv
 from examples import deploy
 from tconv.cache.store import open_store
-from tconv.conv.key import ConvolutionKey
+from tconv.ops.conv.key import ConvKey
 from tconv.workloads import workload
 
 ROOT = Path(__file__).parents[2]
@@ -38,7 +38,7 @@ def test_a_new_process_trains_on_the_exported_cache_without_a_miss(tmp_path, lau
         with pytest.raises(RuntimeError, match="has no entry"):
             layer.half()(x.half())
     stored = {entry.key: entry.config for entry in open_store(tuned).entries()}
-    assert {ConvolutionKey.of(plan.problem): plan.choice.config for plan in launched} == stored
+    assert {ConvKey.of(plan.problem): plan.candidate.config for plan in launched} == stored
     assert len(stored) == 5
     assert all(row.reason == "estimated entry" and row.bound_us > 0 for row in report.rows)
     assert "not a timing" in str(report)
@@ -48,7 +48,7 @@ def test_a_cpu_timing_is_labelled_as_one_and_its_second_side_is_converted(capsys
     from examples import time_models
 
     calls = []
-    monkeypatch.setattr(tconv.dispatch.call, "watchers", [lambda *call: calls.append(None)])
+    monkeypatch.setattr(tconv.dispatch, "observers", [lambda *call: calls.append(None)])
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     time_models.main(["mobilenet_v2", "--device", "cpu", "--size", "32", "--steps", "1"])
     first, *_, last = capsys.readouterr().out.splitlines()

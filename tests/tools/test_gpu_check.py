@@ -104,7 +104,7 @@ def test_the_test_workers_fit_the_gpus_memory(gibibytes, workers, tmp_path):
 
 
 def test_a_kernel_that_does_not_compile_ahead_is_named(small_run, fake_gpu, capsys):
-    def refuse(choice):
+    def refuse(candidate):
         raise KernelError("no room")
 
     fake_gpu.spill_bytes = refuse
@@ -161,7 +161,7 @@ def test_the_full_run_goes_on_from_its_folder_alone(small_run, fake_gpu, tmp_pat
     assert [row["entrant"] for row in json.loads((folder / "bench.json").read_text())["rows"]] == [
         "tuned"
     ] * 3
-    fake_gpu.device = fake_gpu.device._replace(name="Another")
+    fake_gpu.info = fake_gpu.info._replace(name="Another")
     with pytest.raises(SystemExit, match="cannot resume"):
         gpu_check.main(folder, everything=True)
 

@@ -108,7 +108,7 @@ def test_no_plan_passes_into_or_out_of_the_block(triton_backend, launched):
         executed = tconv.conv1d(x, w, groups=8)
     tconv.conv1d(x, w, groups=8)
     assert len({id(plan) for plan in launched}) == 3
-    assert [run.kernel.name for run in runs] == [launched[1].choice.family.name]
+    assert [run.kernel.name for run in runs] == [launched[1].candidate.family.name]
     torch.testing.assert_close(executed, interpreted)
 
 

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tconv.conv import activation, blocks, reference
-from tconv.conv.problem import DTYPES, Operation
 from tconv.errors import KernelError
-from tconv.kernels import default_choice
 from tconv.launch.layout import Layout
+from tconv.ops.conv import activation, blocks, reference
+from tconv.ops.conv.kernels import default_candidate
+from tconv.ops.conv.problem import DTYPES, ConvSpec
 from tconv.tuning.race import Race
 from tconv.workloads.workload import parse_layer
 from tests.kernels.contract import problems
@@ -34,7 +34,7 @@ def inputs_of(problem):
 
 
 def torchs(problem, first, second, bias=None, slope=None):
-    return reference.bind(Operation("fprop", problem.geometry, ()), problem.kind)(first, second, bias)
+    return reference.bind(ConvSpec("fprop", problem.geometry, ()), problem.kind)(first, second, bias)
 
 
 def giving(problem, result):
@@ -138,7 +138,7 @@ def test_only_a_kernel_that_multiplies_in_tf32_gets_its_tolerance(weight, groups
     fake_gpu.skip_the_interpreter(lambda plan, result: result.mul_(1 - 2**-10))
     layer = parse_layer({"input": [2, 32, 20], "weight": weight, "groups": groups, "dtype": "float32"})
     problem = layer.problem("forward")._replace(tf32=True)
-    plan = Race(task_of(problem), CPU).checked(default_choice(problem, fake_gpu.device))
+    plan = Race(task_of(problem), CPU).checked(default_candidate(problem, fake_gpu.info))
     assert (plan is not None) == passes
 
 
@@ -148,7 +148,7 @@ def test_hardswish_is_spelt_out_since_a_gpus_is_not_exact_in_float64(fake_gpu, m
     record = {"input": [2, 4, 20], "weight": [4, 1, 3], "groups": 4, "dtype": "float64"}
     layer = parse_layer(record | {"activation": "hardswish"})
     problem = layer.problem("forward")
-    assert Race(task_of(problem), CPU).checked(default_choice(problem, fake_gpu.device))
+    assert Race(task_of(problem), CPU).checked(default_candidate(problem, fake_gpu.info))
 
 
 def test_the_reference_runs_no_transposed_convolution_and_no_cudnn_trials(monkeypatch):

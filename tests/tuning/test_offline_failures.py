@@ -10,11 +10,11 @@ import torch
 from tconv import conv1d
 from tconv.cache import crashes
 from tconv.cache.store import Store
-from tconv.errors import PassingError
+from tconv.errors import TransientError
 from tconv.hardware import gpu
-from tconv.kernels import default_choice
-from tconv.launch.family import Choice
-from tconv.tuning import errands, turns
+from tconv.launch.family import Candidate
+from tconv.ops.conv.kernels import default_candidate
+from tconv.tuning import gpu_lock, worker_calls
 from tconv.tuning.workers import Failure, Pool
 from tconv.workloads import workload
 from tests.commands import rows, tconv
@@ -34,10 +34,10 @@ def failing_once(patch, task, failure):
     """The first run of the task fails. Returns the kernels that it has been given."""
     run, kernels = Pool.map, []
 
-    def spoilt(pool, function, work, seconds):
-        for position, result in run(pool, function, work, seconds):
+    def spoilt(pool, function, problem, seconds):
+        for position, result in run(pool, function, problem, seconds):
             if function is task:
-                kernels.append(work[position][1])
+                kernels.append(problem[position][1])
             yield position, failure if function is task and len(kernels) == 1 else result
 
     patch.setattr(Pool, "map", spoilt)
@@ -48,11 +48,11 @@ def failing_once(patch, task, failure):
 @pytest.mark.parametrize(
     ("task", "failure", "is_kept"),
     [
-        (errands.spill_bytes, Failure("ptxas has no room", "machine"), False),
-        (errands.spill_bytes, Failure("it ran past the time limit", "time"), False),
-        (errands.quick_time, Failure("OutOfMemoryError", "machine"), False),
-        (errands.quick_time, Failure("it ran past the time limit", "time"), True),
-        (errands.quick_time, Failure("1 of 9 values differ"), True),
+        (worker_calls.spill_bytes, Failure("ptxas has no room", "machine"), False),
+        (worker_calls.spill_bytes, Failure("it ran past the time limit", "time"), False),
+        (worker_calls.quick_time, Failure("OutOfMemoryError", "machine"), False),
+        (worker_calls.quick_time, Failure("it ran past the time limit", "time"), True),
+        (worker_calls.quick_time, Failure("1 of 9 values differ"), True),
     ],
 )
 def test_only_a_configs_own_fault_outlives_its_run(
@@ -66,29 +66,31 @@ def test_only_a_configs_own_fault_outlives_its_run(
     assert rows("tune", layers, "--trials", 10)[0]["trials"] == 0
 
 
-@pytest.mark.parametrize("task", [errands.spill_bytes, errands.quick_time])
+@pytest.mark.parametrize("task", [worker_calls.spill_bytes, worker_calls.quick_time])
 def test_a_crash_in_a_search_is_not_met_again_in_training(task, layers, fake_gpu, monkeypatch):
     failing_once(monkeypatch, task, Failure("its process died", "crash"))
     rows("tune", layers, "--trials", 3)
     (layer,) = workload.read(layers)
     fake_gpu.timed.clear()
     conv1d(torch.ones(16, 32, 20, dtype=layer.dtype), torch.ones(32, 16, 3, dtype=layer.dtype), groups=2)
-    raced = [choice for choice in fake_gpu.timed if choice]
+    raced = [candidate for candidate in fake_gpu.timed if candidate]
     assert len(raced) == 1
-    assert raced != [default_choice(layer.problem("forward"), fake_gpu.device)]
+    assert raced != [default_candidate(layer.problem("forward"), fake_gpu.info)]
 
 
 def test_a_winner_that_has_crashed_in_training_is_replaced(layers, cache):
     rows("tune", layers, "--trials", 3)
     (entry,) = Store(cache).entries()
-    kernel = Choice(family_named(entry.family), entry.config)
+    kernel = Candidate(family_named(entry.family), entry.config)
     crashes.note(Store(cache), entry.device, entry.key, str(kernel), "an illegal access")
     (row,) = rows("tune", layers, "--trials", 3)
     assert Store(cache).entries()[0].config == row["config"] != entry.config
 
 
 def test_a_hang_is_tried_again_under_another_time_limit(layers, monkeypatch):
-    kernels = failing_once(monkeypatch, errands.quick_time, Failure("it ran past the time limit", "time"))
+    kernels = failing_once(
+        monkeypatch, worker_calls.quick_time, Failure("it ran past the time limit", "time")
+    )
     rows("tune", layers, "--trials", 2, "--timeout", "1s")
     rows("tune", layers, "--trials", 3)
     assert kernels.count(kernels[0]) == 2
@@ -97,7 +99,7 @@ def test_a_hang_is_tried_again_under_another_time_limit(layers, monkeypatch):
 @pytest.mark.parametrize("fault", ["full disk", "no memory", "busy", "busy in the final"])
 def test_a_run_on_a_troubled_machine_stores_no_entry(fault, layers, fake_gpu, cache, monkeypatch):
     def fail(*arguments):
-        raise PassingError("No space left") if fault == "full disk" else torch.OutOfMemoryError("no room")
+        raise TransientError("No space left") if fault == "full disk" else torch.OutOfMemoryError("no room")
 
     times = itertools.cycle((100, 300))
     with monkeypatch.context() as patch:
@@ -107,7 +109,7 @@ def test_a_run_on_a_troubled_machine_stores_no_entry(fault, layers, fake_gpu, ca
         elif fault == "full disk":
             patch.setattr(fake_gpu, "spill_bytes", fail)
         else:
-            patch.setattr(errands, "quick_time", fail)
+            patch.setattr(worker_calls, "quick_time", fail)
         cause = {"full disk": "No space left", "no memory": "no room"}.get(fault, "other work shares the GPU")
         assert cause in tconv("tune", layers, "--trials", 2, status=1).stderr
     assert not Store(cache).entries()
@@ -123,7 +125,7 @@ def test_the_rival_is_cudnn_with_its_trials_and_the_entry_says_so(layers, fake_g
 
 
 def test_below_sm_80_a_layer_that_only_dots_can_serve_gets_one_trial(layers, fake_gpu):
-    fake_gpu.device = fake_gpu.device._replace(arch="sm_75")
+    fake_gpu.info = fake_gpu.info._replace(arch="sm_75")
     assert rows("tune", layers)[0]["trials"] == 1
 
 
@@ -132,13 +134,13 @@ def test_a_rank_that_sees_one_gpu_uses_it_and_takes_turns_with_any_other(
 ):
     for name, value in {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_RANK": "3"}.items():
         monkeypatch.setenv(name, value)
-    where, others, entered = torch.device("cpu", 0), [], []
+    device, others, entered = torch.device("cpu", 0), [], []
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr(gpu, "on_this_host", lambda: [where])
-    monkeypatch.setattr(gpu, "uuid", lambda where: "GPU-1234")
+    monkeypatch.setattr(gpu, "on_this_host", lambda: [device])
+    monkeypatch.setattr(gpu, "uuid", lambda device: "GPU-1234")
 
     def other_rank():
-        with turns.sole_use(where):
+        with gpu_lock.sole_use(device):
             entered.append(True)
 
     def time(plan):

@@ -43,7 +43,10 @@ def test_a_storage_url_is_refused_unless_a_journal_lies_there(tmp_path, monkeypa
 def layers(fake_gpu, tmp_path):
     fake_gpu.skip_the_interpreter()
     fake_gpu.kernel_time = lambda plan: gpu.Timing(
-        300 if plan.choice == tconv.kernels.default_choice(plan.problem, fake_gpu.device) else 200, 0
+        300
+        if plan.candidate == tconv.ops.conv.kernels.default_candidate(plan.problem, fake_gpu.info)
+        else 200,
+        0,
     )
     layer = {"name": "a/$b$", "input": [2, 4, 9], "weight": [4, 1, 3], "groups": 4}
     (path := tmp_path / "layers.json").write_text(json.dumps([layer | {"passes": ["forward", "input_grad"]}]))

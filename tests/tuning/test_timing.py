@@ -10,7 +10,7 @@ import torch
 from tconv.errors import KernelError
 from tconv.hardware import gpu
 from tconv.hardware.device import target
-from tconv.tuning import errands
+from tconv.tuning import worker_calls
 from tconv.tuning.timing import device_times
 from tconv.tuning.tuner import Measuring
 from tconv.workloads.tasks import LayerTask
@@ -33,8 +33,8 @@ class Scripted(list):
 
 @pytest.fixture
 def scripted(monkeypatch):
-    monkeypatch.setattr(gpu, "stopwatch", lambda where, head_start_us: contextlib.nullcontext(Scripted()))
-    monkeypatch.setattr(gpu, "is_gpu", lambda where: True)
+    monkeypatch.setattr(gpu, "stopwatch", lambda device, head_start_us: contextlib.nullcontext(Scripted()))
+    monkeypatch.setattr(gpu, "is_gpu", lambda device: True)
 
 
 def test_the_pilot_and_the_warm_up_are_left_out_and_an_outlier_does_not_count(scripted):
@@ -64,7 +64,7 @@ def tune(trials=6):
 def test_a_search_times_as_the_benchmark_does_and_never_beside_a_compiler(fake_gpu, monkeypatch):
     events = []
     fake_gpu.skip_the_interpreter(lambda plan, result: events.append("run"))
-    fake_gpu.spill_bytes = lambda choice: events.append("compile") or 0
+    fake_gpu.spill_bytes = lambda candidate: events.append("compile") or 0
     fake_gpu.torch_time = gpu.Timing(1000, 700)
     fake_gpu.call_time = lambda call: turns.append("torch") or fake_gpu.torch_time
     fake_gpu.kernel_time = lambda plan: turns.append(plan) or gpu.Timing(100, 1)
@@ -80,7 +80,7 @@ def test_a_search_times_as_the_benchmark_does_and_never_beside_a_compiler(fake_g
 def test_the_final_and_not_a_lucky_trial_names_the_winner(fake_gpu):
     def time(plan):
         is_final = None in fake_gpu.timed
-        place = [*fake_gpu.timed, plan.choice].index(plan.choice)
+        place = [*fake_gpu.timed, plan.candidate].index(plan.candidate)
         return gpu.Timing((300, 200, 250)[place] if is_final else 100 + place, 1)
 
     fake_gpu.skip_the_interpreter()
@@ -99,28 +99,30 @@ def test_torch_keeps_its_margin_after_a_search(time, winner, fake_gpu):
 
 
 def test_a_config_that_spills_or_is_wrong_is_never_timed(fake_gpu):
-    fake_gpu.skip_the_interpreter(lambda plan, result: result.add_(plan.choice.config["stages"] == 4))
-    fake_gpu.spill_bytes = lambda choice: 64 * (choice.config["stages"] == 2)
+    fake_gpu.skip_the_interpreter(lambda plan, result: result.add_(plan.candidate.config["stages"] == 4))
+    fake_gpu.spill_bytes = lambda candidate: 64 * (candidate.config["stages"] == 2)
     entry, failures = tune(20)
-    assert {choice.config["stages"] for choice in fake_gpu.timed if choice} == {3}
+    assert {candidate.config["stages"] for candidate in fake_gpu.timed if candidate} == {3}
     assert len(failures) + fake_gpu.timed.index(None) == entry.trials == 20
     assert {failure.split()[-1] for failure in failures} == {"bytes", "torch's"}
 
 
 def test_where_every_config_spills_one_still_meets_torch(fake_gpu):
     fake_gpu.skip_the_interpreter()
-    fake_gpu.spill_bytes = lambda choice: 8
+    fake_gpu.spill_bytes = lambda candidate: 8
     entry, failures = tune(3)
     assert (entry.winner, len(failures), fake_gpu.timed[0]) == ("triton", 3, None)
 
 
 def test_a_finalist_that_spoils_the_final_gives_way_to_the_next(fake_gpu):
     def spoil(plan, result):
-        if len(fake_gpu.timed) >= 4 and plan.choice == fake_gpu.timed[0]:
+        if len(fake_gpu.timed) >= 4 and plan.candidate == fake_gpu.timed[0]:
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     fake_gpu.skip_the_interpreter(spoil)
-    fake_gpu.kernel_time = lambda plan: gpu.Timing(100 + [*fake_gpu.timed, plan.choice].index(plan.choice), 1)
+    fake_gpu.kernel_time = lambda plan: gpu.Timing(
+        100 + [*fake_gpu.timed, plan.candidate].index(plan.candidate), 1
+    )
     assert tune(4)[0].config == fake_gpu.timed[1].config
 
 
@@ -130,20 +132,20 @@ def test_no_room_for_scratch_tensors_is_no_configs_fault(fake_gpu, monkeypatch, 
         raise torch.OutOfMemoryError("no room")
 
     fake_gpu.skip_the_interpreter()
-    journal, choices = tmp_path / "s.log", TASK.choices(fake_gpu.device)
+    journal, candidates = tmp_path / "s.log", TASK.candidates(fake_gpu.info)
     with Measuring(CPU) as tuner:
         with monkeypatch.context() as patch, pytest.raises(KernelError, match="no room"):
             patch.setattr(LayerTask, "make_inputs", no_memory)
-            tuner.tune(TASK, [], len(choices), journal=journal)
-        tuner.tune(TASK, [], len(choices), journal=journal)
-    assert fake_gpu.timed.index(None) == len(choices)
+            tuner.tune(TASK, [], len(candidates), journal=journal)
+        tuner.tune(TASK, [], len(candidates), journal=journal)
+    assert fake_gpu.timed.index(None) == len(candidates)
 
 
 @pytest.mark.slow
 def test_the_spill_check_reads_real_compiled_code():
     """256 float32 sums for each thread cannot stay in its 255 registers."""
     task, device = TASK, target("sm_90")
-    name, config = errands.named(task.default(device))
-    assert errands.spill_bytes(task, (name, config), device) == 0
+    name, config = worker_calls.named(task.default(device))
+    assert worker_calls.spill_bytes(task, (name, config), device) == 0
     greedy = {**config, "block_m": 256, "block_n": 32, "block_k": 16, "warps": 1, "stages": 2}
-    assert errands.spill_bytes(task, (name, greedy), device) > 0
+    assert worker_calls.spill_bytes(task, (name, greedy), device) > 0

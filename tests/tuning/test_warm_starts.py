@@ -2,7 +2,7 @@
 
 from tconv.cache.store import Store
 from tconv.hardware.device import target
-from tconv.tuning.entries import entry_for, first_choices, starting_choices
+from tconv.tuning.entries import entry_for, first_candidates, starting_candidates
 from tests.tasks import task_of
 from tests.tuning.policy.support import FORWARD
 
@@ -16,25 +16,26 @@ BY_LIKENESS = [
 ]
 TASK = task_of(FORWARD)
 DEFAULT = TASK.default(HERE)
-WINNERS = [choice for choice in TASK.choices(HERE) if choice != DEFAULT][: len(BY_LIKENESS)]
+WINNERS = [candidate for candidate in TASK.candidates(HERE) if candidate != DEFAULT][: len(BY_LIKENESS)]
 ENTRIES = [
-    entry_for(TASK, own, "measured", choice, 8) for own, choice in zip(BY_LIKENESS, WINNERS, strict=True)
+    entry_for(TASK, own, "measured", candidate, 8)
+    for own, candidate in zip(BY_LIKENESS, WINNERS, strict=True)
 ]
 
 
 def test_a_search_starts_from_them_in_the_order_of_likeness():
-    assert starting_choices(TASK, HERE, ENTRIES[::-1], winners=5) == [DEFAULT, *WINNERS]
+    assert starting_candidates(TASK, HERE, ENTRIES[::-1], winners=5) == [DEFAULT, *WINNERS]
 
 
 def test_entries_of_format_1_are_ranked_by_their_devices_names():
     bare = [entry._replace(arch=None, sms=None) for entry in (ENTRIES[4], ENTRIES[1])]
-    assert starting_choices(TASK, HERE, bare, winners=2) == [DEFAULT, WINNERS[1], WINNERS[4]]
+    assert starting_candidates(TASK, HERE, bare, winners=2) == [DEFAULT, WINNERS[1], WINNERS[4]]
 
 
 def test_a_race_takes_the_most_alike_devices_until_this_one_has_an_entry(cache):
     store = Store(cache)
     for entry in ENTRIES[1:]:
         store.write(entry)
-    assert first_choices(TASK, HERE, store) == [WINNERS[1], DEFAULT]
+    assert first_candidates(TASK, HERE, store) == [WINNERS[1], DEFAULT]
     store.write(entry_for(TASK, HERE, "measured", WINNERS[3], 8))
-    assert first_choices(TASK, HERE, store) == [WINNERS[3], DEFAULT]
+    assert first_candidates(TASK, HERE, store) == [WINNERS[3], DEFAULT]

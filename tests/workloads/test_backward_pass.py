@@ -9,8 +9,8 @@ import tconv as library
 from tconv import memos
 from tconv.errors import ArgumentError
 from tconv.hardware.device import target
-from tconv.kernels import default_choice
 from tconv.launch.plan import fitted_launches
+from tconv.ops.conv.kernels import default_candidate
 from tconv.workloads import workload
 from tests.commands import rows, tconv
 from tests.oracle import Case, check
@@ -53,7 +53,11 @@ def test_a_layer_without_one_is_refused(change):
 def test_a_training_step_moves_few_tensors(shape, most):
     layer, device = workload.parse_layer(mamba(*shape)), target("sm_90")
     works = map(layer.work, layer.passes)
-    launches = [own for work in works for own in fitted_launches(work, default_choice(work, device), device)]
+    launches = [
+        own
+        for problem in works
+        for own in fitted_launches(problem, default_candidate(problem, device), device)
+    ]
     moved = [spec for launch in launches for spec in launch.tensors if not spec.stand_in]
     tensors = sum(spec.elements * spec.dtype.itemsize for spec in moved) / (2 * torch.Size(shape).numel())
     assert 5 < tensors <= most
@@ -79,7 +83,7 @@ def test_a_recorded_and_tuned_layer_is_served_from_an_exported_file(fake_gpu, la
     with library.options(cache=exported, on_miss="error"):
         check(CASE, "cpu")
     assert launched.kinds[-1] == "backward"
-    assert launched[-1].choice.config == tuned[-1]["config"]
+    assert launched[-1].candidate.config == tuned[-1]["config"]
     assert not fake_gpu.timed
 
 

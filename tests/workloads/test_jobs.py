@@ -8,11 +8,11 @@ import torch
 
 from tconv.cache.store import Store
 from tconv.cli import ranks, tune
-from tconv.conv.problem import floor_us
 from tconv.hardware import gpu
 from tconv.hardware.device import target
-from tconv.kernels import all_choices, default_choice
-from tconv.tuning.entries import entry_for, starting_choices
+from tconv.ops.conv.kernels import all_candidates, default_candidate
+from tconv.ops.conv.problem import floor_us
+from tconv.tuning.entries import entry_for, starting_candidates
 from tconv.tuning.studies.study import Study
 from tconv.workloads import jobs, workload
 from tconv.workloads.tasks import LayerTask
@@ -75,17 +75,17 @@ def test_more_trials_add_to_the_study(save, checked, fake_gpu):
     path = save(layer("a"))
     (first,), (second,) = (rows("tune", path, "--trials", trials) for trials in (3, 5))
     assert (first["trials"], second["trials"], first["study"]) == (3, 2, second["study"])
-    assert len({str(plan.choice) for plan in checked}) == 5
+    assert len({str(plan.candidate) for plan in checked}) == 5
 
 
 def test_a_search_starts_from_the_default_and_the_most_alike_problems_winners(fake_gpu):
-    device = fake_gpu.device
+    device = fake_gpu.info
 
     def problem(pass_name="forward", **changes):
         return workload.parse_layer(layer("a", **changes)).problem(pass_name)
 
-    default = default_choice(problem(), device)
-    a, b, c, d = [choice for choice in all_choices(problem(), device) if choice != default][:4]
+    default = default_candidate(problem(), device)
+    a, b, c, d = [candidate for candidate in all_candidates(problem(), device) if candidate != default][:4]
     tuned = [
         entry_for(task_of(problem("input_grad")), device, "measured", d, 8),
         entry_for(task_of(problem(channels=512, dtype="float16")), device, "measured", c, 8),
@@ -93,19 +93,19 @@ def test_a_search_starts_from_the_default_and_the_most_alike_problems_winners(fa
         entry_for(task_of(problem(length=100)), device, "measured", a, 8),
         entry_for(task_of(problem()), device, "measured", a._replace(config={**a.config, "warps": 3}), 8),
     ]
-    assert starting_choices(task_of(problem()), device, tuned, winners=9) == [default, a, b, c]
-    assert starting_choices(task_of(problem()), device, tuned, winners=1) == [default, a]
+    assert starting_candidates(task_of(problem()), device, tuned, winners=9) == [default, a, b, c]
+    assert starting_candidates(task_of(problem()), device, tuned, winners=1) == [default, a]
 
 
 @pytest.mark.slow
 def test_one_layers_winner_is_tried_on_the_next(save, checked, fake_gpu):
     fake_gpu.kernel_time = lambda plan: gpu.Timing(
-        900 if plan.choice == default_choice(plan.problem, fake_gpu.device) else 800, 0
+        900 if plan.candidate == default_candidate(plan.problem, fake_gpu.info) else 800, 0
     )
     first, _ = rows("tune", save(layer("first", 256), layer("second")), "--trials", 8)
     default, winner = [plan for plan in checked if plan.problem.geometry.x_size == (64,)][:2]
-    assert default.choice == default_choice(default.problem, fake_gpu.device)
-    assert winner.choice.config == first["config"] != default.choice.config
+    assert default.candidate == default_candidate(default.problem, fake_gpu.info)
+    assert winner.candidate.config == first["config"] != default.candidate.config
 
 
 def test_a_layer_that_fails_stops_no_other_and_is_tried_afresh(save, fake_gpu):
@@ -126,7 +126,7 @@ def test_a_layer_that_fails_stops_no_other_and_is_tried_afresh(save, fake_gpu):
 def test_a_study_that_another_run_holds_is_left_for_later(save, checked, fake_gpu, cache):
     path = save(layer("held", 128), layer("free"))
     job = jobs.share_of([(workload.read(path)[0], "forward")], jobs.Rank())[0]
-    with Study([{}], 1, journal=jobs.journal_of(job, fake_gpu.device, Store(cache))):
+    with Study([{}], 1, journal=jobs.journal_of(job, fake_gpu.info, Store(cache))):
         assert [row["trials"] for row in rows("tune", path, "--trials", 2, "--budget", "9s")] == [0, 2]
     assert [row["trials"] for row in rows("tune", path, "--trials", 2)] == [2, 0]
 
@@ -135,7 +135,7 @@ def test_a_merged_entry_is_not_replaced_by_a_shorter_search(save, checked, fake_
     path = save(layer("a"))
     problem = workload.read(path)[0].problem("forward")
     merged = entry_for(
-        task_of(problem), fake_gpu.device, "measured", default_choice(problem, fake_gpu.device), 20
+        task_of(problem), fake_gpu.info, "measured", default_candidate(problem, fake_gpu.info), 20
     )
     Store(cache).write(merged)
     assert rows("tune", path, "--budget", "1s")[0]["trials"] == 2
@@ -197,9 +197,9 @@ def test_a_card_that_is_no_target_has_rates_for_its_spill_check():
 def test_a_journal_goes_on_after_another_family_has_learnt_its_problem(cache, monkeypatch):
     layer = workload.parse_layer({"input": [2, 4, 16, 16], "weight": [4, 1, 7, 7], "groups": 4})
     job, place = jobs.Job(LayerTask.of(layer, "forward")), (target("sm_90"), Store(cache))
-    fewer = [family for family in job.task.kernels if family.name != "depthwise_loop"]
+    fewer = [family for family in job.task.families if family.name != "depthwise_loop"]
     with monkeypatch.context() as patch:
-        patch.setattr("tconv.kernels.families_for", lambda problem: fewer)
+        patch.setattr("tconv.ops.conv.kernels.families_for", lambda problem: fewer)
         begun = jobs.journal_of(job, *place)
     assert jobs.journal_of(job, *place) != begun
     begun.parent.mkdir(parents=True)

@@ -13,7 +13,7 @@ import pytest
 
 from tconv.cache.store import Store
 from tconv.errors import TconvError
-from tconv.kernels import all_choices
+from tconv.ops.conv.kernels import all_candidates
 from tconv.tuning import workers
 from tconv.workloads import workload
 from tests.fake_gpu import FakeGpu
@@ -22,7 +22,8 @@ from tests.tuning.test_search import trials_in
 ROOT = Path(__file__).parents[2]
 LAYER = {"input": [2, 32, 20], "weight": [32, 16, 3], "groups": 2, "passes": ["forward"]}
 CHOICES = [
-    str(choice) for choice in all_choices(workload.parse_layer(LAYER).problem("forward"), FakeGpu.device)
+    str(candidate)
+    for candidate in all_candidates(workload.parse_layer(LAYER).problem("forward"), FakeGpu.device)
 ]
 
 

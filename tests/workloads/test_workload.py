@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tconv
-from tconv.conv.key import ConvolutionKey
+from tconv.ops.conv.key import ConvKey
 from tconv.workloads import workload
 from tests.kernels.contract import CASES, problems, the_pair_serves
 
@@ -52,8 +52,8 @@ def test_a_layer_gives_the_keys_that_its_call_looks_up(case, launched):
         output = case.run(*tensors)
     with the_pair_serves():
         torch.autograd.grad(output, tensors, torch.ones_like(output))
-    assert [ConvolutionKey.of(plan.problem) for plan in launched] == [
-        ConvolutionKey.of(problem) for problem in problems(case)
+    assert [ConvKey.of(plan.problem) for plan in launched] == [
+        ConvKey.of(problem) for problem in problems(case)
     ]
 
 
@@ -174,7 +174,7 @@ def test_a_bad_file_is_named(document, message, tmp_path):
 )
 def test_an_activation_belongs_to_the_forward_pass(fields, epilogues):
     layer = workload.parse_layer({"input": [1, 2, 5], "weight": [2, 2, 3], **fields})
-    assert [ConvolutionKey.of(layer.problem(name)).identity.epilogue for name in workload.PASSES] == epilogues
+    assert [ConvKey.of(layer.problem(name)).identity.epilogue for name in workload.PASSES] == epilogues
 
 
 @pytest.mark.parametrize(

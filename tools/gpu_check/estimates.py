@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tconv.cache.store import Store
 from tconv.hardware import gpu
-from tconv.hardware.device import Device
-from tconv.launch.family import Choice
-from tconv.tuning import errands
+from tconv.hardware.device import DeviceInfo
+from tconv.launch.family import Candidate
+from tconv.tuning import worker_calls
 from tconv.tuning.studies.study import Study
 from tconv.tuning.task import Task
 from tconv.tuning.workers import Failure, attempt
@@ -20,29 +20,29 @@ from tools.gpu_check.records import PassTrials, Trial
 
 def rows(layers: Path, cache: Path, since: float) -> Iterator[PassTrials]:
     """One for each study written to since that time. Triton's cache still has its binaries."""
-    where = gpu.current()
-    assert where is not None, "torch sees no GPU"
-    device, store = gpu.describe(where), Store(cache)
+    device = gpu.current()
+    assert device is not None, "torch sees no GPU"
+    info, store = gpu.describe(device), Store(cache)
     passes = [(layer, pass_name) for layer in workload.read(layers) for pass_name in layer.passes]
     for job in jobs.share_of(passes, jobs.Rank()):
-        journal = jobs.journal_of(job, device, store)
+        journal = jobs.journal_of(job, info, store)
         if not journal.exists() or journal.stat().st_mtime < since:
             continue
-        choices = job.task.choices(device)
-        candidates = [{"family": choice.family.name, **choice.config} for choice in choices]
+        choices = job.task.candidates(info)
+        candidates = [{"family": candidate.family.name, **candidate.config} for candidate in choices]
         with Study(candidates, 1, journal=journal, isolated=True) as study:
             trials = [
-                trial(job.task, choices[index], device, time, study.reasons.get(index))
+                trial(job.task, choices[index], info, time, study.reasons.get(index))
                 for index, time in study.times.items()
             ]
         yield {"name": job.task.layer.name, "pass": job.task.pass_name, "trials": trials}
 
 
-def trial(task: Task, choice: Choice, device: Device, time: float, failure: str | None) -> Trial:
-    record: Trial = {"config": str(choice), "measured_us": None, "bound_us": None, "failure": failure}
+def trial(task: Task, candidate: Candidate, device: DeviceInfo, time: float, failure: str | None) -> Trial:
+    record: Trial = {"config": str(candidate), "measured_us": None, "bound_us": None, "failure": failure}
     # A config that failed may have hung or crashed the compiler.
     if math.isfinite(time):
-        figures, _ = attempt(errands.figures, (task, errands.named(choice), device))
+        figures, _ = attempt(worker_calls.figures, (task, worker_calls.named(candidate), device))
         record |= {
             "measured_us": time,
             "bound_us": None if isinstance(figures, Failure) else figures.bound_us,

@@ -120,12 +120,12 @@ def save(report: Report, folder: Path) -> None:
     write_whole(folder / "README.md", readme(report, folder))
 
 
-def open_report(folder: Path, where: torch.device, command: str) -> Report:
+def open_report(folder: Path, device: torch.device, command: str) -> Report:
     """The report to go on with. Nothing that another run or anyone else wrote is replaced."""
     fresh: Report = {
         "command": command,
-        "device": gpu.describe(where).name,
-        "environment": environment(where),
+        "device": gpu.describe(device).name,
+        "environment": environment(device),
         "date": datetime.date.today().isoformat(),
         "phase": 0,
         "steps": [],
@@ -164,18 +164,18 @@ def is_done(record: StepRecord, seconds: float, before: Progress, after: Progres
 
 def main(folder: Path, everything: bool = False) -> int:
     began = time.monotonic()
-    if (where := gpu.current()) is None:
+    if (device := gpu.current()) is None:
         sys.exit(
             "gpu-check needs a GPU, and torch sees none. `python tools/cudasim make gpu-check` rehearses it."
         )
-    is_rehearsal = is_simulated(gpu.describe(where).name)
+    is_rehearsal = is_simulated(gpu.describe(device).name)
     if is_rehearsal and everything:
         sys.exit(
             "gpu-check-all only times layers, which a simulated GPU cannot do. `make gpu-check` runs on one."
         )
     folder = folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    report = open_report(folder, where, "make gpu-check-all" if everything else "make gpu-check")
+    report = open_report(folder, device, "make gpu-check-all" if everything else "make gpu-check")
     phases = gpu_steps.full_phases(folder)
     if report["phase"] == len(phases):
         print(f"{folder} is complete.")
@@ -185,7 +185,7 @@ def main(folder: Path, everything: bool = False) -> int:
     records, before = [], progress(folder)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        machine = gpu_steps.Machine.of(where)
+        machine = gpu_steps.Machine.of(device)
         sizes = rehearsal.sizes(scratch) if is_rehearsal else gpu_steps.full_sizes()
         steps = (
             phases[report["phase"]] if everything else gpu_steps.quick_steps(machine, folder, scratch, sizes)

@@ -92,9 +92,9 @@ class Machine(NamedTuple):
     gpu_bytes: int
 
     @classmethod
-    def of(cls, where: torch.device) -> "Machine":
-        gpu_bytes = torch.cuda.mem_get_info(where)[0] if where.type == "cuda" else 2**40
-        return cls(where.type, len(os.sched_getaffinity(0)), gpu_bytes)
+    def of(cls, device: torch.device) -> "Machine":
+        gpu_bytes = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 2**40
+        return cls(device.type, len(os.sched_getaffinity(0)), gpu_bytes)
 
     def workers(self, bytes_each: int) -> int:
         return max(min(self.cores, MOST_WORKERS, self.gpu_bytes // bytes_each), 1)

@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tconv.conv.problem import dtype_name
 from tconv.hardware import gpu
+from tconv.ops.conv.problem import dtype_name
 from tools import cudasim
 from tools.cudasim import command
 from tools.main_job import gaps, pipeline
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"no model is named {unknown[0]}; there are {', '.join(TASKS)}")
     if given.trials < 1:
         parser.error("--trials must be at least 1")
-    if (where := gpu.current()) is None:
+    if (device := gpu.current()) is None:
         if cudasim.is_active():
             sys.exit("the simulator shows no card: check CUDA_VISIBLE_DEVICES and CUDASIM_DEVICES")
         command.restart()
@@ -52,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             for cells, found in _judged(name, folder, given.trials):
                 rows.append([name, *cells, "FAILED" if found else "ok"])
                 objections += [f"{name}, {cells[0]}: {objection}" for objection in found]
-    print(f"{STEPS} training steps, with the tuned kernels on the {gpu.describe(where).name}")
+    print(f"{STEPS} training steps, with the tuned kernels on the {gpu.describe(device).name}")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -16,12 +16,12 @@ from torch.profiler import ProfilerActivity, profile
 
 from tconv import settings
 from tconv.cache.store import open_store
-from tconv.conv.key import ConvolutionKey
-from tconv.conv.problem import Problem
-from tconv.dispatch.fused_tasks import FusedTask
-from tconv.fused.work import FUSED_BACKWARD, FusedPass
 from tconv.hardware import gpu
 from tconv.launch.plan import Plan
+from tconv.ops.conv.key import ConvKey
+from tconv.ops.conv.problem import ConvProblem
+from tconv.ops.conv_norm.problem import FUSED_BACKWARD, ConvNormProblem
+from tconv.ops.conv_norm.task import ConvNormTask
 from tools import cudasim
 from tools.main_job import training
 
@@ -60,9 +60,9 @@ def run(task: training.Task, route: str) -> Outcome:
         cudasim.launches.clear()
         with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as trace:
             record = training.run(task, route)
-    fused = [plan for plan in plans if isinstance(plan.problem, FusedPass)]
+    fused = [plan for plan in plans if isinstance(plan.problem, ConvNormProblem)]
     fused += [plan for plan in fused if plan.problem.kind == FUSED_BACKWARD]
-    passes = [plan for plan in plans if isinstance(plan.problem, Problem)] + fused
+    passes = [plan for plan in plans if isinstance(plan.problem, ConvProblem)] + fused
     executed = sum(not launch.kernel.startswith("triton_") for launch in cudasim.launches)
     return Outcome(
         *record,
@@ -78,11 +78,11 @@ def run(task: training.Task, route: str) -> Outcome:
 def _tuned(plans: Sequence[Plan]) -> int:
     def is_tuned(plan: Plan) -> bool:
         problem: Any = plan.problem
-        key = FusedTask(problem).key if isinstance(problem, FusedPass) else ConvolutionKey.of(problem)
-        entry = open_store(settings.current().cache).exact(gpu.describe(plan.where).name, key)
+        key = ConvNormTask(problem).key if isinstance(problem, ConvNormProblem) else ConvKey.of(problem)
+        entry = open_store(settings.current().cache).exact(gpu.describe(plan.device).name, key)
         return entry is not None and (entry.family, entry.config) == (
-            plan.choice.family.name,
-            plan.choice.config,
+            plan.candidate.family.name,
+            plan.candidate.config,
         )
 
     return sum(map(is_tuned, plans))

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tconv.conv.problem import floor_us
 from tconv.errors import ArgumentError, KernelError
-from tconv.hardware.device import DEFAULT_TARGET, Device, target
-from tconv.launch.family import Choice
+from tconv.hardware.device import DEFAULT_TARGET, DeviceInfo, target
+from tconv.launch.family import Candidate
+from tconv.ops.conv.problem import floor_us
 from tconv.workloads import workload
 from tconv.workloads.workload import AnyPass
 from tools.ptxrun import check, traffic
@@ -21,17 +21,19 @@ from tools.ptxrun.toolchain import BuildError
 Row = dict[str, Any]
 
 
-def _check(problem: AnyPass, choice: Choice, device: Device, options: argparse.Namespace) -> tuple[Row, str]:
-    verdict = check.check(problem, choice, device, options.work)
+def _check(
+    problem: AnyPass, candidate: Candidate, device: DeviceInfo, options: argparse.Namespace
+) -> tuple[Row, str]:
+    verdict = check.check(problem, candidate, device, options.work)
     outcome = "skipped" if not verdict.ran else "FAILED" if verdict.fault else "right"
     note = verdict.fault or ("" if verdict.same_binaries else "in other binaries than the whole layer's")
     return {"outcome": outcome, **verdict._asdict()}, f"  {outcome} {note}".rstrip()
 
 
 def _profile(
-    problem: AnyPass, choice: Choice, device: Device, options: argparse.Namespace
+    problem: AnyPass, candidate: Candidate, device: DeviceInfo, options: argparse.Namespace
 ) -> tuple[Row, str]:
-    profiles = traffic.profile(problem, choice, device, options.blocks)
+    profiles = traffic.profile(problem, candidate, device, options.blocks)
     totals = {
         "floor_us": floor_us(problem, device),
         "bound_us": sum(one.bound_us for one in profiles),
@@ -122,9 +124,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     passes = [(layer, pass_name) for layer in layers for pass_name in layer.passes]
     for layer, pass_name in passes:
         problem = layer.work(pass_name)
-        for choice in check.choices(problem, device, options.configs):
+        for candidate in check.candidates(problem, device, options.configs):
             try:
-                row, text = options.command(problem, choice, device, options)
+                row, text = options.command(problem, candidate, device, options)
             except (KernelError, PtxError) as error:
                 outcome = "FAILED" if isinstance(error, PtxError) else "skipped"
                 row, text = {"outcome": outcome, "fault": str(error)}, f"  {outcome} {error}"
@@ -132,11 +134,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             label = {
                 "name": layer.name,
                 "pass": pass_name,
-                "family": choice.family.name,
-                "config": choice.config,
+                "family": candidate.family.name,
+                "config": candidate.config,
             }
             print(
-                json.dumps(label | row) if options.json else f"{layer.name} {pass_name}: {choice}\n{text}",
+                json.dumps(label | row) if options.json else f"{layer.name} {pass_name}: {candidate}\n{text}",
                 flush=True,
             )
     return int(failures > 0)

@@ -6,22 +6,22 @@ from typing import NamedTuple
 
 import torch
 
-from tconv.conv.problem import Operation, Problem
-from tconv.dispatch.fused_tasks import FusedTask
-from tconv.dispatch.short_tasks import ShortTask
-from tconv.dispatch.tasks import ActivationGradientTask, ConvolutionTask
 from tconv.errors import KernelError
-from tconv.fused.work import FusedPass
-from tconv.hardware.device import Device
-from tconv.kernels import all_choices, default_choice
-from tconv.kernels.activation_gradient import CHOICE, ActivationGradient
-from tconv.kernels.task import FamilyTask
+from tconv.hardware.device import DeviceInfo
 from tconv.launch import triton_api
-from tconv.launch.family import Choice, family_of
+from tconv.launch.family import Candidate, family_of
 from tconv.launch.layout import Layout
 from tconv.launch.plan import launches_for
-from tconv.short.work import ShortPass
+from tconv.ops.causal.problem import CausalProblem
+from tconv.ops.causal.task import CausalTask
+from tconv.ops.conv.kernels import all_candidates, default_candidate
+from tconv.ops.conv.kernels.activation_gradient import CANDIDATE, ActivationGradient
+from tconv.ops.conv.problem import ConvProblem, ConvSpec
+from tconv.ops.conv.task import ActivationGradientTask, ConvTask
+from tconv.ops.conv_norm.problem import ConvNormProblem
+from tconv.ops.conv_norm.task import ConvNormTask
 from tconv.tuning.check import require_right
+from tconv.tuning.family_task import FamilyTask
 from tconv.tuning.task import Task
 from tconv.workloads.workload import AnyPass
 from tools.ptxrun.hook import compiled
@@ -32,7 +32,7 @@ _CPU = torch.device("cpu")
 _CELLS = 16
 
 
-class Verdict(NamedTuple):
+class KernelDecision(NamedTuple):
     fault: str | None
     same_binaries: bool = False
     """Whether the copy ran the very binaries that the whole layer does."""
@@ -40,69 +40,71 @@ class Verdict(NamedTuple):
     """False if the config does not compile or fit, which the tuner would skip too."""
 
 
-def choices(problem: AnyPass, device: Device, count: int) -> list[Choice]:
+def candidates(problem: AnyPass, device: DeviceInfo, count: int) -> list[Candidate]:
     """The default, and then random others, from each family in turn."""
-    default = default_choice(problem, device)
-    families: dict[str, list[Choice]] = {}
-    for choice in all_choices(problem, device) if count > 1 else []:
-        if choice != default:
-            families.setdefault(choice.family.name, []).append(choice)
+    default = default_candidate(problem, device)
+    families: dict[str, list[Candidate]] = {}
+    for candidate in all_candidates(problem, device) if count > 1 else []:
+        if candidate != default:
+            families.setdefault(candidate.family.name, []).append(candidate)
     for members in families.values():
         random.Random(str(problem.geometry) + problem.kind).shuffle(members)
     turns = [members[turn] for turn in range(count) for members in families.values() if turn < len(members)]
     return [default, *turns][:count]
 
 
-def check(problem: AnyPass, choice: Choice, device: Device, most_multiply_adds: float) -> Verdict:
-    tasks = _small_tasks(problem, choice, device, most_multiply_adds)
+def check(
+    problem: AnyPass, candidate: Candidate, device: DeviceInfo, most_multiply_adds: float
+) -> KernelDecision:
+    tasks = _small_tasks(problem, candidate, device, most_multiply_adds)
     small = tasks[0][0].problem
     # With fewer SMs in proportion, a loop makes about as many trips as in the whole layer.
     sms = math.ceil(device.sms * small.geometry.multiply_adds / problem.geometry.multiply_adds)
     # Too few would drop a weight gradient's splits, and so change its binary.
-    wanted = _binaries(problem, choice, device)
+    wanted = _binaries(problem, candidate, device)
     devices = [device._replace(sms=min(sms << doublings, device.sms)) for doublings in range(8)]
-    alike = [smaller for smaller in devices if _binaries(small, choice, smaller) == wanted]
+    alike = [smaller for smaller in devices if _binaries(small, candidate, smaller) == wanted]
     few, same = (alike or devices)[0], bool(alike)
     try:
-        for launch in launches_for(small, choice, few):
+        for launch in launches_for(small, candidate, few):
             triton_api.compile_launch(launch, few)
     except KernelError as error:
-        return Verdict(str(error), ran=False)
+        return KernelDecision(str(error), ran=False)
     try:
         with compiled(device.arch):
             for task, own in tasks:
                 _require_right(task, own, few)
     except (KernelError, PtxError) as error:
-        return Verdict(str(error), same)
-    return Verdict(None, same)
+        return KernelDecision(str(error), same)
+    return KernelDecision(None, same)
 
 
 def _small_tasks(
-    problem: AnyPass, choice: Choice, device: Device, most_multiply_adds: float
-) -> list[tuple[FamilyTask, Choice]]:
+    problem: AnyPass, candidate: Candidate, device: DeviceInfo, most_multiply_adds: float
+) -> list[tuple[FamilyTask, Candidate]]:
     """The pass's own, and then that of its activation's gradient if it has one."""
-    if isinstance(problem, ShortPass):
-        return [(list(ShortTask(problem).smaller())[-1], choice)]
-    if isinstance(problem, FusedPass):
-        return [(list(FusedTask(problem).smaller())[-1], choice)]
-    small, family = shrunken(problem, most_multiply_adds), family_of(choice.family)
-    if not family.supports(small) or choice.config not in family.space(small, device):
+    if isinstance(problem, CausalProblem):
+        return [(list(CausalTask(problem).smaller())[-1], candidate)]
+    if isinstance(problem, ConvNormProblem):
+        return [(list(ConvNormTask(problem).smaller())[-1], candidate)]
+    small, family = shrunken(problem, most_multiply_adds), family_of(candidate.family)
+    if not family.supports(small) or candidate.config not in family.space(small, device):
         small = _resized(problem, small.geometry.batch, [0] * problem.geometry.rank)
-    task = ConvolutionTask(small, Operation(small.kind, small.geometry, ()))
+    task = ConvTask(small, ConvSpec(small.kind, small.geometry, ()))
     if not small.activation:
-        return [(task, choice)]
+        return [(task, candidate)]
     backward = ActivationGradient(
         small.with_batch(min(small.geometry.batch, 2)), small.layout(small.roles[2])
     )
-    return [(task, choice), (ActivationGradientTask(backward), CHOICE)]
+    return [(task, candidate), (ActivationGradientTask(backward), CANDIDATE)]
 
 
-def _require_right(task: Task, choice: Choice, device: Device) -> None:
-    run, inputs = task.bind(choice, device, _CPU), task.make_inputs(_CPU)
+def _require_right(task: Task, candidate: Candidate, device: DeviceInfo) -> None:
+    run, inputs = task.bind(candidate, device, _CPU), task.make_inputs(_CPU)
     require_right(task, run, inputs, run.trial(inputs))
 
 
-def shrunken(problem: Problem, most_multiply_adds: float) -> Problem:
+def shrunken(problem: ConvProblem, most_multiply_adds: float) -> ConvProblem:
     """Drops samples down to two, and then cells. Channels stay, since they are compiled in."""
     geometry = problem.geometry
     share = most_multiply_adds / _work(problem)
@@ -117,12 +119,12 @@ def shrunken(problem: Problem, most_multiply_adds: float) -> Problem:
     return small
 
 
-def _work(problem: Problem) -> int:
+def _work(problem: ConvProblem) -> int:
     """Multiply-adds, or their equal in elements for a layer that has few."""
     return max(problem.geometry.multiply_adds, 32 * problem.least_bytes // problem.dtype.itemsize)
 
 
-def _resized(problem: Problem, batch: int, dropped: list[int]) -> Problem:
+def _resized(problem: ConvProblem, batch: int, dropped: list[int]) -> ConvProblem:
     """Dropping whole strides keeps the padding. Strides keep their order, and their gaps."""
     old = problem.geometry
     geometry = old._replace(
@@ -148,5 +150,5 @@ def _resized(problem: Problem, batch: int, dropped: list[int]) -> Problem:
     return problem._replace(geometry=geometry, x=x, y=y)
 
 
-def _binaries(problem: AnyPass, choice: Choice, device: Device) -> tuple[object, ...]:
-    return triton_api.binaries(launches_for(problem, choice, device))
+def _binaries(problem: AnyPass, candidate: Candidate, device: DeviceInfo) -> tuple[object, ...]:
+    return triton_api.binaries(launches_for(problem, candidate, device))

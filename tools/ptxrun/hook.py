@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
-from tconv.hardware.device import DEFAULT_TARGET, Device, target
+from tconv.hardware.device import DEFAULT_TARGET, DeviceInfo, target
 from tconv.launch import on_cpu, triton_api
 from tconv.launch.launch import Launch
 from tconv.launch.tensors import TensorSpec
@@ -16,7 +16,7 @@ from tools.ptxrun.ptx import PtxError, parse
 
 
 def run_launch(
-    launch: Launch, device: Device, tensors: Mapping[str, Tensor], sample: int | None = None
+    launch: Launch, device: DeviceInfo, tensors: Mapping[str, Tensor], sample: int | None = None
 ) -> machine.Run:
     """Runs the binary that `device` would, on tensors by name: every block, or `sample` random ones."""
     if device.is_amd:
@@ -41,7 +41,7 @@ def compiled(arch: str = DEFAULT_TARGET) -> Iterator[list[machine.Run]]:
     require_core()
     runs: list[machine.Run] = []
 
-    def execute(launch: Launch, device: Device, tensors: Mapping[str, Tensor]) -> None:
+    def execute(launch: Launch, device: DeviceInfo, tensors: Mapping[str, Tensor]) -> None:
         runs.append(run_launch(launch, device, tensors))
 
     with on_cpu.executed_by(on_cpu.Executor(target(arch), execute)):

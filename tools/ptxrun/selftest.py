@@ -15,8 +15,8 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tconv.conv.eligibility import KERNEL_DTYPES
 from tconv.launch.triton_api.compiler import TYPES
+from tconv.runtime.eligibility import KERNEL_DTYPES
 from tools.ptxrun import BuildError, Counts, Pointer, PtxError, parse, run
 
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tconv.hardware.device import Device, rates
+from tconv.hardware.device import DeviceInfo, rates
 from tconv.launch import estimate
-from tconv.launch.family import Choice
+from tconv.launch.family import Candidate
 from tconv.launch.launch import Launch
 from tconv.launch.layout import Layout
 from tconv.launch.plan import fitted_launches
-from tconv.launch.tensors import TensorSpec, Work
+from tconv.launch.tensors import Problem, TensorSpec
 from tools.ptxrun.executor import SECTOR_BYTES, Counts
 from tools.ptxrun.hook import run_launch
 from tools.ptxrun.machine import Run
@@ -64,9 +64,9 @@ class Profile(NamedTuple):
         return max(*self.bounds, *self.strains)
 
 
-def profile(problem: Work, choice: Choice, device: Device, sample: int) -> list[Profile]:
+def profile(problem: Problem, candidate: Candidate, device: DeviceInfo, sample: int) -> list[Profile]:
     """One for each launch. The tensors hold zeros, so no kernel takes its path for a NaN."""
-    launches = fitted_launches(problem, choice, device)
+    launches = fitted_launches(problem, candidate, device)
     tensors = {spec.name: _zeros(spec) for launch in launches for spec in launch.tensors}
     return [_derive(launch, device, run_launch(launch, device, tensors, sample)) for launch in launches]
 
@@ -78,7 +78,7 @@ def _zeros(spec: TensorSpec) -> torch.Tensor:
     return torch.from_numpy(memory).view(spec.dtype)[offset:]
 
 
-def _derive(launch: Launch, device: Device, run: Run) -> Profile:
+def _derive(launch: Launch, device: DeviceInfo, run: Run) -> Profile:
     counts, peak = run.counts, rates(device)
     trips = (
         max((run.table[loop[-1], 0] for loop in run.kernel.loops), default=0) / launch.programs / launch.warps

@@ -103,12 +103,12 @@ def gpus() -> Iterator[Finding]:
             advice = "if there is one, check its driver with nvidia-smi; `tconv inspect` needs none"
         yield Finding("gpu", "note", "torch sees none, so calls go to PyTorch and nothing is timed", advice)
         return
-    for where in gpu.on_this_host():
-        device = gpu.describe(where)
-        name, detail = f"gpu {where.index}", f"{device.name}, {device.arch}, {device.sms} SMs"
-        if is_simulated(device.name):
+    for device in gpu.on_this_host():
+        info = gpu.describe(device)
+        name, detail = f"gpu {device.index}", f"{info.name}, {info.arch}, {info.sms} SMs"
+        if is_simulated(info.name):
             yield Finding(name, "note", f"{detail}. {SIMULATION_NOTE}")
-        elif device.has_tensor_cores:
+        elif info.has_tensor_cores:
             yield Finding(name, "ok", detail)
         else:
             loss = "Triton uses no tensor cores below sm_80, so only kernels that need none are raced"
@@ -180,9 +180,9 @@ def _entries(entries: list[Entry]) -> Iterator[Finding]:
     if stale := sum(not is_installed(entry.versions) for entry in entries):
         detail = f"{stale} entries were made with another torch or Triton, and may be raced again"
         yield Finding("cache", "note", detail, "run `tconv tune` again, then `tconv cache prune --stale`")
-    if (where := gpu.current()) is None:
+    if (device := gpu.current()) is None:
         return
-    name = gpu.describe(where).name
+    name = gpu.describe(device).name
     own = [entry for entry in entries if entry.device == name]
     if not own:
         others = ", ".join(sorted({entry.device for entry in entries}))

@@ -56,18 +56,18 @@ def run() -> Iterator[Finding]:
 def _kernel(layer: Layer, pool: Pool) -> Finding:
     (pass_name,) = layer.passes
     subject = f"a {layer.name} {pass_name} kernel"
-    if where := gpu.current():
-        (case,) = cases_for([layer], where, Store(Path(os.devnull)))
-        outcome = pool.call(measure, case, Conditions(where, os.devnull, compiles=False), seconds=_SECONDS)
+    if device := gpu.current():
+        (case,) = cases_for([layer], device, Store(Path(os.devnull)))
+        outcome = pool.call(measure, case, Conditions(device, os.devnull, compiles=False), seconds=_SECONDS)
         return _finding(f"{subject} compiles, is right and can be timed on the GPU", outcome, _ADVICE)
-    from tconv.tuning import errands
+    from tconv.tuning import worker_calls
     from tconv.workloads.tasks import LayerTask  # Imports Triton.
 
-    device, task = target(DEFAULT_TARGET), LayerTask.of(layer, pass_name)
+    info, task = target(DEFAULT_TARGET), LayerTask.of(layer, pass_name)
     bound = pool.call(
-        errands.checked_bound, task, errands.named(task.default(device)), device, seconds=_SECONDS
+        worker_calls.checked_bound, task, worker_calls.named(task.default(info)), info, seconds=_SECONDS
     )
-    return _finding(f"{subject} is right in the interpreter and compiles for {device.arch}", bound, _ADVICE)
+    return _finding(f"{subject} is right in the interpreter and compiles for {info.arch}", bound, _ADVICE)
 
 
 def _finding(claim: str, outcome: object, advice: str) -> Finding:

@@ -17,9 +17,9 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.cache import get_cache_manager
 
 from tconv import memos
-from tconv.errors import KernelError, PassingError
+from tconv.errors import KernelError, TransientError
 from tconv.files import naming
-from tconv.hardware.device import Device
+from tconv.hardware.device import DeviceInfo
 from tconv.launch.launch import Dynamic, Launch
 from tconv.launch.layout import VECTOR_BYTES
 from tconv.launch.tensors import TensorSpec
@@ -38,7 +38,7 @@ TYPES = {
 _binaries: dict[tuple[object, ...], CompiledKernel] = {}
 
 
-def compile_launch(launch: Launch, device: Device, index: int | None = None) -> CompiledKernel:
+def compile_launch(launch: Launch, device: DeviceInfo, index: int | None = None) -> CompiledKernel:
     """The binary for `device`, which need not be present. A GPU loads its own copy, by `index`."""
     with language.compiling():
         return _compile(launch, device, index)
@@ -49,13 +49,15 @@ def cache_folder() -> str:
         return triton.knobs.cache.dir
 
 
-def evict(launch: Launch, device: Device, index: int) -> None:
+def evict(launch: Launch, device: DeviceInfo, index: int) -> None:
     """Forgets a binary that did not load: Triton would take it for loaded the next time."""
     _binaries.pop((device.arch, index, specialisation(launch).key), None)
 
 
 def precompile(
-    launches: Sequence[Launch], device: Device, then: Callable[[CompiledKernel], object] = lambda binary: None
+    launches: Sequence[Launch],
+    device: DeviceInfo,
+    then: Callable[[CompiledKernel], object] = lambda binary: None,
 ) -> Iterator[None]:
     """Compiles on all cores, ahead of `compile_launch`, which is left to report failures.
 
@@ -164,7 +166,7 @@ class _Source(ASTSource):
             return super().make_ir(*arguments, **named)
 
 
-def _compile(launch: Launch, device: Device, index: int | None) -> CompiledKernel:
+def _compile(launch: Launch, device: DeviceInfo, index: int | None) -> CompiledKernel:
     types, constants, hints, options, key = specialisation(launch)
     key = (device.arch, index, key)
     if key not in _binaries:
@@ -181,7 +183,7 @@ def _compile(launch: Launch, device: Device, index: int | None) -> CompiledKerne
         except (triton.TritonError, RuntimeError, OSError, subprocess.CalledProcessError) as error:
             # ptxas fails alike for a bad kernel, a full disk and Ctrl-C.
             place = f" (Triton writes to {triton.knobs.cache.dir})" if isinstance(error, OSError) else ""
-            raise PassingError(
+            raise TransientError(
                 f"{launch.kernel.__name__} does not compile for {device.arch}: {error}{place}"
             ) from error
         _binaries.setdefault(key, binary)  # Another thread's may be loaded by now.

@@ -83,10 +83,10 @@ class _StrictBuilder(interpreter.InterpreterBuilder):
     def create_dot(self, left: TensorHandle, right: TensorHandle, *rest: object) -> TensorHandle:
         return super().create_dot(_from_bfloat16(left), _from_bfloat16(right), *rest)
 
-    def binary_op(self, left: TensorHandle, right: TensorHandle, operation: np.ufunc) -> TensorHandle:
+    def binary_op(self, left: TensorHandle, right: TensorHandle, spec: np.ufunc) -> TensorHandle:
         if left.dtype.scalar.is_bf16():
             raise KernelError("the interpreter has no bfloat16 arithmetic: widen the values first")
-        result = super().binary_op(left, right, operation)
+        result = super().binary_op(left, right, spec)
         # The stock one gives a comparison its operands' type, and a broadcast then makes it a number.
         return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 

@@ -12,7 +12,7 @@ from triton.compiler import CompiledKernel
 
 from tconv import memos
 from tconv.errors import KernelError
-from tconv.hardware.device import Device
+from tconv.hardware.device import DeviceInfo
 from tconv.launch.launch import Dynamic, Launch
 from tconv.launch.tensors import TensorSpec
 from tconv.launch.triton_api.compiler import TYPES, compile_launch, evict, map_leaves, run_time_arguments
@@ -29,7 +29,7 @@ _KNOWN_VERSIONS = ("3.6.", "3.7.", "3.8.", "3.9.")
 _private_failures: list[str] = []
 
 
-def launcher(launch: Launch, device: Device, index: int, positions: Mapping[str, int]) -> Launcher:
+def launcher(launch: Launch, device: DeviceInfo, index: int, positions: Mapping[str, int]) -> Launcher:
     """Loads the binary on the current GPU. `positions` says where among a call's tensors each name lies."""
     if triton.__version__.startswith(_KNOWN_VERSIONS) and not _private_failures:
         try:
@@ -40,7 +40,9 @@ def launcher(launch: Launch, device: Device, index: int, positions: Mapping[str,
     return _public_launcher(launch, device, index, positions)
 
 
-def _private_launcher(launch: Launch, device: Device, index: int, positions: Mapping[str, int]) -> Launcher:
+def _private_launcher(
+    launch: Launch, device: DeviceInfo, index: int, positions: Mapping[str, int]
+) -> Launcher:
     # Triton's launcher walks every argument on every call, and a stencil holds hundreds of constants.
     # So it is built for a flat signature of what the binary really takes.
     arguments = run_time_arguments(launch)
@@ -66,7 +68,9 @@ def _private_launcher(launch: Launch, device: Device, index: int, positions: Map
     return run_with
 
 
-def _public_launcher(launch: Launch, device: Device, index: int, positions: Mapping[str, int]) -> Launcher:
+def _public_launcher(
+    launch: Launch, device: DeviceInfo, index: int, positions: Mapping[str, int]
+) -> Launcher:
     """Costs the host 10 to 25 microseconds more, since Triton walks the constants too at every call."""
     with _loading(launch, device, index) as binary:
         run = binary[launch.programs, 1, 1]
@@ -98,7 +102,7 @@ def _with_leaf(value: Any, path: tuple[int, ...], leaf: int) -> object:
 
 
 @contextlib.contextmanager
-def _loading(launch: Launch, device: Device, index: int) -> Iterator[CompiledKernel]:
+def _loading(launch: Launch, device: DeviceInfo, index: int) -> Iterator[CompiledKernel]:
     binary = compile_launch(launch, device, index)
     try:
         with memos.lock_for(binary.hash):

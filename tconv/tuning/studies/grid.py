@@ -1,4 +1,4 @@
-"""Candidate configs as points on a grid, with an axis for each key and a level for each of its values."""
+"""Parameters configs as points on a grid, with an axis for each key and a level for each of its values."""
 
 import math
 import numbers
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-Candidate = Mapping[str, object]
+Parameters = Mapping[str, object]
 Label = bool | int | float | str | None
 """What Optuna can store as a parameter's value."""
 
@@ -42,7 +42,7 @@ class Parameter:
 class Grid:
     """Candidates go by their positions. Of several equal ones, only the first is `distinct`."""
 
-    def __init__(self, candidates: Sequence[Candidate]) -> None:
+    def __init__(self, candidates: Sequence[Parameters]) -> None:
         self.axes: list[Parameter] = []
         columns = []
         for name in dict.fromkeys(name for candidate in candidates for name in candidate):
@@ -68,7 +68,7 @@ class Grid:
         levels = zip(self.axes, self.points[:, position], strict=True)
         return {axis.name: axis.labels[level] for axis, level in levels if level < len(axis.labels)}
 
-    def find(self, config: Candidate) -> int | None:
+    def find(self, config: Parameters) -> int | None:
         """The position of a config, or of a trial's parameters, if it is a candidate."""
         if not {axis.name for axis in self.axes}.issuperset(config):
             return None

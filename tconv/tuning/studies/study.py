@@ -13,7 +13,7 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from tconv.cache.store import digest
-from tconv.tuning.studies.grid import Candidate, Grid, Label
+from tconv.tuning.studies.grid import Grid, Label, Parameters
 from tconv.tuning.studies.surrogate import Surrogate
 
 _INTERRUPTED = "interrupted"
@@ -64,7 +64,7 @@ class Study(contextlib.AbstractContextManager["Study"]):
 
     def __init__(
         self,
-        candidates: Sequence[Candidate] | Grid,
+        candidates: Sequence[Parameters] | Grid,
         trials: int,
         start: Iterable[int] = (),
         journal: Path | None = None,

@@ -306,6 +306,6 @@ def test_an_offloaded_elu_is_freed_without_a_backward_pass():
     x = torch.ones(1, 2, 5, requires_grad=True)
     with torch.autograd.graph.save_on_cpu():
         tconv.conv1d(x, torch.ones(2, 1, 3), groups=2, activation="elu")
-    watched = weakref.ref(x)
+    observed = weakref.ref(x)
     del x
-    assert watched() is None
+    assert observed() is None

@@ -56,7 +56,7 @@ def test_numpys_numbers_enums_and_sizes_still_make_a_warm_call(monkeypatch):
         return y, tconv.grad.conv1d_input(X.shape, W, y, 2, "same", groups=2)
 
     cold = calls()
-    monkeypatch.setattr("tconv.dispatch.sites.find", None)
+    monkeypatch.setattr("tconv.eager.sites.find", None)
     torch.testing.assert_close(calls(), cold)
 
 

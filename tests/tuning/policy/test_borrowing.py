@@ -59,7 +59,7 @@ def test_an_entry_is_borrowed_across_bias_activation_and_resolution(change, depl
 
 def test_and_on_another_card_of_the_architecture(deploy, launched, fake_gpu):
     deploy()
-    fake_gpu.device = fake_gpu.device._replace(name="Its sibling", sms=114)
+    fake_gpu.info = fake_gpu.info._replace(name="Its sibling", sms=114)
     restart()
     assert serves(launched)
 
@@ -105,7 +105,7 @@ def test_a_saving_loses_what_torch_spent_on_a_bias_and_an_activation(deploy, lau
     # Each of the two passes over y now takes half of the saving.
     rate = 2 * (2 * 8 * 16 * 16 * 4) / 450
     monkeypatch.setattr(
-        "tconv.dispatch.tasks.rates", lambda device: tconv.hardware.device.Rates(rate, 1, 1, 1, 1)
+        "tconv.ops.conv.task.rates", lambda device: tconv.hardware.device.Rates(rate, 1, 1, 1, 1)
     )
     assert serves(launched)
     with pytest.warns(UserWarning, match="may not hold"):
@@ -208,7 +208,7 @@ def test_a_timm_model_is_tuned_shipped_folded_and_resized(fake_gpu, launched, tm
     torch.testing.assert_close(folded(x), expected, rtol=1e-4, atol=1e-4)
     assert (len(launched), fake_gpu.timed) == (len(report.rows), [])
 
-    fake_gpu.device = target("sm_80")._replace(name="Older GPU")
+    fake_gpu.info = target("sm_80")._replace(name="Older GPU")
     restart()
     launched.clear()
     with warnings.catch_warnings(record=True) as caught:

@@ -6,16 +6,16 @@ import pytest
 import torch
 
 import tconv
-from tconv import kernels
 from tconv.cache.entry import dump_export
 from tconv.cache.store import Store
-from tconv.dispatch.tasks import ConvolutionTask
 from tconv.errors import KernelError
 from tconv.hardware import gpu
 from tconv.hardware.device import target
-from tconv.kernels import all_choices, default_choice
 from tconv.launch import triton_api
 from tconv.launch.plan import launches_for
+from tconv.ops.conv import kernels
+from tconv.ops.conv.kernels import all_candidates, default_candidate
+from tconv.ops.conv.task import ConvTask
 from tconv.tuning.entries import entry_for
 from tests.kernels.contract import problems
 from tests.oracle import Case, check
@@ -37,20 +37,20 @@ def test_on_miss_error_names_the_problem_and_the_cache(backend, fake_gpu, cache)
 
 
 def test_the_triton_backend_takes_the_best_kernel_even_where_torch_won(fake_gpu, launched, cache):
-    choice = all_choices(FORWARD, fake_gpu.device)[0]
+    candidate = all_candidates(FORWARD, fake_gpu.info)[0]
     Store(cache).write(
-        entry_for(task_of(FORWARD), fake_gpu.device, "measured", choice, 8)._replace(winner="torch")
+        entry_for(task_of(FORWARD), fake_gpu.info, "measured", candidate, 8)._replace(winner="torch")
     )
     with tconv.options(backend="triton"):
         forward()
-    assert [plan.choice for plan in launched] == [choice]
+    assert [plan.candidate for plan in launched] == [candidate]
     assert not fake_gpu.timed
 
 
 def test_another_gpus_entries_are_not_used(fake_gpu):
     forward()
     restart()
-    fake_gpu.device = fake_gpu.device._replace(name="Other GPU")
+    fake_gpu.info = fake_gpu.info._replace(name="Other GPU")
     with tconv.options(on_miss="error"), pytest.raises(RuntimeError, match="on Other GPU"):
         forward()
 
@@ -116,7 +116,7 @@ def test_a_cached_config_that_stops_compiling_falls_back_with_one_warning(
 
     forward()
     restart()
-    monkeypatch.setattr(ConvolutionTask, "bind", fail)
+    monkeypatch.setattr(ConvTask, "bind", fail)
     with tconv.options(on_miss="torch"), pytest.warns(UserWarning, match=f"not compile: {error}") as caught:
         for batch, length in ((4, 12), (4, 13), (64, 12), (1, 500)):
             forward(batch, length)
@@ -145,12 +145,12 @@ def test_a_decision_does_not_carry_over_to_a_problem_that_its_family_refuses(fak
     with tconv.options(backend="triton"):
         forward(length=12)
         forward(length=13)
-    assert [plan.choice.family for plan in launched] == [picky, general]
+    assert [plan.candidate.family for plan in launched] == [picky, general]
 
 
 def test_a_config_is_checked_against_the_space_of_each_alignment(fake_gpu, launched, monkeypatch):
     general = kernels.families_for(FORWARD)[-1]
-    configs, listed = general.space(FORWARD, fake_gpu.device)[:2], []
+    configs, listed = general.space(FORWARD, fake_gpu.info)[:2], []
 
     def space(problem, device):
         listed.append(problem)
@@ -162,7 +162,7 @@ def test_a_config_is_checked_against_the_space_of_each_alignment(fake_gpu, launc
         for length in (10, 11, 13, 15):
             listed.clear()
             forward(length=length)
-    assert [plan.choice.config for plan in launched] == [configs[0], *[configs[1]] * 3]
+    assert [plan.candidate.config for plan in launched] == [configs[0], *[configs[1]] * 3]
     assert not listed
 
 
@@ -171,7 +171,7 @@ def test_lengths_and_batches_cause_few_compiles():
     binaries = set()
     for length in range(100, 4000, 13):
         for problem in problems(case, input=(2 + length % 5, 64, length)):
-            launches = launches_for(problem, default_choice(problem, device), device)
+            launches = launches_for(problem, default_candidate(problem, device), device)
             binaries.update(triton_api.specialisation(launch).key for launch in launches)
     assert 3 <= len(binaries) <= 30  # For 900 problems.
 
@@ -180,16 +180,18 @@ def test_lengths_and_batches_cause_few_compiles():
 def test_an_entry_serves_a_gradient_that_needs_no_conversion(family, without, cache, launched):
     case = Case((2, 32, 6, 6), (32, 16, 3, 3), bias=False, groups=2, dtype="bfloat16", layout="contiguous")
     dgrad, device = problems(case)[1], target("sm_90")
-    choice = next(
-        own for own in all_choices(dgrad, device) if own.family.name == family and own.config.get("convert")
+    candidate = next(
+        own
+        for own in all_candidates(dgrad, device)
+        if own.family.name == family and own.config.get("convert")
     )
-    Store(cache).write(entry_for(task_of(dgrad), device, "estimated", choice, 8))
+    Store(cache).write(entry_for(task_of(dgrad), device, "estimated", candidate, 8))
     x, w = case.tensors("cpu")
     with tconv.options(backend="triton"):
         output = case.run(x, w.detach())
     output.backward(torch.ones_like(output, memory_format=torch.channels_last))
-    others = {key: value for key, value in choice.config.items() if key != "convert"}
-    assert launched[-1].choice == (choice.family, others | without)
+    others = {key: value for key, value in candidate.config.items() if key != "convert"}
+    assert launched[-1].candidate == (candidate.family, others | without)
 
 
 @pytest.mark.parametrize("backend", ["auto", "triton"])

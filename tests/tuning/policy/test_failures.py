@@ -11,18 +11,18 @@ import triton
 import tconv
 from tconv.cache.entry import dump_export
 from tconv.cache.store import Store
-from tconv.conv import reference
-from tconv.dispatch.short_tasks import BackwardTask
-from tconv.dispatch.tasks import ConvolutionTask
-from tconv.errors import KernelError, PassingError
+from tconv.errors import KernelError, TransientError
 from tconv.hardware import gpu
 from tconv.hardware.device import target
-from tconv.kernels import all_choices, default_choice
 from tconv.launch import triton_api
 from tconv.launch.layout import Layout
 from tconv.launch.plan import Plan, launches_for
 from tconv.launch.triton_api import compiler
-from tconv.tuning import vetting
+from tconv.ops.causal.task import BackwardTask
+from tconv.ops.conv import reference
+from tconv.ops.conv.kernels import all_candidates, default_candidate
+from tconv.ops.conv.task import ConvTask
+from tconv.runtime import validation
 from tconv.tuning.entries import entry_for
 from tests.oracle import Case, check
 from tests.tasks import task_of
@@ -30,7 +30,9 @@ from tests.tuning.policy.support import CASE, FORWARD, forward, restart, rewrite
 
 ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
 OTHER = next(
-    own for own in all_choices(FORWARD, target("sm_90")) if own != default_choice(FORWARD, target("sm_90"))
+    own
+    for own in all_candidates(FORWARD, target("sm_90"))
+    if own != default_candidate(FORWARD, target("sm_90"))
 )
 
 
@@ -52,7 +54,7 @@ def exported(fake_gpu, cache, tmp_path):
 @pytest.mark.parametrize(
     ("error", "cause"),
     [
-        (PassingError("it does not compile for sm_90: ptxas: No space left on device"), "No space left"),
+        (TransientError("it does not compile for sm_90: ptxas: No space left on device"), "No space left"),
         (RuntimeError("Failed to find C compiler"), "C compiler"),
         (AssertionError("libcuda.so cannot found!"), "AssertionError: libcuda"),
         (torch.OutOfMemoryError(), "not enough free GPU memory"),
@@ -62,7 +64,7 @@ def test_a_fault_of_the_machines_means_torch_one_warning_and_nothing_stored(
     error, cause, fake_gpu, launched, monkeypatch, cache
 ):
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match=cause) as caught:
-        patch.setattr(ConvolutionTask, "bind", raising(error))
+        patch.setattr(ConvTask, "bind", raising(error))
         patch.setattr(BackwardTask, "bind", raising(error))
         check(CASE, "cpu")
         forward(length=500)
@@ -81,16 +83,20 @@ def test_no_failed_compile_is_held_against_its_config(error, monkeypatch):
     monkeypatch.setattr(triton, "compile", raising(error))
     monkeypatch.setattr(compiler, "_binaries", {})
     device = target("sm_90")
-    with pytest.raises(PassingError, match="does not compile"):
+    with pytest.raises(TransientError, match="does not compile"):
         triton_api.compile_launch(launches_for(FORWARD, OTHER, device)[0], device)
 
 
 def test_a_race_that_one_config_could_not_enter_is_not_stored(fake_gpu, launched, cache, monkeypatch):
-    def build(task, choice, *place):
-        return raising(PassingError("ptxas"))() if choice == OTHER else Plan(task.problem, choice, *place)
+    def build(task, candidate, *place):
+        return (
+            raising(TransientError("ptxas"))()
+            if candidate == OTHER
+            else Plan(task.problem, candidate, *place)
+        )
 
     Store(cache).write(entry_for(task_of(FORWARD), target("sm_90"), "estimated", OTHER, 8))
-    monkeypatch.setattr(ConvolutionTask, "bind", build)
+    monkeypatch.setattr(ConvTask, "bind", build)
     forward()
     assert (len(launched), [entry.kind for entry in stored(cache)]) == (2, ["estimated"])
 
@@ -148,15 +154,17 @@ class TestACrash:
     @pytest.fixture
     def ran(self, fake_gpu, monkeypatch):
         """The choices that have run. As on a GPU, a crash comes out at every later wait."""
-        choices, self.crashing = [], [default_choice(FORWARD, fake_gpu.device)]
+        candidates, self.crashing = [], [default_candidate(FORWARD, fake_gpu.info)]
 
-        def synchronize(where):
-            if any(choice in self.crashing for choice in choices):
+        def synchronize(device):
+            if any(candidate in self.crashing for candidate in candidates):
                 raise RuntimeError(f"{ILLEGAL_ACCESS}\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1")
 
-        fake_gpu.skip_the_interpreter(lambda plan, result: choices.append(plan.choice), in_calls_too=True)
+        fake_gpu.skip_the_interpreter(
+            lambda plan, result: candidates.append(plan.candidate), in_calls_too=True
+        )
         monkeypatch.setattr(gpu, "synchronize", synchronize)
-        return choices
+        return candidates
 
     def crash(self, ran):
         with pytest.raises(
@@ -177,10 +185,10 @@ class TestACrash:
     @pytest.mark.parametrize("kind", ["estimated", "measured"])
     def test_leaves_the_other_configs_to_race(self, kind, ran, fake_gpu, cache):
         self.crashing = [OTHER]
-        Store(cache).write(entry_for(task_of(FORWARD), fake_gpu.device, kind, OTHER, 8))
+        Store(cache).write(entry_for(task_of(FORWARD), fake_gpu.info, kind, OTHER, 8))
         self.crash(ran)
         forward()
-        assert ran == [default := default_choice(FORWARD, fake_gpu.device)] * 2
+        assert ran == [default := default_candidate(FORWARD, fake_gpu.info)] * 2
         assert stored(cache)[0].config == default.config
 
     def test_of_the_default_leaves_the_others_to_a_search(self, ran, cache):
@@ -253,7 +261,7 @@ class TestEachBinary:
                 monkeypatch.context() as patch,
                 pytest.warns(UserWarning, match="not enough free GPU memory"),
             ):
-                patch.setattr(ConvolutionTask, "make_inputs", raising(torch.OutOfMemoryError()))
+                patch.setattr(ConvTask, "make_inputs", raising(torch.OutOfMemoryError()))
                 forward(length=13)
             launched.clear()
             for length in (13, 12, 28):
@@ -291,5 +299,5 @@ class TestEachBinary:
     def test_is_checked_on_more_samples_if_two_would_run_another(self):
         """From the 17th sample on, offsets need 64 bits."""
         problem = FORWARD._replace(geometry=FORWARD.geometry._replace(batch=128), x=Layout((2**27, 12, 1)))
-        small = vetting.smallest_alike(task_of(problem), OTHER, target("sm_90")).problem
+        small = validation.smallest_alike(task_of(problem), OTHER, target("sm_90")).problem
         assert small.geometry.batch == 32

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tconv
 from tconv.hardware import gpu
-from tconv.kernels import default_choice
+from tconv.ops.conv.kernels import default_candidate
 from tconv.settings import current
 from tconv.tuning import forecast, policy
 from tests import commands
@@ -44,11 +44,11 @@ def test_a_kernel_serves_by_what_it_saves(kernel, rival, in_eager, on_the_device
     assert kernel_serves(launched) == in_eager
     (entry,) = stored(cache)
     assert (entry.triton_us, entry.torch_us, entry.clock) == (kernel[0], rival[0], "device")
-    assert entry.config == default_choice(FORWARD, fake_gpu.device).config
+    assert entry.config == default_candidate(FORWARD, fake_gpu.info).config
     assert (
         (entry.winner == "triton")
         == in_eager
-        != forecast.has_torch_won(task_of(FORWARD), fake_gpu.device, current())
+        != forecast.has_torch_won(task_of(FORWARD), fake_gpu.info, current())
     )
     fake_gpu.capturing = True
     assert kernel_serves(launched) == on_the_device
@@ -59,7 +59,7 @@ def test_a_kernel_serves_by_what_it_saves(kernel, rival, in_eager, on_the_device
         assert (
             kernel_serves(launched)
             == on_the_device
-            != forecast.has_torch_won(task_of(FORWARD), fake_gpu.device, current())
+            != forecast.has_torch_won(task_of(FORWARD), fake_gpu.info, current())
         )
         assert (commands.rows("cache", "show")[0]["family"] != "torch") == on_the_device
     assert len(fake_gpu.timed) == 2
@@ -153,7 +153,7 @@ def test_a_race_meets_cudnn_as_the_caller_has_set_it(is_on, fake_gpu, cache, mon
     [((32, 1, 3, 3), 32, True), ((32, 1, 9, 9), 32, True), ((32, 16, 3, 3), 2, False)],
 )
 def test_below_sm_80_no_kernel_with_dots_is_raced(weight, groups, is_raced, fake_gpu):
-    fake_gpu.device = fake_gpu.device._replace(arch="sm_75")
+    fake_gpu.info = fake_gpu.info._replace(arch="sm_75")
     fake_gpu.skip_the_interpreter(in_calls_too=True)
     plans = []
     fake_gpu.kernel_time = lambda plan: plans.append(plan) or gpu.Timing(1, 1)
@@ -175,10 +175,10 @@ def test_explain_says_why_a_faster_kernel_does_not_serve(fake_gpu):
 @pytest.mark.parametrize("obstacle", ["determinism", "no tensor cores"])
 def test_where_no_race_can_run_a_traced_graph_gets_torchs_operator(obstacle, fake_gpu, monkeypatch):
     dense = problems(Case((2, 16, 12), (16, 16, 3), "conv_transpose"))[0]
-    assert not forecast.has_torch_won(task_of(dense), fake_gpu.device, current())
+    assert not forecast.has_torch_won(task_of(dense), fake_gpu.info, current())
     if obstacle == "determinism":
         monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     else:
-        fake_gpu.device = fake_gpu.device._replace(arch="sm_75")
-    assert forecast.has_torch_won(task_of(dense), fake_gpu.device, current())
-    assert not forecast.has_torch_won(task_of(dense), fake_gpu.device, current()._replace(on_miss="error"))
+        fake_gpu.info = fake_gpu.info._replace(arch="sm_75")
+    assert forecast.has_torch_won(task_of(dense), fake_gpu.info, current())
+    assert not forecast.has_torch_won(task_of(dense), fake_gpu.info, current()._replace(on_miss="error"))

@@ -14,8 +14,8 @@ import tconv
 from tconv.cache.store import Store
 from tconv.hardware import gpu
 from tconv.hardware.device import target
-from tconv.kernels import all_choices, default_choice
 from tconv.launch import triton_api
+from tconv.ops.conv.kernels import all_candidates, default_candidate
 from tconv.tuning.entries import entry_for
 from tests.oracle import Case, check
 from tests.tasks import task_of
@@ -89,26 +89,33 @@ def test_a_race_leaves_the_callers_state_alone(fake_gpu):
 
 
 def test_on_miss_tune_finds_the_fastest_config(fake_gpu, launched, cache, monkeypatch):
-    choices = all_choices(FORWARD, fake_gpu.device)[:12]
-    choices += [default] if (default := default_choice(FORWARD, fake_gpu.device)) not in choices else []
-    monkeypatch.setattr("tconv.kernels.all_choices", lambda *arguments: choices)
-    fake_gpu.kernel_time = lambda plan: gpu.Timing(50 if plan.choice == choices[4] else 200, 1)
+    candidates = all_candidates(FORWARD, fake_gpu.info)[:12]
+    candidates += (
+        [default] if (default := default_candidate(FORWARD, fake_gpu.info)) not in candidates else []
+    )
+    monkeypatch.setattr("tconv.ops.conv.kernels.all_candidates", lambda *arguments: candidates)
+    fake_gpu.kernel_time = lambda plan: gpu.Timing(50 if plan.candidate == candidates[4] else 200, 1)
     with tconv.options(on_miss="tune"):
         forward()
-    assert launched[-1].choice == choices[4]
-    assert [(entry.config, entry.trials) for entry in stored(cache)] == [(choices[4].config, len(choices))]
+    assert launched[-1].candidate == candidates[4]
+    assert [(entry.config, entry.trials) for entry in stored(cache)] == [
+        (candidates[4].config, len(candidates))
+    ]
     assert fake_gpu.timed[0] == default
-    assert fake_gpu.timed[len(choices) : len(choices) + 2] == [None, choices[4]]  # The final, beside torch.
+    assert fake_gpu.timed[len(candidates) : len(candidates) + 2] == [
+        None,
+        candidates[4],
+    ]  # The final, beside torch.
 
 
 def test_an_estimate_is_raced_first_and_never_trusted(fake_gpu, launched, cache):
-    choice = all_choices(FORWARD, fake_gpu.device)[0]
-    Store(cache).write(entry_for(task_of(FORWARD), target("sm_90"), "estimated", choice, 8))
+    candidate = all_candidates(FORWARD, fake_gpu.info)[0]
+    Store(cache).write(entry_for(task_of(FORWARD), target("sm_90"), "estimated", candidate, 8))
     with tconv.options(on_miss="torch"):
         forward()
     assert not launched
     forward()
-    assert fake_gpu.timed == [None, choice, default_choice(FORWARD, fake_gpu.device)]
+    assert fake_gpu.timed == [None, candidate, default_candidate(FORWARD, fake_gpu.info)]
 
 
 def test_lengths_cause_few_races(fake_gpu, cache):
@@ -157,11 +164,11 @@ def test_threads_that_miss_together_race_once(fake_gpu, cache):
 
 
 def test_a_race_yields_to_an_entry_that_another_process_tuned_meanwhile(fake_gpu, launched, cache):
-    choice = all_choices(FORWARD, fake_gpu.device)[0]
-    tuned = entry_for(task_of(FORWARD), fake_gpu.device, "measured", choice, 48)
+    candidate = all_candidates(FORWARD, fake_gpu.info)[0]
+    tuned = entry_for(task_of(FORWARD), fake_gpu.info, "measured", candidate, 48)
     fake_gpu.kernel_time = lambda plan: Store(cache).write(tuned) or gpu.Timing(100, 1)
     forward()
-    assert (stored(cache), launched[-1].choice) == ([tuned], choice)
+    assert (stored(cache), launched[-1].candidate) == ([tuned], candidate)
 
 
 def test_decisions_go_to_the_logger(fake_gpu, caplog):
@@ -170,14 +177,14 @@ def test_decisions_go_to_the_logger(fake_gpu, caplog):
         forward()
         restart()
         forward(batch=8)
-    choice = default_choice(FORWARD, fake_gpu.device)
+    candidate = default_candidate(FORWARD, fake_gpu.info)
     messages = [re.sub("fprop .*? bias", "KEY", record.getMessage()) for record in caplog.records]
     assert {record.name for record in caplog.records} == {"tconv"}
     assert messages == [
         "compiling kernels for KEY, to race them",
-        f"KEY: {choice} (just measured)",
-        f"KEY: {choice} (nearest measured entry)",
-        f"compiling and checking {choice} for KEY",
+        f"KEY: {candidate} (just measured)",
+        f"KEY: {candidate} (nearest measured entry)",
+        f"compiling and checking {candidate} for KEY",
     ]
 
 

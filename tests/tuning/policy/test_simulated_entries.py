@@ -9,7 +9,7 @@ import tconv
 from tconv.cache.store import Store
 from tconv.hardware import gpu
 from tconv.hardware.device import SIMULATION_NOTE, target
-from tconv.kernels import all_choices
+from tconv.ops.conv.kernels import all_candidates
 from tconv.tuning import entries, forecast
 from tests import commands
 from tests.tasks import task_of
@@ -23,7 +23,7 @@ SIMULATED, SIBLING, REAL = (
 @pytest.fixture
 def race_on(fake_gpu):
     def race_on(device):
-        fake_gpu.device = device
+        fake_gpu.info = device
         fake_gpu.skip_the_interpreter()
         restart()
         forward()
@@ -38,7 +38,7 @@ def test_a_deployed_file_lends_only_a_real_cards_entries(
     race_on(owner)
     commands.tconv("cache", "export", file := tmp_path / "tuned.json")
     tconv.configure(cache=file)
-    fake_gpu.device = REAL
+    fake_gpu.info = REAL
     restart()
     launched.clear()
     forward()
@@ -50,13 +50,13 @@ def test_a_deployed_file_lends_only_a_real_cards_entries(
 def test_races_and_searches_start_only_from_a_real_cards_winner(owner, guides, race_on, cache):
     race_on(owner)
     (entry,) = stored(cache)
-    unusual = [own for own in all_choices(FORWARD, REAL) if own.family.name == entry.family][-1]
+    unusual = [own for own in all_candidates(FORWARD, REAL) if own.family.name == entry.family][-1]
     assert unusual.config != entry.config
     rewrite(cache, config=unusual.config)
     task = task_of(FORWARD)
     assert task.key == entry.key
-    assert (unusual in entries.first_choices(task, REAL, Store(cache))) == guides
-    assert (unusual in entries.starting_choices(task, REAL, stored(cache), 3)) == guides
+    assert (unusual in entries.first_candidates(task, REAL, Store(cache))) == guides
+    assert (unusual in entries.starting_candidates(task, REAL, stored(cache), 3)) == guides
 
 
 def test_a_plan_for_a_target_follows_the_simulator_only_on_it(race_on, cache, monkeypatch):

@@ -1,0 +1,1 @@
+"""The operators that torch.compile sees, and the rules that Inductor follows for them."""

@@ -1,0 +1,418 @@
+"""Calls under torch.compile: what is traced, and what the operators of `schema` run.
+
+An eager call avoids the operators, since they cost the host several times what the Function does.
+"""
+
+import contextlib
+import functools
+import importlib
+import itertools
+import logging
+import operator
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tconv import memos, settings, torch_api, tracing
+from tconv.compiler import library
+from tconv.compiler.library import AS_TRACED, CHANNELS_LAST, GraphCall, SchemaValue
+from tconv.eager.autograd import Context
+from tconv.eager.planning import Compute, ask_policy, is_triton_usable
+from tconv.eager.site import Site
+from tconv.errors import CacheMissError
+from tconv.hardware import gpu
+from tconv.launch.layout import Layout
+from tconv.launch.sizes import Shape
+from tconv.ops.causal.problem import can_recompute, has_one_pass_backward, usual_backward
+from tconv.ops.conv import activation as activations
+from tconv.ops.conv import reference
+from tconv.ops.conv.layout import with_layout
+from tconv.ops.conv.problem import ROLES, ConvProblem, ConvSpec, Pass
+from tconv.ops.conv.schedule import BackwardPass, Name, NeedsGrad, gradients, schedule, sums_bias
+from tconv.ops.conv.torchs_layout import laid_out_as_torchs
+from tconv.runtime import eligibility
+from tconv.settings import Options
+
+log = logging.getLogger("tconv")
+
+_RESULTS: tuple[Name, ...] = ("first", "second", "bias")
+"""Whose gradients `tconv::gradients` returns."""
+
+_TYPICAL_BATCH, _TYPICAL_LENGTH = 8, 2048
+
+_sites: dict[tuple[object, ...], Site] = memos.new()
+
+
+def convolve(
+    spec: ConvSpec,
+    after: Shape | None,
+    untouched: bool,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    slope: Tensor | None,
+) -> Tensor:
+    """The operator where a kernel may serve, and else torch's own, which the compiler can see into.
+
+    `after` is a forward layer's padding after, as the caller wrote it. An `untouched` result lies as torch's.
+    """
+    if torch.compiler.is_dynamo_compiling() and not tracing.is_exporting():
+        options, tensors = settings.current_when_traced(), (first, second, bias, slope)
+        place = (first.device, options.backend)
+        if eligibility.wants_kernels(spec, *place) and eligibility.accepts(tensors, *place, traced=True):
+            laid = laid_out_as_torchs(spec, first.dtype, first.device) if untouched else spec
+            result = by_operator(laid, options, is_uneven(spec, after), *tensors)
+            if result is not None:
+                return result
+    return by_torch(spec, after, untouched, first, second, bias, slope)
+
+
+def is_uneven(spec: ConvSpec, after: Shape | None) -> bool:
+    """Whether the padding may differ at the two ends. torch then pads a copy, and saves that."""
+    before = spec.geometry.padding
+    return after is not None and not (tracing.are_static([*before, *after]) and before == after)
+
+
+def copied(tensor: Tensor) -> Tensor:
+    """A copy for an operator to save. Inductor drops it if no code outside the graph can reach the tensor."""
+    teach_inductor()
+    return torch.ops.tconv.copy(tensor)
+
+
+def by_operator(
+    spec: ConvSpec,
+    options: Options,
+    saves_a_copy: bool,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    slope: Tensor | None,
+) -> Tensor | None:
+    """None if torch has won however the layer lies."""
+    tensors, has_bias = (first, second, bias, slope), bias is not None
+    wanted = [torch.is_grad_enabled() and own is not None and own.requires_grad for own in tensors]
+    one_pass = wanted[0] and wanted[1] and _foresees_one_pass(spec, options, first, second, has_bias)
+    won = () if one_pass else _where_torch_has_won(spec, options, first, second, has_bias, wanted)
+    if len(won) == 2:
+        return None
+    teach_inductor()
+    call = library.call_of(spec, options, won[0] if won else None)
+    side = spec.activation is not None and spec.activation.needs_sums and any(wanted)
+    if side and one_pass and can_recompute(spec):
+        side, bias = False, None if bias is None else copied(bias)
+    first = copied(first) if saves_a_copy and any(wanted[:3]) else first
+    return torch.ops.tconv.one_pass(first, second, bias, slope, spec.kind, side, *call)[0]
+
+
+def by_torch(
+    spec: ConvSpec,
+    after: Shape | None,
+    untouched: bool,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    slope: Tensor | None,
+) -> Tensor:
+    if after is not None and (torch.jit.is_tracing() or not tracing.are_static(list(first.shape[2:]))):
+        run = reference.for_any_size(spec, after, not is_uneven(spec, after), untouched)
+    else:
+        run = reference.layer(spec, as_written=True, untouched=untouched)
+    return run(first, second, bias, slope)
+
+
+@torch_api.runs_when_traced
+def teach_inductor() -> bool:
+    return _import_the_rules()
+
+
+@functools.cache
+def _import_the_rules() -> bool:
+    """They rest on private names of Inductor's. The operators are right without them, between copies."""
+    try:
+        importlib.import_module("tconv.compiler.inductor")
+        importlib.import_module("tconv.compiler.inductor_copies")
+    except (ImportError, AttributeError, TypeError) as error:
+        log.warning("tconv's layers keep their traced layouts under this version of Inductor: %s", error)
+        return False
+    return True
+
+
+def _foresees_one_pass(spec: ConvSpec, options: Options, first: Tensor, second: Tensor, bias: bool) -> bool:
+    """Whether the one-pass backward is likely to serve. For sizes that vary, a typical batch answers."""
+    if not has_one_pass_backward(spec):
+        return False
+    geometry, strides = spec.geometry, (first.stride(), second.stride())
+    if not tracing.are_static([geometry.batch, *geometry.x_size, *strides[0]]):
+        length = _TYPICAL_LENGTH + geometry.y_size[0] - geometry.x_size[0]
+        geometry = geometry._replace(batch=_TYPICAL_BATCH, x_size=(_TYPICAL_LENGTH,), y_size=(length,))
+        spec = spec._replace(geometry=geometry)
+        strides = (spec.result_layout("x").strides, strides[1])
+    call = library.call_of(spec, options)
+    if not tracing.are_static([*call.sizes, *strides[0], *strides[1]]):
+        return False
+    sizes, *plain = [tuple([operator.index(n) for n in own]) for own in (call.sizes, *strides)]
+    call = call._replace(sizes=sizes, number=0.0)  # A trace may leave a float open, and this one is moot.
+    return _ask_the_contest(tuple(call), plain, first.dtype, first.device, bias)
+
+
+@torch_api.runs_when_traced
+def _ask_the_contest(
+    call: Sequence[SchemaValue], strides: list[Shape], dtype: torch.dtype, device: torch.device, bias: bool
+) -> bool:
+    spec, options = GraphCall(*call).spec(), GraphCall(*call).options
+    if spec.geometry.batch == 0 or not is_triton_usable(options):
+        return False
+    from tconv.eager import contest
+    from tconv.launch import on_cpu
+    from tconv.ops.causal.task import BackwardTask
+
+    x, w = (Layout(tuple(own)) for own in strides)
+    task = BackwardTask(usual_backward(spec, dtype, x, w, spec.result_layout("y"), bias), spec)
+    return contest.foreseen(task, on_cpu.device_at(device), options).candidate is not None
+
+
+def _where_torch_has_won(
+    spec: ConvSpec, options: Options, first: Tensor, second: Tensor, bias: bool, wanted: list[bool]
+) -> tuple[str, ...]:
+    """Those of the two ways to lie in which the cache leaves every pass to torch.
+
+    Sizes that vary have no one answer.
+    """
+    call = library.call_of(spec, options)
+    if options.backend == "triton" or not tracing.are_static(
+        [*call.sizes, *first.stride(), *second.stride()]
+    ):
+        return ()
+    sizes, *strides = [
+        tuple([operator.index(n) for n in own]) for own in (call.sizes, first.stride(), second.stride())
+    ]
+    return _ask_the_cache(tuple(call._replace(sizes=sizes)), strides, first.dtype, first.device, bias, wanted)
+
+
+@torch_api.runs_when_traced
+def _ask_the_cache(
+    call: Sequence[SchemaValue],
+    strides: list[Shape],
+    dtype: torch.dtype,
+    device: torch.device,
+    bias: bool,
+    wanted: list[bool],
+) -> tuple[str, ...]:
+    spec, options = GraphCall(*call).spec(), GraphCall(*call).options
+    if spec.geometry.batch == 0 or not is_triton_usable(options):
+        return AS_TRACED, CHANNELS_LAST
+    from tconv.ops.conv.task import ConvTask
+    from tconv.tuning import forecast, policy
+
+    def tasks_of(laid: ConvSpec, operands: Sequence[Layout]) -> list[ConvTask]:
+        return [ConvTask(own, laid) for own in _passes_due(laid, operands, dtype, bias, NeedsGrad(*wanted))]
+
+    def has_won(tasks: Sequence[ConvTask], options: Options) -> bool:
+        return all(forecast.has_torch_won(own, gpu.describe(device), options) for own in tasks)
+
+    tasks = tasks_of(spec, [Layout(tuple(own)) for own in strides])
+    as_traced = when_moved = has_won(tasks, options)
+    if library.may_be_moved(spec):
+        moved = spec._replace(channels_last=ROLES[spec.kind])
+        # As in `_ask_policy`, what is known as traced is no miss.
+        lenient = options._replace(on_miss="torch") if as_traced and options.on_miss == "error" else options
+        lenient = lenient._replace(strict=options.strict and not as_traced)
+        when_moved = has_won(tasks_of(moved, _dense_operands(moved, moved.kind)), lenient)
+    if as_traced and when_moved:  # No operator of tconv's will be there to say what a deployed file lacks.
+        for task in tasks:
+            policy.tell_want(policy.by_entries(task, device, options), task, options)
+    if as_traced != when_moved and not reference.is_native(spec.geometry):
+        return ()  # Inductor can choose only where torch's layer is one convolution.
+    return tuple(itertools.compress((AS_TRACED, CHANNELS_LAST), (as_traced, when_moved)))
+
+
+def _passes_due(
+    spec: ConvSpec, operands: Sequence[Layout], dtype: torch.dtype, bias: bool, wanted: NeedsGrad
+) -> list[ConvProblem]:
+    (first, second), gradient = operands, spec.result_layout(ROLES[spec.kind][2])
+    layouts: dict[Name, Layout] = {"first": first, "second": second, "gradient": gradient}
+    backward = [due.problem(spec, dtype, layouts) for due in schedule(spec.kind, spec.activation, wanted)]
+    return [spec.problem(spec.kind, dtype, first, second, bias, fused=True), *backward]
+
+
+def _dense_operands(spec: ConvSpec, kind: Pass) -> list[Layout]:
+    return [spec.result_layout(role) for role in ROLES[kind][:2]]
+
+
+def _ask_policy(
+    call: GraphCall, spec: ConvSpec, problem: ConvProblem, device: torch.device, options: Options
+) -> tuple[Compute | None, bool]:
+    """A site's planner. A cache made by eager calls cannot foresee the compiler's layouts, so a pass is a
+    miss only if it is one as it was traced, too.
+    """
+    traced = spec._replace(channels_last=library.roles_in(call.traced))
+    if set(traced.channels_last) == set(spec.channels_last) or not is_triton_usable(options):
+        return ask_policy(spec, problem, device, options)
+    from tconv.ops.conv.task import ConvTask
+    from tconv.tuning import policy
+
+    if policy.on_miss_of(options) in ("race", "tune"):
+        return ask_policy(spec, problem, device, options)
+    with contextlib.suppress(CacheMissError):
+        return ask_policy(spec, problem, device, options._replace(on_miss="error"))
+    x, w, y = map(traced.result_layout, ROLES["fprop"])
+    as_traced = policy.by_entries(ConvTask(problem._replace(x=x, w=w, y=y), traced), device, options)
+    # A site asks a second time, for graph capture.
+    if as_traced.candidate and as_traced.entry and options == call.options:
+        warn_of_a_moved_layer(call.cache, problem.kind)
+    return ask_policy(spec, problem, device, options._replace(on_miss="torch"))
+
+
+def warn_of_a_moved_layer(cache: str, kind: Pass) -> None:
+    log.warning(
+        "the cache %s has the %s of a layer only in other layouts than torch.compile gives it, so no "
+        "tuned kernel serves it; record and tune the model channels-last as well",
+        cache,
+        kind,
+    )
+
+
+def _site_of(call: Sequence[SchemaValue], like: Tensor, slope: Tensor | None = None) -> Site:
+    sizes, *others = call
+    key = (*sizes, *others, like.dtype, like.device, slope is not None and slope.numel())
+    if (site := _sites.get(key)) is None:
+        own = GraphCall(*call)
+        site = Site(
+            own.spec(slope), like.dtype, like.device, own.options, functools.partial(_ask_policy, own)
+        )
+        memos.remember(_sites, key, site)
+    return site
+
+
+def _run(
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    slope: Tensor | None,
+    kind: Pass,
+    side: bool,
+    *call: SchemaValue,
+) -> tuple[Tensor, Tensor]:
+    site = _site_of(call, first, slope)
+    site.require_operands(kind, first, second)  # A saved tensor may have come back through a hook.
+    spec, sums_bias = site.spec, side and kind == "wgrad"
+    step = site.step(kind, first, second, sums_bias or bias is not None, spec.activation is not None)
+    results = step.run(first, second, bias, slope, lean=not side)
+    if not step.fused_problem:
+        # The graph was promised a dense tensor of its own, and torch may return a view in any layout.
+        sums = with_layout(results[0], ROLES[kind][2] in spec.channels_last)
+        sums = sums.clone() if sums.storage_offset() else sums
+        results = activations.activate(sums, spec.activation, slope), results[1] if sums_bias else sums
+    return results[0], results[1] if side else first.new_empty(0)
+
+
+def _one_by_one(
+    one_pass: Callable[..., Sequence[Tensor]],
+    passes: Sequence[BackwardPass],
+    tensors: dict[Name, Tensor],
+    call: GraphCall,
+) -> dict[Name, Tensor]:
+    def run(due: BackwardPass, first: Tensor, second: Tensor) -> Sequence[Tensor]:
+        return one_pass(first, second, None, None, due.kind, due.sums_bias, *call)
+
+    return gradients(passes, tensors, run)
+
+
+def _run_gradients(
+    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *fields: SchemaValue
+) -> tuple[Tensor, ...]:
+    call = GraphCall(*fields).following(first, second)
+    tensors: dict[Name, Tensor] = {"first": first, "second": second, "gradient": gradient}
+    site, passes = _site_of(call, first), schedule(call.called, None, NeedsGrad(*wanted))
+    found = None
+    if site.one_pass and site.admits(call.called, first, second, gradient):
+        found = site.one_pass.in_place_of(passes, tensors)
+    return _in_order(found or _one_by_one(_run_plainly, passes, tensors, call), first)
+
+
+def _run_recomputed(
+    first: Tensor, second: Tensor, bias: Tensor | None, gradient: Tensor, *fields: SchemaValue
+) -> tuple[Tensor, ...]:
+    call = GraphCall(*fields)
+    site, has_bias = _site_of(call.following(first, second), first), bias is not None
+    one_pass = site.one_pass if site.admits(call.called, first, second, gradient) else None
+    if one_pass and (found := one_pass.gradients(first, second, bias, gradient, has_bias, recomputes=True)):
+        return _in_order(found, first)
+    assert site.spec.activation
+    _, sums = _run_plainly(first, second, bias, None, call.called, True, *call)
+    gradient, _ = activations.differentiate(site.spec.activation, gradient, sums, None, False)
+    return _run_gradients(first, second, gradient, (True, True, has_bias), *call._replace(activation=None))
+
+
+def _in_order(found: Mapping[Name, Tensor], like: Tensor) -> tuple[Tensor, ...]:
+    return tuple(found[name] if name in found else like.new_empty(0) for name in _RESULTS)
+
+
+def _save(ctx: Context, inputs: tuple[SchemaValue, ...], output: tuple[Tensor, Tensor]) -> None:
+    first, second, bias, slope, ctx.kind, ctx.side, *ctx.call = inputs
+    activation = GraphCall(*ctx.call).spec(slope).activation
+    ctx.recomputes = bool(activation and activation.needs_sums and not ctx.side)
+    kept = bias if ctx.recomputes else output[activation.needs_sums] if activation else None
+    ctx.save_for_backward(first, second, slope, kept)
+    ctx.set_materialize_grads(False)
+    if not (activation and ctx.side):
+        ctx.mark_non_differentiable(output[1])
+
+
+def _backward(ctx: Context, gradient: Tensor | None, of_sums: Tensor | None) -> tuple[Tensor | None, ...]:
+    """The activation's part is in torch's operators, which the compiler fuses with its sums."""
+    first, second, slope, kept = ctx.saved_tensors
+    call, wanted = GraphCall(*ctx.call), NeedsGrad(*ctx.needs_input_grad[:4])
+    activation, has_graph, of_slope = call.spec(slope).activation, torch.is_grad_enabled(), None
+    unused = [None] * len(ctx.needs_input_grad[4:])
+    if ctx.recomputes and gradient is not None:
+        if not has_graph:
+            dx, dw, dbias = torch.ops.tconv.recomputed(first, second, kept, gradient, *call)
+            return dx, dw, dbias if wanted.bias else None, None, *unused
+        _, kept = torch.ops.tconv.one_pass(first, second, kept, None, ctx.kind, True, *call)
+    if activation and gradient is not None:
+        gradient, of_slope = activations.differentiate(activation, gradient, kept, slope, has_graph)
+    if of_sums is not None:
+        gradient = of_sums if gradient is None else gradient + of_sums
+    found: dict[Name, Tensor] = {}
+    if gradient is not None:
+        # Only `one_pass` has derivatives, and theirs are passes of the same layer.
+        is_plain = ctx.kind == call.called and not has_graph
+        passes, call = (
+            schedule(ctx.kind, activation, wanted, not is_plain),
+            call._replace(activation=None, number=0.0),
+        )
+        if passes and is_plain:
+            mask = [wanted.first, wanted.second, sums_bias(passes)]
+            results = torch.ops.tconv.gradients(first, second, gradient, mask, *call)
+            found = dict(itertools.compress(zip(_RESULTS, results, strict=True), mask))
+        else:
+            tensors: dict[Name, Tensor] = {"first": first, "second": second, "gradient": gradient}
+            found = _one_by_one(torch.ops.tconv.one_pass, passes, tensors, call)
+        # Last, or Inductor would fix the gradient's layout for this sum, and copy it for the passes.
+        if wanted.bias and "bias" not in found:
+            found["bias"] = reference.sum_per_channel(gradient)
+    return *map(found.get, _RESULTS), of_slope, *unused
+
+
+def _run_plainly(first: Tensor, *rest: SchemaValue) -> tuple[Tensor, Tensor]:
+    """Autocast has done its work before the operator, and must not reach torch's passes within it."""
+    if not torch.is_autocast_enabled(first.device.type):
+        return _run(first, *rest)
+    with torch.autocast(first.device.type, enabled=False):
+        return _run(first, *rest)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    copy, cells = library.room_like(tensor), tuple(slice(None if step else 1) for step in tensor.stride())
+    copy[cells] = tensor[cells]  # Once along an expanded axis.
+    return copy
+
+
+library.library.impl("copy", _copy, "CompositeExplicitAutograd")
+library.library.impl("one_pass", _run_plainly, "CompositeExplicitAutograd")
+library.library.impl("gradients", _run_gradients, "CompositeExplicitAutograd")
+library.library.impl("recomputed", _run_recomputed, "CompositeExplicitAutograd")
+torch.library.register_autograd("tconv::one_pass", _backward, setup_context=_save, lib=library.library)
+torch.library.register_autograd("tconv::copy", lambda ctx, gradient: gradient, lib=library.library)

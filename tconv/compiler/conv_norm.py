@@ -1,0 +1,179 @@
+"""The operators of a layer with its batch norms: what they run, and their derivative.
+
+They are in a graph only if the kernels have won. If one then fails its check, the twin serves in its place.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tconv import memos
+from tconv.compiler import library
+from tconv.compiler.library import GraphCall, SchemaValue
+from tconv.eager import planning
+from tconv.eager.autograd import Context
+from tconv.eager.planning import Compute
+from tconv.launch.layout import VECTOR_BYTES, Layout
+from tconv.ops.conv import reference
+from tconv.ops.conv.layout import is_channels_last, with_layout
+from tconv.ops.conv.problem import ROLES
+from tconv.ops.conv_norm import reference as twin
+from tconv.ops.conv_norm.problem import BATCH, FUSED_BACKWARD, FUSED_FORWARD, ConvNormProblem, Fusion
+from tconv.ops.conv_norm.reference import NormTerms
+
+_plans: dict[tuple[object, ...], Compute | None] = memos.new()
+
+
+class FusedCall(NamedTuple):
+    """The arguments of `tconv::fused`, in groups."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    vectors: Sequence[Any]
+    """The four of each norm, or None for each."""
+    eps: Sequence[float]
+    fusion: Fusion
+    fuses_backward: bool
+    call: GraphCall
+
+    @classmethod
+    def of(cls, x: SchemaValue, weight: SchemaValue, bias: SchemaValue, *rest: SchemaValue) -> "FusedCall":
+        eps, before, after, fuses_backward, *call = rest[8:]
+        return cls(x, weight, bias, rest[:8], eps, Fusion(before, after), fuses_backward, GraphCall(*call))
+
+    @property
+    def flat(self) -> tuple[SchemaValue, ...]:
+        return *self[:3], *self.vectors, self.eps, *self.fusion, self.fuses_backward, *self.call
+
+    def norm(self, position: int) -> NormTerms | None:
+        vectors = self.vectors[4 * position :][:4]
+        return None if vectors[0] is None else NormTerms._make([*vectors, self.eps[position]])
+
+
+def laid_like(call: GraphCall, x: Tensor, weight: Tensor) -> GraphCall:
+    """The call in which y and the gradients lie as these do."""
+    roles = zip(ROLES["fprop"], (x, weight, x), strict=True)
+    last = [role for role, own in roles if is_channels_last(own.shape, own.stride())]
+    return call._replace(channels_last="".join(last))
+
+
+def _plan(kind: str, own: FusedCall) -> Compute | None:
+    x, layout, has_bias = own.x, Layout.of(own.weight), own.bias is not None
+    dtypes = tuple(torch.float32 if vector is None else vector.dtype for vector in own.vectors)
+    key = (
+        kind,
+        *own.call.sizes,
+        *own.call[1:],
+        *own.eps,
+        own.fusion,
+        x.dtype,
+        x.device,
+        layout,
+        has_bias,
+        dtypes,
+    )
+    if key in _plans:
+        return _plans[key]
+    problem = ConvNormProblem.of(kind, own.call.spec(), own.fusion, x.dtype, layout, has_bias)
+    usual = zip(own.vectors, dtypes, problem.vector_dtypes, strict=True)
+    problem = problem._replace(
+        vector_dtypes=tuple(absent if vector is None else dtype for vector, dtype, absent in usual),
+        eps=(own.eps[0], own.eps[1]),
+    )
+    run, cacheable = planning.plan_fused_pass(problem, x.device, own.call.options)
+    return memos.remember(_plans, key, run) if cacheable else run
+
+
+def _dense(tensor: Tensor, call: GraphCall) -> Tensor:
+    """As the kernels take it, which is how a compiled graph has it unless a hook has stepped in."""
+    is_last = "x" in call.channels_last
+    if tensor.is_contiguous(memory_format=torch.channels_last if is_last else torch.contiguous_format):
+        return tensor.clone() if tensor.data_ptr() % VECTOR_BYTES else tensor
+    return with_layout(tensor, is_last)
+
+
+def _run_forward(*arguments: SchemaValue) -> tuple[Tensor, ...]:
+    own = FusedCall.of(*arguments)
+    x, has_moments = _dense(own.x, own.call), own.fusion.after == BATCH
+    if run := _plan(FUSED_FORWARD, own):
+        y, *moments = run(x, own.weight, own.bias, *own.vectors)
+    else:
+        with torch.autocast(x.device.type, enabled=False):
+            y = twin.forward(own.call.spec(), x, *own[1:3], own.norm(0), own.fusion.before, own.norm(1))
+        moments = list(twin.moments(y) if has_moments else ())
+    return (y, *moments) if has_moments else (y, *(library.sums_for(x, 0) for _ in range(2)))
+
+
+def _run_backward(x: Tensor, weight: Tensor, gradient: Tensor, *rest: SchemaValue) -> tuple[Tensor, ...]:
+    *vectors, eps, before = rest[:6]
+    call = laid_like(GraphCall(*rest[6:]), x, weight)
+    own = FusedCall(x, weight, None, [*vectors, *[None] * 4], (eps, 0.0), Fusion(before), True, call)
+    if (gradient.dtype, weight.dtype) != (x.dtype, x.dtype):
+        raise TypeError(f"a saved tensor of a {gradient.dtype} layer has come back as {x.dtype}")
+    x, gradient = _dense(x, call), _dense(gradient, call)
+    if run := _plan(FUSED_BACKWARD, own):
+        return tuple(run(x, weight, gradient, *vectors))
+    first, spec = NormTerms._make([*vectors, eps]), call.spec()
+    with torch.autocast(x.device.type, enabled=False):
+        dx, dw, sums = twin.backward(x, weight, gradient, first, before, twin.torchs_gradients(spec))
+    return _dense(dx, call), with_layout(dw, "w" in call.channels_last), sums
+
+
+def _save(ctx: Context, inputs: tuple[SchemaValue, ...], output: tuple[Tensor, ...]) -> None:
+    own = FusedCall.of(*inputs)
+    assert own.norm(1) is None and own.call.activation is None, "those are fused only without gradients"
+    ctx.fields = own[4:]
+    ctx.save_for_backward(own.x, own.weight, *own.vectors[:4], *output[: 2 * (own.fusion.after == BATCH)])
+
+
+def _differentiate(ctx: Context, gradient: Tensor, *of_moments: Tensor) -> tuple[Tensor | None, ...]:
+    """All but the layer's own passes is in torch's operators, which Inductor fuses with their neighbours."""
+    (x, weight, *vectors), kept = ctx.saved_tensors[:6], ctx.saved_tensors[6:]
+    own = FusedCall(x, weight, None, vectors, *ctx.fields)
+    if kept:
+        gradient = (gradient + twin.through_moments(*kept, *of_moments)).to(x.dtype)
+    wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+    first, of_vectors = own.norm(0), [None] * 8
+    wanted = [wants_x or any(ctx.needs_input_grad[3:7]), wants_weight, wants_weight and wants_bias]
+    dbias = None
+
+    def of_layer(source: Tensor, weight: Tensor, gradient: Tensor) -> Sequence[Tensor]:
+        nonlocal dbias
+        dx, dw, sums = torch.ops.tconv.gradients(source, weight, gradient, wanted, *own.call)
+        dbias = sums if wanted[2] else None
+        return dx if wanted[0] else torch.zeros_like(source), dw
+
+    if first is None:
+        dx, dw = of_layer(x, weight, gradient)
+    else:
+        before = own.fusion.before
+        if own.fuses_backward:
+            dx, dw, sums = torch.ops.tconv.fused_gradients(x, weight, gradient, *first, before, *own.call)
+        else:
+            dx, dw, sums = twin.backward(x, weight, gradient, first, before, of_layer)
+        of_vectors[:4] = first.gradients(sums)  # type: ignore[assignment]
+    if wants_bias and dbias is None:
+        dbias = reference.sum_per_channel(gradient)
+    found = (dx, dw, dbias, *of_vectors)
+    return tuple(found[at] if is_wanted else None for at, is_wanted in enumerate(ctx.needs_input_grad))
+
+
+def _forward_shapes(*arguments: SchemaValue) -> tuple[Tensor, ...]:
+    own = FusedCall.of(*arguments)
+    channels = len(own.weight) if own.fusion.after == BATCH else 0
+    return library.room(own.x, own.call.spec(), "y"), *(library.sums_for(own.x, channels) for _ in range(2))
+
+
+def _backward_shapes(x: Tensor, weight: Tensor, gradient: Tensor, *rest: SchemaValue) -> tuple[Tensor, ...]:
+    spec = laid_like(GraphCall(*rest[6:]), x, weight).spec()
+    return library.room(x, spec, "x"), library.room(x, spec, "w"), library.sums_for(x, 2, len(weight))
+
+
+library.library.impl("fused", _run_forward, "CompositeExplicitAutograd")
+library.library.impl("fused_gradients", _run_backward, "CompositeExplicitAutograd")
+torch.library.register_fake("tconv::fused", _forward_shapes, lib=library.library)
+torch.library.register_fake("tconv::fused_gradients", _backward_shapes, lib=library.library)
+torch.library.register_autograd("tconv::fused", _differentiate, setup_context=_save, lib=library.library)

@@ -1,0 +1,230 @@
+"""Has Inductor lay out a converted model as it lays out the plain one. Importing this registers the rules.
+
+Inductor decides from a forward graph's aten convolutions whether to run them all channels-last, and prepares
+the tensors round each. So every layer gets a twin in torch's own operators, which takes part in that
+decision. The lowering then runs the layer in the layout that was decided on, and drops the twin. If torch
+has won in that layout, it keeps the twin instead.
+
+A backward graph decides nothing. It follows the layouts in which the forward graph saved its tensors.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from tconv import torch_api, tracing
+from tconv.compiler.conv import warn_of_a_moved_layer
+from tconv.compiler.conv_norm import FusedCall, laid_like
+from tconv.compiler.library import AS_TRACED, CHANNELS_LAST, GraphCall, SchemaValue, may_be_moved
+from tconv.hardware import gpu
+from tconv.launch.sizes import Shape
+from tconv.ops.conv import reference
+from tconv.ops.conv.activation import activate
+from tconv.ops.conv.geometry import Geometry
+from tconv.ops.conv.problem import ROLES, Pass
+from tconv.ops.conv.task import ConvTask
+from tconv.tuning import forecast
+
+Untyped = Any
+"""One of Inductor's own objects, such as a buffer."""
+
+V, ExternKernel = map(torch_api.inductor, ("V", "ExternKernel"))
+register_graph_pattern, CallFunctionVarArgs = map(
+    torch_api.inductor, ("register_graph_pattern", "CallFunctionVarArgs")
+)
+register_lowering, fallback_handler, add_needs_realized_inputs = map(
+    torch_api.inductor, ("register_lowering", "fallback_handler", "add_needs_realized_inputs")
+)
+
+_ONE_PASS = torch.ops.tconv.one_pass.default
+_GRADIENTS = torch.ops.tconv.gradients.default
+_EITHER = torch.ops.tconv.either.default
+_FUSED = torch.ops.tconv.fused.default
+_FUSED_GRADIENTS = torch.ops.tconv.fused_gradients.default
+
+
+def _replaces(operator: Untyped, when: Callable[..., bool]) -> Callable[[Callable[..., Untyped]], Untyped]:
+    """Registers a function to be traced in an operator's place. It and `when` take the node's arguments."""
+
+    def register(replacement: Callable[..., Untyped]) -> Untyped:
+        def replace(match: Untyped, *arguments: Untyped) -> None:
+            inputs = match.output_node().all_input_nodes
+
+            def traced(*values: Untyped) -> Untyped:
+                return replacement(*map_arg(arguments, dict(zip(inputs, values, strict=True)).__getitem__))
+
+            match.replace_by_example(traced, inputs)
+
+        def is_due(match: Untyped) -> bool:
+            return when(*_fakes(match.output_node()))
+
+        patterns = torch_api.last_patterns("post_grad")
+        register_graph_pattern(CallFunctionVarArgs(operator), is_due, pass_dict=patterns)(replace)
+        return replacement
+
+    return register
+
+
+def _fakes(node: Node) -> Untyped:
+    """A node's arguments, with each tensor as the graph has it."""
+    return map_arg(node.args, lambda own: own.meta["val"])
+
+
+def _is_a_layer(
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    slope: Tensor | None,
+    kind: Pass,
+    side: bool,
+    *call: SchemaValue,
+) -> bool:
+    """Whether torch would run this pass as `aten.convolution`."""
+    return kind == GraphCall(*call).called and kind != "wgrad"
+
+
+@_replaces(_ONE_PASS, when=_is_a_layer)
+def _with_twin(
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None,
+    slope: Tensor | None,
+    kind: Pass,
+    side: bool,
+    *call: SchemaValue,
+) -> tuple[Tensor, Tensor]:
+    spec = GraphCall(*call).spec()
+    sums = torch.convolution(first, second, bias, *_twins_arguments(spec.geometry, kind == "dgrad"))
+    result = activate(sums, spec.activation, slope)
+    return _EITHER(sums, result, first, second, bias, slope, kind, side, *call)
+
+
+def _twins_arguments(geometry: Geometry, transposed: bool) -> tuple[Shape, Shape, Shape, bool, Shape, int]:
+    """Those of `torch.convolution`. They are the layer's own wherever the twin may be kept.
+
+    Elsewhere the padding is one that is legal at every size, and so does not tie the graph to this one.
+    """
+    zeros = (0,) * geometry.rank
+    is_static = tracing.are_static([*geometry.x_size, *geometry.y_size, *geometry.padding])
+    if is_static and reference.is_native(geometry):
+        padding, spare = geometry.padding, geometry.spare if transposed else zeros
+    else:
+        halves = [taps * step // 2 for taps, step in zip(geometry.kernel, geometry.dilation, strict=True)]
+        padding, spare = zeros if transposed else tuple(halves), zeros
+    return geometry.stride, padding, geometry.dilation, transposed, spare, geometry.groups
+
+
+@register_lowering(_EITHER, type_promotion_kind=None)
+def _lower_either(
+    sums: Untyped,
+    result: Untyped,
+    first: Untyped,
+    second: Untyped,
+    bias: Untyped,
+    slope: Untyped,
+    kind: Pass,
+    side: bool,
+    *rest: SchemaValue,
+) -> Untyped:
+    call, fakes = GraphCall(*rest), _fakes(V.graph.current_node)
+    is_moved = V.graph.layout_opt and may_be_moved(call.spec())
+    if call.torch_won == (CHANNELS_LAST if is_moved else AS_TRACED):
+        if is_moved:
+            _warn_if_untuned(call, fakes[2], bias is not None)
+        return result, sums
+    if is_moved:
+        operands = [ExternKernel.require_channels_last(own) for own in (first, second)]
+        call = call._replace(channels_last="".join(ROLES[kind]))
+    else:
+        operands = _as_in_the_graph((first, second), fakes[2:4])
+    vectors = _as_in_the_graph((bias, slope), fakes[4:6])
+    return fallback_handler(_ONE_PASS, add_to_fallback_set=False)(*operands, *vectors, kind, side, *call)
+
+
+def _warn_if_untuned(call: GraphCall, like: Tensor, bias: bool) -> None:
+    """A kernel may serve the layer as traced. Moved, it goes to torch, perhaps only for want of an entry."""
+    spec = call.spec()._replace(channels_last=ROLES[call.called])
+    first, second = (spec.result_layout(role) for role in ROLES[call.called][:2])
+    problem = spec.problem(call.called, like.dtype, first, second, bias, fused=True)
+    if not forecast.has_entry(ConvTask(problem, spec), gpu.describe(like.device), call.options):
+        warn_of_a_moved_layer(call.cache, call.called)
+
+
+def _moved_roles(first: Tensor, second: Tensor, call: GraphCall) -> set[str]:
+    """The operands that were saved channels-last, though they were not traced so."""
+    moved = set(call.following(first, second).channels_last) - set(call.traced)
+    return moved if may_be_moved(call.spec()) else set()
+
+
+def _has_torch_won(
+    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *rest: SchemaValue
+) -> bool:
+    call = GraphCall(*rest)
+    return call.torch_won == (CHANNELS_LAST if _moved_roles(first, second, call) else AS_TRACED)
+
+
+@_replaces(_GRADIENTS, when=_has_torch_won)
+def _torchs_gradients(
+    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *call: SchemaValue
+) -> Sequence[Tensor]:
+    spec = GraphCall(*call).spec()
+    arguments = _twins_arguments(spec.geometry, spec.kind == "dgrad")
+    bias_sizes = [gradient.shape[1]] if wanted[2] else None
+    return torch.ops.aten.convolution_backward(gradient, first, second, bias_sizes, *arguments, wanted)
+
+
+# Otherwise another reader of the gradient, such as the bias's sum, would compute it again from its sources.
+add_needs_realized_inputs([_GRADIENTS, _FUSED, _FUSED_GRADIENTS])
+
+
+@register_lowering(_GRADIENTS, type_promotion_kind=None)
+def _lower_gradients(
+    first: Untyped, second: Untyped, gradient: Untyped, wanted: Sequence[bool], *rest: SchemaValue
+) -> Untyped:
+    call, fakes = GraphCall(*rest), _fakes(V.graph.current_node)
+    operands = _as_in_the_graph((first, second), fakes[:2])
+    gradient.realize()
+    if ROLES[call.called][0] in _moved_roles(fakes[0], fakes[1], call):
+        gradient = ExternKernel.require_channels_last(gradient)
+    else:
+        (gradient,) = _as_in_the_graph([gradient], fakes[2:3])
+    return fallback_handler(_GRADIENTS, add_to_fallback_set=False)(*operands, gradient, wanted, *call)
+
+
+@register_lowering(_FUSED, type_promotion_kind=None)
+def _lower_fused(*arguments: Untyped) -> Untyped:
+    """It needs no twin: it has won in both layouts, and only follows the decision."""
+    own, fakes = FusedCall.of(*arguments), FusedCall.of(*_fakes(V.graph.current_node))
+    weight, bias, *vectors = _as_in_the_graph([*own[1:3], *own.vectors], [*fakes[1:3], *fakes.vectors])
+    call = own.call._replace(channels_last="xwy") if V.graph.layout_opt else own.call
+    own = own._replace(x=_laid_out(own.x, call), weight=weight, bias=bias, vectors=vectors, call=call)
+    return fallback_handler(_FUSED, add_to_fallback_set=False)(*own.flat)
+
+
+@register_lowering(_FUSED_GRADIENTS, type_promotion_kind=None)
+def _lower_fused_gradients(x: Untyped, weight: Untyped, gradient: Untyped, *rest: Untyped) -> Untyped:
+    fakes = _fakes(V.graph.current_node)
+    call = laid_like(GraphCall(*rest[6:]), *fakes[:2])
+    x, weight, *vectors = _as_in_the_graph([x, weight, *rest[:4]], [*fakes[:2], *fakes[3:7]])
+    lower = fallback_handler(_FUSED_GRADIENTS, add_to_fallback_set=False)
+    return lower(x, weight, _laid_out(gradient, call), *vectors, *rest[4:])
+
+
+def _laid_out(buffer: Untyped, call: GraphCall) -> Untyped:
+    """Dense, in the layout of a fused layer's x and y."""
+    buffer.realize()
+    require = (
+        ExternKernel.require_channels_last if "x" in call.channels_last else ExternKernel.require_contiguous
+    )
+    return require(buffer)
+
+
+def _as_in_the_graph(buffers: Sequence[Untyped], fakes: Sequence[Untyped]) -> list[Untyped]:
+    """Each with its exact strides: padded rows would make it another problem than the eager call's."""
+    pairs = zip(buffers, fakes, strict=True)
+    return [
+        None if own is None else ExternKernel.require_exact_strides(own, fake.stride()) for own, fake in pairs
+    ]

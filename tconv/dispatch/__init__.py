@@ -1,1 +1,0 @@
-"""The way from a public function to the kernels or to torch, forward and backward."""

@@ -1,0 +1,80 @@
+"""A site's one-pass backward: dx, dw and dbias from one launch, where that beats the pair of passes."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tconv import torch_api
+from tconv.eager.planning import Compute, plan_backward
+from tconv.hardware import gpu
+from tconv.launch.layout import VECTOR_BYTES, Layout
+from tconv.ops.causal.problem import backward_of, can_recompute
+from tconv.ops.conv.problem import ConvSpec
+from tconv.ops.conv.schedule import BackwardPass, Name
+from tconv.settings import Options
+from tconv.tracing import never_traced
+
+_MOST_PLANS = 64
+
+
+class OnePassBackward:
+    def __init__(self, spec: ConvSpec, dtype: torch.dtype, device: torch.device, options: Options) -> None:
+        self._spec, self._dtype, self._device, self._options = spec, dtype, device, options
+        self._can_recompute = can_recompute(spec)
+        self._plans: dict[tuple[object, ...], tuple[Compute | None, Compute | None]] = {}
+        """What serves, and what does during graph capture."""
+
+    def will_recompute(self, x: Tensor, w: Tensor, has_bias: bool) -> bool:
+        """Whether the forward pass need keep no sums, if the gradient comes laid out as the output."""
+        return self._can_recompute and self._plan(x, w, None, has_bias, True) is not None
+
+    def in_place_of(
+        self, passes: Sequence[BackwardPass], tensors: Mapping[Name, Tensor]
+    ) -> dict[Name, Tensor] | None:
+        """The results of a backward step, if that is the pair of passes. None if they are to serve."""
+        if [due.kind for due in passes] != ["dgrad", "wgrad"]:
+            return None
+        x, w, dy = tensors["first"], tensors["second"], tensors["gradient"]
+        return self.gradients(x, w, None, dy, passes[1].sums_bias, recomputes=False)
+
+    def gradients(
+        self, x: Tensor, w: Tensor, bias: Tensor | None, dy: Tensor, sums_bias: bool, recomputes: bool
+    ) -> dict[Name, Tensor] | None:
+        """None if the pair is to serve. The site `admits` the tensors, and `bias` is only for recomputing."""
+        if (run := self._plan(x, w, dy, sums_bias, recomputes)) is None:
+            return None
+        dx, dw, dbias, _ = run(x, w, bias, None, None, None, dy, None)
+        return {"first": dx, "second": dw, "bias": dbias} if sums_bias else {"first": dx, "second": dw}
+
+    def _plan(self, x: Tensor, w: Tensor, dy: Tensor | None, bias: bool, recomputes: bool) -> Compute | None:
+        key = (
+            x.stride(),
+            w.stride(),
+            x.data_ptr() % VECTOR_BYTES == 0,
+            w.data_ptr() % VECTOR_BYTES == 0,
+            None if dy is None else (dy.stride(), dy.data_ptr() % VECTOR_BYTES == 0),
+            bias,
+            recomputes,
+            torch_api.is_deterministic(),
+        )
+        eager, captured = self._plans.get(key) or self._ask(key, x, w, dy, bias, recomputes)
+        return captured if captured is not eager and gpu.is_capturing(self._device) else eager
+
+    @never_traced
+    def _ask(
+        self, key: tuple[object, ...], x: Tensor, w: Tensor, dy: Tensor | None, bias: bool, recomputes: bool
+    ) -> tuple[Compute | None, Compute | None]:
+        spec, options = self._spec, self._options
+        layouts = Layout.of(x), Layout.of(w), spec.result_layout("y") if dy is None else Layout.of(dy)
+        problem = backward_of(spec, self._dtype, *layouts, bias, recomputes)
+        captured, cacheable = plan_backward(spec, problem, self._device, options)
+        if (eager := captured) is None and options.objective == "auto":
+            captured, cacheable = plan_backward(
+                spec, problem, self._device, options._replace(objective="device")
+            )
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        if cacheable:
+            self._plans[key] = eager, captured
+        return eager, captured

@@ -1,0 +1,263 @@
+"""One kind of call, with the plans of its passes. Only a pass's first run reaches the cache."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tconv import torch_api
+from tconv.eager import planning
+from tconv.eager.one_pass import OnePassBackward
+from tconv.eager.planning import Compute, Planner
+from tconv.errors import ArgumentError
+from tconv.hardware import gpu
+from tconv.launch.layout import VECTOR_BYTES, Layout
+from tconv.launch.sizes import Shape
+from tconv.ops.causal.problem import has_one_pass_backward
+from tconv.ops.conv import reference
+from tconv.ops.conv.problem import ROLES, ConvProblem, ConvSpec, Pass, shape_of
+from tconv.ops.conv.schedule import BackwardPass, Name, NeedsGrad, gradients, schedule
+from tconv.runtime import eligibility
+from tconv.settings import Options
+from tconv.tracing import guard_for, never_traced
+
+_MOST_PLANS = 64
+_MOST_GUARDS = 8
+
+Mode = tuple[bool, bool]
+"""The switches of torch's that a plan depends on: TF32, and determinism."""
+
+
+class Step(NamedTuple):
+    """A pass of a site, planned for its operands' strides and alignment."""
+
+    site: "Site"
+    kind: Pass
+    run: Compute
+    fused_problem: ConvProblem | None = None
+    """Its problem, if it applies the activation too."""
+    captured: "Step | None" = None
+    """What serves in its place during graph capture: a kernel that is faster, but dearer for the host."""
+
+
+class Site:
+    """One kind of call, by its shapes, strides, dtype, device and options, with the plans of its passes.
+
+    The autograd graph holds it, so a backward pass follows its forward pass's options on any thread.
+    """
+
+    def __init__(
+        self,
+        spec: ConvSpec,
+        dtype: torch.dtype,
+        device: torch.device,
+        options: Options,
+        planner: Planner | None = None,
+    ):
+        self.spec, self.dtype, self.device, self.backend = spec, dtype, device, options.backend
+        self._options = options
+        self.by_torch = reference.layer(spec)
+        self.saves_a_copy = False
+        """Of x, where torch's own function would save a padded one, and so lets the caller change x."""
+        self.uses_kernels = eligibility.wants_kernels(spec, device, self.backend)
+        self._torch_casts = reference.follows_autocast(spec, device)
+        self._activates = spec.activation is not None
+        self._planner = planner or planning.ask_policy
+        has_one_pass = spec.geometry.batch != 0 and has_one_pass_backward(spec)
+        self.one_pass = OnePassBackward(spec, dtype, device, options) if has_one_pass else None
+        self._shapes = {kind: [shape_of(spec.geometry, role) for role in ROLES[kind]] for kind in ROLES}
+        self._torch_won: set[tuple[Mode, Pass]] = set()
+        self._torch_serves_all: set[tuple[object, ...]] = set()
+        """The modes, with whether each operand wants a gradient, in which torch has won every pass due."""
+        self._differs_in_capture = False
+        self._plans: dict[tuple[object, ...], Step] = {}
+        self._guards: dict[Pass, tuple[Callable[..., bool], ...]] = {}
+        self._gradients: dict[Layout, Compute | None] = {}
+
+    def step(self, kind: Pass, first: Tensor, second: Tensor, bias: bool, fused: bool = False) -> Step:
+        """One pass, outside autograd. If torch wins one that should be `fused`, it comes unactivated."""
+        # The binary is compiled for these alignments, and nothing checks them again at launch.
+        key = (
+            kind,
+            first.stride(),
+            second.stride(),
+            first.data_ptr() % VECTOR_BYTES == 0,
+            second.data_ptr() % VECTOR_BYTES == 0,
+            bias,
+            fused,
+            _mode(self.dtype),
+        )
+        step = self._plans.get(key) or self._plan(key, kind, first, second, bias, fused)
+        return step if step.captured is None or not gpu.is_capturing(self.device) else step.captured
+
+    def gradients(self, passes: Sequence[BackwardPass], tensors: Mapping[Name, Tensor]) -> dict[Name, Tensor]:
+        """A backward step, outside autograd, on tensors that the site `admits`."""
+        return (self.one_pass and self.one_pass.in_place_of(passes, tensors)) or gradients(
+            passes, tensors, self._run
+        )
+
+    def _run(self, due: BackwardPass, first: Tensor, second: Tensor) -> Sequence[Tensor]:
+        return self.step(due.kind, first, second, due.sums_bias).run(first, second)
+
+    @never_traced
+    def _plan(
+        self, key: tuple[object, ...], kind: Pass, first: Tensor, second: Tensor, bias: bool, fused: bool
+    ) -> Step:
+        geometry, sums_bias = self.spec.geometry, bias and kind == "wgrad"
+        if geometry.batch == 0:
+            return self._step_without_samples(kind)
+        problem = self.spec.problem(kind, self.dtype, Layout.of(first), Layout.of(second), bias, fused)
+        kernels, cacheable = self._planner(self.spec, problem, self.device, self._options)
+        step = (
+            Step(self, kind, kernels, problem if fused else None)
+            if kernels
+            else self.torchs_step(kind, sums_bias)
+        )
+        if kernels is None and self._options.objective == "auto":
+            # A replayed graph costs the host nothing. Its kernel is checked now, since it cannot be then.
+            options = self._options._replace(objective="device")
+            captured, cacheable = self._planner(self.spec, problem, self.device, options)
+            if captured:
+                step = step._replace(captured=Step(self, kind, captured, problem if fused else None))
+                self._differs_in_capture = True
+        if cacheable:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[key] = step
+        # A second derivative repeats the call's own pass without the activation, and says nothing of it.
+        if cacheable and (fused or kind != self.spec.kind or not self.spec.activation):
+            # torch's own route may keep a padded copy for the backward pass, where the Function keeps x.
+            keeps_no_more = self.saves_a_copy or reference.is_native(geometry)
+            self._note_winner(_mode(self.dtype), kind, kernels is None and keeps_no_more)
+        return step
+
+    def torchs_step(self, kind: Pass, sums_bias: bool = False) -> Step:
+        one_pass = reference.bind(self.spec, kind)
+
+        def run(*given: Tensor | None, lean: bool = False) -> Sequence[Tensor]:
+            first, second, bias, *_ = (*given, None)
+            assert first is not None and second is not None
+            # A Function's result cannot be changed in place if it is a view, as a crop or a new layout is.
+            result = one_pass(first, second, bias).detach()
+            return (result, reference.sum_per_channel(second)) if sums_bias else (result,)
+
+        return Step(self, kind, run)
+
+    def _step_without_samples(self, kind: Pass) -> Step:
+        shape, strides = self._shapes[kind][2], self.spec.result_layout(ROLES[kind][2]).strides
+
+        def run(*given: Tensor | None, lean: bool = False) -> Sequence[Tensor]:
+            dbias = torch.zeros(self.spec.geometry.y_channels, dtype=self.dtype, device=self.device)
+            return dbias.new_empty_strided(shape, strides).zero_(), dbias
+
+        return Step(self, kind, run)
+
+    def activation_gradient(
+        self, forward: ConvProblem, gradient: Tensor, kept: Tensor, slope: Tensor | None
+    ) -> Compute | None:
+        """The kernel for the backward pass of a fused step's activation, or None for torch's operators."""
+        if slope is not None:
+            slopes = forward.slope_tensor.elements
+            if (slope.numel(), slope.dtype, slope.device) != (slopes, self.dtype, self.device):
+                return None
+        if not (self._is_like(self._shapes[forward.kind][2], kept) and self.accepts(gradient, kept, slope)):
+            return None
+        # A hook on saved tensors may hand back a copy that lies otherwise.
+        if Layout.of(kept) != forward.layout(forward.roles[2]):
+            return None
+        layout = Layout.of(gradient)
+        try:
+            return self._gradients[layout]
+        except KeyError:
+            return self._plan_activation_gradient(forward, layout)
+
+    @never_traced
+    def _plan_activation_gradient(self, forward: ConvProblem, gradient: Layout) -> Compute | None:
+        kernels, cacheable = planning.plan_activation_gradient(forward, gradient, self.device, self._options)
+        if len(self._gradients) >= _MOST_PLANS:
+            self._gradients.clear()
+        if cacheable:
+            self._gradients[gradient] = kernels
+        return kernels
+
+    def forward_step(self, first: Tensor, second: Tensor, bias: Tensor | None) -> Step | None:
+        """The step of the call itself, or None if torch should have it and its gradients.
+
+        Where torch has won, the Function would only add Python's cost, to the backward pass too.
+        """
+        mode = _mode(self.dtype)
+        if self._torch_serves_all and self._is_torchs(mode, first, second):
+            return None
+        # Forward-mode differentiation is left to torch's activation.
+        fused = self._activates and not torch_api.is_in_dual_level()
+        # The site's own key holds the strides.
+        key = (not first.data_ptr() % VECTOR_BYTES, not second.data_ptr() % VECTOR_BYTES, fused, mode)
+        step = self._plans.get(key) or self._plan(key, self.spec.kind, first, second, bias is not None, fused)
+        return step if step.captured is None or not gpu.is_capturing(self.device) else step.captured
+
+    def leaves_casts_to_torch(self, first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
+        """Whether `by_torch` is due, and can take the tensors uncast: autocast's own casts are quicker."""
+        return self._torch_casts and (not self.uses_kernels or self._is_torchs(_mode(dtype), first, second))
+
+    def leaves_all_to_torch(self, first: Tensor, second: Tensor) -> bool:
+        """Whether torch has won the call's pass and those of its gradients."""
+        return self._is_torchs(_mode(self.dtype), first, second)
+
+    def _is_torchs(self, mode: Mode, first: Tensor, second: Tensor) -> bool:
+        has_graph = torch.is_grad_enabled()
+        case = (mode, has_graph and first.requires_grad, has_graph and second.requires_grad)
+        return case in self._torch_serves_all and not (
+            self._differs_in_capture and gpu.is_capturing(self.device)
+        )
+
+    def accepts(self, *tensors: Tensor | None) -> bool:
+        return eligibility.accepts(tensors, self.device, self.backend)
+
+    def admits(self, kind: Pass, *tensors: Tensor) -> bool:
+        """Whether kernels can take the two operands of a pass and its result's gradient as they come back.
+
+        A hook, or an assignment to `.data`, may have put anything in their place since the call's checks.
+        """
+        for fits in () if eligibility.is_in_mode() else self._guards.get(kind, ()):
+            if fits(*tensors):
+                return True
+        if not (
+            self.uses_kernels
+            and all(map(self._is_like, self._shapes[kind], tensors))
+            and self.accepts(*tensors)
+        ):
+            return False
+        if not eligibility.is_in_mode() and (guard := guard_for(tensors)):
+            self._guards[kind] = (guard, *self._guards.get(kind, ()))[:_MOST_GUARDS]
+        return True
+
+    def require_operands(self, kind: Pass, first: Tensor, second: Tensor, bias: Tensor | None = None) -> None:
+        """Refuses, as torch does, the operands of a pass that are no longer of the call's kind."""
+        shapes = self._shapes[kind]
+        channels = shapes[1 if kind == "wgrad" else 2][1:2]
+        for shape, tensor in zip((*shapes[:2], channels), (first, second, bias), strict=True):
+            if tensor is not None and not self._is_like(shape, tensor):
+                raise ArgumentError(
+                    f"a derivative of this convolution needs a {self.dtype} tensor {list(shape)} on "
+                    f"{self.device}, not a {tensor.dtype} tensor {list(tensor.shape)} on {tensor.device}; a "
+                    "tangent, a saved-tensor hook or an assignment to .data must keep those"
+                )
+
+    def _is_like(self, shape: Shape, tensor: Tensor) -> bool:
+        return tensor.dtype is self.dtype and tensor.shape == shape and tensor.device == self.device
+
+    def _note_winner(self, mode: Mode, kind: Pass, is_torch: bool) -> None:
+        self._torch_won = self._torch_won | {(mode, kind)} if is_torch else self._torch_won - {(mode, kind)}
+        self._torch_serves_all = {
+            (mode, *wanted)
+            for mode, won in self._torch_won
+            for wanted in itertools.product((False, True), repeat=2)
+            if won == self.spec.kind
+            and all((mode, due.kind) in self._torch_won for due in schedule(won, None, NeedsGrad(*wanted)))
+        }
+
+
+def _mode(dtype: torch.dtype) -> Mode:
+    return dtype is torch.float32 and torch_api.convolutions_use_tf32(), torch_api.is_deterministic()

@@ -1,0 +1,201 @@
+"""An activation's backward pass, with the gradients of the bias and of PReLU's slope, in one reading.
+
+A program owns a block of channels and a share of the pixels. It writes the gradient of the sums, a
+tile at a time, and keeps a tile of running sums for the bias and one for the slope. `reduce_splits`
+then adds the programs' shares in a fixed order.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tconv.hardware.device import DeviceInfo
+from tconv.launch.family import Candidate, Config, Family, Scope
+from tconv.launch.launch import Launch
+from tconv.launch.layout import VECTOR_BYTES, Layout
+from tconv.launch.sizes import ceil_div, next_power_of_2
+from tconv.launch.tensors import TensorSpec, if_present
+from tconv.ops.conv.kernels.common.activations import Function, differentiate, function_of, load_slope
+from tconv.ops.conv.kernels.common.indexing import (
+    Indexer,
+    View,
+    in_runs,
+    program_index,
+    unravel,
+    widen,
+    zero_sums,
+)
+from tconv.ops.conv.kernels.common.reduce import column_sums
+from tconv.ops.conv.problem import ConvProblem
+
+_NAME = "activation_gradient"
+_WARPS = 4
+_PROGRAMS_PER_SM = 8
+# Two vectors a thread, of each tensor.
+_TILE_BYTES = 4096
+
+
+class ActivationGradient(NamedTuple):
+    """The backward pass of a forward pass's activation."""
+
+    forward: ConvProblem
+    gradient: Layout
+    """That of the output's gradient."""
+
+    @property
+    def kind(self) -> str:
+        return _NAME
+
+    @property
+    def features(self) -> frozenset[str]:
+        return frozenset()
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        """`kept` is the sums if the activation needs them, and else the output."""
+        output, slope = self.forward.tensor(self.forward.roles[2]), self.forward.slope_tensor
+        return (
+            output._replace(name="gradient", access="read", layout=self.gradient),
+            output._replace(name="kept", access="read"),
+            slope,
+            output._replace(name="dsums"),
+            self.forward.bias_tensor._replace(name="dbias", access="write"),
+            slope._replace(name="dslope", access="write"),
+        )
+
+
+class GradientTile(NamedTuple):
+    channels: int
+    block_p: int
+    block_c: int
+    gradient_run: int
+    """The pixels that one access takes, or 0 if accesses run along the channels."""
+    result_run: int
+    shared_slope: bool
+
+
+@triton.jit
+def _offsets(
+    sample: tl.tensor, cell: tl.tuple, channel: tl.tensor, view: View, RUN: tl.constexpr
+) -> tl.tensor:
+    rows = sample * view.outer
+    for a in tl.static_range(len(cell)):
+        rows += cell[a] * view.spatial[a]
+    if RUN > 0:
+        return in_runs(rows, channel * view.channel, RUN, 0)
+    else:
+        return rows + channel * view.channel
+
+
+@triton.jit
+def activation_gradient(
+    gradient: tl.tensor,
+    kept: tl.tensor,
+    function: Function,
+    result: tl.tensor,
+    bias_partials: tl.tensor,
+    slope_partials: tl.tensor,
+    gradient_view: View,
+    result_view: View,
+    pixels: tl.tensor,
+    sizes: tl.tuple,
+    splits: tl.tensor,
+    tile: GradientTile,
+    WIDE: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (tile.channels + tile.block_c - 1) // tile.block_c
+    program = program_index(WIDE)
+    split = program // BLOCKS
+    channel = program % BLOCKS * tile.block_c + tl.arange(0, tile.block_c)[None, :]
+    is_channel = channel < tile.channels
+    slope = load_slope(function, channel, is_channel)
+    bias_sums = zero_sums((tile.block_p, tile.block_c), gradient)
+    slope_sums = bias_sums
+    for block in range(split, tl.cdiv(pixels, tile.block_p), splits):
+        pixel = tl.cast(block, program.dtype) * tile.block_p + tl.arange(0, tile.block_p)[:, None]
+        sample, cell = unravel(pixel, sizes)
+        mask = (pixel < pixels) & is_channel
+        offsets = _offsets(sample, cell, channel, gradient_view, tile.gradient_run)
+        outer = widen(tl.load(gradient + offsets, mask, 0.0))
+        offsets = _offsets(sample, cell, channel, result_view, tile.result_run)
+        values = widen(tl.load(kept + offsets, mask, 0.0))
+        inner = differentiate(outer, values, slope, function.activation)
+        tl.store(result + offsets, inner.to(result.dtype.element_ty), mask)
+        bias_sums += inner
+        slope_sums += tl.where(values > 0, 0.0, values * outer)
+    if bias_partials is not None:
+        tl.store(
+            bias_partials + split * tile.channels + channel, tl.sum(bias_sums, 0, keep_dims=True), is_channel
+        )
+    if slope_partials is not None:
+        per_channel = tl.sum(slope_sums, 0, keep_dims=True)
+        if tile.shared_slope:
+            tl.store(slope_partials + program, tl.sum(tl.sum(per_channel, 1), 0))
+        else:
+            tl.store(slope_partials + split * tile.channels + channel, per_channel, is_channel)
+
+
+def _launches(of_pass: ActivationGradient, config: Config, device: DeviceInfo) -> list[Launch]:
+    problem, gradient = of_pass
+    role = problem.roles[2]
+    sides = [Indexer(problem.with_layout(role, gradient)), Indexer(problem)]
+    indexer = sides[1]
+    sides[0].wide = indexer.wide = sides[0].wide or indexer.wide
+    batch, channels, *size = shape = problem.shape(role)
+    pixels, vector = batch * math.prod(size), VECTOR_BYTES // problem.dtype.itemsize
+    runs = [
+        0
+        if layout.strides[1] == 1 < channels
+        else layout.run_along(shape, [0, *range(2, len(shape))], vector)
+        for layout in (gradient, problem.layout(role))
+    ]
+    # Where the two lie differently, a square tile is turned round in shared memory.
+    widest = 1 if all(runs) else 32 if any(runs) or channels % 64 else 64
+    block_c = min(next_power_of_2(channels), widest)
+    shared = problem.activation is not None and problem.activation.shared
+    tile = GradientTile(
+        channels, _TILE_BYTES // problem.dtype.itemsize // block_c, block_c, runs[0], runs[1], shared
+    )
+    blocks_c, blocks_p = ceil_div(channels, block_c), ceil_div(pixels, tile.block_p)
+    splits = min(ceil_div(device.sms * _PROGRAMS_PER_SM, blocks_c), blocks_p)
+
+    outer, kept, _, dsums, dbias, dslope = of_pass.tensors
+
+    def partials_of(total: TensorSpec, each: int) -> TensorSpec:
+        partials = TensorSpec.scratch(f"{total.name}_partials", problem.accumulator, splits * each)
+        return partials._replace(is_present=total.is_present)
+
+    partials = partials_of(dbias, channels), partials_of(dslope, blocks_c if shared else channels)
+    launch = Launch(
+        activation_gradient,
+        splits * blocks_c,
+        dict(
+            gradient=outer,
+            kept=kept,
+            function=function_of(problem),
+            result=dsums,
+            bias_partials=if_present(partials[0]),
+            slope_partials=if_present(partials[1]),
+            gradient_view=sides[0].view(role),
+            result_view=sides[1].view(role),
+            pixels=indexer.number(pixels, max(*runs, 1)),
+            sizes=indexer.divisors(size),
+            splits=indexer.number(splits),
+            tile=tile,
+            WIDE=indexer.wide,
+        ),
+        _WARPS,
+        trips=blocks_p / splits,
+    )
+    return [launch] + [
+        column_sums(indexer, parts, total, None, parts.elements // total.elements, [(total.elements, 1)])
+        for parts, total in zip(partials, (dbias, dslope), strict=True)
+        if total.is_present
+    ]
+
+
+FAMILY = Family(_NAME, 1, Scope((_NAME,)), lambda problem: True, lambda *_: [{}], lambda *_: {}, _launches)
+CANDIDATE = Candidate(FAMILY, {})
+"""The only one. It is checked before it serves, but never raced, and so is not among `FAMILIES`."""

@@ -1,0 +1,40 @@
+"""The sliding kernel with its prologue and its reducing epilogue: a depthwise layer between batch norms.
+
+It slides, since a cell is then normalized and activated about 1.5 times, where a tile would do so 2.25 times.
+"""
+
+from tconv.hardware.device import DeviceInfo
+from tconv.launch.family import Config, Family, Scope
+from tconv.launch.launch import Launch
+from tconv.ops.conv.kernels.common.epilogue import epilogue_of
+from tconv.ops.conv.kernels.depthwise import slide
+from tconv.ops.conv.kernels.depthwise.tiling import Style
+from tconv.ops.conv_norm.kernels.norms import moments_of, norm_of
+from tconv.ops.conv_norm.problem import BATCH, FUSED_FORWARD, ConvNormProblem
+
+# The norms' terms and sums for 8 channels would not fit in a thread's registers.
+_STYLE = Style(sliding=True, widest=4)
+
+
+def _launches(problem: ConvNormProblem, config: Config, device: DeviceInfo) -> list[Launch]:
+    launch, walks = slide.launch_of(problem.layer, config, device)
+    moments, merging = moments_of(problem, walks) if problem.fusion.after == BATCH else (None, None)
+    arguments = dict(
+        launch.arguments,
+        epilogue=epilogue_of(problem.layer)._replace(kept=None, origin=None),
+        before=norm_of(problem, 0),
+        after=norm_of(problem, 1),
+        moments=moments,
+    )
+    return [launch._replace(arguments=arguments), *filter(None, [merging])]
+
+
+FAMILY = Family(
+    "fused_forward",
+    1,
+    Scope((FUSED_FORWARD,)),
+    lambda problem: True,
+    lambda problem, device: slide.space(problem.layer, device, _STYLE),
+    lambda problem, device: slide.default(problem.layer, device, _STYLE),
+    _launches,
+)

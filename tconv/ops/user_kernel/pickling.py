@@ -1,0 +1,120 @@
+"""Takes a call to a worker process, for `isolate`.
+
+Jitted functions and lambdas do not pickle. So the worker imports the module that holds the kernel, and
+finds them there by their paths. The rest, tensors included, goes through a file.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import pickle
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tconv.errors import UnsupportedError
+from tconv.files import naming
+from tconv.ops.user_kernel import source
+from tconv.ops.user_kernel.task import KernelCall
+
+Locator = tuple[str | int, ...]
+"""A module's name, then attributes and indexes."""
+
+
+@dataclasses.dataclass(eq=False)
+class _Shipped(KernelCall):
+    path: str = ""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _load, (self.path,)
+
+
+@contextlib.contextmanager
+def shipped(kernel_call: KernelCall) -> Iterator[KernelCall]:
+    """The same dossier, which now pickles as the name of a file."""
+    sample = kernel_call.sample.with_fixed_grids()
+    spec = dataclasses.replace(sample.spec, reference=None)
+    sample = dataclasses.replace(sample, spec=spec)
+    with tempfile.TemporaryDirectory(prefix="tconv-") as folder:
+        with naming(path := Path(folder, "call.pickle")), path.open("wb") as file:
+            try:
+                _Pickler(file, spec.home).dump(KernelCall(kernel_call.key, sample, kernel_call.reference))
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                raise UnsupportedError(
+                    f"isolate=True cannot take {spec.name} to another process: {error}"
+                ) from None
+        yield _Shipped(kernel_call.key, sample, kernel_call.reference, str(path))
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: Any, home: str) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._locators: dict[int, Locator] = {}
+        self._scanned: set[str] = {"__main__", "__mp_main__"}
+        self._scan(home)
+
+    def persistent_id(self, value: object) -> Locator | None:
+        is_jitted = source.is_jitted(value)
+        own = source.function_of(value) if is_jitted else value
+        if is_jitted:
+            self._scan(own.__module__)
+        if locator := self._locators.get(id(value)):
+            return locator
+        if is_jitted or (
+            callable(value) and getattr(value, "__module__", None) in ("__main__", "__mp_main__")
+        ):
+            raise pickle.PicklingError(
+                f"{getattr(own, '__name__', own)} is defined in __main__ or inside a function, where no "
+                "other process can import it; move it to the top level of a module"
+            )
+        return None
+
+    def reducer_override(self, value: object) -> Any:
+        """Plain pickle cannot read back tensors of the newer dtypes, so all go as bytes."""
+        if not isinstance(value, Tensor) or value.dtype is torch.uint8:
+            return NotImplemented
+        cells = value.new_empty(value.numel()).copy_(value.reshape(-1))
+        return _from_bytes, (cells.view(torch.uint8), value.dtype, tuple(value.shape))
+
+    def _scan(self, module: str) -> None:
+        """Notes the paths to a module's kernels, and to the hooks of those that are decorated."""
+        if module in self._scanned or module not in sys.modules:
+            return
+        self._scanned.add(module)
+        for name, value in list(vars(sys.modules[module]).items()):
+            for depth, layer in enumerate(source.layers_of(value) if source.is_jitted(value) else ()):
+                path = (module, name, *["fn"] * depth)
+                parts: list[Locator] = [()]
+                if hasattr(layer, "recipe"):
+                    parts += [("pre_hook",), ("post_hook",), ("recipe", "do_bench")]
+                    parts += [("configs", at, "pre_hook") for at in range(len(layer.configs))]
+                for part in parts:
+                    if (found := _follow(layer, part)) is not None:
+                        self._locators.setdefault(id(found), (*path, *part))
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, locator: Locator) -> object:
+        return _follow(importlib.import_module(str(locator[0])), locator[1:])
+
+
+def _from_bytes(memory: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return memory.view(dtype).view(shape)
+
+
+def _follow(value: Any, steps: Locator) -> object:
+    for step in steps:
+        value = value[step] if isinstance(step, int) else getattr(value, step)
+    return value
+
+
+@functools.lru_cache(1)
+def _load(path: str) -> KernelCall:
+    with Path(path).open("rb") as file:
+        return _Unpickler(file).load()

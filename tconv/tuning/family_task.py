@@ -1,0 +1,101 @@
+"""The task of any pass that the families compute. A subclass adds its key and its right values."""
+
+import dataclasses
+from typing import Generic, TypeVar
+
+import torch
+
+from tconv.cache.entry import Entry
+from tconv.hardware.device import DeviceInfo
+from tconv.launch import estimate, triton_api
+from tconv.launch.family import COPY_KEYS, Candidate, Family, family_of
+from tconv.launch.figures import Estimate
+from tconv.launch.launch import has_dots
+from tconv.launch.layout import Layout
+from tconv.launch.plan import Plan, launches_for
+from tconv.launch.tensors import Problem, TensorSpec
+from tconv.ops.conv import kernels
+from tconv.tuning import check
+from tconv.tuning.task import Inputs, OfflineTask, Run
+
+_Problem = TypeVar("_Problem", bound=Problem)
+
+ByName = dict[str, torch.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class FamilyTask(OfflineTask[Plan], Generic[_Problem]):
+    problem: _Problem
+
+    @property
+    def families(self) -> list[Family[Problem]]:
+        return kernels.families_for(self.problem)
+
+    def candidates(self, device: DeviceInfo) -> list[Candidate]:
+        return kernels.all_candidates(self.problem, device)
+
+    def default(self, device: DeviceInfo) -> Candidate:
+        return kernels.default_candidate(self.problem, device)
+
+    def contenders(self, device: DeviceInfo) -> list[Family[Problem]]:
+        """Without tensor cores, a kernel that is built on dots cannot win."""
+        if device.has_tensor_cores:
+            return self.families
+        defaults = (self._default_of(family, device) for family in self.families)
+        return [
+            family_of(own.family) for own in defaults if not has_dots(launches_for(self.problem, own, device))
+        ]
+
+    def first_contender(self, device: DeviceInfo) -> Candidate | None:
+        default, families = self.default(device), self.contenders(device)
+        if default.family in families:
+            return default
+        return self._default_of(families[0], device) if families else None
+
+    def _default_of(self, family: Family[Problem], device: DeviceInfo) -> Candidate:
+        return Candidate(family, family.default(self.problem, device))
+
+    def legal_form(self, candidate: Candidate, device: DeviceInfo) -> Candidate | None:
+        """An entry made for another layout loses the copies that this problem has no need of."""
+        space = family_of(candidate.family).space(self.problem, device)
+        needless = [key for key in COPY_KEYS if not any(config.get(key) for config in space)]
+        config = {key: value for key, value in candidate.config.items() if key not in needless}
+        config |= {key: 0 for key in needless if key in candidate.config and key in space[0]}
+        return Candidate(candidate.family, space[space.index(config)]) if config in space else None
+
+    def is_retired(self, entry: Entry) -> bool:
+        return kernels.is_retired(entry)
+
+    def binaries(self, candidate: Candidate, device: DeviceInfo) -> tuple[object, ...]:
+        return triton_api.binaries(launches_for(self.problem, candidate, device))
+
+    def compile(self, candidate: Candidate, device: DeviceInfo) -> Estimate:
+        return estimate.estimate(self.problem, candidate, device)
+
+    def bind(self, candidate: Candidate, info: DeviceInfo, device: torch.device) -> Plan:
+        return Plan(self.problem, candidate, info, device)
+
+    def make_inputs(self, device: torch.device) -> Inputs:
+        generator = torch.Generator(device).manual_seed(0)
+        given = (spec for spec in self.problem.tensors if spec.is_given)
+        return [self.draw(spec, generator) if spec.is_present else None for spec in given]
+
+    def by_name(self, inputs: Inputs) -> ByName:
+        names = [spec.name for spec in self.problem.tensors if spec.is_given]
+        return {name: own for name, own in zip(names, inputs, strict=True) if own is not None}
+
+    def draw(self, spec: TensorSpec, generator: torch.Generator) -> torch.Tensor:
+        layout = spec.layout or Layout(spec.strides)
+        return check.random_tensor(spec.shape, layout, spec.dtype, generator, self.scale_of(spec))
+
+    def scale_of(self, spec: TensorSpec) -> float:
+        """The standard deviation of an input's random values."""
+        return 1.0
+
+    def tolerance(self, run: Run, dtype: torch.dtype) -> float:
+        return check.TOLERANCES.get(dtype, 0.0)
+
+    def check_without_gpu(self, candidate: Candidate, device: DeviceInfo) -> None:
+        cpu, task = torch.device("cpu"), next(self.smaller(), self)
+        plan, inputs = task.bind(candidate, device, cpu), task.make_inputs(cpu)
+        check.require_right(task, plan, inputs, plan.trial(inputs))

@@ -1,0 +1,131 @@
+"""What worker processes do. An errand names its kernel, since a family's functions need not pickle."""
+
+import contextlib
+import subprocess
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from tconv.cache.entry import Entry
+from tconv.errors import KernelError, TransientError
+from tconv.hardware import gpu
+from tconv.hardware.device import DeviceInfo
+from tconv.launch.family import Candidate, Config
+from tconv.launch.figures import Estimate
+from tconv.tuning.race import Race, isolated
+from tconv.tuning.task import OfflineTask, Task
+
+Named = tuple[str, Config]
+"""A kernel's name and one of its configs."""
+
+_Answer = TypeVar("_Answer")
+
+
+class DeviceContext(NamedTuple):
+    """Where a worker measures: a GPU, with the caller's switches, so that the baseline is the caller's."""
+
+    device: torch.device
+    cudnn_enabled: bool
+    cudnn_benchmark: bool
+
+    @classmethod
+    def of(cls, device: torch.device) -> "DeviceContext":
+        return cls(device, torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark)
+
+
+class _Held(threading.local):
+    """One race at a time, since its trial tensors may take much of the GPU."""
+
+    place: tuple[Task, DeviceContext] | None = None
+    race: Race | None = None
+
+
+_held = _Held()
+
+
+def named(candidate: Candidate) -> Named:
+    return candidate.family.name, candidate.config
+
+
+def figures(task: OfflineTask, kernel: Named, device: DeviceInfo) -> Estimate:
+    return task.compile(task.candidate_named(*kernel), device)
+
+
+def checked_bound(task: OfflineTask, kernel: Named, device: DeviceInfo) -> float:
+    task.check_without_gpu(task.candidate_named(*kernel), device)
+    return figures(task, kernel, device).bound_us
+
+
+def spill_bytes(task: OfflineTask, kernel: Named, device: DeviceInfo) -> int:
+    """Compiles into Triton's cache on disk, where the measuring process then finds the binaries."""
+    try:
+        return figures(task, kernel, device).spill_bytes
+    except (subprocess.CalledProcessError, AttributeError, LookupError, ValueError):
+        return 0  # It has compiled, for a GPU whose code we cannot read. The timing must tell.
+
+
+def set_up(task: Task, context: DeviceContext) -> None:
+    """Makes the trial tensors, unless they are there. A failure here is no config's fault."""
+    _race(task, context)
+
+
+def tear_down() -> None:
+    _held.place = _held.race = None
+
+
+def check(task: Task, kernel: Named, context: DeviceContext) -> None:
+    """Raises KernelError unless a config is right."""
+    with _racing(task, context) as race:
+        race.require_right(task.candidate_named(*kernel))
+
+
+def answer(task: Task, question: Callable[[Any], _Answer], context: DeviceContext) -> _Answer:
+    """Asks the task that has run the trials, which in a worker is not the caller's object."""
+    with _racing(task, context) as race:
+        return question(race.task)
+
+
+def quick_time(task: Task, kernel: Named, context: DeviceContext) -> float:
+    """Checks a config and times it briefly."""
+    with _racing(task, context) as race:
+        return race.quick_time(task.candidate_named(*kernel))
+
+
+def baseline_time(task: Task, context: DeviceContext) -> float | None:
+    with _racing(task, context) as race:
+        return race.baseline_time()
+
+
+def final(task: Task, kernels: list[Named], trials: int, context: DeviceContext) -> Entry:
+    with _racing(task, context) as race:
+        entry = race.final([task.candidate_named(*kernel) for kernel in kernels], trials)
+    if race.doubt:
+        raise TransientError(race.doubt)
+    return entry
+
+
+@contextlib.contextmanager
+def _racing(task: Task, context: DeviceContext) -> Iterator[Race]:
+    race = _race(task, context)
+    try:
+        with isolated(context.device):
+            yield race
+    except KernelError:
+        tear_down()  # A wrong kernel may have written over the trial tensors.
+        raise
+
+
+def _race(task: Task, context: DeviceContext) -> Race:
+    if _held.race is None or _held.place != (task, context):
+        tear_down()
+        if gpu.is_gpu(context.device):
+            gpu.adopt(context.device)
+        if context != DeviceContext.of(context.device):
+            cudnn = torch.backends.cudnn
+            cudnn.enabled, cudnn.benchmark = context.cudnn_enabled, context.cudnn_benchmark
+        task.prepare_process()
+        with isolated(context.device):
+            _held.race, _held.place = Race(task, context.device), (task, context)
+    return _held.race
