@@ -58,7 +58,7 @@ def test_trials_bounds_a_search_which_starts_from_other_sizes_and_gpus(rig):
     rig.time = lambda config: 1000 / config["BLOCK"] + abs(config["num_warps"] - 4) + config["num_stages"] % 2
     run(whole := tuned(configs))
     for size, name in [(200, "Fake GPU"), (100, "Another GPU")]:
-        rig.fake.device = rig.fake.device._replace(name=name)
+        rig.fake.info = rig.fake.info._replace(name=name)
         run(brief := tuned(configs, trials=2), size)
         assert (len(brief.study.trials), brief.best_config) == (2, whole.best_config)
 
@@ -206,7 +206,7 @@ def test_a_capture_takes_another_buckets_winner_and_warns_that_it_is_unchecked(r
 
 def test_another_card_of_the_architecture_borrows_and_strict_refuses_an_untuned_config(rig):
     run(tuned())
-    rig.fake.device = rig.fake.device._replace(name="Its sibling")
+    rig.fake.info = rig.fake.info._replace(name="Its sibling")
     with tconv.options(on_miss="torch", strict=True):
         assert run(tuned()) == 64
         with pytest.raises(RuntimeError, match=r"strict is set.*values n=100 \(here n=7\)"):

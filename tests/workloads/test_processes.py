@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[2]
 LAYER = {"input": [2, 32, 20], "weight": [32, 16, 3], "groups": 2, "passes": ["forward"]}
 CHOICES = [
     str(candidate)
-    for candidate in all_candidates(workload.parse_layer(LAYER).problem("forward"), FakeGpu.device)
+    for candidate in all_candidates(workload.parse_layer(LAYER).problem("forward"), FakeGpu.info)
 ]
 
 
