@@ -18,9 +18,9 @@ sys.path.insert(0, str(HERE.parent))  # `tools` is not installed.
 
 from tconv.hardware.device import target  # noqa: E402
 from tconv.launch import waves  # noqa: E402
+from tconv.launch.floor import floor_us  # noqa: E402
 from tconv.launch.plan import fitted_launches  # noqa: E402
-from tconv.ops.conv.kernels import default_candidate  # noqa: E402
-from tconv.ops.conv.problem import floor_us  # noqa: E402
+from tconv.ops import task_of  # noqa: E402
 from tconv.version import library_versions  # noqa: E402
 from tconv.workloads import inspection, workload  # noqa: E402
 from tools.ptxrun import traffic  # noqa: E402
@@ -92,7 +92,7 @@ EPILOGUE_BUDGETS = {"relu": 4, "silu": 15}
 def inspect(of_pass: tuple[Record, str]) -> Record:
     layer, device = workload.parse_layer(of_pass[0]), target("sm_90")
     row, problem = inspection.inspect_pass(layer, of_pass[1], device), layer.problem(of_pass[1])
-    candidate, geometry = default_candidate(problem, device), problem.geometry
+    candidate, geometry = task_of(problem).default(device), problem.geometry
     profiles = traffic.profile(problem, candidate, device, SAMPLED_BLOCKS)
     launch, counts = next(
         (launch, profile.run.counts)

@@ -20,7 +20,6 @@ from tconv.models.explanation import explain
 from tconv.models.interception import disable, enable
 from tconv.models.recording import record
 from tconv.models.warming import warm_up
-from tconv.ops.conv import key as _key  # noqa: F401 (has the cache know the entries of convolutions)
 from tconv.ops.user_kernel import autotune
 from tconv.settings import configure, options
 from tconv.version import __version__

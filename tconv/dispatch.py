@@ -1,7 +1,5 @@
 """The way of every public call: check it, find its site, and run it there."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -10,6 +8,7 @@ from tconv import engine, memos, settings, torch_api, tracing
 from tconv.compiler import conv
 from tconv.eager import autograd, checks, sites
 from tconv.eager.checks import autocast, autocast_dtype
+from tconv.eager.observing import observed
 from tconv.eager.requests import Fields, Forward, Gradient, Request, Slope, TorchsCall
 from tconv.eager.site import Site
 from tconv.errors import ArgumentError
@@ -17,13 +16,8 @@ from tconv.ops.conv import activation as activations
 from tconv.ops.conv import geometry as geometries
 from tconv.ops.conv import reference
 from tconv.ops.conv.layout import unviewed
-from tconv.ops.conv.problem import ConvSpec
 from tconv.runtime import eligibility
-
-Observer = Callable[[ConvSpec, Tensor, Tensor, Tensor | None, Tensor], None]
-
-observers: list[Observer] = []
-"""Each is told of every eager call: its batched operands and bias after autocast, and its result."""
+from tconv.runtime.observers import observers
 
 
 def call(
@@ -178,9 +172,3 @@ def _as_torch_would(
 def _as_tensor(slope: Slope) -> Tensor | None:
     """Leaky ReLU's number is part of the operation."""
     return slope if isinstance(slope, Tensor) else None
-
-
-def observed(spec: ConvSpec, first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor) -> Tensor:
-    for observer in tuple(observers):
-        observer(spec, first, second, bias, result)
-    return result

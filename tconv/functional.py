@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tconv.dispatch import call
 from tconv.eager.requests import Forward, Slope, Transposed
+from tconv.launch.sizes import whole_shape
 from tconv.ops.conv import geometry as geometries
 from tconv.ops.conv.geometry import Padding, PerAxis
 
@@ -152,8 +153,8 @@ def output_shape(
     rounding: str = "floor",
 ) -> torch.Size:
     """The shape that a convolution of these shapes returns, with the same checks and no tensors."""
-    input_shape = geometries.whole_shape("input_shape", input_shape)
-    weight_shape = geometries.whole_shape("weight_shape", weight_shape)
+    input_shape = whole_shape("input_shape", input_shape)
+    weight_shape = whole_shape("weight_shape", weight_shape)
     unbatched = len(input_shape) == len(weight_shape) - 1
     geometry = geometries.either(
         transposed,

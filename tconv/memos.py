@@ -18,14 +18,20 @@ A tuple is no key for a caller's arguments: 2.0 equals 2 and True equals 1, yet 
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
+_Memo = TypeVar("_Memo", bound=dict[Any, Any])
 _all: list[dict[Any, Any]] = []
 _locks: dict[tuple[int, object], AbstractContextManager[object]] = {}
 
 
 def new() -> dict[_Key, _Value]:
     """An empty memo, for a module to keep."""
-    _all.append({})
-    return _all[-1]
+    return owned({})
+
+
+def owned(memo: _Memo) -> _Memo:
+    """Has `forget` empty a module's memo."""
+    _all.append(memo)
+    return memo
 
 
 def remember(memo: dict[_Key, _Value], key: _Key, value: _Value) -> _Value:

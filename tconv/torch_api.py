@@ -83,9 +83,9 @@ def _is_tf32_overridden() -> bool:
 
 
 def cudnn_switches() -> tuple[object, ...]:
-    """Those that decide whether cuDNN runs a convolution, and so how its result lies."""
+    """Those that decide how cuDNN runs a convolution, and so how its result lies and how long it takes."""
     try:
-        return torch._C._get_cudnn_enabled(), _depthwise_switch()
+        return torch._C._get_cudnn_enabled(), _depthwise_switch(), torch._C._get_cudnn_benchmark()
     except AttributeError:
         return torch.backends.cudnn.enabled, _depthwise_switch()
 

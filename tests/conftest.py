@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import tconv
 from tconv.launch.plan import Plan
-from tconv.ops.conv.kernels.activation_gradient import ActivationGradient
+from tconv.ops.conv.problem import ActivationGradient
 from tests.fake_gpu import FakeGpu, run_tasks_inline
 
 pytest_plugins = ["tests.devices"]

@@ -52,7 +52,7 @@ class FakeGpu:
         """Has torch compute what the race's plans would, which is quicker. `after` may spoil the result."""
 
         class TorchPlan(Plan):
-            def __call__(self, first, second, bias=None, slope=None, lean=False, poison=False):
+            def __call__(self, first, second, bias=None, slope=None, save_preact=True, poison=False):
                 problem = self.problem
                 run = reference.bind(ConvSpec(problem.kind, problem.geometry, ()), problem.kind)
                 wide = run(first.double(), second.double(), None if bias is None else bias.double())
@@ -77,7 +77,7 @@ class FakeGpu:
         self.head_starts.append(head_start_us)
         return contextlib.nullcontext(Stopwatch(self))
 
-    def _figures(self, problem, candidate, device, lean=False):
+    def _figures(self, problem, candidate, device, save_preact=True):
         return estimate.Estimate(32, self.spill_bytes(candidate), 0, 1.0, 1.0)
 
 

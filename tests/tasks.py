@@ -1,16 +1,32 @@
-"""Tasks for bare problems, and the race's check of whatever computes one."""
+"""What a bare problem's task offers, and the race's check of whatever computes one."""
 
 import torch
 
-from tconv.ops.conv.problem import ConvSpec
-from tconv.ops.conv.task import ConvTask
+from tconv.ops import OPS, task_of
+from tconv.ops.conv.kernels import activation_gradient
 from tconv.tuning import check
 
 CPU = torch.device("cpu")
+ALL_FAMILIES = [family for op in OPS for family in op.families()]
+FAMILIES = [
+    family
+    for family in ALL_FAMILIES
+    if family is not activation_gradient.FAMILY
+    and set(family.scope.passes) <= {"fprop", "dgrad", "wgrad", "backward"}
+]
+"""Those that may serve a plain convolution's passes."""
 
 
-def task_of(problem):
-    return ConvTask(problem, ConvSpec(problem.kind, problem.geometry, (), problem.activation))
+def families_for(problem):
+    return task_of(problem).families
+
+
+def default_candidate(problem, info):
+    return task_of(problem).default(info)
+
+
+def all_candidates(problem, info):
+    return task_of(problem).candidates(info)
 
 
 def require_right(problem, run, inputs=None):

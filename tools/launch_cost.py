@@ -23,9 +23,11 @@ import tconv
 from tconv.hardware import gpu
 from tconv.launch.plan import Plan
 from tconv.launch.triton_api import compiler, loader
-from tconv.ops.conv.kernels import default_candidate
+from tconv.ops import task_of
 from tconv.ops.conv.problem import ConvProblem
-from tconv.tuning import policy, waiting
+from tconv.runtime import plan_cache
+from tconv.runtime.decision import Decision
+from tconv.tuning import waiting
 from tconv.version import library_versions
 from tconv.workloads.workload import parse_layer
 from tools import cudasim
@@ -121,7 +123,7 @@ def depthwise_launch(problem: ConvProblem) -> Callable[[], object]:
     """The default kernel's launch, without the allocation of its result."""
     info = gpu.describe(device := torch.device("cuda", 0))
     with mock.patch.dict(compiler._binaries, clear=True):  # A binary keeps its first launcher.
-        plan = Plan(problem, default_candidate(problem, info), info, device)
+        plan = Plan(problem, task_of(problem).default(info), info, device)
     present = [spec for spec in problem.tensors if spec.is_present]
     (launcher,) = plan._launchers
     room = torch.zeros(max(spec.elements for spec in present), dtype=problem.dtype, device=device)
@@ -177,7 +179,7 @@ def warm_calls() -> list[dict[str, float]]:
 
     # The last call's first step takes the path of GPU tensors whose every pass torch has won.
     with (
-        mock.patch.object(policy, "run_for", return_value=(None, True)),
+        mock.patch.object(plan_cache, "select", return_value=Decision(None, "torch has won")),
         mock.patch.object(gpu, "is_gpu", return_value=True),
     ):
         with_backward(calls["the same where torch has won"], by_grad=False)()

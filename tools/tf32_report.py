@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from tconv.hardware.device import DeviceInfo, target
-from tconv.ops.conv.kernels import default_candidate
-from tconv.ops.conv.problem import ConvProblem, ConvSpec
+from tconv.ops import task_of
+from tconv.ops.conv.problem import ConvProblem
 from tconv.ops.conv.task import ConvTask
 from tconv.workloads import inspection, workload
 from tools import ptxrun
@@ -20,10 +20,10 @@ _MOST_MULTIPLY_ADDS = 2e8
 def scale_error(problem: ConvProblem, device: DeviceInfo) -> float:
     """By how much the PTX's result is scaled, on a smaller copy of the layer."""
     small = shrunken(problem, _MOST_MULTIPLY_ADDS)
-    task = ConvTask(small, ConvSpec(small.kind, small.geometry, ()))
+    task = ConvTask(small)
     inputs = task.make_inputs(_CPU)
     with ptxrun.compiled(device.arch):
-        results = task.bind(default_candidate(problem, device), device, _CPU).trial(inputs)
+        results = task.bind(task_of(problem).default(device), device, _CPU).trial(inputs)
     pairs = [(results[name][part], wanted) for name, wanted, part, *_ in task.expected(inputs)]
     products = math.fsum(float((got * wanted).sum()) for got, wanted in pairs)
     return products / math.fsum(float(wanted.square().sum()) for _, wanted in pairs) - 1

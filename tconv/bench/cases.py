@@ -1,16 +1,19 @@
 """What a run measures: each layer's passes, and the kernels that enter for each."""
 
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from tconv import ops
 from tconv.cache.store import Store
 from tconv.hardware import gpu
 from tconv.hardware.device import DeviceInfo
-from tconv.ops.causal.problem import BACKWARD
-from tconv.ops.conv.problem import ConvProblem
-from tconv.workloads.workload import AnyPass, Layer
+from tconv.launch.floor import CostedProblem
+from tconv.runtime.layer import Layer
+from tconv.runtime.select import select
+from tconv.settings import Options
 
 FORWARD_BACKWARD = "forward_backward"
 
@@ -41,30 +44,21 @@ class Case(NamedTuple):
         """The sets of passes that may serve it, the preferred one first."""
         if self.pass_name != FORWARD_BACKWARD:
             return [(self.pass_name,)]
-        passes = self.layer.with_backward().passes
-        others = tuple(name for name in passes if name != BACKWARD)
-        return [("forward", BACKWARD), *[others] * (len(others) == 3)] if BACKWARD in passes else [others]
-
-    def wants(self, gradient: str) -> bool:
-        """Whether it computes "input_grad", or "weight_grad"."""
-        return gradient in self.passes or BACKWARD in self.passes
+        layer = self.layer.with_alternatives()
+        replaced = {name for pass_name in layer.passes for name in layer.replaced_by(pass_name)}
+        plain = tuple(name for name in layer.passes if not layer.replaced_by(name))
+        preferred = tuple(name for name in layer.passes if name not in replaced)
+        return [preferred, plain] if replaced and replaced <= set(plain) else [preferred]
 
     @property
-    def problems(self) -> list[AnyPass]:
-        return [self.layer.work(pass_name) for pass_name in self.passes]
-
-    @property
-    def forward(self) -> ConvProblem:
-        """Its arithmetic is that of every pass."""
-        return self.layer.problem("forward")
+    def problems(self) -> list[CostedProblem]:
+        return [self.layer.problem(pass_name) for pass_name in self.passes]
 
 
 def cases_for(layers: Sequence[Layer], device: torch.device, store: Store) -> list[Case]:
     cases = []
     for layer in layers:
-        if layer.fusion:  # Only a compiled graph can run it. Its plain layer is recorded beside it.
-            continue
-        found = _kernels(layer.with_backward(), gpu.describe(device), store) if gpu.is_gpu(device) else {}
+        found = _kernels(layer.with_alternatives(), gpu.describe(device), store) if gpu.is_gpu(device) else {}
         trains = "forward" in layer.passes and len(layer.passes) > 1
         for pass_name in (*layer.passes, FORWARD_BACKWARD) if trains else layer.passes:
             case = Case(layer, pass_name, {})
@@ -75,17 +69,22 @@ def cases_for(layers: Sequence[Layer], device: torch.device, store: Store) -> li
     return cases
 
 
-def _kernels(layer: Layer, device: DeviceInfo, store: Store) -> dict[str, dict[str, Entrant]]:
+def _kernels(layer: Layer, info: DeviceInfo, store: Store) -> dict[str, dict[str, Entrant]]:
     """What `backend="triton"` runs with an empty cache, and with the layer's own measured entries."""
-    from tconv.tuning.entries import candidate_in
-    from tconv.workloads.tasks import task_of  # Imports Triton.
-
-    default, tuned = {}, {}
+    found: dict[str, dict[str, Entrant]] = {"default": {}, "tuned": {}}
     for pass_name in layer.passes:
-        task = task_of(layer, pass_name)
-        family, config = task.default(device)
-        default[pass_name] = Entrant(family.name, config, 0)
-        entry = store.exact(device.name, task.key)
-        if entry and entry.kind == "measured" and (candidate := candidate_in(entry, task, device)):
-            tuned[pass_name] = Entrant(candidate.family.name, candidate.config, entry.trials)
-    return {"default": default, "tuned": tuned}
+        op = ops.op_of(problem := layer.problem(pass_name))
+        # os.devnull is a cache with no entries.
+        for entrant, cache in (("default", os.devnull), ("tuned", str(store.path))):
+            candidate, _, entry, *_ = select(
+                op, problem, info, Options("triton", "torch", cache), compete=False
+            )
+            is_tuned = entry and (entry.kind, entry.device, entry.key) == (
+                "measured",
+                info.name,
+                op.key(problem),
+            )
+            if candidate and (is_tuned or entrant == "default"):
+                trials = entry.trials if entry else 0
+                found[entrant][pass_name] = Entrant(candidate.family.name, candidate.config, trials)
+    return found

@@ -3,21 +3,22 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tconv.bench import causal, contenders
+import tconv
+from tconv import ops, settings
+from tconv.bench import plans
 from tconv.bench.cases import Case
-from tconv.bench.contenders import Contender, Operands
 from tconv.bench.results import Figures
 from tconv.errors import KernelError
-from tconv.hardware import gpu
-from tconv.ops.conv import reference
-from tconv.ops.conv.problem import tf32_allowed
-from tconv.tuning.timing import device_times, time_calls
+from tconv.hardware import cudnn, gpu
+from tconv.runtime.contenders import Call, Contenders, Maker
+from tconv.tuning.race import Race, isolated
+from tconv.tuning.timing import Setting, device_times, time_calls
 
 _ROUNDS, _TRIAL_ROUNDS = 25, 5
 # Of the whole result's norm. It finds a call that computes something else, and lets pass the few
@@ -32,6 +33,12 @@ class Conditions(NamedTuple):
     """Whether torch.compile is among the rivals."""
 
 
+class Contender(NamedTuple):
+    name: str
+    call: Call
+    setting: Setting = contextlib.nullcontext
+
+
 class Measurement(NamedTuple):
     figures: dict[str, Figures]
     failures: dict[str, str]
@@ -44,29 +51,26 @@ def measure(case: Case, conditions: Conditions) -> Measurement:
     if gpu.is_gpu(device):
         gpu.adopt(device)
     failures = _wrong_kernels(case, device) if case.kernels else {}
+    contenders = case.layer.contenders(case.passes, device, tconv) or plans.contenders(case.problems, device)
     with (
         torch.enable_grad(),
-        reference.cudnn_benchmark(True),
-        tf32_allowed(case.forward.tf32),
+        cudnn.benchmark(True),
+        contenders.setting(),
         # tconv's contenders run in a block of options, and so on this thread. So must their rivals.
         torch.autograd.set_multithreading_enabled(False),
     ):
-        field = _field(case, conditions, failures)
-        if gpu.is_gpu(device) and case.forward.geometry.is_depthwise:
-            rivals = [own for own in field if own.name in ("torch", "torch_other_layout")]
-            field += [faster for rival in rivals for faster in _faster_depthwise_kernels(rival, device)]
-        figures = dict(zip((contender.name for contender in field), _figures(field, device), strict=True))
+        right = _right_contenders(case, contenders, conditions, failures)
+        rivals = [each for each in right if each.name.startswith("torch") and each.name != "torch_compile"]
+        right += [faster for rival in rivals for faster in _switched(rival, contenders.switches, device)]
+        figures = dict(zip((contender.name for contender in right), _figures(right, device), strict=True))
     return Measurement(figures, failures)
 
 
 def _wrong_kernels(case: Case, device: torch.device) -> dict[str, str]:
     """Holds each kernel to the check of a race: every element against float64, from an output full of NaN."""
-    from tconv.tuning.race import Race, isolated
-    from tconv.workloads.tasks import task_of  # Imports Triton.
-
     failures: dict[str, str] = {}
     for pass_name in dict.fromkeys(name for kernels in case.kernels.values() for name in kernels):
-        task, race = task_of(case.layer, pass_name), None
+        task, race = ops.task_of(case.layer.problem(pass_name)), None
         for entrant, kernels in case.kernels.items():
             if pass_name not in kernels:
                 continue
@@ -80,34 +84,39 @@ def _wrong_kernels(case: Case, device: torch.device) -> dict[str, str]:
     return failures
 
 
-def _field(case: Case, conditions: Conditions, failures: dict[str, str]) -> list[Contender]:
-    """The contenders whose whole call agrees with plain torch's. The others join `failures`."""
-    makers: dict[str, Callable[[str, Case, Operands], Contender]] = {}
-    for entrant in case.kernels:
-        # os.devnull is a cache with no entries.
-        cache = conditions.cache if entrant == "tuned" else os.devnull
-        makers[entrant] = functools.partial(contenders.ours, backend="triton", cache=cache)
-    if not case.kernels:
-        makers["fallback"] = functools.partial(contenders.ours, backend="auto", cache=os.devnull)
-    makers |= causal.makers_for(case, conditions.device, conditions.cache)
-    makers["torch_other_layout"] = contenders.OtherLayout
-    if conditions.compiles:
-        makers["torch_compile"] = contenders.compiled_torch
+def _right_contenders(
+    case: Case, contenders: Contenders, conditions: Conditions, failures: dict[str, str]
+) -> list[Contender]:
+    """Those whose whole call agrees with plain torch's. The others join `failures`."""
 
-    tensors = Operands.random(case.layer, conditions.device)
-    field = [contenders.plain_torch("torch", case, tensors)]
-    expected = field[0]()
-    for name, make in makers.items():
+    def options(backend: str, cache: str) -> Setting:
+        return functools.partial(settings.options, backend=backend, on_miss="torch", cache=cache)
+
+    backend, makers = "triton" if case.kernels else "auto", dict[str, tuple[Maker, Setting]]()
+    for entrant in case.kernels or ["fallback"]:
+        # os.devnull is a cache with no entries.
+        makers[entrant] = (
+            contenders.tconv,
+            options(backend, conditions.cache if entrant == "tuned" else os.devnull),
+        )
+    makers |= {name: (make, options(backend, conditions.cache)) for name, make in contenders.others.items()}
+    if conditions.compiles and contenders.compiled:
+        makers["torch_compile"] = contenders.compiled, contextlib.nullcontext
+
+    right = [Contender("torch", contenders.torch())]
+    expected = right[0].call()
+    for name, (make, setting) in makers.items():
         if name not in failures:
             try:
-                contender = make(name, case, tensors)
-                with contender.setting():
-                    _require_agreement(contender(), expected)
-                field.append(contender)
+                with setting():
+                    results = (call := make())()
+                if contenders.agree:
+                    _require_agreement(results, expected)
+                right.append(Contender(name, call, setting))
             # An error that has spoilt the GPU's context comes again at the next call, and ends the case.
             except RuntimeError as error:
                 failures[name] = str(error).strip()[:500] or type(error).__name__
-    return field
+    return right
 
 
 def _require_agreement(results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
@@ -120,22 +129,23 @@ def _require_agreement(results: Sequence[Tensor], expected: Sequence[Tensor]) ->
             raise KernelError(f"its result is {error:.3g} from torch's, whose norm is {size:.3g}")
 
 
-def _figures(field: Sequence[Contender], device: torch.device) -> Iterator[Figures]:
-    samples = time_calls(field, device, _ROUNDS, [each.setting for each in field])
-    for contender, laps in zip(field, samples, strict=True):
+def _figures(contenders: Sequence[Contender], device: torch.device) -> Iterator[Figures]:
+    samples = time_calls(
+        [each.call for each in contenders], device, _ROUNDS, [each.setting for each in contenders]
+    )
+    for contender, laps in zip(contenders, samples, strict=True):
         with contender.setting():
-            peak_bytes = gpu.peak_bytes(device, contender) if gpu.is_gpu(device) else None
+            peak_bytes = gpu.peak_bytes(device, contender.call) if gpu.is_gpu(device) else None
         yield Figures.of(laps, peak_bytes)
 
 
-def _faster_depthwise_kernels(rival: Contender, device: torch.device) -> Iterator[Contender]:
-    """The rival under each value of `cudnn.depthwise_kernel` that clearly beats torch's own pick.
+def _switched(rival: Contender, switches: Mapping[str, Setting], device: torch.device) -> Iterator[Contender]:
+    """The rival under each switch that clearly beats torch's own pick.
 
-    Most values run the very kernel of that pick, and the best of several equal rivals would flatter torch.
+    Most run the very kernel of that pick, and the best of several equal rivals would flatter torch.
     """
-    for variant in contenders.with_depthwise_kernels(rival):
-        calls = [rival.__call__, variant.__call__]
+    for name, setting in switches.items():
         with contextlib.suppress(RuntimeError):  # The library has no kernel for this layer.
-            own, other = device_times(calls, device, _TRIAL_ROUNDS, [rival.setting, variant.setting])
-            if other.high < own.low:
-                yield variant
+            plain, other = device_times([rival.call] * 2, device, _TRIAL_ROUNDS, [rival.setting, setting])
+            if other.high < plain.low:
+                yield Contender(f"{rival.name}_{name}", rival.call, setting)

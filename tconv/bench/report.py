@@ -38,7 +38,7 @@ def write(results: Results, page: Path) -> None:
     if failures := tables.failures(results):
         parts += ["## Not timed", "\n".join(f"- {_escaped(failure)}" for failure in failures)]
     parts += map(
-        markdown_table, (tables.by_row(results), *tables.causal(results), tables.by_contender(results))
+        markdown_table, (tables.by_row(results), *tables.by_peer(results), tables.by_contender(results))
     )
     write_whole(page, "\n\n".join(parts) + "\n")
 

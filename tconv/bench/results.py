@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tconv import ops
 from tconv.bench.cases import Entrant
 from tconv.hardware.gpu import Timing
 from tconv.tuning.timing import Quartiles
 
 OURS = ("tuned", "default", "fallback")
 """tconv's contenders. The first that was timed speaks for a row."""
-CAUSAL_FUNCTIONS = {"causal": "tconv.causal", "causal_conv1d": "causal-conv1d", "fla": "fla"}
-"""The contenders that take only causal layers, with their headings. They are no rivals: none is torch."""
+
+
+def peers() -> dict[str, str]:
+    """The contenders that take only some operator's layers, with their headings. None is torch's."""
+    return {name: heading for op in ops.OPS for name, heading in op.peers.items()}
 
 
 class Figures(NamedTuple):
@@ -68,7 +72,7 @@ class Row(NamedTuple):
     def rival(self, clock: str = "device_us") -> str | None:
         """The fastest way to run torch, by that clock."""
         medians = {name: getattr(figures, clock).median for name, figures in self.contenders.items()}
-        rivals = (name for name in medians if name not in (*OURS, *CAUSAL_FUNCTIONS))
+        rivals = (name for name in medians if name not in (*OURS, *peers()))
         return min(rivals, key=medians.__getitem__, default=None)
 
     def speedup(self, entrant: str | None, clock: str = "device_us") -> float | None:

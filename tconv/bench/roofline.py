@@ -7,7 +7,8 @@ import torch
 
 from tconv.bench.results import Roofline
 from tconv.hardware import gpu
-from tconv.ops.conv.problem import DTYPES, ConvProblem, dtype_name
+from tconv.launch.floor import CostedProblem
+from tconv.launch.tensors import DTYPES, dtype_name
 from tconv.tuning.timing import sample_calls
 
 # Whether it is a GPU: the bytes of the copy, and the side of the matrices. Both fill the chip, and
@@ -17,11 +18,11 @@ _ROUNDS = 5
 _HEAD_START_US = 200
 
 
-def arithmetic(problem: ConvProblem, device: torch.device) -> str:
-    """The matmul whose rate bounds a pass. A depthwise layer has no sum over channels for tensor cores."""
-    if problem.geometry.is_depthwise:
-        return dtype_name(problem.accumulator)
-    return "tf32" if problem.tf32 and gpu.is_gpu(device) else dtype_name(problem.dtype)
+def arithmetic(problem: CostedProblem, device: torch.device) -> str:
+    """The matmul whose rate bounds a pass. Without dots, that is the one in the type of its sums."""
+    if problem.dot_type is None:
+        return dtype_name(torch.promote_types(problem.tensors[0].dtype, torch.float32))
+    return "float32" if problem.dot_type == "tf32" and not gpu.is_gpu(device) else problem.dot_type
 
 
 def measure(device: torch.device, arithmetics: Iterable[str]) -> Roofline:

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import torch
 
+from tconv import ops, torch_api
 from tconv.bench import roofline
 from tconv.bench.cases import Case
 from tconv.bench.measure import Conditions, Measurement, measure
@@ -18,7 +19,8 @@ from tconv.cache.store import digest
 from tconv.errors import TconvError
 from tconv.hardware import gpu
 from tconv.hardware.device import is_simulated
-from tconv.ops.conv.problem import ROLES, allows_tf32, dtype_name
+from tconv.launch.tensors import dtype_name
+from tconv.tuning import worker_calls
 from tconv.tuning.workers import FOR_COMPILERS, Failure, Pool, attempt
 from tconv.version import library_versions
 
@@ -50,7 +52,7 @@ class Benchmark(contextlib.AbstractContextManager["Benchmark"]):
     def begin(self, command: str) -> Results:
         """Results with the roofline, and no rows yet."""
         device = self._conditions.device
-        needed = sorted({roofline.arithmetic(case.forward, device) for case in self._cases})
+        needed = sorted({roofline.arithmetic(case.problems[0], device) for case in self._cases})
         ceilings = self._call(roofline.measure, device, needed)
         if isinstance(ceilings, Failure):
             raise TconvError(f"cannot measure the roofline of {self._device}: {ceilings.reason}")
@@ -78,16 +80,14 @@ class Benchmark(contextlib.AbstractContextManager["Benchmark"]):
 
     def _compile(self, cases: Sequence[Case]) -> None:
         """Fills Triton's cache on disk. A kernel that fails here is reported by its check."""
-        from tconv.tuning import worker_calls
-        from tconv.workloads.tasks import task_of  # Imports Triton.
 
         device = gpu.describe(self._conditions.device)
         work = {
-            (task.problem, repr(kernel[:2])): (task, kernel[:2], device)
+            (task, repr(kernel[:2])): (task, kernel[:2], device)
             for case in cases
             for kernels in case.kernels.values()
             for pass_name, kernel in kernels.items()
-            for task in [task_of(case.layer, pass_name)]
+            for task in [ops.task_of(case.layer.problem(pass_name))]
         }
         list(self._compilers.map(worker_calls.spill_bytes, list(work.values()), self._seconds))
 
@@ -97,7 +97,7 @@ def environment(device: torch.device) -> dict[str, str]:
     if not gpu.is_gpu(device):
         del versions["triton"]
         return {**versions, "threads": str(torch.get_num_threads())}
-    tf32 = "allowed" if allows_tf32(torch.float32) else "off"
+    tf32 = "allowed" if torch_api.convolutions_use_tf32() else "off"
     return {
         "arch": gpu.describe(device).arch,
         **gpu.software(),
@@ -120,14 +120,13 @@ def _row(case: Case, outcome: Measurement, ceilings: Roofline, device: torch.dev
     layer, problems = case.layer, case.problems
     bytes_moved = sum(problem.least_bytes for problem in problems)
     multiply_adds = sum(problem.multiply_adds for problem in problems)
-    rate = ceilings.multiply_adds_per_us[roofline.arithmetic(case.forward, device)]
-    is_last = ROLES[layer.spec.kind][0] in layer.spec.channels_last
+    rate = ceilings.multiply_adds_per_us[roofline.arithmetic(case.problems[0], device)]
     return Row(
         layer.name,
         case.pass_name,
         layer.category,
-        dtype_name(layer.dtype),
-        "channels_last" if is_last else "contiguous",
+        dtype_name(problems[0].tensors[0].dtype),
+        "channels_last" if layer.is_channels_last else "contiguous",
         bytes_moved,
         multiply_adds,
         max(bytes_moved / ceilings.bytes_per_us, multiply_adds / rate),

@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tconv import ops
 from tconv.bench.cases import FORWARD_BACKWARD
-from tconv.bench.results import CAUSAL_FUNCTIONS, OURS, Quartiles, Results, Row
+from tconv.bench.results import OURS, Quartiles, Results, Row, peers
 from tconv.hardware.device import is_simulated, simulation_notes
-from tconv.workloads.spelling import PASSES
 
 _RIVALS = {
     f"{name}{suffix}": f"{label}{library}"
@@ -66,7 +66,9 @@ def ceilings(results: Results) -> str:
 
 def passes(results: Results) -> list[str]:
     present = dict.fromkeys(row.pass_name for row in results.rows)
-    return [name for name in dict.fromkeys((*PASSES, FORWARD_BACKWARD, *present)) if name in present]
+    return [
+        name for name in dict.fromkeys((*ops.pass_names(), FORWARD_BACKWARD, *present)) if name in present
+    ]
 
 
 def by_row(results: Results) -> Table:
@@ -96,16 +98,16 @@ def by_row(results: Results) -> Table:
     return Table("Each layer and pass", headings, lines, [note, ceilings(results)])
 
 
-def causal(results: Results) -> list[Table]:
-    """The functions for causal layers side by side, if the run has any."""
-    rows = [row for row in results.rows if not row.contenders.keys().isdisjoint(CAUSAL_FUNCTIONS)]
-    names = [name for name in CAUSAL_FUNCTIONS if any(name in row.contenders for row in rows)]
-    headings = ["name", "pass", *(f"{CAUSAL_FUNCTIONS[name]} us" for name in names), "torch us"]
+def by_peer(results: Results) -> list[Table]:
+    """The functions that take only some layers side by side, if the run has any."""
+    rows = [row for row in results.rows if not row.contenders.keys().isdisjoint(peers())]
+    names = [name for name in peers() if any(name in row.contenders for row in rows)]
+    headings = ["name", "pass", *(f"{peers()[name]} us" for name in names), "torch us"]
     lines: list[list[str | None]] = [
         [row.shown, row.pass_name, *(_time(row.time(name)) for name in (*names, row.rival()))] for row in rows
     ]
-    note = "causal-conv1d and flash-linear-attention (fla) are timed on a GPU, where they are installed."
-    return [Table("Causal functions", headings, lines, [note])] if rows else []
+    note = "Other packages' functions are timed on a GPU, where they are installed."
+    return [Table("Functions for these layers alone", headings, lines, [note])] if rows else []
 
 
 def by_class(results: Results) -> Table:

@@ -2,14 +2,15 @@
 
 import functools
 import json
-import types
 import typing
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
-from tconv.cache.key import CONFIG_TYPES, FIRST_SUBJECT, KEY_TYPES, Key, subject_of
+import msgspec
+
+from tconv.cache.key import CONFIG_TYPES, FIRST_SUBJECT, KEY_TYPES, Key, subject_of, title
 from tconv.files import Bulk, read_bounded, unreadable, whole_if_it_is, write_whole
+from tconv.hardware.cudnn import Switches
 from tconv.hardware.device import DeviceInfo, is_simulated
 
 FORMAT_VERSION = 2
@@ -29,7 +30,11 @@ _HOST_US = 20.0
 Value = bool | int | float | str
 """One of a config's."""
 
-_Record = TypeVar("_Record")
+Figure = Annotated[float, msgspec.Meta(ge=0)]
+
+# An entry that lacks one of these is written as it was read.
+_OPTIONAL = ("bandwidth", "binaries", "cudnn_enabled", "cudnn_depthwise_kernel", "layer_name", "pass_name")
+_NOT_MEMBERS = ("format", "version", "subject", "problem", "bucket")
 
 
 class FormatError(Exception):
@@ -56,29 +61,56 @@ class Entry(NamedTuple):
     config: dict[str, Value] | None
     trials: int
     versions: dict[str, str]
-    triton_us: float | None = None
-    torch_us: float | None = None
-    bound_us: float | None = None
+    triton_us: Figure | None = None
+    torch_us: Figure | None = None
+    bound_us: Figure | None = None
     """An estimate from compiled code, never a timing."""
     note: str | None = None
     """Why no config passed."""
     clock: str = "device"
     """What the times are of. Format 1 has "slower": the longer of the device's time and the host's."""
-    noise_us: float | None = None
+    noise_us: Figure | None = None
     """The kernel's upper quartile less its median, plus torch's median less its lower quartile."""
     cudnn_benchmark: bool | None = None
-    """Whether cuDNN tried its algorithms for `torch_us`."""
+    cudnn_enabled: bool | None = None
+    cudnn_depthwise_kernel: str | None = None
+    """The switches that PyTorch ran under for `torch_us`."""
     arch: str | None = None
     sms: int | None = None
     """The device's architecture and its number of SMs, which tell how like another it is."""
     cells: int | None = None
     """The size of the problem that was timed, which the key only rounds."""
-    default_us: float | None = None
+    default_us: Figure | None = None
     """The default config's time."""
-    bandwidth: float | None = None
+    bandwidth: Figure | None = None
     """The device's, in GB/s, so that a machine without it decides as it will."""
     binaries: tuple[str, ...] | None = None
     """For a user's kernel, a hash of each specialization in which the config needs no further check."""
+    layer_name: str | None = None
+    pass_name: str | None = None
+    """Those of the pass that it was made for. Others may share its key."""
+    unknown: dict[str, Any] | None = None
+    """The fields of a later release, which a merge and an export pass on."""
+
+    @property
+    def rival(self) -> Switches:
+        """One that the entry does not record is taken to have been at its best."""
+        enabled, benchmark = self.cudnn_enabled is not False, self.cudnn_benchmark is not False
+        return Switches(enabled, self.cudnn_depthwise_kernel or "auto", benchmark)
+
+    def title(self, is_brief: bool = False) -> str:
+        key = self.key
+        details = key.brief if is_brief else key.details
+        return title(self.layer_name or key.layer_name, self.pass_name or key.pass_name, details)
+
+    def covers(self, other: "Entry") -> bool:
+        """Whether it is for the same problem, and answers for every process that the other does."""
+        ours, theirs = ((e.device, e.key, e.versions, e.revision or 1) for e in (self, other))
+        return ours == theirs and (other.cudnn_benchmark is None or self.rival.covers(other.rival))
+
+    def supersedes(self, other: "Entry") -> bool:
+        """Whether nothing is lost if it takes the other's place."""
+        return self.covers(other) and (other.family is None or self.trials >= other.trials)
 
     def may_guide(self, device: DeviceInfo) -> bool:
         """A simulated GPU's times are a model, so its entries have no say on any other."""
@@ -109,10 +141,9 @@ class Entry(NamedTuple):
 
     def to_json(self) -> dict[str, object]:
         key, fields = self.key, self._asdict()
-        del fields["key"]
-        for name in ("bandwidth", "binaries"):
-            if fields[name] is None:  # An entry that lacks it is written as it was read.
-                del fields[name]
+        for name in ("key", "unknown", *(name for name in _OPTIONAL if fields[name] is None)):
+            del fields[name]
+        fields |= self.unknown or {}
         place = {"device": self.device, "subject": subject_of(key)}
         return place | {"problem": key.identity._asdict(), "bucket": key.bucket._asdict()} | fields
 
@@ -123,13 +154,19 @@ class Entry(NamedTuple):
         subject = fields.get("subject", FIRST_SUBJECT)
         if not (isinstance(subject, str) and (key_type := KEY_TYPES.get(subject))):
             raise FormatError(f"its subject {subject!r:.40} is unknown to this tconv")
-        parts = zip(key_type.__annotations__.values(), ("problem", "bucket"), strict=True)
-        key = key_type(*(_record(part, fields.get(name)) for part, name in parts))
-        entry = _record(cls, {**fields, "key": key, **({"clock": "slower"} if version == 1 else {})})
+        schema, identity, bucket = _schema_of(key_type, CONFIG_TYPES[subject])
+        try:
+            members = msgspec.structs.asdict(msgspec.convert(fields, schema))
+        except msgspec.ValidationError as error:
+            raise FormatError(f"{error!s:.200}") from None
+        parts = [msgspec.structs.astuple(members.pop(name)) for name in ("problem", "bucket")]
+        if not _is_in_range([parts, members]):
+            raise FormatError("one of its numbers is out of range")
+        unknown = {name: fields[name] for name in sorted(fields.keys() - members.keys() - {*_NOT_MEMBERS})}
+        entry = cls(key=key_type(identity(*parts[0]), bucket(*parts[1])), unknown=unknown or None, **members)
+        entry, key = entry._replace(clock="slower") if version == 1 else entry, entry.key
         if entry.kind not in ("measured", "estimated") or entry.winner not in ("triton", "torch"):
             raise FormatError("its kind or winner is unknown")
-        if entry.config is not None and not _test_for(CONFIG_TYPES[subject])(entry.config):
-            raise FormatError("its config is of the wrong type")
         if min(key.sizes) < 1:
             raise FormatError("its batch or length is out of range")
         if (entry.family is None) != (entry.config is None) or (
@@ -211,43 +248,26 @@ def _parse(content: bytes, format_name: str) -> dict[str, object]:
     return document
 
 
-def _record(record_type: type[_Record], fields: object) -> _Record:
-    """A named tuple from a JSON object, with each field held to its annotation."""
-    if not isinstance(fields, dict):
-        raise FormatError("its problem or bucket is missing")
-    values = []
-    for name, is_right, is_time in _members_of(record_type):  # type: ignore[arg-type]
-        value = fields.get(name)
-        value = tuple(value) if type(value) is list else value
-        if not is_right(value):
-            raise FormatError(f"its {name} is missing or of the wrong type")
-        values.append(float(value) if is_time and value is not None else value)  # type: ignore[arg-type]
-    return record_type(*values)
-
-
 @functools.cache
-def _members_of(record_type: type) -> list[tuple[str, Callable[[object], bool], bool]]:
-    return [(name, _test_for(own), own == float | None) for name, own in record_type.__annotations__.items()]
+def _schema_of(key_type: type, config_type: Any) -> tuple[Any, type, type]:
+    """An entry's record as msgspec reads it, and the types of its key's two parts."""
+
+    def struct(record: Any, **changes: Any) -> Any:
+        hints = typing.get_type_hints(record, include_extras=True) | changes
+        # What may be null may be left out.
+        defaults: dict[str, Any] = {
+            name: None for name, hint in hints.items() if type(None) in typing.get_args(hint)
+        }
+        defaults |= {"clock": "device"}
+        fields = [(name, hint, defaults.get(name, msgspec.NODEFAULT)) for name, hint in hints.items() if hint]
+        return msgspec.defstruct(record.__name__, fields, kw_only=True)
+
+    identity, bucket = typing.get_type_hints(key_type).values()
+    parts = {"problem": struct(identity), "bucket": struct(bucket)}
+    return struct(Entry, key=None, unknown=None, config=config_type | None, **parts), identity, bucket
 
 
-@functools.cache
-def _test_for(annotation: object) -> Callable[[object], bool]:
-    if annotation == Value:
-        return lambda value: (
-            isinstance(value, str) or (isinstance(value, (int, float)) and abs(value) < 2**64)
-        )
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    tests = [_test_for(argument) for argument in arguments]
-    if origin in (types.UnionType, typing.Union):
-        return lambda value: value is None or tests[0](value)  # Each is optional, and no more.
-    if origin is tuple:
-        return lambda value: type(value) is tuple and all(map(tests[0], value))
-    if origin is dict:
-        return lambda value: type(value) is dict and all(map(tests[1], value.values()))
-    if annotation is float:
-        return lambda value: (
-            isinstance(value, (int, float)) and type(value) is not bool and 0 <= value < 2**64
-        )
-    if annotation is int:
-        return lambda value: type(value) is int and abs(value) < 2**64
-    return lambda value: annotation is Key or type(value) is annotation
+def _is_in_range(value: object) -> bool:
+    if isinstance(value, (list, tuple, dict)):
+        return all(map(_is_in_range, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, (int, float)) or abs(value) < 2**64

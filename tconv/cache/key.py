@@ -22,7 +22,19 @@ class Key(Protocol):
 
     @property
     def kind(self) -> str:
-        """The name of the pass."""
+        """The pass, as files name it."""
+
+    @property
+    def layer_name(self) -> str:
+        """For an entry that does not name its layer."""
+
+    @property
+    def pass_name(self) -> str:
+        """The same for its pass."""
+
+    @property
+    def details(self) -> str:
+        """What a message says after those two."""
 
     @property
     def label(self) -> str:
@@ -30,7 +42,7 @@ class Key(Protocol):
 
     @property
     def brief(self) -> str:
-        """For one line of a table."""
+        """The same for one line of a table."""
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -62,6 +74,11 @@ CONFIG_TYPES: dict[str, object] = {}
 def register(subject: str, key_type: type[_Key], config_type: object = dict[str, int]) -> None:
     """Lets the cache read and write the entries of a subject."""
     KEY_TYPES[subject], CONFIG_TYPES[subject] = key_type, config_type
+
+
+def title(layer_name: str, pass_name: str, details: str) -> str:
+    """How all output names a pass of a layer."""
+    return " ".join(filter(None, (layer_name, pass_name, details)))
 
 
 def subject_of(key: Key) -> str:

@@ -1,6 +1,5 @@
 """Finds and stores entries, in a folder or in an exported file."""
 
-import collections
 import hashlib
 import itertools
 import json
@@ -9,15 +8,16 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tconv import memos
 from tconv.cache.entry import Entry, FormatError, read_entry, read_export, write_entry
 from tconv.cache.key import Key, subject_of
 from tconv.errors import ArgumentError
 from tconv.files import matching
+from tconv.version import is_installed
 
 _ENTRIES = "*/*/*.json"
 
@@ -26,60 +26,80 @@ class Store:
     """A cache. In a folder, the entries that may stand in for each other share a subfolder.
 
     A lookup so reads a few files however many there are, and sees what other processes have written.
+    One key has an entry for each environment that has timed it: see `Entry.covers`.
     An exported file is read once. Its entries, and whatever cannot be written, are kept in memory.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.read_only = os.path.isfile(path)  # noqa: PTH113 (pathlib raises under a folder that is locked)
-        self._memory: dict[tuple[str, NamedTuple], dict[Key, Entry]] = collections.defaultdict(dict)
+        self.changes = 0
+        """How often this process has added to it."""
+        self._memory: dict[tuple[str, NamedTuple], list[Entry]] = {}
         self._warned: set[object] = set()
         if self.read_only:
             self._load_export()
 
     def neighbours(self, device: str, key: Key) -> list[Entry]:
-        """The entries that may serve `key`, nearest first."""
+        """The entries that may serve `key`, nearest first. Of one key's, the best founded come first."""
         place = (device, key.identity)
         stored = [] if self.read_only else self._read_all(self._folder(device, key), "*.json")
-        found = {entry.key: entry for entry in stored if (entry.device, entry.key.identity) == place}
-        found.update(self._memory.get(place, {}))
-        near = [entry for entry in found.values() if key.distance(entry.key) < math.inf]
+        found = [entry for entry in stored if (entry.device, entry.key.identity) == place]
+        near = _distinct(found + self._memory.get(place, []))
+        near = [entry for entry in near if key.distance(entry.key) < math.inf]
         return sorted(near, key=lambda entry: (key.distance(entry.key), entry.key.bucket))
 
     def alike(self, key: Key) -> list[Entry]:
         """Every device's entries that have the key's label."""
         stored = [] if self.read_only else self._read_all(self.path, f"*/{_file_name(key.label)}-*/*.json")
-        groups = [list(group.values()) for group in list(self._memory.values())]
+        groups = list(self._memory.values())
         held = [entry for group in groups if group and group[0].key.label == key.label for entry in group]
-        return [entry for entry in stored if entry.key.label == key.label] + held
+        return _distinct([entry for entry in stored if entry.key.label == key.label] + held)
 
     def exact(self, device: str, key: Key) -> Entry | None:
+        """The best founded of the key's entries."""
         return next((entry for entry in self.neighbours(device, key) if entry.key == key), None)
 
     def entries(self) -> list[Entry]:
         stored = [] if self.read_only else self._read_all(self.path, _ENTRIES)
-        in_memory = [entry for group in self._memory.values() for entry in group.values()]
-        found = {(entry.device, subject_of(entry.key), entry.key): entry for entry in stored + in_memory}
-        return [found[key] for key in sorted(found)]
+        in_memory = [entry for group in list(self._memory.values()) for entry in group]
+        found = _distinct(stored + in_memory)
+        return sorted(found, key=lambda entry: (entry.device, subject_of(entry.key), entry.key))
 
-    def put(self, entry: Entry) -> None:
-        """Stores an entry, in memory if the cache cannot be written."""
+    def put(self, entry: Entry, replaces: Callable[[Entry], bool] | None = None) -> None:
+        """`write`, but in memory if the cache cannot be written."""
         if not self.read_only:
             try:
-                self.write(entry)
+                self.write(entry, replaces)
                 return
             except OSError as error:
                 self._warn_once("write", f"cannot write to {self.path} ({error}); results stay in memory")
-        self._keep(entry)
+        self.remember(entry, replaces)
 
-    def write(self, entry: Entry) -> None:
-        """Stores an entry on disk, or raises OSError. A file that cannot be read is never replaced."""
-        stem = self.stem(entry.device, entry.key)
+    def write(self, entry: Entry, replaces: Callable[[Entry], bool] | None = None) -> None:
+        """Stores an entry on disk, or raises OSError.
+
+        It takes the place of those that it `replaces`, which by default are those that it supersedes. It
+        lies beside any other, and beside a file that cannot be read.
+        """
+        stem, replaces = self.stem(entry.device, entry.key), replaces or entry.supersedes
         stem.parent.mkdir(parents=True, exist_ok=True)
+        paths = _sorted(stem.parent.glob(f"{stem.name}*.json"))
+        replaced = [path for path in paths if (held := self._read(path)) and replaces(held)]
         names = (Path(f"{stem}{f'-{number}' if number else ''}.json") for number in itertools.count())
-        # Lookups take the last file of a key, so an earlier one that has been removed is not used again.
-        ours = [path for path in _sorted(stem.parent.glob(f"{stem.name}*.json")) if self._read(path)]
-        write_entry(ours[-1] if ours else next(path for path in names if self._is_free(path)), entry)
+        write_entry(
+            replaced.pop() if replaced else next(itertools.filterfalse(os.path.lexists, names)), entry
+        )
+        for path in replaced:
+            path.unlink(missing_ok=True)
+        self.changes += 1
+
+    def remember(self, entry: Entry, replaces: Callable[[Entry], bool] | None = None) -> None:
+        """Keeps an entry for this process alone."""
+        place = (entry.device, entry.key.identity)
+        others = itertools.filterfalse(replaces or entry.supersedes, self._memory.get(place, []))
+        self._memory[place] = [*others, entry]
+        self.changes += 1
 
     def require_writable(self) -> None:
         """For a command, which should fail before its work and not after."""
@@ -112,13 +132,6 @@ class Store:
     def _folder(self, device: str, key: Key) -> Path:
         return self.path / _device_folder(device) / f"{_file_name(key.label)}-{digest(key.identity)}"
 
-    def _keep(self, entry: Entry) -> None:
-        self._memory[entry.device, entry.key.identity][entry.key] = entry
-
-    def _is_free(self, path: Path) -> bool:
-        """Whether a path holds nothing, or an entry that another process has just written."""
-        return not os.path.lexists(path) or self._read(path) is not None
-
     def _read_all(self, folder: Path, pattern: str) -> list[Entry]:
         def warn(error: OSError) -> None:
             self._warn_once(error.filename, f"cannot read {error.filename}: {error.strerror}")
@@ -141,7 +154,7 @@ class Store:
         if fault:
             self._warn_once("entry", f"ignoring entry {fault[0]} of {self.path}: {fault[1]}")
         for entry in entries:
-            self._keep(entry)
+            self._memory.setdefault((entry.device, entry.key.identity), []).append(entry)
 
     def _warn_once(self, subject: object, message: str) -> None:
         if subject not in self._warned:
@@ -164,6 +177,17 @@ def open_store(path: str) -> Store:
 
 def digest(values: Iterable[object]) -> str:
     return hashlib.sha256(json.dumps(list(values)).encode()).hexdigest()[:12]
+
+
+def _distinct(entries: Iterable[Entry]) -> list[Entry]:
+    """The best founded first. Of two with the same grounds, the later one counts."""
+
+    def grounds(entry: Entry) -> tuple[Any, ...]:
+        merit = is_installed(entry.versions), entry.trials, entry.clock == "device", entry.rival
+        return *merit, sorted(entry.versions.items()), entry.revision or 0, entry.family or ""
+
+    found = {(entry.device, type(entry.key), entry.key, repr(grounds(entry))): entry for entry in entries}
+    return sorted(found.values(), key=grounds, reverse=True)
 
 
 def _sorted(paths: Iterable[Path]) -> list[Path]:

@@ -13,8 +13,8 @@ from typing import Annotated
 import torch
 import typer
 
-from tconv import terminal
-from tconv.bench import causal, files, report, tables
+from tconv import ops, terminal
+from tconv.bench import files, report, tables
 from tconv.bench.cases import cases_for
 from tconv.bench.measure import Conditions
 from tconv.bench.results import Results
@@ -38,8 +38,8 @@ def bench(
         Path | None,
         typer.Option(metavar="DIR", help="Save JSON, a report and plots here. An unfinished run resumes."),
     ] = None,
-    info: Annotated[
-        str, typer.Option(metavar="NAME", help="cuda, cuda:N, or cpu to time the fallback.")
+    device_name: Annotated[
+        str, typer.Option("--device", metavar="NAME", help="cuda, cuda:N, or cpu to time the fallback.")
     ] = "cuda",
     compiles: Annotated[bool, typer.Option("--compile", help="Add torch.compile to the rivals.")] = False,
     budget: Annotated[
@@ -55,7 +55,7 @@ def bench(
     """Check and time each layer and pass against PyTorch at its best. Losses are shown too."""
     with output.plain_errors():
         if render:
-            if path or cache or only or budget or compiles or info != "cuda":
+            if path or cache or only or budget or compiles or device_name != "cuda":
                 raise ArgumentError("--render times nothing, so it goes only with --out and --json")
             results = files.read(render)
             page = _writable(out or render.parent) / f"{render.stem}.md"
@@ -66,24 +66,17 @@ def bench(
             return
         deadline = math.inf if budget is None else time.monotonic() + seconds_in("--budget", budget)
         seconds, store = seconds_in("--timeout", timeout), output.store_at(cache)
-        chosen, device = (
-            workload.read_all([path] if path else [workload.BUILT_IN, causal.LAYERS], only or ()),
-            _device(info),
-        )
-        if fused := sum(bool(layer.fusion) for layer in chosen):
-            reason = "bench cannot time fused layers, which only a compiled model runs"
-            if fused == len(chosen):
-                raise ArgumentError(f"{reason}, and there are no others")
-            output.say(f"{reason}: skipped {fused} of {len(chosen)}")
-        if info != "cpu":
+        built_in = [workload.BUILT_IN, *filter(None, (op.benchmark_layers for op in ops.OPS))]
+        chosen, device = workload.read_all([path] if path else built_in, only or ()), _device(device_name)
+        if device_name != "cpu":
             layers.require_triton()
             require_free_launches()
-            layers.mention_dense(chosen)
+            layers.mention_untried(chosen)
         file = out and _writable(out) / "bench.json"
         conditions = Conditions(device, str(store.path), compiles)
         with Benchmark(cases_for(chosen, device, store), conditions, seconds) as run:
             earlier = _unfinished(file, run.fingerprint) if file else None
-            results = earlier or run.begin(_command(path, info, only, compiles))
+            results = earlier or run.begin(_command(path, device_name, only, compiles))
             if file and file.exists() and not earlier:
                 output.say(f"the earlier {file} is now {files.set_aside(file)}")
             was_interrupted = _measure(run, results, file, deadline)
@@ -174,7 +167,7 @@ def _print(results: Results, as_json: bool) -> None:
         return
     rows, classes = tables.by_row(results), tables.by_class(results)
     _print_table(rows._replace(title=tables.title(results)))
-    for table in tables.causal(results):
+    for table in tables.by_peer(results):
         print()
         _print_table(table)
     print()

@@ -3,27 +3,27 @@
 import contextlib
 import fnmatch
 import itertools
-import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from packaging.version import InvalidVersion, Version
 
+from tconv import ops
 from tconv.cache import upkeep
-from tconv.cache.entry import Entry, write_export
+from tconv.cache.entry import Entry, FormatError, read_export, write_export
 from tconv.cache.store import Store
 from tconv.cli import layers, output
-from tconv.eager.planning import triton_fault
 from tconv.errors import ArgumentError, UnsupportedError
 from tconv.files import plain_file
+from tconv.hardware.cudnn import Switches
 from tconv.hardware.device import simulation_notes
-from tconv.ops.conv.key import ConvKey
-from tconv.version import __version__, is_installed
+from tconv.version import __version__, is_installed, library_versions
 
 _LEGEND = (
-    "In a name, CL is channels-last, CF contiguous, n the batch, i the input's size (both rounded up), "
-    "c the channels, g the groups, k the filter, s the stride, d the dilation, p a padding that is not half "
-    "the filter, and b a bias. A transposed layer is named as the convolution that it reverses."
+    "In a name, c is the channels, k the filter, s the stride and i the input's size. After the pass, CL is "
+    "channels-last, CF contiguous, n the batch and i the input's size (both rounded up), g the groups, d the "
+    "dilation, p a padding that is not half the filter, and b a bias."
 )
 
 app = typer.Typer(help="Show, compare, export, merge or prune a cache.", no_args_is_help=True)
@@ -50,15 +50,15 @@ def show(
         output.print_json([_row(entry) for entry in entries])
         return
     output.print_text(f"{f'{len(entries)} of ' if only else ''}{len(every)} entries in {store.path}")
-    headings = ["name", "winner", *layers.TIMES, "bound_us", "kernel", "config"]
+    headings = ["name", "winner", *layers.TIMES, "bound_us", "made with", "kernel", "config"]
     for device, group in itertools.groupby(entries, lambda entry: entry.device):
-        rows = [(entry.key.brief, _row(entry)) for entry in group]
+        rows = [(entry.title(is_brief=True), _row(entry)) for entry in group]
         cells = [
             [
                 name,
                 layers.winner_in(row),
                 *layers.times_in(row),
-                *map(row.get, ("bound_us", "family", "config")),
+                *map(row.get, ("bound_us", "made_with", "family", "config")),
             ]
             for name, row in rows
         ]
@@ -90,9 +90,7 @@ def diff(
 ) -> None:
     """List the entries that only one of two caches has, and those whose winner or times differ."""
     with output.plain_errors():
-        before, after = (
-            {(own.device, own.key): own for own in _entries_at(path)} for path in (first, second)
-        )
+        before, after = (_best_by_key(_entries_at(path)) for path in (first, second))
     changes = [
         (change, before.get(place), after.get(place))
         for place in before | after
@@ -104,7 +102,7 @@ def diff(
         assert entry
         rows.append(
             {
-                "name": str(entry.key),
+                "name": entry.title(),
                 **output.device_fields(entry.device),
                 "change": change,
                 "a": old and _row(old),
@@ -114,7 +112,7 @@ def diff(
         times = [own.winner_us if own and own.kind == "measured" else None for own in (old, new)]
         cells.append(
             [
-                entry.key.brief,
+                entry.title(is_brief=True),
                 change,
                 *times,
                 entry.device,
@@ -136,7 +134,9 @@ def diff(
 
 @app.command()
 def export(
-    file: Annotated[Path, typer.Argument(help="The file to write.")], cache: output.CacheOption = None
+    file: Annotated[Path, typer.Argument(help="The file to write, or to add to.")],
+    cache: output.CacheOption = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Drop the entries that the file has.")] = False,
 ) -> None:
     """Write every entry to one file, which TCONV_CACHE can then name."""
     with output.plain_errors():
@@ -147,15 +147,29 @@ def export(
             raise ArgumentError(f"the cache {store.path} has no entries; run `tconv tune` first")
         if file.is_dir() or not file.parent.is_dir():
             raise ArgumentError(f"{file} must be a file in a folder that exists")
+        held, fault = list[Entry](), None
         if plain_file(file).exists() and file.stat().st_size:
             try:
-                Store(file)
-            except ArgumentError:
+                held, fault = read_export(file)
+            except FormatError as error:
                 raise ArgumentError(
-                    f"{file} exists and is not an exported cache, so it is left alone"
+                    f"{file} exists and is not an exported cache, so it is left alone: {error}"
                 ) from None
-        write_export(file, entries)
-    output.print_text(f"Exported {len(entries)} entries to {file}")
+        if fault and not replace:
+            raise ArgumentError(
+                f"{file} is left alone: its entry {fault[0]} cannot be read ({fault[1]}); see --replace"
+            )
+        write_export(file, every := upkeep.updated([] if replace else held, entries))
+    kept = len({*map(id, every)} - {*map(id, entries)})
+    output.print_text(
+        f"Exported {len(every) - kept} entries to {file}" + f", which keeps {kept} of its own" * bool(kept)
+    )
+    if estimates := sum(entry.kind == "estimated" for entry in every):
+        share = "All its entries" if estimates == len(every) else f"{estimates} of its entries"
+        output.say(
+            f'{share} are estimates, which serve only under backend="triton". For measured entries, run '
+            "`tconv tune` on the GPU"
+        )
 
 
 @app.command()
@@ -184,19 +198,23 @@ def prune(
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the files, and remove none.")] = False,
 ) -> None:
-    """Remove torn files, and the entries of kernels that have been revised or dropped since."""
+    """Remove torn files, and the entries whose configs no kernel can take any more."""
     with output.plain_errors():
-        if fault := triton_fault():
+        if fault := ops.triton_fault():
             raise UnsupportedError(f"this command asks the kernels, and {fault}")
-        from tconv.ops.conv.kernels import is_retired  # Imports Triton.
+        families = {family.name: family for op in ops.OPS for family in op.families()}
 
         def objection(entry: Entry) -> str | None:
-            # Users' own kernels are out of sight here.
-            is_gone = isinstance(entry.key, ConvKey) and is_retired(entry)
+            if stale and not is_installed(entry.versions):
+                return "made with other libraries"
+            if entry.config is None or any(op.is_out_of_sight(entry.key) for op in ops.OPS):
+                return None
+            family, revision = families.get(str(entry.family)), entry.revision or 0
+            if family and family.carried(entry.config, revision) is not None:
+                return None
             # Another release's kernels may be newer than ours, and its users may share this folder.
-            if is_gone and (stale or not _is_later(entry.versions.get("tconv", ""))):
-                return "its kernel has been revised or dropped"
-            return "made with other libraries" if stale and not is_installed(entry.versions) else None
+            is_later = _is_later(entry.versions.get("tconv", "")) or (family and revision > family.revision)
+            return None if is_later and not stale else "its kernel has been revised or dropped"
 
         store = output.store_at(cache)
         if store.read_only:
@@ -219,12 +237,28 @@ def _entries_at(path: Path) -> list[Entry]:
     return store.entries()
 
 
+def _best_by_key(entries: list[Entry]) -> dict[object, Entry]:
+    """A store lists the best founded of a key's entries first."""
+    return {place: next(group) for place, group in itertools.groupby(entries, lambda e: (e.device, e.key))}
+
+
 def _row(entry: Entry) -> dict[str, object]:
-    return {"name": str(entry.key), "pass": entry.key.kind, **layers.entry_row(entry), "trials": entry.trials}
+    named = {"name": entry.title(), "pass": entry.pass_name or entry.key.pass_name or entry.key.kind}
+    return {**named, **layers.entry_row(entry), "trials": entry.trials, "made_with": _made_with(entry)}
+
+
+def _made_with(entry: Entry) -> str | None:
+    """The libraries that are not the installed ones, and the switches that gave PyTorch other kernels."""
+    names = [name for name in ("torch", "triton") if entry.versions.get(name) != library_versions()[name]]
+    switches = entry.rival.unlike(Switches(benchmark=entry.rival.benchmark))
+    return (
+        ", ".join([*(f"{name} {entry.versions.get(name)}" for name in names), *filter(None, [switches])])
+        or None
+    )
 
 
 def _mentions(entry: Entry, glob: str) -> bool:
-    texts = (str(entry.key), entry.key.brief, entry.device, entry.family or "")
+    texts = (entry.title(), entry.title(is_brief=True), entry.key.kind, entry.device, entry.family or "")
     return any(glob in text or fnmatch.fnmatchcase(text, f"*{glob}*") for text in texts)
 
 
@@ -243,5 +277,7 @@ def _change(old: Entry | None, new: Entry | None) -> str | None:
 
 
 def _is_later(version: str) -> bool:
-    theirs, ours = ([int(part) for part in re.findall(r"\d{1,9}", text)] for text in (version, __version__))
-    return theirs > ours
+    try:
+        return Version(version) > Version(__version__)
+    except InvalidVersion:
+        return False

@@ -1,13 +1,15 @@
 """`tconv compile`."""
 
+import itertools
 from typing import Annotated
 
 import typer
 
-from tconv import settings
+from tconv import ops, settings
 from tconv.cli import layers, output
 from tconv.hardware import gpu
 from tconv.hardware.device import DEFAULT_TARGET, target
+from tconv.runtime.select import cards_of, lenient, select
 
 
 def compile(
@@ -29,41 +31,28 @@ def compile(
             settings.current(),
         )
         store.require_readable()
-        served = dict.fromkeys(layer.with_backward() for layer, _ in passes)
-        layers.mention_dense(served)
+        served = dict.fromkeys(layer.with_alternatives() for layer, _ in passes)
+        layers.mention_untried(served)
         passes = [(layer, pass_name) for layer in served for pass_name in layer.passes]
         from tconv.launch import triton_api  # Imports Triton.
-        from tconv.tuning import forecast
         from tconv.workloads import compiling
-        from tconv.workloads.tasks import is_left_to_the_pair, task_of
 
         device = None if arch else gpu.current()
-        devices = (
-            [gpu.describe(device)]
-            if device
-            else forecast.cards_of(target(arch or DEFAULT_TARGET), store, True)
-        )
+        devices = [gpu.describe(device)] if device else cards_of(target(arch or DEFAULT_TARGET), store, True)
+        # A pass with no entry gets the config that a race would start with.
+        planning = lenient(options)._replace(on_miss="race", objective="device")
         rows, launches = [], []
-        for info in devices:
-            for layer, pass_name in passes:
-                task = task_of(layer, pass_name)
-                if is_left_to_the_pair(task, info, options):
-                    continue
-                candidate = forecast.planned(task, info, options).candidate
-                raced = forecast.due_choices(task, info, options)
-                launches += compiling.launches_of(task, [candidate, *raced] if candidate else raced, info)
-                winner = {
-                    "family": candidate.family.name if candidate else "torch",
-                    "config": candidate.config if candidate else {},
-                }
-                rows.append(
-                    {
-                        **layer.named(pass_name),
-                        "batch": layer.spec.geometry.batch,
-                        "device": info.name,
-                        **winner,
-                    }
-                )
+        for info, (layer, pass_name) in itertools.product(devices, passes):
+            due = compiling.due_candidates(layer, pass_name, info, options)
+            if not due and set(layer.replaced_by(pass_name)) & set(layer.passes):
+                continue  # The layer's other passes serve in its place.
+            problem = layer.problem(pass_name)
+            planned = select(ops.op_of(problem), problem, info, planning).candidate
+            candidate = due[0] if due and planned not in due else planned
+            launches += compiling.launches_of(layer, pass_name, due or [*filter(None, [planned])], info)
+            family, config = (candidate.family.name, candidate.config) if candidate else ("torch", {})
+            row = {"batch": layer.input_shape[0], "device": info.name, "family": family, "config": config}
+            rows.append(layer.named(pass_name) | row)
         compiling.compile_all(launches, devices[0])
         binaries = {triton_api.compile_launch(launch, devices[0]).hash for launch in launches}
         folder = triton_api.cache_folder()

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from tconv import settings, terminal
+from tconv import ops, settings, terminal
 from tconv.cache.entry import Entry
 from tconv.cli import output
-from tconv.eager import planning
 from tconv.errors import UnsupportedError
 from tconv.hardware.device import DEFAULT_TARGET, target
 from tconv.models.report import some
+from tconv.runtime.layer import Layer
 from tconv.workloads import workload
 
 WorkloadArgument = Annotated[
@@ -97,9 +97,13 @@ def file_name(layer_name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "_", layer_name)[:100]
 
 
-def mention_dense(chosen: Iterable[workload.Layer]) -> None:
-    if dense := list(dict.fromkeys(layer.label for layer in chosen if layer.spec.is_dense)):
-        output.say(f'PyTorch runs dense layers unless backend="triton" is set: {some(dense)}')
+def mention_untried(chosen: Iterable[Layer]) -> None:
+    by_reason: dict[str | None, dict[str, None]] = {}
+    for layer in chosen:
+        by_reason.setdefault(layer.why_torch("auto"), {})[layer.label] = None
+    for reason, labels in by_reason.items():
+        if reason:
+            output.say(f'{some(list(labels))}: {reason}, unless backend="triton" is set')
 
 
 def entry_row(entry: Entry) -> dict[str, object]:
@@ -128,12 +132,12 @@ def winner_in(row: Mapping[str, object]) -> str | None:
 
 def passes_of(
     paths: Sequence[Path] | None, only: Sequence[str] | None, batches: Sequence[int] | None = None
-) -> list[tuple[workload.Layer, str]]:
+) -> list[tuple[Layer, str]]:
     layers = workload.read_all(paths or [workload.BUILT_IN], only or (), batches or ())
     require_triton()
     return [(layer, pass_name) for layer in layers for pass_name in layer.passes]
 
 
 def require_triton() -> None:
-    if fault := planning.triton_fault():
+    if fault := ops.triton_fault():
         raise UnsupportedError(f"this command compiles kernels, and {fault}")

@@ -18,9 +18,8 @@ from tconv.bench.report import can_plot
 from tconv.cache.store import Store
 from tconv.cli import layers, output, ranks
 from tconv.errors import ArgumentError, BusyError
-from tconv.hardware import gpu
+from tconv.hardware import cudnn, gpu
 from tconv.hardware.device import DEFAULT_TARGET, is_simulated, simulation_notes, target
-from tconv.ops.conv import reference
 
 if TYPE_CHECKING:
     from tconv.tuning.tuner import Tuner
@@ -79,7 +78,8 @@ def tune(
             if device
             else Estimating(target(arch or DEFAULT_TARGET), seconds, store)
         )
-        run = jobs.TuningRun(jobs.share_of(passes, rank), tuner, store, trials, deadline)
+        with cudnn.benchmark(True):  # An entry counts as tuned only if it has met that rival.
+            run = jobs.TuningRun(jobs.share_of(passes, rank), tuner, store, trials, deadline)
         has_work = any(job.is_open for job in run.jobs)
         if has_work or store.read_only:
             store.require_writable()
@@ -87,13 +87,13 @@ def tune(
             require_free_launches()
         if plot:
             plot.mkdir(parents=True, exist_ok=True)
-        layers.mention_dense(layer for layer, _ in passes)
+        layers.mention_untried(layer for layer, _ in passes)
     label = f"rank {rank.number} of {rank.world}: " if rank.world > 1 else ""
     with ranks.failing_last(rank.number, rank.world, deadline), output.plain_errors():
         try:
             if has_work:
                 # Nobody waits for an offline run, so the rival is cuDNN at its best.
-                with tuner, reference.cudnn_benchmark(True), _progress(run, deadline, label) as report:
+                with tuner, cudnn.benchmark(True), _progress(run, deadline, label) as report:
                     run.work(*report)
         except KeyboardInterrupt:
             output.say("interrupted; the same command resumes from the last finished trial")
@@ -106,9 +106,9 @@ def tune(
             layer, pass_name = passes[position]
             named = layer.named(pass_name) | _outcome(job, is_first=position == job.uses[0])
             rows.append(
-                named | {"batch": layer.spec.geometry.batch, "study": str(study) if study.exists() else None}
+                named | {"batch": layer.input_shape[0], "study": str(study) if study.exists() else None}
             )
-            size = f" n{layer.spec.geometry.batch}" if len(batch or ()) > 1 else ""
+            size = f" n{layer.input_shape[0]}" if len(batch or ()) > 1 else ""
             labels.append(layer.label + size)
         if as_json:
             output.print_json(rows)
@@ -154,7 +154,7 @@ def _own_gpu(local_rank: int | None) -> torch.device | None:
 def _progress(
     run: "TuningRun", deadline: float, label: str
 ) -> Iterator[tuple[Callable[["Job"], None], Callable[["Job"], None]]]:
-    """What to call after a trial and after a turn. A terminal gets a bar, and a log a line for each turn."""
+    """What to call after a trial and after a batch. A terminal gets a bar, and a log a line a batch."""
     began, due = time.monotonic(), sum(max(job.wanted - job.done, 0) for job in run.jobs)
     with terminal.progress_bar(shown=not label) as bar:
         task = bar.add_task("starting", total=1)
@@ -190,7 +190,7 @@ def _draw(run: "TuningRun", tuner: "Tuner", store: Store, folder: Path) -> None:
             output.say(f"{job} has no study here to draw")
             continue
         # The position keeps apart layers of one name, also among ranks.
-        name = f"{job.uses[0] + 1}.{layers.file_name(job.task.layer.name)}.{job.task.pass_name}.png"
+        name = f"{job.uses[0] + 1}.{layers.file_name(job.layer.name)}.{job.pass_name}.png"
         title = terminal.printable(f"{str(job)[-80:]} on {tuner.info.name}")
         plots.save(functools.partial(convergence.draw, title=title), progress, folder / name)
 

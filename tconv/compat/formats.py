@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tconv.errors import ArgumentError
-from tconv.launch.sizes import Shape
-from tconv.ops.conv.geometry import per_axis, whole_shape
+from tconv.launch.sizes import Shape, whole_shape
+from tconv.ops.conv.geometry import per_axis
 from tconv.ops.conv.layout import unviewed
 
 _NAMES = {1: ("NWC", "NCW"), 2: ("NHWC", "NCHW"), 3: ("NDHWC", "NCDHW")}

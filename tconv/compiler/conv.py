@@ -1,45 +1,34 @@
-"""Calls under torch.compile: what is traced, and what the operators of `schema` run.
+"""Calls under torch.compile: what is traced, and what the operators of `library` run.
 
 An eager call avoids the operators, since they cost the host several times what the Function does.
 """
 
-import contextlib
 import functools
 import importlib
 import itertools
-import logging
-import operator
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from tconv import memos, settings, torch_api, tracing
-from tconv.compiler import library
-from tconv.compiler.library import AS_TRACED, CHANNELS_LAST, GraphCall, SchemaValue
+from tconv.compiler import library, lookups
+from tconv.compiler.library import GraphCall, SchemaValue
 from tconv.eager.autograd import Context
-from tconv.eager.planning import Compute, ask_policy, is_triton_usable
 from tconv.eager.site import Site
-from tconv.errors import CacheMissError
-from tconv.hardware import gpu
-from tconv.launch.layout import Layout
 from tconv.launch.sizes import Shape
-from tconv.ops.causal.problem import can_recompute, has_one_pass_backward, usual_backward
+from tconv.ops.causal.problem import can_recompute
 from tconv.ops.conv import activation as activations
 from tconv.ops.conv import reference
 from tconv.ops.conv.layout import with_layout
-from tconv.ops.conv.problem import ROLES, ConvProblem, ConvSpec, Pass
+from tconv.ops.conv.problem import ROLES, ConvSpec, Pass
 from tconv.ops.conv.schedule import BackwardPass, Name, NeedsGrad, gradients, schedule, sums_bias
 from tconv.ops.conv.torchs_layout import laid_out_as_torchs
 from tconv.runtime import eligibility
 from tconv.settings import Options
 
-log = logging.getLogger("tconv")
-
 _RESULTS: tuple[Name, ...] = ("first", "second", "bias")
 """Whose gradients `tconv::gradients` returns."""
-
-_TYPICAL_BATCH, _TYPICAL_LENGTH = 8, 2048
 
 _sites: dict[tuple[object, ...], Site] = memos.new()
 
@@ -60,7 +49,11 @@ def convolve(
     if torch.compiler.is_dynamo_compiling() and not tracing.is_exporting():
         options, tensors = settings.current_when_traced(), (first, second, bias, slope)
         place = (first.device, options.backend)
-        if eligibility.wants_kernels(spec, *place) and eligibility.accepts(tensors, *place, traced=True):
+        if (
+            not spec.why_torch(options.backend)
+            and eligibility.serves_at(*place)
+            and eligibility.accepts(tensors, *place, traced=True)
+        ):
             laid = laid_out_as_torchs(spec, first.dtype, first.device) if untouched else spec
             result = by_operator(laid, options, is_uneven(spec, after), *tensors)
             if result is not None:
@@ -92,8 +85,8 @@ def by_operator(
     """None if torch has won however the layer lies."""
     tensors, has_bias = (first, second, bias, slope), bias is not None
     wanted = [torch.is_grad_enabled() and own is not None and own.requires_grad for own in tensors]
-    one_pass = wanted[0] and wanted[1] and _foresees_one_pass(spec, options, first, second, has_bias)
-    won = () if one_pass else _where_torch_has_won(spec, options, first, second, has_bias, wanted)
+    one_pass = wanted[0] and wanted[1] and lookups.foresees_one_pass(spec, options, first, second, has_bias)
+    won = () if one_pass else lookups.where_torch_has_won(spec, options, first, second, has_bias, wanted)
     if len(won) == 2:
         return None
     teach_inductor()
@@ -123,163 +116,29 @@ def by_torch(
 
 @torch_api.runs_when_traced
 def teach_inductor() -> bool:
-    return _import_the_rules()
-
-
-@functools.cache
-def _import_the_rules() -> bool:
-    """They rest on private names of Inductor's. The operators are right without them, between copies."""
-    try:
-        importlib.import_module("tconv.compiler.inductor")
-        importlib.import_module("tconv.compiler.inductor_copies")
-    except (ImportError, AttributeError, TypeError) as error:
-        log.warning("tconv's layers keep their traced layouts under this version of Inductor: %s", error)
-        return False
+    importlib.import_module("tconv.compiler.inductor")
+    importlib.import_module("tconv.compiler.inductor_copies")
     return True
-
-
-def _foresees_one_pass(spec: ConvSpec, options: Options, first: Tensor, second: Tensor, bias: bool) -> bool:
-    """Whether the one-pass backward is likely to serve. For sizes that vary, a typical batch answers."""
-    if not has_one_pass_backward(spec):
-        return False
-    geometry, strides = spec.geometry, (first.stride(), second.stride())
-    if not tracing.are_static([geometry.batch, *geometry.x_size, *strides[0]]):
-        length = _TYPICAL_LENGTH + geometry.y_size[0] - geometry.x_size[0]
-        geometry = geometry._replace(batch=_TYPICAL_BATCH, x_size=(_TYPICAL_LENGTH,), y_size=(length,))
-        spec = spec._replace(geometry=geometry)
-        strides = (spec.result_layout("x").strides, strides[1])
-    call = library.call_of(spec, options)
-    if not tracing.are_static([*call.sizes, *strides[0], *strides[1]]):
-        return False
-    sizes, *plain = [tuple([operator.index(n) for n in own]) for own in (call.sizes, *strides)]
-    call = call._replace(sizes=sizes, number=0.0)  # A trace may leave a float open, and this one is moot.
-    return _ask_the_contest(tuple(call), plain, first.dtype, first.device, bias)
-
-
-@torch_api.runs_when_traced
-def _ask_the_contest(
-    call: Sequence[SchemaValue], strides: list[Shape], dtype: torch.dtype, device: torch.device, bias: bool
-) -> bool:
-    spec, options = GraphCall(*call).spec(), GraphCall(*call).options
-    if spec.geometry.batch == 0 or not is_triton_usable(options):
-        return False
-    from tconv.eager import contest
-    from tconv.launch import on_cpu
-    from tconv.ops.causal.task import BackwardTask
-
-    x, w = (Layout(tuple(own)) for own in strides)
-    task = BackwardTask(usual_backward(spec, dtype, x, w, spec.result_layout("y"), bias), spec)
-    return contest.foreseen(task, on_cpu.device_at(device), options).candidate is not None
-
-
-def _where_torch_has_won(
-    spec: ConvSpec, options: Options, first: Tensor, second: Tensor, bias: bool, wanted: list[bool]
-) -> tuple[str, ...]:
-    """Those of the two ways to lie in which the cache leaves every pass to torch.
-
-    Sizes that vary have no one answer.
-    """
-    call = library.call_of(spec, options)
-    if options.backend == "triton" or not tracing.are_static(
-        [*call.sizes, *first.stride(), *second.stride()]
-    ):
-        return ()
-    sizes, *strides = [
-        tuple([operator.index(n) for n in own]) for own in (call.sizes, first.stride(), second.stride())
-    ]
-    return _ask_the_cache(tuple(call._replace(sizes=sizes)), strides, first.dtype, first.device, bias, wanted)
-
-
-@torch_api.runs_when_traced
-def _ask_the_cache(
-    call: Sequence[SchemaValue],
-    strides: list[Shape],
-    dtype: torch.dtype,
-    device: torch.device,
-    bias: bool,
-    wanted: list[bool],
-) -> tuple[str, ...]:
-    spec, options = GraphCall(*call).spec(), GraphCall(*call).options
-    if spec.geometry.batch == 0 or not is_triton_usable(options):
-        return AS_TRACED, CHANNELS_LAST
-    from tconv.ops.conv.task import ConvTask
-    from tconv.tuning import forecast, policy
-
-    def tasks_of(laid: ConvSpec, operands: Sequence[Layout]) -> list[ConvTask]:
-        return [ConvTask(own, laid) for own in _passes_due(laid, operands, dtype, bias, NeedsGrad(*wanted))]
-
-    def has_won(tasks: Sequence[ConvTask], options: Options) -> bool:
-        return all(forecast.has_torch_won(own, gpu.describe(device), options) for own in tasks)
-
-    tasks = tasks_of(spec, [Layout(tuple(own)) for own in strides])
-    as_traced = when_moved = has_won(tasks, options)
-    if library.may_be_moved(spec):
-        moved = spec._replace(channels_last=ROLES[spec.kind])
-        # As in `_ask_policy`, what is known as traced is no miss.
-        lenient = options._replace(on_miss="torch") if as_traced and options.on_miss == "error" else options
-        lenient = lenient._replace(strict=options.strict and not as_traced)
-        when_moved = has_won(tasks_of(moved, _dense_operands(moved, moved.kind)), lenient)
-    if as_traced and when_moved:  # No operator of tconv's will be there to say what a deployed file lacks.
-        for task in tasks:
-            policy.tell_want(policy.by_entries(task, device, options), task, options)
-    if as_traced != when_moved and not reference.is_native(spec.geometry):
-        return ()  # Inductor can choose only where torch's layer is one convolution.
-    return tuple(itertools.compress((AS_TRACED, CHANNELS_LAST), (as_traced, when_moved)))
-
-
-def _passes_due(
-    spec: ConvSpec, operands: Sequence[Layout], dtype: torch.dtype, bias: bool, wanted: NeedsGrad
-) -> list[ConvProblem]:
-    (first, second), gradient = operands, spec.result_layout(ROLES[spec.kind][2])
-    layouts: dict[Name, Layout] = {"first": first, "second": second, "gradient": gradient}
-    backward = [due.problem(spec, dtype, layouts) for due in schedule(spec.kind, spec.activation, wanted)]
-    return [spec.problem(spec.kind, dtype, first, second, bias, fused=True), *backward]
-
-
-def _dense_operands(spec: ConvSpec, kind: Pass) -> list[Layout]:
-    return [spec.result_layout(role) for role in ROLES[kind][:2]]
-
-
-def _ask_policy(
-    call: GraphCall, spec: ConvSpec, problem: ConvProblem, device: torch.device, options: Options
-) -> tuple[Compute | None, bool]:
-    """A site's planner. A cache made by eager calls cannot foresee the compiler's layouts, so a pass is a
-    miss only if it is one as it was traced, too.
-    """
-    traced = spec._replace(channels_last=library.roles_in(call.traced))
-    if set(traced.channels_last) == set(spec.channels_last) or not is_triton_usable(options):
-        return ask_policy(spec, problem, device, options)
-    from tconv.ops.conv.task import ConvTask
-    from tconv.tuning import policy
-
-    if policy.on_miss_of(options) in ("race", "tune"):
-        return ask_policy(spec, problem, device, options)
-    with contextlib.suppress(CacheMissError):
-        return ask_policy(spec, problem, device, options._replace(on_miss="error"))
-    x, w, y = map(traced.result_layout, ROLES["fprop"])
-    as_traced = policy.by_entries(ConvTask(problem._replace(x=x, w=w, y=y), traced), device, options)
-    # A site asks a second time, for graph capture.
-    if as_traced.candidate and as_traced.entry and options == call.options:
-        warn_of_a_moved_layer(call.cache, problem.kind)
-    return ask_policy(spec, problem, device, options._replace(on_miss="torch"))
-
-
-def warn_of_a_moved_layer(cache: str, kind: Pass) -> None:
-    log.warning(
-        "the cache %s has the %s of a layer only in other layouts than torch.compile gives it, so no "
-        "tuned kernel serves it; record and tune the model channels-last as well",
-        cache,
-        kind,
-    )
 
 
 def _site_of(call: Sequence[SchemaValue], like: Tensor, slope: Tensor | None = None) -> Site:
     sizes, *others = call
-    key = (*sizes, *others, like.dtype, like.device, slope is not None and slope.numel())
+    key = (
+        *sizes,
+        *others,
+        like.dtype,
+        like.device,
+        slope is not None and slope.numel(),
+        torch_api.cudnn_switches(),
+    )
     if (site := _sites.get(key)) is None:
         own = GraphCall(*call)
         site = Site(
-            own.spec(slope), like.dtype, like.device, own.options, functools.partial(_ask_policy, own)
+            own.spec(slope),
+            like.dtype,
+            like.device,
+            own.options,
+            functools.partial(lookups.options_for, own, like.device),
         )
         memos.remember(_sites, key, site)
     return site
@@ -298,7 +157,7 @@ def _run(
     site.require_operands(kind, first, second)  # A saved tensor may have come back through a hook.
     spec, sums_bias = site.spec, side and kind == "wgrad"
     step = site.step(kind, first, second, sums_bias or bias is not None, spec.activation is not None)
-    results = step.run(first, second, bias, slope, lean=not side)
+    results = step.run(first, second, bias, slope, save_preact=side)
     if not step.fused_problem:
         # The graph was promised a dense tensor of its own, and torch may return a view in any layout.
         sums = with_layout(results[0], ROLES[kind][2] in spec.channels_last)

@@ -4,7 +4,7 @@ They are in a graph only if the kernels have won. If one then fails its check, t
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -12,18 +12,20 @@ from torch import Tensor
 from tconv import memos
 from tconv.compiler import library
 from tconv.compiler.library import GraphCall, SchemaValue
-from tconv.eager import planning
 from tconv.eager.autograd import Context
-from tconv.eager.planning import Compute
 from tconv.launch.layout import VECTOR_BYTES, Layout
 from tconv.ops.conv import reference
 from tconv.ops.conv.layout import is_channels_last, with_layout
 from tconv.ops.conv.problem import ROLES
-from tconv.ops.conv_norm import reference as twin
+from tconv.ops.conv_norm import reference as fused_reference
+from tconv.ops.conv_norm.op import CONV_NORM
 from tconv.ops.conv_norm.problem import BATCH, FUSED_BACKWARD, FUSED_FORWARD, ConvNormProblem, Fusion
 from tconv.ops.conv_norm.reference import NormTerms
+from tconv.runtime.bind import Step
+from tconv.runtime.op import Runner
+from tconv.runtime.plan_cache import PlanCache
 
-_plans: dict[tuple[object, ...], Compute | None] = memos.new()
+_plans = memos.owned(PlanCache[Step]())
 
 
 class FusedCall(NamedTuple):
@@ -60,9 +62,9 @@ def laid_like(call: GraphCall, x: Tensor, weight: Tensor) -> GraphCall:
     return call._replace(channels_last="".join(last))
 
 
-def _plan(kind: str, own: FusedCall) -> Compute | None:
+def _plan(kind: str, own: FusedCall) -> Runner:
     x, layout, has_bias = own.x, Layout.of(own.weight), own.bias is not None
-    dtypes = tuple(torch.float32 if vector is None else vector.dtype for vector in own.vectors)
+    dtypes = tuple(None if vector is None else vector.dtype for vector in own.vectors)
     key = (
         kind,
         *own.call.sizes,
@@ -75,16 +77,12 @@ def _plan(kind: str, own: FusedCall) -> Compute | None:
         has_bias,
         dtypes,
     )
-    if key in _plans:
-        return _plans[key]
-    problem = ConvNormProblem.of(kind, own.call.spec(), own.fusion, x.dtype, layout, has_bias)
-    usual = zip(own.vectors, dtypes, problem.vector_dtypes, strict=True)
-    problem = problem._replace(
-        vector_dtypes=tuple(absent if vector is None else dtype for vector, dtype, absent in usual),
-        eps=(own.eps[0], own.eps[1]),
-    )
-    run, cacheable = planning.plan_fused_pass(problem, x.device, own.call.options)
-    return memos.remember(_plans, key, run) if cacheable else run
+    if (step := _plans.get(key)) is None:
+        problem = ConvNormProblem.of(kind, own.call.spec(), own.fusion, x.dtype, layout, has_bias)
+        problem = problem.with_dtypes(dtypes)._replace(eps=(own.eps[0], own.eps[1]))
+        # It has won before the graph was built round it.
+        step = _plans.miss(key, CONV_NORM, problem, x.device, own.call.options, compete=False)
+    return cast(Runner, step.run)
 
 
 def _dense(tensor: Tensor, call: GraphCall) -> Tensor:
@@ -98,12 +96,7 @@ def _dense(tensor: Tensor, call: GraphCall) -> Tensor:
 def _run_forward(*arguments: SchemaValue) -> tuple[Tensor, ...]:
     own = FusedCall.of(*arguments)
     x, has_moments = _dense(own.x, own.call), own.fusion.after == BATCH
-    if run := _plan(FUSED_FORWARD, own):
-        y, *moments = run(x, own.weight, own.bias, *own.vectors)
-    else:
-        with torch.autocast(x.device.type, enabled=False):
-            y = twin.forward(own.call.spec(), x, *own[1:3], own.norm(0), own.fusion.before, own.norm(1))
-        moments = list(twin.moments(y) if has_moments else ())
+    y, *moments = _plan(FUSED_FORWARD, own)(x, own.weight, own.bias, *own.vectors)
     return (y, *moments) if has_moments else (y, *(library.sums_for(x, 0) for _ in range(2)))
 
 
@@ -114,12 +107,7 @@ def _run_backward(x: Tensor, weight: Tensor, gradient: Tensor, *rest: SchemaValu
     if (gradient.dtype, weight.dtype) != (x.dtype, x.dtype):
         raise TypeError(f"a saved tensor of a {gradient.dtype} layer has come back as {x.dtype}")
     x, gradient = _dense(x, call), _dense(gradient, call)
-    if run := _plan(FUSED_BACKWARD, own):
-        return tuple(run(x, weight, gradient, *vectors))
-    first, spec = NormTerms._make([*vectors, eps]), call.spec()
-    with torch.autocast(x.device.type, enabled=False):
-        dx, dw, sums = twin.backward(x, weight, gradient, first, before, twin.torchs_gradients(spec))
-    return _dense(dx, call), with_layout(dw, "w" in call.channels_last), sums
+    return tuple(_plan(FUSED_BACKWARD, own)(x, weight, gradient, *vectors))
 
 
 def _save(ctx: Context, inputs: tuple[SchemaValue, ...], output: tuple[Tensor, ...]) -> None:
@@ -134,7 +122,7 @@ def _differentiate(ctx: Context, gradient: Tensor, *of_moments: Tensor) -> tuple
     (x, weight, *vectors), kept = ctx.saved_tensors[:6], ctx.saved_tensors[6:]
     own = FusedCall(x, weight, None, vectors, *ctx.fields)
     if kept:
-        gradient = (gradient + twin.through_moments(*kept, *of_moments)).to(x.dtype)
+        gradient = (gradient + fused_reference.through_moments(*kept, *of_moments)).to(x.dtype)
     wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
     first, of_vectors = own.norm(0), [None] * 8
     wanted = [wants_x or any(ctx.needs_input_grad[3:7]), wants_weight, wants_weight and wants_bias]
@@ -153,7 +141,7 @@ def _differentiate(ctx: Context, gradient: Tensor, *of_moments: Tensor) -> tuple
         if own.fuses_backward:
             dx, dw, sums = torch.ops.tconv.fused_gradients(x, weight, gradient, *first, before, *own.call)
         else:
-            dx, dw, sums = twin.backward(x, weight, gradient, first, before, of_layer)
+            dx, dw, sums = fused_reference.backward(x, weight, gradient, first, before, of_layer)
         of_vectors[:4] = first.gradients(sums)  # type: ignore[assignment]
     if wants_bias and dbias is None:
         dbias = reference.sum_per_channel(gradient)

@@ -16,17 +16,14 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from tconv import torch_api, tracing
-from tconv.compiler.conv import warn_of_a_moved_layer
+from tconv.compiler import lookups
 from tconv.compiler.conv_norm import FusedCall, laid_like
-from tconv.compiler.library import AS_TRACED, CHANNELS_LAST, GraphCall, SchemaValue, may_be_moved
-from tconv.hardware import gpu
+from tconv.compiler.library import AS_TRACED, CHANNELS_LAST, GraphCall, SchemaValue
 from tconv.launch.sizes import Shape
 from tconv.ops.conv import reference
 from tconv.ops.conv.activation import activate
 from tconv.ops.conv.geometry import Geometry
 from tconv.ops.conv.problem import ROLES, Pass
-from tconv.ops.conv.task import ConvTask
-from tconv.tuning import forecast
 
 Untyped = Any
 """One of Inductor's own objects, such as a buffer."""
@@ -87,7 +84,7 @@ def _is_a_layer(
 
 
 @_replaces(_ONE_PASS, when=_is_a_layer)
-def _with_twin(
+def _with_torchs_layer(
     first: Tensor,
     second: Tensor,
     bias: Tensor | None,
@@ -97,12 +94,12 @@ def _with_twin(
     *call: SchemaValue,
 ) -> tuple[Tensor, Tensor]:
     spec = GraphCall(*call).spec()
-    sums = torch.convolution(first, second, bias, *_twins_arguments(spec.geometry, kind == "dgrad"))
+    sums = torch.convolution(first, second, bias, *_torchs_arguments(spec.geometry, kind == "dgrad"))
     result = activate(sums, spec.activation, slope)
     return _EITHER(sums, result, first, second, bias, slope, kind, side, *call)
 
 
-def _twins_arguments(geometry: Geometry, transposed: bool) -> tuple[Shape, Shape, Shape, bool, Shape, int]:
+def _torchs_arguments(geometry: Geometry, transposed: bool) -> tuple[Shape, Shape, Shape, bool, Shape, int]:
     """Those of `torch.convolution`. They are the layer's own wherever the twin may be kept.
 
     Elsewhere the padding is one that is legal at every size, and so does not tie the graph to this one.
@@ -130,10 +127,10 @@ def _lower_either(
     *rest: SchemaValue,
 ) -> Untyped:
     call, fakes = GraphCall(*rest), _fakes(V.graph.current_node)
-    is_moved = V.graph.layout_opt and may_be_moved(call.spec())
+    is_moved = V.graph.layout_opt and call.spec().may_be_moved
     if call.torch_won == (CHANNELS_LAST if is_moved else AS_TRACED):
         if is_moved:
-            _warn_if_untuned(call, fakes[2], bias is not None)
+            lookups.warn_if_untuned(call, fakes[2], bias is not None)
         return result, sums
     if is_moved:
         operands = [ExternKernel.require_channels_last(own) for own in (first, second)]
@@ -144,19 +141,10 @@ def _lower_either(
     return fallback_handler(_ONE_PASS, add_to_fallback_set=False)(*operands, *vectors, kind, side, *call)
 
 
-def _warn_if_untuned(call: GraphCall, like: Tensor, bias: bool) -> None:
-    """A kernel may serve the layer as traced. Moved, it goes to torch, perhaps only for want of an entry."""
-    spec = call.spec()._replace(channels_last=ROLES[call.called])
-    first, second = (spec.result_layout(role) for role in ROLES[call.called][:2])
-    problem = spec.problem(call.called, like.dtype, first, second, bias, fused=True)
-    if not forecast.has_entry(ConvTask(problem, spec), gpu.describe(like.device), call.options):
-        warn_of_a_moved_layer(call.cache, call.called)
-
-
 def _moved_roles(first: Tensor, second: Tensor, call: GraphCall) -> set[str]:
     """The operands that were saved channels-last, though they were not traced so."""
     moved = set(call.following(first, second).channels_last) - set(call.traced)
-    return moved if may_be_moved(call.spec()) else set()
+    return moved if call.spec().may_be_moved else set()
 
 
 def _has_torch_won(
@@ -171,7 +159,7 @@ def _torchs_gradients(
     first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *call: SchemaValue
 ) -> Sequence[Tensor]:
     spec = GraphCall(*call).spec()
-    arguments = _twins_arguments(spec.geometry, spec.kind == "dgrad")
+    arguments = _torchs_arguments(spec.geometry, spec.kind == "dgrad")
     bias_sizes = [gradient.shape[1]] if wanted[2] else None
     return torch.ops.aten.convolution_backward(gradient, first, second, bias_sizes, *arguments, wanted)
 

@@ -92,11 +92,6 @@ def roles_in(letters: str) -> tuple[Role, ...]:
     return cast(tuple[Role, ...], tuple(letters))
 
 
-def may_be_moved(spec: ConvSpec) -> bool:
-    """Whether Inductor may run a layer channels-last, however it was traced. It moves only 2D layers."""
-    return spec.geometry.rank == 2 and spec.kind != "wgrad"
-
-
 OPTIONS = "str backend, str? on_miss, str cache, str objective, bool strict"
 _CALL = (
     "SymInt[] sizes, str called, str channels_last, str traced, str? torch_won, str? activation, "

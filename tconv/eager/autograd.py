@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tconv import engine, torch_api
-from tconv.eager.site import Site, Step
+from tconv.eager.site import ConvStep, Site
 from tconv.ops.conv import activation as activations
 from tconv.ops.conv import reference
 from tconv.ops.conv.problem import Pass
@@ -32,7 +32,7 @@ class Convolution(torch.autograd.Function):
     # The classic signature: with `setup_context` a call costs the host about 40 us more.
     @staticmethod
     def forward(
-        ctx: Context, step: Step, first: Tensor, second: Tensor, bias: Tensor | None, slope: None
+        ctx: Context, step: ConvStep, first: Tensor, second: Tensor, bias: Tensor | None, slope: None
     ) -> Tensor:
         ctx.step = step
         ctx.save_for_backward(first, second)
@@ -64,7 +64,7 @@ class Activated(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Context, step: Step, first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None
+        ctx: Context, step: ConvStep, first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         ctx.step = step
         output, kept = step.run(first, second, bias, None if slope is None else slope.view(-1))
@@ -101,14 +101,14 @@ class Recomputing(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Context, step: Step, first: Tensor, second: Tensor, bias: Tensor | None, slope: None
+        ctx: Context, step: ConvStep, first: Tensor, second: Tensor, bias: Tensor | None, slope: None
     ) -> Tensor:
         # torch keeps no bias, so the caller may change it.
         ctx.step, ctx.bias = step, None if bias is None else (bias.clone(), bias)
         ctx.save_for_backward(
             first, second, first.new_empty(0) if torch_api.has_saved_tensor_hooks() else None
         )
-        return step.run(first, second, bias, None, lean=True)[0]
+        return step.run(first, second, bias, None, save_preact=False)[0]
 
     @staticmethod
     def backward(ctx: Context, gradient: Tensor) -> Gradients:  # type: ignore[override]
@@ -149,7 +149,7 @@ def convolve(
     wants_gradient = torch.is_grad_enabled() and (
         second.requires_grad or first.requires_grad or (bias is not None and bias.requires_grad)
     )
-    step: Step | None
+    step: ConvStep | None
     if wants_gradient and site.saves_a_copy and not site.leaves_all_to_torch(first, second):
         first = first.clone()  # It may lie otherwise than the site's input.
         is_fused = site.spec.activation is not None and not is_dual
@@ -177,13 +177,13 @@ def convolve(
         if slope is not None:  # In the shape in which torch's PReLU saves it.
             slope = slope.view(1, -1, *[1] * (first.dim() - 2))
         return _enter_activated(step, first, second, bias, slope)[0]
-    return step.run(first, second, bias, slope, lean=True)[0]
+    return step.run(first, second, bias, slope, save_preact=False)[0]
 
 
 def weight_gradient_by_torch(site: Site, first: Tensor, second: Tensor, *_: Tensor | None) -> Tensor:
     """The `by_torch` of `tconv.grad`'s weight gradients. torch's operator would save a third tensor."""
     if engine.saves_through_hooks() and not torch_api.is_in_transform():
-        return _apply(site.torchs_step("wgrad"), first, second, None)
+        return _apply(site.torchs_step("wgrad", first, second), first, second, None)
     return reference.bind(site.spec, "wgrad")(first, second, None)
 
 
@@ -202,7 +202,7 @@ def _wanted(ctx: Context) -> NeedsGrad:
 
 
 def _gradients(
-    step: Step, wanted: NeedsGrad, first: Tensor, second: Tensor, gradient: Tensor
+    step: ConvStep, wanted: NeedsGrad, first: Tensor, second: Tensor, gradient: Tensor
 ) -> Mapping[Name, Tensor]:
     """The wanted ones of the two operands and the bias."""
     site, is_plain = step.site, _is_plain_backward()
@@ -232,7 +232,7 @@ def _with_graph(site: Site, due: BackwardPass, first: Tensor, second: Tensor) ->
 
 
 def _by_torchs_graph(
-    step: Step, wanted: NeedsGrad, first: Tensor, second: Tensor, gradient: Tensor
+    step: ConvStep, wanted: NeedsGrad, first: Tensor, second: Tensor, gradient: Tensor
 ) -> Mapping[Name, Tensor]:
     """`_gradients` with `create_graph` inside a checkpoint, where they too must save what torch's would.
 
@@ -253,7 +253,7 @@ def _by_torchs_graph(
 
 
 def _through_activation(
-    step: Step, gradient: Tensor, by_kernel: bool, kept: Tensor, slope: Tensor | None
+    step: ConvStep, gradient: Tensor, by_kernel: bool, kept: Tensor, slope: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The gradients of the sums, the bias (or None, if it is still to be summed) and the slope."""
     site, forward = step.site, step.fused_problem
@@ -293,7 +293,7 @@ def _derived(site: Site, kind: Pass, first: Tensor, second: Tensor, bias: Tensor
         return reference.bind(site.spec, kind)(first, second, bias)
 
 
-def _apply(step: Step, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+def _apply(step: ConvStep, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
     if engine.wants_gradient(first, second, bias) or torch_api.is_in_dual_level():
         return _enter(step, first, second, bias, None)
     return step.run(first, second, bias)[0]

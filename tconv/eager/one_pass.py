@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from tconv import torch_api
-from tconv.eager.planning import Compute, plan_backward
 from tconv.hardware import gpu
 from tconv.launch.layout import VECTOR_BYTES, Layout
+from tconv.ops.causal.op import CAUSAL_OP
 from tconv.ops.causal.problem import backward_of, can_recompute
 from tconv.ops.conv.problem import ConvSpec
 from tconv.ops.conv.schedule import BackwardPass, Name
+from tconv.runtime.bind import Step
+from tconv.runtime.op import Runner
+from tconv.runtime.plan_cache import PlanCache
 from tconv.settings import Options
 from tconv.tracing import never_traced
 
@@ -22,8 +25,7 @@ class OnePassBackward:
     def __init__(self, spec: ConvSpec, dtype: torch.dtype, device: torch.device, options: Options) -> None:
         self._spec, self._dtype, self._device, self._options = spec, dtype, device, options
         self._can_recompute = can_recompute(spec)
-        self._plans: dict[tuple[object, ...], tuple[Compute | None, Compute | None]] = {}
-        """What serves, and what does during graph capture."""
+        self._plans = PlanCache[Step](_MOST_PLANS)
 
     def will_recompute(self, x: Tensor, w: Tensor, has_bias: bool) -> bool:
         """Whether the forward pass need keep no sums, if the gradient comes laid out as the output."""
@@ -47,7 +49,7 @@ class OnePassBackward:
         dx, dw, dbias, _ = run(x, w, bias, None, None, None, dy, None)
         return {"first": dx, "second": dw, "bias": dbias} if sums_bias else {"first": dx, "second": dw}
 
-    def _plan(self, x: Tensor, w: Tensor, dy: Tensor | None, bias: bool, recomputes: bool) -> Compute | None:
+    def _plan(self, x: Tensor, w: Tensor, dy: Tensor | None, bias: bool, recomputes: bool) -> Runner | None:
         key = (
             x.stride(),
             w.stride(),
@@ -58,23 +60,13 @@ class OnePassBackward:
             recomputes,
             torch_api.is_deterministic(),
         )
-        eager, captured = self._plans.get(key) or self._ask(key, x, w, dy, bias, recomputes)
-        return captured if captured is not eager and gpu.is_capturing(self._device) else eager
+        step = self._plans.get(key) or self._miss(key, x, w, dy, bias, recomputes)
+        return step.captured.run if step.captured and gpu.is_capturing(self._device) else step.run
 
     @never_traced
-    def _ask(
+    def _miss(
         self, key: tuple[object, ...], x: Tensor, w: Tensor, dy: Tensor | None, bias: bool, recomputes: bool
-    ) -> tuple[Compute | None, Compute | None]:
-        spec, options = self._spec, self._options
-        layouts = Layout.of(x), Layout.of(w), spec.result_layout("y") if dy is None else Layout.of(dy)
-        problem = backward_of(spec, self._dtype, *layouts, bias, recomputes)
-        captured, cacheable = plan_backward(spec, problem, self._device, options)
-        if (eager := captured) is None and options.objective == "auto":
-            captured, cacheable = plan_backward(
-                spec, problem, self._device, options._replace(objective="device")
-            )
-        if len(self._plans) >= _MOST_PLANS:
-            self._plans.clear()
-        if cacheable:
-            self._plans[key] = eager, captured
-        return eager, captured
+    ) -> Step:
+        layouts = Layout.of(x), Layout.of(w), self._spec.result_layout("y") if dy is None else Layout.of(dy)
+        problem = backward_of(self._spec, self._dtype, *layouts, bias, recomputes)
+        return self._plans.miss(key, CAUSAL_OP, problem, self._device, self._options)

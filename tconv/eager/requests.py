@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tconv.errors import ArgumentError
-from tconv.launch.sizes import Shape
+from tconv.launch.sizes import Shape, whole_shape
 from tconv.ops.conv import geometry as geometries
 from tconv.ops.conv.geometry import Geometry, Padding, PerAxis
 from tconv.ops.conv.problem import Pass
@@ -103,9 +103,9 @@ class Gradient(NamedTuple):
 
     def described(self, first: Shape, second: Shape) -> tuple[Pass, Geometry]:
         if self.kind == "dgrad":
-            input, weight, gradient = geometries.whole_shape("input_size", self.size), second, first
+            input, weight, gradient = whole_shape("input_size", self.size), second, first
         else:
-            input, weight, gradient = first, geometries.whole_shape("weight_size", self.size), second
+            input, weight, gradient = first, whole_shape("weight_size", self.size), second
         if len(weight) != self.rank + 2:
             raise ArgumentError(
                 f"a {self.rank}D convolution needs a weight of {self.rank + 2} axes, not {list(weight)}"

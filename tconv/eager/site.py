@@ -1,25 +1,28 @@
 """One kind of call, with the plans of its passes. Only a pass's first run reaches the cache."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from tconv import torch_api
-from tconv.eager import planning
 from tconv.eager.one_pass import OnePassBackward
-from tconv.eager.planning import Compute, Planner
 from tconv.errors import ArgumentError
 from tconv.hardware import gpu
 from tconv.launch.layout import VECTOR_BYTES, Layout
 from tconv.launch.sizes import Shape
 from tconv.ops.causal.problem import has_one_pass_backward
 from tconv.ops.conv import reference
-from tconv.ops.conv.problem import ROLES, ConvProblem, ConvSpec, Pass, shape_of
+from tconv.ops.conv.op import CONV
+from tconv.ops.conv.problem import ROLES, ActivationGradient, ConvProblem, ConvSpec, Pass, shape_of
 from tconv.ops.conv.schedule import BackwardPass, Name, NeedsGrad, gradients, schedule
 from tconv.runtime import eligibility
+from tconv.runtime.bind import Step
+from tconv.runtime.op import Runner
+from tconv.runtime.plan_cache import PlanCache
 from tconv.settings import Options
 from tconv.tracing import guard_for, never_traced
 
@@ -30,15 +33,15 @@ Mode = tuple[bool, bool]
 """The switches of torch's that a plan depends on: TF32, and determinism."""
 
 
-class Step(NamedTuple):
+class ConvStep(NamedTuple):
     """A pass of a site, planned for its operands' strides and alignment."""
 
     site: "Site"
     kind: Pass
-    run: Compute
+    run: Runner
     fused_problem: ConvProblem | None = None
     """Its problem, if it applies the activation too."""
-    captured: "Step | None" = None
+    captured: "ConvStep | None" = None
     """What serves in its place during graph capture: a kernel that is faster, but dearer for the host."""
 
 
@@ -54,17 +57,18 @@ class Site:
         dtype: torch.dtype,
         device: torch.device,
         options: Options,
-        planner: Planner | None = None,
+        options_for: Callable[[ConvProblem], Options] | None = None,
     ):
+        """`options_for` may have a pass looked up under other options than the call's."""
         self.spec, self.dtype, self.device, self.backend = spec, dtype, device, options.backend
         self._options = options
         self.by_torch = reference.layer(spec)
         self.saves_a_copy = False
         """Of x, where torch's own function would save a padded one, and so lets the caller change x."""
-        self.uses_kernels = eligibility.wants_kernels(spec, device, self.backend)
+        self.uses_kernels = eligibility.serves_at(device, self.backend) and not spec.why_torch(self.backend)
         self._torch_casts = reference.follows_autocast(spec, device)
         self._activates = spec.activation is not None
-        self._planner = planner or planning.ask_policy
+        self._options_for = options_for or (lambda problem: options)
         has_one_pass = spec.geometry.batch != 0 and has_one_pass_backward(spec)
         self.one_pass = OnePassBackward(spec, dtype, device, options) if has_one_pass else None
         self._shapes = {kind: [shape_of(spec.geometry, role) for role in ROLES[kind]] for kind in ROLES}
@@ -72,11 +76,11 @@ class Site:
         self._torch_serves_all: set[tuple[object, ...]] = set()
         """The modes, with whether each operand wants a gradient, in which torch has won every pass due."""
         self._differs_in_capture = False
-        self._plans: dict[tuple[object, ...], Step] = {}
+        self._plans = PlanCache[ConvStep](_MOST_PLANS)
         self._guards: dict[Pass, tuple[Callable[..., bool], ...]] = {}
-        self._gradients: dict[Layout, Compute | None] = {}
+        self._activation_gradients = PlanCache[Step](_MOST_PLANS)
 
-    def step(self, kind: Pass, first: Tensor, second: Tensor, bias: bool, fused: bool = False) -> Step:
+    def step(self, kind: Pass, first: Tensor, second: Tensor, bias: bool, fused: bool = False) -> ConvStep:
         """One pass, outside autograd. If torch wins one that should be `fused`, it comes unactivated."""
         # The binary is compiled for these alignments, and nothing checks them again at launch.
         key = (
@@ -104,59 +108,46 @@ class Site:
     @never_traced
     def _plan(
         self, key: tuple[object, ...], kind: Pass, first: Tensor, second: Tensor, bias: bool, fused: bool
-    ) -> Step:
-        geometry, sums_bias = self.spec.geometry, bias and kind == "wgrad"
-        if geometry.batch == 0:
+    ) -> ConvStep:
+        if self.spec.geometry.batch == 0:
             return self._step_without_samples(kind)
         problem = self.spec.problem(kind, self.dtype, Layout.of(first), Layout.of(second), bias, fused)
-        kernels, cacheable = self._planner(self.spec, problem, self.device, self._options)
-        step = (
-            Step(self, kind, kernels, problem if fused else None)
-            if kernels
-            else self.torchs_step(kind, sums_bias)
-        )
-        if kernels is None and self._options.objective == "auto":
-            # A replayed graph costs the host nothing. Its kernel is checked now, since it cannot be then.
-            options = self._options._replace(objective="device")
-            captured, cacheable = self._planner(self.spec, problem, self.device, options)
-            if captured:
-                step = step._replace(captured=Step(self, kind, captured, problem if fused else None))
-                self._differs_in_capture = True
-        if cacheable:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            self._plans[key] = step
+        adapt = functools.partial(self._adapted, problem, fused)
+        return self._plans.miss(key, CONV, problem, self.device, self._options_for(problem), adapt=adapt)
+
+    def _adapted(self, problem: ConvProblem, fused: bool, step: Step) -> ConvStep:
+        kind, is_torch = problem.kind, step.decision.candidate is None
+
+        def by_kernels(step: Step) -> ConvStep:
+            return ConvStep(self, kind, cast(Runner, step.run), problem if fused else None)
+
         # A second derivative repeats the call's own pass without the activation, and says nothing of it.
-        if cacheable and (fused or kind != self.spec.kind or not self.spec.activation):
+        if step.decision.cacheable and (fused or kind != self.spec.kind or not self.spec.activation):
             # torch's own route may keep a padded copy for the backward pass, where the Function keeps x.
-            keeps_no_more = self.saves_a_copy or reference.is_native(geometry)
-            self._note_winner(_mode(self.dtype), kind, kernels is None and keeps_no_more)
-        return step
+            keeps_no_more = self.saves_a_copy or reference.is_native(self.spec.geometry)
+            self._note_winner(_mode(self.dtype), kind, is_torch and keeps_no_more)
+        if not is_torch:
+            return by_kernels(step)
+        self._differs_in_capture |= step.captured is not None
+        run = step.run or CONV.reference(problem._replace(activation=None))
+        return ConvStep(self, kind, cast(Runner, run), captured=step.captured and by_kernels(step.captured))
 
-    def torchs_step(self, kind: Pass, sums_bias: bool = False) -> Step:
-        one_pass = reference.bind(self.spec, kind)
+    def torchs_step(self, kind: Pass, first: Tensor, second: Tensor) -> ConvStep:
+        problem = self.spec.problem(kind, self.dtype, Layout(first.stride()), Layout(second.stride()), False)
+        return ConvStep(self, kind, cast(Runner, CONV.reference(problem)))
 
-        def run(*given: Tensor | None, lean: bool = False) -> Sequence[Tensor]:
-            first, second, bias, *_ = (*given, None)
-            assert first is not None and second is not None
-            # A Function's result cannot be changed in place if it is a view, as a crop or a new layout is.
-            result = one_pass(first, second, bias).detach()
-            return (result, reference.sum_per_channel(second)) if sums_bias else (result,)
-
-        return Step(self, kind, run)
-
-    def _step_without_samples(self, kind: Pass) -> Step:
+    def _step_without_samples(self, kind: Pass) -> ConvStep:
         shape, strides = self._shapes[kind][2], self.spec.result_layout(ROLES[kind][2]).strides
 
-        def run(*given: Tensor | None, lean: bool = False) -> Sequence[Tensor]:
+        def run(*given: Tensor | None, save_preact: bool = True) -> Sequence[Tensor]:
             dbias = torch.zeros(self.spec.geometry.y_channels, dtype=self.dtype, device=self.device)
             return dbias.new_empty_strided(shape, strides).zero_(), dbias
 
-        return Step(self, kind, run)
+        return ConvStep(self, kind, run)
 
     def activation_gradient(
         self, forward: ConvProblem, gradient: Tensor, kept: Tensor, slope: Tensor | None
-    ) -> Compute | None:
+    ) -> Runner | None:
         """The kernel for the backward pass of a fused step's activation, or None for torch's operators."""
         if slope is not None:
             slopes = forward.slope_tensor.elements
@@ -168,21 +159,12 @@ class Site:
         if Layout.of(kept) != forward.layout(forward.roles[2]):
             return None
         layout = Layout.of(gradient)
-        try:
-            return self._gradients[layout]
-        except KeyError:
-            return self._plan_activation_gradient(forward, layout)
+        step = self._activation_gradients.get(layout) or self._activation_gradients.miss(
+            layout, CONV, ActivationGradient(forward, layout), self.device, self._options
+        )
+        return step.run
 
-    @never_traced
-    def _plan_activation_gradient(self, forward: ConvProblem, gradient: Layout) -> Compute | None:
-        kernels, cacheable = planning.plan_activation_gradient(forward, gradient, self.device, self._options)
-        if len(self._gradients) >= _MOST_PLANS:
-            self._gradients.clear()
-        if cacheable:
-            self._gradients[gradient] = kernels
-        return kernels
-
-    def forward_step(self, first: Tensor, second: Tensor, bias: Tensor | None) -> Step | None:
+    def forward_step(self, first: Tensor, second: Tensor, bias: Tensor | None) -> ConvStep | None:
         """The step of the call itself, or None if torch should have it and its gradients.
 
         Where torch has won, the Function would only add Python's cost, to the backward pass too.

@@ -7,13 +7,14 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
-from tconv import dispatch, dynamo_api, settings
-from tconv.eager.planning import is_triton_usable
+from tconv import dynamo_api, settings
 from tconv.graphs import calls, nodes
 from tconv.graphs.choosing import replacement
 from tconv.graphs.matching import Chain, Match, matches
 from tconv.graphs.nodes import value_of
-from tconv.runtime import eligibility
+from tconv.ops.conv.op import CONV
+from tconv.runtime import eligibility, fallback
+from tconv.runtime.observers import observers
 from tconv.settings import Options
 
 log = logging.getLogger("tconv")
@@ -33,7 +34,7 @@ class _Circumstances:
     @property
     def text(self) -> str:
         """All that the pass reads beside the graph. Dynamo compiles again when this changes."""
-        return "observed" if dispatch.observers else str(settings.current())
+        return "observed" if observers else str(settings.current())
 
 
 circumstances = _Circumstances()
@@ -48,7 +49,7 @@ def compile_graph(
     """`mode` and `options` are those of `torch.compile`."""
     dynamo_api.guard_on(__name__, "circumstances", "text")
     has_fused = _rewrite(module, settings.current())
-    if dispatch.observers:
+    if observers:
         return module.forward
     patches = {**(RECOMPUTING if has_fused else {}), **(options or {})}
     return dynamo_api.inductor_backend(mode, patches)(module, inputs)
@@ -68,7 +69,7 @@ def _rewrite(module: GraphModule, options: Options) -> bool:
     for node in list(graph.nodes):
         if name := dynamo_api.checkpointed_body(node):
             has_fused |= _rewrite(getattr(module, name), options)
-            node.target = calls.without_checkpoint if dispatch.observers else node.target
+            node.target = calls.without_checkpoint if observers else node.target
         _drop_if_void(node)
     replaced: dict[Node, Node] = {}
     for match in list(matches(graph)):
@@ -76,7 +77,7 @@ def _rewrite(module: GraphModule, options: Options) -> bool:
             chain, function = replacement(match, options)
             _replace(chain, function, replaced)
             has_fused |= chain is match.fused
-    for node in graph.nodes if dispatch.observers else ():
+    for node in graph.nodes if observers else ():
         node.target = calls.observed_operator if nodes.is_our_operator(node) else node.target
     module.recompile()
     return has_fused
@@ -99,8 +100,9 @@ def _is_for_kernels(match: Match, options: Options) -> bool:
         dynamo_api.fakes_a_plain_tensor(own) and own.dtype in eligibility.KERNEL_DTYPES for own in tensors
     ):
         return False
-    return bool(dispatch.observers) or (
-        eligibility.serves_at(tensors[0].device, options.backend) and is_triton_usable(options)
+    return bool(observers) or (
+        eligibility.serves_at(tensors[0].device, options.backend)
+        and not fallback.triton_obstacle(CONV, options)
     )
 
 

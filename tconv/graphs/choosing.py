@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from tconv import dispatch
 from tconv.graphs import calls
 from tconv.graphs.calls import FusionHint, MatchedConv
 from tconv.graphs.matching import Chain, Match, hinted
@@ -14,7 +14,12 @@ from tconv.graphs.nodes import NormCall, value_of, zeros_in
 from tconv.launch.layout import Layout
 from tconv.ops.conv.activation import parse
 from tconv.ops.conv.problem import ROLES
-from tconv.ops.conv_norm.problem import FUSED_BACKWARD, FUSED_FORWARD, passes_of
+from tconv.ops.conv_norm.layer import ConvNormLayer
+from tconv.ops.conv_norm.op import CONV_NORM
+from tconv.ops.conv_norm.problem import FUSED_BACKWARD, FUSED_FORWARD, FUSED_PASSES
+from tconv.runtime import fallback
+from tconv.runtime.bind import foresee
+from tconv.runtime.observers import observers
 from tconv.settings import Options
 
 log = logging.getLogger("tconv")
@@ -26,9 +31,8 @@ def replacement(match: Match, options: Options) -> tuple[Chain, Callable[..., Te
     is_last = ROLES[match.spec.kind][2] in match.spec.channels_last
     dtype, has_pad = value_of(plain.nodes[-1]).dtype, bool(zeros_in(plain.nodes[0], plain.layer.request.rank))
     matched = MatchedConv(plain.layer.request, plain.layer.slope, dtype, is_last, options, has_pad)
-    if dispatch.observers:
-        activation = fused and parse(fused.layer.request.activation)
-        hint = FusionHint(fused and fused.fusion, activation, match.obstacles, match.shared_bytes)
+    if observers:
+        hint = FusionHint(fused and _layer_of(match, fused), match.obstacles)
         return plain, lambda *tensors: calls.observed(matched, hint, *tensors[:3])
     serving, outcomes = _serving(match, fused, options) if fused else ([], [])
     # Dynamo names a weight after its path in the model.
@@ -48,17 +52,41 @@ def replacement(match: Match, options: Options) -> tuple[Chain, Callable[..., Te
 
 def _serving(match: Match, chain: Chain, options: Options) -> tuple[list[str], list[str]]:
     """The fused passes that have won, and for the log what became of each."""
-    from tconv.eager.fused_contest import decisions_for  # Imports Triton.
+    layer, device = _layer_of(match, chain), value_of(chain.nodes[-1]).device
+    serving, outcomes = [], []
+    for name in layer.passes:
+        decision = foresee(CONV_NORM, problem := layer.problem(name), device, options)
+        fallback.warn_of_miss(decision, CONV_NORM, problem, options)
+        outcomes.append(f"{decision.candidate or f'no {name}'} ({decision.reason})")
+        if decision.candidate is None:
+            break
+        serving.append(name)
+    return serving, outcomes
 
-    layer, weight, result = chain.layer, value_of(chain.layer.weight), value_of(chain.nodes[-1])
-    spec = match.spec._replace(activation=parse(layer.request.activation))
-    layout, trains = Layout(hinted(weight.stride())), result.requires_grad and weight.requires_grad
-    passes = passes_of(spec, chain.fusion, result.dtype, layout, layer.bias is not None, trains)
-    found = {
-        own.kind: decision
-        for own, decision in zip(
-            passes, decisions_for(passes, result.device, options, match.shared_bytes), strict=True
-        )
-    }
-    outcomes = [f"{own.candidate or f'no {kind}'} ({own.reason})" for kind, own in found.items()]
-    return [kind for kind, own in found.items() if own.candidate], outcomes
+
+def _layer_of(match: Match, chain: Chain) -> ConvNormLayer:
+    weight, result = value_of(chain.layer.weight), value_of(chain.nodes[-1])
+    spec = match.spec._replace(
+        activation=parse(chain.layer.request.activation),
+        channels_last=ROLES["fprop"] if "y" in match.spec.channels_last else (),
+    )
+    trains = result.requires_grad and weight.requires_grad and chain.first
+    return ConvNormLayer(
+        spec=spec,
+        dtype=result.dtype,
+        input=spec.result_layout("x"),
+        weight=Layout(hinted(weight.stride())),
+        bias=chain.layer.bias is not None,
+        passes=FUSED_PASSES if trains else (FUSED_FORWARD,),
+        fusion=chain.fusion,
+        vector_dtypes=(*_dtypes_of(chain.first), *_dtypes_of(chain.second)),
+        shared_bytes=match.shared_bytes,
+    )
+
+
+def _dtypes_of(norm: NormCall | None) -> list[torch.dtype | None]:
+    """Those of the vectors that the operator gets. Statistics that are computed have the usual one."""
+    if norm is None:
+        return [None] * 4
+    statistics = None if norm.training else value_of(norm.running_mean).dtype
+    return [statistics] * 2 + [statistics if node is None else value_of(node).dtype for node in norm[3:5]]

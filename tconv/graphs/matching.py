@@ -54,19 +54,19 @@ class Match(NamedTuple):
 
 def matches(graph: Graph) -> Iterator[Match]:
     """No node is in two of them."""
-    conv: set[Node] = set()
+    taken: set[Node] = set()
     for node in graph.nodes:
-        if (layer := nodes.layer_in(node)) and (match := _match(node, layer, conv)):
-            conv.update(match.plain.nodes, match.fused.nodes if match.fused else ())
+        if (layer := nodes.layer_in(node)) and (match := _match(node, layer, taken)):
+            taken.update(match.plain.nodes, match.fused.nodes if match.fused else ())
             yield match
 
 
-def _match(node: Node, layer: LayerCall, conv: Collection[Node]) -> Match | None:
+def _match(node: Node, layer: LayerCall, taken: Collection[Node]) -> Match | None:
     is_converted = node.args[1:] == (0,)
-    chain = _with_padding(Chain([*node.all_input_nodes[:is_converted], node], layer), conv)
+    chain = _with_padding(Chain([*node.all_input_nodes[:is_converted], node], layer), taken)
     if (spec := _spec(chain)) is None:
         return None
-    plain, (fused, obstacles) = _with_activation(chain), _with_norms(chain, spec, conv)
+    plain, (fused, obstacles) = _with_activation(chain), _with_norms(chain, spec, taken)
     activation = parse(plain.layer.request.activation, plain.layer.slope)
     return Match(
         spec._replace(activation=activation), plain, fused, obstacles, fused.shared_bytes if fused else 0
@@ -94,9 +94,9 @@ def hinted(numbers: Sequence[int | torch.SymInt]) -> Shape:
     return () if None in values else tuple(map(int, values))
 
 
-def _with_padding(chain: Chain, conv: Collection[Node]) -> Chain:
+def _with_padding(chain: Chain, taken: Collection[Node]) -> Chain:
     request, pad = chain.layer.request, chain.layer.input
-    if not isinstance(request, Forward) or _obstacle(pad, chain.nodes[0], conv):
+    if not isinstance(request, Forward) or _obstacle(pad, chain.nodes[0], taken):
         return chain
     if not ((zeros := nodes.zeros_in(pad, request.rank)) and (spec := _spec(chain))):
         return chain
@@ -119,12 +119,12 @@ def _with_activation(chain: Chain, allowed: Collection[str] | None = None) -> Ch
     return chain._replace(nodes=[*chain.nodes, reader], layer=layer)
 
 
-def _with_norms(chain: Chain, spec: ConvSpec, conv: Collection[Node]) -> tuple[Chain | None, list[str]]:
+def _with_norms(chain: Chain, spec: ConvSpec, taken: Collection[Node]) -> tuple[Chain | None, list[str]]:
     if reason := why_unfusable(spec):
         return None, [reason]
     obstacles = []
     for side, longer in (("before", _with_first_norm), ("after", _with_second_norm)):
-        if isinstance(found := longer(chain, conv), str):
+        if isinstance(found := longer(chain, taken), str):
             obstacles.append(f"no norm joins {side} it, since {found}")
         else:
             chain = found
@@ -141,13 +141,13 @@ def _with_norms(chain: Chain, spec: ConvSpec, conv: Collection[Node]) -> tuple[C
     return chain, obstacles
 
 
-def _with_first_norm(chain: Chain, conv: Collection[Node]) -> Chain | str:
+def _with_first_norm(chain: Chain, taken: Collection[Node]) -> Chain | str:
     source, longer = chain.layer.input, chain.nodes
     activation = nodes.activation_in(source) or Activation("linear")
     if activation.name not in FUSED_ACTIVATIONS:
         return f"{activation.name} is none of {', '.join(FUSED_ACTIVATIONS[1:])}"
     if activation.name != "linear" and (inner := source_of(source)):
-        if obstacle := _obstacle(source, longer[0], conv):
+        if obstacle := _obstacle(source, longer[0], taken):
             return obstacle
         source, longer = inner, [source, *longer]
     if (norm := nodes.norm_in(source)) is None:
@@ -155,12 +155,12 @@ def _with_first_norm(chain: Chain, conv: Collection[Node]) -> Chain | str:
     if value_of(norm.input).dtype != value_of(chain.nodes[-1]).dtype:
         return "that norm has another dtype"
     layer = chain.layer._replace(input=norm.input)
-    return _obstacle(source, longer[0], conv) or Chain(
+    return _obstacle(source, longer[0], taken) or Chain(
         [source, *longer], layer, norm, Fusion(activation.name)
     )
 
 
-def _with_second_norm(chain: Chain, conv: Collection[Node]) -> Chain | str:
+def _with_second_norm(chain: Chain, taken: Collection[Node]) -> Chain | str:
     if isinstance(reader := _reader(chain), str):
         return reader
     if chain.layer.request.activation:
@@ -182,9 +182,9 @@ def _reader(chain: Chain) -> Node | str:
     return _obstacle(last, reader, ()) or reader
 
 
-def _obstacle(source: Node, reader: Node, conv: Collection[Node]) -> str | None:
+def _obstacle(source: Node, reader: Node, taken: Collection[Node]) -> str | None:
     """What keeps a node from being computed where its reader is."""
-    if source in conv:
+    if source in taken:
         return f"{name_of(source)} has joined the layer before"
     if len(source.users) > 1:
         return f"the result of {name_of(source)} has a second reader"

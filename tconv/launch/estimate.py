@@ -23,19 +23,21 @@ def prepare(problem: Sequence[tuple[Problem, Candidate]], device: DeviceInfo) ->
     list(triton_api.precompile(launches, device, triton_api.disassemble))
 
 
-def estimate(problem: Problem, candidate: Candidate, device: DeviceInfo, lean: bool = False) -> Estimate:
+def estimate(
+    problem: Problem, candidate: Candidate, device: DeviceInfo, save_preact: bool = True
+) -> Estimate:
     """Compiles a choice for `device` and reads its figures. Raises KernelError if it does not compile.
 
-    `lean` is as for a plan's call.
+    `save_preact` is as for a plan's call.
     """
     kernels = [
-        estimate_launch(launch, device, lean) for launch in fitted_launches(problem, candidate, device)
+        estimate_launch(launch, device, save_preact) for launch in fitted_launches(problem, candidate, device)
     ]
     registers, spill_bytes, shared_bytes, *of_pass = zip(*kernels, strict=True)
     return Estimate(max(registers), max(spill_bytes), max(shared_bytes), *map(sum, of_pass))
 
 
-def estimate_launch(launch: Launch, device: DeviceInfo, lean: bool = False) -> Estimate:
+def estimate_launch(launch: Launch, device: DeviceInfo, save_preact: bool = True) -> Estimate:
     """One kernel. Its bound is the longest of its times for issue, memory, L1 and tensor cores."""
     binary = triton_api.compile_launch(launch, device)
     counts = disassembly.count(
@@ -43,7 +45,7 @@ def estimate_launch(launch: Launch, device: DeviceInfo, lean: bool = False) -> E
     )
     peak = rates(device)
     threads = launch.programs * launch.warps * device.warp_size
-    tensors = [spec for spec in launch.tensors if not (lean and spec.stand_in)]
+    tensors = [spec for spec in launch.tensors if save_preact or not spec.stand_in]
     tensor_work = launch.programs * launch.trips * launch.dot_multiply_adds if counts.uses_tensor_cores else 0
     # On tensor cores TF32 runs at half the 16-bit rate, and float64 at a sixteenth or less.
     tensor_rate = peak.tensor_multiply_adds / {2: 1, 4: 2, 8: 16}[tensors[0].dtype.itemsize]

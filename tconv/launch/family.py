@@ -27,7 +27,11 @@ class FamilyId:
 
     name: str
     revision: int
-    """Raised when stored configs stop meaning what they did; their entries then count as misses."""
+    """Raised when stored configs stop meaning what they did, or their times no longer hold."""
+
+    def carried(self, config: dict[str, Any], revision: int) -> dict[str, Any] | None:
+        """A config that was stored at some revision, as it is written at this one."""
+        return config if revision == self.revision else None
 
 
 class Scope(NamedTuple):
@@ -52,6 +56,16 @@ class Family(FamilyId, Generic[_Problem]):
     """The kernels that write every element of the results, in order. The problem is not empty."""
     suits: Callable[[_Problem], bool] = lambda problem: True
     """Whether a problem that it supports should take its default, before the families listed later."""
+    upgrade: Callable[[Config, int], Config | None] = lambda config, revision: None
+    """Takes a config and the earlier revision that stored it, and gives the nearest config of this one."""
+
+    def carried(self, config: dict[str, Any], revision: int) -> dict[str, Any] | None:
+        if revision >= self.revision:
+            return super().carried(config, revision)
+        try:
+            return self.upgrade(dict(config), revision)
+        except KeyError:  # A file may hold any keys.
+            return None
 
     def supports(self, problem: _Problem) -> bool:
         passes, features = self.scope

@@ -76,7 +76,7 @@ class Plan:
             else None
             for spec in made
         ]
-        self._lean_rooms = [
+        self._needed_rooms = [
             None if spec.stand_in else own for spec, own in zip(made, self._rooms, strict=True)
         ]
         present = [spec for spec in problem.tensors if spec.is_present]
@@ -86,15 +86,15 @@ class Plan:
         self._allocate: Callable[..., Tensor] = Tensor.new_empty_strided
         self._launchers = [self._launcher(launch, positions) for launch in self.launches]
 
-    def __call__(self, *given: Tensor | None, lean: bool = False, poison: bool = False) -> Tensors:
+    def __call__(self, *given: Tensor | None, save_preact: bool = True, poison: bool = False) -> Tensors:
         """Takes the given tensors, laid out as the problem says, and returns those that it writes.
 
-        `lean` leaves out the results that have a stand-in. With `poison`, and always on the CPU, whatever
-        the kernels leave unwritten is NaN.
+        Without `save_preact` it leaves out the results that have a stand-in. With `poison`, and always on
+        the CPU, whatever the kernels leave unwritten is NaN.
         """
         allocate, first = self._allocate, given[0]
         tensors: list[Tensor | None] = []
-        for room in self._lean_rooms if lean else self._rooms:
+        for room in self._rooms if save_preact else self._needed_rooms:
             tensors.append(room and allocate(first, room[0], room[1], **room[2]))
         results = tensors[: self._result_count]
         if poison or self._is_on_cpu:
@@ -102,7 +102,7 @@ class Plan:
         tensors += given
         for at in self._loose:
             tensors[at] = tensors[at].contiguous()  # type: ignore[union-attr]
-        if lean:
+        if not save_preact:
             for at, other in self._stand_ins:
                 tensors[at] = tensors[other]
         if self._is_on_cpu or torch.cuda.current_device() == self._index:

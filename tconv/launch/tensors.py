@@ -14,6 +14,19 @@ AccessMode = Literal["read", "update", "write", "scratch"]
 written. Scratch is allocated too, and lives for one call."""
 
 
+DTYPES = {
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float32": torch.float32,
+    "float64": torch.float64,
+}
+"""Those that kernels compute in."""
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 class TensorSpec(NamedTuple):
     name: str
     access: AccessMode

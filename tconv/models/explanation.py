@@ -5,26 +5,24 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from tconv import dynamo_api, settings, torch_api
+from tconv import dynamo_api, ops, settings, torch_api
 from tconv.cache.store import open_store
-from tconv.eager.planning import triton_fault
 from tconv.errors import CacheMissError, KernelError, UnsupportedError
 from tconv.graphs.backend import compile_graph
-from tconv.graphs.calls import FusionHint, fusion_hint
 from tconv.hardware import device as devices
 from tconv.hardware import gpu
 from tconv.hardware.device import DeviceInfo
-from tconv.models import interception, layers, paths, running
+from tconv.launch.floor import floor_us
+from tconv.models import interception, paths, running
 from tconv.models.conversion import is_ours, obstacle
 from tconv.models.report import labelled_modules
 from tconv.models.summary import NOT_CONVERTED, Explanation, Observation, Summary
-from tconv.ops.causal.problem import BACKWARD
-from tconv.ops.conv.problem import ConvSpec, dtype_name, floor_us
-from tconv.ops.conv_norm.problem import FUSED_FORWARD
 from tconv.runtime import eligibility
-from tconv.workloads.workload import PAIR, Layer
+from tconv.runtime.bind import foresee
+from tconv.runtime.layer import Layer
+from tconv.runtime.observers import ObservedCall
+from tconv.runtime.select import AnyDevice, cards_of
 
 _LEFT_BY_THE_BACKEND = (
     'backend="tconv" has not taken it: it lies outside every graph, as after a graph break in a loop, '
@@ -34,14 +32,11 @@ _LEFT_BY_THE_BACKEND = (
 
 class _Call(NamedTuple):
     name: str
-    layer: Layer | None
-    """None if no kernel takes its tensors."""
+    layers: tuple[Layer, ...]
+    """Empty if no kernel takes its tensors."""
     device: torch.device
     why_torch: str | None
-    fused: Layer | None = None
-    """What runs in the layer's place, if it wins."""
-    obstacles: str = ""
-    """What keeps norms from joining it under `backend="tconv"`."""
+    remarks: str
 
 
 def explain(model: running.Runnable, batch: object, *, target: str | None = None) -> Summary:
@@ -57,26 +52,18 @@ def explain(model: running.Runnable, batch: object, *, target: str | None = None
     ran: set[str] = set()
     is_compiled = dynamo_api.is_compiled_by(root, compile_graph)
 
-    def watch(spec: ConvSpec, first: Tensor, second: Tensor, bias: Tensor | None, _: Tensor) -> None:
-        if (caller := next((own for own in paths.callers() if id(own) in names), None)) is None:
+    def observe(call: ObservedCall) -> None:
+        if (caller := next((module for module in paths.callers(call) if id(module) in names), None)) is None:
             return  # Another thread's work.
-        module = paths.owner(caller, second)
+        module = paths.owner(caller, call.weight)
         name, why_torch = names.get(id(module), names[id(caller)]), None
         if interception.is_only_observed():
             why_torch = _LEFT_BY_THE_BACKEND if is_compiled else _why_unreached(module, caller)
         else:
             ran.add(name)
-        if layers.is_tunable(spec, first, second):
-            found, hint = layers.layers_of(spec, first, second, bias), fusion_hint.get() or FusionHint()
-            fused, obstacles = layers.fused_layer(found, hint), "; ".join(hint.obstacles)
-            fused = fused and fused._replace(shared_bytes=hint.shared_bytes)
-            for layer in found:
-                calls[_Call(name, layer, first.device, why_torch, fused, obstacles)] += 1
-        else:
-            reason = f"no kernel takes this {dtype_name(first.dtype)} {list(first.shape)} on {first.device}"
-            calls[_Call(name, None, first.device, reason)] += 1
+        calls[_Call(name, tuple(call.layers), call.device, call.obstacle or why_torch, call.remarks)] += 1
 
-    with running.untouched(root), interception.observing(watch), settings.options(backend="torch"):
+    with running.untouched(root), interception.observing(observe), settings.options(backend="torch"):
         running.run(model, batch)
 
     findings = [own._replace(calls=count) for call, count in calls.items() for own in _findings(call, card)]
@@ -90,39 +77,34 @@ def explain(model: running.Runnable, batch: object, *, target: str | None = None
 def _card_of(target: str) -> DeviceInfo:
     """A GPU of that architecture that the cache has entries for, or else the target itself."""
     device = devices.target(target)
-    if fault := triton_fault():
+    if fault := ops.triton_fault():
         raise UnsupportedError(f"a plan for a target needs the kernels, and {fault}")
-    from tconv.tuning import forecast
-
-    return forecast.cards_of(device, open_store(settings.current().cache))[0]
+    return cards_of(device, open_store(settings.current().cache))[0]
 
 
 def _findings(call: _Call, card: DeviceInfo | None) -> list[Observation]:
-    if (layer := call.layer) is None:
+    """One for each pass that runs. A pass that replaces others does so only if a kernel serves it."""
+    if not call.layers:
         return [Observation(Explanation(call.name, "forward", "torch", reason=call.why_torch or ""))]
-    options = settings.current()
-    why_torch = call.why_torch or _why_no_kernels(layer.spec, card or call.device, options)
-
-    def finding_of(own: Layer, name: str) -> Observation:
+    options, device = settings.current(), card or call.device
+    shape, notes = tuple(layer.replace(passes=()) for layer in call.layers), [call.remarks]
+    rows = [(layer, name) for layer in call.layers for name in layer.passes]
+    findings, replaced, lost = [], set[str](), set[Layer]()
+    for layer, name in sorted(rows, key=lambda row: not row[0].replaced_by(row[1])):
+        if name in replaced or (layer in lost and layer.replaced_by(name)):
+            continue
+        why_torch = call.why_torch or _why_no_kernels(layer, device, options)
         row = Explanation(call.name, name, "torch", reason=why_torch or "")
-        finding = Observation(row) if why_torch else _decided(row, own, card or call.device, options)
-        floor = floor_us(own.work(name), devices.target(devices.DEFAULT_TARGET))
-        return finding._replace(shape=layer._replace(passes=()), floor_us=floor)
-
-    if BACKWARD in layer.passes and (backward := finding_of(layer, BACKWARD)).row.kernel != "torch":
-        return [*(finding_of(layer, name) for name in layer.passes if name == "forward"), backward]
-    findings, due, notes = [], [name for name in layer.passes if name != BACKWARD], [call.obstacles]
-    for name in call.fused.passes if call.fused and not why_torch else ():
-        assert call.fused
-        if (fused := finding_of(call.fused, name)).row.kernel == "torch":
-            notes.append(f"no {name}: {fused.row.reason}")
-            break
-        replaced = ("forward",) if name == FUSED_FORWARD else PAIR
-        if replaced[-1] in due:  # A call's passes may be spread over two layers.
-            findings.append(_noted(fused, [f"fused as {call.fused.fusion}"]))
-        due = [own for own in due if own not in replaced]
-    findings += [finding_of(layer, name) for name in due]
-    return [_noted(own, notes) for own in findings]
+        finding = Observation(row) if why_torch else _decided(row, layer, device, options)
+        if layer.replaced_by(name) and finding.row.kernel == "torch":
+            lost.add(layer)
+            notes += [f"no {name}: {finding.row.reason}"] if layer.remark and not why_torch else []
+            continue
+        replaced.update(layer.replaced_by(name))
+        floor = floor_us(layer.problem(name), devices.target(devices.DEFAULT_TARGET))
+        place = ops.pass_names().index((*layer.replaced_by(name), name)[0])
+        findings.append((place, _noted(finding, [layer.remark])._replace(shape=shape, floor_us=floor)))
+    return [_noted(finding, notes) for _, finding in sorted(findings, key=lambda placed: placed[0])]
 
 
 def _noted(finding: Observation, notes: Sequence[str]) -> Observation:
@@ -130,26 +112,22 @@ def _noted(finding: Observation, notes: Sequence[str]) -> Observation:
     return finding._replace(row=finding.row._replace(reason=reason))
 
 
-def _decided(
-    row: Explanation, layer: Layer, device: torch.device | DeviceInfo, options: settings.Options
-) -> Observation:
-    if fault := triton_fault():
+def _decided(row: Explanation, layer: Layer, device: AnyDevice, options: settings.Options) -> Observation:
+    if fault := ops.triton_fault():
         is_error = options.backend == "triton" or options.strict
         return Observation(row._replace(kernel="error" if is_error else "torch", reason=fault))
-    from tconv.workloads.tasks import decision_for, task_of
-
-    task = task_of(layer, str(row.pass_))
+    task = ops.task_of(problem := layer.problem(str(row.pass_)))
     try:
         if not isinstance(device, DeviceInfo):
             eligibility.accepts((), device, options.backend)
-        decision = decision_for(task, device, options)
+        decision = foresee(ops.op_of(problem), problem, device, options)
     except (CacheMissError, KernelError, UnsupportedError) as error:
         return Observation(row._replace(kernel="error", reason=str(error)))
     candidate, entry, timed_on = decision.candidate, decision.entry, None
     row = row._replace(reason=decision.reason)
     if candidate:
         row = row._replace(kernel=candidate.family.name, config=candidate.config)
-    elif entry and not entry.kernel_wins("device") and not decision.is_wanting:
+    elif entry and not entry.kernel_wins("device") and not decision.is_miss:
         row = row._replace(reason=f"{row.reason}: torch won")
     if entry and not decision.is_borrowed:
         row = row._replace(triton_us=entry.triton_us, torch_us=entry.torch_us, bound_us=entry.bound_us)
@@ -162,12 +140,10 @@ def _decided(
     )
 
 
-def _why_no_kernels(
-    spec: ConvSpec, device: torch.device | DeviceInfo, options: settings.Options
-) -> str | None:
-    if spec.is_dense and options.backend != "triton":
-        return "it is dense, and so left to torch"
-    if isinstance(device, DeviceInfo) or eligibility.wants_kernels(spec, device, options.backend):
+def _why_no_kernels(layer: Layer, device: AnyDevice, options: settings.Options) -> str | None:
+    if reason := layer.why_torch(options.backend):
+        return reason
+    if isinstance(device, DeviceInfo) or eligibility.serves_at(device, options.backend):
         return None
     if options.backend == "torch":
         return 'backend="torch"'

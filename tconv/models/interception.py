@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tconv import dispatch, dynamo_api, engine, functional, settings, torch_api
+from tconv import dynamo_api, engine, functional, settings, torch_api
 from tconv.graphs import backend
 from tconv.runtime.eligibility import KERNEL_DTYPES, PLAIN_TYPES, is_in_mode
+from tconv.runtime.observers import Observer, observers
 
 # Inference mode skips the autograd keys and reaches BackendSelect. A kernel at the CPU or CUDA key would
 # serve there too, but would stop torch.export and torch.compile from decomposing the operator.
@@ -64,7 +65,7 @@ def disable() -> None:
 
 
 @contextlib.contextmanager
-def observing(observer: dispatch.Observer) -> Iterator[None]:
+def observing(observer: Observer) -> Iterator[None]:
     """Shows a observer tconv's calls on every thread, and the calls that `enable` would take.
 
     Torch still computes the latter. Compiled code runs eagerly meanwhile, or its calls could not be seen.
@@ -76,12 +77,12 @@ def observing(observer: dispatch.Observer) -> Iterator[None]:
         if not _observer_count:
             _eager.enter_context(dynamo_api.eager_but_for(backend.compile_graph))
         _observer_count += 1
-        dispatch.observers.append(observer)
+        observers.append(observer)
     try:
         yield
     finally:
         with _lock:
-            dispatch.observers.remove(observer)
+            observers.remove(observer)
             _observer_count -= 1
             _settle(_enabled, _observer_count)
             if not _observer_count:

@@ -4,11 +4,10 @@ import collections
 import json
 from collections.abc import Iterator
 
+from tconv import ops
 from tconv.errors import ArgumentError
-from tconv.models import layers
-from tconv.ops.conv.key import ConvKey
+from tconv.runtime.layer import Layer
 from tconv.workloads import workload
-from tconv.workloads.workload import Layer
 
 _START, _BETWEEN, _END = f'{{"version": {workload.FORMAT_VERSION}, "layers": [\n', ",\n", "\n]}\n"
 
@@ -18,10 +17,10 @@ def packed(seen: list[Layer]) -> tuple[list[str], list[str]]:
     readable, remarks = [], []
     for layer in seen:
         try:
-            workload.parse_layer(json.loads(_line(layer._replace(modules=()))))
+            workload.parse_layer(json.loads(_line(layer.replace(modules=()))))
             readable.append(layer)
         except ArgumentError as error:
-            remarks.append(f"left out {layers.short_name(layer)}, which a workload cannot hold: {error}")
+            remarks.append(f"left out {layer.shape_name}, which a workload cannot hold: {error}")
     fitting = []
     for form, lacks in _ever_thinner(readable):
         texts = _texts([_line(layer) for layer in named(form)])
@@ -38,7 +37,7 @@ def _ever_thinner(seen: list[Layer]) -> Iterator[tuple[list[Layer], list[str]]]:
     yield (few := _one_for_each_bucket(seen)), []
     for count, lacking in ((1, "all but each layer's first module path"), (0, "the modules' paths")):
         if any(len(layer.modules) > count for layer in few):
-            thin = [layer._replace(modules=layer.modules[:count]) for layer in few]
+            thin = [layer.replace(modules=layer.modules[:count]) for layer in few]
             yield thin, [f"left out {lacking}, to keep within a workload's limits"]
 
 
@@ -46,10 +45,10 @@ def _one_for_each_bucket(seen: list[Layer]) -> list[Layer]:
     """For lengths and batch sizes that vary. Those of one bucket are tuned as one anyway."""
     buckets = collections.defaultdict(list)
     for layer in seen:
-        keys = (ConvKey.of(layer.problem(name)) for name in workload.PASSES)
-        buckets[(layer.fusion, layer.passes, *keys)].append(layer)
+        keys = (ops.op_of(problem).key(problem) for problem in map(layer.problem, layer.passes))
+        buckets[(layer.passes, *keys)].append(layer)
     return [
-        alike[-1]._replace(modules=tuple(dict.fromkeys(path for own in alike for path in own.modules)))
+        alike[-1].replace(modules=tuple(dict.fromkeys(path for own in alike for path in own.modules)))
         for alike in buckets.values()
     ]
 
@@ -58,13 +57,13 @@ def named(seen: list[Layer]) -> Iterator[Layer]:
     """Each with a name of its own."""
     counts: collections.Counter[str] = collections.Counter()
     for layer in seen:
-        counts[name := layers.short_name(layer)] += 1
-        yield layer._replace(name=name if counts[name] == 1 else f"{name}_{counts[name]}")
+        counts[name := layer.shape_name] += 1
+        yield layer.replace(name=name if counts[name] == 1 else f"{name}_{counts[name]}")
 
 
 def _line(layer: Layer) -> str:
     """In ASCII, so that a character is a byte."""
-    return f"  {json.dumps(layers.to_json(layer))}"
+    return f"  {json.dumps(workload.to_json(layer))}"
 
 
 def _texts(lines: list[str]) -> list[str]:

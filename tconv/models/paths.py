@@ -1,4 +1,4 @@
-"""Which module a observed call belongs to."""
+"""Which module an observed call belongs to."""
 
 import sys
 from types import FrameType
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from tconv import torch_api
-from tconv.graphs.calls import fusion_hint
 from tconv.models.report import paths_in
+from tconv.runtime.observers import ObservedCall
 
 
-def callers() -> list[torch.nn.Module]:
+def callers(call: ObservedCall) -> list[torch.nn.Module]:
     """The modules on this thread's stack, the innermost first. Hooks would miss a direct `forward`."""
     found = []
     frame: FrameType | None = sys._getframe()
@@ -21,19 +21,19 @@ def callers() -> list[torch.nn.Module]:
         ):
             found.append(own)
         frame = frame.f_back
-    if (hint := fusion_hint.get()) and hint.weight is not None:
+    if call.is_in_graph:
         # A graph stands in for the modules that it was traced from.
         found = [own for own in found if not isinstance(own, torch.fx.GraphModule)]
-        return [owner(found[0], hint.weight), *found] if found else []
+        return [owner(found[0], call.weight), *found] if found else []
     return found
 
 
-def owner(caller: torch.nn.Module, weight: Tensor) -> torch.nn.Module:
+def owner(caller: torch.nn.Module, weight: Tensor | None) -> torch.nn.Module:
     """The layer below the caller whose weight it has passed to a function, as Mamba does, or else itself."""
     for module in caller.modules():
         if isinstance(module, torch_api.convolution_classes()):
             own = dict(module.named_parameters(recurse=False)).get("weight")
-            if own is not None and (weight is own or torch_api.base_of(weight) is own):
+            if own is not None and weight is not None and (weight is own or torch_api.base_of(weight) is own):
                 return module
     return caller
 
@@ -46,9 +46,9 @@ class Paths:
         self._known: dict[int, tuple[str, torch.nn.Module]] = {}
         self._roots = 0
 
-    def of_call(self, weight: Tensor) -> str:
+    def of_call(self, call: ObservedCall) -> str:
         """Empty for a call of the model itself, or outside any."""
-        if not (modules := callers()):
+        if not (modules := callers(call)):
             return ""
         # A checkpoint's recomputation starts at an inner module, which keeps the name that it has.
         for module in reversed(modules):
@@ -58,4 +58,4 @@ class Paths:
                 prefix = [f"(model {self._roots})"] * (self._roots > 1)
                 for name, own in paths_in(module):
                     self._known.setdefault(id(own), (".".join(filter(None, [*prefix, name])), own))
-        return self._known.get(id(owner(modules[0], weight)), ("",))[0]
+        return self._known.get(id(owner(modules[0], call.weight)), ("",))[0]

@@ -14,16 +14,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from tconv import ops
 from tconv.errors import ArgumentError
 from tconv.files import write_whole
-from tconv.graphs.calls import fusion_hint
-from tconv.models import layers
 from tconv.models.interception import observing
 from tconv.models.packing import named, packed
 from tconv.models.paths import Paths
-from tconv.ops.conv.problem import ROLES, ConvSpec
-from tconv.workloads import spelling, workload
-from tconv.workloads.workload import Layer
+from tconv.runtime.layer import Layer
+from tconv.runtime.observers import ObservedCall
 
 
 @contextlib.contextmanager
@@ -35,7 +33,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     """
     target, recorder = _writable(path), Recorder()
     try:
-        with observing(recorder.watch):
+        with observing(recorder.observe):
             yield
     except BaseException:
         if seen := recorder.close():
@@ -60,29 +58,24 @@ class Recorder:
         """Each layer as its backward passes met it, with the layouts of their gradients."""
         self._paths, self._modules = Paths(), collections.defaultdict[Layer, dict[str, None]](dict)
 
-    def watch(
-        self, spec: ConvSpec, first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor
-    ) -> None:
-        if layers.is_tunable(spec, first, second):
-            with self._lock:
-                path = self._paths.of_call(second)
-            found = layers.layers_of(spec, first, second, bias)
-            for layer in found:
-                self._add(layer, path)
-                if result.requires_grad and spec.kind != "wgrad":
-                    result.register_hook(functools.partial(self._on_gradient, layer))
-            if hint := fusion_hint.get():
-                found += filter(None, [layers.fused_layer(found, hint)])
-                is_last = ROLES[spec.kind][0] in spec.channels_last
-                for layer in found if is_last else [*found, *map(layers.moved, found)]:
-                    self._add(layer, path)
+    def observe(self, call: ObservedCall) -> None:
+        with self._lock:
+            path = self._paths.of_call(call) if call.layers else ""
+        # Each plain layer comes before the one that is fused from it.
+        for layer in sorted(
+            (*call.layers, *call.moved), key=lambda layer: (layer in call.moved, bool(layer.remark))
+        ):
+            self._add(layer, path)
+        if call.result is not None and call.result.requires_grad:
+            for layer in call.layers:
+                call.result.register_hook(functools.partial(self._on_gradient, layer))
 
     def close(self) -> list[Layer]:
         """The layers in the order of their first calls, each with a name of its own."""
         with self._lock:
             seen = [
-                variant._replace(
-                    passes=tuple(name for name in spelling.PASSES if name in passes),
+                variant.replace(
+                    passes=tuple(name for name in ops.pass_names() if name in passes),
                     modules=tuple(self._modules[layer]),
                 )
                 for layer, passes in self._passes.items()
@@ -92,7 +85,7 @@ class Recorder:
 
     def _add(self, layer: Layer, path: str = "") -> None:
         with self._lock:
-            self._passes[plain := layer._replace(passes=())].update(layer.passes)
+            self._passes[plain := layer.replace(passes=())].update(layer.passes)
             if path:
                 self._modules[plain][path] = None
 
@@ -100,15 +93,13 @@ class Recorder:
         if gradient is None:
             return
         known = [layer]
-        if torch.is_grad_enabled():
-            # A backward pass with `create_graph`, and its own gradients, run the passes of the bare layer.
-            passes = tuple(name for name in layer.passes if name in workload.PASSES)
-            known.append(layers.bare(layer)._replace(passes=passes))
-            self._add(known[-1])
+        if torch.is_grad_enabled() and (again := layer.second_order()):
+            known.append(again)
+            self._add(again)
         with self._lock:
             for own in known:
-                plain = own._replace(passes=())
-                self._differentiated[plain][layers.with_gradient(plain, gradient)] = None
+                plain = own.replace(passes=())
+                self._differentiated[plain][plain.with_gradient(gradient)] = None
 
 
 def _writable(path: str | os.PathLike[str]) -> Path:

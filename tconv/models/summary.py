@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tconv import terminal
 from tconv.hardware.device import SIMULATION_NOTE
 from tconv.models.report import Report, some
-from tconv.workloads.workload import Layer
+from tconv.runtime.layer import Layer
 
 NOT_CONVERTED = "not converted; tconv.convert takes it"
 
@@ -33,7 +33,7 @@ class Observation(NamedTuple):
     """A row, with what the printed report needs besides."""
 
     row: Explanation
-    shape: Layer | None = None
+    shape: tuple[Layer, ...] = ()
     """The same for like layers."""
     calls: int = 1
     floor_us: float = 0.0
@@ -111,7 +111,7 @@ def _folded(findings: Sequence[Observation]) -> list[list[Observation]]:
     for own in findings:
         groups.setdefault((own.shape, own.row.pass_, own.row.kernel, own.row.reason), []).append(own)
     is_timed = all(own.timed_on for own in findings if own.shape)
-    costs: dict[Layer | None, float] = collections.defaultdict(float)
+    costs: dict[tuple[Layer, ...], float] = collections.defaultdict(float)
     for own in findings:
         costs[own.shape] += own.calls * ((own.row.torch_us or 0) if is_timed else own.floor_us)
     places = {shape: at for at, shape in enumerate(costs)}

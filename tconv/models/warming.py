@@ -8,17 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tconv import settings, terminal
-from tconv.eager.planning import is_triton_usable
+from tconv import ops, settings, terminal
 from tconv.hardware import gpu
 from tconv.models import explanation, running
 from tconv.models.interception import is_only_observed, observing
 from tconv.models.recording import Recorder
 from tconv.models.summary import Summary
-from tconv.ops.conv.problem import ConvSpec
-from tconv.runtime import eligibility
+from tconv.runtime import eligibility, fallback
+from tconv.runtime.bind import foresee
+from tconv.runtime.layer import Layer
+from tconv.runtime.observers import ObservedCall
 from tconv.tuning import waiting
-from tconv.workloads.workload import PAIR, Layer
 
 
 def warm_up(model: running.Runnable, batch: object) -> Summary:
@@ -29,14 +29,15 @@ def warm_up(model: running.Runnable, batch: object) -> Summary:
     """
     options, recorders = settings.current(), dict[torch.device, Recorder]()
 
-    def watch(spec: ConvSpec, first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor) -> None:
-        if not is_only_observed() and eligibility.wants_kernels(spec, first.device, options.backend):
-            recorders.setdefault(first.device, Recorder()).watch(spec, first, second, bias, result)
+    def observe(call: ObservedCall) -> None:
+        is_tried = any(not layer.why_torch(options.backend) for layer in call.layers)
+        if is_tried and not is_only_observed() and eligibility.serves_at(call.device, options.backend):
+            recorders.setdefault(call.device, Recorder()).observe(call)
 
-    with observing(watch), settings.options(backend="torch"):
+    with observing(observe), settings.options(backend="torch"):
         _step(model, batch)
     with waiting.expected():
-        if recorders and is_triton_usable(options):
+        if recorders and not any(fallback.triton_obstacle(op, options) for op in ops.OPS):
             for device, recorder in recorders.items():
                 _prepare(recorder.close(), device, options)
             # This loads and checks whatever is left, and fills the sites.
@@ -46,26 +47,23 @@ def warm_up(model: running.Runnable, batch: object) -> Summary:
 
 
 def _prepare(layers: Sequence[Layer], device: torch.device, options: settings.Options) -> None:
-    from tconv.tuning import forecast  # Imports Triton.
-    from tconv.workloads import compiling
-    from tconv.workloads.tasks import decision_for, task_of
+    from tconv.workloads import compiling  # Imports Triton.
 
     if not gpu.is_gpu(device):
         return  # The interpreter has nothing to compile or race.
-    tasks, info = [task_of(layer, name) for layer in layers for name in layer.passes], gpu.describe(device)
-    tasks.sort(key=lambda task: task.pass_name in PAIR)  # Once they have entries, no `backward` is raced.
-    due = (compiling.launches_of(task, forecast.due_choices(task, info, options), info) for task in tasks)
+    passes, info = [(layer, name) for layer in layers for name in layer.passes], gpu.describe(device)
+    # Once the passes that another replaces have entries, that one may no longer be raced.
+    passes.sort(key=lambda row: not row[0].replaced_by(row[1]))
+    due = (compiling.launches_of(*row, compiling.due_candidates(*row, info, options), info) for row in passes)
     compiling.compile_all([launch for launches in due for launch in launches], info)
     # A thread that redraws the bar would disturb the timings.
     with terminal.progress_bar(animated=False) as bar:
-        line = bar.add_task("", total=len(tasks))
-        for task in tasks:
-            bar.update(
-                line, description=terminal.printable(f"{task.layer.label} {task.pass_name}"), refresh=True
-            )
-            decision_for(task, device, options)
+        line = bar.add_task("", total=len(passes))
+        for layer, name in passes:
+            bar.update(line, description=terminal.printable(f"{layer.label} {name}"), refresh=True)
+            foresee(ops.op_of(problem := layer.problem(name)), problem, device, options)
             bar.advance(line)
-        bar.update(line, description=f"{len(tasks)} passes are ready")
+        bar.update(line, description=f"{len(passes)} passes are ready")
 
 
 def _step(model: running.Runnable, batch: object) -> None:

@@ -9,19 +9,12 @@ import torch
 from tconv import torch_api
 from tconv.errors import UnsupportedError
 from tconv.hardware import gpu
-from tconv.ops.conv.problem import DTYPES, ConvSpec
+from tconv.launch.tensors import DTYPES
 from tconv.torch_api import runs_when_traced
 from tconv.tracing import is_in_dual_level
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 KERNEL_DTYPES = frozenset(DTYPES.values())
-
-
-def wants_kernels(spec: ConvSpec, device: torch.device, backend: str) -> bool:
-    if spec.is_dense and backend != "triton":
-        return False
-    # Without input channels torch returns no output channels.
-    return serves_at(device, backend) and spec.geometry.x_channels != 0
 
 
 def serves_at(device: torch.device, backend: str) -> bool:

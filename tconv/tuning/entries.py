@@ -8,7 +8,9 @@ from collections.abc import Iterable
 
 from tconv.cache import crashes
 from tconv.cache.entry import Entry
+from tconv.cache.key import Key
 from tconv.cache.store import Store
+from tconv.hardware.cudnn import Switches
 from tconv.hardware.device import DeviceInfo
 from tconv.launch.family import Candidate
 from tconv.tuning.task import Task
@@ -24,6 +26,8 @@ def entry_for(task: Task, device: DeviceInfo, kind: str, candidate: Candidate | 
     entry = entry._replace(
         arch=device.arch, sms=device.sms, bandwidth=float(device.bandwidth), cells=task.cells
     )
+    if (task.layer_name, task.pass_name) != (task.key.layer_name, task.key.pass_name):
+        entry = entry._replace(layer_name=task.layer_name, pass_name=task.pass_name)
     if candidate is None:
         return entry
     family, config = candidate
@@ -31,15 +35,33 @@ def entry_for(task: Task, device: DeviceInfo, kind: str, candidate: Candidate | 
 
 
 def candidate_in(entry: Entry, task: Task, device: DeviceInfo) -> Candidate | None:
-    """The entry's Triton config, if its kernel still offers it for this task."""
-    for kernel in task.families:
-        if entry.config is not None and (kernel.name, kernel.revision) == (entry.family, entry.revision):
-            return task.legal_form(Candidate(kernel, entry.config), device)
+    """The entry's Triton config, upgraded if its family has been revised, if it is legal for this task."""
+    for family in task.families:
+        if family.name == entry.family and entry.config is not None and entry.revision is not None:
+            config = family.carried(entry.config, entry.revision)
+            return None if config is None else task.legal_form(Candidate(family, config), device)
     return None
 
 
+def tuned_entry(task: Task, device: DeviceInfo, store: Store, key: Key | None = None) -> Entry | None:
+    """The best founded entry of this very key and environment whose config can serve."""
+    key = key or task.key
+    same = (
+        entry for entry in store.neighbours(device.name, key) if entry.key == key and has_same_rival(entry)
+    )
+    return next((entry for entry in same if sound_candidate_in(entry, task, device, store)), None)
+
+
+def has_same_rival(entry: Entry) -> bool:
+    """Whether a race under this process's cuDNN switches could tell nothing new."""
+    now = Switches.current()
+    if not entry.kernel_wins("device"):  # A search of its algorithms would only make PyTorch faster.
+        now = now._replace(benchmark=False)
+    return entry.torch_us is None or entry.rival.covers(now)
+
+
 def sound_candidate_in(entry: Entry, task: Task, device: DeviceInfo, store: Store) -> Candidate | None:
-    """The same, unless the entry is stale or its config has crashed this model of GPU."""
+    """`candidate_in`, unless the entry is stale or its config has crashed this model of GPU."""
     candidate = candidate_in(entry, task, device) if is_current(entry, task) else None
     return None if candidate is None or has_crashed(candidate, task, device, store) else candidate
 
@@ -53,40 +75,6 @@ def is_current(entry: Entry, task: Task) -> bool:
     # Format 1 stored a failed compile, which may have been the machine's fault.
     may_pass = entry.clock != "device" and " does not compile for " in (entry.note or "")
     return is_installed(entry.versions) and not task.is_retired(entry) and not may_pass
-
-
-def nearest_measured(task: Task, device: DeviceInfo, store: Store) -> tuple[Entry | None, Candidate | None]:
-    """The nearest entry whose winner on the device can still run, and that winner if it is a kernel."""
-    for entry in store.neighbours(device.name, task.key):
-        if entry.kind == "measured":
-            if not entry.kernel_wins("device"):
-                return entry, None
-            if candidate := candidate_in(entry, task, device):
-                return entry, candidate
-    return None, None
-
-
-def is_tuned_otherwise(task: Task, store: Store, *owners: str) -> bool:
-    """Whether the task has an entry for another layout of one tensor, though its config cannot serve.
-
-    A workload cannot foresee the layout of every gradient, so that is no miss.
-    """
-    entries = (entry for owner in owners for entry in store.neighbours(owner, task.key))
-    return any(entry.key.layouts != task.key.layouts and not task.is_retired(entry) for entry in entries)
-
-
-def kept(entry: Entry, task: Task, device: DeviceInfo, store: Store) -> Entry:
-    """Stores a race's entry and returns it, unless another process has stored a better founded one."""
-    held = store.exact(device.name, entry.key)
-    if held and held.family and held.kind == "measured" and held.trials >= entry.trials:
-        if sound_candidate_in(held, task, device, store):
-            return held
-        # One whose kernel does not take this problem was tuned on another of the same key.
-        is_anothers = is_current(held, task) and all(kernel.name != held.family for kernel in task.families)
-        if is_anothers and held.trials > entry.trials:
-            return entry
-    store.put(entry)
-    return entry
 
 
 def first_candidates(task: Task, device: DeviceInfo, store: Store) -> list[Candidate]:

@@ -1,7 +1,8 @@
 """The task of any pass that the families compute. A subclass adds its key and its right values."""
 
 import dataclasses
-from typing import Generic, TypeVar
+from collections.abc import Sequence
+from typing import ClassVar, Generic, TypeVar
 
 import torch
 
@@ -14,7 +15,6 @@ from tconv.launch.launch import has_dots
 from tconv.launch.layout import Layout
 from tconv.launch.plan import Plan, launches_for
 from tconv.launch.tensors import Problem, TensorSpec
-from tconv.ops.conv import kernels
 from tconv.tuning import check
 from tconv.tuning.task import Inputs, OfflineTask, Run
 
@@ -27,15 +27,21 @@ ByName = dict[str, torch.Tensor]
 class FamilyTask(OfflineTask[Plan], Generic[_Problem]):
     problem: _Problem
 
+    FAMILIES: ClassVar[Sequence[Family]]
+    """All those of its operator, the most specialised first."""
+
     @property
     def families(self) -> list[Family[Problem]]:
-        return kernels.families_for(self.problem)
+        return [family for family in self.FAMILIES if family.supports(self.problem)]
 
     def candidates(self, device: DeviceInfo) -> list[Candidate]:
-        return kernels.all_candidates(self.problem, device)
+        spaces = ((family, family.space(self.problem, device)) for family in self.families)
+        return [Candidate(family, config) for family, space in spaces for config in space]
 
     def default(self, device: DeviceInfo) -> Candidate:
-        return kernels.default_candidate(self.problem, device)
+        return self._default_of(
+            next(family for family in self.families if family.suits(self.problem)), device
+        )
 
     def contenders(self, device: DeviceInfo) -> list[Family[Problem]]:
         """Without tensor cores, a kernel that is built on dots cannot win."""
@@ -64,7 +70,11 @@ class FamilyTask(OfflineTask[Plan], Generic[_Problem]):
         return Candidate(candidate.family, space[space.index(config)]) if config in space else None
 
     def is_retired(self, entry: Entry) -> bool:
-        return kernels.is_retired(entry)
+        known = [(None, None), *((family.name, family.revision) for family in self.FAMILIES)]
+        return (entry.family, entry.revision) not in known
+
+    def exact_shape(self) -> list[object]:
+        return [(spec.shape, spec.layout) for spec in self.problem.tensors if spec.is_present]
 
     def binaries(self, candidate: Candidate, device: DeviceInfo) -> tuple[object, ...]:
         return triton_api.binaries(launches_for(self.problem, candidate, device))

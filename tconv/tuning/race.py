@@ -9,6 +9,7 @@ import torch
 from tconv.cache.entry import Entry
 from tconv.errors import CrashError, KernelError, TransientError
 from tconv.hardware import gpu
+from tconv.hardware.cudnn import Switches
 from tconv.launch import on_cpu
 from tconv.launch.family import Candidate
 from tconv.tuning import check
@@ -86,9 +87,8 @@ class Race:
         )
         entry = entry_for(self.task, self.info, "measured", candidate, trials)
         if rival:
-            entry = entry._replace(
-                torch_us=rival.median, cudnn_benchmark=bool(torch.backends.cudnn.benchmark)
-            )
+            switches = {f"cudnn_{name}": value for name, value in Switches.current()._asdict().items()}
+            entry = entry._replace(torch_us=rival.median, **switches)
         if best is None:
             return entry._replace(note=self.failures[-1] if candidates else None)
         noise_us = (best.high - best.median) + (rival.median - rival.low if rival else 0)

@@ -1,4 +1,4 @@
-"""What the tuner, the race and the policy know of the thing that they tune."""
+"""What the tuner, the race and `select` know of the thing that they tune."""
 
 import abc
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tconv.cache.entry import Entry
-from tconv.cache.key import Key
+from tconv.cache.key import Key, title
 from tconv.hardware.device import DeviceInfo
 from tconv.launch.family import Candidate, Config, FamilyId
 from tconv.launch.figures import Estimate
@@ -50,6 +50,22 @@ class Task(abc.ABC, Generic[_Run]):
     def key(self) -> Key: ...
 
     @property
+    def layer_name(self) -> str:
+        return self.key.layer_name
+
+    @property
+    def pass_name(self) -> str:
+        return self.key.pass_name
+
+    def __str__(self) -> str:
+        return title(self.layer_name, self.pass_name, self.key.details)
+
+    @property
+    def has_rival(self) -> bool:
+        """Whether a kernel serves only if it has beaten the `baseline`."""
+        return False
+
+    @property
     @abc.abstractmethod
     def families(self) -> Sequence[FamilyId]:
         """Those that can compute it."""
@@ -88,9 +104,13 @@ class Task(abc.ABC, Generic[_Run]):
         """How many times the work of another's entry this one is."""
         return self.cells / entry.cells if self.cells and entry.cells else 1.0
 
-    def discounted(self, entry: Entry, device: DeviceInfo) -> Entry | None:
-        """Another's entry, with the saving that this one can count on, or None if it is no guide."""
-        return entry if entry.key.identity == self.key.identity else None
+    def may_borrow(self, entry: Entry) -> bool:
+        """Whether an entry with this task's label is a guide to it."""
+        return entry.key.identity == self.key.identity
+
+    def lacked_us(self, entry: Entry, device: DeviceInfo) -> float:
+        """What the baseline of a borrowed entry did and this task's does not, at this task's size."""
+        return 0.0
 
     def candidate_named(self, name: str, config: Config) -> Candidate:
         return Candidate(next(kernel for kernel in self.families if kernel.name == name), config)
@@ -113,7 +133,7 @@ class Task(abc.ABC, Generic[_Run]):
         return 0.0
 
     def baseline(self, inputs: Inputs) -> Callable[[], object] | None:
-        """The call that a kernel must beat, if there is one. It leaves the inputs as they are."""
+        """PyTorch's way, for a task that `has_rival`. It leaves the inputs as they are."""
         return None
 
     def time(self, calls: Sequence[Call], device: torch.device, rounds: int) -> list[Quartiles]:
@@ -137,6 +157,10 @@ class OfflineTask(Task[_Run]):
     @abc.abstractmethod
     def check_without_gpu(self, candidate: Candidate, device: DeviceInfo) -> None:
         """Raises KernelError if a choice is wrong in the interpreter. An estimate's winner must pass this."""
+
+    @abc.abstractmethod
+    def exact_shape(self) -> list[object]:
+        """The sizes and strides that its key rounds, as JSON. They are hashed into a journal's name."""
 
     def smaller(self) -> Iterator["OfflineTask[_Run]"]:
         """Smaller copies, the least first. One that runs the same binaries is checked in this one's place."""

@@ -108,7 +108,7 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         first, width = [candidates.index(own) for own in start if own in candidates], self._width(task)
         with self._study(task, candidates, trials, first, journal) as study:
             study.describe(
-                problem=str(task.key),
+                problem=str(task),
                 device=self.info.name,
                 unit="microseconds on the device" if self.is_measured else "estimated microseconds",
             )
@@ -136,10 +136,10 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
                 study.overrule(candidates.index(candidate), reason)
                 log.warning("rejected a finalist, %s: %s", candidate, reason)
 
-            passing = [
+            transient = [
                 at for at, condition in study.conditions.items() if condition == self._conditions["machine"]
             ]
-            cacheable = len(study.times) - len(passing)
+            cacheable = len(study.times) - len(transient)
             entry = self._winner(task, [candidates[index] for index in ranked], cacheable, strike)
             self._set_baseline(study, entry and entry.torch_us)
             self.progress, self.study = self._progress(task, candidates, study), study.snapshot()
@@ -149,11 +149,11 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
                 return entry
             # The fault is likely the machine's, so a later run starts afresh.
             study.set_aside()
-            index = next(iter(passing or study.reasons or study.times))
+            index = next(iter(transient or study.reasons or study.times))
             example = f"{candidates[index]}: {study.reasons.get(index, _HAS_CRASHED)}"
             note = f"none of {len(study.times)} configs works on {self.info.name}; {example}"
-            if entry is None or passing:
-                raise (TransientError if passing else KernelError)(note)
+            if entry is None or transient:
+                raise (TransientError if transient else KernelError)(note)
             return entry._replace(note=note)
 
     def progress_in(self, task: Task, journal: Path) -> Progress:
@@ -172,8 +172,17 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         from tconv.tuning.studies.study import Study  # Imports Optuna.
 
         configs = [{"family": candidate.family.name, **candidate.config} for candidate in candidates]
-        conditions, title = self._conditions.values(), f"{task.key} on {self.info.name}"
-        return Study(configs, trials, first, journal, isolated=True, conditions=conditions, title=title)
+        conditions, title = self._conditions.values(), f"{task} on {self.info.name}"
+        return Study(
+            configs,
+            trials,
+            first,
+            journal,
+            isolated=True,
+            conditions=conditions,
+            title=title,
+            families=task.families,
+        )
 
     def _progress(self, task: Task, candidates: Sequence[Candidate], study: "Study") -> Progress:
         default = task.default(self.info)

@@ -11,6 +11,7 @@ import torch
 from tconv.cache.entry import Entry
 from tconv.errors import KernelError, TransientError
 from tconv.hardware import gpu
+from tconv.hardware.cudnn import Switches
 from tconv.hardware.device import DeviceInfo
 from tconv.launch.family import Candidate, Config
 from tconv.launch.figures import Estimate
@@ -27,12 +28,11 @@ class DeviceContext(NamedTuple):
     """Where a worker measures: a GPU, with the caller's switches, so that the baseline is the caller's."""
 
     device: torch.device
-    cudnn_enabled: bool
-    cudnn_benchmark: bool
+    switches: Switches
 
     @classmethod
     def of(cls, device: torch.device) -> "DeviceContext":
-        return cls(device, torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark)
+        return cls(device, Switches.current())
 
 
 class _Held(threading.local):
@@ -122,9 +122,7 @@ def _race(task: Task, context: DeviceContext) -> Race:
         tear_down()
         if gpu.is_gpu(context.device):
             gpu.adopt(context.device)
-        if context != DeviceContext.of(context.device):
-            cudnn = torch.backends.cudnn
-            cudnn.enabled, cudnn.benchmark = context.cudnn_enabled, context.cudnn_benchmark
+        context.switches.apply()
         task.prepare_process()
         with isolated(context.device):
             _held.race, _held.place = Race(task, context.device), (task, context)

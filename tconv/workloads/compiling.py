@@ -2,27 +2,33 @@
 
 from collections.abc import Iterable, Sequence
 
-from tconv import terminal
+from tconv import ops, terminal
 from tconv.hardware.device import DeviceInfo
 from tconv.launch import triton_api
 from tconv.launch.family import Candidate
 from tconv.launch.launch import Launch
 from tconv.launch.plan import launches_for
-from tconv.ops.conv.kernels.activation_gradient import CANDIDATE, ActivationGradient
-from tconv.ops.conv.problem import ROLES
-from tconv.workloads.tasks import LayerTask, PassTask
+from tconv.runtime.layer import Layer
+from tconv.runtime.select import lenient, select
+from tconv.settings import Options
 
 
-def launches_of(task: PassTask, candidates: Sequence[Candidate], device: DeviceInfo) -> list[Launch]:
-    """With the kernel that differentiates a fused activation, if training may want it."""
-    launches = [
-        launch for candidate in candidates for launch in launches_for(task.problem, candidate, device)
+def due_candidates(layer: Layer, pass_name: str, info: DeviceInfo, options: Options) -> Sequence[Candidate]:
+    """Those that a first call compiles: the entrants of its race, or else the winner on the device."""
+    problem = layer.problem(pass_name)
+    decision = select(ops.op_of(problem), problem, info, lenient(options)._replace(objective="device"))
+    return decision.to_race or list(filter(None, [decision.candidate]))
+
+
+def launches_of(
+    layer: Layer, pass_name: str, candidates: Sequence[Candidate], info: DeviceInfo
+) -> list[Launch]:
+    """With those of the kernels that run beside them."""
+    pairs = [(layer.problem(pass_name), candidate) for candidate in candidates]
+    pairs += [
+        (problem, ops.task_of(problem).default(info)) for problem in layer.companions(pass_name) if pairs
     ]
-    trains = len(task.layer.passes) > 1 or task.layer.bias
-    if candidates and trains and isinstance(task, LayerTask) and task.problem.activation:
-        gradient = task.spec.result_layout(ROLES[task.spec.kind][2])
-        launches += launches_for(ActivationGradient(task.problem, gradient), CANDIDATE, device)
-    return launches
+    return [launch for problem, candidate in pairs for launch in launches_for(problem, candidate, info)]
 
 
 def compile_all(launches: Iterable[Launch], device: DeviceInfo) -> None:

@@ -11,22 +11,24 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tconv import ops
 from tconv.cache.entry import Entry
+from tconv.cache.key import Key
 from tconv.cache.store import Store, digest
 from tconv.errors import ArgumentError, BusyError, KernelError
 from tconv.hardware.device import DEFAULT_TARGET, DeviceInfo, target
-from tconv.ops.conv.key import ConvKey
-from tconv.ops.conv.problem import ConvProblem, floor_us
-from tconv.tuning.entries import sound_candidate_in
+from tconv.launch.floor import floor_us
+from tconv.runtime.layer import Layer
+from tconv.tuning.entries import tuned_entry
 from tconv.tuning.progress import Progress
+from tconv.tuning.task import OfflineTask
 from tconv.tuning.tuner import Tuner
 from tconv.tuning.workers import Failure
 from tconv.version import library_versions
-from tconv.workloads.tasks import PassTask, task_of
-from tconv.workloads.workload import Layer
 
-# The fewest trials of a turn under a budget. Each turn ends in a final, which costs a few trials' time.
+# The fewest trials of a batch under a budget. Each batch ends in a final, which costs a few trials' time.
 _BATCH_TRIALS = 8
+_MOST_NAME_CHARACTERS = 200
 
 
 class Rank(NamedTuple):
@@ -50,7 +52,10 @@ class Rank(NamedTuple):
 class Job:
     """One cache key, which is tuned once however many passes of the workload have it."""
 
-    task: PassTask
+    task: OfflineTask
+    layer: Layer
+    pass_name: str
+    """The first of them."""
     uses: list[int] = dataclasses.field(default_factory=list)
     """The positions of those passes."""
     wanted: int = 0
@@ -60,7 +65,7 @@ class Job:
     trials: int = 0
     """Those of this run."""
     failures: list[str] = dataclasses.field(default_factory=list)
-    passing: int = 0
+    transient: int = 0
     """The failures among them that may pass. They count in this run, and the next tries them again."""
     error: str | None = None
     """Why no kernel could be tuned."""
@@ -68,11 +73,11 @@ class Job:
     """That of its search, if this run has had a part in it."""
 
     def __str__(self) -> str:
-        return f"{self.task.layer.label} {self.task.pass_name}"
+        return f"{self.layer.label} {self.pass_name}"
 
     @property
     def done(self) -> int:
-        return (self.entry.trials if self.entry else 0) + self.passing
+        return (self.entry.trials if self.entry else 0) + self.transient
 
     @property
     def is_open(self) -> bool:
@@ -81,7 +86,7 @@ class Job:
     @functools.cached_property
     def floor_us(self) -> float:
         """For one target whatever the GPU, so that ranks on different cards agree on it."""
-        return floor_us(self.task.problem, target(DEFAULT_TARGET))
+        return floor_us(self.layer.problem(self.pass_name), target(DEFAULT_TARGET))
 
     @property
     def time_us(self) -> float | None:
@@ -90,28 +95,24 @@ class Job:
 
 def share_of(passes: Sequence[tuple[Layer, str]], rank: Rank) -> list[Job]:
     """A rank's jobs, heaviest first. They follow from the workload alone, so ranks need not talk."""
-    jobs: dict[ConvKey, Job] = {}
+    jobs: dict[Key, Job] = {}
     for position, (layer, pass_name) in enumerate(passes):
-        task = task_of(layer, pass_name)
-        jobs.setdefault(task.key, Job(task)).uses.append(position)
+        task = ops.task_of(layer.problem(pass_name))
+        jobs.setdefault(task.key, Job(task, layer, pass_name)).uses.append(position)
     return sorted(jobs.values(), key=lambda job: -len(job.uses) * job.floor_us)[rank.number :: rank.world]
 
 
 def journal_of(job: Job, device: DeviceInfo, store: Store) -> Path:
-    """Beside the entry, and named after all that the times in it depend on."""
-    families = [(family.name, family.revision) for family in job.task.families]
+    """Beside the entry, and named after all that its times depend on but the families' revisions."""
+    stem, shape = store.stem(device.name, job.task.key), job.task.exact_shape()
     libraries = [library_versions()[name] for name in ("torch", "triton")]
-    of_pass = job.task.problem
-    problem, stem = (
-        of_pass if isinstance(of_pass, ConvProblem) else of_pass.layer,
-        store.stem(device.name, job.task.key),
+    # A stored journal may also be named after those of the families that took the problem then.
+    families = [(family.name, 1) for family in job.task.families]
+    subsets = (
+        some for count in range(len(families), 0, -1) for some in itertools.combinations(families, count)
     )
-    # One that was begun when fewer families took the problem goes on.
-    paths = [
-        Path(f"{stem}.{digest([problem.geometry, problem.x, problem.y, list(some), libraries])}.log")
-        for count in range(len(families), 0, -1)
-        for some in itertools.combinations(families, count)
-    ]
+    names = [digest([*shape, libraries]), *(digest([*shape, some, libraries]) for some in subsets)]
+    paths = [Path(f"{stem}.{name}.log") for name in names]
     return next(filter(Path.exists, paths), paths[0])
 
 
@@ -129,7 +130,7 @@ class TuningRun:
             self._look_up(job)
 
     def work(self, on_trial: Callable[[Job], object], on_batch: Callable[[Job], object]) -> None:
-        """Takes one turn at least, so that the shortest budget still gets somewhere."""
+        """Runs one batch at least, so that the shortest budget still gets somewhere."""
         tuned = {(entry.device, entry.key): entry for entry in self._store.entries()}
         busy: set[Job] = set()
         while waiting := [job for job in self.jobs if job.is_open]:
@@ -169,7 +170,7 @@ class TuningRun:
             job.trials, job.progress = job.trials + 1, self._tuner.progress
             if failure:
                 job.failures.append(failure.reason)
-                job.passing += failure.cause == "machine"
+                job.transient += failure.cause == "machine"
             on_trial(job)
 
         def goes_on(done: int) -> bool:
@@ -185,11 +186,11 @@ class TuningRun:
         job.error, job.progress = entry.note, self._tuner.progress
         # An entry that came by a merge has no study here, and stays until this one has caught up.
         if job.entry is None or (entry.family and entry.trials >= job.entry.trials):
+            entry = entry._replace(
+                layer_name=job.layer.label[:_MOST_NAME_CHARACTERS], pass_name=job.pass_name
+            )
             self._store.write(entry)
             job.entry, job.was_tuned = entry, True
 
     def _look_up(self, job: Job) -> None:
-        device = self._tuner.info
-        entry = self._store.exact(device.name, job.task.key)
-        if entry and sound_candidate_in(entry, job.task, device, self._store):
-            job.entry = entry
+        job.entry = tuned_entry(job.task, self._tuner.info, self._store) or job.entry

@@ -1,143 +1,26 @@
 """Reads workloads: lists of layers to tune. docs/formats.md describes the format."""
 
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
 
-import torch
-
+from tconv import ops
 from tconv.errors import ArgumentError
 from tconv.files import whole_if_it_is
-from tconv.launch.layout import VECTOR_BYTES, Layout, dense_strides
-from tconv.launch.sizes import Shape
-from tconv.ops.causal.problem import BACKWARD, MOST_TAPS, CausalProblem, has_one_pass_backward, usual_backward
-from tconv.ops.conv import activation as activations
-from tconv.ops.conv import geometry as geometries
-from tconv.ops.conv.problem import DTYPES, PASS_FOR, ROLES, ConvProblem, ConvSpec, shape_of
-from tconv.ops.conv.schedule import Name, NeedsGrad, schedule
-from tconv.ops.conv_norm.problem import (
-    BATCH,
-    FUSED_ACTIVATIONS,
-    FUSED_BACKWARD,
-    FUSED_FORWARD,
-    FUSED_PASSES,
-    RUNNING,
-    ConvNormProblem,
-    Fusion,
-    passes_of,
-    why_unfusable,
-)
-from tconv.workloads import names, spelling
-from tconv.workloads.spelling import meaning, shown
+from tconv.runtime import fields
+from tconv.runtime.fields import Record, meaning, shown
+from tconv.runtime.layer import Layer
+from tconv.workloads import names
 
 FORMAT_VERSION = 1
 BUILT_IN = Path(__file__).with_name("builtin_workload.json")
-PAIR = ("input_grad", "weight_grad")
-"""The passes that `backward` does in one."""
-PASSES = ("forward", *PAIR)
-"""Those that every layer has."""
 
 # A large model has a few hundred layers, of 300 bytes each, and a pair of paddings lies 5 deep.
 MOST_BYTES = 8 * 2**20
 MOST_LAYERS = 10_000
 MOST_DEPTH = 16
-_MOST_ELEMENTS = 2**48
 # Python refuses to print a number of thousands of digits, such as the product of a few of these.
 _MOST_DIGITS = 300
-
-_LABELS = ("name", "modules", "class", "source")
-_GEOMETRY = ("stride", "padding", "dilation", "groups", "output_padding")
-_TENSORS = (
-    "input",
-    "weight",
-    "bias",
-    "dtype",
-    "tf32",
-    "layout",
-    "weight_layout",
-    "output_layout",
-    "input_strides",
-    "offset",
-    "weight_strides",
-    "weight_offset",
-    "gradient_strides",
-    "gradient_offset",
-)
-_NORMS = ("norm_before", "norm_after")
-_FIELDS = (*_LABELS, *_GEOMETRY, *_TENSORS, "op", "passes", "activation", "slope", *_NORMS)
-
-AnyPass = ConvProblem | CausalProblem | ConvNormProblem
-
-
-class Layer(NamedTuple):
-    name: str
-    spec: ConvSpec
-    dtype: torch.dtype
-    input: Layout
-    weight: Layout
-    bias: bool
-    passes: tuple[str, ...]
-    category: str | None = None
-    """The label `class`."""
-    gradient: Layout | None = None
-    """That of the output's gradient, where it does not lie as the output does."""
-    tf32: bool | None = None
-    """Whether float32 may use TF32. None follows torch's setting."""
-    modules: tuple[str, ...] = ()
-    """The paths of the model's modules that have this shape."""
-    fusion: Fusion | None = None
-    """The norms that join it. Its passes are then the fused ones."""
-    shared_bytes: int = 0
-    """For `explain`: what the layer's place in a graph takes off the cost of its unfused norms."""
-
-    def named(self, pass_name: str) -> dict[str, object]:
-        """How a command's row begins."""
-        return {"name": self.name, **({"modules": self.modules} if self.modules else {}), "pass": pass_name}
-
-    @property
-    def label(self) -> str:
-        """For people: the path that `explain` shows too, if there is one."""
-        first, *others = self.modules or (self.name,)
-        return first + (f" +{len(others)}" if others else "")
-
-    def with_backward(self) -> "Layer":
-        """With the one-pass backward too, if that may serve in place of two of its passes."""
-        may_serve = has_one_pass_backward(self.spec) and set(PAIR) <= set(self.passes)
-        return self._replace(passes=tuple(dict.fromkeys((*self.passes, BACKWARD)))) if may_serve else self
-
-    @property
-    def backward(self) -> CausalProblem:
-        gradient = self.gradient or self.spec.result_layout("y")
-        return usual_backward(self.spec, self.dtype, self.input, self.weight, gradient, self.bias)
-
-    @property
-    def fused(self) -> dict[str, ConvNormProblem]:
-        assert self.fusion
-        trains = FUSED_BACKWARD in self.passes
-        passes = passes_of(self.spec, self.fusion, self.dtype, self.weight, self.bias, trains)
-        return {own.kind: own for own in passes}
-
-    def work(self, pass_name: str) -> AnyPass:
-        if self.fusion:
-            return self.fused[pass_name]
-        return self.backward if pass_name == BACKWARD else self.problem(pass_name)
-
-    def problem(self, pass_name: str) -> ConvProblem:
-        """What a call of the layer looks up for one of its `PASSES`."""
-        spec = self.spec
-        if pass_name == "forward":
-            problem = spec.problem(spec.kind, self.dtype, self.input, self.weight, self.bias, fused=True)
-        else:
-            gradient = self.gradient or spec.result_layout(ROLES[spec.kind][2])
-            layouts: dict[Name, Layout] = {"first": self.input, "second": self.weight, "gradient": gradient}
-            wanted = NeedsGrad(pass_name == "input_grad", pass_name == "weight_grad", self.bias)
-            (due,) = schedule(spec.kind, spec.activation, wanted)
-            problem = due.problem(spec, self.dtype, layouts)
-        return (
-            problem if self.tf32 is None else problem._replace(tf32=self.tf32 and self.dtype is torch.float32)
-        )
 
 
 def read(path: Path = BUILT_IN, only: str | None = None) -> list[Layer]:
@@ -146,7 +29,7 @@ def read(path: Path = BUILT_IN, only: str | None = None) -> list[Layer]:
 
 def read_all(paths: Sequence[Path], only: Sequence[str] = (), batches: Sequence[int] = ()) -> list[Layer]:
     """The layers of these files that any glob of `only` names, at each of `batches` if there are any."""
-    if bad := [batch for batch in batches if not 1 <= batch < _MOST_ELEMENTS]:
+    if bad := [batch for batch in batches if not 1 <= batch < fields.MOST_ELEMENTS]:
         raise ArgumentError(f"--batch must be at least 1, and fit in memory, not {bad[0]!r:.40}")
     layers = [own for path in paths for own in _layers_in(path, list(dict.fromkeys(batches)))]
     known = [(*layer.modules, layer.name) for layer in layers]
@@ -165,10 +48,7 @@ def _layers_in(path: Path, batches: Sequence[int]) -> list[Layer]:
     layers = []
     for number, record in enumerate(records, 1):
         try:
-            written = parse_layer(record, f"layer{number}")
-            layers += [_with_batch(cast(dict[str, Any], record), written.name, own) for own in batches] or [
-                written
-            ]
+            layers += [parse_layer(record, f"layer{number}", batch) for batch in batches or (None,)]
         except ArgumentError as error:
             name = record.get("name") if isinstance(record, dict) else None
             layer = f"layer {number} ({shown(name)})" if name else f"layer {number}"
@@ -176,112 +56,46 @@ def _layers_in(path: Path, batches: Sequence[int]) -> list[Layer]:
     return layers
 
 
-def _with_batch(record: dict[str, Any], name: str, batch: int) -> Layer:
-    return parse_layer(record | {"input": [batch, *record["input"][1:]]}, name)
-
-
-def parse_layer(record: object, default_name: str = "layer") -> Layer:
+def parse_layer(record: object, default_name: str = "layer", batch: int | None = None) -> Layer:
     if not isinstance(record, dict):
         raise ArgumentError("a layer must be an object with an input and a weight")
     for field in record:
-        spelling.require_field(field, _FIELDS)
-    record = {field: value for field, value in record.items() if value is not None}
-    for field in ("input", "weight"):
-        if field not in record:
-            raise ArgumentError(f"{field} is missing")
-    input_shape, weight_shape = (
-        geometries.whole_shape(field, record[field]) for field in ("input", "weight")
-    )
-    if 0 in input_shape:
-        raise ArgumentError(f"input {list(input_shape)} is empty, so there is nothing to tune")
-    arguments = {field: record[field] for field in _GEOMETRY if field in record}
-    if isinstance(arguments.get("padding"), str):
-        arguments["padding"] = meaning("padding", arguments["padding"], spelling.PADDINGS)
-    transposed = meaning("op", record.get("op", "conv"), spelling.operations(len(weight_shape) - 2)) != "conv"
-    geometry = geometries.either(transposed, input_shape, weight_shape, **arguments)
-
-    dtype = DTYPES[meaning("dtype", record.get("dtype", "bfloat16"), spelling.DTYPES)]
-    input_layout = _layout(record, "input", input_shape, _is_channels_last(record, "layout", False), dtype)
-    extents = [math.prod(shape) for shape in (geometry.x_shape, geometry.y_shape, geometry.w_shape)]
-    if max(*extents, *geometry.covered, *geometry.stride, *geometry.dilation) >= _MOST_ELEMENTS:
-        raise ArgumentError(f"input {list(input_shape)} with this geometry is larger than any memory")
-    kind = PASS_FOR["x" if transposed else "y"]
-    input_role, _, output_role = ROLES[kind]
-    as_input = ConvSpec.of(kind, geometry, input_layout.strides, dense_strides(weight_shape, False))
-    follows_input = geometry.rank > 1 and input_role in as_input.channels_last
-    weight_is_last = _is_channels_last(record, "weight_layout", follows_input)
-    weight_layout = _layout(record, "weight", weight_shape, weight_is_last, dtype)
-    spec = ConvSpec.of(kind, geometry, input_layout.strides, weight_layout.strides)
-    last = [role for role in spec.channels_last if role != output_role]
-    if _is_channels_last(record, "output_layout", output_role in spec.channels_last):
-        last.append(output_role)
-    gradient = None
-    if "gradient_strides" in record or "gradient_offset" in record:
-        gradient = _layout(record, "gradient", shape_of(geometry, output_role), output_role in last, dtype)
-
-    spec = spec._replace(channels_last=tuple(last), activation=_activation(record))
-    fusion = _fusion(record, spec, input_layout)
-    allowed = _fused_passes(fusion, spec) if fusion else PASSES
-    name, bias, passes = (
-        record.get("name", default_name),
-        record.get("bias", False),
-        record.get("passes", allowed),
-    )
-    if not isinstance(name, str):
+        fields.require_field(field, _known_fields())
+    own_spelling = _in_own_spelling({field: value for field, value in record.items() if value is not None})
+    op, layer = next((op, layer) for op in reversed(ops.OPS) if (layer := op.layer(own_spelling)))
+    if batch is not None:
+        layer = op.layer(op.with_batch(own_spelling, batch)) or layer
+    if not isinstance(name := own_spelling.get("name", default_name), str):
         raise ArgumentError(f"name must be text, not {name!r}")
-    for field in ("bias", "tf32"):
-        if not isinstance(record.get(field, False), bool):
-            raise ArgumentError(f"{field} must be true or false, not {record[field]!r}")
-    passes = [passes] if isinstance(passes, str) else passes
-    if not isinstance(passes, (list, tuple)) or not passes:
-        raise ArgumentError(f"passes must be a list of some of {', '.join(spelling.PASSES)}, not {passes!r}")
-    passes = tuple(dict.fromkeys(meaning("passes", item, spelling.PASSES) for item in passes))
-    if fusion and (odd := [own for own in passes if own not in allowed]):
-        raise ArgumentError(f"with these norms the passes are {' and '.join(allowed)}, not {odd[0]}")
-    if not fusion and (odd := [own for own in passes if own in FUSED_PASSES]):
-        raise ArgumentError(f'the pass "{odd[0]}" needs norm_before or norm_after')
-    if BACKWARD in passes and not has_one_pass_backward(spec):
-        raise ArgumentError(
-            f'the pass "backward" is for depthwise 1D layers of two channels or more, with stride 1, '
-            f"dilation 1 and at most {MOST_TAPS} taps; use input_grad and weight_grad"
-        )
-    category = str(record["class"]) if "class" in record else None
-    modules = [record["modules"]] if isinstance(record.get("modules"), str) else record.get("modules", [])
-    if not (isinstance(modules, (list, tuple)) and all(isinstance(own, str) for own in modules)):
+    modules = own_spelling.get("modules", [])
+    modules = [modules] if isinstance(modules, str) else modules
+    if not (isinstance(modules, (list, tuple)) and all(isinstance(path, str) for path in modules)):
         raise ArgumentError(f"modules must be a list of paths, not {shown(modules)}")
-    extras = (category, gradient, record.get("tf32"), tuple(modules), fusion)
-    return Layer(name, spec, dtype, input_layout, weight_layout, bias, passes, *extras)
+    category = str(own_spelling["class"]) if "class" in own_spelling else None
+    return layer.replace(name=name, modules=tuple(modules), category=category)
 
 
-def _activation(record: dict[str, Any]) -> activations.Activation | None:
-    name = meaning("activation", record.get("activation", "linear"), spelling.ACTIVATIONS)
-    if name != "prelu":
-        return activations.parse(name, record.get("slope"))
-    if "slope" in record:
-        raise ArgumentError('slope is only for "leaky_relu": the slopes of "prelu" are weights')
-    return activations.Activation(name)
+def to_json(layer: Layer) -> dict[str, object]:
+    """What `parse_layer` reads back as this layer."""
+    labels = {"name": layer.name, **({"modules": layer.modules} if layer.modules else {})}
+    return {**labels, **layer.fields(), "passes": layer.passes}
 
 
-def _fusion(record: dict[str, Any], spec: ConvSpec, input: Layout) -> Fusion | None:
-    if record.keys().isdisjoint(_NORMS):
-        return None
-    vocabularies: Sequence[spelling.Vocabulary] = (spelling.NORMS_BEFORE, spelling.NORMS_AFTER)
-    fields = zip(_NORMS, vocabularies, strict=True)
-    fusion = Fusion(*(meaning(own, record[own], names) if own in record else None for own, names in fields))
-    reason = why_unfusable(spec)
-    if not (input.aligned and input.is_dense(spec.geometry.x_shape, "y" in spec.channels_last)):
-        reason = reason or "its input is a view, or lies otherwise than its output"
-    if spec.activation and (fusion.after == BATCH or spec.activation.name not in FUSED_ACTIVATIONS):
-        reason = reason or f"{spec.activation.name} cannot follow there"
-    if reason:
-        raise ArgumentError(f"no norm can join this layer: {reason}")
-    return fusion
+def _known_fields() -> list[str]:
+    return list(dict.fromkeys([*fields.COMMON, *(field for op in ops.OPS for field in op.fields)]))
 
 
-def _fused_passes(fusion: Fusion, spec: ConvSpec) -> Sequence[str]:
-    """A second norm folds in, or an activation follows, only where no gradient is wanted."""
-    trains = fusion.before and fusion.after != RUNNING and not spec.activation
-    return FUSED_PASSES if trains else [FUSED_FORWARD]
+def _in_own_spelling(record: dict[str, object]) -> Record:
+    if "op" in record:
+        operations = {name: others for op in ops.OPS for name, others in op.operations(record).items()}
+        record["op"] = meaning("op", record["op"], operations)
+    if "passes" in record:
+        passes, known = record["passes"], dict.fromkeys(ops.pass_names(), ())
+        passes = [passes] if isinstance(passes, str) else passes
+        if not isinstance(passes, (list, tuple)) or not passes:
+            raise ArgumentError(f"passes must be a list of some of {', '.join(known)}, not {passes!r}")
+        record["passes"] = tuple(dict.fromkeys(meaning("passes", name, known) for name in passes))
+    return record
 
 
 def _document(path: Path) -> object:
@@ -329,10 +143,10 @@ def _records(document: object) -> list[object]:
     if isinstance(document, dict):
         if document.get("version", FORMAT_VERSION) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
             raise ArgumentError(f"version is {shown(document['version'])}; this tconv reads {FORMAT_VERSION}")
-        if "layers" not in document and not document.keys().isdisjoint(_FIELDS):
+        if "layers" not in document and not document.keys().isdisjoint(_known_fields()):
             return [{field: value for field, value in document.items() if field != "version"}]
         for field in document:
-            spelling.require_field(field, ("version", "layers"))
+            fields.require_field(field, ("version", "layers"))
         document = document.get("layers")
         # PowerShell writes a list of one as its element.
         document = [document] if isinstance(document, dict) else document
@@ -356,22 +170,3 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
             raise ArgumentError(f"the field {shown(field)} is given twice in one object")
         fields[field] = value
     return fields
-
-
-def _is_channels_last(record: dict[str, Any], field: str, default: bool) -> bool:
-    return meaning(field, record[field], spelling.LAYOUTS) == "channels_last" if field in record else default
-
-
-def _layout(
-    record: dict[str, Any], tensor: str, shape: Shape, channels_last: bool, dtype: torch.dtype
-) -> Layout:
-    """The layout of the input, the weight or the gradient: dense, unless its fields say otherwise."""
-    field, start = f"{tensor}_strides", "offset" if tensor == "input" else f"{tensor}_offset"
-    strides = geometries.whole_shape(field, record.get(field, dense_strides(shape, channels_last)))
-    if len(strides) != len(shape):
-        raise ArgumentError(f"{field} {list(strides)} must have one stride for each axis of {list(shape)}")
-    (offset,) = geometries.whole_shape(start, [record.get(start, 0)])
-    layout = Layout(strides, offset * dtype.itemsize % VECTOR_BYTES == 0)
-    if layout.span(shape) >= _MOST_ELEMENTS:
-        raise ArgumentError(f"{tensor} {list(shape)} with these strides is larger than any memory")
-    return layout

@@ -14,6 +14,7 @@ from tconv.bench.cases import FORWARD_BACKWARD, Case
 from tconv.bench.results import Figures
 from tconv.eager.site import Site
 from tconv.hardware import gpu
+from tconv.ops.conv.layer import PASSES
 from tconv.ops.conv.layout import is_channels_last
 from tconv.workloads import workload
 from tconv.workloads.workload import parse_layer
@@ -130,7 +131,7 @@ def test_without_a_gpu_it_points_to_inspect(layers):
 
 def test_on_the_cpu_it_times_the_fallback_and_says_so(layers, launched):
     found = rows("bench", layers, "--device", "cpu")
-    assert [row["pass"] for row in found] == [*workload.PASSES, FORWARD_BACKWARD]
+    assert [row["pass"] for row in found] == [*PASSES, FORWARD_BACKWARD]
     for row in found:
         assert (row["kind"], row["entrant"], row["family"], row["failures"]) == ("cpu", "fallback", None, {})
         assert row["speedup"] == row["torch_us"] / row["tconv_us"]

@@ -13,13 +13,13 @@ import torch
 from tconv.bench import causal, files
 from tconv.cache.store import Store
 from tconv.hardware import gpu
-from tconv.ops.conv.kernels import all_candidates, default_candidate
+from tconv.ops import task_of
 from tconv.tuning import worker_calls
 from tconv.tuning.entries import entry_for
 from tconv.tuning.workers import Failure, Pool
 from tconv.workloads import workload
 from tests.commands import rows, tconv
-from tests.tasks import task_of
+from tests.tasks import all_candidates, default_candidate
 
 DEPTHWISE = {
     "name": "a",

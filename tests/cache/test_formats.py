@@ -8,11 +8,11 @@ import pytest
 import tconv
 from tconv.cache.entry import dump_export
 from tconv.cache.store import Store
-from tconv.ops.conv.kernels import default_candidate
 from tconv.ops.conv.key import ConvKey
 from tests import commands
 from tests.kernels.contract import CASES, problems
 from tests.oracle import Case, check
+from tests.tasks import default_candidate
 
 DATA = Path(__file__).parents[1] / "data"
 # The exports hold these cases, and the folders the first. No entry has its pass's default config.

@@ -9,12 +9,12 @@ import pytest
 from tconv.cache.entry import dump_export
 from tconv.cache.store import Store, open_store
 from tconv.hardware.device import target
-from tconv.ops.conv.kernels import default_candidate
+from tconv.ops import task_of
 from tconv.ops.conv.key import ConvKey
 from tconv.tuning.entries import entry_for
 from tests.kernels.contract import problems
 from tests.oracle import Case
-from tests.tasks import task_of
+from tests.tasks import default_candidate
 
 DATA = Path(__file__).parents[1] / "data"
 CASE = Case((8, 16, 30, 30), (16, 4, 3, 3), padding=1, groups=4, dtype="bfloat16")

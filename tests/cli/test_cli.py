@@ -11,9 +11,10 @@ from tconv.errors import KernelError
 from tconv.hardware import gpu
 from tconv.hardware.device import target
 from tconv.launch import triton_api
-from tconv.ops.conv.kernels import all_candidates, default_candidate
+from tconv.ops.conv.layer import PASSES
 from tconv.workloads import tasks, workload
 from tests.commands import rows, tconv
+from tests.tasks import all_candidates, default_candidate
 
 LAYER = {"name": "[red]up", "op": "conv_transpose", "input": [4, 32, 50], "weight": [32, 16, 4], "stride": 2}
 
@@ -77,7 +78,7 @@ def test_a_winner_that_is_wrong_in_the_interpreter_is_not_stored(layers, inline_
     assert not Store(cache).entries()
 
 
-@pytest.mark.parametrize("pass_name", workload.PASSES)
+@pytest.mark.parametrize("pass_name", PASSES)
 @pytest.mark.parametrize(
     "layer",
     [pytest.param(own, marks=[pytest.mark.slow] * (at > 0)) for at, own in enumerate(workload.read())],

@@ -11,11 +11,11 @@ from tconv.cache.store import Store
 from tconv.cli.doctor import checks, self_test
 from tconv.errors import TconvError
 from tconv.hardware import gpu
+from tconv.ops import task_of
 from tconv.tuning.entries import entry_for
 from tconv.tuning.workers import Pool
 from tconv.workloads.workload import parse_layer
 from tests.commands import rows, tconv
-from tests.tasks import task_of
 
 PROBLEM = parse_layer({"input": [2, 8, 16], "weight": [8, 1, 3], "groups": 8}).problem("forward")
 

@@ -7,8 +7,8 @@ import pytest
 import tconv as library
 from tconv import terminal
 from tconv.hardware import gpu
-from tconv.ops.conv.kernels import default_candidate
 from tests.commands import rows, tconv
+from tests.tasks import default_candidate
 
 LAYER = {"input": [128, 96, 2, 2], "weight": [96, 1, 7, 7], "padding": 3, "groups": 96, "bias": True}
 LONG = "backbone.stages.3.blocks.11.token_mixer.reparam_conv.depthwise"

@@ -4,16 +4,17 @@ import json
 
 import pytest
 import torch
+from tconv.eager.fused_contest import decisions_for
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tconv
 from tconv import memos
 from tconv.cache.store import open_store
-from tconv.eager.fused_contest import decisions_for
 from tconv.errors import ArgumentError, KernelError
 from tconv.hardware import gpu
 from tconv.hardware.device import rates
+from tconv.ops.conv.layer import PASSES
 from tconv.ops.conv_norm.task import ConvNormTask
 from tconv.workloads import workload
 from tests import commands
@@ -117,14 +118,14 @@ def test_explain_says_what_is_fused_and_why_not():
     rows = tconv.explain(compiled, torch.randn(2, 3, 8, 8), target="sm_90").rows
     assert [(row.layer, row.pass_) for row in rows] == [
         *(("3", own) for own in FUSED),
-        *(("6", own) for own in workload.PASSES),
+        *(("6", own) for own in PASSES),
     ]
     assert [row.kernel for row in rows[:2]] == FUSED and "fused as norm+relu6+conv+statistics" in rows[
         0
     ].reason
     assert "not an undilated 3x3 or 5x5" in rows[2].reason
     plain = tconv.explain(torch.compile(network()), torch.randn(2, 3, 8, 8), target="sm_90").rows
-    assert [row.pass_ for row in plain] == [*workload.PASSES] * 2
+    assert [row.pass_ for row in plain] == [*PASSES] * 2
 
 
 @pytest.mark.oldest
@@ -144,7 +145,7 @@ def test_a_checkpointed_block_is_recorded(tmp_path):
     with tconv.record(path := tmp_path / "step.json"):
         run = torch.compile(lambda x: checkpoint(model, x * 2, use_reentrant=False), backend="tconv")
         run(images(2, 4, 5, 5).float().requires_grad_()).sum().backward()
-    assert [list(layer.passes) for layer in workload.read(path)] == [[*workload.PASSES], FUSED]
+    assert [list(layer.passes) for layer in workload.read(path)] == [[*PASSES], FUSED]
 
 
 @pytest.mark.slow

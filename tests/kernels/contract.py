@@ -16,10 +16,11 @@ from tconv.hardware.device import target
 from tconv.launch import triton_api
 from tconv.launch.family import Candidate
 from tconv.ops.causal.kernels import backward
-from tconv.ops.conv.kernels import FAMILIES, default_candidate
+from tconv.ops.conv.layer import PASSES
 from tconv.tuning import policy
 from tconv.workloads import workload
 from tests.oracle import Case, answers, assert_right, check
+from tests.tasks import FAMILIES, default_candidate
 
 CASES = {
     "depthwise_3x3": Case((2, 24, 9, 10), (24, 1, 3, 3), padding=1, groups=24, dtype="bfloat16"),
@@ -113,12 +114,12 @@ def layer_of(case, **changes):
 
 def problems(case, **changes):
     """The three passes of a case."""
-    return list(map(layer_of(case, **changes).problem, workload.PASSES))
+    return list(map(layer_of(case, **changes).problem, PASSES))
 
 
 def works(case, **changes):
     """Those, and the one-pass backward if the case has one."""
-    layer = layer_of(case, **changes).with_backward()
+    layer = layer_of(case, **changes).with_alternatives()
     return list(map(layer.work, layer.passes))
 
 

@@ -18,11 +18,12 @@ from tconv.launch.layout import Layout
 from tconv.launch.plan import launches_for, scratch_of
 from tconv.launch.sizes import next_power_of_2
 from tconv.ops.conv.activation import Activation
-from tconv.ops.conv.kernels import FAMILIES, default_candidate, families_for
-from tconv.ops.conv.kernels.activation_gradient import CANDIDATE, ActivationGradient
+from tconv.ops.conv.kernels.activation_gradient import CANDIDATE
+from tconv.ops.conv.problem import ActivationGradient
 from tconv.workloads import workload
 from tests.kernels.contract import CASES, family_named, own_launch, pairs, problems, sample_case, works
 from tests.oracle import ACTIVATIONS, Case
+from tests.tasks import FAMILIES, default_candidate, families_for
 
 OTHER_ARCHS = [
     pytest.param("gfx942", marks=pytest.mark.long),

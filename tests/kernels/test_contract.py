@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from tconv.hardware.device import target
 from tconv.launch import triton_api
-from tconv.ops.conv.kernels import FAMILIES, families_for
 from tests.kernels.contract import (
     CASES,
     EDGE_CASES,
@@ -27,6 +26,7 @@ from tests.kernels.contract import (
 )
 from tests.oracle import ACTIVATIONS, Case, check
 from tests.strategies import STYLES, cases
+from tests.tasks import FAMILIES, families_for
 
 pytestmark = pytest.mark.kernel
 

@@ -8,10 +8,10 @@ from tconv.hardware.device import target
 from tconv.launch import triton_api, waves
 from tconv.launch.layout import Layout
 from tconv.launch.plan import fitted_launches, launches_for
-from tconv.ops.conv.kernels import default_candidate
 from tconv.workloads import workload
 from tests.kernels.contract import problems
 from tests.oracle import Case, check
+from tests.tasks import default_candidate
 
 SM_90 = target("sm_90")
 

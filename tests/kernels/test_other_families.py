@@ -28,7 +28,7 @@ def passes(triton_backend, launched):
     with torch.no_grad():
         states = causal.causal_conv1d_varlen_states(x[0].mT, bounds, 3)
         causal.causal_conv1d_update(x[0, :, :2].mT, states, weight, activation="silu")
-    fused = [layer.work(name) for layer in (fused_layer(), infers) for name in layer.passes]
+    fused = [layer.problem(name) for layer in (fused_layer(), infers) for name in layer.passes]
     return [*fused, *(plan.problem for plan in launched)]
 
 

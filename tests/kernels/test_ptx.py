@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from tconv.hardware.device import target
-from tconv.ops.conv.kernels import FAMILIES
 from tests.kernels.contract import CASES, check_family, family_named, own_launch, pairs, problems, sample_case
 from tests.kernels.pipelines import PIPELINES, require_right
 from tests.oracle import ACTIVATIONS, Case, check
+from tests.tasks import FAMILIES
 
 pytestmark = pytest.mark.ptx
 

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from tconv.hardware.device import target
-from tconv.ops.conv.kernels import FAMILIES, FUSED_FAMILIES
+from tconv.ops.conv.kernels import FUSED_FAMILIES
 from tests.fused.support import fused_layer
 from tests.kernels.contract import CASES, works
+from tests.tasks import FAMILIES
 
 FILE = "tests/data/config_keys.json"
 RECORDED = {

@@ -10,11 +10,11 @@ from tconv.hardware.device import target
 from tconv.launch import triton_api
 from tconv.launch.family import Candidate
 from tconv.launch.plan import Plan, launches_for
+from tconv.ops import task_of
 from tconv.ops.conv import expected
-from tconv.ops.conv.kernels import FAMILIES
 from tests.kernels.contract import CASES, family_named, own_launch, problems
 from tests.oracle import Case
-from tests.tasks import CPU, task_of
+from tests.tasks import CPU, FAMILIES
 
 GROUPED = Case((2, 32, 12, 12), (128, 16, 3, 3), padding=1, groups=2, bias=False)
 UPSAMPLING = Case((2, 24, 8, 8), (24, 12, 3, 3), "conv_transpose", stride=2, bias=False, layout="contiguous")

@@ -12,9 +12,9 @@ from tconv.hardware.device import target
 from tconv.launch import triton_api
 from tconv.launch.plan import launches_for
 from tconv.launch.triton_api import compiler, language
-from tconv.ops.conv.kernels import default_candidate
 from tests.kernels.contract import problems
 from tests.oracle import Case
+from tests.tasks import default_candidate
 
 
 def test_no_two_threads_parse_at_once(monkeypatch, tmp_path):

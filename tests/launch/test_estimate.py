@@ -10,14 +10,14 @@ import triton.language as tl
 from tconv.hardware.device import target
 from tconv.launch import disassembly, triton_api
 from tconv.launch.estimate import Estimate, estimate, estimate_launch
+from tconv.launch.floor import floor_us
 from tconv.launch.launch import Dynamic, Launch
 from tconv.launch.tensors import TensorSpec
-from tconv.ops.conv.kernels import default_candidate
 from tconv.ops.conv.kernels.common.epilogue import has_nan
 from tconv.ops.conv.kernels.gemm.gather_family import FAMILY
-from tconv.ops.conv.problem import floor_us
 from tests.kernels.contract import problems
 from tests.oracle import Case
+from tests.tasks import default_candidate
 
 SM_90 = target("sm_90")
 

@@ -17,10 +17,10 @@ from tconv.launch.plan import Plan
 from tconv.launch.tensors import TensorSpec
 from tconv.launch.triton_api import compiler, loader
 from tconv.ops.conv.activation import Activation
-from tconv.ops.conv.kernels import FAMILIES
 from tests.kernels.contract import CASES, family_named, sample_case
 from tests.kernels.test_compile import supported
 from tests.oracle import check
+from tests.tasks import FAMILIES
 from tools import cudasim
 
 pytestmark = [pytest.mark.cuda, pytest.mark.oldest, pytest.mark.usefixtures("simulator", "unloaded")]

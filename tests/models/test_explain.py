@@ -132,7 +132,7 @@ def test_the_model_its_gradients_and_the_generators_are_left_as_they_were(fail):
         assert len(tconv.explain(model, x).rows) == 2
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
     assert all(now is then for now, then in zip(model.buffers(), buffers, strict=True))
-    assert not tconv.dispatch.observers
+    assert not tconv.runtime.observers.observers
     pending.backward()
 
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
+from tconv.models.layers import layers_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tconv
 from tconv.models.interception import observing
-from tconv.models.layers import layers_of
 from tconv.ops.conv.key import ConvKey
 from tconv.workloads import workload
 from tests import strategies
@@ -32,7 +32,7 @@ def written(path, *fields):
 
 
 def problems_in(path):
-    return {layer.work(name) for layer in workload.read(path) for name in layer.passes}
+    return {layer.problem(name) for layer in workload.read(path) for name in layer.passes}
 
 
 @pytest.mark.parametrize("reach", [id, tconv.convert, lambda model: tconv.enable()])
@@ -181,7 +181,7 @@ def test_an_exception_loses_neither_the_layers_so_far_nor_an_earlier_file(path):
             raise KeyboardInterrupt
         assert written(path.with_name(name), "input") == [([1, 4, length],)]
     assert written(path, "input") == [([1, 4, 5],)]
-    assert not tconv.dispatch.observers
+    assert not tconv.runtime.observers.observers
 
 
 def test_the_blocks_exception_is_not_hidden_where_warnings_are_errors(path):

@@ -10,6 +10,7 @@ import pytest
 from tconv.cache.store import Store
 from tconv.errors import KernelError
 from tconv.hardware import gpu
+from tconv.ops.conv.layer import PASSES
 from tconv.workloads import workload
 from tests import commands
 from tools.gpu_check import estimates, precompile
@@ -89,7 +90,7 @@ def test_a_benchmark_that_is_cut_short_has_each_class():
     layers = [workload.parse_layer(record) for record in gpu_steps.one_of_each_class()]
     classes = {layer.category for layer in workload.read(gpu_steps.REAL_LAYERS)}
     rows = [(layer.category, layer.input.strides[1] == 1, *layer.passes) for layer in layers]
-    assert sorted(rows) == sorted(itertools.product(classes, (False, True), workload.PASSES))
+    assert sorted(rows) == sorted(itertools.product(classes, (False, True), PASSES))
     assert {row[0] for row in rows[: len(classes)]} == classes
     assert len({row[:2] for row in rows[: 2 * len(classes)]}) == 2 * len(classes)
 

@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 
 from tconv.cache.store import Store
 from tconv.hardware.device import SIMULATION_NOTE
+from tconv.ops.conv.layer import PASSES
 from tconv.workloads import workload
 from tests.tools.test_gpu_check import STEPS
 from tools.gpu_check import steps as gpu_steps
@@ -73,7 +74,7 @@ def test_every_step_passes_and_no_time_is_called_a_timing(simulator, tmp_path):
     assert len({(row["layout"], row["pass"]) for row in rows}) == 6
     raced = [entry.key.kind for entry in Store(out / "tuned.json").entries()]
     assert raced.count("fused_forward") == raced.count("fused_backward") == 1
-    assert len(raced) - 2 >= len(workload.read(gpu_steps.MODEL_LAYERS)) * len(workload.PASSES)
+    assert len(raced) - 2 >= len(workload.read(gpu_steps.MODEL_LAYERS)) * len(PASSES)
 
     pages = [(out / name).read_text() for name in ("README.md", "bench.md")]
     assert re.search(r"^    mobilenet_v2 .* \d+\.\d\d$", pages[0], re.M)

@@ -9,15 +9,16 @@ from torch.utils._pytree import tree_leaves
 
 from tconv.errors import KernelError
 from tconv.launch.layout import Layout
+from tconv.launch.tensors import DTYPES
+from tconv.ops import task_of
 from tconv.ops.conv import activation, blocks, reference
-from tconv.ops.conv.kernels import default_candidate
-from tconv.ops.conv.problem import DTYPES, ConvSpec
+from tconv.ops.conv.problem import ConvSpec
 from tconv.tuning.race import Race
 from tconv.workloads.workload import parse_layer
 from tests.kernels.contract import problems
 from tests.oracle import Case
 from tests.strategies import cases
-from tests.tasks import require_right, task_of
+from tests.tasks import default_candidate, require_right
 
 CASE = Case((5, 8, 9, 9), (8, 4, 3, 3), stride=2, padding=1, groups=2)
 CPU = torch.device("cpu")

@@ -13,12 +13,12 @@ from tconv.cache.store import Store
 from tconv.errors import TransientError
 from tconv.hardware import gpu
 from tconv.launch.family import Candidate
-from tconv.ops.conv.kernels import default_candidate
 from tconv.tuning import gpu_lock, worker_calls
 from tconv.tuning.workers import Failure, Pool
 from tconv.workloads import workload
 from tests.commands import rows, tconv
 from tests.kernels.contract import family_named
+from tests.tasks import default_candidate
 
 LAYER = {"name": "a", "input": [2, 32, 20], "weight": [32, 16, 3], "groups": 2, "passes": ["forward"]}
 

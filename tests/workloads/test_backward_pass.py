@@ -10,10 +10,10 @@ from tconv import memos
 from tconv.errors import ArgumentError
 from tconv.hardware.device import target
 from tconv.launch.plan import fitted_launches
-from tconv.ops.conv.kernels import default_candidate
 from tconv.workloads import workload
 from tests.commands import rows, tconv
 from tests.oracle import Case, check
+from tests.tasks import default_candidate
 
 CASE = Case((2, 8, 21), (8, 1, 4), padding="causal", groups=8, activation="silu")
 

@@ -5,19 +5,19 @@ import types
 
 import pytest
 import torch
+from tconv.workloads.tasks import LayerTask
 
 from tconv.cache.store import Store
 from tconv.cli import ranks, tune
 from tconv.hardware import gpu
 from tconv.hardware.device import target
-from tconv.ops.conv.kernels import all_candidates, default_candidate
-from tconv.ops.conv.problem import floor_us
+from tconv.launch.floor import floor_us
+from tconv.ops import task_of
 from tconv.tuning.entries import entry_for, starting_candidates
 from tconv.tuning.studies.study import Study
 from tconv.workloads import jobs, workload
-from tconv.workloads.tasks import LayerTask
 from tests.commands import rows, tconv
-from tests.tasks import task_of
+from tests.tasks import all_candidates, default_candidate
 
 
 def layer(name, length=64, channels=32, **changes):

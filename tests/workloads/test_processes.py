@@ -13,10 +13,10 @@ import pytest
 
 from tconv.cache.store import Store
 from tconv.errors import TconvError
-from tconv.ops.conv.kernels import all_candidates
 from tconv.tuning import workers
 from tconv.workloads import workload
 from tests.fake_gpu import FakeGpu
+from tests.tasks import all_candidates
 from tests.tuning.test_search import trials_in
 
 ROOT = Path(__file__).parents[2]

@@ -6,6 +6,7 @@ import torch
 
 import tconv
 from tconv.ops.conv.key import ConvKey
+from tconv.ops.conv.layer import PASSES
 from tconv.workloads import workload
 from tests.kernels.contract import CASES, problems, the_pair_serves
 
@@ -21,7 +22,7 @@ def read(tmp_path, document, only=None):
 
 def test_defaults(tmp_path):
     (layer,) = read(tmp_path, [LAYER])
-    assert (layer.dtype, layer.bias, layer.passes) == (torch.bfloat16, False, workload.PASSES)
+    assert (layer.dtype, layer.bias, layer.passes) == (torch.bfloat16, False, PASSES)
     assert [layer.problem(name).kind for name in layer.passes] == ["fprop", "dgrad", "wgrad"]
     assert layer.problem("forward").y.strides == (392, 49, 7, 1)
 
@@ -174,7 +175,7 @@ def test_a_bad_file_is_named(document, message, tmp_path):
 )
 def test_an_activation_belongs_to_the_forward_pass(fields, epilogues):
     layer = workload.parse_layer({"input": [1, 2, 5], "weight": [2, 2, 3], **fields})
-    assert [ConvKey.of(layer.problem(name)).identity.epilogue for name in workload.PASSES] == epilogues
+    assert [ConvKey.of(layer.problem(name)).identity.epilogue for name in PASSES] == epilogues
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def rows(layers: Path, cache: Path, since: float) -> Iterator[PassTrials]:
                 trial(job.task, choices[index], info, time, study.reasons.get(index))
                 for index, time in study.times.items()
             ]
-        yield {"name": job.task.layer.name, "pass": job.task.pass_name, "trials": trials}
+        yield {"name": job.layer.name, "pass": job.pass_name, "trials": trials}
 
 
 def trial(task: Task, candidate: Candidate, device: DeviceInfo, time: float, failure: str | None) -> Trial:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from tconv.ops.conv.layer import PASSES
 from tconv.workloads import workload
 
 ROOT = Path(__file__).parents[2]
@@ -204,7 +205,7 @@ def one_of_each_class() -> list[dict[str, object]]:
     own = [record for record in json.loads(REAL_LAYERS.read_text()) if record["name"] in BEST_KNOWN]
     return [
         record | {"name": f"{record['name']}.{layout}", "layout": layout, "passes": [pass_name]}
-        for pass_name in workload.PASSES
+        for pass_name in PASSES
         for layout in ("channels_last", "contiguous")
         for record in own
     ]

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tconv.hardware import gpu
-from tconv.ops.conv.problem import dtype_name
+from tconv.launch.tensors import dtype_name
 from tools import cudasim
 from tools.cudasim import command
 from tools.main_job import gaps, pipeline

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 import tconv
-from tconv.workloads.workload import PASSES
+from tconv.ops.conv.layer import PASSES
 from tools import cudasim
 from tools.main_job import gaps, training
 from tools.main_job.job import Outcome

@@ -10,10 +10,10 @@ from typing import Any
 from tconv.errors import ArgumentError, KernelError
 from tconv.hardware.device import DEFAULT_TARGET, DeviceInfo, target
 from tconv.launch.family import Candidate
-from tconv.ops.conv.problem import floor_us
+from tconv.launch.floor import floor_us
 from tconv.workloads import workload
-from tconv.workloads.workload import AnyPass
 from tools.ptxrun import check, traffic
+from tools.ptxrun.check import AnyPass
 from tools.ptxrun.executor import Counts, require_core
 from tools.ptxrun.ptx import PtxError
 from tools.ptxrun.toolchain import BuildError
@@ -123,7 +123,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     failures = 0
     passes = [(layer, pass_name) for layer in layers for pass_name in layer.passes]
     for layer, pass_name in passes:
-        problem = layer.work(pass_name)
+        problem = layer.problem(pass_name)
         for candidate in check.candidates(problem, device, options.configs):
             try:
                 row, text = options.command(problem, candidate, device, options)

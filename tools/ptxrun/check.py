@@ -12,27 +12,27 @@ from tconv.launch import triton_api
 from tconv.launch.family import Candidate, family_of
 from tconv.launch.layout import Layout
 from tconv.launch.plan import launches_for
+from tconv.ops import task_of
 from tconv.ops.causal.problem import CausalProblem
 from tconv.ops.causal.task import CausalTask
-from tconv.ops.conv.kernels import all_candidates, default_candidate
-from tconv.ops.conv.kernels.activation_gradient import CANDIDATE, ActivationGradient
-from tconv.ops.conv.problem import ConvProblem, ConvSpec
+from tconv.ops.conv.problem import ActivationGradient, ConvProblem
 from tconv.ops.conv.task import ActivationGradientTask, ConvTask
 from tconv.ops.conv_norm.problem import ConvNormProblem
 from tconv.ops.conv_norm.task import ConvNormTask
 from tconv.tuning.check import require_right
 from tconv.tuning.family_task import FamilyTask
 from tconv.tuning.task import Task
-from tconv.workloads.workload import AnyPass
 from tools.ptxrun.hook import compiled
 from tools.ptxrun.ptx import PtxError
+
+AnyPass = ConvProblem | CausalProblem | ConvNormProblem
 
 _CPU = torch.device("cpu")
 # Sizes fall in steps of this, so that every alignment stays as it is.
 _CELLS = 16
 
 
-class KernelDecision(NamedTuple):
+class Outcome(NamedTuple):
     fault: str | None
     same_binaries: bool = False
     """Whether the copy ran the very binaries that the whole layer does."""
@@ -42,9 +42,9 @@ class KernelDecision(NamedTuple):
 
 def candidates(problem: AnyPass, device: DeviceInfo, count: int) -> list[Candidate]:
     """The default, and then random others, from each family in turn."""
-    default = default_candidate(problem, device)
+    default = task_of(problem).default(device)
     families: dict[str, list[Candidate]] = {}
-    for candidate in all_candidates(problem, device) if count > 1 else []:
+    for candidate in task_of(problem).candidates(device) if count > 1 else []:
         if candidate != default:
             families.setdefault(candidate.family.name, []).append(candidate)
     for members in families.values():
@@ -53,9 +53,7 @@ def candidates(problem: AnyPass, device: DeviceInfo, count: int) -> list[Candida
     return [default, *turns][:count]
 
 
-def check(
-    problem: AnyPass, candidate: Candidate, device: DeviceInfo, most_multiply_adds: float
-) -> KernelDecision:
+def check(problem: AnyPass, candidate: Candidate, device: DeviceInfo, most_multiply_adds: float) -> Outcome:
     tasks = _small_tasks(problem, candidate, device, most_multiply_adds)
     small = tasks[0][0].problem
     # With fewer SMs in proportion, a loop makes about as many trips as in the whole layer.
@@ -69,14 +67,14 @@ def check(
         for launch in launches_for(small, candidate, few):
             triton_api.compile_launch(launch, few)
     except KernelError as error:
-        return KernelDecision(str(error), ran=False)
+        return Outcome(str(error), ran=False)
     try:
         with compiled(device.arch):
             for task, own in tasks:
                 _require_right(task, own, few)
     except (KernelError, PtxError) as error:
-        return KernelDecision(str(error), same)
-    return KernelDecision(None, same)
+        return Outcome(str(error), same)
+    return Outcome(None, same)
 
 
 def _small_tasks(
@@ -90,13 +88,13 @@ def _small_tasks(
     small, family = shrunken(problem, most_multiply_adds), family_of(candidate.family)
     if not family.supports(small) or candidate.config not in family.space(small, device):
         small = _resized(problem, small.geometry.batch, [0] * problem.geometry.rank)
-    task = ConvTask(small, ConvSpec(small.kind, small.geometry, ()))
+    task = ConvTask(small)
     if not small.activation:
         return [(task, candidate)]
     backward = ActivationGradient(
         small.with_batch(min(small.geometry.batch, 2)), small.layout(small.roles[2])
     )
-    return [(task, candidate), (ActivationGradientTask(backward), CANDIDATE)]
+    return [(task, candidate), (other := ActivationGradientTask(backward), other.default(device))]
 
 
 def _require_right(task: Task, candidate: Candidate, device: DeviceInfo) -> None:

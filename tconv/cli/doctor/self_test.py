@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from tconv import ops
 from tconv.bench.cases import FORWARD_BACKWARD, Case, cases_for
 from tconv.bench.measure import Conditions, Measurement, measure
 from tconv.cache.store import Store
@@ -17,8 +18,10 @@ from tconv.cli.doctor.checks import Finding, has
 from tconv.errors import TconvError
 from tconv.hardware import gpu
 from tconv.hardware.device import DEFAULT_TARGET, target
+from tconv.runtime.layer import Layer
+from tconv.tuning import worker_calls
 from tconv.tuning.workers import Failure, Pool, attempt
-from tconv.workloads.workload import Layer, parse_layer
+from tconv.workloads.workload import parse_layer
 
 _SECONDS = 180
 _COMMON = {"input": [2, 32, 8, 8], "dtype": "float16", "layout": "channels_last", "padding": 1}
@@ -60,10 +63,7 @@ def _kernel(layer: Layer, pool: Pool) -> Finding:
         (case,) = cases_for([layer], device, Store(Path(os.devnull)))
         outcome = pool.call(measure, case, Conditions(device, os.devnull, compiles=False), seconds=_SECONDS)
         return _finding(f"{subject} compiles, is right and can be timed on the GPU", outcome, _ADVICE)
-    from tconv.tuning import worker_calls
-    from tconv.workloads.tasks import LayerTask  # Imports Triton.
-
-    info, task = target(DEFAULT_TARGET), LayerTask.of(layer, pass_name)
+    info, task = target(DEFAULT_TARGET), ops.task_of(layer.problem(pass_name))
     bound = pool.call(
         worker_calls.checked_bound, task, worker_calls.named(task.default(info)), info, seconds=_SECONDS
     )

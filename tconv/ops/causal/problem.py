@@ -1,11 +1,12 @@
 """The passes of a short depthwise filter, each described by its tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from tconv.launch.layout import Layout
+from tconv.launch.layout import Layout, dense_strides
+from tconv.launch.sizes import Shape
 from tconv.launch.tensors import TensorSpec
 from tconv.ops.conv.activation import Activation
 from tconv.ops.conv.geometry import Geometry
@@ -25,6 +26,9 @@ TENSORS = {
 
 # With more taps a layer's passes are no longer bound by memory, and so have little to gain from sharing it.
 MOST_TAPS = 8
+# A thread's registers hold four values for each tap. Beyond this they spill.
+_MOST_TAPS_IN_REGISTERS = 32
+_STATES = ("initial", "final", "dinitial", "dfinal")
 # At a kink, a sum that is computed again might fall on the other side.
 _SMOOTH = ("silu", "gelu", "gelu_tanh")
 
@@ -35,6 +39,8 @@ class CausalProblem(NamedTuple):
     activation: str | None = None
     shift: int = 0
     """Output t ends at token t + shift, so this is 0 if the filter is causal."""
+    spec: ConvSpec | None = None
+    """For the one-pass backward of a plain layer: that layer. Only such a pass has a rival in PyTorch."""
 
     @classmethod
     def of(
@@ -95,6 +101,64 @@ class CausalProblem(NamedTuple):
     def multiply_adds(self) -> int:
         return self.geometry.multiply_adds * (2 if self.kind == BACKWARD else 1)
 
+    @property
+    def dot_type(self) -> None:
+        return None
+
+    @property
+    def pair(self) -> list[ConvProblem]:
+        """The passes that a one-pass backward replaces."""
+        spec, layer = self.spec, self.layer
+        assert spec
+        dy = spec.result_layout("y") if layer.activation else layer.y
+        return [
+            spec.problem("dgrad", layer.dtype, dy, layer.w, False),
+            spec.problem("wgrad", layer.dtype, layer.x, dy, layer.bias),
+        ]
+
+
+def of_call(
+    kind: str, given: Sequence[TensorSpec], activation: str | None, cells: int | None
+) -> CausalProblem:
+    """A pass of `tconv.causal`, from the tensors that it is given. Its final states have `cells`, if any."""
+    named = {spec.name: spec for spec in given}
+    x, bounds = named["x"], named.get("cu_seqlens")
+    results = [like("y", x)] if kind in (CAUSAL, UPDATE) else []
+    if kind == BACKWARD:
+        terms = (("dw", named["weight"]), ("dbias", named.get("bias")))
+        results += [TensorSpec(name, "write", spec.dtype, spec.shape) for name, spec in terms if spec]
+        if initial := named.get("initial"):
+            results.append(states("dinitial", initial.dtype, initial.shape))
+        results += [like("dx", x)] * ("dx" not in named)
+    elif cells is not None:
+        results.append(
+            states("final", x.dtype, (bounds.shape[0] - 1 if bounds else x.shape[0], x.shape[1], cells))
+        )
+    if kind in (UPDATE, STATES):  # These gain nothing from an alignment, which a new batch size may change.
+        given = [spec._replace(layout=Layout(spec.strides, aligned=False)) for spec in given]
+    # An empty tensor has no address. The kernels do without the empty states of a filter of one tap.
+    present = {spec.name: spec for spec in (*given, *results) if spec.elements or spec.name not in _STATES}
+    return CausalProblem.of(kind, present, activation)
+
+
+def given_spec(name: str, dtype: torch.dtype, shape: Shape, layout: Layout) -> TensorSpec:
+    return TensorSpec(name, "update" if name in ("state", "dx") else "read", dtype, shape, layout)
+
+
+def like(name: str, x: TensorSpec) -> TensorSpec:
+    strides = torch.empty_like(torch.empty_strided(x.shape, x.strides, device="meta")).stride()
+    return TensorSpec(name, "write", x.dtype, x.shape, Layout(strides))
+
+
+def states(name: str, dtype: torch.dtype, shape: Shape) -> TensorSpec:
+    return TensorSpec(name, "write", dtype, shape, Layout(dense_strides(shape, channels_last=True)))
+
+
+def why_torch(taps: int, backend: str) -> str | None:
+    if taps > _MOST_TAPS_IN_REGISTERS and backend != "triton":
+        return f"a filter of over {_MOST_TAPS_IN_REGISTERS} taps does not fit in registers"
+    return None
+
 
 def has_one_pass_backward(spec: ConvSpec) -> bool:
     geometry = spec.geometry
@@ -128,7 +192,9 @@ def backward_of(
         *[TensorSpec("dbias", "write", dtype, (channels,))] * bias,
     ]
     shift = taps - 1 - geometry.padding[0]
-    return CausalProblem.of(BACKWARD, {own.name: own for own in specs}, activation and activation.name, shift)
+    return CausalProblem.of(
+        BACKWARD, {own.name: own for own in specs}, activation and activation.name, shift
+    )._replace(spec=spec)
 
 
 def usual_backward(

@@ -3,28 +3,28 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tconv.cache.entry import Entry
 from tconv.hardware.device import DeviceInfo
-from tconv.launch.family import Candidate, Family
+from tconv.launch.floor import floor_us
 from tconv.launch.tensors import TensorSpec
-from tconv.ops.causal import reference as twin
-from tconv.ops.causal.kernels import backward, causal, states
-from tconv.ops.causal.problem import BACKWARD, CAUSAL, OPERANDS, STATES, UPDATE, CausalProblem
-from tconv.ops.conv import blocks, reference
+from tconv.ops.causal import kernels
+from tconv.ops.causal import reference as causal_reference
+from tconv.ops.causal.key import key_of
+from tconv.ops.causal.problem import CAUSAL, OPERANDS, STATES, UPDATE, CausalProblem
+from tconv.ops.conv import blocks, names, reference
 from tconv.ops.conv.activation import differentiate
 from tconv.ops.conv.key import ConvKey
-from tconv.ops.conv.problem import ConvSpec, floor_us
-from tconv.ops.conv.task import ConvTask
+from tconv.ops.conv.problem import ConvSpec
 from tconv.tuning.family_task import ByName, FamilyTask
 from tconv.tuning.task import Expected, Inputs, Run
 
-_FAMILIES = {BACKWARD: backward.FAMILY, CAUSAL: causal.FAMILY, UPDATE: states.FAMILY, STATES: states.FAMILY}
 _OF_TOKENS = ("x", "y", "dy", "dx")
 _OF_CHANNELS = ("weight", "bias", "dw", "dbias")
 _INDICES = ("seq_idx", "cu_seqlens", "cache_seqlens", "state_indices")
@@ -34,18 +34,19 @@ _TOKENS, _CHANNELS = 128, 32
 
 @dataclasses.dataclass(frozen=True)
 class CausalTask(FamilyTask[CausalProblem]):
+    FAMILIES = kernels.FAMILIES
+
     @functools.cached_property
     def key(self) -> ConvKey:
-        """That of the plain layer, so that a causal call shares its tuned config."""
-        identity, bucket = ConvKey.of(self.problem.layer)
-        return ConvKey(identity._replace(kind=self.problem.kind), bucket)
+        return key_of(self.problem)
 
     @property
-    def families(self) -> list[Family]:
-        return [_FAMILIES[self.problem.kind]]
+    def layer_name(self) -> str:
+        return f"{self.key.layer_name}_i{self.problem.tensors[0].shape[2]}"
 
-    def default(self, device: DeviceInfo) -> Candidate:
-        return self._default_of(self.families[0], device)
+    def may_borrow(self, entry: Entry) -> bool:
+        """Only a config is taken, so any call of this filter is a guide, and so is a plain layer."""
+        return isinstance(entry.key, ConvKey) and self.key.is_kin(entry.key)
 
     @property
     def cells(self) -> int:
@@ -93,7 +94,7 @@ class CausalTask(FamilyTask[CausalProblem]):
         sums: dict[str, list[Tensor]] = {}
         for some in blocks.channel_slices(problem.tensors[0].shape[1], self.cells):
             parts = {name: _channels_of(name, own, some) for name, own in given.items()}
-            for name, values in _exact(problem, parts).items():
+            for name, values in _expected(problem, parts).items():
                 if values is not None and name in _OF_CHANNELS:
                     sums.setdefault(name, []).append(values)
                 elif values is not None:
@@ -110,18 +111,24 @@ class CausalTask(FamilyTask[CausalProblem]):
 class BackwardTask(CausalTask):
     """The one-pass backward of a plain layer, which must beat torch's."""
 
-    spec: ConvSpec
+    @property
+    def spec(self) -> ConvSpec:
+        return cast(ConvSpec, self.problem.spec)
 
     @property
-    def pair(self) -> Sequence[ConvTask]:
-        """The passes that serve in its place."""
-        spec, layer = self.spec, self.problem.layer
-        dy = spec.result_layout("y") if layer.activation else layer.y
-        problems = (
-            spec.problem("dgrad", layer.dtype, dy, layer.w, False),
-            spec.problem("wgrad", layer.dtype, layer.x, dy, layer.bias),
-        )
-        return [ConvTask(own, spec) for own in problems]
+    def layer_name(self) -> str:
+        return names.layer_name(self.spec)
+
+    @property
+    def has_rival(self) -> bool:
+        return True
+
+    def may_borrow(self, entry: Entry) -> bool:
+        return entry.key.identity == self.key.identity
+
+    def exact_shape(self) -> list[object]:
+        layer = self.problem.layer
+        return [layer.geometry, layer.x, layer.y]
 
     def baseline(self, inputs: Inputs) -> Callable[[], object]:
         (x, weight, bias, *_, dy, _), problem = cast(list[Tensor], inputs), self.problem
@@ -143,18 +150,24 @@ def _channels_of(name: str, tensor: Tensor, some: slice) -> Tensor:
     return (tensor[some] if name in _OF_CHANNELS else tensor[:, some]).to(torch.float64, copy=True)
 
 
-def _exact(problem: CausalProblem, given: ByName) -> dict[str, Tensor | None]:
+def _expected(problem: CausalProblem, given: ByName) -> dict[str, Tensor | None]:
     x, activation = given["x"], problem.activation
     if problem.kind == STATES:
-        return {"final": twin.last_tokens(x, given["cu_seqlens"], problem.tensor("final").shape[2])}
+        return {
+            "final": causal_reference.last_tokens(x, given["cu_seqlens"], problem.tensor("final").shape[2])
+        }
     if problem.kind == UPDATE:
         bias, lengths, slots = map(given.get, ("bias", "cache_seqlens", "state_indices"))
-        y = twin.update(x, given["state"], given["weight"], bias, lengths, slots, activation)
+        y = causal_reference.update(x, given["state"], given["weight"], bias, lengths, slots, activation)
         return {"y": y, "state": given["state"]}
-    operands = twin.Sequences._make(map(given.get, OPERANDS))
+    operands = causal_reference.Sequences._make(map(given.get, OPERANDS))
     if problem.kind == CAUSAL:
         return dict(
-            zip(("y", "final"), twin.forward(operands, activation, bool(problem.get("final"))), strict=True)
+            zip(
+                ("y", "final"),
+                causal_reference.forward(operands, activation, bool(problem.get("final"))),
+                strict=True,
+            )
         )
     # With zeros round x and dy, any padding is causal.
     dy, lead = given["dy"], max(-problem.shift, 0)
@@ -163,7 +176,9 @@ def _exact(problem: CausalProblem, given: ByName) -> dict[str, Tensor | None]:
         F.pad(own, (at, length - at - own.shape[2])) for own, at in ((x, lead), (dy, lead + problem.shift))
     )
     bias = given.get("bias", x.new_zeros(x.shape[1]))
-    dx, *others = twin.backward(operands._replace(x=padded, bias=bias), activation, dy, given.get("dfinal"))
+    dx, *others = causal_reference.backward(
+        operands._replace(x=padded, bias=bias), activation, dy, given.get("dfinal")
+    )
     return {
         "dx": dx[..., lead : lead + x.shape[2]],
         **dict(zip(("dw", "dbias", "dinitial"), others, strict=True)),

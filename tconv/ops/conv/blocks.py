@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tconv.hardware import cudnn
 from tconv.launch.sizes import Shape
 from tconv.ops.conv import reference
 from tconv.ops.conv.geometry import Geometry
@@ -61,7 +62,7 @@ def exact_results(
         # As a forward layer's passes: where torch has no library for float64, as on ROCm, its transposed
         # convolution loops over the groups and samples of a depthwise layer.
         run = reference.bind(ConvSpec("fprop", block.geometry, ()), kind)
-        with reference.cudnn_benchmark(False):  # cuDNN's trials would take long, and decide nothing.
+        with cudnn.benchmark(False):  # cuDNN's trials would take long, and decide nothing.
             return run(block.of(first, first_role).double(), block.of(second, second_role).double(), None)
 
     for filters in _by_weight(Block.whole(geometry), kind):

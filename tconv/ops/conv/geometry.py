@@ -1,15 +1,11 @@
 """The sizes of a convolution: all shape arithmetic, and the checks on a caller's arguments."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy
-import torch
-
 from tconv.errors import ArgumentError
-from tconv.launch.sizes import Shape
+from tconv.launch.sizes import Shape, whole, whole_shape
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -218,14 +214,7 @@ def either(transposed: bool, input_shape: Shape, weight_shape: Shape, **argument
 
 def per_axis(name: str, value: object, rank: int, least: int) -> Shape:
     """One whole number for each spatial axis, from one for all or one for each."""
-    return tuple([_whole(name, item, least) for item in _each_axis(name, value, rank)])
-
-
-def whole_shape(name: str, shape: Any) -> Shape:
-    """A shape that the caller wrote out, as opposed to one read from a tensor."""
-    if not isinstance(shape, (tuple, list)):
-        raise ArgumentError(f"{name} must be a list of sizes, not {shape!r}")
-    return tuple([_whole(name, size, 0) for size in shape])
+    return tuple([whole(name, item, least) for item in _each_axis(name, value, rank)])
 
 
 def _reach(kernel: int, dilation: int) -> int:
@@ -247,7 +236,7 @@ def _common(
         raise ArgumentError(f"weight must have 3 to 5 axes, not shape {list(weight_shape)}")
     if len(input_shape) != rank + 2:
         raise ArgumentError(f"input {list(input_shape)} and weight {list(weight_shape)} differ in rank")
-    groups = _whole("groups", groups, 1)
+    groups = whole("groups", groups, 1)
     size, kernel = tuple(input_shape[2:]), tuple(weight_shape[2:])
     if any(n < 1 for n in (weight_shape[0], *kernel)):
         raise ArgumentError(f"weight {list(weight_shape)} has an empty axis")
@@ -257,21 +246,6 @@ def _common(
         raise ArgumentError(f"groups={groups} does not divide the first axis of weight {list(weight_shape)}")
     stride, dilation = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
     return input_shape[0], input_shape[1], size, kernel, stride, dilation, groups
-
-
-def _whole(name: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
-        raise ArgumentError(f"{name} must hold whole numbers, not {value!r}")
-    if (
-        torch.compiler.is_dynamo_compiling()
-        and isinstance(value, numpy.ndarray)
-        and torch.as_tensor(value).dtype is torch.int64
-    ):
-        value = int(value)  # The tracer has made an array of it, of which torch 2.11 takes no index.
-    number: Any = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
-    if number < least:
-        raise ArgumentError(f"{name} must be at least {least}, not {number}")
-    return number
 
 
 def _each_axis(name: str, value: object, rank: int) -> list[object]:
@@ -302,7 +276,7 @@ def _padding_pair(item: object) -> tuple[int, int]:
     pair = item if isinstance(item, (tuple, list)) else (item, item)
     if len(pair) != 2:
         raise ArgumentError(f"padding {list(pair)} is not a (before, after) pair")
-    return _whole("padding", pair[0], 0), _whole("padding", pair[1], 0)
+    return whole("padding", pair[0], 0), whole("padding", pair[1], 0)
 
 
 def _spatial_size(output_size: object, batch: int, channels: int, rank: int) -> Shape:

@@ -3,11 +3,13 @@
 import math
 from typing import NamedTuple
 
-from tconv.cache.key import FIRST_SUBJECT, Key, register
+from tconv.cache.key import FIRST_SUBJECT, Key, register, title
 from tconv.launch.layout import Layout
 from tconv.launch.sizes import Shape, next_power_of_2
+from tconv.launch.tensors import dtype_name
+from tconv.ops.conv import names
 from tconv.ops.conv.layout import is_channels_last
-from tconv.ops.conv.problem import ConvProblem, dtype_name
+from tconv.ops.conv.problem import ConvProblem
 
 # Of a doubling in each of a key's `_extents`. What shapes a tile counts more than what sets the grid's size.
 _SIZE_WEIGHTS = (2, 2, 2, 2, 1, 1, 0.5)
@@ -86,28 +88,41 @@ class ConvKey(NamedTuple):
 
     @property
     def label(self) -> str:
-        own, kernel = self.identity, "x".join(map(str, self.identity.kernel))
-        return f"{own.kind}-{own.dtype}-c{own.x_channels}-g{own.groups}-k{kernel}"
+        identity, kernel = self.identity, "x".join(map(str, self.identity.kernel))
+        return f"{identity.kind}-{identity.dtype}-c{identity.x_channels}-g{identity.groups}-k{kernel}"
+
+    @property
+    def layer_name(self) -> str:
+        """A key cannot tell a transposed layer from the convolution that it reverses, nor its exact size."""
+        identity = self.identity
+        kind = names.kind_of(identity.groups, identity.x_channels)
+        return names.without_size(kind, identity.x_channels, identity.kernel, identity.stride)
+
+    @property
+    def pass_name(self) -> str:
+        return names.PASS_NAMES.get(self.kind, self.kind)
+
+    @property
+    def details(self) -> str:
+        identity, bucket = self
+        size = "x".join(map(str, identity.plane or (bucket.length,)))
+        words = [identity.dtype, bucket.x_layout, f"batch<={bucket.batch}", f"size<={size}"]
+        words += [f"channels={identity.x_channels}>{identity.y_channels}", f"groups={identity.groups}"]
+        return " ".join(words + [identity.epilogue] * (identity.epilogue != "none"))
 
     @property
     def brief(self) -> str:
-        own, bucket = self
-        size, kernel, stride = (
-            _uniform(values) for values in (own.plane or (bucket.length,), own.kernel, own.stride)
+        identity, bucket = self
+        words = [_BRIEF.get(identity.dtype, identity.dtype), _BRIEF.get(bucket.x_layout, "view")]
+        words += [f"n{bucket.batch}", f"i{names.uniform(identity.plane or (bucket.length,))}"]
+        words += [f"c{identity.x_channels}>{identity.y_channels}"] * (
+            identity.y_channels != identity.x_channels
         )
-        channels = f"c{own.x_channels}" + (f">{own.y_channels}" if own.y_channels != own.x_channels else "")
-        words = [own.kind, _BRIEF.get(own.dtype, own.dtype), _BRIEF.get(bucket.x_layout, "view")]
-        words += [
-            f"n{bucket.batch}",
-            f"i{size}",
-            channels,
-            *[f"g{own.groups}"] * (own.groups != own.x_channels),
-        ]
-        words += [f"k{kernel}", *[f"s{stride}"] * (stride != "1")]
-        words += [f"d{_uniform(own.dilation)}"] * (set(own.dilation) != {1})
-        centred = tuple((k - 1) * d // 2 for k, d in zip(own.kernel, own.dilation, strict=False))
-        words += [f"p{_uniform(bucket.padding)}"] * (bucket.padding != centred)
-        return " ".join(words + [own.epilogue.replace("bias", "b")] * (own.epilogue != "none"))
+        words += [f"g{identity.groups}"] * (identity.groups != identity.x_channels)
+        words += [f"d{names.uniform(identity.dilation)}"] * (set(identity.dilation) != {1})
+        centred = tuple((k - 1) * d // 2 for k, d in zip(identity.kernel, identity.dilation, strict=False))
+        words += [f"p{names.uniform(bucket.padding)}"] * (bucket.padding != centred)
+        return " ".join(words + [identity.epilogue.replace("bias", "b")] * (identity.epilogue != "none"))
 
     @property
     def cells(self) -> int:
@@ -163,24 +178,10 @@ class ConvKey(NamedTuple):
         return tuple(min(size, 2**63) for size in (*widths, *map(math.prod, shapes), groups, self.cells))
 
     def __str__(self) -> str:
-        identity, bucket = self
-        size, kernel, stride = (
-            "x".join(map(str, values))
-            for values in (identity.plane or (bucket.length,), identity.kernel, identity.stride)
-        )
-        return (
-            f"{identity.kind} {identity.dtype} {bucket.x_layout} batch<={bucket.batch} size<={size} "
-            f"channels={identity.x_channels}>{identity.y_channels} groups={identity.groups} "
-            f"kernel={kernel} stride={stride}"
-        ) + ("" if identity.epilogue == "none" else f" {identity.epilogue}")
+        return title(self.layer_name, self.pass_name, self.details)
 
 
 register(FIRST_SUBJECT, ConvKey)
-
-
-def _uniform(sizes: Shape) -> str:
-    """One number for equal ones."""
-    return "x".join(map(str, sizes[:1] if len(set(sizes)) == 1 else sizes))
 
 
 def _epilogue_name(problem: ConvProblem) -> str:

@@ -3,15 +3,14 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from tconv import torch_api
-from tconv.hardware.device import DeviceInfo, rates
 from tconv.launch.layout import Layout, dense_strides
 from tconv.launch.sizes import Shape
-from tconv.launch.tensors import TensorSpec
+from tconv.launch.tensors import TensorSpec, dtype_name
 from tconv.ops.conv.activation import Activation
 from tconv.ops.conv.geometry import Geometry
 from tconv.ops.conv.layout import is_channels_last, torch_sees_channels_last
@@ -19,12 +18,7 @@ from tconv.ops.conv.layout import is_channels_last, torch_sees_channels_last
 Pass = Literal["fprop", "dgrad", "wgrad"]
 Role = Literal["x", "w", "y"]
 
-DTYPES = {
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "float32": torch.float32,
-    "float64": torch.float64,
-}
+ACTIVATION_GRADIENT = "activation_gradient"
 
 ROLES: dict[Pass, tuple[Role, Role, Role]] = {
     "fprop": ("x", "w", "y"),
@@ -41,10 +35,6 @@ PASS_FOR: dict[Role, Pass] = {roles[2]: kind for kind, roles in ROLES.items()}
 
 def shape_of(geometry: Geometry, role: Role) -> Shape:
     return getattr(geometry, f"{role}_shape")
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def allows_tf32(dtype: torch.dtype) -> bool:
@@ -86,6 +76,8 @@ class ConvProblem(NamedTuple):
     """Only in a layer's forward pass."""
     copied: tuple[Role, ...] = ()
     """Within a plan: the operands that it has copied, and whose layouts are now those of the copies."""
+    spec: "ConvSpec | None" = None
+    """The call that it belongs to. PyTorch's way to compute it depends on that, and no kernel does."""
 
     @property
     def roles(self) -> tuple[Role, Role, Role]:
@@ -147,6 +139,15 @@ class ConvProblem(NamedTuple):
     @property
     def multiply_adds(self) -> int:
         return self.geometry.multiply_adds
+
+    @property
+    def dot_type(self) -> str | None:
+        return None if self.geometry.is_depthwise else "tf32" if self.tf32 else dtype_name(self.dtype)
+
+    @property
+    def call(self) -> "ConvSpec":
+        """`spec`, or else a call of this very pass."""
+        return self.spec or ConvSpec(self.kind, self.geometry, (), self.activation)
 
     def tensor(self, role: Role) -> TensorSpec:
         """An operand, its copy if the plan has made one, or the result."""
@@ -214,7 +215,23 @@ class ConvSpec(NamedTuple):
     @property
     def is_dense(self) -> bool:
         """Whether it is a layer of one group that is not transposed, or the gradient of such a layer."""
-        return self.geometry.groups == 1 and (self.kind != "dgrad" or self.is_gradient)
+        return self.geometry.groups == 1 and not self.is_transposed
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.kind == "dgrad" and not self.is_gradient
+
+    @property
+    def may_be_moved(self) -> bool:
+        """Whether Inductor may run it channels-last, however it was traced. It moves only 2D layers."""
+        return self.geometry.rank == 2 and self.kind != "wgrad"
+
+    def why_torch(self, backend: str) -> str | None:
+        """Why no kernel is even tried under this backend."""
+        if self.is_dense and backend != "triton":
+            return "it is dense, and so left to torch"
+        # torch then returns no output channels.
+        return None if self.geometry.x_channels != 0 else "it has no input channels"
 
     def result_layout(self, role: Role) -> Layout:
         return Layout(dense_strides(shape_of(self.geometry, role), role in self.channels_last))
@@ -226,24 +243,35 @@ class ConvSpec(NamedTuple):
         layouts = dict(zip(ROLES[kind], (first, second, self.result_layout(ROLES[kind][2])), strict=True))
         x, w, y = layouts["x"], layouts["w"], layouts["y"]
         activation = self.activation if fused else None
-        return ConvProblem(kind, self.geometry, dtype, x, w, y, bias, allows_tf32(dtype), activation)
+        return ConvProblem(
+            kind, self.geometry, dtype, x, w, y, bias, allows_tf32(dtype), activation, spec=self
+        )
 
 
-class Costed(Protocol):
-    """What the floor of a pass follows from."""
+class ActivationGradient(NamedTuple):
+    """The backward pass of a forward pass's activation."""
+
+    forward: ConvProblem
+    gradient: Layout
+    """That of the output's gradient."""
 
     @property
-    def geometry(self) -> Geometry: ...
+    def kind(self) -> str:
+        return ACTIVATION_GRADIENT
 
     @property
-    def least_bytes(self) -> int: ...
+    def features(self) -> frozenset[str]:
+        return frozenset()
 
     @property
-    def multiply_adds(self) -> int: ...
-
-
-def floor_us(problem: Costed, device: DeviceInfo) -> float:
-    """The time to move each operand and result once, or to do the multiply-adds, whichever is longer."""
-    geometry, peak = problem.geometry, rates(device)
-    rate = peak.float32_multiply_adds if geometry.is_depthwise else peak.tensor_multiply_adds
-    return max(problem.least_bytes / peak.memory_bytes, problem.multiply_adds / rate)
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        """`kept` is the sums if the activation needs them, and else the output."""
+        output, slope = self.forward.tensor(self.forward.roles[2]), self.forward.slope_tensor
+        return (
+            output._replace(name="gradient", access="read", layout=self.gradient),
+            output._replace(name="kept", access="read"),
+            slope,
+            output._replace(name="dsums"),
+            self.forward.bias_tensor._replace(name="dbias", access="write"),
+            slope._replace(name="dslope", access="write"),
+        )

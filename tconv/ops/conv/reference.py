@@ -4,8 +4,7 @@ Each is the very operator that torch's own layer would run, wherever torch can e
 All are differentiable.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -114,19 +113,6 @@ def follows_autocast(spec: ConvSpec, device: torch.device) -> bool:
     key = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}.get(device.type)
     casts = key is not None and torch_api.casts_convolutions(key)
     return casts and is_native(spec.geometry)
-
-
-@contextlib.contextmanager
-def cudnn_benchmark(is_on: bool) -> Iterator[None]:
-    """Sets whether cuDNN tries its algorithms, for the whole process, while a block runs."""
-    if (before := torch.backends.cudnn.benchmark) == is_on:
-        yield  # Another thread's block may end meanwhile, and this one must not undo that.
-        return
-    torch_api.set_cudnn_benchmark(is_on)
-    try:
-        yield
-    finally:
-        torch_api.set_cudnn_benchmark(before)
 
 
 def is_native(geometry: Geometry) -> bool:

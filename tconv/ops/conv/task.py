@@ -12,16 +12,15 @@ from torch import Tensor
 from tconv import memos
 from tconv.cache.entry import Entry
 from tconv.hardware.device import DeviceInfo, rates
-from tconv.launch.family import Candidate
+from tconv.launch.family import Candidate, family_of
+from tconv.launch.floor import floor_us
 from tconv.launch.launch import has_dots
 from tconv.launch.plan import Plan
 from tconv.launch.tensors import TensorSpec
-from tconv.ops.conv import blocks, reference
-from tconv.ops.conv import expected as exact
+from tconv.ops.conv import blocks, expected, kernels, names, reference, shrinking
 from tconv.ops.conv.activation import activate
-from tconv.ops.conv.kernels.activation_gradient import CANDIDATE, ActivationGradient
 from tconv.ops.conv.key import ConvKey
-from tconv.ops.conv.problem import ConvProblem, ConvSpec, floor_us
+from tconv.ops.conv.problem import ActivationGradient, ConvProblem
 from tconv.tuning.check import TF32_TOLERANCE
 from tconv.tuning.family_task import FamilyTask
 from tconv.tuning.task import Expected, Inputs, Run
@@ -33,12 +32,29 @@ _legal_forms: dict[tuple[object, ...], Candidate | None] = memos.new()
 class ConvTask(FamilyTask[ConvProblem]):
     """One pass of a convolution."""
 
-    spec: ConvSpec
-    """The call that it belongs to, on which torch's way to compute it depends."""
+    is_exact: bool = False
+    """Whether its dots keep every bit, as they do in the interpreter."""
+
+    FAMILIES = kernels.FAMILIES
 
     @functools.cached_property
     def key(self) -> ConvKey:
         return ConvKey.of(self.problem)
+
+    @property
+    def layer_name(self) -> str:
+        return names.layer_name(self.problem.call)
+
+    @property
+    def pass_name(self) -> str:
+        return names.pass_name(self.problem)
+
+    @property
+    def has_rival(self) -> bool:
+        return True
+
+    def exact_shape(self) -> list[object]:
+        return [self.problem.geometry, self.problem.x, self.problem.y]
 
     def legal_form(self, candidate: Candidate, device: DeviceInfo) -> Candidate | None:
         """Listing a space takes milliseconds, too long for every new length. Only alignments change it."""
@@ -57,28 +73,17 @@ class ConvTask(FamilyTask[ConvProblem]):
         rounded = cast(ConvKey, entry.key).cells
         return self.cells / entry.cells if entry.cells else self.key.cells / max(rounded, 1)
 
-    def discounted(self, entry: Entry, device: DeviceInfo) -> Entry | None:
-        """A saving shrinks with the work, and is never taken to grow. It also loses the passes that torch
-        made there for a bias or an activation that this problem lacks.
-        """
-        key, problem = entry.key, self.problem
-        if not (isinstance(key, ConvKey) and self.key.is_kin(key)):
-            return None
-        growth = self.growth_from(entry)
-        if entry.clock != "device" or entry.triton_us is None or entry.torch_us is None:
-            return entry if growth >= 1 else entry._replace(winner="torch")
-        steps = set(key.identity.epilogue.split("+")) - {"none"}
+    def may_borrow(self, entry: Entry) -> bool:
+        return isinstance(entry.key, ConvKey) and self.key.is_kin(entry.key)
+
+    def lacked_us(self, entry: Entry, device: DeviceInfo) -> float:
+        """PyTorch's passes for a bias or an activation that this problem lacks."""
+        problem, steps = self.problem, set(cast(ConvKey, entry.key).identity.epilogue.split("+")) - {"none"}
         lacked = ("bias" in steps and not problem.bias) + bool(steps - {"bias"} and not problem.activation)
         # Each reads and writes the result. The bias's gradient reads dy.
         moved = 2 * problem.tensor(problem.roles[2]).elements
         moved = problem.tensor("y").elements if problem.kind == "wgrad" else moved
-        lacked_us = lacked * moved * problem.dtype.itemsize / rates(device).memory_bytes / max(growth, 1)
-        share = min(growth, 1)
-        return entry._replace(
-            triton_us=entry.triton_us * share,
-            torch_us=entry.torch_us * share - lacked_us,
-            noise_us=(entry.noise_us or 0) * share,
-        )
+        return lacked * moved * problem.dtype.itemsize / rates(device).memory_bytes
 
     def scale_of(self, spec: TensorSpec) -> float:
         """Keeps the longest sum within float16, and the bias visible beside it."""
@@ -87,12 +92,13 @@ class ConvTask(FamilyTask[ConvProblem]):
         return 1.0 if spec.name in ("bias", "slope") else max(terms, 1) ** -0.25
 
     def expected(self, inputs: Inputs) -> Iterable[Expected]:
-        return exact.of_pass(self.problem, *cast(list[Tensor], inputs))
+        return expected.of_pass(self.problem, *cast(list[Tensor], inputs))
 
     def tolerance(self, run: Run, dtype: torch.dtype) -> float:
         """Only kernels that multiply in TF32 get its tolerance, not all of a problem that allows it."""
         if (
             self.problem.may_round
+            and not self.is_exact
             and isinstance(run, Plan)
             and not run.info.is_amd
             and has_dots(run.launches)
@@ -103,13 +109,21 @@ class ConvTask(FamilyTask[ConvProblem]):
     def baseline(self, inputs: Inputs) -> Callable[[], object]:
         first, second, bias, slope = cast(list[Tensor], [*inputs, None, None][:4])
         if self.problem.activation:
-            return functools.partial(reference.layer(self.spec), first, second, bias, slope)
-        run = reference.bind(self.spec, self.problem.kind)
+            return functools.partial(reference.layer(self.problem.call), first, second, bias, slope)
+        run = reference.bind(self.problem.call, self.problem.kind)
         sums_bias = self.problem.bias and self.problem.kind == "wgrad"
         return functools.partial(reference.with_bias_gradient(run) if sums_bias else run, first, second, bias)
 
     def smaller(self) -> Iterator["ConvTask"]:
         return (dataclasses.replace(self, problem=own) for own in _with_fewer_samples(self.problem))
+
+    def check_without_gpu(self, candidate: Candidate, device: DeviceInfo) -> None:
+        """On the smallest copy for which the config is still legal: it may span many groups or channels."""
+        family = family_of(candidate.family)
+        for copy in shrinking.copies(self.problem):
+            if family.supports(copy) and candidate.config in family.space(copy, device):
+                break
+        FamilyTask.check_without_gpu(ConvTask(copy, is_exact=True), candidate, device)
 
     def floor_us(self, device: DeviceInfo) -> float:
         return floor_us(self.problem, device)
@@ -122,12 +136,19 @@ class ConvTask(FamilyTask[ConvProblem]):
 class ActivationGradientTask(FamilyTask[ActivationGradient]):
     """It has one config, so it is only checked. Its crashes are noted under the forward pass's key."""
 
+    FAMILIES = kernels.FAMILIES
+
     @functools.cached_property
     def key(self) -> ConvKey:
         return ConvKey.of(self.problem.forward)
 
-    def default(self, device: DeviceInfo) -> Candidate:
-        return CANDIDATE
+    @property
+    def layer_name(self) -> str:
+        return names.layer_name(self.problem.forward.call)
+
+    @property
+    def pass_name(self) -> str:
+        return self.problem.kind
 
     def scale_of(self, spec: TensorSpec) -> float:
         return {"gradient": spec.elements**-0.25, "kept": 3.0}.get(spec.name, 1.0)
@@ -140,7 +161,7 @@ class ActivationGradientTask(FamilyTask[ActivationGradient]):
         return inputs
 
     def expected(self, inputs: Inputs) -> Iterable[Expected]:
-        return exact.of_activation_gradient(self.problem.forward, *cast(list[Tensor], inputs))
+        return expected.of_activation_gradient(self.problem.forward, *cast(list[Tensor], inputs))
 
     def smaller(self) -> Iterator["ActivationGradientTask"]:
         forwards = _with_fewer_samples(self.problem.forward)

@@ -1,6 +1,7 @@
 """The two passes of a depthwise layer that is fused with its batch norms, each described by its tensors."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from tconv.launch.layout import Layout
 from tconv.launch.tensors import TensorSpec
 from tconv.ops.conv.geometry import Geometry
+from tconv.ops.conv.key import ConvKey
 from tconv.ops.conv.problem import ROLES, ConvProblem, ConvSpec
 
 FUSED_FORWARD, FUSED_BACKWARD = FUSED_PASSES = "fused_forward", "fused_backward"
@@ -55,6 +57,10 @@ class ConvNormProblem(NamedTuple):
     vector_dtypes: tuple[torch.dtype, ...]
     """For the NORM_VECTORS of the first norm, and then of the second."""
     eps: tuple[float, float]
+    shared_bytes: int = 0
+    """What the layer's place in a graph takes off the cost of its unfused norms."""
+    partner: "ConvNormProblem | None" = None
+    """The layer's other fused pass, while it is open which of them serve."""
 
     @classmethod
     def of(
@@ -70,7 +76,31 @@ class ConvNormProblem(NamedTuple):
         """The same for other sizes or another layout."""
         layer, w = self.layer, spec.result_layout("w")._replace(aligned=self.layer.w.aligned)
         other = self.of(self.kind, spec, self.fusion, layer.dtype, w, layer.bias)
-        return other._replace(vector_dtypes=self.vector_dtypes, eps=self.eps)
+        return self._replace(spec=other.spec, layer=other.layer)
+
+    def with_dtypes(self, dtypes: Sequence[torch.dtype | None]) -> "ConvNormProblem":
+        """Those of the norms' eight vectors. One that this pass lacks keeps the usual."""
+        rows = zip(dtypes, (*self.norm(0), *self.norm(1)), strict=True)
+        usual = self.layer.accumulator
+        return self._replace(
+            vector_dtypes=tuple(dtype if dtype and spec.is_present else usual for dtype, spec in rows)
+        )
+
+    @property
+    def key(self) -> ConvKey:
+        identity, bucket = ConvKey.of(self.layer)
+        steps = [str(self.fusion), *[identity.epilogue] * (identity.epilogue != "none")]
+        return ConvKey(identity._replace(kind=self.kind, epilogue="+".join(steps)), bucket)
+
+    @property
+    def plain(self) -> list[ConvProblem]:
+        """The convolution's passes that run if this one does not."""
+        layer, spec = self.layer, self.spec
+        if self.kind == FUSED_BACKWARD:
+            dgrad = spec.problem("dgrad", layer.dtype, layer.y, layer.w, False)
+            return [dgrad, spec.problem("wgrad", layer.dtype, layer.x, layer.y, False)]
+        spec = spec._replace(activation=None) if self.fusion.after else spec
+        return [spec.problem("fprop", layer.dtype, layer.x, layer.w, layer.bias, fused=True)]
 
     @property
     def features(self) -> frozenset[str]:
@@ -118,14 +148,19 @@ class ConvNormProblem(NamedTuple):
         return self.geometry.multiply_adds * (2 if self.kind == FUSED_BACKWARD else 1)
 
     @property
+    def dot_type(self) -> None:
+        return None
+
+    @property
     def x_bytes(self) -> int:
         return math.prod(self.geometry.x_shape) * self.layer.dtype.itemsize
 
 
-def passes_of(
-    spec: ConvSpec, fusion: Fusion, dtype: torch.dtype, w: Layout, bias: bool, trains: bool
-) -> list[ConvNormProblem]:
+def passes_of(forward: ConvNormProblem, trains: bool) -> list[ConvNormProblem]:
     """Without a first norm, or if the weight gets no gradient, the plain backward passes serve."""
-    spec = spec._replace(channels_last=ROLES["fprop"] if "y" in spec.channels_last else ())
-    kinds = FUSED_PASSES if trains and fusion.before else [FUSED_FORWARD]
-    return [ConvNormProblem.of(kind, spec, fusion, dtype, w, bias) for kind in kinds]
+    if not (trains and forward.fusion.before):
+        return [forward]
+    layer = forward.layer
+    backward = ConvNormProblem.of(FUSED_BACKWARD, forward.spec, forward.fusion, layer.dtype, layer.w, False)
+    forward = forward._replace(partner=(backward := backward.with_dtypes(forward.vector_dtypes)))
+    return [forward, backward._replace(partner=forward)]

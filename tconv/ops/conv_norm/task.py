@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from tconv.hardware.device import DeviceInfo
+from tconv.launch.floor import floor_us
 from tconv.launch.tensors import TensorSpec
-from tconv.ops.conv import blocks, reference
+from tconv.ops.conv import blocks, names, reference
 from tconv.ops.conv.key import ConvKey
-from tconv.ops.conv.problem import ConvSpec, floor_us
-from tconv.ops.conv.task import ConvTask
-from tconv.ops.conv_norm import reference as twin
+from tconv.ops.conv.problem import ConvSpec
+from tconv.ops.conv_norm import kernels
+from tconv.ops.conv_norm import reference as fused_reference
 from tconv.ops.conv_norm.problem import BATCH, FUSED_FORWARD, NORM_VECTORS, RUNNING, ConvNormProblem
 from tconv.ops.conv_norm.reference import NormTerms
 from tconv.tuning.check import TOLERANCES
@@ -29,23 +30,23 @@ _CHANNELS, _SIDE = 16, 16
 
 @dataclasses.dataclass(frozen=True)
 class ConvNormTask(FamilyTask[ConvNormProblem]):
+    FAMILIES = kernels.FAMILIES
+
     @functools.cached_property
     def key(self) -> ConvKey:
-        identity, bucket = ConvKey.of(self.problem.layer)
-        steps = [str(self.problem.fusion), *[identity.epilogue] * (identity.epilogue != "none")]
-        return ConvKey(identity._replace(kind=self.problem.kind, epilogue="+".join(steps)), bucket)
+        return self.problem.key
 
     @property
-    def plain(self) -> list[ConvTask]:
-        """The passes that run if it does not."""
-        layer, spec = self.problem.layer, self.problem.spec
-        if self.problem.kind != FUSED_FORWARD:
-            operands = {"dgrad": (layer.y, layer.w), "wgrad": (layer.x, layer.y)}
-            problems = [spec.problem(kind, layer.dtype, *operands[kind], False) for kind in operands]  # type: ignore[arg-type]
-        else:
-            spec = spec._replace(activation=None) if self.problem.fusion.after else spec
-            problems = [spec.problem("fprop", layer.dtype, layer.x, layer.w, layer.bias, fused=True)]
-        return [ConvTask(own, spec) for own in problems]
+    def layer_name(self) -> str:
+        return names.layer_name(self.problem.spec, "fused")
+
+    @property
+    def has_rival(self) -> bool:
+        return True
+
+    def exact_shape(self) -> list[object]:
+        layer = self.problem.layer
+        return [layer.geometry, layer.x, layer.y]
 
     @property
     def cells(self) -> int:
@@ -83,7 +84,7 @@ class ConvNormTask(FamilyTask[ConvNormProblem]):
         given, problem = self.by_name(inputs), self.problem
         parts: list[ByName] = []
         for some in blocks.channel_slices(self.problem.geometry.groups, self.cells):
-            parts.append(self._exact(_channels_of(given, some)))
+            parts.append(self._expected(_channels_of(given, some)))
             name = "y" if problem.kind == FUSED_FORWARD else "dx"
             yield Expected(name, parts[-1].pop(name), (slice(None), some))
         # The statistics are of rounded values, of which a few may have been rounded the other way.
@@ -96,10 +97,10 @@ class ConvNormTask(FamilyTask[ConvNormProblem]):
     def baseline(self, inputs: Inputs) -> Callable[[], object]:
         """The unfused route at its best: torch's passes, and a bare copy for each elementwise one."""
         given, (before, after) = self.by_name(inputs), self.problem.fusion
-        x, w, spec = given["x"], given["w"], self.plain[0].spec
+        x, w, spec = given["x"], given["w"], self.problem.plain[0].call
         if self.problem.kind != FUSED_FORWARD:
             # The norm's sums read two tensors, which is as much as a copy moves.
-            gradients = twin.torchs_gradients(spec)
+            gradients = fused_reference.torchs_gradients(spec)
             return lambda: (gradients(x, w, given["dy"]), x.clone())
         layer = reference.layer(spec)
 
@@ -131,15 +132,17 @@ class ConvNormTask(FamilyTask[ConvNormProblem]):
             return None
         return NormTerms._make([*(given[spec.name] for spec in specs), self.problem.eps[position]])
 
-    def _exact(self, given: ByName) -> ByName:
+    def _expected(self, given: ByName) -> ByName:
         problem, x, w, first = self.problem, given["x"], given["w"], self._norm(given, 0)
         spec, (between, after) = _with_channels(problem.spec, len(w)), problem.fusion
         if problem.kind != FUSED_FORWARD:
             assert first
-            results = twin.backward(x, w, given["dy"], first, between, twin.torchs_gradients(spec))
+            results = fused_reference.backward(
+                x, w, given["dy"], first, between, fused_reference.torchs_gradients(spec)
+            )
             return dict(zip(("dx", "dw", "sums"), results, strict=True))
-        y = twin.forward(spec, x, w, given.get("bias"), first, between, self._norm(given, 1))
-        moments = twin.moments(y.to(problem.layer.dtype).double()) if after == BATCH else ()
+        y = fused_reference.forward(spec, x, w, given.get("bias"), first, between, self._norm(given, 1))
+        moments = fused_reference.moments(y.to(problem.layer.dtype).double()) if after == BATCH else ()
         return {"y": y, **dict(zip(NORM_VECTORS, moments, strict=False))}
 
 

@@ -18,11 +18,13 @@ from tconv.ops.user_kernel import laps, pickling, reference, source
 from tconv.ops.user_kernel.agreement import KernelTuner
 from tconv.ops.user_kernel.findings import Findings
 from tconv.ops.user_kernel.keys import KernelKey
+from tconv.ops.user_kernel.op import USER_KERNEL
 from tconv.ops.user_kernel.sample import NO_MEMORY, reason_of
 from tconv.ops.user_kernel.task import KernelCall, KernelTask
-from tconv.runtime import fallback
+from tconv.runtime import fallback, serving
+from tconv.runtime.select import CAPTURING, lenient, may_race, miss, on_miss_of, select
 from tconv.settings import Options
-from tconv.tuning import borrowing, entries, policy
+from tconv.tuning import entries
 from tconv.tuning.race import BUSY, isolated
 from tconv.tuning.waiting import waiting_for
 
@@ -77,24 +79,25 @@ class Chooser:
                 candidates[0], "there is no GPU to tune on", cacheable=False
             )  # Triton says more.
         self._device, self._info, self._store = device, gpu.describe(device), open_store(self.options.cache)
-        on_miss = policy.on_miss_of(self.options)
-        self._may_search = on_miss in ("race", "tune") and policy.can_time() and len(candidates) > 1
+        on_miss = on_miss_of(self.options)
+        self._may_search = may_race(self.options) and len(candidates) > 1
         entry, stored = self._own_entry()
         if stored and self._has_passed(entry, stored):
             return KernelDecision(stored, "measured entry")
         self.untested = self.untested if self._may_search else None
-        stored = stored or self.untested or entries.nearest_measured(task, self._info, self._store)[1]
-        if on_miss == "error" and stored is None and len(candidates) > 1:
-            raise policy.miss(task, self._info, self._store, 'run the kernel once with on_miss="tune"')
-        if stored is None and (loan := borrowing.loan_for(task, self._info, self._store)):
-            stored = loan.candidate
+        if (stored := stored or self.untested) is None:
+            # `tconv.autotune` has no PyTorch to leave a call to, so `backend` does not apply.
+            found = select(
+                USER_KERNEL, self.kernel_call, self._info, lenient(self.options)._replace(backend="auto")
+            )
+            if on_miss == "error" and (found.entry is None or found.is_borrowed) and len(candidates) > 1:
+                raise miss(task, self._info, self._store, 'run the kernel once with on_miss="tune"')
+            stored = found.entry and found.candidate
         if gpu.is_capturing(device):
             candidate = self._unchecked(stored if entry else self.latest or stored)
             if spec.reference:
                 self.warn("capture", f"{candidate} is captured unchecked for {task.key}; run one step first")
-            return KernelDecision(
-                candidate, "nothing is checked or timed during graph capture", cacheable=False
-            )
+            return KernelDecision(candidate, CAPTURING, cacheable=False)
         gpu.synchronize(device)  # An error of the caller's own earlier work comes out here, as it is.
         # Threads that miss together would otherwise time each other.
         with memos.lock_for("races") if self._may_search else contextlib.nullcontext():
@@ -110,9 +113,8 @@ class Chooser:
         return entry, candidate
 
     def _entry_at(self, key: KernelKey) -> tuple[Entry | None, Candidate | None]:
-        entry, task = self._store.exact(self._info.name, key), KernelTask(self.kernel_call)
-        candidate = entry and entries.sound_candidate_in(entry, task, self._info, self._store)
-        return (entry, candidate) if candidate else (None, None)
+        entry = entries.tuned_entry(task := KernelTask(self.kernel_call), self._info, self._store, key)
+        return entry, entry and entries.candidate_in(entry, task, self._info)
 
     def _has_passed(self, entry: Entry | None, candidate: Candidate) -> bool:
         return entry is not None and self.binary_of(candidate) in (entry.binaries or ())
@@ -173,9 +175,7 @@ class Chooser:
                 yield tuner
             except CrashError as error:
                 assert store
-                raise fallback.noted(
-                    error, kernel_call.key, device, store, "restart with isolate=True"
-                ) from error
+                raise fallback.noted(error, tuner.task, device, store, "restart with isolate=True") from error
             finally:
                 self.rejected.update(name for name, own in tuner.failures.items() if own.cause != "machine")
 
@@ -205,7 +205,7 @@ class Chooser:
         if candidate == stored:
             return KernelDecision(candidate, "nearest measured entry")
         if self.options.strict and len(self.kernel_call.candidates) > 1:
-            lack = borrowing.want_of(task, self._info, self._store)
+            lack = serving.why_missed(task, serving.Neighbours(self._store, key, self._info))
             lack = f"its cached {stored} fails the check" if stored else lack
             raise KernelError(f"strict is set, and no tuned config can serve {key}: {lack}")
         if stored:
@@ -230,7 +230,7 @@ class Chooser:
             if held and tuner.times.get(str(held), math.inf) < math.inf:
                 candidate = held
             else:
-                self._store.put(entry)
+                self._store.put(entry, entry.covers if replaces else None)
         return KernelDecision(
             candidate, f"just measured: {tuner.progress}", True, findings, tuner.study, tuner.times
         )
@@ -240,7 +240,11 @@ class Chooser:
     ) -> None:
         """So that a later process launches it at once."""
         is_settled = not (findings.is_vacuous or findings.void_inputs or tuner.kernel_call.sample.obstacle)
-        if is_settled and not self._store.read_only and self._store.exact(entry.device, entry.key) == entry:
+        if (
+            is_settled
+            and not self._store.read_only
+            and entry in self._store.neighbours(entry.device, entry.key)
+        ):
             binaries = (*(entry.binaries or ()), self.binary_of(candidate))[-_MOST_BINARIES:]
             with contextlib.suppress(OSError):
                 self._store.write(entry._replace(binaries=binaries))

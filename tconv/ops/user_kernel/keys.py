@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from tconv.cache.entry import Value
-from tconv.cache.key import Key, register
+from tconv.cache.key import Key, register, title
 
 # Less than a doubling: the winner of another search at this size is the nearest there can be.
 _OTHER_SEARCH = 0.5
@@ -45,9 +45,23 @@ class KernelKey(NamedTuple):
         return f"kernel-{self.identity.name}"
 
     @property
+    def layer_name(self) -> str:
+        return self.identity.name
+
+    @property
+    def pass_name(self) -> str:
+        return ""
+
+    @property
+    def details(self) -> str:
+        identity = self.identity
+        sizes = (f"{name}<={size}" for name, size in zip(identity.bucketed, self.sizes, strict=False))
+        return " ".join([*identity.values, *sizes, *identity.dtypes])
+
+    @property
     def brief(self) -> str:
-        dtypes = dict.fromkeys(own.partition("=")[2] for own in self.identity.dtypes)
-        return str(self._replace(identity=self.identity._replace(dtypes=tuple(dtypes))))
+        dtypes = dict.fromkeys(text.partition("=")[2] for text in self.identity.dtypes)
+        return self._replace(identity=self.identity._replace(dtypes=tuple(dtypes))).details
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -75,9 +89,7 @@ class KernelKey(NamedTuple):
         return self.distance(other) + _OTHER_TRAIT * traits + sum(map(_apart, ours.values, theirs.values))
 
     def __str__(self) -> str:
-        identity = self.identity
-        sizes = (f"{name}<={size}" for name, size in zip(identity.bucketed, self.sizes, strict=False))
-        return " ".join([identity.name, *identity.values, *sizes, *identity.dtypes])
+        return title(self.layer_name, self.pass_name, self.details)
 
 
 register("kernel", KernelKey, dict[str, Value])

@@ -13,11 +13,13 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from tconv.cache.store import digest
+from tconv.launch.family import FamilyId
 from tconv.tuning.studies.grid import Grid, Label, Parameters
 from tconv.tuning.studies.surrogate import Surrogate
 
 _INTERRUPTED = "interrupted"
 _MOST_RANDOM_TRIALS = 10
+_MOST_UPGRADED = 3
 _verbosity_lock = threading.Lock()
 
 
@@ -73,12 +75,16 @@ class Study(contextlib.AbstractContextManager["Study"]):
         isolated: bool = False,
         conditions: Collection[str] = (),
         title: str = "",
+        families: Iterable[FamilyId] = (),
     ) -> None:
         """`trials` counts those in the journal too. `title` is a part of the study's name.
 
         `isolated` says that candidates run in other processes. One that was in flight when this process
         died is then not to blame, and is tried again. So is one whose failure was told with a condition
         that is not among `conditions`.
+
+        The times of a family's trials hold only at the revision that they ran at. Of an earlier revision's
+        trials, the best are upgraded and tried first.
         """
         self._grid = grid = candidates if isinstance(candidates, Grid) else Grid(candidates)
         self._trials = min(trials, int(grid.distinct.sum()))
@@ -89,6 +95,7 @@ class Study(contextlib.AbstractContextManager["Study"]):
         """Why each failure failed."""
         self.conditions: dict[int, str] = {}
         """For each failure that may not come again, the condition under which it holds."""
+        self._families = {family.name: family for family in families}
         self._holding, self._isolated = conditions, isolated
         self._asked: dict[int, optuna.Trial] = {}
         self._journal = None
@@ -118,6 +125,10 @@ class Study(contextlib.AbstractContextManager["Study"]):
             trial = self._study.ask()
             indexes.append(self._sampler.pending[-1])
             self._asked[indexes[-1]] = trial
+            if (
+                family := self._families.get(str(self._sampler.params.get("family")))
+            ) and family.revision > 1:
+                trial.set_user_attr("revision", family.revision)
             for axis in self._grid.axes:
                 if axis.name in self._sampler.params:
                     trial.suggest_categorical(axis.name, axis.labels)
@@ -180,7 +191,7 @@ class Study(contextlib.AbstractContextManager["Study"]):
         # Optuna fixes a parameter's values for a study's life, so other candidates get another study.
         name = f"tconv-{digest((axis.name, axis.labels) for axis in self._grid.axes)}"
         storage = self._journal.storage if self._journal else optuna.storages.InMemoryStorage()
-        if title and name not in optuna.get_all_study_names(storage):  # The first release had no titles.
+        if title and name not in optuna.get_all_study_names(storage):  # A stored study may have no title.
             name = f"{name} {title}"
         with _quiet():
             self._study = optuna.create_study(
@@ -188,11 +199,18 @@ class Study(contextlib.AbstractContextManager["Study"]):
             )
         self.notes: dict[str, Any] = dict(self._study.user_attrs)
         """The study's own attributes."""
+        upgraded = []
         for other in optuna.get_all_study_names(storage):
             if other.startswith("tconv-"):
-                self._recall(storage, storage.get_study_id_from_name(other), isolated)
+                upgraded += self._recall(storage, storage.get_study_id_from_name(other), isolated)
+        best = list(dict.fromkeys(index for _, index in sorted(upgraded)))[:_MOST_UPGRADED]
+        self._sampler.starts += [index for index in best if index not in self._sampler.starts]
 
-    def _recall(self, storage: optuna.storages.BaseStorage, study_id: int, isolated: bool) -> None:
+    def _recall(
+        self, storage: optuna.storages.BaseStorage, study_id: int, isolated: bool
+    ) -> list[tuple[float, int]]:
+        """Takes in the trials that still hold. Returns the times and the upgraded configs of the others."""
+        upgraded = []
         for trial in storage.get_all_trials(study_id):
             reason = trial.user_attrs.get("reason")
             if trial.state == TrialState.RUNNING:
@@ -202,6 +220,16 @@ class Study(contextlib.AbstractContextManager["Study"]):
                 trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, trial.number)
                 storage.set_trial_user_attr(trial_id, "reason", reason)
                 storage.set_trial_state_values(trial_id, TrialState.FAIL)
+            family, revision = (
+                self._families.get(trial.params.get("family", "")),
+                trial.user_attrs.get("revision", 1),
+            )
+            if family and revision != family.revision:
+                config = family.carried({k: v for k, v in trial.params.items() if k != "family"}, revision)
+                index = None if config is None else self._grid.find({"family": family.name, **config})
+                if index is not None and trial.value is not None:
+                    upgraded.append((trial.value, index))
+                continue
             if reason == _INTERRUPTED or (index := self._grid.find(trial.params)) is None:
                 continue
             if condition := trial.user_attrs.get("condition"):
@@ -212,6 +240,7 @@ class Study(contextlib.AbstractContextManager["Study"]):
                 self.times[index] = trial.value
             else:
                 self.times[index], self.reasons[index] = math.inf, str(reason)
+        return upgraded
 
 
 @contextlib.contextmanager

@@ -13,13 +13,13 @@ from tconv.hardware import gpu
 from tconv.hardware.device import target
 from tconv.launch import triton_api
 from tconv.launch.plan import launches_for
+from tconv.ops import task_of
 from tconv.ops.conv import kernels
-from tconv.ops.conv.kernels import all_candidates, default_candidate
 from tconv.ops.conv.task import ConvTask
 from tconv.tuning.entries import entry_for
 from tests.kernels.contract import problems
 from tests.oracle import Case, check
-from tests.tasks import task_of
+from tests.tasks import all_candidates, default_candidate
 from tests.tuning.policy.support import CASE, FORWARD, forward, restart, rewrite, stored
 
 

@@ -18,14 +18,14 @@ from tconv.launch import triton_api
 from tconv.launch.layout import Layout
 from tconv.launch.plan import Plan, launches_for
 from tconv.launch.triton_api import compiler
+from tconv.ops import task_of
 from tconv.ops.causal.task import BackwardTask
 from tconv.ops.conv import reference
-from tconv.ops.conv.kernels import all_candidates, default_candidate
 from tconv.ops.conv.task import ConvTask
 from tconv.runtime import validation
 from tconv.tuning.entries import entry_for
 from tests.oracle import Case, check
-from tests.tasks import task_of
+from tests.tasks import all_candidates, default_candidate
 from tests.tuning.policy.support import CASE, FORWARD, forward, restart, rewrite, stored
 
 ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"

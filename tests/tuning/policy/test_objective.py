@@ -8,13 +8,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tconv
 from tconv.hardware import gpu
-from tconv.ops.conv.kernels import default_candidate
+from tconv.ops import task_of
 from tconv.settings import current
 from tconv.tuning import forecast, policy
 from tests import commands
 from tests.kernels.contract import problems
 from tests.oracle import Case, check
-from tests.tasks import task_of
+from tests.tasks import default_candidate
 from tests.tuning.policy.support import CASE, FORWARD, forward, restart, stored
 
 CPU = torch.device("cpu")

@@ -15,10 +15,10 @@ from tconv.cache.store import Store
 from tconv.hardware import gpu
 from tconv.hardware.device import target
 from tconv.launch import triton_api
-from tconv.ops.conv.kernels import all_candidates, default_candidate
+from tconv.ops import task_of
 from tconv.tuning.entries import entry_for
 from tests.oracle import Case, check
-from tests.tasks import task_of
+from tests.tasks import all_candidates, default_candidate
 from tests.tuning.policy.support import CASE, FORWARD, forward, restart, stored
 
 

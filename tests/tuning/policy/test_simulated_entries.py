@@ -9,10 +9,10 @@ import tconv
 from tconv.cache.store import Store
 from tconv.hardware import gpu
 from tconv.hardware.device import SIMULATION_NOTE, target
-from tconv.ops.conv.kernels import all_candidates
+from tconv.ops import task_of
 from tconv.tuning import entries, forecast
 from tests import commands
-from tests.tasks import task_of
+from tests.tasks import all_candidates
 from tests.tuning.policy.support import FORWARD, forward, restart, rewrite, stored
 
 SIMULATED, SIBLING, REAL = (

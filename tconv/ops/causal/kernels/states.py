@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from tconv.hardware.device import DeviceInfo
-from tconv.launch.family import Config, Family, Scope
+from tconv.launch.family import Config, Family, Scope, optional
 from tconv.launch.launch import Dynamic, Launch
 from tconv.launch.sizes import ceil_div
 from tconv.ops.causal.kernels.walk import part
@@ -22,6 +22,7 @@ from tconv.ops.conv.kernels.common.activations import activate
 from tconv.ops.conv.kernels.common.indexing import inside, zero_sums
 
 _WARPS = 4
+_SPACE = optional([{}], "warps", (1, 2, 8))
 
 
 class Strided(NamedTuple):
@@ -174,35 +175,43 @@ def last_tokens(
 
 
 def _launch(
-    kernel: Any, problem: CausalProblem, sequences: int, device: DeviceInfo, **arguments: object
+    kernel: Any, problem: CausalProblem, sequences: int, warps: int, device: DeviceInfo, **arguments: object
 ) -> Launch:
     """The parameters that are left take the tensors of their names."""
-    (_, channels, length), block = problem.tensors[0].shape, _WARPS * device.warp_size
+    (_, channels, length), block = problem.tensors[0].shape, warps * device.warp_size
     arguments |= dict(channels=_long(channels), length=_long(length), BLOCK=block)
     for name in kernel.arg_names:
         if name not in arguments:
             spec = problem.get(name)
             arguments[name] = spec and Strided(spec, *map(_long, (*spec.strides, 0, 0)[:3]))
-    return Launch(kernel, sequences * ceil_div(channels, block), arguments, _WARPS)
+    return Launch(kernel, sequences * ceil_div(channels, block), arguments, warps)
 
 
 def _long(value: int) -> Dynamic:
     return Dynamic(value, "i64")
 
 
-def last_tokens_launch(problem: CausalProblem, device: DeviceInfo) -> Launch:
+def last_tokens_launch(problem: CausalProblem, device: DeviceInfo, warps: int = _WARPS) -> Launch:
     sequences, _, size = problem.tensor("final").shape
-    return _launch(last_tokens, problem, sequences, device, size=_long(size))
+    return _launch(last_tokens, problem, sequences, warps, device, size=_long(size))
 
 
 def _launches(problem: CausalProblem, config: Config, device: DeviceInfo) -> list[Launch]:
+    warps = config.get("warps", _WARPS)
     if problem.kind == STATES:
-        return [last_tokens_launch(problem, device)]
+        return [last_tokens_launch(problem, device, warps)]
     (pool, _, size), batch = problem.tensor("state").shape, problem.tensors[0].shape[0]
     sizes = dict(batch=_long(batch), pool=_long(pool), size=_long(size))
     return [
         _launch(
-            causal_update, problem, batch, device, **sizes, TAPS=problem.taps, ACTIVATION=problem.activation
+            causal_update,
+            problem,
+            batch,
+            warps,
+            device,
+            **sizes,
+            TAPS=problem.taps,
+            ACTIVATION=problem.activation,
         )
     ]
 
@@ -212,7 +221,7 @@ FAMILY = Family(
     1,
     Scope((UPDATE, STATES)),
     lambda problem: True,
-    lambda *_: [{}],
+    lambda *_: _SPACE,
     lambda *_: {},
     _launches,
 )

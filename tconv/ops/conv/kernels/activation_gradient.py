@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 
 from tconv.hardware.device import DeviceInfo
-from tconv.launch.family import Candidate, Config, Family, Scope
+from tconv.launch.family import Config, Family, Scope
 from tconv.launch.launch import Launch
-from tconv.launch.layout import VECTOR_BYTES, Layout
+from tconv.launch.layout import VECTOR_BYTES
 from tconv.launch.sizes import ceil_div, next_power_of_2
 from tconv.launch.tensors import TensorSpec, if_present
 from tconv.ops.conv.kernels.common.activations import Function, differentiate, function_of, load_slope
@@ -28,42 +28,12 @@ from tconv.ops.conv.kernels.common.indexing import (
     zero_sums,
 )
 from tconv.ops.conv.kernels.common.reduce import column_sums
-from tconv.ops.conv.problem import ConvProblem
+from tconv.ops.conv.problem import ACTIVATION_GRADIENT, ActivationGradient
 
-_NAME = "activation_gradient"
 _WARPS = 4
 _PROGRAMS_PER_SM = 8
 # Two vectors a thread, of each tensor.
 _TILE_BYTES = 4096
-
-
-class ActivationGradient(NamedTuple):
-    """The backward pass of a forward pass's activation."""
-
-    forward: ConvProblem
-    gradient: Layout
-    """That of the output's gradient."""
-
-    @property
-    def kind(self) -> str:
-        return _NAME
-
-    @property
-    def features(self) -> frozenset[str]:
-        return frozenset()
-
-    @property
-    def tensors(self) -> tuple[TensorSpec, ...]:
-        """`kept` is the sums if the activation needs them, and else the output."""
-        output, slope = self.forward.tensor(self.forward.roles[2]), self.forward.slope_tensor
-        return (
-            output._replace(name="gradient", access="read", layout=self.gradient),
-            output._replace(name="kept", access="read"),
-            slope,
-            output._replace(name="dsums"),
-            self.forward.bias_tensor._replace(name="dbias", access="write"),
-            slope._replace(name="dslope", access="write"),
-        )
 
 
 class GradientTile(NamedTuple):
@@ -196,6 +166,13 @@ def _launches(of_pass: ActivationGradient, config: Config, device: DeviceInfo) -
     ]
 
 
-FAMILY = Family(_NAME, 1, Scope((_NAME,)), lambda problem: True, lambda *_: [{}], lambda *_: {}, _launches)
-CANDIDATE = Candidate(FAMILY, {})
-"""The only one. It is checked before it serves, but never raced, and so is not among `FAMILIES`."""
+FAMILY = Family(
+    ACTIVATION_GRADIENT,
+    1,
+    Scope((ACTIVATION_GRADIENT,)),
+    lambda problem: True,
+    lambda *_: [{}],
+    lambda *_: {},
+    _launches,
+)
+"""It has one config, which is checked before it serves, and never raced."""

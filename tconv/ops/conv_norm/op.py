@@ -1,0 +1,98 @@
+"""A depthwise layer with its batch norms as an operator.
+
+A fused pass is raced against PyTorch's plain passes and bare copies. It serves if its lead is more than
+tconv's own plain kernels save. The answer shapes the graph, so it comes before Inductor picks a layout, and
+must hold for each that it may pick.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tconv.hardware.device import DeviceInfo, rates
+from tconv.launch.family import Family
+from tconv.ops.conv import records
+from tconv.ops.conv.key import ConvKey
+from tconv.ops.conv.layout import with_layout
+from tconv.ops.conv.op import CONV
+from tconv.ops.conv.problem import ROLES
+from tconv.ops.conv_norm import layer, reference
+from tconv.ops.conv_norm.problem import BATCH, FUSED_FORWARD, FUSED_PASSES, ConvNormProblem
+from tconv.ops.conv_norm.reference import NormTerms
+from tconv.runtime.decision import Decision
+from tconv.runtime.fields import Record
+from tconv.runtime.layer import Layer
+from tconv.runtime.op import Op, Runner, Unfused
+from tconv.tuning.task import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvNorm(Op[ConvNormProblem]):
+    problem_types = (ConvNormProblem,)
+    fields = layer.FIELDS
+    passes = FUSED_PASSES
+
+    def key(self, problem: ConvNormProblem) -> ConvKey:
+        return problem.key
+
+    def families(self) -> Sequence[Family]:
+        from tconv.ops.conv_norm.task import ConvNormTask
+
+        return ConvNormTask.FAMILIES
+
+    def task(self, problem: ConvNormProblem) -> Task:
+        from tconv.ops.conv_norm.task import ConvNormTask
+
+        return ConvNormTask(problem)
+
+    def reference(self, problem: ConvNormProblem) -> Runner:
+        return functools.partial(_forward if problem.kind == FUSED_FORWARD else _backward, problem)
+
+    def unfused(self, problem: ConvNormProblem) -> Unfused:
+        plain, partner, is_forward = problem.plain, problem.partner, problem.kind == FUSED_FORWARD
+        parts: list[tuple[Op, Any]] = [(CONV, part) for part in plain]
+        parts += [(self, partner)] if partner and is_forward else []
+        requires = {"the forward pass is not fused": partner} if partner and not is_forward else {}
+        if "x" not in problem.spec.channels_last:
+            moved = problem.of_spec(problem.spec._replace(channels_last=ROLES["fprop"]))
+            requires["channels-last, as Inductor may run it"] = moved
+
+        def time_us(fused: Decision, found: Sequence[Decision], info: DeviceInfo) -> float | None:
+            times = (part.times_us for part in found[: len(plain)] if part.candidate)
+            saved_us = sum(torch_us - kernel_us for kernel_us, torch_us in filter(None, times))
+            # The plain backward pass would have to make the activated input again: a read of x, and a write.
+            again = sum(2 * problem.x_bytes for backward in found[len(plain) :] if not backward.candidate)
+            spared_us = (problem.shared_bytes + again) / rates(info).memory_bytes
+            return fused.times_us and fused.times_us[1] - saved_us - spared_us
+
+        return Unfused(parts, time_us, requires)
+
+    def layer(self, record: Record) -> Layer | None:
+        return layer.read(record) if records.is_convolution(record) else None
+
+
+CONV_NORM = ConvNorm()
+
+
+def _norm(vectors: Sequence[Any], eps: float) -> NormTerms | None:
+    return None if vectors[0] is None else NormTerms._make([*vectors, eps])
+
+
+def _forward(problem: ConvNormProblem, *given: Any, save_preact: bool = True) -> Sequence[Any]:
+    x, weight, bias, *vectors = given
+    first, second = _norm(vectors[:4], problem.eps[0]), _norm(vectors[4:], problem.eps[1])
+    with torch.autocast(x.device.type, enabled=False):
+        y = reference.forward(problem.spec, x, weight, bias, first, problem.fusion.before, second)
+    return y, *(reference.moments(y) if problem.fusion.after == BATCH else (None, None))
+
+
+def _backward(problem: ConvNormProblem, *given: Any, save_preact: bool = True) -> Sequence[Tensor]:
+    (x, weight, dy, *vectors), spec = given, problem.spec
+    first, of_layer = NormTerms._make([*vectors, problem.eps[0]]), reference.torchs_gradients(spec)
+    with torch.autocast(x.device.type, enabled=False):
+        dx, dw, sums = reference.backward(x, weight, dy, first, problem.fusion.before, of_layer)
+    return with_layout(dx, "x" in spec.channels_last), with_layout(dw, "w" in spec.channels_last), sums
