@@ -1,11 +1,10 @@
-"""The private names of torch.compile's that the backend uses, under the rules of `torch_api`."""
+"""The private names of torch.compile's that the backend uses."""
 
 import contextlib
 import copy
+import functools
 import importlib
 import sys
-import types
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,18 +46,18 @@ def inductor_backend(mode: str | None, options: dict[str, Any]) -> Callable[...,
 
 def guard_on(module: str, *attributes: str) -> None:
     """Within a backend: has the code that is being compiled hold only while this value stays as it is."""
-    try:
-        tracer, guards, sources = (
-            importlib.import_module(f"torch._dynamo.{name}")
-            for name in ("symbolic_convert", "guards", "source")
-        )
-        source = tracer.InstructionTranslator.current_tx().import_source(module)
-        for name in attributes:
-            source = sources.AttrSource(source, name)
-        guards.install_guard(source.make_guard(guards.GuardBuilder.EQUALS_MATCH))
-    except (ImportError, AttributeError) as error:
-        message = f'backend="tconv" keeps the options that it was first compiled with: {error}'
-        warnings.warn(message, stacklevel=2)
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    if tracer := _tracer():
+        source = functools.reduce(AttrSource, attributes, tracer.import_source(module))
+        install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def _tracer() -> Any:
+    """The one that is at work on this thread, or None."""
+    module = sys.modules.get("torch._dynamo.symbolic_convert")
+    return module and getattr(module.tls, "current_tx", None)
 
 
 @contextlib.contextmanager
@@ -68,9 +67,8 @@ def eager_but_for(backend: Callable[..., object]) -> Iterator[None]:
     Dynamo then forgets the sizes that it has met there, or it would take them for sizes that vary.
     """
     frames: Any = importlib.import_module("torch._dynamo.eval_frame")
-    profiles: Any = sys.modules.get("torch._dynamo.pgo", types.SimpleNamespace())
-    by_stance: Any = getattr(frames, "_callback_from_stance", None)
-    sizes = copy.deepcopy(getattr(profiles, "_CODE_STATE", None))
+    profiles: Any = importlib.import_module("torch._dynamo.pgo")
+    by_stance, sizes = frames._callback_from_stance, copy.deepcopy(profiles._CODE_STATE)
     frames._callback_from_stance = lambda own: own if _leads_to(own, backend) else by_stance(own)
     try:
         with torch.compiler.set_stance("force_eager"):
@@ -92,31 +90,28 @@ def _leads_to(callback: object, backend: Callable[..., object]) -> bool:
 
 def never_compile(function: Callable[..., object]) -> None:
     """Dynamo leaves the function's frames alone, and all that they call. That costs a call nothing."""
-    with contextlib.suppress(AttributeError):
-        frames: Any = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def may_break_graph() -> bool | None:
     """Whether Dynamo's trace would go on after a graph break. None if it is not tracing."""
-    try:
-        tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
-        within = {getattr(own.source_target, "__name__", None) for own in tracer.output.tracers}
-        is_whole = tracer.one_graph or tracer.output.current_tx.error_on_graph_break
-        return not is_whole and within.isdisjoint(_CONTROL_FLOW)
-    except (KeyError, AttributeError):
+    if (tracer := _tracer()) is None:
         return None
+    within = {getattr(own.source_target, "__name__", None) for own in tracer.output.tracers}
+    is_whole = tracer.one_graph or tracer.output.current_tx.error_on_graph_break
+    return not is_whole and within.isdisjoint(_CONTROL_FLOW)
 
 
 def unversioned(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     """Autograd does not count the block's changes, as it does not count a batch norm's own to its buffers."""
-    return getattr(torch.autograd, "_unsafe_preserve_version_counter", contextlib.nullcontext)(tensor)
+    return torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
 def pad_function() -> object:
     """What a graph has for `F.pad`."""
-    return getattr(torch._C._nn, "pad", None)
+    return torch._C._nn.pad
 
 
 def checkpointed_body(node: Node) -> str | None:

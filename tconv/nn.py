@@ -68,7 +68,7 @@ class _Layer(torch.nn.Module):
         The weight may be of a subclass, or a tool may have replaced torch's method or function.
         """
         layer, method_name, function_name = self._replaces
-        method = getattr(layer, method_name, layer)
+        method = getattr(layer, method_name)
         return (
             (type(weight) not in PLAIN_TYPES and isinstance(weight, Tensor))
             or not isinstance(getattr(F, function_name), types.BuiltinFunctionType)
@@ -141,7 +141,7 @@ class _Conv(_Layer):
             if not isinstance(self, _Layer):  # A caller has kept the bound method past `revert`.
                 return type(self)._conv_forward(self, input, weight, bias)
             if self._is_caught(weight) and not self._beyond_torch():
-                return getattr(self._replaces[0], "_conv_forward", _refuse)(self, input, weight, bias)
+                return torch_api.conv_forward_of(self._replaces[0])(self, input, weight, bias)
             rank, padding = len(self.kernel_size), self.padding
             if self.padding_mode != "zeros":
                 if self._extra:
@@ -235,39 +235,24 @@ def _renamed(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return copy
 
 
-def _torchs_conv_forward(layer: type) -> Callable[..., Tensor]:
-    if method := torch_api.conv_forward_of(layer):
-        return _renamed(method)
-    # torch's own `forward` no longer calls the method that `_Conv` replaces.
-    _Conv.forward = lambda self, input: self._conv_forward(input, self.weight, self.bias)
-    return _refuse
-
-
-def _refuse(*_: object) -> Tensor:
-    raise UnsupportedError(
-        f"on torch {torch.__version__}, tconv's layers cannot be scripted or take a tensor subclass as their "
-        "weight; update tconv, or call tconv.revert"
-    )
-
-
 class Conv1d(_Conv, torch.nn.Conv1d):
     """`torch.nn.Conv1d`, with the paddings, `activation`, `slope` and `keep_layout` of `tconv.conv1d`."""
 
-    _by_torch = _torchs_conv_forward(torch.nn.Conv1d)
+    _by_torch = _renamed(torch_api.conv_forward_of(torch.nn.Conv1d))
     _replaces = torch.nn.Conv1d, "_conv_forward", "conv1d"
 
 
 class Conv2d(_Conv, torch.nn.Conv2d):
     """`torch.nn.Conv2d`, with the extras of `Conv1d`."""
 
-    _by_torch = _torchs_conv_forward(torch.nn.Conv2d)
+    _by_torch = _renamed(torch_api.conv_forward_of(torch.nn.Conv2d))
     _replaces = torch.nn.Conv2d, "_conv_forward", "conv2d"
 
 
 class Conv3d(_Conv, torch.nn.Conv3d):
     """`torch.nn.Conv3d`, with the extras of `Conv1d`."""
 
-    _by_torch = _torchs_conv_forward(torch.nn.Conv3d)
+    _by_torch = _renamed(torch_api.conv_forward_of(torch.nn.Conv3d))
     _replaces = torch.nn.Conv3d, "_conv_forward", "conv3d"
 
 

@@ -1,7 +1,6 @@
 """Every private name of torch's that tconv uses, but for the backend's in `dynamo_api`.
 
-Each is read when it is needed, so a rename in a later torch cannot break an import. Without the name, a
-function takes a slower public way, gives the answer that is safe, or raises UnsupportedError.
+`make test-oldest` and `make test` check them on the oldest and the newest torch that tconv supports.
 """
 
 import contextlib
@@ -9,7 +8,6 @@ import functools
 import importlib
 import os
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -18,13 +16,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 
-from tconv.errors import UnsupportedError
-
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 _CHECKPOINT = "torch.utils.checkpoint"
-_PADS = "_reversed_padding_repeated_twice"
 _INDUCTOR_MODULES = {
     "ExternKernel": "ir",
     **dict.fromkeys(
@@ -35,25 +30,6 @@ _INDUCTOR_MODULES = {
 }
 
 
-def _required(owner: object, name: str, purpose: str) -> Any:
-    try:
-        return getattr(owner, name)
-    except AttributeError:
-        raise UnsupportedError(
-            f"torch {torch.__version__} has no {name}, which tconv needs {purpose}; update tconv"
-        ) from None
-
-
-@functools.cache
-def _warn_of_fallback(name: str, cost: str = "leaves layers to torch") -> bool:
-    """For a question whose safe answer, True, has a cost."""
-    warnings.warn(
-        f"torch {torch.__version__} has no {name}, so tconv {cost}; update tconv",
-        stacklevel=3,
-    )
-    return True
-
-
 # The switches. Where a public name reads one too, it costs the host up to seven times as much.
 
 
@@ -61,18 +37,13 @@ def may_autocast(tensor: object) -> bool:
     """False only if autocast is off on this tensor's device. torch's quick answer leaves out MPS and more."""
     try:
         return torch._C._is_any_autocast_enabled() or not (tensor.is_cuda or tensor.is_cpu)  # type: ignore[attr-defined]
-    except AttributeError:
+    except AttributeError:  # It is no tensor.
         return True
 
 
 def convolutions_use_tf32() -> bool:
     """Whether cuDNN's may."""
-    try:
-        is_on = (
-            torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32" and torch._C._get_cudnn_enabled()
-        )
-    except AttributeError:
-        is_on = torch.backends.cudnn.conv.fp32_precision == "tf32" and torch.backends.cudnn.enabled  # type: ignore[attr-defined]
+    is_on = torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32" and torch._C._get_cudnn_enabled()
     return is_on and not _is_tf32_overridden()
 
 
@@ -84,10 +55,7 @@ def _is_tf32_overridden() -> bool:
 
 def cudnn_switches() -> tuple[object, ...]:
     """Those that decide how cuDNN runs a convolution, and so how its result lies and how long it takes."""
-    try:
-        return torch._C._get_cudnn_enabled(), _depthwise_switch(), torch._C._get_cudnn_benchmark()
-    except AttributeError:
-        return torch.backends.cudnn.enabled, _depthwise_switch()
+    return torch._C._get_cudnn_enabled(), _depthwise_switch(), torch._C._get_cudnn_benchmark()
 
 
 _depthwise_switch = getattr(torch._C, "_get_cudnn_depthwise_kernel", str)  # torch 2.11 has none.
@@ -95,21 +63,15 @@ _depthwise_switch = getattr(torch._C, "_get_cudnn_depthwise_kernel", str)  # tor
 
 def is_deterministic() -> bool:
     """Whether the caller has asked for runs that repeat, which a race's noise would spoil."""
-    try:
-        return torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
-    except AttributeError:
-        return torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+    return torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
 
 
 def set_cudnn_benchmark(is_on: bool) -> None:
-    try:
-        torch._C._set_cudnn_benchmark(is_on)
-    except AttributeError:
-        torch.backends.cudnn.benchmark = is_on  # This raises where a program has frozen the flags.
+    torch._C._set_cudnn_benchmark(is_on)
 
 
 def set_grad_enabled(is_on: bool) -> None:
-    getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)(is_on)
+    torch._C._set_grad_enabled(is_on)
 
 
 # The thread's modes.
@@ -117,129 +79,96 @@ def set_grad_enabled(is_on: bool) -> None:
 
 def is_in_transform() -> bool:
     """Whether one of torch.func's is active."""
-    try:
-        return torch._C._are_functorch_transforms_active()
-    except AttributeError:
-        return _warn_of_fallback("_are_functorch_transforms_active")
+    return torch._C._are_functorch_transforms_active()
 
 
 def is_in_dispatch_mode() -> bool:
-    try:
-        return torch._C._len_torch_dispatch_stack() > 0
-    except AttributeError:
-        return _warn_of_fallback("_len_torch_dispatch_stack")
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
     """Keeps work that is not the caller's from a mode that counts or replays operators."""
-    return getattr(torch.utils._python_dispatch, "_disable_current_modes", contextlib.nullcontext)()
+    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def is_in_function_mode() -> bool:
     """Whether one may change what `F.conv2d` and its kin do, which that of `with torch.device` does not."""
-    try:
-        for depth in range(torch._C._len_torch_function_stack()):
-            if type(torch._C._get_function_stack_at(depth)).__name__ != "DeviceContext":
-                return True
-    except AttributeError:
-        return _warn_of_fallback("_len_torch_function_stack")
+    for depth in range(torch._C._len_torch_function_stack()):
+        if type(torch._C._get_function_stack_at(depth)).__name__ != "DeviceContext":
+            return True
     return False
 
 
 def is_in_tracing_mode() -> bool:
     """Whether a dispatch mode traces or fakes operators."""
-    purpose = 'for backend="triton" within a dispatch mode'
-    keys, mode_for = (
-        _required(torch._C, own, purpose) for own in ("_TorchDispatchModeKey", "_get_dispatch_mode")
-    )
-    return any(mode_for(_required(keys, name, purpose)) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
+    keys = torch._C._TorchDispatchModeKey
+    return any(map(torch._C._get_dispatch_mode, (keys.FAKE, keys.PROXY, keys.FUNCTIONAL)))
 
 
 def is_in_dual_level() -> bool:
     """Whether forward-mode differentiation is on."""
-    try:
-        return forward_ad._current_level >= 0
-    except AttributeError:
-        return _warn_of_fallback("_current_level", "takes a slower way through every layer")
+    return forward_ad._current_level >= 0
 
 
 # Tensors and modules.
 
 
 def has_storage(tensor: Tensor) -> bool:
-    try:
-        return torch._C._has_storage(tensor)
-    except AttributeError:
-        return not _warn_of_fallback("_has_storage")
+    return torch._C._has_storage(tensor)
 
 
 def is_lazy_zero(tensor: Tensor) -> bool:
-    try:
-        return tensor._is_zerotensor()
-    except AttributeError:
-        return tensor.numel() > 0 and tensor.data_ptr() == 0
+    return tensor._is_zerotensor()
 
 
 def is_functional(tensor: Tensor) -> bool:
-    try:
-        return torch._is_functional_tensor(tensor)
-    except AttributeError:
-        return _warn_of_fallback("_is_functional_tensor")
+    return torch._is_functional_tensor(tensor)
 
 
 def is_symbolic(tensor: Tensor) -> bool:
     """Whether it stands for a tensor in a trace, and has no values."""
-    try:
-        if torch._is_functional_tensor(tensor) or not torch._C._has_storage(tensor):
-            return True
-    except AttributeError:
-        pass
+    if torch._is_functional_tensor(tensor) or not torch._C._has_storage(tensor):
+        return True
     return tensor.untyped_storage().device.type == "meta"
 
 
 def may_be_view(tensor: Tensor) -> bool:
-    try:
-        return tensor._is_view()
-    except AttributeError:
-        return True
+    return tensor._is_view()
 
 
 def base_of(view: Tensor) -> Tensor | None:
-    return getattr(view, "_base", None)
+    return view._base
 
 
 def convolution_classes() -> tuple[type[torch.nn.Module], ...]:
     """Every convolution layer is an instance of one."""
-    if base := getattr(torch.nn.modules.conv, "_ConvNd", None):
-        return (base,)
-    return tuple(getattr(torch.nn, f"Conv{kind}{rank}d") for kind in ("", "Transpose") for rank in (1, 2, 3))
+    return (torch.nn.modules.conv._ConvNd,)
 
 
-def conv_forward_of(layer: type) -> Callable[..., Tensor] | None:
+def conv_forward_of(layer: Any) -> Callable[..., Tensor]:
     """The method to which a convolution layer's `forward` hands its input, weight and bias."""
-    return getattr(layer, "_conv_forward", None)
+    return layer._conv_forward
 
 
 def pads_of(layer: torch.nn.Module) -> list[int]:
     """A layer's padding as `F.pad` takes it."""
-    return _required(layer, _PADS, "for a padding_mode other than zeros")
+    return layer._reversed_padding_repeated_twice  # type: ignore[return-value]
 
 
 def change_pads(layer: torch.nn.Module, change: Callable[[list[int]], list[int]]) -> None:
-    if hasattr(layer, _PADS):
-        setattr(layer, _PADS, change(getattr(layer, _PADS)))
+    layer._reversed_padding_repeated_twice = change(pads_of(layer))  # type: ignore[assignment]
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether it has any of its own, forward or backward."""
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return any([getattr(module, kind, True) for kind in kinds])  # noqa: C419 (the tracer has no generators here)
+    return any([getattr(module, kind) for kind in kinds])  # noqa: C419 (the tracer has no generators here)
 
 
 def has_global_hooks() -> bool:
     """Whether every module has a forward hook. Those of torch's own tools and of tconv's only look on."""
     for kind in ("_global_forward_hooks", "_global_forward_pre_hooks"):
-        for hook in getattr(torch.nn.modules.module, kind, {}).values():
+        for hook in getattr(torch.nn.modules.module, kind).values():
             if not str(getattr(hook, "__module__", "")).startswith(("torch.", "tconv.")):
                 return True
     return False
@@ -247,17 +176,14 @@ def has_global_hooks() -> bool:
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
     """The module's own dictionary of them."""
-    return _required(module, "_buffers", "for explain")
+    return module._buffers
 
 
 # Autograd's engine.
 
 
 def may_be_in_backward() -> bool:
-    try:
-        return torch._C._current_graph_task_id() != -1
-    except AttributeError:
-        return True
+    return torch._C._current_graph_task_id() != -1
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -272,39 +198,31 @@ def may_be_in_checkpoint() -> bool:
 
 def _owner_of_hooks() -> str | None:
     """The module of the innermost hooks on saved tensors."""
-    try:
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    except AttributeError:
-        return _CHECKPOINT
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return None if hooks is None else getattr(hooks[0], "__module__", None) or ""
 
 
 def wants_every_gradient() -> bool:
     """False within `autograd.grad` and `backward(inputs=...)`, where `needs_input_grad` may say too much."""
-    try:
-        return torch.autograd._is_checkpoint_valid()
-    except AttributeError:
-        return True
+    return torch.autograd._is_checkpoint_valid()
 
 
 def may_execute(node: Node) -> bool:
     """Whether this backward pass reaches a node. It will not speak of one that has no inputs."""
     try:
         return torch._C._will_engine_execute_node(node)
-    except (AttributeError, RuntimeError):
+    except RuntimeError:
         return True
 
 
 def prelu_backward(gradient: Tensor, sums: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
     """The gradient of the sums, and each cell's term of the slopes' gradient."""
-    if operator := getattr(torch.ops.aten, "_prelu_kernel_backward", None):
-        return operator(gradient, sums, slopes)
-    return torch.where(sums > 0, gradient, gradient * slopes), torch.where(sums > 0, 0, gradient * sums)
+    return torch.ops.aten._prelu_kernel_backward(gradient, sums, slopes)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`apply`, less the Python that torch 2.11 puts round it for torch.func."""
-    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 # The dispatcher.
@@ -312,41 +230,32 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def casts_convolutions(dispatch_key: str) -> bool:
     """Whether `torch.convolution` is known to follow autocast under this key."""
-    try:
-        return torch._C._dispatch_has_kernel_for_dispatch_key("aten::convolution", dispatch_key)
-    except AttributeError:
-        return False
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::convolution", dispatch_key)
 
 
 def gives_channels_last(input: Tensor, weight: Tensor, *arguments: object) -> bool:
-    """Whether `torch.convolution` would, for these arguments. Nothing is computed, if torch can say."""
+    """Whether `torch.convolution` would, for these arguments. Nothing is computed."""
     own: Any = torch._C
-    try:
-        backend = own._select_conv_backend(input, weight, *arguments)
-        return own._conv_determine_backend_memory_format(input, weight, backend) != torch.contiguous_format
-    except AttributeError:
-        return not torch.convolution(input, weight, *arguments).is_contiguous()  # type: ignore[arg-type]
+    backend = own._select_conv_backend(input, weight, *arguments)
+    return own._conv_determine_backend_memory_format(input, weight, backend) != torch.contiguous_format
 
 
-def decomposition_of(operator: object) -> Callable[..., Tensor]:
+def decomposition_of(operator: Any) -> Callable[..., Tensor]:
     """An aten operator's own composite kernel, whatever has been registered above it."""
-    call = _required(operator, "_op_dk", "for enable, record and explain")
-    return functools.partial(call, torch.DispatchKey.CompositeImplicitAutograd)
+    return functools.partial(operator._op_dk, torch.DispatchKey.CompositeImplicitAutograd)
 
 
 def remove_kernels(library: torch.library.Library) -> None:
-    """Otherwise they go when the library is collected."""
-    if destroy := getattr(library, "_destroy", None):
-        destroy()
+    library._destroy()
 
 
-def forget_dispatch(operator: object) -> None:
+def forget_dispatch(operator: Any) -> None:
     """A tracer remembers which keys of an operator have kernels. If one is gone, it loses gradients."""
-    getattr(operator, "_dispatch_cache", {}).clear()
+    operator._dispatch_cache.clear()
 
 
 def idle_gpu(cycles: int) -> None:
-    _required(torch.cuda, "_sleep", "to time kernels")(cycles)
+    torch.cuda._sleep(cycles)
 
 
 # The tracers.
@@ -367,35 +276,26 @@ def is_dynamo_loaded() -> bool:
 
 def without_dynamo(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """`torch.compiler.disable`, but it imports the tracer only when it is called."""
-    if disable := getattr(torch, "_disable_dynamo", None):
-        return disable(function)
-    return lambda *arguments, **named: torch.compiler.disable(function)(*arguments, **named)
+    return torch._disable_dynamo(function)
 
 
 def break_graph(reason: str) -> None:
     """Within a trace. `fullgraph=True` then fails with the reason."""
-    if hasattr(torch._dynamo, "graph_break"):
-        torch._dynamo.graph_break(msg=reason)
+    torch._dynamo.graph_break(msg=reason)
 
 
 def swap_jit_trace(state: object) -> object:
-    """Sets the thread's `torch.jit.trace`, and returns the last. Without the names, it only warns more."""
-    try:
-        before = torch._C._get_tracing_state()
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
-    except AttributeError:
-        return None
+    """Sets the thread's `torch.jit.trace`, and returns the last."""
+    before = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
     return before
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
     """Dynamo's test, in C++, of whether other tensors and the thread's modes are like these."""
-    try:
-        guards: Any = torch._C._dynamo.guards
-        fits = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        return fits if fits(*tensors) else None
-    except (AttributeError, TypeError):
-        return None
+    guards: Any = torch._C._dynamo.guards
+    fits = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return fits if fits(*tensors) else None
 
 
 def last_patterns(stage: str) -> Any:
@@ -404,5 +304,5 @@ def last_patterns(stage: str) -> Any:
 
 
 def inductor(name: str) -> Any:
-    """Imports Inductor. Raises ImportError or AttributeError, and the caller does without it."""
+    """Imports Inductor."""
     return getattr(importlib.import_module(f"torch._inductor.{_INDUCTOR_MODULES[name]}"), name)

@@ -155,9 +155,3 @@ def test_one_tensor_may_be_both_operands(launched, triton_backend):
     for _ in range(2):
         torch.testing.assert_close(tconv.conv1d(x, x), F.conv1d(x, x))
     assert len(launched) == 2
-
-
-def test_calls_work_without_torchs_guard(warm, launched, monkeypatch):
-    monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
-    torch.testing.assert_close(tconv.conv1d(*warm[:2], groups=2), F.conv1d(*warm[:2], groups=2))
-    assert len(launched) == 1

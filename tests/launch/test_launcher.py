@@ -30,7 +30,6 @@ pytestmark = [pytest.mark.cuda, pytest.mark.oldest, pytest.mark.usefixtures("sim
 def unloaded(monkeypatch):
     """A binary keeps the launcher that it was first loaded with."""
     monkeypatch.setattr(compiler, "_binaries", {})
-    monkeypatch.setattr(loader, "_private_failures", [])
 
 
 @pytest.mark.long
@@ -45,7 +44,6 @@ def test_the_driver_receives_what_the_binary_declares(family, launcher, monkeypa
         # Its slope is a float64 number among the pointers.
         check_launch(family, problem._replace(dtype=torch.float64, activation=Activation("leaky_relu", -0.1)))
         check_launch(family, problem._replace(activation=Activation("leaky_relu", 0.3)))
-    assert not loader._private_failures
 
 
 def test_a_tensor_on_another_gpu_is_launched_there(triton_backend):
@@ -67,14 +65,8 @@ def test_a_binary_whose_load_failed_loads_the_next_time():
     check_launch(family, problem)
 
 
-@pytest.mark.parametrize("change", ["version", "name", "source"])
-def test_the_public_launcher_serves_a_triton_whose_private_one_may_differ(change, monkeypatch):
-    changes = {
-        "version": ("_KNOWN_VERSIONS", ()),
-        "name": ("replaced", lambda binary, name, value: binary.renamed),
-        "source": ("types", mock.Mock(SimpleNamespace=lambda **_: object())),
-    }
-    monkeypatch.setattr(loader, *changes[change])
+def test_the_public_launcher_serves_a_triton_whose_private_one_may_differ(monkeypatch):
+    monkeypatch.setattr(loader, "_KNOWN_VERSIONS", ())
     for family in map(family_named, ("depthwise_tile", "depthwise_tile", "gemm_wgrad")):
         with mock.patch.object(loader, "_public_launcher", wraps=loader._public_launcher) as public:
             check_launch(family, supported(family, sample_case(family.name))[0])

@@ -4,7 +4,6 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -17,7 +16,7 @@ from tconv.launch.triton_api.patches import replaced
 _lock = threading.Condition()
 _compilers = 0
 _mends = contextlib.ExitStack()
-_update_hash: Any = getattr(DependenciesFinder, "_update_hash", None)
+_update_hash = DependenciesFinder._update_hash
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Loads a binary on a GPU, and launches it at the least cost to the host."""
 
 import contextlib
-import logging
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,25 +17,17 @@ from tconv.launch.tensors import TensorSpec
 from tconv.launch.triton_api.compiler import TYPES, compile_launch, evict, map_leaves, run_time_arguments
 from tconv.launch.triton_api.patches import replaced
 
-log = logging.getLogger("tconv")
-
 Launcher = Callable[[Sequence[Tensor | None]], None]
 """Launches on the current stream."""
 
 # Arguments in another order would reach the kernel unnoticed, so only a launcher that was read is called.
 _KNOWN_VERSIONS = ("3.6.", "3.7.", "3.8.", "3.9.")
-# Not a memo. After one failure a binary holds Triton's own launcher, which a second attempt would misuse.
-_private_failures: list[str] = []
 
 
 def launcher(launch: Launch, device: DeviceInfo, index: int, positions: Mapping[str, int]) -> Launcher:
     """Loads the binary on the current GPU. `positions` says where among a call's tensors each name lies."""
-    if triton.__version__.startswith(_KNOWN_VERSIONS) and not _private_failures:
-        try:
-            return _private_launcher(launch, device, index, positions)
-        except (AttributeError, TypeError) as error:
-            _private_failures.append(str(error))
-            log.info("Triton's private launcher has changed, so its public one serves: %s", error)
+    if triton.__version__.startswith(_KNOWN_VERSIONS):
+        return _private_launcher(launch, device, index, positions)
     return _public_launcher(launch, device, index, positions)
 
 
