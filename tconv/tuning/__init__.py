@@ -65,8 +65,7 @@ def search(
     grid = Grid(configs)
     first = [index for config in starts if (index := grid.find(config)) is not None]
     journal = None if storage is None else Path(storage).expanduser()
-    # The first release took a URL for a path, and so may have left a journal there.
-    if isinstance(storage, str) and _URL.match(storage) and not Path(storage).is_file():
+    if isinstance(storage, str) and _URL.match(storage):
         raise ArgumentError(
             "storage must be the path of a journal file, such as study.log, not a database's URL"
         )

@@ -30,13 +30,11 @@ def test_the_result_of_search_has_its_study_and_is_still_three_values(tmp_path):
     }
 
 
-def test_a_storage_url_is_refused_unless_a_journal_lies_there(tmp_path, monkeypatch):
+def test_a_storage_url_is_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match="not a database's URL"):
         tconv.tuning.search(CANDIDATES, latency, trials=1, storage="sqlite:///study.db")
     assert not (tmp_path / "sqlite:").exists()
-    tconv.tuning.search(CANDIDATES, latency, trials=3, storage=tmp_path / "sqlite:" / "study.db")
-    assert tconv.tuning.search(CANDIDATES, latency, trials=1, storage="sqlite:///study.db").trials == 3
 
 
 @pytest.fixture
