@@ -1,13 +1,13 @@
 """Has the tuning runs that share a GPU take turns on it, so that they do not time each other."""
 
 import contextlib
-import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 from tconv.hardware import gpu
 
@@ -20,6 +20,5 @@ def sole_use(device: torch.device) -> Iterator[None]:
         with contextlib.suppress(OSError):
             if card := gpu.uuid(device):
                 path = Path(tempfile.gettempdir(), f"tconv-{os.getuid()}-{card}.lock")
-                fcntl.flock(file := held.enter_context(path.open("a")), fcntl.LOCK_EX)
-                held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A forked child keeps the file open.
+                held.enter_context(FileLock(path))
         yield
