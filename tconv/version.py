@@ -4,6 +4,7 @@ import functools
 from importlib import metadata
 
 import torch
+from packaging.version import InvalidVersion, Version
 
 __version__ = "0.1.0"
 
@@ -17,6 +18,14 @@ def library_versions() -> dict[str, str]:
 def is_installed(versions: dict[str, str]) -> bool:
     """Whether these are this process's versions of torch and Triton."""
     return all(versions.get(name) == library_versions()[name] for name in ("torch", "triton"))
+
+
+def is_older(version: str, release: str) -> bool:
+    """A nightly build counts as the release that it leads to. Text that is no version is not older."""
+    try:
+        return Version(Version(version).base_version) < Version(release)
+    except InvalidVersion:
+        return False
 
 
 def _triton_version() -> str:

@@ -9,7 +9,6 @@ import importlib.machinery
 import importlib.metadata
 import inspect
 import logging
-import re
 import sys
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from types import ModuleType
@@ -19,6 +18,7 @@ from torch import nn
 
 from tconv import memos, torch_api
 from tconv.causal import adapted_layers, importers, package, transformers_models
+from tconv.version import is_older
 
 log = logging.getLogger("tconv")
 
@@ -29,7 +29,7 @@ _OF_MANY_MODELS = ("transformers", "transformers_modules")
 """Each file of these stands alone. In any other package, one module may count on what another has."""
 _LOOKUPS = ("is_causal_conv1d_available", "lazy_load_kernel")
 """With these, some modeling files up to 5.14 look for the package only when a layer is built."""
-_OLDEST_REAL = (1, 2)
+_OLDEST_REAL = "1.2"
 """Before it, the package's functions took their arguments in another order."""
 
 
@@ -122,7 +122,7 @@ def _outdated_real_version() -> str | None:
         version = importlib.metadata.version(package.NAME)
     except importlib.metadata.PackageNotFoundError:
         return None
-    return version if tuple(map(int, re.findall(r"\d+", version or "")[:2])) < _OLDEST_REAL else None
+    return version if version and is_older(version, _OLDEST_REAL) else None
 
 
 def _offer_the_package() -> None:

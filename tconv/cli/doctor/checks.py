@@ -4,7 +4,6 @@ import difflib
 import importlib.util
 import os
 import platform
-import re
 import shutil
 import sysconfig
 import warnings
@@ -22,7 +21,7 @@ from tconv.cli import output
 from tconv.errors import ArgumentError
 from tconv.hardware import gpu
 from tconv.hardware.device import SIMULATION_NOTE, is_simulated
-from tconv.version import is_installed, library_versions
+from tconv.version import is_installed, is_older, library_versions
 
 # Each library's oldest release that works, what is lost without it, and how much that matters.
 _LIBRARIES: dict[str, tuple[str, str, Literal["note", "problem"]]] = {
@@ -55,7 +54,7 @@ def versions() -> Iterator[Finding]:
             yield Finding(name, status, f"not installed, so {loss}", install)
             continue
         version = library_versions().get(name) or metadata.version(name)
-        if version != "unknown" and _release(version) < _release(oldest):
+        if is_older(version, oldest):
             yield Finding(
                 name,
                 status if name == "matplotlib" else "problem",
@@ -197,7 +196,3 @@ def _can_write(folder: Path) -> bool:
     """Whether it could be made and written to."""
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
     return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)  # noqa: PTH112
-
-
-def _release(version: str) -> list[int]:
-    return [int(part) for part in re.findall(r"\d{1,9}", version)[:2]]
