@@ -4,9 +4,10 @@ OLDEST := .venv-oldest
 NEWEST := .triton-newest
 LIBRARIES := .libraries
 PYTEST := $(VENV)/bin/python -m pytest -q -n auto
-# The GPU checks install nothing, so that they need no network: they take .venv if there is one.
+# The GPU checks and the main job need no network: they take .venv if there is one, and the rest from WHEELS.
 AT_HAND := $(if $(wildcard $(VENV)/.installed),$(VENV)/bin/python,$(PYTHON))
-GPU_CHECK := $(AT_HAND) -m tools.gpu_check
+FROM_CHECKOUT := $(AT_HAND) -m tools.checkout $(if $(WHEELS),--wheels "$(WHEELS)")
+GPU_CHECK := $(FROM_CHECKOUT) tools.gpu_check
 
 # Runs the tests that the marks $(2) select with the pytest $(1): first on the CPU, then those of cuda tensors.
 define tests
@@ -54,7 +55,7 @@ budgets: $(VENV)/.installed
 	$(VENV)/bin/python kernels/check_budgets.py $(addprefix --suite ,$(SUITE))
 
 main-job:
-	$(AT_HAND) -m tools.main_job
+	$(FROM_CHECKOUT) tools.main_job
 
 gpu-check:
 	$(GPU_CHECK) "$(or $(OUT),$@)"

@@ -14,7 +14,6 @@ from tconv.functional import (
     conv_transpose3d,
     output_shape,
 )
-from tconv.graphs import backend as _backend
 from tconv.models.conversion import convert, revert
 from tconv.models.explanation import explain
 from tconv.models.interception import disable, enable
@@ -23,8 +22,6 @@ from tconv.models.warming import warm_up
 from tconv.ops.user_kernel import autotune
 from tconv.settings import configure, options
 from tconv.version import __version__
-
-_backend.register()
 
 __all__ = [
     "__version__",

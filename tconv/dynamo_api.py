@@ -12,31 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-_REGISTRY = "torch._dynamo.backends.registry"
 # The body of such an operator must be one graph.
 _CONTROL_FLOW = ("cond", "while_loop", "scan", "associative_scan", "map_impl", "invoke_subgraph")
-
-
-def register_backend(name: str, backend: Callable[..., object]) -> None:
-    """Now, or when something else imports Dynamo. Importing it takes seconds, and loads Triton."""
-
-    def register() -> bool:
-        registry = vars(sys.modules[_REGISTRY]) if _REGISTRY in sys.modules else {}
-        if "lookup_backend" not in registry:
-            return False
-        # A known name is the package's entry point, which Dynamo may be loading just now.
-        if name not in registry.get("_BACKENDS", [name]):
-            registry["register_backend"](backend, name)
-        return True
-
-    class Lookout:
-        @staticmethod
-        def find_spec(module: str, *_: object, **named: object) -> None:
-            if module.startswith("torch._dynamo."):
-                register()
-
-    if not register():
-        sys.meta_path.insert(0, Lookout)
 
 
 def inductor_backend(mode: str | None, options: dict[str, Any]) -> Callable[..., Any]:

@@ -8,12 +8,14 @@ import tconv
 from tconv.launch.plan import Plan
 from tconv.ops.conv.problem import ActivationGradient
 from tests.fake_gpu import FakeGpu, run_tasks_inline
+from tools import checkout
 
 pytest_plugins = ["tests.devices"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+checkout.declare_backend()
 
 
 @pytest.fixture(autouse=True)

@@ -55,10 +55,6 @@ def compile_graph(
     return dynamo_api.inductor_backend(mode, patches)(module, inputs)
 
 
-def register() -> None:
-    dynamo_api.register_backend("tconv", compile_graph)
-
-
 def _rewrite(module: GraphModule, options: Options) -> bool:
     """Returns whether a layer was fused with a norm."""
     graph, has_fused = module.graph, False

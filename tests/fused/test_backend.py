@@ -282,23 +282,9 @@ def test_transforms_and_empty_batches_are_left_to_torch(launched):
     assert launched == []
 
 
-LOOK_UP = "import torch; torch.compile(lambda x: x, backend='tconv')"
-HIDDEN = "import importlib.metadata as m; m.entry_points = lambda **_: m.EntryPoints()"
-
-
-@pytest.mark.parametrize(
-    "lines",
-    [
-        pytest.param(
-            [HIDDEN, "import sys, tconv", "assert 'triton' not in sys.modules"],
-            marks=[pytest.mark.long, pytest.mark.oldest],
-            id="import",
-        ),
-        pytest.param(
-            [HIDDEN, "import torch._dynamo, tconv"], marks=pytest.mark.slow, id="import after Dynamo"
-        ),
-        pytest.param([], marks=pytest.mark.long, id="entry point"),
-    ],
-)
-def test_a_new_process_finds_the_backend(lines):
-    assert subprocess.run([sys.executable, "-c", "\n".join([*lines, LOOK_UP])]).returncode == 0
+@pytest.mark.long
+@pytest.mark.oldest
+@pytest.mark.parametrize("first", ["", "import sys, tconv; assert 'triton' not in sys.modules"])
+def test_a_new_process_finds_the_backend(first):
+    look_up = "import torch; torch.compile(lambda x: x, backend='tconv')"
+    assert subprocess.run([sys.executable, "-c", f"{first}\n{look_up}"]).returncode == 0

@@ -4,65 +4,30 @@ import json
 import re
 import subprocess
 import sys
-import sysconfig
-import venv
-from importlib import metadata
-from pathlib import Path
 
 import pytest
-from packaging.requirements import Requirement
 
 from tconv.cache.store import Store
 from tconv.hardware.device import SIMULATION_NOTE
 from tconv.ops.conv.layer import PASSES
 from tconv.workloads import workload
+from tests.tools import bare
 from tests.tools.test_gpu_check import STEPS
 from tools.gpu_check import steps as gpu_steps
 from tools.gpu_check.steps import ROOT
 
-PACKAGES = ["torch", "triton", "numpy", "rich", "typer", "pytest", "pytest-xdist", "hypothesis"]
-PACKAGES += ["matplotlib", "timm", "torchvision", "transformers"]
 
-
-def with_their_needs(names):
-    waiting, found = [(name, "") for name in names], {}
-    while waiting:
-        name, extra = wanted = waiting.pop()
-        if wanted not in found:
-            found[wanted] = metadata.distribution(name)
-            for need in map(Requirement, found[wanted].requires or []):
-                if need.marker is None or need.marker.evaluate({"extra": extra}):
-                    waiting += [(need.name, extra) for extra in ("", *need.extras)]
-    return found.values()
-
-
-@pytest.fixture(scope="module")
-def bare_python(tmp_path_factory):
-    """A virtual environment of links to this one's packages."""
-    folder = tmp_path_factory.mktemp("bare")
-    venv.create(folder, symlinks=True)
-    site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
-    for package in with_their_needs(PACKAGES):
-        for name in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
-            if not (site / name).exists():
-                (site / name).symlink_to(package.locate_file(name))
-    python = folder / "bin" / "python"
-    for name in ("optuna", "colorlog", "expecttest", "tconv"):
-        assert subprocess.run([python, "-I", "-c", f"import {name}"], capture_output=True).returncode == 1
-    return python
-
-
-def rehearse(python, folder):
-    """The output, and each step's record by its name."""
-    run = subprocess.run([python, "-m", "tools.gpu_check", folder], cwd=ROOT, text=True, capture_output=True)
+def steps_of(run, folder):
+    """Each step's record by its name."""
     assert run.returncode == 0, run.stdout + run.stderr
-    return run.stdout, {step["name"]: step for step in json.loads((folder / "run.json").read_text())["steps"]}
+    return {step["name"]: step for step in json.loads((folder / "run.json").read_text())["steps"]}
 
 
 @pytest.mark.cuda
 @pytest.mark.long
 def test_every_step_passes_and_no_time_is_called_a_timing(simulator, tmp_path):
-    _, steps = rehearse(sys.executable, out := tmp_path / "out")
+    command = [sys.executable, "-m", "tools.gpu_check", out := tmp_path / "out"]
+    steps = steps_of(subprocess.run(command, cwd=ROOT, text=True, capture_output=True), out)
     assert {name: step["status"] for name, step in steps.items()} == dict.fromkeys(STEPS, 0)
     for name in ("each family", "race and graph capture", "other kernel tests", "64-bit offsets"):
         assert re.match(r"\d+ passed(, \d+ warnings?)? in", steps[name]["last_line"]), name
@@ -84,13 +49,15 @@ def test_every_step_passes_and_no_time_is_called_a_timing(simulator, tmp_path):
 
 @pytest.mark.cuda
 @pytest.mark.slow
-def test_the_check_runs_without_optuna_and_says_what_it_lacks(simulator, bare_python, tmp_path):
-    output, steps = rehearse(bare_python, tmp_path / "out")
+def test_the_check_runs_from_wheels_without_optuna_and_says_what_it_lacks(simulator, tmp_path):
+    python, wheels = bare.python(tmp_path / "bare"), bare.wheels(tmp_path / "wheels", *bare.CARRIED)
+    run = bare.make(python, bare.checkout(tmp_path), "gpu-check", f"WHEELS={wheels}", f"OUT={tmp_path}/out")
+    steps = steps_of(run, tmp_path / "out")
     lacks = (
         "Missing packages: tuning needs optuna, colorlog; estimates needs optuna, colorlog; "
         "other kernel tests skips some without expecttest, optuna, colorlog."
     )
-    assert output.splitlines()[0] == lacks
+    assert run.stdout.splitlines()[0] == lacks
     assert lacks in (tmp_path / "out/README.md").read_text()
     assert [name for name, step in steps.items() if step["status"] != 0] == ["tuning", "estimates"]
     assert re.match(r"\d+ passed, \d+ skipped", steps["other kernel tests"]["last_line"])
