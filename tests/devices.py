@@ -88,7 +88,7 @@ def ptx_runs(way):
 
 
 @pytest.fixture
-def info(way, ptx_runs):
+def device(way, ptx_runs):
     """Where the tensors of a kernel test lie."""
     return torch.empty(0, device=way if ptx_runs is None else "cpu").device
 
