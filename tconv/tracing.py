@@ -63,7 +63,7 @@ def guard_for(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool] | None:
     """Tells whether others have these tensors' types, dtypes, devices, sizes, strides and dispatch keys.
 
     The keys cover lazy negation, missing storage, and the thread's transforms and tracer, but no mode.
-    None if the guard cannot serve: for subclasses, for one tensor given twice, or if torch no longer has it.
+    None if the guard cannot serve: for subclasses, or for one tensor given twice.
     """
     if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors):
         return None

@@ -169,7 +169,7 @@ def open_store(path: str) -> Store:
     """The process's one store for a path."""
     if (store := _stores.get(path)) is None:
         if path.endswith(".json") and not os.path.exists(path):  # noqa: PTH110
-            # MatchedConv for a new folder, a misspelt deployment file would silently start races.
+            # Taken for a new folder, a misspelt deployment file would silently start races.
             raise ArgumentError(f"the exported cache {path} does not exist")
         store = _stores.setdefault(path, Store(Path(path)))
     return store

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from packaging.version import InvalidVersion, Version
 
 from tconv import ops
 from tconv.cache import upkeep
@@ -18,7 +17,7 @@ from tconv.errors import ArgumentError, UnsupportedError
 from tconv.files import plain_file
 from tconv.hardware.cudnn import Switches
 from tconv.hardware.device import simulation_notes
-from tconv.version import __version__, is_installed, library_versions
+from tconv.version import __version__, is_installed, is_older, library_versions
 
 _LEGEND = (
     "In a name, c is the channels, k the filter, s the stride and i the input's size. After the pass, CL is "
@@ -213,7 +212,9 @@ def prune(
             if family and family.carried(entry.config, revision) is not None:
                 return None
             # Another release's kernels may be newer than ours, and its users may share this folder.
-            is_later = _is_later(entry.versions.get("tconv", "")) or (family and revision > family.revision)
+            is_later = is_older(__version__, entry.versions.get("tconv", "")) or (
+                family and revision > family.revision
+            )
             return None if is_later and not stale else "its kernel has been revised or dropped"
 
         store = output.store_at(cache)
@@ -274,10 +275,3 @@ def _change(old: Entry | None, new: Entry | None) -> str | None:
         if any(first.get(name) != second.get(name) for name in fields):
             return change
     return None
-
-
-def _is_later(version: str) -> bool:
-    try:
-        return Version(version) > Version(__version__)
-    except InvalidVersion:
-        return False

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
+import pytimeparse2
 import torch
 import typer
 
@@ -25,8 +26,7 @@ if TYPE_CHECKING:
     from tconv.tuning.tuner import Tuner
     from tconv.workloads.jobs import Job, TuningRun
 
-_SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
-_AMOUNT = r"(\d+(?:\.\d*)?|\.\d+) *(?:(h)(?:ours?|rs?)?|(m)(?:inutes?|ins?)?|(s)(?:econds?|ecs?)?|$) *"
+_MOST_SECONDS = 2**21
 
 
 def tune(
@@ -123,13 +123,14 @@ def tune(
 
 def seconds_in(option: str, text: str) -> float:
     """A duration such as 90, 90s, 10min or 1h30m."""
-    spelling = text.strip().lower()
-    if re.fullmatch(f"(?:{_AMOUNT})+", spelling):
-        amounts = re.findall(_AMOUNT, spelling)
-        seconds = sum(float(number) * _SECONDS["".join(unit)] for number, *unit in amounts)
-        # "1h30" could be minutes or seconds.
-        if 0 < seconds <= 2**21 and (len(amounts) == 1 or any(amounts[-1][1:])):
-            return seconds
+    seconds = pytimeparse2.parse(text)
+    # "1:30" and "10ms" could each be meant in two ways.
+    if (
+        isinstance(seconds, (int, float))
+        and 0 < seconds <= _MOST_SECONDS
+        and not re.search(":|ms", text.lower())
+    ):
+        return float(seconds)
     raise ArgumentError(f"{option} must be a time such as 90s, 10m or 1h30m, up to 24 days, not {text!r:.80}")
 
 

@@ -188,7 +188,7 @@ LATER_IMPORT = """
 import torch, tconv
 from tconv.launch.plan import Plan
 ran, call = [], Plan.__call__
-Plan.__call__ = lambda plan, *given: ran.append(plan.choice.family.name) or call(plan, *given)
+Plan.__call__ = lambda plan, *given: ran.append(plan.candidate.family.name) or call(plan, *given)
 tconv.configure(backend="triton")
 tconv.causal.install()
 from transformers.models.mamba import modeling_mamba as file

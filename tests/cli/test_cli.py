@@ -11,8 +11,9 @@ from tconv.errors import KernelError
 from tconv.hardware import gpu
 from tconv.hardware.device import target
 from tconv.launch import triton_api
+from tconv.ops import task_of
 from tconv.ops.conv.layer import PASSES
-from tconv.workloads import tasks, workload
+from tconv.workloads import workload
 from tests.commands import rows, tconv
 from tests.tasks import all_candidates, default_candidate
 
@@ -86,22 +87,22 @@ def test_a_winner_that_is_wrong_in_the_interpreter_is_not_stored(layers, inline_
 )
 def test_the_shrunken_check_runs_the_choice_and_sees_an_error(layer, pass_name, launched, monkeypatch):
     candidate = default_candidate(layer.problem(pass_name), target("sm_90"))
-    tasks.check_shrunken(layer, pass_name, candidate, target("sm_90"))
+    task_of(layer.problem(pass_name)).check_without_gpu(candidate, target("sm_90"))
     assert [(plan.problem.kind, plan.candidate) for plan in launched] == [
         (layer.problem(pass_name).kind, candidate)
     ]
     write_zeros(monkeypatch, "y", "dx", "dw")
     with pytest.raises(KernelError):
-        tasks.check_shrunken(layer, pass_name, candidate, target("sm_90"))
+        task_of(layer.problem(pass_name)).check_without_gpu(candidate, target("sm_90"))
 
 
 def test_the_shrunken_check_sees_a_wrong_bias_gradient(monkeypatch):
     layer = workload.parse_layer({"input": [2, 4, 9], "weight": [4, 1, 3], "groups": 4, "bias": True})
     candidate = default_candidate(layer.problem("weight_grad"), target("sm_90"))
-    tasks.check_shrunken(layer, "weight_grad", candidate, target("sm_90"))
+    task_of(layer.problem("weight_grad")).check_without_gpu(candidate, target("sm_90"))
     write_zeros(monkeypatch, "dbias")
     with pytest.raises(KernelError, match="of 4 values"):
-        tasks.check_shrunken(layer, "weight_grad", candidate, target("sm_90"))
+        task_of(layer.problem("weight_grad")).check_without_gpu(candidate, target("sm_90"))
 
 
 def test_every_config_is_legal_on_its_shrunken_copy(request):
@@ -125,7 +126,7 @@ READER = """
 import json, sys, torch, tconv
 from tconv.launch.plan import Plan
 run = Plan.__call__
-Plan.__call__ = lambda plan, *tensors: print(json.dumps(plan.choice.config)) or run(plan, *tensors)
+Plan.__call__ = lambda plan, *tensors: print(json.dumps(plan.candidate.config)) or run(plan, *tensors)
 x, w = torch.ones(1, 32, 9).bfloat16(), torch.ones(32, 16, 4).bfloat16()
 assert tconv.conv_transpose1d(x, w, stride=2)[0, 0].tolist() == [32] * 2 + [64] * 16 + [32] * 2
 assert "optuna" not in sys.modules

@@ -9,12 +9,12 @@ import torch
 from tconv.errors import KernelError
 from tconv.hardware.device import target
 from tconv.launch import on_cpu
+from tconv.ops import task_of
 from tconv.ops.conv.kernels.common import indexing
 from tconv.ops.conv_norm import reference
 from tconv.ops.conv_norm.problem import FUSED_ACTIVATIONS
 from tconv.tuning import check
 from tconv.workloads import inspection
-from tconv.workloads.tasks import task_of
 from tests.fused.support import fused_layer
 
 pytestmark = pytest.mark.kernel
@@ -57,7 +57,7 @@ def run(task, device, seed=None, change=lambda given: None):
 
 def assert_right(layer, device, launched, seed=None):
     for name in layer.passes:
-        inputs, plan, results = run(task := task_of(layer, name), device, seed)
+        inputs, plan, results = run(task := task_of(layer.problem(name)), device, seed)
         check.require_right(task, plan, inputs, results)
     assert launched.kernels == [KERNELS[name] for name in layer.passes]
 

@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-from tconv.eager.fused_contest import decisions_for
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -14,8 +13,10 @@ from tconv.cache.store import open_store
 from tconv.errors import ArgumentError, KernelError
 from tconv.hardware import gpu
 from tconv.hardware.device import rates
+from tconv.ops import op_of
 from tconv.ops.conv.layer import PASSES
 from tconv.ops.conv_norm.task import ConvNormTask
+from tconv.runtime.bind import foresee
 from tconv.workloads import workload
 from tests import commands
 from tests.fused.support import assert_as_float64, block, fused_layer, images, scrambled, without_inductor
@@ -38,7 +39,9 @@ def set_times(fake_gpu, **times):
 
 
 def serving(layer):
-    decisions = decisions_for([*layer.fused.values()], CPU, tconv.settings.current())
+    decisions = [
+        foresee(op_of(p), p, CPU, tconv.settings.current()) for p in map(layer.problem, layer.passes)
+    ]
     return [name for name, own in zip(layer.passes, decisions, strict=True) if own.candidate]
 
 
@@ -69,7 +72,7 @@ def test_a_pass_serves_only_if_it_beats_the_best_plain_route_in_each_layout(
 @pytest.mark.parametrize(("lead", "expected"), [(0.9, []), (1.1, FUSED[:1])])
 def test_a_forward_pass_alone_must_repay_making_the_input_again(lead, expected, fake_gpu):
     layer = fused_layer((1, 2, 4, 4))
-    again_us = 2 * layer.fused["fused_forward"].x_bytes / rates(fake_gpu.info).memory_bytes
+    again_us = 2 * layer.problem("fused_forward").x_bytes / rates(fake_gpu.info).memory_bytes
     set_times(fake_gpu, fprop=500, fused_forward=500 - lead * again_us)
     assert serving(layer) == expected
 

@@ -11,13 +11,13 @@ from unittest import mock
 import torch
 
 import tconv
-from tconv.eager import contest
 from tconv.hardware.device import target
-from tconv.launch import triton_api
+from tconv.launch import on_cpu, triton_api
 from tconv.launch.family import Candidate
 from tconv.ops.causal.kernels import backward
 from tconv.ops.conv.layer import PASSES
-from tconv.tuning import policy
+from tconv.runtime import plan_cache
+from tconv.runtime.decision import Decision
 from tconv.workloads import workload
 from tests.oracle import Case, answers, assert_right, check
 from tests.tasks import FAMILIES, default_candidate
@@ -120,7 +120,7 @@ def problems(case, **changes):
 def works(case, **changes):
     """Those, and the one-pass backward if the case has one."""
     layer = layer_of(case, **changes).with_alternatives()
-    return list(map(layer.work, layer.passes))
+    return list(map(layer.problem, layer.passes))
 
 
 def pairs(cases):
@@ -157,9 +157,22 @@ def family_named(name):
     return next(family for family in FAMILIES if family.name == name)
 
 
+@contextlib.contextmanager
+def selecting(decide):
+    """Has `decide(problem, info)` stand in for `select`, wherever it gives a decision."""
+    select = plan_cache.select
+
+    def patched(op, problem, device, *rest, **named):
+        return decide(problem, on_cpu.device_at(device)) or select(op, problem, device, *rest, **named)
+
+    with mock.patch.object(plan_cache, "select", patched):
+        yield
+
+
 def the_pair_serves():
     """Keeps the one-pass backward from taking the place of dgrad and wgrad."""
-    return mock.patch.object(contest, "run_for", lambda task, device, options: (None, False))
+    unfused = Decision(None, "not under test", cacheable=False)
+    return selecting(lambda problem, info: unfused if problem.kind == "backward" else None)
 
 
 @contextlib.contextmanager
@@ -171,19 +184,18 @@ def only(family, seed=None, form=None):
     """
     chosen = []
 
-    def decide(task, device, store, on_miss):
-        problem = task.problem
+    def decide(problem, device):
         if not family.supports(problem):
-            return policy.Decision(default_candidate(problem, device), "not under test", cacheable=False)
+            return Decision(default_candidate(problem, device), "not under test", cacheable=False)
         space = family.space(problem, device)
         default = family.default(problem, device)
         assert default in space
         space = [config for config in space if (form or {}).items() <= config.items()] or space
         chosen.append(Candidate(family, default if seed is None else random.Random(seed).choice(space)))
-        return policy.Decision(chosen[-1], "under test", cacheable=False)
+        return Decision(chosen[-1], "under test", cacheable=False)
 
     pair = contextlib.nullcontext() if family is backward.FAMILY else the_pair_serves()
-    with mock.patch.object(policy, "best_kernel", decide), pair, tconv.options(backend="triton"):
+    with selecting(decide), pair, tconv.options(backend="triton"):
         yield chosen
 
 

@@ -18,7 +18,7 @@ from tconv.launch.layout import Layout
 from tconv.launch.plan import launches_for, scratch_of
 from tconv.launch.sizes import next_power_of_2
 from tconv.ops.conv.activation import Activation
-from tconv.ops.conv.kernels.activation_gradient import CANDIDATE
+from tconv.ops.conv.kernels import activation_gradient
 from tconv.ops.conv.problem import ActivationGradient
 from tconv.workloads import workload
 from tests.kernels.contract import CASES, family_named, own_launch, pairs, problems, sample_case, works
@@ -29,6 +29,7 @@ OTHER_ARCHS = [
     pytest.param("gfx942", marks=pytest.mark.long),
     *(pytest.param(arch, marks=pytest.mark.slow) for arch in ("sm_80", "sm_89", "sm_100")),
 ]
+CANDIDATE = Candidate(activation_gradient.FAMILY, {})
 SM_90 = target("sm_90")
 
 

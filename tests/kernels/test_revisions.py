@@ -7,17 +7,20 @@ from pathlib import Path
 import pytest
 
 from tconv.hardware.device import target
-from tconv.ops.conv.kernels import FUSED_FAMILIES
+from tconv.workloads.workload import parse_layer
 from tests.fused.support import fused_layer
-from tests.kernels.contract import CASES, works
-from tests.tasks import FAMILIES
+from tests.kernels.contract import CASES, layer_of, works
+from tests.tasks import ALL_FAMILIES, FAMILIES
 
 FILE = "tests/data/config_keys.json"
 RECORDED = {
     (row["name"], row["revision"]): row for row in json.loads((Path(__file__).parents[2] / FILE).read_text())
 }
 PROBLEMS = [problem for case in CASES.values() for problem in works(case)]
-PROBLEMS += fused_layer().fused.values()
+CAUSAL = {"op": "causal", "input": [2, 8, 16], "weight": [8, 4]}
+OTHERS = (fused_layer(), parse_layer(CAUSAL), parse_layer(CAUSAL | {"op": "causal_update"}))
+PROBLEMS += [layer.problem(name) for layer in OTHERS for name in layer.passes]
+PROBLEMS += layer_of(CASES["depthwise_3x3"], activation="silu").companions("forward")
 
 
 def complaint(family, recorded):
@@ -55,7 +58,7 @@ def complaint(family, recorded):
     )
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *FUSED_FAMILIES], ids=lambda family: family.name)
+@pytest.mark.parametrize("family", ALL_FAMILIES, ids=lambda family: family.name)
 def test_config_keys_are_those_of_the_revision(family):
     found = complaint(family, RECORDED)
     assert found is None, found

@@ -136,7 +136,7 @@ def test_the_fallback_does_not_recurse(converted, fake_gpu, launched, monkeypatc
     fake_gpu.skip_the_interpreter()
     layer, x, calls = depthwise(), torch.randn(1, 4, 5), []
     expected = step(layer, x)
-    monkeypatch.setattr(tconv.dispatch, "observers", [lambda *call: calls.append(call)])
+    monkeypatch.setattr(tconv.runtime.observers, "observers", [lambda *call: calls.append(call)])
     if converted:
         tconv.convert(layer)
     tconv.enable()

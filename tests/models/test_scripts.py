@@ -48,7 +48,7 @@ def test_a_cpu_timing_is_labelled_as_one_and_its_second_side_is_converted(capsys
     from examples import time_models
 
     calls = []
-    monkeypatch.setattr(tconv.dispatch, "observers", [lambda *call: calls.append(None)])
+    monkeypatch.setattr(tconv.runtime.observers, "observers", [lambda *call: calls.append(None)])
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     time_models.main(["mobilenet_v2", "--device", "cpu", "--size", "32", "--steps", "1"])
     first, *_, last = capsys.readouterr().out.splitlines()

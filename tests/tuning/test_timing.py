@@ -10,15 +10,15 @@ import torch
 from tconv.errors import KernelError
 from tconv.hardware import gpu
 from tconv.hardware.device import target
+from tconv.ops.conv.task import ConvTask
 from tconv.tuning import worker_calls
 from tconv.tuning.timing import device_times
 from tconv.tuning.tuner import Measuring
-from tconv.workloads.tasks import LayerTask
 from tconv.workloads.workload import parse_layer
 
 CPU = torch.device("cpu")
 LAYER = parse_layer({"input": [2, 32, 20], "weight": [32, 16, 3], "groups": 2})
-TASK = LayerTask.of(LAYER, "forward")
+TASK = ConvTask(LAYER.problem("forward"))
 
 
 class Scripted(list):
@@ -135,7 +135,7 @@ def test_no_room_for_scratch_tensors_is_no_configs_fault(fake_gpu, monkeypatch, 
     journal, candidates = tmp_path / "s.log", TASK.candidates(fake_gpu.info)
     with Measuring(CPU) as tuner:
         with monkeypatch.context() as patch, pytest.raises(KernelError, match="no room"):
-            patch.setattr(LayerTask, "make_inputs", no_memory)
+            patch.setattr(ConvTask, "make_inputs", no_memory)
             tuner.tune(TASK, [], len(candidates), journal=journal)
         tuner.tune(TASK, [], len(candidates), journal=journal)
     assert fake_gpu.timed.index(None) == len(candidates)

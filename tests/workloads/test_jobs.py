@@ -5,7 +5,6 @@ import types
 
 import pytest
 import torch
-from tconv.workloads.tasks import LayerTask
 
 from tconv.cache.store import Store
 from tconv.cli import ranks, tune
@@ -196,7 +195,10 @@ def test_a_card_that_is_no_target_has_rates_for_its_spill_check():
 
 def test_a_journal_goes_on_after_another_family_has_learnt_its_problem(cache, monkeypatch):
     layer = workload.parse_layer({"input": [2, 4, 16, 16], "weight": [4, 1, 7, 7], "groups": 4})
-    job, place = jobs.Job(LayerTask.of(layer, "forward")), (target("sm_90"), Store(cache))
+    job, place = (
+        jobs.Job(task_of(layer.problem("forward")), layer, "forward"),
+        (target("sm_90"), Store(cache)),
+    )
     fewer = [family for family in job.task.families if family.name != "depthwise_loop"]
     with monkeypatch.context() as patch:
         patch.setattr("tconv.ops.conv.kernels.families_for", lambda problem: fewer)

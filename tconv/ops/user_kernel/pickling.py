@@ -91,8 +91,8 @@ class _Pickler(pickle.Pickler):
             for depth, layer in enumerate(source.layers_of(value) if source.is_jitted(value) else ()):
                 path = (module, name, *["fn"] * depth)
                 parts: list[Locator] = [()]
-                if hasattr(layer, "recipe"):
-                    parts += [("pre_hook",), ("post_hook",), ("recipe", "do_bench")]
+                if hasattr(layer, "spec"):
+                    parts += [("pre_hook",), ("post_hook",), ("spec", "do_bench")]
                     parts += [("configs", at, "pre_hook") for at in range(len(layer.configs))]
                 for part in parts:
                     if (found := _follow(layer, part)) is not None:

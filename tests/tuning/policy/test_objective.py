@@ -9,8 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tconv
 from tconv.hardware import gpu
 from tconv.ops import task_of
+from tconv.ops.conv.op import CONV
+from tconv.runtime import plan_cache
+from tconv.runtime.select import select
 from tconv.settings import current
-from tconv.tuning import forecast, policy
 from tests import commands
 from tests.kernels.contract import problems
 from tests.oracle import Case, check
@@ -45,11 +47,7 @@ def test_a_kernel_serves_by_what_it_saves(kernel, rival, in_eager, on_the_device
     (entry,) = stored(cache)
     assert (entry.triton_us, entry.torch_us, entry.clock) == (kernel[0], rival[0], "device")
     assert entry.config == default_candidate(FORWARD, fake_gpu.info).config
-    assert (
-        (entry.winner == "triton")
-        == in_eager
-        != forecast.has_torch_won(task_of(FORWARD), fake_gpu.info, current())
-    )
+    assert (entry.winner == "triton") == in_eager != has_torch_won(task_of(FORWARD), fake_gpu.info, current())
     fake_gpu.capturing = True
     assert kernel_serves(launched) == on_the_device
     fake_gpu.capturing = False
@@ -59,7 +57,7 @@ def test_a_kernel_serves_by_what_it_saves(kernel, rival, in_eager, on_the_device
         assert (
             kernel_serves(launched)
             == on_the_device
-            != forecast.has_torch_won(task_of(FORWARD), fake_gpu.info, current())
+            != has_torch_won(task_of(FORWARD), fake_gpu.info, current())
         )
         assert (commands.rows("cache", "show")[0]["family"] != "torch") == on_the_device
     assert len(fake_gpu.timed) == 2
@@ -74,7 +72,7 @@ def test_a_warm_site_holds_both_steps(activation, is_new_process, fake_gpu, laun
     if is_new_process:
         restart()
         check(case, "cpu")
-    monkeypatch.setattr(policy, "run_for", None)
+    monkeypatch.setattr(plan_cache, "select", None)
     for fake_gpu.capturing in (True, False, True):
         launched.clear()
         is_torchs = not isinstance(check(case, "cpu").grad_fn, torch.autograd.function.BackwardCFunction)
@@ -175,10 +173,15 @@ def test_explain_says_why_a_faster_kernel_does_not_serve(fake_gpu):
 @pytest.mark.parametrize("obstacle", ["determinism", "no tensor cores"])
 def test_where_no_race_can_run_a_traced_graph_gets_torchs_operator(obstacle, fake_gpu, monkeypatch):
     dense = problems(Case((2, 16, 12), (16, 16, 3), "conv_transpose"))[0]
-    assert not forecast.has_torch_won(task_of(dense), fake_gpu.info, current())
+    assert not has_torch_won(task_of(dense), fake_gpu.info, current())
     if obstacle == "determinism":
         monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     else:
         fake_gpu.info = fake_gpu.info._replace(arch="sm_75")
-    assert forecast.has_torch_won(task_of(dense), fake_gpu.info, current())
-    assert not forecast.has_torch_won(task_of(dense), fake_gpu.info, current()._replace(on_miss="error"))
+    assert has_torch_won(task_of(dense), fake_gpu.info, current())
+    assert not has_torch_won(task_of(dense), fake_gpu.info, current()._replace(on_miss="error"))
+
+
+def has_torch_won(task, info, options):
+    decision = select(CONV, task.problem, info, options)
+    return not (decision.candidate or decision.to_race)

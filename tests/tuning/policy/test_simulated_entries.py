@@ -10,7 +10,8 @@ from tconv.cache.store import Store
 from tconv.hardware import gpu
 from tconv.hardware.device import SIMULATION_NOTE, target
 from tconv.ops import task_of
-from tconv.tuning import entries, forecast
+from tconv.runtime.select import cards_of
+from tconv.tuning import entries
 from tests import commands
 from tests.tasks import all_candidates
 from tests.tuning.policy.support import FORWARD, forward, restart, rewrite, stored
@@ -61,7 +62,7 @@ def test_races_and_searches_start_only_from_a_real_cards_winner(owner, guides, r
 
 def test_a_plan_for_a_target_follows_the_simulator_only_on_it(race_on, cache, monkeypatch):
     def cards():
-        return [(own.name, own.bandwidth) for own in forecast.cards_of(target("sm_90"), Store(cache))]
+        return [(own.name, own.bandwidth) for own in cards_of(target("sm_90"), Store(cache))]
 
     race_on(SIMULATED)
     assert cards() == [("Simulated H100", 3000)]
