@@ -7,7 +7,8 @@ from hypothesis import HealthCheck, settings
 import tconv
 from tconv.launch.plan import Plan
 from tconv.ops.conv.problem import ActivationGradient
-from tests.fake_gpu import FakeGpu, run_tasks_inline
+from tconv.runtime.observers import observers
+from tconv.tuning import worker_calls, workers
 from tools import checkout
 
 pytest_plugins = ["tests.devices"]
@@ -82,6 +83,20 @@ def differentiated(monkeypatch, ptx_runs):
 
 
 @pytest.fixture
+def observed():
+    """Every eager call of an operator."""
+    observers.append(observer := (calls := []).append)
+    yield calls
+    observers.remove(observer)
+
+
+@pytest.fixture
+def torch_us(simulator, monkeypatch):
+    """Sets what the simulator adds to each of torch's convolutions, and so who wins a race."""
+    return lambda time: monkeypatch.setenv("CUDASIM_TORCH_CONV_US", str(time))
+
+
+@pytest.fixture
 def triton_backend():
     with tconv.options(backend="triton"):
         yield
@@ -89,9 +104,10 @@ def triton_backend():
 
 @pytest.fixture
 def inline_workers(monkeypatch):
-    run_tasks_inline(monkeypatch)
+    """Has the tuner's worker calls run in this process, which is quicker, and where a test's patches hold."""
 
+    def inline(pool, function, calls, seconds):
+        return ((position, workers.attempt(function, call)[0]) for position, call in enumerate(calls))
 
-@pytest.fixture
-def fake_gpu(monkeypatch, inline_workers):
-    return FakeGpu(monkeypatch)
+    monkeypatch.setattr(workers.Pool, "map", inline)
+    monkeypatch.setattr(worker_calls, "_held", worker_calls._Held())

@@ -25,7 +25,7 @@ from tconv.launch.plan import Plan
 from tconv.launch.triton_api import compiler, loader
 from tconv.ops import task_of
 from tconv.ops.conv.problem import ConvProblem
-from tconv.runtime import plan_cache
+from tconv.runtime import eligibility, plan_cache
 from tconv.runtime.decision import Decision
 from tconv.tuning import waiting
 from tconv.version import library_versions
@@ -180,7 +180,7 @@ def warm_calls() -> list[dict[str, float]]:
     # The last call's first step takes the path of GPU tensors whose every pass torch has won.
     with (
         mock.patch.object(plan_cache, "select", return_value=Decision(None, "torch has won")),
-        mock.patch.object(gpu, "is_gpu", return_value=True),
+        mock.patch.object(eligibility, "serves_at", return_value=True),
     ):
         with_backward(calls["the same where torch has won"], by_grad=False)()
     for name, call in calls.items():

@@ -58,7 +58,9 @@ class Case(NamedTuple):
 def cases_for(layers: Sequence[Layer], device: torch.device, store: Store) -> list[Case]:
     cases = []
     for layer in layers:
-        found = _kernels(layer.with_alternatives(), gpu.describe(device), store) if gpu.is_gpu(device) else {}
+        found = (
+            _kernels(layer.with_alternatives(), gpu.describe(device), store) if device.type == "cuda" else {}
+        )
         trains = "forward" in layer.passes and len(layer.passes) > 1
         for pass_name in (*layer.passes, FORWARD_BACKWARD) if trains else layer.passes:
             case = Case(layer, pass_name, {})

@@ -48,7 +48,7 @@ class Measurement(NamedTuple):
 def measure(case: Case, conditions: Conditions) -> Measurement:
     """Times, in turns, the contenders that are right."""
     device = conditions.device
-    if gpu.is_gpu(device):
+    if device.type == "cuda":
         gpu.adopt(device)
     failures = _wrong_kernels(case, device) if case.kernels else {}
     contenders = case.layer.contenders(case.passes, device, tconv) or plans.contenders(case.problems, device)
@@ -135,7 +135,7 @@ def _figures(contenders: Sequence[Contender], device: torch.device) -> Iterator[
     )
     for contender, laps in zip(contenders, samples, strict=True):
         with contender.setting():
-            peak_bytes = gpu.peak_bytes(device, contender.call) if gpu.is_gpu(device) else None
+            peak_bytes = gpu.peak_bytes(device, contender.call) if device.type == "cuda" else None
         yield Figures.of(laps, peak_bytes)
 
 

@@ -22,14 +22,14 @@ def arithmetic(problem: CostedProblem, device: torch.device) -> str:
     """The matmul whose rate bounds a pass. Without dots, that is the one in the type of its sums."""
     if problem.dot_type is None:
         return dtype_name(torch.promote_types(problem.tensors[0].dtype, torch.float32))
-    return "float32" if problem.dot_type == "tf32" and not gpu.is_gpu(device) else problem.dot_type
+    return "float32" if problem.dot_type == "tf32" and device.type != "cuda" else problem.dot_type
 
 
 def measure(device: torch.device, arithmetics: Iterable[str]) -> Roofline:
     """Times a large copy, and a large matmul in each arithmetic. Zeros would run faster than real data."""
-    if gpu.is_gpu(device):
+    if device.type == "cuda":
         gpu.adopt(device)
-    copy_bytes, side = _SIZES[gpu.is_gpu(device)]
+    copy_bytes, side = _SIZES[device.type == "cuda"]
     draw = functools.partial(torch.randn, device=device, generator=torch.Generator(device).manual_seed(0))
     source = draw(copy_bytes // 4, dtype=torch.float32)
     copy_us = _least_us(functools.partial(torch.empty_like(source).copy_, source), device)

@@ -38,7 +38,7 @@ class Benchmark(contextlib.AbstractContextManager["Benchmark"]):
         """`seconds` is the limit on one case."""
         self._cases, self._conditions, self._seconds = cases, conditions, seconds
         device = conditions.device
-        self._on_gpu = gpu.is_gpu(device)
+        self._on_gpu = device.type == "cuda"
         self._device = gpu.describe(device).name if self._on_gpu else _processor()
         self._environment = environment(device)
         self.fingerprint = digest([self._device, self._environment, conditions.compiles, *map(repr, cases)])
@@ -94,7 +94,7 @@ class Benchmark(contextlib.AbstractContextManager["Benchmark"]):
 
 def environment(device: torch.device) -> dict[str, str]:
     versions = {**library_versions(), "python": platform.python_version()}
-    if not gpu.is_gpu(device):
+    if device.type != "cuda":
         del versions["triton"]
         return {**versions, "threads": str(torch.get_num_threads())}
     tf32 = "allowed" if torch_api.convolutions_use_tf32() else "off"

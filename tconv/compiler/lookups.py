@@ -13,7 +13,7 @@ from tconv import torch_api, tracing
 from tconv.compiler import library
 from tconv.compiler.library import AS_TRACED, CHANNELS_LAST, GraphCall, SchemaValue
 from tconv.errors import CacheMissError
-from tconv.launch import on_cpu
+from tconv.hardware import gpu
 from tconv.launch.layout import Layout
 from tconv.launch.sizes import Shape
 from tconv.ops.causal.op import CAUSAL_OP
@@ -58,7 +58,7 @@ def _is_one_pass_selected(
         return False
     x, w = (Layout(tuple(steps)) for steps in strides)
     problem = usual_backward(spec, dtype, x, w, spec.result_layout("y"), bias)
-    return select(CAUSAL_OP, problem, on_cpu.device_at(device), options).candidate is not None
+    return select(CAUSAL_OP, problem, gpu.info_of(device), options).candidate is not None
 
 
 def where_torch_has_won(
@@ -91,7 +91,7 @@ def _ask_the_cache(
     spec, options = GraphCall(*call).spec(), GraphCall(*call).options
     if spec.geometry.batch == 0:
         return AS_TRACED, CHANNELS_LAST
-    info, needs = on_cpu.device_at(device), NeedsGrad(*wanted)
+    info, needs = gpu.info_of(device), NeedsGrad(*wanted)
 
     def has_torch_won(problem: ConvProblem, options: Options) -> bool:
         """Whether a call outside graph capture would go to torch, with no race and no error."""
@@ -134,7 +134,7 @@ def options_for(call: GraphCall, device: torch.device, problem: ConvProblem) -> 
     """Those under which a compiled pass is looked up. A cache made by eager calls cannot foresee the
     compiler's layouts, so a pass is a miss only if it is one as it was traced, too.
     """
-    options, info = call.options, on_cpu.device_at(device)
+    options, info = call.options, gpu.info_of(device)
     traced = problem.call._replace(channels_last=library.roles_in(call.traced))
     if set(traced.channels_last) == set(problem.call.channels_last) or on_miss_of(options) in (
         "race",
@@ -156,7 +156,7 @@ def warn_if_untuned(call: GraphCall, like: Tensor, bias: bool) -> None:
     spec = call.spec()._replace(channels_last=ROLES[call.called])
     first, second = (spec.result_layout(role) for role in ROLES[call.called][:2])
     problem = spec.problem(call.called, like.dtype, first, second, bias, fused=True)
-    if select(CONV, problem, on_cpu.device_at(like.device), lenient(call.options)).entry is None:
+    if select(CONV, problem, gpu.info_of(like.device), lenient(call.options)).entry is None:
         _warn_of_a_moved_layer(call.cache, problem)
 
 

@@ -1,4 +1,4 @@
-"""Every call that needs a real GPU, apart from the launch itself. Tests stand in for these functions."""
+"""Every call that needs a real GPU, apart from the launch itself."""
 
 import contextlib
 import ctypes
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tconv import torch_api
-from tconv.hardware.device import DeviceInfo, Occupancy, nearest_target
+from tconv.hardware.device import DEFAULT_TARGET, DeviceInfo, Occupancy, nearest_target, target
 
 # L2 does not always evict its oldest line, so the flush reads several times its size.
 _FLUSH_PASSES, _MOST_FLUSH_BYTES = 3, 192 * 2**20
@@ -34,10 +34,6 @@ class Timing(NamedTuple):
 
     device_us: float
     host_us: float
-
-
-def is_gpu(device: torch.device) -> bool:
-    return device.type == "cuda"
 
 
 def current() -> torch.device | None:
@@ -71,6 +67,11 @@ def describe(device: torch.device) -> DeviceInfo:
     bandwidth = 2 * memory_clock * card.memory_bus_width / 8 / 1e6 or known.bandwidth
     sms, ghz = card.multi_processor_count, clock / 1e6 or known.ghz
     return DeviceInfo(card.name, arch, sms, shared_bytes, card.warp_size, ghz, bandwidth, occupancy)
+
+
+def info_of(device: torch.device) -> DeviceInfo:
+    """What the plans of tensors on any device are shaped for. The interpreter gets the default target's."""
+    return describe(device) if device.type == "cuda" else target(DEFAULT_TARGET)
 
 
 def _ask_the_driver(device: torch.device) -> list[int]:

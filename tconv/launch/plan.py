@@ -11,7 +11,7 @@ from torch import Tensor
 from tconv.errors import KernelError
 from tconv.hardware import gpu
 from tconv.hardware.device import DeviceInfo
-from tconv.launch import on_cpu, triton_api, waves
+from tconv.launch import triton_api, waves
 from tconv.launch.family import Candidate, family_of
 from tconv.launch.guards import Guards
 from tconv.launch.launch import Launch
@@ -51,7 +51,7 @@ def scratch_of(problem: Problem, launches: Sequence[Launch]) -> list[TensorSpec]
 class Plan:
     """Compiles and loads when it is made, so a call only allocates and launches.
 
-    On the CPU its launches run as `on_cpu` says, shaped for `device`.
+    On the CPU its launches run in Triton's interpreter, shaped for `info`.
     """
 
     def __init__(
@@ -140,9 +140,13 @@ class Plan:
 
     def _launcher(self, launch: Launch, positions: Mapping[str, int]) -> Callable[[Tensors], None]:
         if self._is_on_cpu:
-            return functools.partial(on_cpu.run, launch, self.info, positions)
+            return lambda tensors: self._interpret(launch, positions, tensors)
         with gpu.selected(self.device):
             return triton_api.launcher(launch, self.info, self._index, positions)
+
+    def _interpret(self, launch: Launch, positions: Mapping[str, int], tensors: Tensors) -> None:
+        named = {name: tensor for name, at in positions.items() if (tensor := tensors[at]) is not None}
+        triton_api.interpret(launch, named)
 
 
 def _poison(tensors: Tensors) -> None:

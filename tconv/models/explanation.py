@@ -11,7 +11,6 @@ from tconv.cache.store import open_store
 from tconv.errors import CacheMissError, KernelError, UnsupportedError
 from tconv.graphs.backend import compile_graph
 from tconv.hardware import device as devices
-from tconv.hardware import gpu
 from tconv.hardware.device import DeviceInfo
 from tconv.launch.floor import floor_us
 from tconv.models import interception, paths, running
@@ -147,7 +146,7 @@ def _why_no_kernels(layer: Layer, device: AnyDevice, options: settings.Options) 
         return None
     if options.backend == "torch":
         return 'backend="torch"'
-    if gpu.is_gpu(device):
+    if device.type == "cuda":
         return "Triton is not installed"
     return f'the tensors are on {device}, not a GPU; target="{devices.DEFAULT_TARGET}" shows the plan for one'
 

@@ -49,7 +49,7 @@ def warm_up(model: running.Runnable, batch: object) -> Summary:
 def _prepare(layers: Sequence[Layer], device: torch.device, options: settings.Options) -> None:
     from tconv.workloads import compiling  # Imports Triton.
 
-    if not gpu.is_gpu(device):
+    if device.type != "cuda":
         return  # The interpreter has nothing to compile or race.
     passes, info = [(layer, name) for layer in layers for name in layer.passes], gpu.describe(device)
     # Once the passes that another replaces have entries, that one may no longer be raced.

@@ -10,8 +10,7 @@ from tconv.cache.store import open_store
 from tconv.errors import CacheMissError, KernelError
 from tconv.hardware import gpu
 from tconv.hardware.device import DeviceInfo
-from tconv.launch import on_cpu
-from tconv.runtime import fallback, validation
+from tconv.runtime import fallback, serving, validation
 from tconv.runtime.decision import Decision
 from tconv.runtime.op import Op, Runner
 from tconv.runtime.select import CAPTURING, AnyDevice, select
@@ -60,18 +59,18 @@ def _plan(
     """Under `backend="auto"` the decision becomes PyTorch unless every binary is right."""
     candidate = decision.candidate
     assert candidate
-    info = on_cpu.device_at(device)
+    info = gpu.info_of(device)
     if options.backend == "triton":
         with (
             waiting_for(f"compiling {candidate} for {task}")
-            if gpu.is_gpu(device)
+            if device.type == "cuda"
             else contextlib.nullcontext()
         ):
             return decision, task.bind(candidate, info, device)
     store, key = open_store(options.cache), task.key
     case = (key.identity, key.form, str(candidate), device, store)
     if case not in _faults and has_crashed(candidate, task, info, store):
-        _faults[case] = fallback.leave_to_torch(task, fallback.CRASHED)
+        _faults[case] = fallback.leave_to_torch(task, serving.CRASHED)
     attempt: tuple[object, ...] = case
     subject = "its cached config" if decision.entry else f"its kernel {candidate.family.name}"
     doing = f"{subject} does not compile"

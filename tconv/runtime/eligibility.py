@@ -8,7 +8,6 @@ import torch
 
 from tconv import torch_api
 from tconv.errors import UnsupportedError
-from tconv.hardware import gpu
 from tconv.launch.tensors import DTYPES
 from tconv.torch_api import runs_when_traced
 from tconv.tracing import is_in_dual_level
@@ -20,7 +19,7 @@ KERNEL_DTYPES = frozenset(DTYPES.values())
 def serves_at(device: torch.device, backend: str) -> bool:
     if backend == "torch" or device.type == "meta":  # Meta tensors hold nothing to compute.
         return False
-    return backend == "triton" or (gpu.is_gpu(device) and has_triton())
+    return backend == "triton" or (device.type == "cuda" and has_triton())
 
 
 def accepts(
@@ -35,7 +34,7 @@ def accepts(
         return obstacle is None and not (torch_api.is_in_function_mode() if traced else is_in_mode())
     if not has_triton():
         obstacle = "a machine without Triton"
-    elif device.type != "cpu" and not gpu.is_gpu(device):
+    elif device.type != "cpu" and device.type != "cuda":
         obstacle = f"tensors on {device}"
     elif not traced and torch_api.is_in_dispatch_mode() and torch_api.is_in_tracing_mode():
         obstacle = "a mode that traces or fakes operators"

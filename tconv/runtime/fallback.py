@@ -20,8 +20,6 @@ from tconv.tuning.task import Task
 
 log = logging.getLogger("tconv")
 
-CRASHED = "its kernel has crashed this model of GPU before"
-
 _warned: dict[tuple[Store, bool], bool] = memos.new()
 _lacking: dict[Store, bool] = memos.new()
 

@@ -7,7 +7,7 @@ from tconv.cache.store import Store
 from tconv.errors import TransientError
 from tconv.hardware import gpu
 from tconv.hardware.device import DeviceInfo
-from tconv.runtime import fallback, validation
+from tconv.runtime import fallback, serving, validation
 from tconv.tuning import entries
 from tconv.tuning.race import Race, isolated
 from tconv.tuning.task import OfflineTask, Task
@@ -23,7 +23,7 @@ def measure(task: Task, device: torch.device, store: Store, searches: bool) -> s
         candidate for candidate in candidates if not entries.has_crashed(candidate, task, info, store)
     ]
     if not (candidates or searches):
-        return fallback.leave_to_torch(task, fallback.CRASHED)
+        return fallback.leave_to_torch(task, serving.CRASHED)
     gpu.synchronize(device)  # An error of the caller's own earlier work comes out here, as it is.
     try:
         if searches:

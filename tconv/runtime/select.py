@@ -11,7 +11,6 @@ from tconv.errors import CacheMissError, KernelError
 from tconv.hardware import gpu
 from tconv.hardware.cudnn import Switches
 from tconv.hardware.device import DeviceInfo, is_simulated
-from tconv.launch import on_cpu
 from tconv.runtime import fallback, measuring, serving
 from tconv.runtime.decision import Decision
 from tconv.runtime.op import Op, Unfused
@@ -29,8 +28,8 @@ AnyDevice = torch.device | DeviceInfo
 
 # Spares a new length or batch size the look at the disk.
 _neighbours: dict[tuple[object, ...], Neighbours] = memos.new()
-# The races that have left no entry.
-_failed: dict[tuple[object, ...], Decision] = memos.new()
+# What became of this process's races. One that has left no entry is not run again.
+_outcomes: dict[tuple[object, ...], str] = memos.new()
 
 
 def select(op: Op, problem: Any, device: AnyDevice, options: Options, *, compete: bool = True) -> Decision:
@@ -116,7 +115,7 @@ def _near(task: Task, device: AnyDevice, options: Options, afresh: bool = False)
         return Neighbours(store, task.key, device)
     key = (task.key, device, options._replace(objective="device"), store.changes)
     if afresh or (near := _neighbours.get(key)) is None:
-        near = memos.remember(_neighbours, key, Neighbours(store, task.key, on_cpu.device_at(device)))
+        near = memos.remember(_neighbours, key, Neighbours(store, task.key, gpu.info_of(device)))
     return near
 
 
@@ -158,7 +157,12 @@ def _against_torch(task: Task, device: AnyDevice, options: Options) -> Decision:
     """A kernel serves only after it has beaten PyTorch."""
     near = _near(task, device, options)
     if decision := serving.settled(task, near):
-        return decision.under(options.objective)
+        reason = (
+            _outcomes.get(_case(task, device, options))
+            if decision.entry and decision.entry.key == task.key
+            else None
+        )
+        return decision._replace(reason=reason or decision.reason).under(options.objective)
     if on_miss_of(options) == "error":
         decision = serving.by_own_entries(task, near)
         if decision and (decision := decision.under(options.objective)).is_miss:
@@ -190,20 +194,23 @@ def _against_torch(task: Task, device: AnyDevice, options: Options) -> Decision:
 
 def _measured(task: Task, device: torch.device, options: Options) -> Decision:
     """Races or searches, unless another thread has done so meanwhile."""
-    # A key rounds sizes and names layouts loosely, so its problems may differ in the kernels that suit them.
-    case = (task.key, tuple(task.families), device, options._replace(objective="device"), Switches.current())
-    if failure := _failed.get(case):
-        return failure
-    # Threads that miss together would otherwise time each other. One whose layer is cached never waits.
-    with memos.lock_for("races"):
-        near = _near(task, device, options, afresh=True)
-        if decision := _failed.get(case) or serving.settled(task, near):
-            return decision
-        searches = on_miss_of(options) == "tune" and not serving.has_near_entry(task, near)
-        reason = measuring.measure(task, device, near.store, searches)
-        if decision := serving.settled(task, _near(task, device, options, afresh=True)):
-            return decision._replace(reason=reason)
-        return memos.remember(_failed, case, Decision(None, reason, has_failed=True))
+    if (case := _case(task, device, options)) not in _outcomes:
+        # Threads that miss together would otherwise time each other. One whose layer is cached never waits.
+        with memos.lock_for("races"):
+            near = _near(task, device, options, afresh=True)
+            if case not in _outcomes and not serving.settled(task, near):
+                searches = on_miss_of(options) == "tune" and not serving.has_near_entry(task, near)
+                memos.remember(_outcomes, case, measuring.measure(task, device, near.store, searches))
+    reason, decision = _outcomes.get(case), serving.settled(task, _near(task, device, options, afresh=True))
+    if decision is None:
+        return Decision(None, reason or "its entry has just been removed", has_failed=True)
+    return decision._replace(reason=reason or decision.reason)
+
+
+def _case(task: Task, device: AnyDevice, options: Options) -> tuple[object, ...]:
+    """A key rounds sizes and names layouts loosely, so its problems may differ in the kernels that suit."""
+    families = tuple(family.name for family in task.families)
+    return task.key, families, device, options._replace(objective="device"), Switches.current()
 
 
 def _against(unfused: Unfused, op: Op, task: Task, device: AnyDevice, options: Options) -> Decision:

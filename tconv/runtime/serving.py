@@ -13,6 +13,8 @@ from tconv.runtime.decision import Decision
 from tconv.tuning.entries import candidate_in, device_distance, has_crashed, has_same_rival, is_current
 from tconv.tuning.task import Task
 
+CRASHED = "its kernel has crashed this model of GPU before"
+
 # Further off than the next bucket, the winner changes.
 _MOST_DOUBLINGS = 1
 # PyTorch wins small passes, which says little about large ones.
@@ -71,7 +73,8 @@ def settled(task: Task, near: Neighbours) -> Decision | None:
     for entry in near.measured:
         is_fresh = _is_near(entry, task) and is_current(entry, task) and has_same_rival(entry)
         if is_fresh and (decision := _by_entry(entry, task, near, is_borrowed=False)):
-            assert decision.discounted
+            if decision.discounted is None:
+                continue
             has_shrunk = entry.kernel_wins("auto") and not decision.discounted.kernel_wins("auto")
             if entry.key == task.key or not has_shrunk:
                 return decision
@@ -94,7 +97,7 @@ def untimed(task: Task, near: Neighbours, reads_estimates: bool) -> Decision | N
     """For a kernel that serves whether or not it has won: the config of the nearest entry that has one."""
 
     def decisions() -> Iterator[Decision]:
-        if not reads_estimates and (winner := by_any_entry(task, near)).candidate:
+        if not reads_estimates and (winner := by_any_entry(task, near)).discounted:
             yield winner
         for entry in near.measured + (near.estimated if reads_estimates else []):
             yield Decision(_usable(entry, task, near), f"{entry.kind} entry", entry)
@@ -130,9 +133,12 @@ def _first(decisions: Iterable[Decision | None]) -> Decision | None:
 
 def _by_entry(entry: Entry, task: Task, near: Neighbours, is_borrowed: bool) -> Decision | None:
     """None if a kernel has won that cannot run here."""
-    candidate = _usable(entry, task, near) if entry.kernel_wins("device") else None
+    candidate = candidate_in(entry, task, near.info) if entry.kernel_wins("device") else None
     if entry.kernel_wins("device") and not candidate:
         return None
+    if candidate and has_crashed(candidate, task, near.info, near.store):
+        # If no other entry serves, `bind` refuses this one, and says why.
+        return None if is_borrowed else Decision(candidate, "measured entry", entry, miss_reason=CRASHED)
     growth, is_near = task.growth_from(entry), not is_borrowed and _is_near(entry, task)
     discounted, doubt = _discounted(entry, task, near.info, growth, is_near), None
     if candidate and not _has_met_torchs_best(entry):
@@ -209,7 +215,7 @@ def _differences(entry: Entry, near: Neighbours) -> str:
     if not _has_met_torchs_best(entry):
         now = Switches.current()
         found.append(f"PyTorch's time under {entry.rival.unlike(now)} (here {now.unlike(entry.rival)})")
-    return ", ".join(found) or "a config that this tconv cannot run here, or that has crashed this GPU"
+    return ", ".join(found) or "a config that this tconv cannot run here"
 
 
 def _unequal(ours: Key, theirs: Key) -> list[tuple[str, object, object]]:

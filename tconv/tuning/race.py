@@ -10,7 +10,6 @@ from tconv.cache.entry import Entry
 from tconv.errors import CrashError, KernelError, TransientError
 from tconv.hardware import gpu
 from tconv.hardware.cudnn import Switches
-from tconv.launch import on_cpu
 from tconv.launch.family import Candidate
 from tconv.tuning import check
 from tconv.tuning.entries import entry_for
@@ -28,7 +27,7 @@ class Race:
     """One task's trial tensors on one GPU. Use it inside `isolated()`."""
 
     def __init__(self, task: Task, device: torch.device) -> None:
-        self.task, self.device, self.info = task, device, on_cpu.device_at(device)
+        self.task, self.device, self.info = task, device, gpu.info_of(device)
         self.failures: list[str] = []
         self.doubt: str | None = None
         """Why the last final's entry must not be stored: something went wrong that may pass."""

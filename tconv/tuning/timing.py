@@ -106,7 +106,7 @@ def sample_calls(
     turns = positions * _WARM_UP_ROUNDS + [at for _ in range(rounds) for at in draw(positions, len(calls))]
     clock = (
         gpu.stopwatch(device, head_start_us)
-        if gpu.is_gpu(device)
+        if device.type == "cuda"
         else contextlib.nullcontext(HostStopwatch())
     )
     with clock as watch:

@@ -20,8 +20,8 @@ from tconv.cache import crashes
 from tconv.cache.entry import Entry
 from tconv.cache.store import Store
 from tconv.errors import KernelError, TransientError
+from tconv.hardware import gpu
 from tconv.hardware.device import DeviceInfo, is_simulated
-from tconv.launch import on_cpu
 from tconv.launch.family import Candidate
 from tconv.tuning import worker_calls
 from tconv.tuning.entries import entry_for, has_crashed, starting_candidates
@@ -244,7 +244,7 @@ class Measuring(Tuner):
         shows_progress: bool = False,
     ) -> None:
         """With `shows_progress` the baseline is timed before the trials too, and not only in the final."""
-        super().__init__(on_cpu.device_at(device), seconds, store)
+        super().__init__(gpu.info_of(device), seconds, store)
         self._device, self._shows_progress = device, shows_progress
         self._runner = Pool(1) if in_workers else Inline()
 

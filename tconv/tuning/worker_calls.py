@@ -120,7 +120,7 @@ def _racing(task: Task, context: DeviceContext) -> Iterator[Race]:
 def _race(task: Task, context: DeviceContext) -> Race:
     if _held.race is None or _held.place != (task, context):
         tear_down()
-        if gpu.is_gpu(context.device):
+        if context.device.type == "cuda":
             gpu.adopt(context.device)
         context.switches.apply()
         task.prepare_process()

@@ -9,16 +9,18 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tconv.bench import contenders, files, roofline, tables
-from tconv.bench.cases import FORWARD_BACKWARD, Case
+import tconv
+from tconv.bench import files, roofline, tables
+from tconv.bench.cases import FORWARD_BACKWARD
 from tconv.bench.results import Figures
-from tconv.eager.site import Site
 from tconv.hardware import gpu
 from tconv.ops.conv.layer import PASSES
 from tconv.ops.conv.layout import is_channels_last
+from tconv.runtime.decision import Decision
 from tconv.workloads import workload
 from tconv.workloads.workload import parse_layer
 from tests.commands import rows, tconv
+from tests.kernels.contract import selecting
 
 ROOT, CPU = Path(__file__).parents[2], torch.device("cpu")
 SAVED = ROOT / "tests" / "data" / "bench_v1.json"
@@ -61,45 +63,38 @@ class Convolutions(TorchDispatchMode):
 
 @pytest.mark.parametrize("record", FORMS)
 def test_the_public_call_looks_up_the_layers_own_problems(record, monkeypatch):
-    layer, asked, begin = parse_layer(record), [], Site.__init__
+    layer, asked = parse_layer(record), []
 
-    def planner(spec, problem, device, options):
-        if options.objective == "auto":  # A site asks once more, for graph capture.
-            asked.append(problem)
-        return None, False
+    def decide(problem, info):
+        asked.append(problem._replace(spec=None))
+        return Decision(None, "not under test")
 
-    monkeypatch.setattr(Site, "__init__", lambda *given: begin(*given, planner))
-    monkeypatch.setattr("tconv.eager.sites._sites", {})
-    monkeypatch.setattr("tconv.eager.sites._shortcuts", {})
-    case = Case(layer, "forward", {})
-    ours = contenders.ours("default", case, contenders.Operands.random(layer, CPU), "triton", "unused")
-    with ours.setting():
-        ours()
-    assert asked == case.problems
+    with selecting(decide), tconv.options(backend="triton", objective="device"):
+        layer.contenders(["forward"], CPU, tconv).tconv()()
+    assert asked == [layer.problem("forward")._replace(spec=None)]
 
 
 @pytest.mark.parametrize("record", FORMS)
 def test_the_other_layout_is_the_other_one_and_pays_for_the_way_back(record):
     layer = parse_layer(record)
-    case, tensors = Case(layer, FORWARD_BACKWARD, {}), contenders.Operands.random(layer, CPU)
-    expected = contenders.plain_torch("torch", case, tensors)()
+    contenders = layer.contenders(PASSES, CPU, tconv)
+    expected = contenders.torch()()
     with Convolutions() as seen:
-        results = contenders.OtherLayout("other", case, tensors)()
+        results = contenders.others["torch_other_layout"]()()
     torch.testing.assert_close(results, expected)
     assert len(results) == 4 + (record.get("activation") == "prelu")
     assert results[-1].stride() == expected[-1].stride()
-    lie = [is_channels_last(tensor.shape, tensor.stride()) for tensor in (results[0], tensors.input)]
-    assert lie[0] == lie[1]
+    shape = layer.input_shape
+    assert is_channels_last(shape, results[0].stride()) == is_channels_last(shape, layer.input.strides)
     ((input, weight),) = seen.operands
-    torch_ran_last = tensors.input.dim() > 3 and "channels_last" in record.values()
+    torch_ran_last = len(shape) > 3 and "channels_last" in record.values()
     assert [own.stride(1) == 1 for own in (input, weight)] == [not torch_ran_last] * 2
 
 
 def test_a_gradient_alone_runs_no_forward_pass_and_no_other_gradient():
     layer = parse_layer(LAYER)
-    tensors = contenders.Operands.random(layer, CPU)
     for pass_name, shapes in (("input_grad", [(2, 4, 6, 7)]), ("weight_grad", [(4, 1, 3, 3), (4,)])):
-        contender = contenders.plain_torch("torch", Case(layer, pass_name, {}), tensors)
+        contender = layer.contenders([pass_name], CPU, tconv).torch()
         with Convolutions() as seen:
             assert [result.shape for result in contender() + contender()] == shapes * 2
         assert seen.operands == []

@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from tconv.bench import causal, files
+from tconv.bench import files
 from tconv.cache.store import Store
 from tconv.hardware import gpu
 from tconv.ops import task_of
+from tconv.ops.causal import benchmark as causal
 from tconv.tuning import worker_calls
 from tconv.tuning.entries import entry_for
 from tconv.tuning.workers import Failure, Pool

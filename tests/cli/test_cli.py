@@ -12,6 +12,7 @@ from tconv.hardware import gpu
 from tconv.hardware.device import target
 from tconv.launch import triton_api
 from tconv.ops import task_of
+from tconv.ops.conv import shrinking
 from tconv.ops.conv.layer import PASSES
 from tconv.workloads import workload
 from tests.commands import rows, tconv
@@ -111,8 +112,8 @@ def test_every_config_is_legal_on_its_shrunken_copy(request):
         for pass_name in layer.passes:
             candidates = all_candidates(layer.problem(pass_name), device)
             for candidate in (candidates[0], candidates[len(candidates) // 2], candidates[-1]):
-                problem = tasks._smallest_for(layer, pass_name, candidate, device).problem(pass_name)
-                assert candidate.config in candidate.family.space(problem, device)
+                copies = filter(candidate.family.supports, shrinking.copies(layer.problem(pass_name)))
+                assert any(candidate.config in candidate.family.space(copy, device) for copy in copies)
 
 
 WRITER = """

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tconv.errors import KernelError
+from tconv.hardware import gpu
 from tconv.hardware.device import target
-from tconv.launch import on_cpu
 from tconv.ops import task_of
 from tconv.ops.conv.kernels.common import indexing
 from tconv.ops.conv_norm import reference
@@ -47,7 +47,7 @@ KERNELS = {"fused_forward": "depthwise_slide", "fused_backward": "fused_backward
 
 def run(task, device, seed=None, change=lambda given: None):
     """The task's inputs, its plan, and the results by name."""
-    card, inputs = on_cpu.device_at(device), task.make_inputs(device)
+    card, inputs = gpu.info_of(device), task.make_inputs(device)
     change({spec.name: own for spec, own in zip(task.problem.tensors, inputs, strict=False)})
     candidate = task.default(card) if seed is None else random.Random(seed).choice(task.candidates(card))
     assert candidate in task.candidates(card)

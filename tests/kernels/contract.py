@@ -12,7 +12,7 @@ import torch
 
 import tconv
 from tconv.hardware.device import target
-from tconv.launch import on_cpu, triton_api
+from tconv.launch import triton_api
 from tconv.launch.family import Candidate
 from tconv.ops.causal.kernels import backward
 from tconv.ops.conv.layer import PASSES
@@ -163,7 +163,7 @@ def selecting(decide):
     select = plan_cache.select
 
     def patched(op, problem, device, *rest, **named):
-        return decide(problem, on_cpu.device_at(device)) or select(op, problem, device, *rest, **named)
+        return decide(problem, gpu.info_of(device)) or select(op, problem, device, *rest, **named)
 
     with mock.patch.object(plan_cache, "select", patched):
         yield

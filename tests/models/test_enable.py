@@ -129,14 +129,14 @@ def test_switching_while_other_threads_convolve_is_safe():
 
 
 @pytest.mark.parametrize("converted", [False, True])
-def test_the_fallback_does_not_recurse(converted, fake_gpu, launched, monkeypatch):
+def test_the_fallback_does_not_recurse(converted, fake_gpu, launched, request):
     """The race calls torch for its reference and its rival, and torch then wins it."""
     tconv.configure(backend="auto")
     fake_gpu.torch_time = tconv.hardware.gpu.Timing(1.0, 1.0)
     fake_gpu.skip_the_interpreter()
-    layer, x, calls = depthwise(), torch.randn(1, 4, 5), []
+    layer, x = depthwise(), torch.randn(1, 4, 5)
     expected = step(layer, x)
-    monkeypatch.setattr(tconv.runtime.observers, "observers", [lambda *call: calls.append(call)])
+    calls = request.getfixturevalue("observed")
     if converted:
         tconv.convert(layer)
     tconv.enable()

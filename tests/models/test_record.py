@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
-from tconv.models.layers import layers_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -233,7 +232,7 @@ def test_any_call_reads_back_with_its_own_geometry_and_keys(tmp_path_factory, ca
     path, calls = tmp_path_factory.getbasetemp() / "any.json", []
     with tconv.record(path), observing(lambda *call: calls.append(call)):
         case.run(*case.tensors("cpu"))
-    (seen,), (read,) = layers_of(*calls[0][:4]), workload.read(path)
+    (seen,), (read,) = calls[0][0].layers, workload.read(path)
     assert (read.spec.geometry, read.input) == (seen.spec.geometry, seen.input)
     assert [ConvKey.of(read.problem(name)) for name in ALL] == [
         ConvKey.of(seen.problem(name)) for name in ALL

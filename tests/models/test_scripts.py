@@ -44,18 +44,16 @@ def test_a_new_process_trains_on_the_exported_cache_without_a_miss(tmp_path, lau
     assert "not a timing" in str(report)
 
 
-def test_a_cpu_timing_is_labelled_as_one_and_its_second_side_is_converted(capsys, monkeypatch):
+def test_a_cpu_timing_is_labelled_as_one_and_its_second_side_is_converted(capsys, monkeypatch, observed):
     from examples import time_models
 
-    calls = []
-    monkeypatch.setattr(tconv.runtime.observers, "observers", [lambda *call: calls.append(None)])
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     time_models.main(["mobilenet_v2", "--device", "cpu", "--size", "32", "--steps", "1"])
     first, *_, last = capsys.readouterr().out.splitlines()
     assert first.startswith("CPU timing")
     name, before, *_, after, _, _, _, ratio = last.split()
     assert (name, float(ratio)) == ("mobilenet_v2", pytest.approx(float(before) / float(after), abs=0.02))
-    assert len(calls) == 17 * (time_models.WARM_STEPS + 1)
+    assert len(observed) == 17 * (time_models.WARM_STEPS + 1)
 
 
 @pytest.mark.slow

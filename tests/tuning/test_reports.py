@@ -9,6 +9,7 @@ import pytest
 import tconv
 from tconv.hardware import gpu
 from tests import commands
+from tests.tasks import default_candidate
 
 CANDIDATES = [{"n": n} for n in range(1, 5)]
 
@@ -41,7 +42,7 @@ def test_a_storage_url_is_refused(tmp_path, monkeypatch):
 def layers(fake_gpu, tmp_path):
     fake_gpu.skip_the_interpreter()
     fake_gpu.kernel_time = lambda plan: gpu.Timing(
-        300 if plan.candidate == tests.tasks.default_candidate(plan.problem, fake_gpu.info) else 200,
+        300 if plan.candidate == default_candidate(plan.problem, fake_gpu.info) else 200,
         0,
     )
     layer = {"name": "a/$b$", "input": [2, 4, 9], "weight": [4, 1, 3], "groups": 4}

@@ -3,12 +3,16 @@
 import contextlib
 import random
 from collections.abc import Iterator, Mapping
+from unittest import mock
 
 from torch import Tensor
 
-from tconv.hardware.device import DEFAULT_TARGET, DeviceInfo, target
-from tconv.launch import on_cpu, triton_api
+from tconv import memos
+from tconv.hardware import gpu
+from tconv.hardware.device import DEFAULT_TARGET, DeviceInfo
+from tconv.launch import triton_api
 from tconv.launch.launch import Launch
+from tconv.launch.plan import Plan, Tensors
 from tconv.launch.tensors import TensorSpec
 from tools.ptxrun import machine
 from tools.ptxrun.executor import require_core
@@ -41,8 +45,14 @@ def compiled(arch: str = DEFAULT_TARGET) -> Iterator[list[machine.Run]]:
     require_core()
     runs: list[machine.Run] = []
 
-    def execute(launch: Launch, device: DeviceInfo, tensors: Mapping[str, Tensor]) -> None:
-        runs.append(run_launch(launch, device, tensors))
+    def execute(plan: Plan, launch: Launch, positions: Mapping[str, int], tensors: Tensors) -> None:
+        named = {name: tensor for name, at in positions.items() if (tensor := tensors[at]) is not None}
+        runs.append(run_launch(launch, plan.info, named))
 
-    with on_cpu.executed_by(on_cpu.Executor(target(arch), execute)):
-        yield runs
+    # A plan is shaped for one device, so no remembered one may pass in or out.
+    memos.forget()
+    try:
+        with mock.patch.object(Plan, "_interpret", execute), mock.patch.object(gpu, "DEFAULT_TARGET", arch):
+            yield runs
+    finally:
+        memos.forget()

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from tconv.errors import UnsupportedError
-from tconv.hardware import gpu
 from tconv.launch.layout import Layout, dense_strides
 from tconv.ops.conv import reference
 from tconv.ops.conv.geometry import Geometry
@@ -47,7 +46,7 @@ class Benchmark:
         self._gradient = draw(output.shape, dy)
 
     def contenders(self, package: ModuleType) -> Contenders:
-        is_switched = gpu.is_gpu(self._device) and self._spec.geometry.is_depthwise
+        is_switched = self._device.type == "cuda" and self._spec.geometry.is_depthwise
         # torch 2.11 has no such switch.
         libraries = (
             ("cudnn", "native") if is_switched and hasattr(torch.backends.cudnn, "depthwise_kernel") else ()
