@@ -13,7 +13,7 @@ from tconv.hardware import gpu
 from tconv.tuning.timing import sample_calls
 from tests.kernels.contract import CASES
 from tests.oracle import check
-from tests.tuning.policy.support import restart
+from tests.runtime.support import restart
 
 pytestmark = [pytest.mark.kernel, pytest.mark.cuda]
 

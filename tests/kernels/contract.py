@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 import tconv
+from tconv.hardware import gpu
 from tconv.hardware.device import target
 from tconv.launch import triton_api
 from tconv.launch.family import Candidate

@@ -4,7 +4,7 @@ from tconv.cache.store import Store
 from tconv.hardware.device import target
 from tconv.ops import task_of
 from tconv.tuning.entries import entry_for, first_candidates, starting_candidates
-from tests.tuning.policy.support import FORWARD
+from tests.runtime.support import FORWARD
 
 HERE = target("sm_90")._replace(name="NVIDIA H100 80GB HBM3")
 BY_LIKENESS = [

@@ -15,7 +15,7 @@ import tconv
 from tconv import memos
 from tconv.launch.triton_api import language
 from tconv.settings import current
-from tests.tuning.policy.support import forward, restart
+from tests.runtime.support import forward, restart
 
 X, W = torch.ones(1, 2, 9), torch.ones(2, 1, 3)
 CALLS = {

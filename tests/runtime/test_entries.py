@@ -20,7 +20,7 @@ from tconv.tuning.entries import entry_for
 from tests.kernels.contract import problems
 from tests.oracle import Case, check
 from tests.tasks import all_candidates, default_candidate
-from tests.tuning.policy.support import CASE, FORWARD, forward, restart, rewrite, stored
+from tests.runtime.support import CASE, FORWARD, forward, restart, rewrite, stored
 
 
 def test_on_miss_torch_writes_nothing(fake_gpu, launched, cache):

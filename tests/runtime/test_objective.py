@@ -17,7 +17,7 @@ from tests import commands
 from tests.kernels.contract import problems
 from tests.oracle import Case, check
 from tests.tasks import default_candidate
-from tests.tuning.policy.support import CASE, FORWARD, forward, restart, stored
+from tests.runtime.support import CASE, FORWARD, forward, restart, stored
 
 CPU = torch.device("cpu")
 

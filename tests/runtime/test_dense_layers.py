@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import tconv
 from tests import commands
-from tests.tuning.policy.support import stored
+from tests.runtime.support import stored
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tconv.runtime.select import cards_of
 from tconv.tuning import entries
 from tests import commands
 from tests.tasks import all_candidates
-from tests.tuning.policy.support import FORWARD, forward, restart, rewrite, stored
+from tests.runtime.support import FORWARD, forward, restart, rewrite, stored
 
 SIMULATED, SIBLING, REAL = (
     target("sm_90")._replace(name=name) for name in ("Simulated H100", "H200", "H100")

@@ -19,7 +19,7 @@ from tconv.ops import task_of
 from tconv.tuning.entries import entry_for
 from tests.oracle import Case, check
 from tests.tasks import all_candidates, default_candidate
-from tests.tuning.policy.support import CASE, FORWARD, forward, restart, stored
+from tests.runtime.support import CASE, FORWARD, forward, restart, stored
 
 
 def test_a_race_stores_the_winner_of_each_pass_and_runs_once(fake_gpu, launched, cache):

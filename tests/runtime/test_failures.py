@@ -26,7 +26,7 @@ from tconv.runtime import validation
 from tconv.tuning.entries import entry_for
 from tests.oracle import Case, check
 from tests.tasks import all_candidates, default_candidate
-from tests.tuning.policy.support import CASE, FORWARD, forward, restart, rewrite, stored
+from tests.runtime.support import CASE, FORWARD, forward, restart, rewrite, stored
 
 ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
 OTHER = next(

@@ -13,7 +13,7 @@ from tconv.hardware.device import target
 from tconv.hardware.gpu import Timing
 from tconv.tuning import waiting
 from tests import commands
-from tests.tuning.policy.support import restart
+from tests.runtime.support import restart
 
 pytestmark = pytest.mark.filterwarnings("error:tconv")
 
