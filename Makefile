@@ -50,6 +50,7 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 budgets: $(VENV)/.installed
 	$(VENV)/bin/python kernels/check_budgets.py $(addprefix --suite ,$(SUITE))

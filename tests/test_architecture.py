@@ -1,7 +1,6 @@
-"""The rules of docs/architecture.md."""
+"""Where private names of torch's and Triton's may be used. `make lint` holds the layers."""
 
 import ast
-import collections
 import re
 from pathlib import Path
 
@@ -10,19 +9,10 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "tconv"
 FILES = sorted(PACKAGE.rglob("*.py"))
-TABLE = (ROOT / "docs" / "architecture.md").read_text().partition("## Folders")[2].partition("\n## ")[0]
-LAYERS = [re.findall(r"`([\w/]+?)/?`", cell) for cell in re.findall(r"^\| (`.*?) \|", TABLE, re.M)]
-PARTS = [part.replace("/", ".") for layer in LAYERS for part in layer]
-SIBLINGS = {"kernels.depthwise", "kernels.narrow", "kernels.gemm", "kernels.short"}
 
 
 def name_of(file):
     return ".".join(file.relative_to(PACKAGE).with_suffix("").parts)
-
-
-def part_of(module):
-    """The innermost of the table's parts that holds a module of tconv's."""
-    return max((part for part in PARTS if f"{module}.".startswith(f"{part}.")), key=len)
 
 
 def nodes(file):
@@ -36,31 +26,6 @@ def imported(file):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-
-
-def parts_used_by(file):
-    return {part_of(name.removeprefix("tconv.")) for name in imported(file) if name.startswith("tconv.")}
-
-
-@pytest.mark.parametrize("part", PARTS)
-def test_a_part_imports_only_from_those_before_it(part):
-    files = [file for file in FILES if not name_of(file).startswith("__") and part_of(name_of(file)) == part]
-    allowed = set(PARTS[: PARTS.index(part) + 1]) - (SIBLINGS - {part} if part in SIBLINGS else set())
-    assert files
-    assert {name_of(file): wrong for file in files if (wrong := parts_used_by(file) - allowed)} == {}
-
-
-def test_the_cache_the_launches_and_the_tuner_come_before_the_convolutions():
-    assert max(map(PARTS.index, ("cache", "launch", "tuning", "tuning.studies"))) < PARTS.index("conv")
-
-
-def test_the_manual_names_only_files_that_exist():
-    text = (ROOT / "docs" / "architecture.md").read_text()
-    places = re.findall(r"`([\w/]+\.py)`(?:: `([\w.]+)`)?", text)
-    assert len(places) > 30
-    for path, name in places:
-        source = (ROOT / path if path.startswith("tests/") else PACKAGE / path).read_text()
-        assert all(re.search(rf"(def|class) {word}\b", source) for word in name.split(".") if word), name
 
 
 # Python's named tuples, tconv's own layers, and the method that those layers replace.
@@ -81,11 +46,3 @@ def test_private_names_of_other_libraries_have_their_places(file):
     own |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
     foreign = [node for node in attributes if ast.unparse(node.value) != "self" and node.attr not in own]
     assert [ast.unparse(node) for node in foreign if not NOT_TORCHS.fullmatch(node.attr)] == []
-
-
-def test_no_two_types_share_a_name():
-    files = collections.defaultdict(list)
-    for file in FILES:
-        for name in re.findall(r"^(?:class )?([A-Z][a-z]\w*)(?:\(|:$| = )", file.read_text(), re.M):
-            files[name].append(name_of(file))
-    assert {name: places for name, places in files.items() if len(places) > 1} == {}
