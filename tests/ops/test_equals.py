@@ -161,7 +161,7 @@ def test_a_users_kernel_launches_the_reported_config(card, simulator, cache, tmp
 def test_causal_and_fused_layers_are_tuned_and_benchmarked(
     name, inline_workers, launched, tmp_path, monkeypatch
 ):
-    model, x = recorded(name, layers := tmp_path / "layers.json")
+    recorded(name, layers := tmp_path / "layers.json")
     only = ("--only", "fused*") if name == "fused" else ()
     tuned = commands.rows("tune", layers, "--trials", 2, *only)
     assert [(row["pass"], row["kind"], row["trials"]) for row in tuned] == [
