@@ -106,7 +106,9 @@ def main(arguments: list[str] | None = None) -> None:
         model, input = part_of(model, given.part, images) if given.part else (model, images)
         times, row = compare(model, input, given.steps, backends), f"{name:20}"
         for pair in zip(times[::2], times[1::2], strict=True):
-            cells = [f"{statistics.median(own):.1f} ({min(own):.1f} to {max(own):.1f})" for own in pair]
+            cells = [
+                f"{statistics.median(times):.1f} ({min(times):.1f} to {max(times):.1f})" for times in pair
+            ]
             row += (
                 f"{cells[0]:>28}{cells[1]:>28}{statistics.median(pair[0]) / statistics.median(pair[1]):20.2f}"
             )

@@ -46,7 +46,9 @@ def eager_but_for(backend: Callable[..., object]) -> Iterator[None]:
     frames: Any = importlib.import_module("torch._dynamo.eval_frame")
     profiles: Any = importlib.import_module("torch._dynamo.pgo")
     by_stance, sizes = frames._callback_from_stance, copy.deepcopy(profiles._CODE_STATE)
-    frames._callback_from_stance = lambda own: own if _leads_to(own, backend) else by_stance(own)
+    frames._callback_from_stance = lambda callback: (
+        callback if _leads_to(callback, backend) else by_stance(callback)
+    )
     try:
         with torch.compiler.set_stance("force_eager"):
             yield
@@ -76,7 +78,7 @@ def may_break_graph() -> bool | None:
     """Whether Dynamo's trace would go on after a graph break. None if it is not tracing."""
     if (tracer := _tracer()) is None:
         return None
-    within = {getattr(own.source_target, "__name__", None) for own in tracer.output.tracers}
+    within = {getattr(subtracer.source_target, "__name__", None) for subtracer in tracer.output.tracers}
     is_whole = tracer.one_graph or tracer.output.current_tx.error_on_graph_break
     return not is_whole and within.isdisjoint(_CONTROL_FLOW)
 

@@ -55,7 +55,7 @@ def table(
     dropped = []
     for name in spare:
         if (at := headings.index(name)) in widths and len(
-            _GAP.join("-" * own for own in widths.values())
+            _GAP.join("-" * width for width in widths.values())
         ) > width:
             del widths[at]
             dropped.append(name)
@@ -68,7 +68,9 @@ def table(
         if len(row[first]) > widths[first]:
             lines.append(wrapped(row[first], width, 2))
             row[first] = ""
-        padded = (row[at].rjust(own) if at in numeric else row[at].ljust(own) for at, own in widths.items())
+        padded = (
+            row[at].rjust(width) if at in numeric else row[at].ljust(width) for at, width in widths.items()
+        )
         lines.append(_GAP.join(padded).rstrip())
     return lines, dropped
 

@@ -235,9 +235,9 @@ def casts_convolutions(dispatch_key: str) -> bool:
 
 def gives_channels_last(input: Tensor, weight: Tensor, *arguments: object) -> bool:
     """Whether `torch.convolution` would, for these arguments. Nothing is computed."""
-    own: Any = torch._C
-    backend = own._select_conv_backend(input, weight, *arguments)
-    return own._conv_determine_backend_memory_format(input, weight, backend) != torch.contiguous_format
+    native: Any = torch._C
+    backend = native._select_conv_backend(input, weight, *arguments)
+    return native._conv_determine_backend_memory_format(input, weight, backend) != torch.contiguous_format
 
 
 def decomposition_of(operator: Any) -> Callable[..., Tensor]:

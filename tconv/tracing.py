@@ -53,8 +53,8 @@ def never_traced(function: Callable[_Parameters, _Result]) -> Callable[_Paramete
 
     @functools.wraps(function)
     def run(*arguments: _Parameters.args, **named: _Parameters.kwargs) -> _Result:
-        own = torch_api.without_dynamo(function) if torch_api.is_dynamo_loaded() else function
-        return own(*arguments, **named)
+        untraced = torch_api.without_dynamo(function) if torch_api.is_dynamo_loaded() else function
+        return untraced(*arguments, **named)
 
     return run
 

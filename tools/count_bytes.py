@@ -38,7 +38,7 @@ def main(arguments: list[str] | None = None) -> None:
         model = create(name).bfloat16().to(memory_format=layout)  # type: ignore[call-overload]
         for step, training in (("training", True), ("inference", False)):
             plain, raised = (
-                schedule(model, images, training, options=own).bytes for own in ({}, RECOMPUTING)
+                schedule(model, images, training, options=options).bytes for options in ({}, RECOMPUTING)
             )
             with tconv.options(backend="triton"):
                 ours = schedule(model, images, training, backend="tconv")

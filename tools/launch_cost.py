@@ -107,13 +107,13 @@ def require_launches(count: int, name: str, call: Callable[[], object]) -> None:
 
 def tuned_launches() -> dict[str, float]:
     """A warm launch of one kernel under each decorator. Both search, by a timer that reads no clock."""
-    configs = [triton.Config({"B": own}) for own in (3, 4)]
+    configs = [triton.Config({"B": size}) for size in (3, 4)]
     x, y = torch.ones(8, device="cuda"), torch.empty(8, device="cuda")
     calls: dict[str, Callable[[], object]] = {"`kernel[grid]` alone": lambda: plain[1,](x, x, x, y, *NUMBERS)}
     decorators: dict[str, Any] = {"`triton.autotune`": triton.autotune, "`tconv.autotune`": tconv.autotune}
     for name, decorator in decorators.items():
         kernel = decorator(configs, ["n", "c", "h"], do_bench=lambda call, quantiles: [1.0] * 3)(plain)
-        calls[name] = functools.partial(lambda own: own[1,](x, x, x, y, *NUMBERS[:-1]), kernel)
+        calls[name] = functools.partial(lambda tuned: tuned[1,](x, x, x, y, *NUMBERS[:-1]), kernel)
         calls[name]()
         require_launches(1, name, calls[name])
     return least_us(calls)
@@ -148,7 +148,7 @@ def warm_calls() -> list[dict[str, float]]:
     """Each call's time: alone, with `backward`, and with `autograd.grad`."""
     x, w, bias = (torch.randn(shape).to("cuda", torch.bfloat16) for shape in ((1, 8, 4, 4), (8, 1, 3, 3), 8))
     x = x.contiguous(memory_format=torch.channels_last)
-    x, w, bias = (own.requires_grad_() for own in (x, w, bias))
+    x, w, bias = (tensor.requires_grad_() for tensor in (x, w, bias))
     # On the CPU, and so small that torch's convolution does next to no arithmetic.
     tiny, one = (torch.randn(shape, requires_grad=True) for shape in ((1, 1, 4, 4), (1, 1, 3, 3)))
     leaves_by_channels = {8: (x, w, bias), 1: (tiny, one)}

@@ -53,7 +53,7 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error("--batch and --size must be at least 1")
     known = {
         *torchvision.models.list_models(torchvision.models),
-        *(f"timm/{own}" for own in timm.list_models()),
+        *(f"timm/{name}" for name in timm.list_models()),
     }
     if unknown := set(given.models) - known:
         parser.error(f"no classifier is named {', '.join(sorted(unknown))}")

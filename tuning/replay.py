@@ -33,7 +33,7 @@ class Table:
 
     def winners_of(self, tables: Sequence["Table"]) -> list[int]:
         """Where the best configs of the other tables of this kernel lie in this one."""
-        winners = (own.candidates[own.times.argmin()] for own in tables if own is not self)
+        winners = (table.candidates[table.times.argmin()] for table in tables if table is not self)
         return [self.candidates.index(config) for config in winners if config in self.candidates]
 
     def shares(self, order: list[int], trials: int) -> np.ndarray:
@@ -99,10 +99,12 @@ def report_warm_starts(tables: list[Table], seeds: range, cold: np.ndarray) -> N
     marks = (1, 10, *MARKS)
     print(f"\nWarm starts: the share after {' / '.join(map(str, marks))} measurements.\n")
     print("| Table | From nothing | From the winners of the kernel's other tables |\n|---|---|---|")
-    for table, own in zip(tables, cold, strict=True):
+    for table, cold_runs in zip(tables, cold, strict=True):
         if start := table.winners_of(tables):
             warm = np.array([searched(table, seed, MARKS[-1], 1, start)[0] for seed in seeds])
-            cells = [" / ".join(f"{runs[:, mark - 1].mean():.3f}" for mark in marks) for runs in (own, warm)]
+            cells = [
+                " / ".join(f"{runs[:, mark - 1].mean():.3f}" for mark in marks) for runs in (cold_runs, warm)
+            ]
             print("|", " | ".join([table.name, *cells]), "|")
 
 
@@ -140,8 +142,8 @@ def main() -> None:
     for batch in given.batch:
         method = "search" if batch == 1 else f"search, {batch} at once"
         runs = [[searched(table, seed, trials, batch) for seed in seeds] for table in tables]
-        curves[method] = np.array([[shares for shares, _ in own] for own in runs])
-        costs[method] = max(sum(cost for _, cost in own) / len(own) for own in runs)
+        curves[method] = np.array([[shares for shares, _ in of_table] for of_table in runs])
+        costs[method] = max(sum(cost for _, cost in of_table) / len(of_table) for of_table in runs)
     curves["random"] = np.array([[drawn(table, seed, trials) for seed in range(1000)] for table in tables])
     print(f"Seeds {seeds[0]} to {seeds[-1]}. {os.cpu_count()} {platform.machine()} cores,", end=" ")
     print(f"Python {platform.python_version()},")

@@ -65,7 +65,7 @@ def cases_for(layers: Sequence[Layer], device: torch.device, store: Store) -> li
         for pass_name in (*layer.passes, FORWARD_BACKWARD) if trains else layer.passes:
             case = Case(layer, pass_name, {})
             for entrant, kernels in found.items():
-                if way := next((own for own in case.ways if kernels.keys() >= set(own)), None):
+                if way := next((way for way in case.ways if kernels.keys() >= set(way)), None):
                     case.kernels[entrant] = {name: kernels[name] for name in way}
             cases.append(case)
     return cases

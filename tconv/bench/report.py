@@ -54,5 +54,5 @@ def _one_line(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    literal = _MARKUP.sub(lambda found: "".join(f"\\{own}" for own in found[0]), _one_line(text))
+    literal = _MARKUP.sub(lambda found: "".join(f"\\{char}" for char in found[0]), _one_line(text))
     return _SPREAD.sub("±", literal)

@@ -36,4 +36,4 @@ def _paths(store: Store, device: str, key: Key, kernel: str) -> list[Path]:
     """
     name = f"crash-{digest([sorted(kernel.split()), library_versions()])}.txt"
     stores = (store, open_store(settings.default_cache()))
-    return [own.stem(device, key).with_name(name) for own in stores if not own.read_only]
+    return [store.stem(device, key).with_name(name) for store in stores if not store.read_only]

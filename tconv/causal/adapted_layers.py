@@ -23,7 +23,7 @@ _layers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictiona
 
 def note(layers: Iterable[nn.Module]) -> None:
     """Of the classes that are `guarded`."""
-    _layers.update({id(own): own for own in layers})
+    _layers.update({id(layer): layer for layer in layers})
 
 
 def guarded(forward: Callable[..., object], step_back: Callable[[str], object]) -> Callable[..., object]:
@@ -43,8 +43,8 @@ def guarded(forward: Callable[..., object], step_back: Callable[[str], object]) 
 
 @torch_api.runs_when_traced
 def _obstacle_in(title: str) -> str | None:
-    layers = [own for own in list(_layers.values()) if type(own).forward.__module__ == title]
-    return next(filter(None, (_obstacle(own, ()) for own in layers)), None)
+    layers = [layer for layer in list(_layers.values()) if type(layer).forward.__module__ == title]
+    return next(filter(None, (_obstacle(layer, ()) for layer in layers)), None)
 
 
 def _obstacle(layer: nn.Module, arguments: tuple[object, ...]) -> str | None:
@@ -67,7 +67,7 @@ def _parts_of(layer: nn.Module) -> Iterator[nn.Module]:
 
 def _unwrapped(part: nn.Module) -> nn.Module:
     """An adapter such as PEFT's holds the layer, and shows its weight."""
-    inner = [own for own in part.children() if isinstance(own, (nn.Linear, nn.Conv1d))]
+    inner = [child for child in part.children() if isinstance(child, (nn.Linear, nn.Conv1d))]
     return inner[0] if inner and not isinstance(part, nn.Conv1d) and hasattr(part, "weight") else part
 
 

@@ -55,21 +55,21 @@ def reach_into(names: Names) -> Reach:
     if found is None:
         found = [ImportedName(name, _USUAL_PATHS[name]) for name in _USUAL_PATHS.keys() & names.keys()]
     changes, obstacle, shortfall = {}, None, None
-    for own in found:
-        value, ours = names.get(own.name), package.member(own.path)
-        if own.name not in names:
-            if not (own.is_local or _is_running(names)):
-                shortfall = f"it has gone without {own.name}"
+    for item in found:
+        value, ours = names.get(item.name), package.member(item.path)
+        if item.name not in names:
+            if not (item.is_local or _is_running(names)):
+                shortfall = f"it has gone without {item.name}"
         elif value is ours and ours is not None:
             continue
-        elif value is None and (ours is None or own.is_entangled):
-            obstacle = f"{names.get('__name__')} needs more than tconv can give it in place of {own.name}"
+        elif value is None and (ours is None or item.is_entangled):
+            obstacle = f"{names.get('__name__')} needs more than tconv can give it in place of {item.name}"
         elif value is None or (ours is not None and _is_the_real_packages(value)):
-            changes[own.name] = ours
-            if own.is_remembered:
+            changes[item.name] = ours
+            if item.is_remembered:
                 shortfall = "layers that are built already, or go by a flag of its own, keep their path"
         else:
-            shortfall = f"it has another {own.name}"
+            shortfall = f"it has another {item.name}"
     if lacking := [name for name in _USUAL_PATHS if names.get(name, ...) is None and name not in changes]:
         shortfall = shortfall or f"it does not take {lacking[0]} from causal-conv1d itself"
     return Reach(changes, obstacle, shortfall)
@@ -79,9 +79,9 @@ def served_names(names: Names) -> dict[str, bool]:
     """A module's names that hold tconv's functions, each with whether it may be None instead."""
     found = _imports_in(file) if isinstance(file := names.get("__file__"), str) else None
     return {
-        own.name: own.may_be_none and not (own.is_entangled or own.is_remembered)
-        for own in found or ()
-        if own.name in names and names[own.name] is package.member(own.path) is not None
+        item.name: item.may_be_none and not (item.is_entangled or item.is_remembered)
+        for item in found or ()
+        if item.name in names and names[item.name] is package.member(item.path) is not None
     }
 
 
@@ -131,9 +131,12 @@ def _bound_by(node: ast.AST) -> dict[str, str]:
     """The names that a statement imports from the package, with their paths."""
     bound = {}
     if isinstance(node, ast.ImportFrom) and not node.level:
-        bound = {own.asname or own.name: f"{node.module}.{own.name}" for own in node.names}
+        bound = {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
     elif isinstance(node, ast.Import):
-        paths = [(own.asname, own.name if own.asname else own.name.partition(".")[0]) for own in node.names]
+        paths = [
+            (alias.asname, alias.name if alias.asname else alias.name.partition(".")[0])
+            for alias in node.names
+        ]
         bound = {name or path: path for name, path in paths}
     return {name: path for name, path in bound.items() if package.is_within(path)}
 
@@ -142,8 +145,8 @@ def _described(
     name: str, path: str, above: _Ancestors, nodes: Sequence[tuple[ast.AST, _Ancestors]]
 ) -> ImportedName:
     guard = above[-1] if isinstance(above[-1], (ast.Try, ast.If)) else None
-    beside = [own for own in (*guard.body, *guard.orelse) if not _bound_by(own)] if guard else []
-    is_entangled = not all(isinstance(_assigned_by(own), ast.Constant) for own in beside)
+    beside = [line for line in (*guard.body, *guard.orelse) if not _bound_by(line)] if guard else []
+    is_entangled = not all(isinstance(_assigned_by(node), ast.Constant) for node in beside)
     is_remembered = guard is not None and _has_a_flag(guard)
     for node, outer in nodes:
         if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load):
@@ -152,7 +155,7 @@ def _described(
                 is_remembered |= is_building or _is_default(outer)
                 is_entangled |= is_building and _decides_on_parts(node, outer)
             else:
-                statement = next(own for own in reversed(outer) if isinstance(own, ast.stmt))
+                statement = next(node for node in reversed(outer) if isinstance(node, ast.stmt))
                 is_remembered, is_entangled = True, is_entangled or _assigned_by(statement) is None
     may_be_none = any(_is_made_none(name, node, outer) for node, outer in nodes)
     is_local = _function_among(above) is not None
@@ -162,17 +165,19 @@ def _described(
 def _is_made_none(name: str, node: ast.AST, above: _Ancestors) -> bool:
     if not (isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store)):
         return False
-    value = _assigned_by(next(own for own in reversed(above) if isinstance(own, ast.stmt)))
+    value = _assigned_by(next(node for node in reversed(above) if isinstance(node, ast.stmt)))
     return isinstance(value, ast.Constant) and value.value is None
 
 
 def _decides_on_parts(node: ast.AST, above: _Ancestors) -> bool:
     """Whether it is in the test of an `if` that sets attributes. Layers that exist may then lack some."""
     return any(
-        isinstance(own, ast.If)
-        and node in ast.walk(own.test)
-        and any(isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store) for part in ast.walk(own))
-        for own in above
+        isinstance(ancestor, ast.If)
+        and node in ast.walk(ancestor.test)
+        and any(
+            isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store) for part in ast.walk(ancestor)
+        )
+        for ancestor in above
     )
 
 
@@ -180,7 +185,7 @@ def _has_a_flag(guard: ast.Try | ast.If) -> bool:
     """Whether it tests a variable, or sets one to True or False."""
     if isinstance(guard, ast.If) and not isinstance(guard.test, ast.Call):
         return True
-    return any(isinstance(getattr(_assigned_by(own), "value", None), bool) for own in ast.walk(guard))
+    return any(isinstance(getattr(_assigned_by(node), "value", None), bool) for node in ast.walk(guard))
 
 
 def _assigned_by(node: ast.AST) -> ast.expr | None:
@@ -189,15 +194,15 @@ def _assigned_by(node: ast.AST) -> ast.expr | None:
     if (
         isinstance(value, ast.Tuple)
         and value.elts
-        and all(isinstance(own, ast.Constant) for own in value.elts)
+        and all(isinstance(item, ast.Constant) for item in value.elts)
     ):
         return value.elts[0]
     return value
 
 
 def _function_among(above: _Ancestors) -> ast.AST | None:
-    return next((own for own in reversed(above) if isinstance(own, _FUNCTIONS)), None)
+    return next((node for node in reversed(above) if isinstance(node, _FUNCTIONS)), None)
 
 
 def _is_default(above: _Ancestors) -> bool:
-    return any(isinstance(own, ast.arguments) for own in above)
+    return any(isinstance(node, ast.arguments) for node in above)

@@ -215,18 +215,18 @@ def _reach_loaded_modules() -> None:
 
 def _reach_importers(group: Sequence[tuple[str, _Globals]]) -> None:
     reaches = [importers.reach_into(names) for _, names in group]
-    obstacle = next((own.obstacle for own in reaches if own.obstacle), None)
-    for (title, names), own in zip(group, reaches, strict=True):
-        if obstacle and (own.changes or own.obstacle):
+    obstacle = next((reach.obstacle for reach in reaches if reach.obstacle), None)
+    for (title, names), reach in zip(group, reaches, strict=True):
+        if obstacle and (reach.changes or reach.obstacle):
             _tell(title, obstacle)
             continue
-        if given := [name for name in own.changes if names[name] is None]:
+        if given := [name for name in reach.changes if names[name] is None]:
             _given[title] = given
             _guard_layers_of(title, names)
-        for name, value in own.changes.items():
+        for name, value in reach.changes.items():
             _reached.make(names, name, value)
-        if own.shortfall:
-            _tell(title, own.shortfall)
+        if reach.shortfall:
+            _tell(title, reach.shortfall)
 
 
 def _reach_modeling_file(title: str, names: _Globals) -> None:
@@ -255,20 +255,22 @@ def _look_up(title: str, look: Callable[..., object], *kernel: Any, **named: Any
 
 def _notice(layer: nn.Module, name: str, part: nn.Module | None) -> None:
     """Meets each layer as it is built, and so those of the modules that are imported after `install`."""
-    for own in type(layer).__mro__:
-        is_new = own not in _guarded and own.__module__.partition(".")[0] not in _NO_IMPORTERS
-        if is_new and importers.served_names(getattr(sys.modules.get(own.__module__), "__dict__", {})):
-            _guard(own)
+    for base in type(layer).__mro__:
+        is_new = base not in _guarded and base.__module__.partition(".")[0] not in _NO_IMPORTERS
+        if is_new and importers.served_names(getattr(sys.modules.get(base.__module__), "__dict__", {})):
+            _guard(base)
     if not _guarded.isdisjoint(type(layer).__mro__):
         adapted_layers.note([layer])
 
 
 def _guard_layers_of(title: str, names: _Globals) -> None:
-    classes = [own for own in list(names.values()) if issubclass(type(own), type) and own.__module__ == title]
-    if layers := tuple(own for own in classes if issubclass(own, nn.Module)):
-        for own in layers:
-            _guard(own)
-        adapted_layers.note(own for own in gc.get_referrers(*layers) if type(own) in layers)
+    classes = [
+        value for value in list(names.values()) if issubclass(type(value), type) and value.__module__ == title
+    ]
+    if layers := tuple(cls for cls in classes if issubclass(cls, nn.Module)):
+        for layer in layers:
+            _guard(layer)
+        adapted_layers.note(referrer for referrer in gc.get_referrers(*layers) if type(referrer) in layers)
 
 
 def _guard(layer: type) -> None:

@@ -37,7 +37,7 @@ def _module(name: str, *members: Callable[..., object], **others: object) -> Mod
     module = importlib.util.module_from_spec(
         importlib.machinery.ModuleSpec(name, None, is_package=name == NAME)
     )
-    vars(module).update({own.__name__: own for own in members}, **others)
+    vars(module).update({item.__name__: item for item in members}, **others)
     return module
 
 
@@ -63,7 +63,9 @@ _PARTS = [
     ),
     _module(f"{NAME}.cpp_functions", *_LOW_LEVEL, LIBRARY_NAME="DaoAILab"),
 ]
-_ROOT = _module(NAME, *_USUAL, __version__=VERSION, **{own.__name__.partition(".")[2]: own for own in _PARTS})
+_ROOT = _module(
+    NAME, *_USUAL, __version__=VERSION, **{module.__name__.partition(".")[2]: module for module in _PARTS}
+)
 # mamba_ssm 1.2 to 2.2.4 calls the extension itself, with the arguments that these functions have today.
 _EXTENSION = _module(
     EXTENSION,
@@ -71,7 +73,7 @@ _EXTENSION = _module(
     causal_conv1d_bwd=functions.causal_conv1d_bwd_function,
     causal_conv1d_update=functions.causal_conv1d_update_function,
 )
-MODULES = {own.__name__: own for own in (_ROOT, *_PARTS, _EXTENSION)}
+MODULES = {module.__name__: module for module in (_ROOT, *_PARTS, _EXTENSION)}
 
 
 def member(path: str) -> object:

@@ -118,7 +118,9 @@ def _tell(
 
 def _with_copies(given: Sequences, names: Sequence[str], copy: Callable[[Tensor], Tensor]) -> Sequences:
     named = zip(Sequences._fields, given, strict=True) if engine.wants_gradient(*given) else ()
-    return given._replace(**{name: copy(own) for name, own in named if name in names and own is not None})
+    return given._replace(
+        **{name: copy(tensor) for name, tensor in named if name in names and tensor is not None}
+    )
 
 
 def _is_followed() -> bool:
@@ -203,7 +205,7 @@ def _define(
         found = run(*given, Options(*values[-count:]))
         if isinstance(found, Tensor):
             return found
-        return tuple(like.new_empty(0) if own is None else own for own in found)  # type: ignore[attr-defined]
+        return tuple(like.new_empty(0) if tensor is None else tensor for tensor in found)  # type: ignore[attr-defined]
 
     returned = f"({', '.join(['Tensor'] * results)})" if results > 1 else "Tensor"
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)

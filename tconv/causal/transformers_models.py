@@ -38,29 +38,31 @@ def defined_in(title: str, names: _Names) -> Iterator[tuple[str, _Names, str]]:
     """
     if is_modeling_file(title) or _DECORATOR in names:
         for name in _ADAPTERS:
-            if callable(own := names.get(name)) and getattr(own, "__module__", None) == title:
+            if callable(original := names.get(name)) and getattr(original, "__module__", None) == title:
                 yield (
-                    (name, vars(own), "forward") if isinstance(own, torch.nn.Module) else (name, names, name)
+                    (name, vars(original), "forward")
+                    if isinstance(original, torch.nn.Module)
+                    else (name, names, name)
                 )
 
 
-def adapted(name: str, own: _Function) -> _Function | None:
+def adapted(name: str, original: _Function) -> _Function | None:
     """None if the file's function has other parameters than those that tconv knows."""
-    theirs = own.forward if isinstance(own, torch.nn.Module) else own
+    theirs = original.forward if isinstance(original, torch.nn.Module) else original
     adapt, known = _ADAPTERS[name]
     parameters = inspect.signature(theirs).parameters.values()
-    named = [own.name for own in parameters if own.kind is not own.VAR_KEYWORD]
+    named = [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
     return adapt(theirs) if re.fullmatch(known, " ".join(named)) else None
 
 
 def _has_kernels(*tensors: Tensor | None) -> bool:
     """Without them the file's own function is the faster, and it is what a tracer or a quantizer expects."""
-    is_plain = all([own is None or type(own) in eligibility.PLAIN_TYPES for own in tensors])  # noqa: C419 (the tracer has no generators here)
+    is_plain = all([tensor is None or type(tensor) in eligibility.PLAIN_TYPES for tensor in tensors])  # noqa: C419 (the tracer has no generators here)
     if not is_plain or F.conv1d is not torch.conv1d:
         return False
     if engine.is_checkpointed() and not torch_api.is_in_function_mode():
         # A dispatch mode may cover only one of the two runs, and both must save the same tensors.
-        device = next(own.device for own in tensors if own is not None)
+        device = next(tensor.device for tensor in tensors if tensor is not None)
         return eligibility.serves_at(device, settings.current().backend)
     return routes.has_kernels(tensors)
 

@@ -75,7 +75,7 @@ def show(
             " ".join(
                 [
                     *(note for note, applies in notes if applies),
-                    *simulation_notes(*(own.device for own in entries)),
+                    *simulation_notes(*(entry.device for entry in entries)),
                 ]
             )
         )
@@ -108,14 +108,14 @@ def diff(
                 "b": new and _row(new),
             }
         )
-        times = [own.winner_us if own and own.kind == "measured" else None for own in (old, new)]
+        times = [entry.winner_us if entry and entry.kind == "measured" else None for entry in (old, new)]
         cells.append(
             [
                 entry.title(is_brief=True),
                 change,
                 *times,
                 entry.device,
-                *(own and _row(own)["family"] for own in (old, new)),
+                *(entry and _row(entry)["family"] for entry in (old, new)),
             ]
         )
     if as_json:

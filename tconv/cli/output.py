@@ -73,7 +73,7 @@ def print_table(
     more = [f"A wider terminal, or --json, also shows: {', '.join(reversed(dropped))}."] if dropped else []
     # In one write, so that the tables of several ranks do not mix.
     sys.stdout.write(
-        "\n".join([wrapped(title, width), *lines, *(wrapped(own, width) for own in (*notes, *more)), ""])
+        "\n".join([wrapped(title, width), *lines, *(wrapped(note, width) for note in (*notes, *more)), ""])
     )
 
 

@@ -101,7 +101,7 @@ def tune(
         if plot:
             _draw(run, tuner, store, plot)
         rows, labels = [], []
-        for position, job in sorted((use, own) for own in run.jobs for use in own.uses):
+        for position, job in sorted((use, job) for job in run.jobs for use in job.uses):
             study = jobs.journal_of(job, tuner.info, store)
             layer, pass_name = passes[position]
             named = layer.named(pass_name) | _outcome(job, is_first=position == job.uses[0])

@@ -27,7 +27,9 @@ def checked_operands(**named: Any) -> list[Any]:
 def aligned(name: str, tensor: Tensor, shape: Shape) -> Tensor:
     """A tensor that must broadcast to an output of this shape, with as many axes as it."""
     sizes = (1,) * (len(shape) - tensor.dim()) + tuple(tensor.shape)
-    if len(sizes) > len(shape) or any(own not in (1, size) for own, size in zip(sizes, shape, strict=True)):
+    if len(sizes) > len(shape) or any(
+        length not in (1, size) for length, size in zip(sizes, shape, strict=True)
+    ):
         raise ArgumentError(f"{name} {list(tensor.shape)} does not broadcast to the output {list(shape)}")
     return tensor.view(sizes)
 

@@ -84,7 +84,7 @@ def by_operator(
 ) -> Tensor | None:
     """None if torch has won however the layer lies."""
     tensors, has_bias = (first, second, bias, slope), bias is not None
-    wanted = [torch.is_grad_enabled() and own is not None and own.requires_grad for own in tensors]
+    wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in tensors]
     one_pass = wanted[0] and wanted[1] and lookups.foresees_one_pass(spec, options, first, second, has_bias)
     won = () if one_pass else lookups.where_torch_has_won(spec, options, first, second, has_bias, wanted)
     if len(won) == 2:
@@ -132,13 +132,13 @@ def _site_of(call: Sequence[SchemaValue], like: Tensor, slope: Tensor | None = N
         torch_api.cudnn_switches(),
     )
     if (site := _sites.get(key)) is None:
-        own = GraphCall(*call)
+        graph_call = GraphCall(*call)
         site = Site(
-            own.spec(slope),
+            graph_call.spec(slope),
             like.dtype,
             like.device,
-            own.options,
-            functools.partial(lookups.options_for, own, like.device),
+            graph_call.options,
+            functools.partial(lookups.options_for, graph_call, like.device),
         )
         memos.remember(_sites, key, site)
     return site

@@ -58,19 +58,19 @@ class FusedCall(NamedTuple):
 def laid_like(call: GraphCall, x: Tensor, weight: Tensor) -> GraphCall:
     """The call in which y and the gradients lie as these do."""
     roles = zip(ROLES["fprop"], (x, weight, x), strict=True)
-    last = [role for role, own in roles if is_channels_last(own.shape, own.stride())]
+    last = [role for role, tensor in roles if is_channels_last(tensor.shape, tensor.stride())]
     return call._replace(channels_last="".join(last))
 
 
-def _plan(kind: str, own: FusedCall) -> Runner:
-    x, layout, has_bias = own.x, Layout.of(own.weight), own.bias is not None
-    dtypes = tuple(None if vector is None else vector.dtype for vector in own.vectors)
+def _plan(kind: str, fused: FusedCall) -> Runner:
+    x, layout, has_bias = fused.x, Layout.of(fused.weight), fused.bias is not None
+    dtypes = tuple(None if vector is None else vector.dtype for vector in fused.vectors)
     key = (
         kind,
-        *own.call.sizes,
-        *own.call[1:],
-        *own.eps,
-        own.fusion,
+        *fused.call.sizes,
+        *fused.call[1:],
+        *fused.eps,
+        fused.fusion,
         x.dtype,
         x.device,
         layout,
@@ -78,10 +78,10 @@ def _plan(kind: str, own: FusedCall) -> Runner:
         dtypes,
     )
     if (step := _plans.get(key)) is None:
-        problem = ConvNormProblem.of(kind, own.call.spec(), own.fusion, x.dtype, layout, has_bias)
-        problem = problem.with_dtypes(dtypes)._replace(eps=(own.eps[0], own.eps[1]))
+        problem = ConvNormProblem.of(kind, fused.call.spec(), fused.fusion, x.dtype, layout, has_bias)
+        problem = problem.with_dtypes(dtypes)._replace(eps=(fused.eps[0], fused.eps[1]))
         # It has won before the graph was built round it.
-        step = _plans.miss(key, CONV_NORM, problem, x.device, own.call.options, compete=False)
+        step = _plans.miss(key, CONV_NORM, problem, x.device, fused.call.options, compete=False)
     return cast(Runner, step.run)
 
 
@@ -94,52 +94,54 @@ def _dense(tensor: Tensor, call: GraphCall) -> Tensor:
 
 
 def _run_forward(*arguments: SchemaValue) -> tuple[Tensor, ...]:
-    own = FusedCall.of(*arguments)
-    x, has_moments = _dense(own.x, own.call), own.fusion.after == BATCH
-    y, *moments = _plan(FUSED_FORWARD, own)(x, own.weight, own.bias, *own.vectors)
+    fused = FusedCall.of(*arguments)
+    x, has_moments = _dense(fused.x, fused.call), fused.fusion.after == BATCH
+    y, *moments = _plan(FUSED_FORWARD, fused)(x, fused.weight, fused.bias, *fused.vectors)
     return (y, *moments) if has_moments else (y, *(library.sums_for(x, 0) for _ in range(2)))
 
 
 def _run_backward(x: Tensor, weight: Tensor, gradient: Tensor, *rest: SchemaValue) -> tuple[Tensor, ...]:
     *vectors, eps, before = rest[:6]
     call = laid_like(GraphCall(*rest[6:]), x, weight)
-    own = FusedCall(x, weight, None, [*vectors, *[None] * 4], (eps, 0.0), Fusion(before), True, call)
+    fused = FusedCall(x, weight, None, [*vectors, *[None] * 4], (eps, 0.0), Fusion(before), True, call)
     if (gradient.dtype, weight.dtype) != (x.dtype, x.dtype):
         raise TypeError(f"a saved tensor of a {gradient.dtype} layer has come back as {x.dtype}")
     x, gradient = _dense(x, call), _dense(gradient, call)
-    return tuple(_plan(FUSED_BACKWARD, own)(x, weight, gradient, *vectors))
+    return tuple(_plan(FUSED_BACKWARD, fused)(x, weight, gradient, *vectors))
 
 
 def _save(ctx: Context, inputs: tuple[SchemaValue, ...], output: tuple[Tensor, ...]) -> None:
-    own = FusedCall.of(*inputs)
-    assert own.norm(1) is None and own.call.activation is None, "those are fused only without gradients"
-    ctx.fields = own[4:]
-    ctx.save_for_backward(own.x, own.weight, *own.vectors[:4], *output[: 2 * (own.fusion.after == BATCH)])
+    fused = FusedCall.of(*inputs)
+    assert fused.norm(1) is None and fused.call.activation is None, "those are fused only without gradients"
+    ctx.fields = fused[4:]
+    ctx.save_for_backward(
+        fused.x, fused.weight, *fused.vectors[:4], *output[: 2 * (fused.fusion.after == BATCH)]
+    )
 
 
 def _differentiate(ctx: Context, gradient: Tensor, *of_moments: Tensor) -> tuple[Tensor | None, ...]:
     """All but the layer's own passes is in torch's operators, which Inductor fuses with their neighbours."""
     (x, weight, *vectors), kept = ctx.saved_tensors[:6], ctx.saved_tensors[6:]
-    own = FusedCall(x, weight, None, vectors, *ctx.fields)
+    fused = FusedCall(x, weight, None, vectors, *ctx.fields)
     if kept:
         gradient = (gradient + fused_reference.through_moments(*kept, *of_moments)).to(x.dtype)
     wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-    first, of_vectors = own.norm(0), [None] * 8
+    first, of_vectors = fused.norm(0), [None] * 8
     wanted = [wants_x or any(ctx.needs_input_grad[3:7]), wants_weight, wants_weight and wants_bias]
     dbias = None
 
     def of_layer(source: Tensor, weight: Tensor, gradient: Tensor) -> Sequence[Tensor]:
         nonlocal dbias
-        dx, dw, sums = torch.ops.tconv.gradients(source, weight, gradient, wanted, *own.call)
+        dx, dw, sums = torch.ops.tconv.gradients(source, weight, gradient, wanted, *fused.call)
         dbias = sums if wanted[2] else None
         return dx if wanted[0] else torch.zeros_like(source), dw
 
     if first is None:
         dx, dw = of_layer(x, weight, gradient)
     else:
-        before = own.fusion.before
-        if own.fuses_backward:
-            dx, dw, sums = torch.ops.tconv.fused_gradients(x, weight, gradient, *first, before, *own.call)
+        before = fused.fusion.before
+        if fused.fuses_backward:
+            dx, dw, sums = torch.ops.tconv.fused_gradients(x, weight, gradient, *first, before, *fused.call)
         else:
             dx, dw, sums = fused_reference.backward(x, weight, gradient, first, before, of_layer)
         of_vectors[:4] = first.gradients(sums)  # type: ignore[assignment]
@@ -150,9 +152,11 @@ def _differentiate(ctx: Context, gradient: Tensor, *of_moments: Tensor) -> tuple
 
 
 def _forward_shapes(*arguments: SchemaValue) -> tuple[Tensor, ...]:
-    own = FusedCall.of(*arguments)
-    channels = len(own.weight) if own.fusion.after == BATCH else 0
-    return library.room(own.x, own.call.spec(), "y"), *(library.sums_for(own.x, channels) for _ in range(2))
+    fused = FusedCall.of(*arguments)
+    channels = len(fused.weight) if fused.fusion.after == BATCH else 0
+    return library.room(fused.x, fused.call.spec(), "y"), *(
+        library.sums_for(fused.x, channels) for _ in range(2)
+    )
 
 
 def _backward_shapes(x: Tensor, weight: Tensor, gradient: Tensor, *rest: SchemaValue) -> tuple[Tensor, ...]:

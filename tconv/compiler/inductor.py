@@ -67,7 +67,7 @@ def _replaces(operator: Untyped, when: Callable[..., bool]) -> Callable[[Callabl
 
 def _fakes(node: Node) -> Untyped:
     """A node's arguments, with each tensor as the graph has it."""
-    return map_arg(node.args, lambda own: own.meta["val"])
+    return map_arg(node.args, lambda arg: arg.meta["val"])
 
 
 def _is_a_layer(
@@ -133,7 +133,7 @@ def _lower_either(
             lookups.warn_if_untuned(call, fakes[2], bias is not None)
         return result, sums
     if is_moved:
-        operands = [ExternKernel.require_channels_last(own) for own in (first, second)]
+        operands = [ExternKernel.require_channels_last(arg) for arg in (first, second)]
         call = call._replace(channels_last="".join(ROLES[kind]))
     else:
         operands = _as_in_the_graph((first, second), fakes[2:4])
@@ -185,11 +185,11 @@ def _lower_gradients(
 @register_lowering(_FUSED, type_promotion_kind=None)
 def _lower_fused(*arguments: Untyped) -> Untyped:
     """It needs no twin: it has won in both layouts, and only follows the decision."""
-    own, fakes = FusedCall.of(*arguments), FusedCall.of(*_fakes(V.graph.current_node))
-    weight, bias, *vectors = _as_in_the_graph([*own[1:3], *own.vectors], [*fakes[1:3], *fakes.vectors])
-    call = own.call._replace(channels_last="xwy") if V.graph.layout_opt else own.call
-    own = own._replace(x=_laid_out(own.x, call), weight=weight, bias=bias, vectors=vectors, call=call)
-    return fallback_handler(_FUSED, add_to_fallback_set=False)(*own.flat)
+    fused, fakes = FusedCall.of(*arguments), FusedCall.of(*_fakes(V.graph.current_node))
+    weight, bias, *vectors = _as_in_the_graph([*fused[1:3], *fused.vectors], [*fakes[1:3], *fakes.vectors])
+    call = fused.call._replace(channels_last="xwy") if V.graph.layout_opt else fused.call
+    fused = fused._replace(x=_laid_out(fused.x, call), weight=weight, bias=bias, vectors=vectors, call=call)
+    return fallback_handler(_FUSED, add_to_fallback_set=False)(*fused.flat)
 
 
 @register_lowering(_FUSED_GRADIENTS, type_promotion_kind=None)
@@ -214,5 +214,5 @@ def _as_in_the_graph(buffers: Sequence[Untyped], fakes: Sequence[Untyped]) -> li
     """Each with its exact strides: padded rows would make it another problem than the eager call's."""
     pairs = zip(buffers, fakes, strict=True)
     return [
-        None if own is None else ExternKernel.require_exact_strides(own, fake.stride()) for own, fake in pairs
+        None if arg is None else ExternKernel.require_exact_strides(arg, fake.stride()) for arg, fake in pairs
     ]

@@ -34,7 +34,7 @@ def _is_shared(node: Node) -> bool:
     """
     while _is_view(node):
         node = node.all_input_nodes[0]
-    readers = [user for own in _with_views(node) for user in own.users]
+    readers = [user for view in _with_views(node) for user in view.users]
     # What is written back to an input may be computed in place there.
     leaves = any(user.op == "output" or user.target is torch.ops.aten.copy_.default for user in readers)
     return leaves or node.op != "call_function"

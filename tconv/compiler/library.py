@@ -63,7 +63,7 @@ class GraphCall(NamedTuple):
         """The call in which each gradient lies as its operand does now."""
         *roles, result = ROLES[self.called]
         operands = zip(roles, (first, second), strict=True)
-        last = [role for role, own in operands if is_channels_last(own.shape, own.stride())]
+        last = [role for role, tensor in operands if is_channels_last(tensor.shape, tensor.stride())]
         return self._replace(channels_last="".join([*last, result] if result in self.traced else last))
 
 

@@ -44,7 +44,7 @@ def foresees_one_pass(spec: ConvSpec, options: Options, first: Tensor, second: T
     call = library.call_of(spec, options)
     if not tracing.are_static([*call.sizes, *strides[0], *strides[1]]):
         return False
-    sizes, *plain = [tuple([operator.index(n) for n in own]) for own in (call.sizes, *strides)]
+    sizes, *plain = [tuple([operator.index(n) for n in values]) for values in (call.sizes, *strides)]
     call = call._replace(sizes=sizes, number=0.0)  # A trace may leave a float open, and this one is moot.
     return _is_one_pass_selected(tuple(call), plain, first.dtype, first.device, bias)
 
@@ -74,7 +74,7 @@ def where_torch_has_won(
     ):
         return ()
     sizes, *strides = [
-        tuple([operator.index(n) for n in own]) for own in (call.sizes, first.stride(), second.stride())
+        tuple([operator.index(n) for n in values]) for values in (call.sizes, first.stride(), second.stride())
     ]
     return _ask_the_cache(tuple(call._replace(sizes=sizes)), strides, first.dtype, first.device, bias, wanted)
 

@@ -102,7 +102,9 @@ def takes(tensors: Given, options: Options, traced: bool = False) -> bool:
         return False
     plain = eligibility.PLAIN_TYPES
     others = [
-        own for own in tensors if own is not None and (own.is_floating_point() or type(own) not in plain)
+        tensor
+        for tensor in tensors
+        if tensor is not None and (tensor.is_floating_point() or type(tensor) not in plain)
     ]
     return eligibility.accepts(tuple(others), device, options.backend, traced)
 

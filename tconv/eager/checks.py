@@ -55,7 +55,9 @@ def described(request: Request, first: Tensor, second: Tensor, slope: Slope) -> 
 def checked(request: Request, first: Tensor, second: Tensor, bias: Tensor | None, slope: Slope) -> ConvSpec:
     """The same, with the bias, the dtypes and the devices checked too."""
     spec = described(request, first, second, slope)
-    extras = {name: own for name, own in (("bias", bias), ("slope", slope)) if isinstance(own, Tensor)}
+    extras = {
+        name: tensor for name, tensor in (("bias", bias), ("slope", slope)) if isinstance(tensor, Tensor)
+    }
     tensors = [first, second, *extras.values()]
     for quality in ("dtype", "device"):
         found = [getattr(tensor, quality) for tensor in tensors]
@@ -90,6 +92,6 @@ def autocast(operand: _Operand, dtype: torch.dtype | None) -> _Operand:
     """A tensor as torch's autocast would hand it to a convolution. Anything else stays as it is."""
     if operand is None or dtype is None or not isinstance(operand, Tensor):
         return operand
-    if (own := operand.dtype) is dtype or own is torch.float64 or not own.is_floating_point:
+    if (given := operand.dtype) is dtype or given is torch.float64 or not given.is_floating_point:
         return operand
     return operand.to(dtype=dtype)  # type: ignore[return-value]

@@ -99,8 +99,10 @@ def find(request: Request, first: Tensor, second: Tensor, bias: Tensor | None, s
     asks_torch = not (request.keep_layout or torch_api.is_in_dispatch_mode())
     try:
         tensors = [
-            (own.shape, own.stride(), own.dtype, own.device) if isinstance(own, Tensor) else None
-            for own in (first, second, bias, slope)
+            (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            if isinstance(tensor, Tensor)
+            else None
+            for tensor in (first, second, bias, slope)
         ]
         key = (written, type(request), *tensors, options, asks_torch, torch_api.cudnn_switches())
         if site := _sites.get(key):

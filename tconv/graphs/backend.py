@@ -90,10 +90,11 @@ def _drop_if_void(node: Node) -> None:
 
 def _is_for_kernels(match: Match, options: Options) -> bool:
     chain = match.fused or match.plain
-    given = [value_of(own) for node in chain.nodes for own in node.all_input_nodes]
-    tensors = [own for own in given if isinstance(own, Tensor)]
+    given = [value_of(arg) for node in chain.nodes for arg in node.all_input_nodes]
+    tensors = [value for value in given if isinstance(value, Tensor)]
     if not all(
-        dynamo_api.fakes_a_plain_tensor(own) and own.dtype in eligibility.KERNEL_DTYPES for own in tensors
+        dynamo_api.fakes_a_plain_tensor(tensor) and tensor.dtype in eligibility.KERNEL_DTYPES
+        for tensor in tensors
     ):
         return False
     return bool(observers) or (
@@ -104,12 +105,12 @@ def _is_for_kernels(match: Match, options: Options) -> bool:
 
 def _replace(chain: Chain, function: Callable[..., Tensor], replaced: dict[Node, Node]) -> None:
     last, graph = chain.nodes[-1], chain.nodes[-1].graph
-    norms = [own and (None, *own[1:]) for own in (chain.first, chain.second)]
-    arguments: Any = map_arg((*chain.layer[1:4], *norms), lambda own: replaced.get(own, own))
+    norms = [norm and (None, *norm[1:]) for norm in (chain.first, chain.second)]
+    arguments: Any = map_arg((*chain.layer[1:4], *norms), lambda node: replaced.get(node, node))
     function.__name__ = function.__qualname__ = "tconv_layer"
     with graph.inserting_after(last):
         replaced[last] = node = graph.call_function(function, arguments)
     node.meta = last.meta
     last.replace_all_uses_with(node)
-    for own in reversed(chain.nodes):
-        graph.erase_node(own)
+    for replaced_node in reversed(chain.nodes):
+        graph.erase_node(replaced_node)

@@ -45,7 +45,7 @@ class MatchedConv(NamedTuple):
 
     def prepared(self, *operands: Tensor | None) -> tuple[ConvSpec, list[SchemaValue]]:
         """With the operands as autocast would have cast them."""
-        cast: list[Any] = [None if own is None else own.to(self.dtype) for own in operands]
+        cast: list[Any] = [None if tensor is None else tensor.to(self.dtype) for tensor in operands]
         spec = checks.described(self.request, cast[0], cast[1], self.slope)
         result = ROLES[spec.kind][2]
         last = [role for role in spec.channels_last if role != result] + [result] * self.channels_last
@@ -118,13 +118,13 @@ def fused(
         first and _terms(first, x, _Moments.apply(x) if first.training else None),
         _terms(second, x, None) if second and fusion.after == RUNNING else None,
     ]
-    vectors = [vector for own in norms for vector in (own[:4] if own else [None] * 4)]
-    eps = [own.eps if own else 0.0 for own in norms]
-    own = FusedCall(
+    vectors = [vector for norm in norms for vector in (norm[:4] if norm else [None] * 4)]
+    eps = [norm.eps if norm else 0.0 for norm in norms]
+    fused_call = FusedCall(
         x, weight, bias, vectors, eps, fusion, fuses_backward, library.call_of(spec, matched.options)
     )
     conv.teach_inductor()
-    y, *moments = torch.ops.tconv.fused(*own.flat)
+    y, *moments = torch.ops.tconv.fused(*fused_call.flat)
     if second and fusion.after == BATCH:
         return with_layout(_terms(second, y, moments).apply(y).to(y.dtype), matched.channels_last)
     return y

@@ -44,7 +44,7 @@ def replacement(match: Match, options: Options) -> tuple[Chain, Callable[..., Te
     matched = matched._replace(request=fused.layer.request, slope=None)
 
     def run(x: Tensor, weight: Tensor, bias: Tensor | None, *norms: Sequence[Any] | None) -> Tensor:
-        first, second = (NormCall(*own) if own else None for own in norms)
+        first, second = (NormCall(*norm) if norm else None for norm in norms)
         return calls.fused(matched, fused.fusion, FUSED_BACKWARD in serving, x, weight, bias, first, second)
 
     return fused, run

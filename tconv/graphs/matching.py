@@ -38,7 +38,7 @@ class Chain(NamedTuple):
         is_alone = len(source.users) == 1 and self.first is not None and not self.first.training
         shared = [source] * (is_alone and not nodes.is_barrier(source))
         shared += [result] * (self.fusion.after == RUNNING and not any(map(nodes.is_barrier, result.users)))
-        return sum(2 * math.prod(hinted(value_of(own).shape)) * value_of(own).itemsize for own in shared)
+        return sum(2 * math.prod(hinted(value_of(node).shape)) * value_of(node).itemsize for node in shared)
 
 
 class Match(NamedTuple):
@@ -77,7 +77,7 @@ def _spec(chain: Chain) -> ConvSpec | None:
     """None for a call that is left as it is: without a batch, empty, or of a size that depends on data."""
     layer, result = chain.layer, value_of(chain.nodes[-1])
     tensors = [value_of(layer.input), value_of(layer.weight), result]
-    facts = [hinted(numbers) for own in tensors for numbers in (own.shape, own.stride())]
+    facts = [hinted(numbers) for tensor in tensors for numbers in (tensor.shape, tensor.stride())]
     if not all(facts) or 0 in facts[0] or len(facts[0]) != len(facts[2]):
         return None
     try:
@@ -85,12 +85,12 @@ def _spec(chain: Chain) -> ConvSpec | None:
     except ArgumentError:  # torch takes more than tconv understands.
         return None
     roles = zip(ROLES[kind], facts[::2], facts[1::2], strict=True)
-    return ConvSpec(kind, geometry, tuple(role for role, *own in roles if is_channels_last(*own)))
+    return ConvSpec(kind, geometry, tuple(role for role, *layout in roles if is_channels_last(*layout)))
 
 
 def hinted(numbers: Sequence[int | torch.SymInt]) -> Shape:
     """Their values in the call that is traced, or () if one has none. Asking ties the graph to nothing."""
-    values: list[Any] = [own.node.hint if isinstance(own, torch.SymInt) else own for own in numbers]
+    values: list[Any] = [n.node.hint if isinstance(n, torch.SymInt) else n for n in numbers]
     return () if None in values else tuple(map(int, values))
 
 
@@ -103,7 +103,7 @@ def _with_padding(chain: Chain, taken: Collection[Node]) -> Chain:
     geometry = spec.geometry
     after = geometries.padding_as_written(geometry, request.padding, request.rounding)
     padding = tuple(
-        (a + own[0], b + own[1]) for a, b, own in zip(geometry.padding, after, zeros, strict=True)
+        (a + pad[0], b + pad[1]) for a, b, pad in zip(geometry.padding, after, zeros, strict=True)
     )
     layer = chain.layer._replace(request=request._replace(padding=padding), input=source_of(pad))  # type: ignore[arg-type]
     return Chain([pad, *chain.nodes], layer)
@@ -188,8 +188,8 @@ def _obstacle(source: Node, reader: Node, taken: Collection[Node]) -> str | None
         return f"{name_of(source)} has joined the layer before"
     if len(source.users) > 1:
         return f"the result of {name_of(source)} has a second reader"
-    following = itertools.accumulate(itertools.repeat(None), lambda own, _: own.next, initial=source.next)
-    other = next(own for own in following if own is reader or not nodes.is_idle(own))
+    following = itertools.accumulate(itertools.repeat(None), lambda node, _: node.next, initial=source.next)
+    other = next(node for node in following if node is reader or not nodes.is_idle(node))
     return None if other is reader else f"{name_of(other)} runs in between"
 
 

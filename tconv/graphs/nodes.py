@@ -158,16 +158,16 @@ def is_idle(node: Node) -> bool:
         return isinstance(value, Tensor) and (value.dtype, value.dim()) == (torch.int64, 0)
     is_number = isinstance(value, (int, torch.SymInt, torch.Size))
     if node.target == "to":
-        return not any(_holds_statistics(own) for own in node.all_input_nodes)
+        return not any(_holds_statistics(arg) for arg in node.all_input_nodes)
     return is_number or node.op in ("placeholder", "get_attr")
 
 
 def _holds_statistics(node: Node) -> bool:
     """Whether it shares its memory with the running mean or variance of any norm in the graph."""
     norms = filter(None, map(norm_in, node.graph.find_nodes(op="call_function", target=F.batch_norm)))
-    value, buffers = value_of(node), [value_of(own) for norm in norms for own in norm[1:3] if own is not None]
+    value, buffers = value_of(node), [value_of(arg) for norm in norms for arg in norm[1:3] if arg is not None]
     return isinstance(value, Tensor) and any(
-        own.untyped_storage() is value.untyped_storage() for own in buffers
+        buffer.untyped_storage() is value.untyped_storage() for buffer in buffers
     )
 
 

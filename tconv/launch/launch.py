@@ -57,8 +57,8 @@ class Launch(NamedTuple):
     @property
     def tensors(self) -> list[TensorSpec]:
         """Each once."""
-        groups = (own if isinstance(own, tuple) else () for own in self.ordered)
-        items = (item for own in groups for item in ([own] if isinstance(own, TensorSpec) else own))
+        groups = (arg if isinstance(arg, tuple) else () for arg in self.ordered)
+        items = (item for group in groups for item in ([group] if isinstance(group, TensorSpec) else group))
         return list(dict.fromkeys(item for item in items if isinstance(item, TensorSpec)))
 
 

@@ -43,8 +43,11 @@ def scratch_of(problem: Problem, launches: Sequence[Launch]) -> list[TensorSpec]
         for spec in launch.tensors:
             if spec.access == "scratch" and spec.name not in declared:
                 scratch.setdefault(spec.name, spec)
-            if (own := (declared | scratch).get(spec.name)) is None or spec not in (own, own.read_only()):
-                raise TypeError(f"{launch.kernel.__name__} takes {spec}, where its problem has {own}")
+            if (known := (declared | scratch).get(spec.name)) is None or spec not in (
+                known,
+                known.read_only(),
+            ):
+                raise TypeError(f"{launch.kernel.__name__} takes {spec}, where its problem has {known}")
     return list(scratch.values())
 
 
@@ -77,11 +80,13 @@ class Plan:
             for spec in made
         ]
         self._needed_rooms = [
-            None if spec.stand_in else own for spec, own in zip(made, self._rooms, strict=True)
+            None if spec.stand_in else room for spec, room in zip(made, self._rooms, strict=True)
         ]
         present = [spec for spec in problem.tensors if spec.is_present]
-        self._stand_ins = [(positions[own.name], positions[own.stand_in]) for own in present if own.stand_in]
-        self._loose = [positions[own.name] for own in present if own.access == "read" and not own.layout]
+        self._stand_ins = [
+            (positions[spec.name], positions[spec.stand_in]) for spec in present if spec.stand_in
+        ]
+        self._loose = [positions[spec.name] for spec in present if spec.access == "read" and not spec.layout]
         self._result_count = len(self._results)
         self._allocate: Callable[..., Tensor] = Tensor.new_empty_strided
         self._launchers = [self._launcher(launch, positions) for launch in self.launches]
@@ -124,7 +129,7 @@ class Plan:
         results = guarded(*given, poison=True)
         guards.require_intact()
         named = zip((*self._results, *self._given), (*results, *given), strict=True)
-        return {spec.name: own for spec, own in named if own is not None and spec.access != "read"}
+        return {spec.name: tensor for spec, tensor in named if tensor is not None and spec.access != "read"}
 
     def repeatable(self, inputs: Tensors) -> Callable[[], object]:
         """A call to be timed, which leaves the inputs as they are."""
@@ -132,10 +137,10 @@ class Plan:
 
     def _with_copies(self, inputs: Tensors, allocate: Callable[..., Tensor]) -> Tensors:
         return [
-            allocate(own, spec.shape, spec.strides).copy_(own)
-            if own is not None and spec.access == "update"
-            else own
-            for spec, own in zip(self._given, inputs, strict=True)
+            allocate(tensor, spec.shape, spec.strides).copy_(tensor)
+            if tensor is not None and spec.access == "update"
+            else tensor
+            for spec, tensor in zip(self._given, inputs, strict=True)
         ]
 
     def _launcher(self, launch: Launch, positions: Mapping[str, int]) -> Callable[[Tensors], None]:

@@ -47,12 +47,12 @@ class Access(NamedTuple):
 
     def store(self) -> Traffic:
         """Of one cell."""
-        cells, own = max(min(self.together, LANES * self.run), self.run), self.run * self.itemsize
+        cells, run_bytes = max(min(self.together, LANES * self.run), self.run), self.run * self.itemsize
         span = cells * self.pitch * self.itemsize
 
         def units(size: int) -> float:
             # A row of whole vectors is taken to be as aligned as its length, and any other to start anywhere.
-            aligned = math.gcd(int(span), size) if own == VECTOR_BYTES else own
+            aligned = math.gcd(int(span), size) if run_bytes == VECTOR_BYTES else run_bytes
             return min(1 + max(span - aligned, 0) / size, cells / self.run)
 
         return Traffic(units(LINE_BYTES) / cells, units(SECTOR_BYTES) * SECTOR_BYTES / cells)

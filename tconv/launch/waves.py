@@ -51,9 +51,11 @@ def fitted(
     others = (family.launches(problem, config | {key: value}, device) for value in sorted(values))
     binaries = triton_api.binaries(launches)
 
-    def duration(own: Sequence[Launch]) -> float:
+    def duration(variant: Sequence[Launch]) -> float:
         # A wave with few programs ends sooner than a full one, but not in proportion.
-        waves = own[at].programs / room
-        return (waves + math.ceil(waves)) * (own[at].trips + _OVERHEAD)
+        waves = variant[at].programs / room
+        return (waves + math.ceil(waves)) * (variant[at].trips + _OVERHEAD)
 
-    return min([launches, *(own for own in others if triton_api.binaries(own) == binaries)], key=duration)
+    return min(
+        [launches, *(other for other in others if triton_api.binaries(other) == binaries)], key=duration
+    )

@@ -90,8 +90,8 @@ def is_ours(module: torch.nn.Module) -> bool:
 
 def _base(module: Any) -> type:
     """The class that computes the layer: the one below its parametrizations, or a lazy layer's next."""
-    own = parametrize.type_before_parametrizations(module) if _has_generated_class(module) else type(module)
-    return module.cls_to_become if own in _LAZY else own
+    cls = parametrize.type_before_parametrizations(module) if _has_generated_class(module) else type(module)
+    return module.cls_to_become if cls in _LAZY else cls
 
 
 def _has_generated_class(module: torch.nn.Module) -> bool:
@@ -112,7 +112,9 @@ def _rebase(module: Any, base: type) -> None:
         base = type(f"Parametrized{base.__name__}", (base,), dict(vars(type(module))))
     kept = _kept_methods(module)
     module.__class__ = base
-    vars(module).update({name: types.MethodType(getattr(base, own), module) for name, own in kept.items()})
+    vars(module).update(
+        {name: types.MethodType(getattr(base, method), module) for name, method in kept.items()}
+    )
 
 
 def _kept_methods(module: torch.nn.Module) -> dict[str, str]:

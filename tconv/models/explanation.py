@@ -65,12 +65,14 @@ def explain(model: running.Runnable, batch: object, *, target: str | None = None
     with running.untouched(root), interception.observing(observe), settings.options(backend="torch"):
         running.run(model, batch)
 
-    findings = [own._replace(calls=count) for call, count in calls.items() for own in _findings(call, card)]
+    findings = [
+        finding._replace(calls=count) for call, count in calls.items() for finding in _findings(call, card)
+    ]
     if root is model:  # A method is not meant to run every layer.
         idle = [name for name, module in labelled_modules(root) if is_ours(module) and name not in ran]
         reason = "converted, but never ran: this batch skips it, or its weight is used without calling it"
         findings += [Observation(Explanation(name, None, None, reason=reason)) for name in idle]
-    return Summary(findings, _notes([own.row for own in findings], card))
+    return Summary(findings, _notes([finding.row for finding in findings], card))
 
 
 def _card_of(target: str) -> DeviceInfo:

@@ -48,7 +48,7 @@ def _one_for_each_bucket(seen: list[Layer]) -> list[Layer]:
         keys = (ops.op_of(problem).key(problem) for problem in map(layer.problem, layer.passes))
         buckets[(layer.passes, *keys)].append(layer)
     return [
-        alike[-1].replace(modules=tuple(dict.fromkeys(path for own in alike for path in own.modules)))
+        alike[-1].replace(modules=tuple(dict.fromkeys(path for layer in alike for path in layer.modules)))
         for alike in buckets.values()
     ]
 
@@ -76,4 +76,4 @@ def _texts(lines: list[str]) -> list[str]:
             room = workload.MOST_BYTES - len(_START + _END)
         files[-1].append(line)
         room -= len(line + _BETWEEN)
-    return [_START + _BETWEEN.join(own) + _END for own in files]
+    return [_START + _BETWEEN.join(lines) + _END for lines in files]

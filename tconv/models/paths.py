@@ -17,13 +17,13 @@ def callers(call: ObservedCall) -> list[torch.nn.Module]:
     frame: FrameType | None = sys._getframe()
     while frame:
         if "self" in frame.f_code.co_varnames and isinstance(
-            own := frame.f_locals.get("self"), torch.nn.Module
+            module := frame.f_locals.get("self"), torch.nn.Module
         ):
-            found.append(own)
+            found.append(module)
         frame = frame.f_back
     if call.is_in_graph:
         # A graph stands in for the modules that it was traced from.
-        found = [own for own in found if not isinstance(own, torch.fx.GraphModule)]
+        found = [module for module in found if not isinstance(module, torch.fx.GraphModule)]
         return [owner(found[0], call.weight), *found] if found else []
     return found
 
@@ -32,8 +32,12 @@ def owner(caller: torch.nn.Module, weight: Tensor | None) -> torch.nn.Module:
     """The layer below the caller whose weight it has passed to a function, as Mamba does, or else itself."""
     for module in caller.modules():
         if isinstance(module, torch_api.convolution_classes()):
-            own = dict(module.named_parameters(recurse=False)).get("weight")
-            if own is not None and weight is not None and (weight is own or torch_api.base_of(weight) is own):
+            parameter = dict(module.named_parameters(recurse=False)).get("weight")
+            if (
+                parameter is not None
+                and weight is not None
+                and (weight is parameter or torch_api.base_of(weight) is parameter)
+            ):
                 return module
     return caller
 
@@ -56,6 +60,6 @@ class Paths:
                 # The parts of a model may be called one by one, and their names would then collide.
                 self._roots += 1
                 prefix = [f"(model {self._roots})"] * (self._roots > 1)
-                for name, own in paths_in(module):
-                    self._known.setdefault(id(own), (".".join(filter(None, [*prefix, name])), own))
+                for name, child in paths_in(module):
+                    self._known.setdefault(id(child), (".".join(filter(None, [*prefix, name])), child))
         return self._known.get(id(owner(modules[0], call.weight)), ("",))[0]

@@ -97,8 +97,8 @@ class Recorder:
             known.append(again)
             self._add(again)
         with self._lock:
-            for own in known:
-                plain = own.replace(passes=())
+            for seen in known:
+                plain = seen.replace(passes=())
                 self._differentiated[plain][plain.with_gradient(gradient)] = None
 
 

@@ -68,7 +68,7 @@ class Summary(Report[Explanation]):
         cells = [[*_cells(group), marks.get(group[0].row.reason), group[0].row.config] for group in groups]
         lines = terminal.table(headings, cells, ["config", "calls", "tconv us"], width)[0] if cells else []
         opening = [*_answer(self._findings), *_unconverted(self.rows)] if cells else []
-        opening = [SIMULATION_NOTE] * any(own.is_simulated for own in self._findings) + opening
+        opening = [SIMULATION_NOTE] * any(finding.is_simulated for finding in self._findings) + opening
         closing = [*(f"{marks.get(reason, 'Why:')} {reason}" for reason in reasons), *self.notes]
         before, after = ([terminal.wrapped(text, width, 2) for text in texts] for texts in (opening, closing))
         return "\n".join([*before, *lines, *after])
@@ -76,25 +76,29 @@ class Summary(Report[Explanation]):
 
 def _answer(findings: Sequence[Observation]) -> list[str]:
     """Only timings of these very passes count. An estimate or a borrowed entry is no speed-up."""
-    ours = [own for own in findings if own.row.is_ours]
+    ours = [finding for finding in findings if finding.row.is_ours]
     if not ours:
         return ["tconv saves no time in a step: none of its kernels serves."]
-    if not any(own.timed_on for own in ours):
-        remedy = " `tconv bench` times a recorded step as it is." * any(own.row.torch_us for own in ours)
+    if not any(finding.timed_on for finding in ours):
+        remedy = " `tconv bench` times a recorded step as it is." * any(
+            finding.row.torch_us for finding in ours
+        )
         return [
             f"The time saved in a step is unknown: no pass has been timed at this size on this GPU.{remedy}"
         ]
-    timed = [own for own in findings if own.timed_on]
-    before = sum((own.row.torch_us or 0) * own.calls for own in timed)
+    timed = [finding for finding in findings if finding.timed_on]
+    before = sum((finding.row.torch_us or 0) * finding.calls for finding in timed)
     saved = sum(
-        ((own.row.torch_us or 0) - (own.row.triton_us or 0)) * own.calls for own in timed if own.row.is_ours
+        ((finding.row.torch_us or 0) - (finding.row.triton_us or 0)) * finding.calls
+        for finding in timed
+        if finding.row.is_ours
     )
     answer = (
         f"tconv saves {saved:,.0f} us of GPU time in a step: these layers take {before - saved:,.0f} us, "
         f"against {before:,.0f} us in torch ({before / (before - saved):.2f}x), "
         f"as {'modelled' if timed[0].is_simulated else 'timed'} one by one on {timed[0].timed_on}."
     )
-    untimed = sum(not own.timed_on for own in findings if own.row.pass_)
+    untimed = sum(not finding.timed_on for finding in findings if finding.row.pass_)
     return [answer + (f" That leaves out {untimed} passes with no timing of their own." if untimed else "")]
 
 
@@ -108,20 +112,24 @@ def _unconverted(rows: Sequence[Explanation]) -> list[str]:
 def _folded(findings: Sequence[Observation]) -> list[list[Observation]]:
     """Like layers' passes together. The layers that cost most come first, each with its passes in order."""
     groups: dict[tuple[object, ...], list[Observation]] = {}
-    for own in findings:
-        groups.setdefault((own.shape, own.row.pass_, own.row.kernel, own.row.reason), []).append(own)
-    is_timed = all(own.timed_on for own in findings if own.shape)
+    for finding in findings:
+        groups.setdefault(
+            (finding.shape, finding.row.pass_, finding.row.kernel, finding.row.reason), []
+        ).append(finding)
+    is_timed = all(finding.timed_on for finding in findings if finding.shape)
     costs: dict[tuple[Layer, ...], float] = collections.defaultdict(float)
-    for own in findings:
-        costs[own.shape] += own.calls * ((own.row.torch_us or 0) if is_timed else own.floor_us)
+    for finding in findings:
+        costs[finding.shape] += finding.calls * (
+            (finding.row.torch_us or 0) if is_timed else finding.floor_us
+        )
     places = {shape: at for at, shape in enumerate(costs)}
     return sorted(groups.values(), key=lambda group: (-costs[group[0].shape], places[group[0].shape]))
 
 
 def _cells(group: Sequence[Observation]) -> list[object]:
-    row, others = group[0].row, len({own.row.layer for own in group}) - 1
+    row, others = group[0].row, len({finding.row.layer for finding in group}) - 1
     ratio = terminal.Ratio(row.torch_us / row.triton_us) if row.torch_us and row.triton_us else None
-    name, calls = row.layer + (f" +{others}" if others else ""), sum(own.calls for own in group)
+    name, calls = row.layer + (f" +{others}" if others else ""), sum(finding.calls for finding in group)
     return [
         name,
         calls if row.pass_ else None,

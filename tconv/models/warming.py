@@ -70,8 +70,8 @@ def _step(model: running.Runnable, batch: object) -> None:
     """A forward pass, and a backward pass for each layout that a loss may give the outputs' gradients."""
     module = running.module_of(model)
     with running.untouched(module):
-        outputs = [own for own in _tensors_in(running.run(model, batch)) if own.grad_fn]
-        leaves = [own for own in (*module.parameters(), *_tensors_in(batch)) if own.requires_grad]
+        outputs = [tensor for tensor in _tensors_in(running.run(model, batch)) if tensor.grad_fn]
+        leaves = [tensor for tensor in (*module.parameters(), *_tensors_in(batch)) if tensor.requires_grad]
         if not (outputs and leaves):
             return
         with torch.autocast(outputs[0].device.type, enabled=False):
@@ -83,12 +83,12 @@ def _step(model: running.Runnable, batch: object) -> None:
 def _differentiate(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> bool:
     """False if torch lacks a derivative on the way."""
     kinds = (
-        [torch.ones_like(own) for own in outputs],
-        [own.new_ones(own.shape) for own in outputs],
-        [own.new_ones(()).expand(own.shape) for own in outputs],  # That of a sum.
+        [torch.ones_like(output) for output in outputs],
+        [output.new_ones(output.shape) for output in outputs],
+        [output.new_ones(()).expand(output.shape) for output in outputs],  # That of a sum.
     )
     try:
-        for gradients in {tuple(own.stride() for own in kind): kind for kind in kinds}.values():
+        for gradients in {tuple(tensor.stride() for tensor in kind): kind for kind in kinds}.values():
             torch.autograd.grad(outputs, leaves, gradients, retain_graph=True, allow_unused=True)
     except RuntimeError as error:
         if "not implemented" in str(error):

@@ -144,7 +144,7 @@ def device_distance(entry: Entry, device: DeviceInfo) -> float:
     arch, sms = entry.arch or entry.device, entry.sms or device.sms
     if entry.arch is None and entry.kind == "measured":  # Format 1 has only the name to go by.
         return 3 + 4 * (1 - difflib.SequenceMatcher(None, entry.device, device.name).ratio())
-    ours, theirs = (re.fullmatch(r"(sm_|gfx)(\d{1,4}).*", own) for own in (device.arch, arch))
+    ours, theirs = (re.fullmatch(r"(sm_|gfx)(\d{1,4}).*", name) for name in (device.arch, arch))
     if not (ours and theirs and ours[1] == theirs[1]):
         return 8  # Another maker's.
     generations = min(abs(int(ours[2]) - int(theirs[2])) / 10, 2) + (arch != device.arch)

@@ -49,7 +49,9 @@ class FamilyTask(OfflineTask[Plan], Generic[_Problem]):
             return self.families
         defaults = (self._default_of(family, device) for family in self.families)
         return [
-            family_of(own.family) for own in defaults if not has_dots(launches_for(self.problem, own, device))
+            family_of(default.family)
+            for default in defaults
+            if not has_dots(launches_for(self.problem, default, device))
         ]
 
     def first_contender(self, device: DeviceInfo) -> Candidate | None:
@@ -92,7 +94,7 @@ class FamilyTask(OfflineTask[Plan], Generic[_Problem]):
 
     def by_name(self, inputs: Inputs) -> ByName:
         names = [spec.name for spec in self.problem.tensors if spec.is_given]
-        return {name: own for name, own in zip(names, inputs, strict=True) if own is not None}
+        return {name: tensor for name, tensor in zip(names, inputs, strict=True) if tensor is not None}
 
     def draw(self, spec: TensorSpec, generator: torch.Generator) -> torch.Tensor:
         layout = spec.layout or Layout(spec.strides)

@@ -82,7 +82,7 @@ class Race:
             self.doubt = self.doubt or BUSY
         rival = times.pop(0) if baseline else None
         best, candidate = min(
-            zip(times, passed, strict=True), key=lambda own: own[0].median, default=(None, None)
+            zip(times, passed, strict=True), key=lambda pair: pair[0].median, default=(None, None)
         )
         entry = entry_for(self.task, self.info, "measured", candidate, trials)
         if rival:

@@ -73,7 +73,7 @@ def device_times(
     for _ in range(_ATTEMPTS):
         samples = time_calls(calls, device, rounds, settings)
         times = [Quartiles.of(lap.device_us for lap in laps) for laps in samples]
-        if all(own.is_steady for own in times):
+        if all(timing.is_steady for timing in times):
             break
     return times
 
@@ -117,4 +117,4 @@ def sample_calls(
     laps: list[list[gpu.Timing]] = [[] for _ in calls]
     for position, lap in zip(turns, timings, strict=True):
         laps[position].append(lap)
-    return [own[_WARM_UP_ROUNDS:] for own in laps]
+    return [times[_WARM_UP_ROUNDS:] for times in laps]

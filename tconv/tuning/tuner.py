@@ -105,7 +105,10 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
             else []
         )
         start += starting_candidates(task, self.info, tuned, winners=min(max(trials // 4, 1), 3))
-        first, width = [candidates.index(own) for own in start if own in candidates], self._width(task)
+        first, width = (
+            [candidates.index(candidate) for candidate in start if candidate in candidates],
+            self._width(task),
+        )
         with self._study(task, candidates, trials, first, journal) as study:
             study.describe(
                 problem=str(task),

@@ -31,11 +31,11 @@ def read_all(paths: Sequence[Path], only: Sequence[str] = (), batches: Sequence[
     """The layers of these files that any glob of `only` names, at each of `batches` if there are any."""
     if bad := [batch for batch in batches if not 1 <= batch < fields.MOST_ELEMENTS]:
         raise ArgumentError(f"--batch must be at least 1, and fit in memory, not {bad[0]!r:.40}")
-    layers = [own for path in paths for own in _layers_in(path, list(dict.fromkeys(batches)))]
+    layers = [layer for path in paths for layer in _layers_in(path, list(dict.fromkeys(batches)))]
     known = [(*layer.modules, layer.name) for layer in layers]
     names.require_matches(only, known, ", ".join(map(str, paths)))
     pairs = zip(layers, known, strict=True)
-    return [layer for layer, own in pairs if not only or any(names.matches(glob, own) for glob in only)]
+    return [layer for layer, name in pairs if not only or any(names.matches(glob, name) for glob in only)]
 
 
 def _layers_in(path: Path, batches: Sequence[int]) -> list[Layer]:

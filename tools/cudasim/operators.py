@@ -60,7 +60,7 @@ def _cudnn_layout(first: Tensor, second: Tensor) -> torch.memory_format:
 
 
 def _require_one_type(*tensors: Tensor | None) -> None:
-    if len(types := {own.dtype for own in tensors if own is not None}) > 1:
+    if len(types := {tensor.dtype for tensor in tensors if tensor is not None}) > 1:
         raise RuntimeError(f"Expected tensors of the same type, but got {sorted(map(str, types))}")
 
 
@@ -189,8 +189,8 @@ def _normalise_backward(dy: Tensor, x: Tensor, weight: Tensor | None, *rest: Any
     wide = map(_wide, (dy, x, weight, *statistics))
     dx, *others = aten.native_batch_norm_backward(*wide, training, eps, [True] * 3)
     dtype = x.dtype if weight is None else weight.dtype
-    results = torch.empty_like(x).copy_(dx), *(own.to(dtype) for own in others)
-    return tuple(own if is_wanted else None for own, is_wanted in zip(results, wanted, strict=True))
+    results = torch.empty_like(x).copy_(dx), *(tensor.to(dtype) for tensor in others)
+    return tuple(result if is_wanted else None for result, is_wanted in zip(results, wanted, strict=True))
 
 
 @replaces(aten.cudnn_batch_norm.default)
@@ -238,14 +238,18 @@ def _layer_norm_backward(
     results = aten.native_layer_norm_backward(
         *map(_wide, (dy, x)), shape, mean, scale, *map(_wide, (weight, bias)), wanted
     )
-    return tuple(own if own is None else own.to(x.dtype) for own in results)
+    return tuple(result if result is None else result.to(x.dtype) for result in results)
 
 
 for _name in ("_softmax", "_log_softmax"):
     # Only CUDA's take 16-bit tensors and give float32.
     _forward, _backward = getattr(aten, _name).default, getattr(aten, f"{_name}_backward_data").default
-    replaces(_forward)(lambda x, axis, widens, own=_forward: own(x.float() if widens else x, axis, False))
-    replaces(_backward)(lambda dy, y, axis, dtype, own=_backward: own(dy, y, axis, y.dtype).to(dtype))
+    replaces(_forward)(
+        lambda x, axis, widens, original=_forward: original(x.float() if widens else x, axis, False)
+    )
+    replaces(_backward)(
+        lambda dy, y, axis, dtype, original=_backward: original(dy, y, axis, y.dtype).to(dtype)
+    )
 
 
 @replaces(aten.mm.default)

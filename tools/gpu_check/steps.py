@@ -152,7 +152,9 @@ def quick_steps(machine: Machine, folder: Path, scratch: Path, sizes: Sizes) -> 
     workers, far_workers = machine.workers(WORKER_BYTES), machine.workers(FAR_WORKER_BYTES)
 
     def tests(name: str, ends_by: float, workers: int, *paths: str, among: str = "") -> Step:
-        conditions = " and ".join(f"({own})" for own in (among, sizes.some_tests.get(name)) if own)
+        conditions = " and ".join(
+            f"({condition})" for condition in (among, sizes.some_tests.get(name)) if condition
+        )
         return pytest_step(name, ends_by, machine, workers, "-k", conditions, *paths)
 
     def model(name: str, ends_by: float, *more: Argument) -> Step:
@@ -202,10 +204,10 @@ def files_with_kernel_tests() -> list[str]:
 
 def one_of_each_class() -> list[dict[str, object]]:
     """A record for each row, in rounds of one pass and layout that each go through all the classes."""
-    own = [record for record in json.loads(REAL_LAYERS.read_text()) if record["name"] in BEST_KNOWN]
+    records = [record for record in json.loads(REAL_LAYERS.read_text()) if record["name"] in BEST_KNOWN]
     return [
         record | {"name": f"{record['name']}.{layout}", "layout": layout, "passes": [pass_name]}
         for pass_name in PASSES
         for layout in ("channels_last", "contiguous")
-        for record in own
+        for record in records
     ]

@@ -31,7 +31,7 @@ def gap(losses: Sequence[float], by_torch: Sequence[float]) -> float:
     fall = by_torch[0] - by_torch[-1]
     if not (fall > 0 and all(map(math.isfinite, losses))):
         return math.inf
-    return max(abs(own - theirs) for own, theirs in zip(losses, by_torch, strict=True)) / fall
+    return max(abs(ours - theirs) for ours, theirs in zip(losses, by_torch, strict=True)) / fall
 
 
 def least_wrong_gap(task: Task, by_torch: Sequence[float]) -> float:

@@ -90,7 +90,7 @@ def _tuned(plans: Sequence[Plan]) -> int:
 
 def _torch_calls(events: Any) -> int:
     # Under autocast an operator calls itself.
-    events = [own for own in events if not (own.cpu_parent and own.cpu_parent.name == own.name)]
+    events = [event for event in events if not (event.cpu_parent and event.cpu_parent.name == event.name)]
     calls = ((event.concrete_inputs, _TRANSPOSED_AT.get(event.name)) for event in events)
     return sum(inputs[at] or inputs[at + 2] > 1 for inputs, at in calls if at)
 

@@ -72,9 +72,9 @@ def run(
 def _optimizer(task: Task, model: nn.Module) -> torch.optim.SGD:
     """Adam would hide a gradient of the wrong scale."""
     groups = [
-        {"params": own, "lr": task.learning_rate * (task.boost if is_for_tconv(layer) else 1)}
+        {"params": parameters, "lr": task.learning_rate * (task.boost if is_for_tconv(layer) else 1)}
         for layer in model.modules()
-        if (own := list(layer.parameters(recurse=False)))
+        if (parameters := list(layer.parameters(recurse=False)))
     ]
     return torch.optim.SGD(groups)
 

@@ -61,9 +61,9 @@ def _describe(one: traffic.Profile, sources: int) -> Iterator[str]:
     )
     yield f"    {_accesses(counts)}; {counts.block_sectors / one.programs:.0f} sectors loaded a block"
     yield f"    least us: {_figures(one.bounds._asdict())}; rough us: {_figures(one.strains._asdict())}"
-    for source, opcode, own in traffic.by_source(one.run)[:sources]:
-        if own.wavefronts:
-            yield f"    {own.wavefronts / counts.wavefronts:4.0%} {source} {opcode}: {_accesses(own)}"
+    for source, opcode, of_line in traffic.by_source(one.run)[:sources]:
+        if of_line.wavefronts:
+            yield f"    {of_line.wavefronts / counts.wavefronts:4.0%} {source} {opcode}: {_accesses(of_line)}"
 
 
 def _figures(figures: dict[str, float]) -> str:

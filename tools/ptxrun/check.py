@@ -70,8 +70,8 @@ def check(problem: AnyPass, candidate: Candidate, device: DeviceInfo, most_multi
         return Outcome(str(error), ran=False)
     try:
         with compiled(device.arch):
-            for task, own in tasks:
-                _require_right(task, own, few)
+            for task, variant in tasks:
+                _require_right(task, variant, few)
     except (KernelError, PtxError) as error:
         return Outcome(str(error), same)
     return Outcome(None, same)

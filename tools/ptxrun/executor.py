@@ -83,13 +83,15 @@ class Program:
         for (register, _), bits in zip(kernel.parameters, parameters, strict=False):
             initial[register] = bits
         # Four bytes for each sector. Pages that no load reaches take no memory.
-        readers = [mmap.mmap(-1, (own.end // SECTOR_BYTES + 1) * 4, mmap.MAP_PRIVATE) for own in regions]
+        readers = [
+            mmap.mmap(-1, (region.end // SECTOR_BYTES + 1) * 4, mmap.MAP_PRIVATE) for region in regions
+        ]
         rows = array("Q")
         for region, last_reader in zip(regions, readers, strict=True):
             rows.extend((*region, ctypes.addressof(ctypes.c_char.from_buffer(last_reader))))
         counts = array("Q", bytes(8 * len(Counts._fields) * len(kernel.opcodes)))
         sizes = len(kernel.opcodes), len(initial), len(regions), len(chosen), kernel.threads, shared_bytes
-        addresses = (own.buffer_info()[0] for own in (self._code, initial, rows, chosen, counts))
+        addresses = (buffer.buffer_info()[0] for buffer in (self._code, initial, rows, chosen, counts))
         launch = (ctypes.c_uint64 * 12)(*sizes, ctypes.addressof(self._names), *addresses)
         message = ctypes.create_string_buffer(400)
         if (position := self._core.ptx_run(launch, message, len(message))) >= 0:

@@ -26,10 +26,10 @@ def run_launch(
     if device.is_amd:
         raise PtxError(f"not supported: {device.arch} has no PTX")
     arguments = [
-        machine.Pointer(tensors[own.name], own.access != "read")
-        if isinstance(own, TensorSpec)
-        else (float if own.type.startswith("fp") else int)(own.value)
-        for own in triton_api.run_time_arguments(launch)
+        machine.Pointer(tensors[arg.name], arg.access != "read")
+        if isinstance(arg, TensorSpec)
+        else (float if arg.type.startswith("fp") else int)(arg.value)
+        for arg in triton_api.run_time_arguments(launch)
     ]
     binary = triton_api.compile_launch(launch, device)
     blocks = random.Random(0).sample(range(launch.programs), min(sample, launch.programs)) if sample else None

@@ -37,7 +37,7 @@ def run(
     pointers = [argument for argument in arguments if isinstance(argument, Pointer)]
     # Pointers to one address must stay equal, since a kernel may compare them.
     starts = list(dict.fromkeys(pointer.tensor.data_ptr() for pointer in pointers))
-    regions = [_region_of([own for own in pointers if own.tensor.data_ptr() == start]) for start in starts]
+    regions = [_region_of([arg for arg in pointers if arg.tensor.data_ptr() == start]) for start in starts]
     # Triton adds two pointers to scratch memory, which stay null.
     if len(kernel.parameters) != len(arguments) + 2:
         raise PtxError(f"{kernel.name} takes {len(kernel.parameters) - 2} arguments, not {len(arguments)}")

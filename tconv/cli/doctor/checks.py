@@ -182,12 +182,12 @@ def _entries(entries: list[Entry]) -> Iterator[Finding]:
     if (device := gpu.current()) is None:
         return
     name = gpu.describe(device).name
-    own = [entry for entry in entries if entry.device == name]
-    if not own:
+    matching = [entry for entry in entries if entry.device == name]
+    if not matching:
         others = ", ".join(sorted({entry.device for entry in entries}))
         detail = f"no entry was measured on {name}" + (f"; it has some for {others}" if others else "")
         yield Finding("cache", "note", detail, "run `tconv tune WORKLOAD` on this GPU")
-    if failed := [entry for entry in own if entry.note]:
+    if failed := [entry for entry in matching if entry.note]:
         detail = f"no kernel worked for {len(failed)} passes, which PyTorch serves: {failed[0].note}"
         yield Finding("cache", "note", detail, "once the cause is mended, `tconv tune WORKLOAD` tries again")
 

@@ -14,11 +14,13 @@ Binder = Callable[..., tuple[dict[str, Any], list[tuple[object, object]], dict[s
 
 def binder(function: Any, names: Collection[str] | None = None) -> Binder:
     """Triton's own, for these parameters of a `JITFunction` or for all. A missing one counts as None."""
-    chosen = [own for own in function.params if names is None or own.name in names]
-    parameters = [function.signature.parameters[own.name] for own in chosen]
+    chosen = [param for param in function.params if names is None or param.name in names]
+    parameters = [function.signature.parameters[param.name] for param in chosen]
     optional = [
-        own.replace(default=None) if own.default is own.empty and own.kind != own.VAR_POSITIONAL else own
-        for own in parameters
+        param.replace(default=None)
+        if param.default is param.empty and param.kind != param.VAR_POSITIONAL
+        else param
+        for param in parameters
     ]
     backend = backends["amd" if torch.version.hip else "nvidia"].compiler
     return create_function_from_signature(inspect.Signature(optional), chosen, backend)

@@ -37,7 +37,7 @@ def _private_launcher(
     # Triton's launcher walks every argument on every call, and a stencil holds hundreds of constants.
     # So it is built for a flat signature of what the binary really takes.
     arguments = run_time_arguments(launch)
-    kinds = ["*" + TYPES[own.dtype] if isinstance(own, TensorSpec) else own.type for own in arguments]
+    kinds = ["*" + TYPES[arg.dtype] if isinstance(arg, TensorSpec) else arg.type for arg in arguments]
     flat = types.SimpleNamespace(fn=launch.kernel, signature=dict(enumerate(kinds)), constants={})
     # Before the compile, which a machine with no libcuda or no C compiler need not wait for.
     stream = triton.runtime.driver.active.get_current_stream
@@ -46,8 +46,8 @@ def _private_launcher(
         # After the binary come its metadata and the hooks of Triton's own profiler, which are left out.
         fixed = [launch.programs, 1, 1, None, binary.function, binary.packed_metadata, None, None, None]
     places = enumerate(arguments, len(fixed))
-    pointers = [(at, positions[own.name]) for at, own in places if isinstance(own, TensorSpec)]
-    fixed += [None if isinstance(own, TensorSpec) else own.value for own in arguments]
+    pointers = [(at, positions[arg.name]) for at, arg in places if isinstance(arg, TensorSpec)]
+    fixed += [None if isinstance(arg, TensorSpec) else arg.value for arg in arguments]
 
     def run_with(tensors: Sequence[Tensor | None]) -> None:
         values = fixed.copy()

@@ -62,7 +62,7 @@ def read(binary: Any) -> IrKernel | None:
         file.write(text)
         file.flush()
         module = ir.parse_mlir_module(file.name, context)
-    functions = {own.detail: own for own in _operations(module, text) if own.name == "tt.func"}
+    functions = {op.detail: op for op in _operations(module, text) if op.name == "tt.func"}
     entry = functions[module.get_entry_func_name()].regions[0][0]
     leaves = [leaf for name, kind in binary.src.signature.items() for leaf in _leaves(name, kind)]
 
@@ -81,28 +81,28 @@ def _operations(module: Any, text: str) -> list[IrOperation]:
     regions: dict[int, list[IrBlock]] = {}
     dots = iter(_DOT.findall(text))  # Triton 3.6 shows a dot's precision only in the text.
 
-    def detail(name: str, own: Any) -> str:
+    def detail(name: str, op: Any) -> str:
         if name == "tt.dot":
             return "tf32" if re.search(r"\binputPrecision = tf32\b", next(dots, "")) else ""
         if name in ("tt.elementwise_inline_asm", "tt.extern_elementwise"):
-            return "pure" if own.get_bool_attr("pure") else ""
+            return "pure" if op.get_bool_attr("pure") else ""
         if name == "tt.call":
-            return own.get_flat_symbol_ref_attr("callee")
-        return own.get_str_attr("sym_name") if name == "tt.func" else ""
+            return op.get_flat_symbol_ref_attr("callee")
+        return op.get_str_attr("sym_name") if name == "tt.func" else ""
 
-    def visit(own: Any) -> None:
-        if (block := own.get_block()) is None:
+    def visit(op: Any) -> None:
+        if (block := op.get_block()) is None:
             return
         if block.id() not in blocks:
             blocks[block.id()] = IrBlock(_values(block.get_argument, block.get_num_arguments()), [])
             regions.setdefault(block.get_parent().id(), []).append(blocks[block.id()])
         operations.append(
             IrOperation(
-                name := own.get_name(),
-                _values(own.get_operand, own.get_num_operands()),
-                _values(own.get_result, own.get_num_results()),
-                [regions.get(own.get_region(at).id(), []) for at in range(own.get_num_regions())],
-                detail(name, own),
+                name := op.get_name(),
+                _values(op.get_operand, op.get_num_operands()),
+                _values(op.get_result, op.get_num_results()),
+                [regions.get(op.get_region(at).id(), []) for at in range(op.get_num_regions())],
+                detail(name, op),
             )
         )
         blocks[block.id()].operations.append(operations[-1])
@@ -112,13 +112,13 @@ def _operations(module: Any, text: str) -> list[IrOperation]:
 
 
 def _values(value_at: Any, count: int) -> list[IrValue]:
-    return [IrValue(own.id(), str(own.get_type())) for own in map(value_at, range(count))]
+    return [IrValue(value.id(), str(value.get_type())) for value in map(value_at, range(count))]
 
 
 def _leaves(name: str, kind: object) -> Iterator[tuple[str, str]]:
     """The name and the type of each parameter that the binary takes."""
     if isinstance(kind, tuple):
-        for at, own in enumerate(kind):
-            yield from _leaves(f"{name}[{at}]", own)
+        for at, item in enumerate(kind):
+            yield from _leaves(f"{name}[{at}]", item)
     elif kind != "constexpr":
         yield name, str(kind)

@@ -102,7 +102,7 @@ def _require(name: str, tensor: Tensor | None, x: Tensor, axes: Sizes, is_index:
     if tensor is None:
         return
     sizes = zip(axes, tensor.shape, strict=False)
-    if tensor.dim() != len(axes) or any([size is not None and size != own for (_, size), own in sizes]):  # noqa: C419 (the tracer has no generators here)
+    if tensor.dim() != len(axes) or any([size is not None and size != actual for (_, size), actual in sizes]):  # noqa: C419 (the tracer has no generators here)
         wanted = ", ".join([word if size is None else f"{word} = {size}" for word, size in axes])
         raise ArgumentError(f"{name} must have the shape [{wanted}], not {list(tensor.shape)}")
     if tensor.dtype not in _INDEX_TYPES if is_index else not tensor.dtype.is_floating_point:

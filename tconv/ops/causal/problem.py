@@ -55,7 +55,7 @@ class CausalProblem(NamedTuple):
         return cls(kind, tuple(tensors), activation, shift)
 
     def get(self, name: str) -> TensorSpec | None:
-        return next((own for own in self.tensors if own.name == name and own.is_present), None)
+        return next((spec for spec in self.tensors if spec.name == name and spec.is_present), None)
 
     def tensor(self, name: str) -> TensorSpec:
         return self.tensors[TENSORS[self.kind].index(name)]
@@ -85,7 +85,7 @@ class CausalProblem(NamedTuple):
         x, output = self.tensors[0], self.get("dy") or self.get("y") or self.tensors[0]
         weight = self.get("weight")
         strides = (weight.strides[0], self.taps, weight.strides[1]) if weight else (1, 1, 1)
-        layouts = [Layout(own.strides, own.aligned) for own in (x, output)]
+        layouts = [Layout(layout.strides, layout.aligned) for layout in (x, output)]
         w = Layout(strides, weight is None or weight.aligned)
         activation = Activation(self.activation) if self.activation else None
         bias = bool(self.get("bias") or self.get("dbias"))
@@ -95,7 +95,7 @@ class CausalProblem(NamedTuple):
 
     @property
     def least_bytes(self) -> int:
-        return sum(own.elements * own.dtype.itemsize for own in self.tensors if own.is_present)
+        return sum(spec.elements * spec.dtype.itemsize for spec in self.tensors if spec.is_present)
 
     @property
     def multiply_adds(self) -> int:
@@ -193,7 +193,7 @@ def backward_of(
     ]
     shift = taps - 1 - geometry.padding[0]
     return CausalProblem.of(
-        BACKWARD, {own.name: own for own in specs}, activation and activation.name, shift
+        BACKWARD, {spec.name: spec for spec in specs}, activation and activation.name, shift
     )._replace(spec=spec)
 
 

@@ -133,7 +133,7 @@ class _Rows:
 
     def __init__(self, x: Tensor, cu_seqlens: Tensor | None, initial: Tensor | None) -> None:
         (batch, channels, length), dtype = x.shape, torch.promote_types(x.dtype, torch.float32)
-        parts = [_as_rows(own, dtype) for own in (x, initial) if own is not None]
+        parts = [_as_rows(tensor, dtype) for tensor in (x, initial) if tensor is not None]
         self.values = torch.cat([*parts, parts[0].new_zeros(1, channels)])
         self.tokens, self._memory = batch * length, None if initial is None else initial.shape[2]
         if cu_seqlens is None:

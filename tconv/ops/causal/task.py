@@ -93,7 +93,7 @@ class CausalTask(FamilyTask[CausalProblem]):
         given, problem = self.by_name(inputs), self.problem
         sums: dict[str, list[Tensor]] = {}
         for some in blocks.channel_slices(problem.tensors[0].shape[1], self.cells):
-            parts = {name: _channels_of(name, own, some) for name, own in given.items()}
+            parts = {name: _channels_of(name, tensor, some) for name, tensor in given.items()}
             for name, values in _expected(problem, parts).items():
                 if values is not None and name in _OF_CHANNELS:
                     sums.setdefault(name, []).append(values)
@@ -173,7 +173,8 @@ def _expected(problem: CausalProblem, given: ByName) -> dict[str, Tensor | None]
     dy, lead = given["dy"], max(-problem.shift, 0)
     length = max(x.shape[2], dy.shape[2] + problem.shift) + lead
     padded, dy = (
-        F.pad(own, (at, length - at - own.shape[2])) for own, at in ((x, lead), (dy, lead + problem.shift))
+        F.pad(tensor, (at, length - at - tensor.shape[2]))
+        for tensor, at in ((x, lead), (dy, lead + problem.shift))
     )
     bias = given.get("bias", x.new_zeros(x.shape[1]))
     dx, *others = causal_reference.backward(
@@ -207,5 +208,5 @@ def _shrunken(problem: CausalProblem, least_channels: int) -> CausalProblem:
             )
         return min(first, most_sequences), channels, rest[1]
 
-    tensors = (own._replace(shape=shape_of(own)) if own.is_present else own for own in problem.tensors)
+    tensors = (spec._replace(shape=shape_of(spec)) if spec.is_present else spec for spec in problem.tensors)
     return problem._replace(tensors=tuple(tensors))

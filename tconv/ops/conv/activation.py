@@ -81,7 +81,7 @@ def broadcast_prelu(sums: Tensor, slope: Tensor) -> Tensor:
     """PReLU with a slope of any shape that broadcasts to the sums'."""
     with tracing.jit_paused():
         sizes = zip(reversed(slope.shape), reversed(sums.shape), strict=False)
-        is_misfit = slope.dim() > sums.dim() or any(own != 1 and own != size for own, size in sizes)
+        is_misfit = slope.dim() > sums.dim() or any(n != 1 and n != size for n, size in sizes)
     if is_misfit:
         raise ArgumentError(
             f"slope {list(slope.shape)} must have one value for each output channel, "

@@ -115,7 +115,7 @@ class ConvTask(FamilyTask[ConvProblem]):
         return functools.partial(reference.with_bias_gradient(run) if sums_bias else run, first, second, bias)
 
     def smaller(self) -> Iterator["ConvTask"]:
-        return (dataclasses.replace(self, problem=own) for own in _with_fewer_samples(self.problem))
+        return (dataclasses.replace(self, problem=small) for small in _with_fewer_samples(self.problem))
 
     def check_without_gpu(self, candidate: Candidate, device: DeviceInfo) -> None:
         """On the smallest copy for which the config is still legal: it may span many groups or channels."""
@@ -165,7 +165,7 @@ class ActivationGradientTask(FamilyTask[ActivationGradient]):
 
     def smaller(self) -> Iterator["ActivationGradientTask"]:
         forwards = _with_fewer_samples(self.problem.forward)
-        return (ActivationGradientTask(self.problem._replace(forward=own)) for own in forwards)
+        return (ActivationGradientTask(self.problem._replace(forward=forward)) for forward in forwards)
 
 
 def _with_fewer_samples(problem: ConvProblem) -> Iterator[ConvProblem]:

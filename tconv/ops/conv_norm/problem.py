@@ -118,8 +118,8 @@ class ConvNormProblem(NamedTuple):
             moments = (self._sums(name)._replace(is_present=has_statistics) for name in NORM_VECTORS[:2])
             return x, w, layer.bias_tensor, *self.norm(0), *self.norm(1), y, *moments
         dx, dw = (
-            own._replace(name=f"d{own.name}", access="write", layout=self.spec.result_layout(role))
-            for own, role in zip((x, w), ROLES["fprop"], strict=False)
+            layout._replace(name=f"d{layout.name}", access="write", layout=self.spec.result_layout(role))
+            for layout, role in zip((x, w), ROLES["fprop"], strict=False)
         )
         return x, w, y._replace(name="dy", access="read"), *self.norm(0), dx, dw, self._sums("sums", 2)
 
@@ -141,7 +141,7 @@ class ConvNormProblem(NamedTuple):
 
     @property
     def least_bytes(self) -> int:
-        return sum(own.elements * own.dtype.itemsize for own in self.tensors if own.is_present)
+        return sum(spec.elements * spec.dtype.itemsize for spec in self.tensors if spec.is_present)
 
     @property
     def multiply_adds(self) -> int:

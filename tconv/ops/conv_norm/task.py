@@ -91,7 +91,7 @@ class ConvNormTask(FamilyTask[ConvNormProblem]):
         count = math.prod(problem.geometry.y_shape) / problem.geometry.groups
         share = TOLERANCES[problem.layer.accumulator] + 8 * TOLERANCES[problem.layer.dtype] / count
         for name in parts[0]:
-            values = torch.cat([own[name] for own in parts], 1 if name == "sums" else 0)
+            values = torch.cat([part[name] for part in parts], 1 if name == "sums" else 0)
             yield Expected(name, values, share=share if name in NORM_VECTORS else None)
 
     def baseline(self, inputs: Inputs) -> Callable[[], object]:
@@ -147,8 +147,8 @@ class ConvNormTask(FamilyTask[ConvNormProblem]):
 
 
 def _channels_of(given: ByName, some: slice, vectors_only: bool = False) -> ByName:
-    parts = {name: own[:, some] if name in ("x", "dy") else own[some] for name, own in given.items()}
-    return {name: own.double() for name, own in parts.items() if own.dim() == 1 or not vectors_only}
+    parts = {name: tensor[:, some] if name in ("x", "dy") else tensor[some] for name, tensor in given.items()}
+    return {name: tensor.double() for name, tensor in parts.items() if tensor.dim() == 1 or not vectors_only}
 
 
 def _with_channels(spec: ConvSpec, channels: int) -> ConvSpec:

@@ -60,7 +60,9 @@ class KernelTuner(Measuring):
 
     @property
     def mismatches(self) -> dict[str, str]:
-        return {name: own.reason for name, own in self.failures.items() if own.cause == "mismatch"}
+        return {
+            name: failure.reason for name, failure in self.failures.items() if failure.cause == "mismatch"
+        }
 
     def find_anchor(self, first: Candidate | None = None) -> None:
         """The first config that passes the check. Without a reference it need only run, and repeat."""
@@ -77,7 +79,9 @@ class KernelTuner(Measuring):
                     self._has_anchor = True
                     return
         reasons = "".join(f"\n  {name}: {self.failures[name].reason}" for name in self._tried)
-        is_too_large = any(own.reason.startswith(OutOfResources.__name__) for own in self.failures.values())
+        is_too_large = any(
+            failure.reason.startswith(OutOfResources.__name__) for failure in self.failures.values()
+        )
         error = NoFitError if is_too_large else KernelError
         raise error(f"none of {len(self.failures)} configs is right for {self.task.key}:{reasons}")
 
@@ -90,8 +94,8 @@ class KernelTuner(Measuring):
         if self._passes(self.task, candidate := candidate or self.anchor):
             self._find_witness(candidate)
         if self.mismatches:
-            for own in self._candidates(self.trials):
-                self._passes(self.task, own)
+            for tried in self._candidates(self.trials):
+                self._passes(self.task, tried)
             self._regroup()
         return candidate if self._passes(self.task, candidate) else self.anchor
 
@@ -148,8 +152,8 @@ class KernelTuner(Measuring):
 
     def _find_witness(self, candidate: Candidate) -> None:
         """Checks the config that is least like this one and runs. Those that are alike share their faults."""
-        others = [own for own in self._candidates(self.trials) if own != candidate]
-        for other in sorted(others, key=lambda own: -_distance(own, candidate)):
+        others = [tried for tried in self._candidates(self.trials) if tried != candidate]
+        for other in sorted(others, key=lambda peer: -_distance(peer, candidate)):
             if self.mismatches or self._passes(self.task, other):
                 return
 
@@ -167,8 +171,10 @@ class KernelTuner(Measuring):
                 break
             self._forget_mismatches()
             rival = KernelTask(self.kernel_call, self.kernel_call.candidates.index(rest[0]), first.is_lenient)
-            group = [own for own in rest if self._passes(rival, own)] if self._passes(rival, rest[0]) else []
-            rest = [own for own in rest[1:] if own not in group]
+            group = (
+                [peer for peer in rest if self._passes(rival, peer)] if self._passes(rival, rest[0]) else []
+            )
+            rest = [peer for peer in rest[1:] if peer not in group]
             if len(group) > size and self.ask(KernelTask.extent, rival).covers(extent):
                 size, best = len(group), rival
         self.failures = failures
@@ -178,7 +184,9 @@ class KernelTuner(Measuring):
         return best is not first
 
     def _forget_mismatches(self) -> None:
-        self.failures = {name: own for name, own in self.failures.items() if own.cause != "mismatch"}
+        self.failures = {
+            name: failure for name, failure in self.failures.items() if failure.cause != "mismatch"
+        }
 
 
 def _distance(first: Candidate, second: Candidate) -> float:

@@ -90,8 +90,8 @@ class Arguments:
 
     def differ_only_in_views(self, copies: Copies) -> bool:
         """Whether the bytes of these copies that no tensor holds are still the caller's."""
-        for number, own in copies.items():
-            changed = own != self.memories[number]
+        for number, copied in copies.items():
+            changed = copied != self.memories[number]
             for place in (place for place in self.places.values() if place.memory == number):
                 size = place.dtype.itemsize
                 strides = [stride * size for stride in place.strides]
@@ -148,8 +148,8 @@ def tensors_in(named: Mapping[str, object]) -> dict[str, Tensor]:
 def _found_in(named: Mapping[str, object], kind: type[_Kind]) -> dict[str, _Kind]:
     found = {}
     for name, value in named.items():
-        if isinstance(own := value if isinstance(value, kind) else getattr(value, "base", None), kind):
-            found[name] = own
+        if isinstance(held := value if isinstance(value, kind) else getattr(value, "base", None), kind):
+            found[name] = held
         elif isinstance(value, (tuple, list)):
             found |= _found_in({f"{name}[{at}]": item for at, item in enumerate(value)}, kind)
     return found

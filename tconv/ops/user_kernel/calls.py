@@ -17,13 +17,15 @@ Specialization = tuple[object, ...]
 class Calls:
     def __init__(self, function: source.Jitted, keys: Sequence[str]) -> None:
         layers = list(source.layers_of(function))
-        jitted = next((own for own in layers if isinstance(own, triton.JITFunction)), None)
+        jitted = next((layer for layer in layers if isinstance(layer, triton.JITFunction)), None)
         self._is_interpreted, jitted = jitted is None, jitted or triton.JITFunction(layers[-1])
         self.inner = source.beneath_heuristics(function)
-        self.heuristics = [pair for own in layers[: layers.index(self.inner)] for pair in own.values.items()]
+        self.heuristics = [
+            pair for layer in layers[: layers.index(self.inner)] for pair in layer.values.items()
+        ]
         self._names, self._keys = function.arg_names, [key for key in keys if key in jitted.arg_names]
         self._bind, self._bind_computed = binder(jitted), binder(jitted, dict(self.heuristics))
-        constants = {own.name for own in jitted.params if own.is_constexpr}
+        constants = {param.name for param in jitted.params if param.is_constexpr}
         self._computes_constants = constants.issuperset(dict(self.heuristics))
 
     def describe(
@@ -38,7 +40,7 @@ class Calls:
             if isinstance(value, Tensor):
                 device = value.get_device()
                 break
-        keys = [own if type(own := named[name]) in SCALARS else source.text_of(own) for name in self._keys]
+        keys = [key if type(key := named[name]) in SCALARS else source.text_of(key) for name in self._keys]
         # The interpreter takes constants that have no hash.
         return (
             (name_of(*specialization),) if self._is_interpreted else tuple(specialization),

@@ -61,7 +61,7 @@ def is_void(tensor: Tensor) -> bool:
 def largest_gap(first: Tensor, second: Tensor) -> float:
     """Among the cells in which both are finite."""
     gaps = (widened(first[part]) - widened(second[part]) for part in parts_of(first))
-    return max(float(own.nan_to_num(0, 0, 0).abs().max()) for own in gaps)
+    return max(float(gap.nan_to_num(0, 0, 0).abs().max()) for gap in gaps)
 
 
 def parts_of(tensor: Tensor) -> list[tuple[slice, ...]]:

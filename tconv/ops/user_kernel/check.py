@@ -61,9 +61,10 @@ class Check:
             return
         truth = self._truth
         if self._answer is not None or number != self._anchor:
-            own = sample.effects(number).outputs
+            written = sample.effects(number).outputs
             outputs = {
-                name: _joined(own.get(name), truth.outputs.get(name)) for name in {**truth.outputs, **own}
+                name: _joined(written.get(name), truth.outputs.get(name))
+                for name in {**truth.outputs, **written}
             }
             outcome = first_outcome(sample, number, outputs)
             if truth.outcome.stays_in_views and not outcome.stays_in_views:
@@ -79,7 +80,7 @@ class Check:
         sample = self._sample
         if sample.obstacle:
             return Findings(sample.obstacle)
-        if any(own.escapes_copies for own in sample.known_effects.values()):
+        if any(effects.escapes_copies for effects in sample.known_effects.values()):
             return Findings("it reaches memory by its address")
         if self._answer == {}:
             return Findings()
@@ -156,8 +157,8 @@ class Check:
             place, share = (name, str(self._sample.configs[number].kwargs)), self._share(name, output)
             if self._may_be_partial(number, name, got):
                 if first := self._partial_results.get(place):
-                    own = tolerance.limits_of(spec, output, share, first, got.values.dtype)
-                    return comparison.count_wrong(first, got, output, own)
+                    tolerated = tolerance.limits_of(spec, output, share, first, got.values.dtype)
+                    return comparison.count_wrong(first, got, output, tolerated)
                 if hold_the_same_terms(self._anchors_probe(outputs), probe, name, limits, share):
                     self._partial_results[place] = got
                     return 0
@@ -173,8 +174,8 @@ class Check:
         return count_filled(got) > count_filled(self._truth.outcome.tensors[name])
 
     def _anchors_probe(self, outputs: dict[str, Output]) -> Probe:
-        own = {name: outputs[name] for name in self._truth.outputs}
-        return Probe(self._sample, self._anchor, own, self._truth.outcome)
+        compared = {name: outputs[name] for name in self._truth.outputs}
+        return Probe(self._sample, self._anchor, compared, self._truth.outcome)
 
     def _count_wrong(self, name: str, output: Output, got: Written) -> int:
         right, limits = self._right(name, output), self._limits(name, output)
@@ -203,22 +204,22 @@ class Check:
         right = self._right(name, output)
         share = tolerance.share_of(output, (right.values.dtype, right.before.dtype))
         if (self._is_lenient and self._answer) or self._sample.effects(self._anchor).is_assumed:
-            dtypes = {own.dtype for own in self._given.values() if own.is_floating_point()}
+            dtypes = {tensor.dtype for tensor in self._given.values() if tensor.is_floating_point()}
             shares = [TOLERANCES.get(dtype, TF32_TOLERANCE) for dtype in dtypes]
             return max([share, *shares, TF32_TOLERANCE * (output.has_dot and torch.float32 in dtypes)])
         return share
 
     def _other_blocks(self, number: int) -> set[str]:
         """The names of the `kwargs` in which it differs from the anchor. With a reference none count."""
-        ours, theirs = (self._sample.configs[own].kwargs for own in (number, self._anchor))
+        ours, theirs = (self._sample.configs[at].kwargs for at in (number, self._anchor))
         names = (*ours, *theirs) if self._answer is None else ()
         return {name for name in names if ours.get(name) != theirs.get(name)}
 
     def _is_scratch(self, number: int, outcome: TrialResult, name: str, agreeing: set[str]) -> bool:
         """Whether it is a workspace, a lock or a counter, and what is made with it agrees."""
         sizes, is_atomic = [], False
-        for own, result in ((number, outcome), (self._anchor, self._truth.outcome)):
-            effects = self._sample.effects(own)
+        for at, result in ((number, outcome), (self._anchor, self._truth.outcome)):
+            effects = self._sample.effects(at)
             if output := effects.outputs.get(name):
                 others = [effects.outputs[other] for other in agreeing & effects.outputs.keys()]
                 is_used = any(name in other.sources or name in effects.steering for other in others)

@@ -128,8 +128,16 @@ class Chooser:
     def _unchecked(self, stored: Candidate | None) -> Candidate:
         """The stored config, or else the first, unless it has been seen to fail."""
         task, candidates = KernelTask(self.kernel_call), self.kernel_call.candidates
-        sound = (own for own in (stored, *candidates) if own and str(own) not in self.rejected)
-        sound = (own for own in sound if not entries.has_crashed(own, task, self._info, self._store))
+        sound = (
+            candidate
+            for candidate in (stored, *candidates)
+            if candidate and str(candidate) not in self.rejected
+        )
+        sound = (
+            candidate
+            for candidate in sound
+            if not entries.has_crashed(candidate, task, self._info, self._store)
+        )
         return next(sound, candidates[0])
 
     def _attempted(self, kernel_call: KernelCall, stored: Candidate | None) -> KernelDecision:
@@ -177,28 +185,30 @@ class Chooser:
                 assert store
                 raise fallback.noted(error, tuner.task, device, store, "restart with isolate=True") from error
             finally:
-                self.rejected.update(name for name, own in tuner.failures.items() if own.cause != "machine")
+                self.rejected.update(
+                    name for name, failure in tuner.failures.items() if failure.cause != "machine"
+                )
 
     def _tried(self, tuner: KernelTuner, stored: Candidate | None) -> KernelDecision:
-        entry, own = self._own_entry()  # Another thread may have been at it.
-        if own and self._has_passed(entry, own):
-            return KernelDecision(own, "measured entry")
-        key, stored = self.kernel_call.key, own or stored
-        if own or self.untested or not self._may_search:
+        entry, tuned = self._own_entry()  # Another thread may have been at it.
+        if tuned and self._has_passed(entry, tuned):
+            return KernelDecision(tuned, "measured entry")
+        key, stored = self.kernel_call.key, tuned or stored
+        if tuned or self.untested or not self._may_search:
             candidate = tuner.confirmed(stored)
             findings = tuner.ask(KernelTask.findings)
-            if entry and candidate == own:
-                self._note_binary(entry, own, findings, tuner)
-                return KernelDecision(own, "measured entry, checked again", findings=findings)
+            if entry and candidate == tuned:
+                self._note_binary(entry, tuned, findings, tuner)
+                return KernelDecision(tuned, "measured entry, checked again", findings=findings)
             if not self._may_search:
                 return self._untimed(tuner, stored, candidate)._replace(findings=findings)
             if candidate == self.untested and findings.is_vacuous:
                 return KernelDecision(candidate, "its check still cannot fail", findings=findings)
-            if entry and own:  # It is replaced only if it is not known to serve another binary.
+            if entry and tuned:  # It is replaced only if it is not known to serve another binary.
                 assert isinstance(entry.key, KernelKey)
-                key = self._key_apart(own) if entry.binaries and entry.key == key else entry.key
+                key = self._key_apart(tuned) if entry.binaries and entry.key == key else entry.key
         with waiting_for(f"searching the configs of {key}", "Later runs take the winner from the cache."):
-            return self._searched(tuner, key, replaces=bool(own) or self.afresh)
+            return self._searched(tuner, key, replaces=bool(tuned) or self.afresh)
 
     def _untimed(self, tuner: KernelTuner, stored: Candidate | None, candidate: Candidate) -> KernelDecision:
         task, key = KernelTask(self.kernel_call), self.kernel_call.key
@@ -216,7 +226,7 @@ class Chooser:
     def _searched(self, tuner: KernelTuner, key: KernelKey, replaces: bool) -> KernelDecision:
         entry, findings = tuner.searched(self._store.entries()), tuner.ask(KernelTask.findings)
         candidate = entries.candidate_in(entry, tuner.task, self._info) or tuner.anchor
-        doubts = [own.reason for own in tuner.failures.values() if own.cause == "machine"]
+        doubts = [failure.reason for failure in tuner.failures.values() if failure.cause == "machine"]
         doubts += [str(entry.note)] * (entry.family is None) + [BUSY] * (not tuner.ask(KernelTask.is_steady))
         if doubts:
             self.warn("unstored", f"tconv stores no winner for {key}: {doubts[0]}")

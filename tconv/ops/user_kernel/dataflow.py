@@ -10,8 +10,8 @@ _BRANCHES = ("cf.br", "cf.cond_br", "cf.switch")
 
 class Dataflow:
     def __init__(self, kernel: IrKernel) -> None:
-        self.operations = [own for function in kernel.functions.values() for own in function.walk()]
-        self.makers = {result: own for own in self.operations for result in own.results}
+        self.operations = [op for function in kernel.functions.values() for op in function.walk()]
+        self.makers = {result: op for op in self.operations for result in op.results}
         """The operation that makes each value. A block's argument has none."""
         self.sources: dict[IrValue, list[IrValue]] = collections.defaultdict(list)
         self.loop_bounds: list[IrValue] = []
@@ -52,15 +52,17 @@ class Dataflow:
         elif name == "tt.call":
             callee = self._functions[detail]
             self._pair(callee.regions[0][0].arguments, operands)
-            self._pair(results, *(own.operands for own in callee.walk() if own.name == "tt.return"))
+            self._pair(results, *(op.operands for op in callee.walk() if op.name == "tt.return"))
         elif name == "tt.func":
             # The bindings do not tell where a branch leads.
-            passed = [value for own in spec.walk() if own.name in _BRANCHES for value in own.operands]
+            passed = [value for op in spec.walk() if op.name in _BRANCHES for value in op.operands]
             for argument in (argument for block in blocks[1:] for argument in block.arguments):
                 self._join([argument], [value for value in passed if value.type == argument.type])
         else:
             inner = [argument for block in blocks for argument in block.arguments]
-            self._join([*results, *inner], [*operands, *(own for block in blocks for own in _yielded(block))])
+            self._join(
+                [*results, *inner], [*operands, *(value for block in blocks for value in _yielded(block))]
+            )
 
     def _pair(self, targets: Sequence[IrValue], *lists: Sequence[IrValue]) -> None:
         for target, *sources in zip(targets, *lists, strict=False):

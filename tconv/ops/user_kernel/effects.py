@@ -102,7 +102,7 @@ class _Access(NamedTuple):
     def places(self) -> list[IrValue]:
         """Its pointers, offsets and masks."""
         operands = self.spec.operands[:2] if self.spec.name == "tt.load" else self.spec.operands
-        return [own for own in operands if own.is_pointer or own not in self.stored]
+        return [value for value in operands if value.is_pointer or value not in self.stored]
 
 
 class _Reader:
@@ -110,24 +110,24 @@ class _Reader:
         self._flow = Dataflow(kernel)
         self._names = {value: name if name in tensors else None for name, value in kernel.pointers.items()}
         self._numbers = {value: name for name, value in kernel.numbers.items()}
-        self._accesses = [access for own in self._flow.operations if (access := self._access(own))]
-        self._fetched = {result: own for own in self._accesses for result in own.spec.results}
+        self._accesses = [access for op in self._flow.operations if (access := self._access(op))]
+        self._fetched = {result: access for access in self._accesses for result in access.spec.results}
 
     def effects(self) -> Effects:
         operations, accesses = self._flow.operations, self._accesses
-        written = {name for own in accesses if own.stored for name in own.tensors}
-        read = {name for own in accesses if own.reads for name in own.tensors}
-        deciding = [value for own in accesses for value in own.places]
-        deciding += [own.operands[0] for own in operations if own.name in _CONDITIONS]
+        written = {name for access in accesses if access.stored for name in access.tensors}
+        read = {name for access in accesses if access.reads for name in access.tensors}
+        deciding = [value for access in accesses for value in access.places]
+        deciding += [op.operands[0] for op in operations if op.name in _CONDITIONS]
         deciding += self._flow.loop_bounds
-        deciding += [own.operands[_INDEXES[own.name]] for own in operations if own.name in _INDEXES]
+        deciding += [op.operands[_INDEXES[op.name]] for op in operations if op.name in _INDEXES]
         # A loop may wait, by address, for a value that the kernel writes to a copy.
-        may_wait = None in read and any(own.name == "scf.while" for own in operations)
+        may_wait = None in read and any(op.name == "scf.while" for op in operations)
         return Effects(
             {name: self._output(name) for name in sorted(filter(None, written))},
             frozenset(filter(None, read)),
             self._tensors_in(self._flow.behind(deciding, self._inputs_of)),
-            has_atomics=any(own.is_atomic for own in accesses),
+            has_atomics=any(access.is_atomic for access in accesses),
             has_addresses=None in written | read,
             escapes_copies=None in written or may_wait,
             offsets=frozenset(self._offsets(written)),
@@ -142,9 +142,11 @@ class _Reader:
             return sources[:1] if name in _FLOW else sources if name in _UNSCALED else []
 
         def arguments_in(values: set[IrValue]) -> frozenset[str]:
-            return self._tensors_in(values).union(self._numbers[own] for own in values & self._numbers.keys())
+            return self._tensors_in(values).union(
+                self._numbers[value] for value in values & self._numbers.keys()
+            )
 
-        compared = [value for own in flow.operations if own.name == "arith.cmpi" for value in own.operands]
+        compared = [value for op in flow.operations if op.name == "arith.cmpi" for value in op.operands]
         tested = arguments_in(flow.behind(compared + flow.loop_bounds, self._inputs_of))
         for access in self._accesses:
             added = arguments_in(flow.behind(access.spec.operands[:1], terms))
@@ -152,24 +154,24 @@ class _Reader:
 
     def _access(self, spec: IrOperation) -> _Access | None:
         name, operands = spec.name, spec.operands
-        pointers = [own for own in operands if own.is_pointer]
+        pointers = [value for value in operands if value.is_pointer]
         if name in _LOADS:
             return _Access(spec, self._roots(pointers[:1]), [], True)
         if (place := (_STORES | _ATOMICS).get(name)) is not None:
             return _Access(spec, self._roots(pointers[:1]), [operands[place]], name in _ATOMICS)
         if name in _FOREIGN:
             # Assembly may take an address as a number. If it is pure, it can only read there.
-            has_address = any(own.element == "i64" and not own.is_pointer for own in operands)
+            has_address = any(value.element == "i64" and not value.is_pointer for value in operands)
             tensors = self._roots(pointers) | ({None} if has_address and spec.detail != "pure" else set())
             stored = [] if spec.detail == "pure" else operands
             return _Access(spec, frozenset(tensors), stored, True) if tensors else None
-        if pointers and not (name.startswith(_HARMLESS) or any(own.is_pointer for own in spec.results)):
+        if pointers and not (name.startswith(_HARMLESS) or any(value.is_pointer for value in spec.results)):
             return _Access(spec, self._roots(pointers), operands, True)  # It may do anything there.
         return None
 
     def _roots(self, pointers: Iterable[IrValue]) -> frozenset[str | None]:
-        ends = [own for own in self._flow.behind(pointers, self._bases) if not self._bases(own)]
-        return frozenset(self._names.get(own) for own in ends if self._flow.name_of(own) != "ub.poison")
+        ends = [value for value in self._flow.behind(pointers, self._bases) if not self._bases(value)]
+        return frozenset(self._names.get(value) for value in ends if self._flow.name_of(value) != "ub.poison")
 
     def _bases(self, pointer: IrValue) -> list[IrValue]:
         """The pointers that it is computed from, also by way of a number."""
@@ -180,48 +182,58 @@ class _Reader:
 
         if flow.name_of(pointer) != "tt.int_to_ptr":
             return [
-                own for own in flow.sources[pointer] if own.is_pointer and flow.name_of(pointer) not in _LOADS
+                value
+                for value in flow.sources[pointer]
+                if value.is_pointer and flow.name_of(pointer) not in _LOADS
             ]
-        ends = [own for own in flow.behind(flow.sources[pointer], terms) if not terms(own)]
+        ends = [value for value in flow.behind(flow.sources[pointer], terms) if not terms(value)]
         # A number of 64 bits that is loaded or given may be an address itself.
-        numbers = (own for own in ends if not own.is_pointer and flow.name_of(own) != "arith.constant")
-        return [] if any(own.element == "i64" for own in numbers) else [own for own in ends if own.is_pointer]
+        numbers = (
+            value for value in ends if not value.is_pointer and flow.name_of(value) != "arith.constant"
+        )
+        return (
+            []
+            if any(value.element == "i64" for value in numbers)
+            else [value for value in ends if value.is_pointer]
+        )
 
     def _inputs_of(self, value: IrValue) -> list[IrValue]:
         """A loaded value comes from whatever the kernel stores there, and not from its address."""
         if (access := self._fetched.get(value)) is None:
             return self._flow.sources[value]
-        writers = (own for own in self._accesses if own.stored and own.tensors & access.tensors)
-        others = [own for own in access.spec.operands if own not in access.places]
-        return others + [stored for own in writers for stored in own.stored]
+        writers = (other for other in self._accesses if other.stored and other.tensors & access.tensors)
+        others = [value for value in access.spec.operands if value not in access.places]
+        return others + [stored for writer in writers for stored in writer.stored]
 
     def _tensors_in(self, values: Iterable[IrValue]) -> frozenset[str]:
-        fetches = (self._fetched[own] for own in values if own in self._fetched)
+        fetches = (self._fetched[value] for value in values if value in self._fetched)
         return frozenset(name for access in fetches for name in access.tensors if name)
 
     def _output(self, tensor: str) -> Output:
         flow = self._flow
-        writers = [own for own in self._accesses if own.stored and tensor in own.tensors]
-        stored = [value for own in writers for value in own.stored]
+        writers = [access for access in self._accesses if access.stored and tensor in access.tensors]
+        stored = [value for writer in writers for value in writer.stored]
         values = flow.behind(stored, self._inputs_of)
-        placed = flow.behind((value for own in writers for value in own.places), self._inputs_of)
-        operations = [flow.makers[own] for own in values if own in flow.makers]
-        names = {own.name for own in operations}
-        floats = {own for own in values if "f" in own.element and not own.is_pointer}
-        roundings = {own.element for own in floats if flow.name_of(own).startswith(_ROUNDING)}
+        placed = flow.behind((value for writer in writers for value in writer.places), self._inputs_of)
+        operations = [flow.makers[value] for value in values if value in flow.makers]
+        names = {op.name for op in operations}
+        floats = {value for value in values if "f" in value.element and not value.is_pointer}
+        roundings = {value.element for value in floats if flow.name_of(value).startswith(_ROUNDING)}
         if any(map(_is_coarse_dot, operations)):
             roundings.add("tf32")
-        running_sums = {own.element for own in floats if flow.name_of(own) in ("scf.for", "scf.while")}
-        running_sums |= {value.element for own in writers if own.is_atomic for value in own.stored}
+        running_sums = {value.element for value in floats if flow.name_of(value) in ("scf.for", "scf.while")}
+        running_sums |= {value.element for writer in writers if writer.is_atomic for value in writer.stored}
         return Output(
-            frozenset(own.element for own in stored),
+            frozenset(value.element for value in stored),
             frozenset(roundings),
             frozenset(running_sums),
             self._tensors_in(values),
             self._folds(stored),
             has_dot=not names.isdisjoint(_DOTS),
-            is_atomic=any(own.is_atomic for own in writers),
-            is_unordered=any(self._fetched[own].is_atomic for own in values | placed if own in self._fetched),
+            is_atomic=any(writer.is_atomic for writer in writers),
+            is_unordered=any(
+                self._fetched[value].is_atomic for value in values | placed if value in self._fetched
+            ),
             is_quantized=not names.isdisjoint(_STEPS) or any(map(_leaves_floats, operations)),
             is_packed=not names.isdisjoint(("arith.shli", *_FOREIGN)),
         )
@@ -237,7 +249,7 @@ class _Reader:
 
         for value in flow.behind(stored, terms):
             if (name := flow.name_of(value)) == "tt.reduce" and len(flow.makers[value].results) == 1:
-                steps = [own.name for own in flow.makers[value].walk()]
+                steps = [op.name for op in flow.makers[value].walk()]
                 folds |= {fold for step in steps for start, fold in _FOLDS.items() if step.startswith(start)}
             elif name in (*_DOTS, "tt.histogram", "scf.for", "scf.while"):
                 folds.add("sum")
@@ -256,6 +268,6 @@ def _leaves_floats(spec: IrOperation) -> bool:
     """Whether it makes integers of floats in some other way than a cast."""
     return (
         spec.name in ("tt.bitcast", "arith.bitcast", *_FOREIGN)
-        and any("f" in own.element for own in spec.operands)
-        and any("i" in own.element for own in spec.results)
+        and any("f" in value.element for value in spec.operands)
+        and any("i" in value.element for value in spec.results)
     )

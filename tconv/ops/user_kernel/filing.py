@@ -44,7 +44,8 @@ def key_of(spec: AutotuneSpec, named: Mapping[str, object], search: str) -> Kern
         digest(source.code_of(spec.function)),
         tuple(f"{name}={source.text_of(named.get(name))}" for name in exact),
         tuple(
-            f"{name}={str(own.dtype).removeprefix('torch.')}" for name, own in tensors_in(parameters).items()
+            f"{name}={str(tensor.dtype).removeprefix('torch.')}"
+            for name, tensor in tensors_in(parameters).items()
         ),
         tuple(spec.bucket),
     )

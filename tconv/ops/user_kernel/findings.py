@@ -24,7 +24,7 @@ def findings_of(anchor: Probe, unjudged: Iterable[str]) -> Findings:
     effects, given = sample.effects(number), sample.arguments.tensors()
     gap = f"each launch gives other values in {names}" if (names := ", ".join(sorted(unjudged))) else None
     # What is loaded only after the launch has stored it, or is only added to, is no input.
-    atomic = {name for name, own in effects.outputs.items() if own.is_atomic}
+    atomic = {name for name, output in effects.outputs.items() if output.is_atomic}
     inputs = effects.reads - atomic - outcome.blanked - set(sample.spec.reset_to_zero)
     void = tuple(sorted(name for name in inputs if cells.is_void(given[name])))
     floats = {name for name in inputs if given[name].is_floating_point()}
@@ -41,4 +41,6 @@ def findings_of(anchor: Probe, unjudged: Iterable[str]) -> Findings:
 def _shows(output: Written, has_inputs: bool) -> bool:
     """Whether a launch has set anything that a fault would have changed."""
     parts = map(output.part, cells.parts_of(output.values))
-    return any((own.is_set() & ((widened(own.values).abs() > 0) | (not has_inputs))).any() for own in parts)
+    return any(
+        (part.is_set() & ((widened(part.values).abs() > 0) | (not has_inputs))).any() for part in parts
+    )

@@ -159,13 +159,13 @@ class Autotuned(triton.runtime.Autotuner):
         self, grid: LaunchGrid, arguments: Sequence[object], keywords: dict[str, object]
     ) -> tuple[Winner, triton.Config, dict[str, object], dict[str, object] | None]:
         """With its config, that one's values, and those of the heuristics if they are at hand."""
-        own, call = self._calls, None
-        specialization, device, keys = own.describe(arguments, keywords)
-        kind = (own, settings.current(), len(self._configs), specialization, device)
+        reader, call = self._calls, None
+        specialization, device, keys = reader.describe(arguments, keywords)
+        kind = (reader, settings.current(), len(self._configs), specialization, device)
         winner = _winners.get((kind, keys))
         if winner is None or self.cache.get(winner.slot.key) is not winner.slot.config:
             slot = self._slots.at(
-                filing.tritons_key(self.spec, self.keys, own.named(arguments, keywords)), self.cache
+                filing.tritons_key(self.spec, self.keys, reader.named(arguments, keywords)), self.cache
             )
             if slot.is_pinned:
                 winner = Winner(slot, slot.config, slot.config.all_kwargs())
@@ -174,15 +174,15 @@ class Autotuned(triton.runtime.Autotuner):
                 winner = _winners_by_key.get(place) or memos.remember(_winners_by_key, place, Winner(slot))
             memos.remember(_winners, (kind, keys), winner)
         config, chosen, values = winner.config, winner.keywords, None
-        while config and own.heuristics and not winner.slot.is_pinned:
+        while config and reader.heuristics and not winner.slot.is_pinned:
             if values is None:
-                values, computed = own.computed(own.named(arguments, keywords), chosen)
+                values, computed = reader.computed(reader.named(arguments, keywords), chosen)
             if computed == winner.computed:
                 break
             winner = winner.others.get(computed) or winner.others.setdefault(computed, Winner(winner.slot))
             values = values if winner.config is config else None
             config, chosen = winner.config, winner.keywords
-        if config is None or (winner.doubt and winner.doubt.is_due(own.named(arguments, keywords))):
+        if config is None or (winner.doubt and winner.doubt.is_due(reader.named(arguments, keywords))):
             call = call or self._call(grid, arguments, keywords)
             with torch_api.without_dispatch_modes():
                 config = self._choose(winner, specialization, call)
@@ -224,7 +224,7 @@ class Autotuned(triton.runtime.Autotuner):
             rejected=self._rejected,
             untested=candidates[configs.index(winner.config)] if is_untested else None,
             latest=candidates[configs.index(winner.slot.config)]
-            if any(own is winner.slot.config for own in configs)
+            if any(config is winner.slot.config for config in configs)
             else None,
             afresh=winner.slot.was_cleared and not self.cache_results,
         ).choose()
@@ -268,8 +268,8 @@ class Autotuned(triton.runtime.Autotuner):
         """With what has been assigned to Triton's attributes since."""
         hooks = {
             name: getattr(self, name)
-            for name, own in self._first_hooks.items()
-            if getattr(self, name) is not own
+            for name, hook in self._first_hooks.items()
+            if getattr(self, name) is not hook
         }
         return dataclasses.replace(
             self.spec,

@@ -60,8 +60,8 @@ def times_of(sample: Sample, laps: Sequence[Lap], device: torch.device, rounds: 
 def preserved(sample: Sample, names: Iterable[str]) -> Iterator[Restore]:
     """These tensors of the caller's are afterwards as they were."""
     arguments = sample.arguments
-    own = {name: arguments.bytes_of(name, {}) for name in names if name in arguments.places}
-    restore = _restoring({name: (memory, memory.clone()) for name, memory in own.items()})
+    memories = {name: arguments.bytes_of(name, {}) for name in names if name in arguments.places}
+    restore = _restoring({name: (memory, memory.clone()) for name, memory in memories.items()})
     try:
         yield restore
     finally:
@@ -95,7 +95,7 @@ def _in_place(sample: Sample, numbers: Sequence[int]) -> Iterator[tuple[dict[str
         names.update(sample.arguments.places if sample.effects(number).escapes_copies else ())
         names |= sample.changed_tensors(number)
     if sample.obstacle == NO_MEMORY:  # The real launch writes over what the kernel only writes.
-        loaded = sample.arguments.sharing(name for own in numbers for name in sample.effects(own).reads)
+        loaded = sample.arguments.sharing(name for number in numbers for name in sample.effects(number).reads)
         hooked = frozenset[str]().union(*map(sample.hooked_tensors, numbers))
         names &= {*loaded, *hooked, *spec.restore_value, *spec.reset_to_zero}
     with preserved(sample, names) as restore:

@@ -49,10 +49,10 @@ def count_filled(tensor: Written) -> int:
 
 def _totals_stay_equal(anchor: Probe, other: Probe, name: str, share: float) -> bool:
     """For other inputs. These may have agreed by chance, or by adding up to zero, as many gradients do."""
-    inputs = [own for own, tensor in anchor.inputs().items() if tensor.dtype in TOLERANCES]
-    inputs = [own for own in inputs if own in other.inputs()]
+    inputs = [key for key, tensor in anchor.inputs().items() if tensor.dtype in TOLERANCES]
+    inputs = [key for key in inputs if key in other.inputs()]
     for draw in range(DRAWS if inputs else 0):
-        right, got = (own.shaken(inputs, _SHAKE, draw, name) for own in (anchor, other))
+        right, got = (probe.shaken(inputs, _SHAKE, draw, name) for probe in (anchor, other))
         ours, theirs = _figures(right), _figures(got)
         # One term may have grown so large that its own rounding exceeds the gap.
         if abs(ours["sum"] - theirs["sum"]) > share * (_ROOM * _gap(right, got) + ours["norm"]):
@@ -70,7 +70,7 @@ def _figures(tensor: Written) -> dict[str, float]:
     """Of the terms that are not zero."""
     figures = collections.defaultdict(float, max=-math.inf, min=math.inf)
     for part in cells.parts_of(tensor.values):
-        if len(terms := (own := _terms(tensor.part(part)))[own != 0]):
+        if len(terms := (values := _terms(tensor.part(part)))[values != 0]):
             figures["count"] += len(terms)
             figures["sum"] += float(terms.sum())
             figures["norm"] = math.hypot(figures["norm"], torch.linalg.vector_norm(terms))
@@ -84,7 +84,7 @@ def _gap(right: Written, got: Written) -> float:
     if right.values.shape != got.values.shape:
         return math.hypot(_figures(right)["norm"], _figures(got)["norm"])
     gaps = (_terms(right.part(part)) - _terms(got.part(part)) for part in cells.parts_of(right.values))
-    return math.hypot(*(float(torch.linalg.vector_norm(own)) for own in gaps))
+    return math.hypot(*(float(torch.linalg.vector_norm(gap)) for gap in gaps))
 
 
 def _merely_lacks_cells(right: Written, got: Written, limits: Limits) -> bool:

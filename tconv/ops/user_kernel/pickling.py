@@ -61,16 +61,16 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: object) -> Locator | None:
         is_jitted = source.is_jitted(value)
-        own = source.function_of(value) if is_jitted else value
+        function = source.function_of(value) if is_jitted else value
         if is_jitted:
-            self._scan(own.__module__)
+            self._scan(function.__module__)
         if locator := self._locators.get(id(value)):
             return locator
         if is_jitted or (
             callable(value) and getattr(value, "__module__", None) in ("__main__", "__mp_main__")
         ):
             raise pickle.PicklingError(
-                f"{getattr(own, '__name__', own)} is defined in __main__ or inside a function, where no "
+                f"{getattr(function, '__name__', function)} is defined in __main__ or inside a function, where no "
                 "other process can import it; move it to the top level of a module"
             )
         return None

@@ -20,7 +20,9 @@ def answer_of(sample: Sample) -> Answer:
     outputs, before = _from_reference(sample), sample.arguments.tensors()
 
     def are_near(first: Tensor, second: Tensor) -> bool:
-        return is_near(*(own if own.is_signed() else own.double() for own in (first.detach(), second)))
+        return is_near(
+            *(tensor if tensor.is_signed() else tensor.double() for tensor in (first.detach(), second))
+        )
 
     def is_overwritten(name: str) -> bool:
         # A reference may leave out that the kernel adds to a tensor of zeros.
@@ -58,12 +60,14 @@ def _from_reference(sample: Sample, cleared: str | None = None) -> dict[str, Ten
             raise ArgumentError(
                 f"{subject} must return tensors for some of {', '.join(tensors)}, not {name!r}"
             )
-        own, values = tensors[name], outputs[name]
-        if values.shape != own.shape and (values.numel() != own.numel() or min(values.dim(), own.dim()) > 1):
+        tensor, values = tensors[name], outputs[name]
+        if values.shape != tensor.shape and (
+            values.numel() != tensor.numel() or min(values.dim(), tensor.dim()) > 1
+        ):
             raise ArgumentError(
-                f"{subject} gives {list(values.shape)} for {name}, which is {list(own.shape)}"
+                f"{subject} gives {list(values.shape)} for {name}, which is {list(tensor.shape)}"
             )
     return {
-        name: own.detach().to(tensors[name].device).reshape(tensors[name].shape)
-        for name, own in outputs.items()
+        name: tensor.detach().to(tensors[name].device).reshape(tensors[name].shape)
+        for name, tensor in outputs.items()
     }

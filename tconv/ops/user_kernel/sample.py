@@ -60,7 +60,9 @@ class Sample:
         names, heuristics = self.arguments.places, dict(source.heuristics_of(self.spec.function))
         computed = [name for name in kernel.pointers if name.partition("[")[0] in heuristics]
         effects = Effects.of(kernel, [*names, *computed])
-        if any(name in names and self.arguments.leads_elsewhere(name, own) for name, own in effects.offsets):
+        if any(
+            name in names and self.arguments.leads_elsewhere(name, offset) for name, offset in effects.offsets
+        ):
             effects = effects._replace(has_addresses=True, escapes_copies=True)
         return Effects.assumed(names)._replace(escapes_copies=effects.escapes_copies) if computed else effects
 
@@ -122,7 +124,9 @@ class Sample:
         try:
             for name, heuristic in source.heuristics_of(self.spec.function):
                 whole[name] = heuristic(dict(whole))
-            return tuple(map(int, grid({own.name: whole.get(own.name, own.default) for own in parameters})))
+            return tuple(
+                map(int, grid({param.name: whole.get(param.name, param.default) for param in parameters}))
+            )
         except Exception as error:
             return f"its grid fails: {reason_of(error)}"
 

@@ -41,12 +41,12 @@ class Probe(NamedTuple):
     def inputs(self) -> dict[str, Tensor]:
         """Those that may be changed, and that the config does not write."""
         written = self.sample.arguments.sharing(self.sample.effects(self.number).outputs)
-        return {name: own for name, own in self._alterable().items() if name not in written}
+        return {name: tensor for name, tensor in self._alterable().items() if name not in written}
 
     def shaken(self, inputs: list[str], share: float, draw: int, name: str) -> Written:
         """An output, once each value of these inputs has moved by up to this share."""
         seeds = enumerate(inputs, draw * len(inputs))
-        alterations = {own: functools.partial(_shake, share, seed) for seed, own in seeds}
+        alterations = {key: functools.partial(_shake, share, seed) for seed, key in seeds}
         outcome = outcome_of(self.sample, self.number, self.outputs, self.outcome.blanked, alterations)
         return outcome.tensors[name]
 
@@ -55,9 +55,11 @@ class Probe(NamedTuple):
 
         Shaking the inputs by a share moves a sum by that share of what it would be if nothing cancelled.
         """
-        if not (inputs := {key: own for key, own in self.inputs().items() if own.dtype in TOLERANCES}):
+        if not (
+            inputs := {key: tensor for key, tensor in self.inputs().items() if tensor.dtype in TOLERANCES}
+        ):
             return None
-        share = max(_LEAST_SHAKE, *(2 * torch.finfo(own.dtype).eps for own in inputs.values()))
+        share = max(_LEAST_SHAKE, *(2 * torch.finfo(tensor.dtype).eps for tensor in inputs.values()))
         values = self.outcome.tensors[name].values
         noise = torch.zeros_like(values, dtype=torch.float64 if values.itemsize == 8 else torch.float32)
         for draw in range(DRAWS):
@@ -79,8 +81,8 @@ class Probe(NamedTuple):
         extent = self.extent_in_inputs()
         extent["stays in its views"] = self.outcome.stays_in_views
         for name in self.outputs:
-            own = self.outcome.tensors[name]
-            extent[f"sets {name}"] = _last_set(own)
+            tensor = self.outcome.tensors[name]
+            extent[f"sets {name}"] = _last_set(tensor)
         return extent
 
     def _alterable(self) -> dict[str, Tensor]:

@@ -49,8 +49,8 @@ def stored_form(config: triton.Config) -> dict[str, Value]:
 
 
 def _stored(value: object) -> Value:
-    own = memos.plain(value)
-    return own if isinstance(own, (int, float, str)) and not _is_extreme(own) else text_of(value)
+    plain = memos.plain(value)
+    return plain if isinstance(plain, (int, float, str)) and not _is_extreme(plain) else text_of(value)
 
 
 def _is_extreme(value: float | str) -> bool:

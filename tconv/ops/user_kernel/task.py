@@ -73,7 +73,9 @@ class KernelTask(Task["ConfigRun"]):
     def time(self, calls: Sequence[Any], device: torch.device, rounds: int) -> list[Quartiles]:
         """On a busy GPU a config still competes, as it would in Triton. Other work only adds to its times."""
         self.latest[:] = times = times_of(self.kernel_call.sample, calls, device, rounds)
-        return [own if own.is_steady else Quartiles(own.low, own.low, own.low) for own in times]
+        return [
+            timing if timing.is_steady else Quartiles(timing.low, timing.low, timing.low) for timing in times
+        ]
 
     @functools.cached_property
     def check(self) -> Check:
@@ -86,7 +88,7 @@ class KernelTask(Task["ConfigRun"]):
         return self.check.extent()
 
     def is_steady(self) -> bool:
-        return all(own.is_steady for own in self.latest)
+        return all(timing.is_steady for timing in self.latest)
 
 
 class ConfigRun(NamedTuple):

@@ -54,9 +54,9 @@ class Limits(NamedTuple):
 
 def share_of(output: Output, dtypes: Iterable[torch.dtype]) -> float:
     """That of the least precise of these types and of the steps on the way to an output."""
-    shares = [*map(_share, dtypes), *(_share(cells.FLOATS.get(own)) for own in output.roundings)]
-    sums = (cells.FLOATS.get(own) for own in output.running_sums)
-    shares += [_RUNNING_SUM * _share(own) for own in sums if own and own.itemsize == 2]
+    shares = [*map(_share, dtypes), *(_share(cells.FLOATS.get(element)) for element in output.roundings)]
+    sums = (cells.FLOATS.get(element) for element in output.running_sums)
+    shares += [_RUNNING_SUM * _share(dtype) for dtype in sums if dtype and dtype.itemsize == 2]
     return max(shares, default=0.0)
 
 
@@ -103,8 +103,8 @@ def typical_size(tensor: Written) -> tuple[float, float]:
     samples = []
     for part in map(tensor.part, cells.parts_of(tensor.values)):
         wide = widened(part.values)
-        own = wide[part.is_set() & wide.isfinite() & (wide != 0)]
-        samples.append(own[:: len(own) // _SAMPLES_A_PART | 1].double().abs())
+        values = wide[part.is_set() & wide.isfinite() & (wide != 0)]
+        samples.append(values[:: len(values) // _SAMPLES_A_PART | 1].double().abs())
     if not len(sizes := torch.cat(samples)):
         return 0.0, 0.0
     while (rest := sizes[sizes < 0.99 * sizes.max()]).any() and rest.max() < sizes.max() / _FILL_RATIO:

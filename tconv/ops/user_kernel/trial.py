@@ -53,7 +53,7 @@ class TrialResult(NamedTuple):
 
     @property
     def blanked(self) -> frozenset[str]:
-        return frozenset(name for name, own in self.tensors.items() if own.is_blanked)
+        return frozenset(name for name, tensor in self.tensors.items() if tensor.is_blanked)
 
     def repeats(self, other: "TrialResult", name: str) -> bool:
         return cells.have_equal_bits(self.tensors[name].values, other.tensors[name].values)
@@ -85,14 +85,14 @@ def outcome_of(
     sample.spec.zero(arguments)
     with sample.hooked(number, arguments):
         tensors = {
-            name: Written(own, given[name], name in blanked) for name, own in stored(arguments).items()
+            name: Written(value, given[name], name in blanked) for name, value in stored(arguments).items()
         }
         for name in sample.hooked_tensors(number).union(sample.spec.reset_to_zero) & names:
             tensors[name] = _after_hooks(tensors[name])
         sample.run(number, arguments)
         if sample.spec.post_hook:  # It may put back what the launch has changed.
             tensors |= {name: tensors[name]._replace(values=tensors[name].values.clone()) for name in outputs}
-    if any(tensors[name].values.shape != own.shape for name, own in given.items()):
+    if any(tensors[name].values.shape != tensor.shape for name, tensor in given.items()):
         return TrialResult(tensors)  # A hook has resized one, into its guard zone.
     guards.require_intact()
     return TrialResult(tensors, sample.arguments.differ_only_in_views(copies))
@@ -110,7 +110,7 @@ def first_outcome(sample: Sample, number: int, outputs: Mapping[str, Output]) ->
             other = outcome_of(sample, number, outputs, blanked | {name})
             # An input of zeros that stays so would seem to be left alone: a NaN's bits may pass through.
             is_set = other.tensors[name].is_set().any()
-            if is_set and all(_serve_alike(outcome.tensors[own], other.tensors[own]) for own in outputs):
+            if is_set and all(_serve_alike(outcome.tensors[name], other.tensors[name]) for name in outputs):
                 outcome, blanked = other, blanked | {name}
             del other
     return outcome

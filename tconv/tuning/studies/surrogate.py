@@ -68,7 +68,9 @@ class Surrogate:
             for place, leader in enumerate(leaders)
         ]
         members = (np.flatnonzero(group) for group in (untried, *groups))
-        samples = [self._random.choice(own, min(len(own), _RANDOM_RIVALS), replace=False) for own in members]
+        samples = [
+            self._random.choice(group, min(len(group), _RANDOM_RIVALS), replace=False) for group in members
+        ]
         return np.unique(np.concatenate(samples))
 
     def _fit(self, seen: np.ndarray, merits: np.ndarray) -> tuple[float, np.ndarray, float]:

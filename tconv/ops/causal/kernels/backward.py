@@ -150,24 +150,26 @@ def depthwise_backward(
 
 
 def _launches(problem: CausalProblem, config: Config, device: DeviceInfo) -> list[Launch]:
-    own, geometry = BandGrid(problem, config, device, has_tail=True), problem.geometry
+    bands, geometry = BandGrid(problem, config, device, has_tail=True), problem.geometry
     dw, dbias = problem.tensor("dw"), problem.get("dbias")
     sums, accumulator = problem.taps + bool(dbias), torch.promote_types(problem.dtype, torch.float32)
-    partials = TensorSpec.scratch("partials", accumulator, own.splits * sums * geometry.groups)
+    partials = TensorSpec.scratch("partials", accumulator, bands.splits * sums * geometry.groups)
     arguments = dict(
-        **own.arguments,
-        **{name: own.track(name) for name in ("dy", "dfinal", "dx", "dinitial")},
+        **bands.arguments,
+        **{name: bands.track(name) for name in ("dy", "dfinal", "dx", "dinitial")},
         partials=partials,
-        more_outputs=own.indexer.number(geometry.y_size[0] - geometry.x_size[0]),
+        more_outputs=bands.indexer.number(geometry.y_size[0] - geometry.x_size[0]),
         SUMS=sums,
-        FIRST=own.first,
+        FIRST=bands.first,
         SHIFT=problem.shift,
-        TAIL=own.tail,
+        TAIL=bands.tail,
     )
     axes = [(problem.taps, dw.strides[-1]), (geometry.groups, dw.strides[0])]
     return [
-        Launch(depthwise_backward, own.splits * own.blocks, arguments, config["warps"], trips=own.trips),
-        column_sums(own.indexer, partials, dw, dbias, own.splits, axes),
+        Launch(
+            depthwise_backward, bands.splits * bands.blocks, arguments, config["warps"], trips=bands.trips
+        ),
+        column_sums(bands.indexer, partials, dw, dbias, bands.splits, axes),
     ]
 
 

@@ -78,9 +78,11 @@ def causal_forward(
 
 
 def _launches(problem: CausalProblem, config: Config, device: DeviceInfo) -> list[Launch]:
-    own = BandGrid(problem, config, device, has_tail=False)
-    arguments = dict(**own.arguments, y=own.track("y"))
-    launch = Launch(causal_forward, own.splits * own.blocks, arguments, config["warps"], trips=own.trips)
+    bands = BandGrid(problem, config, device, has_tail=False)
+    arguments = dict(**bands.arguments, y=bands.track("y"))
+    launch = Launch(
+        causal_forward, bands.splits * bands.blocks, arguments, config["warps"], trips=bands.trips
+    )
     return [launch, states.last_tokens_launch(problem, device)] if problem.get("final") else [launch]
 
 

@@ -75,7 +75,7 @@ def space(problem: CausalProblem, device: DeviceInfo) -> list[Config]:
         return config["vector"] * (held + config["tokens"] * max(problem.dtype.itemsize * 0.75, 2))
 
     channels = problem.tensors[0].shape[1]
-    vectors = [own for own in (1, 2, 4) if channels % own == 0] if is_token_major(problem) else [1]
+    vectors = [n for n in (1, 2, 4) if channels % n == 0] if is_token_major(problem) else [1]
     fills = (8, 12, 16, 32) if is_token_major(problem) else (16,)
     rows = combinations(vector=vectors, tokens=(4, 8, 16), warps=(2, 4), warps_per_sm=fills)
     return [row for row in rows if registers(row) <= _REGISTERS or (row["vector"], row["tokens"]) == (1, 4)]
@@ -93,8 +93,8 @@ class BandGrid:
     def __init__(self, problem: CausalProblem, config: Config, device: DeviceInfo, has_tail: bool) -> None:
         """With a tail, a walker goes on past its band until its last token's gradient is complete."""
         self._work, self._config, self.indexer = problem, config, Indexer(problem.layer)
-        present = [own for own in problem.tensors if own.is_present]
-        self.indexer.widen_for(max(_layout(own).span(own.shape) for own in present))
+        present = [spec for spec in problem.tensors if spec.is_present]
+        self.indexer.widen_for(max(_layout(spec).span(spec.shape) for spec in present))
         (batch, channels, length), vector, tokens = (
             problem.tensors[0].shape,
             config["vector"],
@@ -111,7 +111,7 @@ class BandGrid:
         self.blocks = ceil_div(channels, self.thread_layout.across * vector)
 
         # Each run of tokens must begin on its boundary, in every band and every trip.
-        run = max(self._run(own) for own in present if own.name in ("x", "y", "dy", "dx"))
+        run = max(self._run(spec) for spec in present if spec.name in ("x", "y", "dy", "dx"))
         self.tail = ceil_div(problem.taps - 1, run) * run if has_tail else 0
         if is_first:
             walkers = (

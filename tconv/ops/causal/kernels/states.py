@@ -42,13 +42,13 @@ def _own(channels: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _row(own: Strided, sequence: tl.tensor, channel: tl.tensor) -> tl.tensor:
-    return own.tensor + (sequence * own.first + channel * own.second)
+def _row(strided: Strided, sequence: tl.tensor, channel: tl.tensor) -> tl.tensor:
+    return strided.tensor + (sequence * strided.first + channel * strided.second)
 
 
 @triton.jit
-def _index(own: Strided, at: tl.tensor) -> tl.tensor:
-    return tl.load(own.tensor + at * own.first).to(tl.int64)
+def _index(strided: Strided, at: tl.tensor) -> tl.tensor:
+    return tl.load(strided.tensor + at * strided.first).to(tl.int64)
 
 
 @triton.jit
@@ -62,12 +62,12 @@ def _sharers(
     state_indices: Strided, slot: tl.tensor, sample: tl.tensor, batch: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tuple:
     """The first and the last of the samples that name this sample's row."""
-    own = sample.to(tl.int32)
-    first, last = tl.zeros((BLOCK,), tl.int32) + own, tl.zeros((BLOCK,), tl.int32) + own
+    ours = sample.to(tl.int32)
+    first, last = tl.zeros((BLOCK,), tl.int32) + ours, tl.zeros((BLOCK,), tl.int32) + ours
     for start in range(0, batch.to(tl.int32), BLOCK):
         other = start + tl.arange(0, BLOCK)
         named = tl.load(state_indices.tensor + other * state_indices.first, other < batch, -1)
-        sharer = tl.where((other < batch) & (named == slot), other, own)
+        sharer = tl.where((other < batch) & (named == slot), other, ours)
         first, last = tl.minimum(first, sharer), tl.maximum(last, sharer)
     return tl.min(first, 0).to(tl.int64), tl.max(last, 0).to(tl.int64)
 
@@ -90,13 +90,13 @@ def causal_update(
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    own, channel = _own(channels, BLOCK)
-    is_channel, slot, first, stop = channel < channels, own, own, own + 1
+    sequence, channel = _own(channels, BLOCK)
+    is_channel, slot, first, stop = channel < channels, sequence, sequence, sequence + 1
     if state_indices is not None:
-        slot = _index(state_indices, own)
-        earliest, last = _sharers(state_indices, slot, own, batch, BLOCK)
+        slot = _index(state_indices, sequence)
+        earliest, last = _sharers(state_indices, slot, sequence, batch, BLOCK)
         # Padding has no row to share, and a sample that is not its row's last has nothing to do.
-        first = tl.where(inside(slot, pool), tl.where(last == own, earliest, stop), own)
+        first = tl.where(inside(slot, pool), tl.where(last == sequence, earliest, stop), sequence)
     state_row = _row(state, slot, channel)
 
     zeros = zero_sums((BLOCK,), x.tensor)
@@ -115,7 +115,7 @@ def causal_update(
             oldest = _index(cache_seqlens, sample) % tl.maximum(size, 1)
             oldest = tl.where(oldest < 0, oldest + size, oldest)
         is_real = is_served & inside(slot, pool)
-        writes = is_real & (sample == own)
+        writes = is_real & (sample == sequence)
         x_row, y_row = _row(x, sample, channel), _row(y, sample, channel)
         past: tl.tuple = ()
         for k in tl.static_range(TAPS - 1):

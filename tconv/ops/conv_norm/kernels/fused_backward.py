@@ -108,7 +108,7 @@ def fused_backward(
         store_block(dx, result_view, stencil.tile, sample, groups, tile, live, gradients, epilogue, ((),))
 
     # A split holds the filters, and then a row for each of the norm's two sums.
-    own = first_group + tl.arange(0, BLOCK)[:, None]
+    our_group = first_group + tl.arange(0, BLOCK)[:, None]
     slab = partials + split * ((TAPS + 2) * threads.groups)
     for lot in tl.static_range(len(thread_layout.batches)):
         added = add_up(
@@ -119,8 +119,8 @@ def fused_backward(
             thread_layout,
         )
         term = thread_layout.batches[lot][0] + tl.arange(0, thread_layout.batches[lot][1])[None, :]
-        at = tl.where(term < TAPS, own * TAPS + term, term * threads.groups + own)
-        tl.store(slab + at, added, own < threads.groups)
+        at = tl.where(term < TAPS, our_group * TAPS + term, term * threads.groups + our_group)
+        tl.store(slab + at, added, our_group < threads.groups)
 
 
 def _dgrad(problem: ConvNormProblem) -> ConvProblem:

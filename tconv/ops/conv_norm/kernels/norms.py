@@ -30,7 +30,7 @@ def moments_of(problem: ConvNormProblem, rows: int) -> tuple[Moments, Launch]:
     sizes = {"counts": rows, "means": rows * channels, "spreads": rows * channels}
     moments = Moments(*(TensorSpec.scratch(name, problem.layer.accumulator, sizes[name]) for name in sizes))
     arguments = dict(
-        moments=Moments(*(own.read_only() for own in moments)),
+        moments=Moments(*(spec.read_only() for spec in moments)),
         mean=problem.tensor("mean"),
         variance=problem.tensor("variance"),
         rows=indexer.number(rows),

@@ -106,7 +106,7 @@ def _copy(given: ConvProblem, problem: ConvProblem, role: Role) -> Launch:
         return Matrix(tuple(indexer.number(stride, math.gcd(vector, *strides)) for stride in strides), 1, 0)
 
     sides = side(given.layout(role)), side(problem.layout(role))
-    runs = [own.run for own in sides if own.run]
+    runs = [side.run for side in sides if side.run]
     rows = math.prod(shape[other] for other in order)
     block_columns = min(next_power_of_2(shape[axis]), 64)
     block_rows = min(_TILE // block_columns, 256) // (1 if min(runs, default=vector) > 2 else 2)

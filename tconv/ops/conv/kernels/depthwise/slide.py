@@ -178,8 +178,10 @@ def launch_of(problem: ConvProblem, config: Config, device: DeviceInfo) -> tuple
     walk, bands, trips = plan_walk(problem, indexer, stencil, steps, programs, config, device)
 
     def traffic() -> Traffic:
-        own = total(traffic_of(problem, config, _STYLE).times(trips), filter_traffic(problem, config, _STYLE))
-        return own.times(programs * bands * threads.size)
+        traffic = total(
+            traffic_of(problem, config, _STYLE).times(trips), filter_traffic(problem, config, _STYLE)
+        )
+        return traffic.times(programs * bands * threads.size)
 
     launch = Launch(
         depthwise_slide,

@@ -26,8 +26,8 @@ class ThreadLayout(NamedTuple):
 def thread_layout_for(problem: ConvProblem, config: Config, threads: Threads, sums: int) -> ThreadLayout:
     if threads.channels_first:
         # As many threads as cover 128 adjacent bytes, or fewer (down to 32 bytes) if that idles fewer.
-        vectors, own = threads.groups // threads.vector, threads.vector * problem.dtype.itemsize
-        counts = [min(size // own, 32, next_power_of_2(vectors)) for size in (128, 64, 32)]
+        vectors, vector_bytes = threads.groups // threads.vector, threads.vector * problem.dtype.itemsize
+        counts = [min(size // vector_bytes, 32, next_power_of_2(vectors)) for size in (128, 64, 32)]
         across = min(counts, key=lambda count: ceil_div(vectors, count) * count)
     else:
         across = threads.size // config.get("walkers", threads.size)

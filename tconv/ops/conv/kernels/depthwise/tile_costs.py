@@ -39,9 +39,9 @@ def traffic_of(problem: ConvProblem, config: Config, style: Style) -> Traffic:
         # A loop over slices stores once, which hardly counts.
         sectors += _distinct(tile // SECTOR_BYTES) * (not any(style.spacing))
         lines -= _distinct(tile // LINE_BYTES) * any(style.spacing)
-    own = Traffic(lines, sectors * SECTOR_BYTES).times(1 / window[0].size)
+    traffic = Traffic(lines, sectors * SECTOR_BYTES).times(1 / window[0].size)
     return total(
-        own, filter_traffic(problem, config, style).times(tiling.loads_filter_each_tile(problem, style))
+        traffic, filter_traffic(problem, config, style).times(tiling.loads_filter_each_tile(problem, style))
     )
 
 
@@ -66,7 +66,7 @@ def _places(problem: ConvProblem, stencil: Stencil, vector: int, style: Style) -
         sample, group, tile = thread // tiles // vectors, thread // tiles % vectors, thread % tiles
     first, *others = np.unravel_index(tile.ravel(), spread)
     first = first + counts[0] // 2 * style.sliding
-    return sample, group * vector, *(own.reshape(thread.shape) for own in (first, *others))
+    return sample, group * vector, *(index.reshape(thread.shape) for index in (first, *others))
 
 
 def _addresses(problem: ConvProblem, role: Role, block: Cells, *place: np.ndarray) -> np.ndarray:

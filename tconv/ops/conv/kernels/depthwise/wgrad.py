@@ -71,9 +71,9 @@ def depthwise_wgrad(
         sums = add_products(sums, unpack_runs(x_runs, stencil.window.runs), gradients, stencil.terms)
         bias_sums = _add_cells(bias_sums, gradients)
 
-    own = first_group + tl.arange(0, BLOCK)[:, None]
-    is_own = own < threads.groups
-    filters = totals.weight + split * slab.size + own * stencil.tile.lanes * slab.view.outer
+    our_group = first_group + tl.arange(0, BLOCK)[:, None]
+    is_own = our_group < threads.groups
+    filters = totals.weight + split * slab.size + our_group * stencil.tile.lanes * slab.view.outer
     for lot in tl.static_range(len(thread_layout.batches)):
         total = add_up(
             sums, thread_layout.batches[lot][0], thread_layout.batches[lot][1], threads, thread_layout
@@ -85,7 +85,7 @@ def depthwise_wgrad(
         tl.store(filters + offset, total.to(filters.dtype.element_ty), is_own & exists)
     for lane in tl.static_range(BIASES):
         total = add_up(bias_sums, lane, 1, threads, thread_layout).to(filters.dtype.element_ty)
-        biases = totals.bias + split * slab.size + slab.bias_offset + own * BIASES + lane
+        biases = totals.bias + split * slab.size + slab.bias_offset + our_group * BIASES + lane
         tl.store(biases, total, is_own & (program % slices.number == 0))
 
 

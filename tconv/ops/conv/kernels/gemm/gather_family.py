@@ -229,7 +229,7 @@ def _registers(problem: ConvProblem, shape: GatherShape, result: Access) -> int:
 
 def _work(problem: ConvProblem, gemm: _Gemm, tile: GatherTile, config: Config) -> tiles.Cost:
     source, weight, result = (
-        own(problem, gemm, tile) for own in (_source_access, _weight_access, _result_access)
+        access(problem, gemm, tile) for access in (_source_access, _weight_access, _result_access)
     )
     # A third axis nearly doubles what an access costs in masks and offsets.
     indexing = 8 * tile.m * tile.k / source.run * (problem.geometry.rank == 3)

@@ -167,8 +167,8 @@ def store_block(
         run: tl.tuple = ()
         for lane in tl.static_range(block.runs[i % RUNS]):
             run += (sums[i // RUNS * ROW // len(pointers) + block.offsets[len(tile) - 1][i % RUNS] + lane],)
-        own = terms[i * block.lanes // len(pointers)]
-        store_result(along_run(pointers[i], len(run)), join_columns(run), masks[i], epilogue, own)
+        lane_terms = terms[i * block.lanes // len(pointers)]
+        store_result(along_run(pointers[i], len(run)), join_columns(run), masks[i], epilogue, lane_terms)
 
 
 @triton.jit

@@ -56,8 +56,8 @@ def _slices(problem: ConvProblem, taps: Shape) -> Slices:
     geometry = problem.geometry
     counts = tuple(map(ceil_div, geometry.kernel, taps))
     spacing = tuple(
-        0 if count == 1 else -own * dilation // stride if problem.kind == "dgrad" else own * dilation
-        for count, own, dilation, stride in zip(counts, taps, geometry.dilation, geometry.stride, strict=True)
+        0 if count == 1 else -tap * dilation // stride if problem.kind == "dgrad" else tap * dilation
+        for count, tap, dilation, stride in zip(counts, taps, geometry.dilation, geometry.stride, strict=True)
     )
     return Slices(math.prod(counts), counts, taps, geometry.kernel, spacing)
 
