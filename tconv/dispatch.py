@@ -149,23 +149,25 @@ def _torchs_call(request: Request, *tensors: Tensor | None) -> TorchsCall | None
 
 
 def _as_torch_would(
-    request: Request, sums: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None, slope: Slope
+    request: Request, preact: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None, slope: Slope
 ) -> Tensor:
-    """Ends a call whose `sums` torch's own function has given."""
+    """Ends a call whose pre-activation torch's own function has given."""
     if not torch.compiler.is_compiling() and observers:
         try:
             spec = checks.checked(request._replace(activation=None), input, weight, bias, None)
         except ArgumentError:  # torch takes more than tconv understands.
             pass
         else:
-            observed(spec, input, weight, bias, sums)
+            observed(spec, input, weight, bias, preact)
     activation, rank = activations.parse(request.activation, slope), request.rank
     if not isinstance(slope, Tensor):
-        return activations.activate(sums, activation)
-    if not checks.is_per_channel(slope, rank, sums.dim(), sums.shape[-rank - 1]):
-        return activations.broadcast_prelu(sums, autocast(slope, autocast_dtype(sums)))
-    is_batched = sums.dim() == rank + 2
-    result = activations.activate(sums if is_batched else sums.unsqueeze(0), activation, slope.reshape(-1))
+        return activations.activate(preact, activation)
+    if not checks.is_per_channel(slope, rank, preact.dim(), preact.shape[-rank - 1]):
+        return activations.broadcast_prelu(preact, autocast(slope, autocast_dtype(preact)))
+    is_batched = preact.dim() == rank + 2
+    result = activations.activate(
+        preact if is_batched else preact.unsqueeze(0), activation, slope.reshape(-1)
+    )
     return result if is_batched else unviewed(result.squeeze(0))
 
 

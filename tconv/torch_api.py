@@ -215,9 +215,9 @@ def may_execute(node: Node) -> bool:
         return True
 
 
-def prelu_backward(gradient: Tensor, sums: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradient of the sums, and each cell's term of the slopes' gradient."""
-    return torch.ops.aten._prelu_kernel_backward(gradient, sums, slopes)
+def prelu_backward(gradient: Tensor, preact: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient of the pre-activation, and each cell's term of the slopes' gradient."""
+    return torch.ops.aten._prelu_kernel_backward(gradient, preact, slopes)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -91,7 +91,7 @@ def by_operator(
         return None
     teach_inductor()
     call = library.call_of(spec, options, won[0] if won else None)
-    side = spec.activation is not None and spec.activation.needs_sums and any(wanted)
+    side = spec.activation is not None and spec.activation.needs_preact and any(wanted)
     if side and one_pass and can_recompute(spec):
         side, bias = False, None if bias is None else copied(bias)
     first = copied(first) if saves_a_copy and any(wanted[:3]) else first
@@ -160,9 +160,9 @@ def _run(
     results = step.run(first, second, bias, slope, save_preact=side)
     if not step.fused_problem:
         # The graph was promised a dense tensor of its own, and torch may return a view in any layout.
-        sums = with_layout(results[0], ROLES[kind][2] in spec.channels_last)
-        sums = sums.clone() if sums.storage_offset() else sums
-        results = activations.activate(sums, spec.activation, slope), results[1] if sums_bias else sums
+        preact = with_layout(results[0], ROLES[kind][2] in spec.channels_last)
+        preact = preact.clone() if preact.storage_offset() else preact
+        results = activations.activate(preact, spec.activation, slope), results[1] if sums_bias else preact
     return results[0], results[1] if side else first.new_empty(0)
 
 
@@ -199,8 +199,8 @@ def _run_recomputed(
     if one_pass and (found := one_pass.gradients(first, second, bias, gradient, has_bias, recomputes=True)):
         return _in_order(found, first)
     assert site.spec.activation
-    _, sums = _run_plainly(first, second, bias, None, call.called, True, *call)
-    gradient, _ = activations.differentiate(site.spec.activation, gradient, sums, None, False)
+    _, preact = _run_plainly(first, second, bias, None, call.called, True, *call)
+    gradient, _ = activations.differentiate(site.spec.activation, gradient, preact, None, False)
     return _run_gradients(first, second, gradient, (True, True, has_bias), *call._replace(activation=None))
 
 
@@ -211,29 +211,29 @@ def _in_order(found: Mapping[Name, Tensor], like: Tensor) -> tuple[Tensor, ...]:
 def _save(ctx: Context, inputs: tuple[SchemaValue, ...], output: tuple[Tensor, Tensor]) -> None:
     first, second, bias, slope, ctx.kind, ctx.side, *ctx.call = inputs
     activation = GraphCall(*ctx.call).spec(slope).activation
-    ctx.recomputes = bool(activation and activation.needs_sums and not ctx.side)
-    kept = bias if ctx.recomputes else output[activation.needs_sums] if activation else None
-    ctx.save_for_backward(first, second, slope, kept)
+    ctx.recomputes = bool(activation and activation.needs_preact and not ctx.side)
+    saved = bias if ctx.recomputes else output[activation.needs_preact] if activation else None
+    ctx.save_for_backward(first, second, slope, saved)
     ctx.set_materialize_grads(False)
     if not (activation and ctx.side):
         ctx.mark_non_differentiable(output[1])
 
 
-def _backward(ctx: Context, gradient: Tensor | None, of_sums: Tensor | None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Context, gradient: Tensor | None, of_preact: Tensor | None) -> tuple[Tensor | None, ...]:
     """The activation's part is in torch's operators, which the compiler fuses with its sums."""
-    first, second, slope, kept = ctx.saved_tensors
+    first, second, slope, saved = ctx.saved_tensors
     call, wanted = GraphCall(*ctx.call), NeedsGrad(*ctx.needs_input_grad[:4])
     activation, has_graph, of_slope = call.spec(slope).activation, torch.is_grad_enabled(), None
     unused = [None] * len(ctx.needs_input_grad[4:])
     if ctx.recomputes and gradient is not None:
         if not has_graph:
-            dx, dw, dbias = torch.ops.tconv.recomputed(first, second, kept, gradient, *call)
+            dx, dw, dbias = torch.ops.tconv.recomputed(first, second, saved, gradient, *call)
             return dx, dw, dbias if wanted.bias else None, None, *unused
-        _, kept = torch.ops.tconv.one_pass(first, second, kept, None, ctx.kind, True, *call)
+        _, saved = torch.ops.tconv.one_pass(first, second, saved, None, ctx.kind, True, *call)
     if activation and gradient is not None:
-        gradient, of_slope = activations.differentiate(activation, gradient, kept, slope, has_graph)
-    if of_sums is not None:
-        gradient = of_sums if gradient is None else gradient + of_sums
+        gradient, of_slope = activations.differentiate(activation, gradient, saved, slope, has_graph)
+    if of_preact is not None:
+        gradient = of_preact if gradient is None else gradient + of_preact
     found: dict[Name, Tensor] = {}
     if gradient is not None:
         # Only `one_pass` has derivatives, and theirs are passes of the same layer.

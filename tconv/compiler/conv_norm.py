@@ -121,10 +121,10 @@ def _save(ctx: Context, inputs: tuple[SchemaValue, ...], output: tuple[Tensor, .
 
 def _differentiate(ctx: Context, gradient: Tensor, *of_moments: Tensor) -> tuple[Tensor | None, ...]:
     """All but the layer's own passes is in torch's operators, which Inductor fuses with their neighbours."""
-    (x, weight, *vectors), kept = ctx.saved_tensors[:6], ctx.saved_tensors[6:]
+    (x, weight, *vectors), saved = ctx.saved_tensors[:6], ctx.saved_tensors[6:]
     fused = FusedCall(x, weight, None, vectors, *ctx.fields)
-    if kept:
-        gradient = (gradient + fused_reference.through_moments(*kept, *of_moments)).to(x.dtype)
+    if saved:
+        gradient = (gradient + fused_reference.through_moments(*saved, *of_moments)).to(x.dtype)
     wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
     first, of_vectors = fused.norm(0), [None] * 8
     wanted = [wants_x or any(ctx.needs_input_grad[3:7]), wants_weight, wants_weight and wants_bias]

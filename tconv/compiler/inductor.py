@@ -94,9 +94,9 @@ def _with_torchs_layer(
     *call: SchemaValue,
 ) -> tuple[Tensor, Tensor]:
     spec = GraphCall(*call).spec()
-    sums = torch.convolution(first, second, bias, *_torchs_arguments(spec.geometry, kind == "dgrad"))
-    result = activate(sums, spec.activation, slope)
-    return _EITHER(sums, result, first, second, bias, slope, kind, side, *call)
+    preact = torch.convolution(first, second, bias, *_torchs_arguments(spec.geometry, kind == "dgrad"))
+    result = activate(preact, spec.activation, slope)
+    return _EITHER(preact, result, first, second, bias, slope, kind, side, *call)
 
 
 def _torchs_arguments(geometry: Geometry, transposed: bool) -> tuple[Shape, Shape, Shape, bool, Shape, int]:

@@ -100,8 +100,8 @@ _CALL = (
 _PASS = f"Tensor first, Tensor second, Tensor? bias, Tensor? slope, str kind, bool side, {_CALL}"
 
 library = torch.library.Library("tconv", "DEF")
-# One pass, which is `kind`. The second result is empty unless `side` asks for the sums that the activation's
-# gradient needs, or of a wgrad for the bias's gradient.
+# One pass, which is `kind`. The second result is empty unless `side` asks for the pre-activation, which the
+# activation's gradient needs, or of a wgrad for the bias's gradient.
 library.define(
     f"one_pass({_PASS}) -> (Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
@@ -113,7 +113,7 @@ library.define(
     "-> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-# The same three from the gradient of the activated output, for a layer that has kept no sums.
+# The same three from the gradient of the activated output, for a layer that has saved no pre-activation.
 library.define(
     f"recomputed(Tensor first, Tensor second, Tensor? bias, Tensor gradient, {_CALL}) "
     "-> (Tensor, Tensor, Tensor)",
@@ -121,7 +121,7 @@ library.define(
 )
 _FIRST_NORM = "Tensor? mean, Tensor? variance, Tensor? gamma, Tensor? beta"
 _SECOND_NORM = "Tensor? mean2, Tensor? variance2, Tensor? gamma2, Tensor? beta2"
-# A depthwise layer with the norms that `before` and `after` name, as in `fused.work.Fusion`. It returns y,
+# A depthwise layer with the norms that `before` and `after` name, as in a `Fusion`. It returns y,
 # and y's mean and variance, which are empty unless a norm in training follows.
 library.define(
     f"fused(Tensor x, Tensor weight, Tensor? bias, {_FIRST_NORM}, {_SECOND_NORM}, float[] eps, str? before, "
@@ -137,7 +137,8 @@ library.define(
 # A copy with the same strides, for an operator to save where torch would not save the tensor itself. The
 # caller may then change that in place. A compiler would drop a `clone`.
 library.define("copy(Tensor tensor) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-# `one_pass`, beside the sums and the result of torch's own layer. It exists only within Inductor.
+# `one_pass`, beside the pre-activation (`sums`) and the result of torch's own layer.
+# It exists only within Inductor.
 library.define(f"either(Tensor sums, Tensor result, {_PASS}) -> (Tensor, Tensor)")
 
 

@@ -59,7 +59,8 @@ class Convolution(torch.autograd.Function):
 class Activated(torch.autograd.Function):
     """A layer's forward pass with its activation.
 
-    If the activation's gradient needs the sums, they are a second output, through which it is differentiated.
+    If the activation's gradient needs the pre-activation, that is a second output, through which it is
+    differentiated.
     """
 
     @staticmethod
@@ -67,28 +68,28 @@ class Activated(torch.autograd.Function):
         ctx: Context, step: ConvStep, first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         ctx.step = step
-        output, kept = step.run(first, second, bias, None if slope is None else slope.view(-1))
+        output, saved = step.run(first, second, bias, None if slope is None else slope.view(-1))
         if slope is None or True in ctx.needs_input_grad[1:4]:
-            ctx.save_for_backward(first, second, output if kept is None else kept, slope)
+            ctx.save_for_backward(first, second, output if saved is None else saved, slope)
         else:
-            ctx.save_for_backward(None, None, kept, slope)
+            ctx.save_for_backward(None, None, saved, slope)
         ctx.set_materialize_grads(False)
-        return output, kept
+        return output, saved
 
     @staticmethod
-    def backward(ctx: Context, gradient: Tensor | None, of_kept: Tensor | None) -> Gradients:  # type: ignore[override]
+    def backward(ctx: Context, gradient: Tensor | None, of_preact: Tensor | None) -> Gradients:  # type: ignore[override]
         if is_dynamo_compiling():
-            return _backward_eagerly(Activated, ctx, gradient, of_kept)
-        step, wanted, (first, second, kept, slope) = ctx.step, _wanted(ctx), ctx.saved_tensors
+            return _backward_eagerly(Activated, ctx, gradient, of_preact)
+        step, wanted, (first, second, saved, slope) = ctx.step, _wanted(ctx), ctx.saved_tensors
         of_bias = of_slope = None
         if gradient is not None:
             has_graph = not _is_plain_backward()
             passes = schedule(step.kind, step.site.spec.activation, wanted, has_graph)
             has_sums = wanted.slope or (wanted.bias and not sums_bias(passes))
             # With nothing to sum, torch's operator is one pass too, and costs the host less than the kernel.
-            by_kernel = has_sums and not has_graph and of_kept is None
-            gradient, of_bias, of_slope = _through_activation(step, gradient, by_kernel, kept, slope)
-        if (gradient := _sum(gradient, of_kept)) is None:
+            by_kernel = has_sums and not has_graph and of_preact is None
+            gradient, of_bias, of_slope = _through_activation(step, gradient, by_kernel, saved, slope)
+        if (gradient := _sum(gradient, of_preact)) is None:
             return None, None, None, None, None
         found = _gradients(
             step, wanted if of_bias is None else wanted._replace(bias=False), first, second, gradient
@@ -97,7 +98,7 @@ class Activated(torch.autograd.Function):
 
 
 class Recomputing(torch.autograd.Function):
-    """`Activated` for a layer whose one-pass backward computes the sums again, so that none are kept."""
+    """`Activated` for a layer whose one-pass backward recomputes the pre-activation, and so saves none."""
 
     @staticmethod
     def forward(
@@ -120,8 +121,12 @@ class Recomputing(torch.autograd.Function):
         if is_plain and wanted.first and wanted.second and site.admits(step.kind, first, second, gradient):
             found = site.one_pass.gradients(first, second, bias, gradient, bias is not None, recomputes=True)
         if found is None:
-            sums = _sums_again(site, first, second, bias if is_plain or not ctx.bias else _placed(*ctx.bias))
-            gradient, _ = activations.differentiate(site.spec.activation, gradient, sums, None, not is_plain)
+            preact = _preact_again(
+                site, first, second, bias if is_plain or not ctx.bias else _placed(*ctx.bias)
+            )
+            gradient, _ = activations.differentiate(
+                site.spec.activation, gradient, preact, None, not is_plain
+            )
             found = _gradients(step, wanted, first, second, gradient)
         return None, found.get("first"), found.get("second"), found.get("bias"), None
 
@@ -161,9 +166,11 @@ def convolve(
     if is_dual:
         return activations.activate(_enter(step, first, second, bias, None), site.spec.activation, slope)
     if not step.fused_problem:
-        sums = _enter(step, first, second, bias, None) if wants_gradient else step.run(first, second, bias)[0]
+        preact = (
+            _enter(step, first, second, bias, None) if wants_gradient else step.run(first, second, bias)[0]
+        )
         activation = site.spec.activation
-        return sums if activation is None else activations.activate(sums, activation, slope)
+        return preact if activation is None else activations.activate(preact, activation, slope)
     if (
         site.one_pass
         and wants_gradient
@@ -253,17 +260,17 @@ def _by_torchs_graph(
 
 
 def _through_activation(
-    step: ConvStep, gradient: Tensor, by_kernel: bool, kept: Tensor, slope: Tensor | None
+    step: ConvStep, gradient: Tensor, by_kernel: bool, saved: Tensor, slope: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The gradients of the sums, the bias (or None, if it is still to be summed) and the slope."""
+    """The gradients of the pre-activation, the bias (None if it is still to be summed) and the slope."""
     site, forward = step.site, step.fused_problem
     assert forward and forward.activation
-    if by_kernel and (kernels := site.activation_gradient(forward, gradient, kept, slope)):
-        through, of_bias, of_slopes = kernels(gradient, kept, slope)
+    if by_kernel and (kernels := site.activation_gradient(forward, gradient, saved, slope)):
+        through, of_bias, of_slopes = kernels(gradient, saved, slope)
         return through, of_bias, None if slope is None else of_slopes.view(slope.shape)
     has_graph = not _is_plain_backward()
-    through, of_slope = activations.differentiate(forward.activation, gradient, kept, slope, has_graph)
-    # If a hook has changed the dtype of `kept`, the engine would cast between torch's two nodes.
+    through, of_slope = activations.differentiate(forward.activation, gradient, saved, slope, has_graph)
+    # If a hook has changed the dtype of `saved`, the engine would cast between torch's two nodes.
     return through if through.dtype is site.dtype else through.to(site.dtype), None, of_slope
 
 
@@ -272,7 +279,7 @@ def _placed(values: Tensor, live: Tensor) -> Tensor:
     return values + (live - live.detach()).to(values)
 
 
-def _sums_again(site: Site, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+def _preact_again(site: Site, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
     """By the forward pass's own kernel where it can serve, since a cache may have no other."""
     site.require_operands("fprop", first, second)
     with engine.bypassing_hooks() if engine.saves_through_hooks() else contextlib.nullcontext():

@@ -28,7 +28,7 @@ class OnePassBackward:
         self._plans = PlanCache[Step](_MOST_PLANS)
 
     def will_recompute(self, x: Tensor, w: Tensor, has_bias: bool) -> bool:
-        """Whether the forward pass need keep no sums, if the gradient comes laid out as the output."""
+        """Whether the forward pass need save no pre-activation, if the gradient comes laid out as the output."""
         return self._can_recompute and self._plan(x, w, None, has_bias, True) is not None
 
     def in_place_of(

@@ -146,17 +146,17 @@ class Site:
         return ConvStep(self, kind, run)
 
     def activation_gradient(
-        self, forward: ConvProblem, gradient: Tensor, kept: Tensor, slope: Tensor | None
+        self, forward: ConvProblem, gradient: Tensor, saved: Tensor, slope: Tensor | None
     ) -> Runner | None:
         """The kernel for the backward pass of a fused step's activation, or None for torch's operators."""
         if slope is not None:
             slopes = forward.slope_tensor.elements
             if (slope.numel(), slope.dtype, slope.device) != (slopes, self.dtype, self.device):
                 return None
-        if not (self._is_like(self._shapes[forward.kind][2], kept) and self.accepts(gradient, kept, slope)):
+        if not (self._is_like(self._shapes[forward.kind][2], saved) and self.accepts(gradient, saved, slope)):
             return None
         # A hook on saved tensors may hand back a copy that lies otherwise.
-        if Layout.of(kept) != forward.layout(forward.roles[2]):
+        if Layout.of(saved) != forward.layout(forward.roles[2]):
             return None
         layout = Layout.of(gradient)
         step = self._activation_gradients.get(layout) or self._activation_gradients.miss(

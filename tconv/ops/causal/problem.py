@@ -171,7 +171,7 @@ def has_one_pass_backward(spec: ConvSpec) -> bool:
 
 
 def can_recompute(spec: ConvSpec) -> bool:
-    """Whether that pass can take the activation's gradient too, so that the forward pass keeps no sums."""
+    """Whether that pass can take the activation's gradient too, so that no pre-activation is saved."""
     activation = spec.activation
     return activation is not None and activation.name in _SMOOTH and has_one_pass_backward(spec)
 
@@ -179,7 +179,7 @@ def can_recompute(spec: ConvSpec) -> bool:
 def backward_of(
     spec: ConvSpec, dtype: torch.dtype, x: Layout, w: Layout, dy: Layout, bias: bool, recomputes: bool
 ) -> CausalProblem:
-    """A layer's gradients. Unless it `recomputes` the sums, dy has been through the activation already."""
+    """A layer's gradients. Unless it `recomputes` the pre-activation, dy is that one's gradient."""
     geometry, activation = spec.geometry, spec.activation if recomputes else None
     channels, taps = geometry.groups, geometry.taps
     specs = [

@@ -33,7 +33,7 @@ def forward(given: Sequences, activation: str | None, has_final: bool) -> tuple[
     """The output and the final states."""
     x, table = given.x, _Rows(given.x, given.cu_seqlens, given.initial)
     taps, is_live = table.taps(given.weight.shape[1], given.seq_idx)
-    values = activate(_sums(given, table, taps), Activation(activation) if activation else None)
+    values = activate(_preact(given, table, taps), Activation(activation) if activation else None)
     y = _like(x, torch.where(is_live, values, 0))
     return y, _states(table.values[table.ends(len(taps) - 1)], x.dtype) if has_final else None
 
@@ -47,7 +47,7 @@ def backward(
     (taps, is_live), dtype = table.taps(weight.shape[1], seq_idx), table.values.dtype
     gradient = _as_rows(dy, dtype)
     if activation:
-        gradient, _ = differentiate(Activation(activation), gradient, _sums(given, table, taps), None, True)
+        gradient, _ = differentiate(Activation(activation), gradient, _preact(given, table, taps), None, True)
     gradient = torch.where(is_live, gradient, 0)
     drows = torch.zeros_like(table.values)
     for tap, rows in zip(weight.to(dtype).unbind(1), taps, strict=True):
@@ -172,12 +172,12 @@ class _Rows:
         return torch.where(position >= 0, token, self.tokens + (sequence + 1) * self._memory + position)
 
 
-def _sums(given: Sequences, table: _Rows, taps: list[Tensor]) -> Tensor:
+def _preact(given: Sequences, table: _Rows, taps: list[Tensor]) -> Tensor:
     values = table.values
-    sums = values.new_zeros(()) if given.bias is None else given.bias.to(values.dtype)
+    preact = values.new_zeros(()) if given.bias is None else given.bias.to(values.dtype)
     for tap, rows in zip(given.weight.to(values.dtype).unbind(1), taps, strict=True):
-        sums = sums + values[rows] * tap
-    return sums
+        preact = preact + values[rows] * tap
+    return preact
 
 
 def _as_rows(tensor: Tensor, dtype: torch.dtype) -> Tensor:

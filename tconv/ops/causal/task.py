@@ -133,12 +133,12 @@ class BackwardTask(CausalTask):
     def baseline(self, inputs: Inputs) -> Callable[[], object]:
         (x, weight, bias, *_, dy, _), problem = cast(list[Tensor], inputs), self.problem
         weight, activation = weight.unsqueeze(1), self.spec.activation if problem.activation else None
-        sums = reference.bind(self.spec, "fprop")(x, weight, bias) if activation else dy
+        preact = reference.bind(self.spec, "fprop")(x, weight, bias) if activation else dy
         dgrad, wgrad = reference.bind(self.spec, "dgrad"), reference.bind(self.spec, "wgrad")
         of_weights = reference.with_bias_gradient(wgrad) if problem.get("dbias") else wgrad
 
         def run() -> object:
-            gradient = differentiate(activation, dy, sums, None, False)[0] if activation else dy
+            gradient = differentiate(activation, dy, preact, None, False)[0] if activation else dy
             return dgrad(gradient, weight, None), of_weights(x, gradient, None)
 
         return run

@@ -22,7 +22,7 @@ _WITHOUT_SLOPE: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "hardswish": F.hardswish,
-    "gelu_tanh": lambda sums: F.gelu(sums, approximate="tanh"),
+    "gelu_tanh": lambda preact: F.gelu(preact, approximate="tanh"),
 }
 
 
@@ -36,8 +36,8 @@ class Activation(NamedTuple):
     """Whether PReLU has one slope for all channels."""
 
     @property
-    def needs_sums(self) -> bool:
-        """Whether its gradient takes the sums that went in, as torch's does. The output may be changed."""
+    def needs_preact(self) -> bool:
+        """Whether its gradient takes the pre-activation, as torch's does. The output may be changed."""
         return self.name != "relu"
 
 
@@ -65,67 +65,67 @@ def parse(name: object, slope: object = None) -> Activation | None:
     return None if name in (None, "linear") else Activation(name)
 
 
-def activate(sums: Tensor, activation: Activation | None, slope: Tensor | None = None) -> Tensor:
+def activate(preact: Tensor, activation: Activation | None, slope: Tensor | None = None) -> Tensor:
     """torch's own operator. PReLU's `slope` has one value, or one for each channel."""
     if activation is None:
-        return sums
+        return preact
     if activation.name == "prelu":
         assert slope is not None
-        return torch.prelu(sums, slope)
+        return torch.prelu(preact, slope)
     if activation.name == "leaky_relu":
-        return F.leaky_relu(sums, activation.slope)
-    return _WITHOUT_SLOPE[activation.name](sums)
+        return F.leaky_relu(preact, activation.slope)
+    return _WITHOUT_SLOPE[activation.name](preact)
 
 
-def broadcast_prelu(sums: Tensor, slope: Tensor) -> Tensor:
-    """PReLU with a slope of any shape that broadcasts to the sums'."""
+def broadcast_prelu(preact: Tensor, slope: Tensor) -> Tensor:
+    """PReLU with a slope of any shape that broadcasts to the pre-activation's."""
     with tracing.jit_paused():
-        sizes = zip(reversed(slope.shape), reversed(sums.shape), strict=False)
-        is_misfit = slope.dim() > sums.dim() or any(n != 1 and n != size for n, size in sizes)
+        sizes = zip(reversed(slope.shape), reversed(preact.shape), strict=False)
+        is_misfit = slope.dim() > preact.dim() or any(n != 1 and n != size for n, size in sizes)
     if is_misfit:
         raise ArgumentError(
             f"slope {list(slope.shape)} must have one value for each output channel, "
-            f"or broadcast to the output {list(sums.shape)}"
+            f"or broadcast to the output {list(preact.shape)}"
         )
-    if (slope.dtype, slope.device) != (sums.dtype, sums.device):
+    if (slope.dtype, slope.device) != (preact.dtype, preact.device):
         raise ArgumentError(
-            f"slope must have the output's dtype and device, {sums.dtype} on {sums.device}, "
+            f"slope must have the output's dtype and device, {preact.dtype} on {preact.device}, "
             f"not {slope.dtype} on {slope.device}"
         )
-    return torch.where(sums > 0, sums, sums * slope)
+    return torch.where(preact > 0, preact, preact * slope)
 
 
 def differentiate(
-    activation: Activation, gradient: Tensor, kept: Tensor, slope: Tensor | None, differentiable: bool
+    activation: Activation, gradient: Tensor, saved: Tensor, slope: Tensor | None, differentiable: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradients of the sums and of PReLU's slope, by the operators of torch's own backward pass.
+    """The gradients of the pre-activation and of PReLU's slope, by torch's own backward operators.
 
-    `kept` is the sums if the activation needs them, and else its output.
+    `saved` is the pre-activation if the activation needs it, and else its output.
     """
     aten, name = torch.ops.aten, activation.name
     if name == "prelu":
         assert slope is not None
-        slopes = slope.view(1, -1, *[1] * (kept.dim() - 2))
-        through, terms = torch_api.prelu_backward(gradient, kept, slopes)
+        slopes = slope.view(1, -1, *[1] * (saved.dim() - 2))
+        through, terms = torch_api.prelu_backward(gradient, saved, slopes)
         return through, terms.sum_to_size(slopes.shape).view(slope.shape)
     if name == "relu":
-        through = aten.threshold_backward(gradient, kept, 0)
+        through = aten.threshold_backward(gradient, saved, 0)
     elif name == "relu6":
-        through = aten.hardtanh_backward(gradient, kept, 0, 6)
+        through = aten.hardtanh_backward(gradient, saved, 0, 6)
     elif name == "elu":
-        through = aten.elu_backward(gradient, 1, 1, 1, False, kept)
+        through = aten.elu_backward(gradient, 1, 1, 1, False, saved)
     elif name == "leaky_relu":
-        through = aten.leaky_relu_backward(gradient, kept, activation.slope, False)
-    elif name == "silu" and kept.requires_grad and engine.saves_through_hooks():
+        through = aten.leaky_relu_backward(gradient, saved, activation.slope, False)
+    elif name == "silu" and saved.requires_grad and engine.saves_through_hooks():
         # torch's node has the formula below, but in an order of its own, on which a checkpoint depends.
         with engine.bypassing_hooks():
-            output = F.silu(kept := kept.view_as(kept))
-        (through,) = torch.autograd.grad(output, kept, gradient, create_graph=True)
+            output = F.silu(saved := saved.view_as(saved))
+        (through,) = torch.autograd.grad(output, saved, gradient, create_graph=True)
     elif name == "silu" and differentiable:  # `silu_backward` has no derivative of its own.
-        gate = kept.sigmoid()
-        through = gradient * gate * (1 + kept * (1 - gate))
+        gate = saved.sigmoid()
+        through = gradient * gate * (1 + saved * (1 - gate))
     elif name == "gelu_tanh":
-        through = aten.gelu_backward(gradient, kept, approximate="tanh")
+        through = aten.gelu_backward(gradient, saved, approximate="tanh")
     else:
-        through = getattr(aten, f"{name}_backward")(gradient, kept)
+        through = getattr(aten, f"{name}_backward")(gradient, saved)
     return through, None

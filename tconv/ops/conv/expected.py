@@ -18,13 +18,13 @@ def of_pass(
     slope: Tensor | None = None,
 ) -> Iterator[Expected]:
     role = problem.roles[2]
-    for block, sums in blocks.exact_results(problem.kind, problem.geometry, first, second, bias):
-        if problem.sums_tensor.is_present:
-            yield Expected("sums", sums, block.slices(role))
+    for block, preact in blocks.exact_results(problem.kind, problem.geometry, first, second, bias):
+        if problem.preact_tensor.is_present:
+            yield Expected("preact", preact, block.slices(role))
         slopes = None if slope is None else slope.double()
         if slopes is not None and len(slopes) > 1:
             slopes = block.channels_of(slopes, role)
-        values = activate_exactly(sums, problem.activation, slopes)
+        values = activate_exactly(preact, problem.activation, slopes)
         yield Expected(problem.tensor(role).name, values, block.slices(role))
     if problem.bias and problem.kind == "wgrad":
         dbias = second.new_zeros(problem.bias_channels).double()
@@ -34,26 +34,26 @@ def of_pass(
 
 
 def of_activation_gradient(
-    forward: ConvProblem, gradient: Tensor, kept: Tensor, slope: Tensor | None
+    forward: ConvProblem, gradient: Tensor, saved: Tensor, slope: Tensor | None
 ) -> Iterator[Expected]:
     assert forward.activation
     slope = None if slope is None else slope.double()
     dbias = gradient.new_zeros(forward.bias_channels).double()
     dslope = gradient.new_zeros(forward.slope_tensor.shape).double()
     for part in blocks.with_all_channels(gradient.shape):
-        outer, values = gradient[part].double(), kept[part].double()
-        dsums, of_slope = differentiate(forward.activation, outer, values, slope, False)
-        dbias += reference.sum_per_channel(dsums)
+        outer, values = gradient[part].double(), saved[part].double()
+        dpreact, of_slope = differentiate(forward.activation, outer, values, slope, False)
+        dbias += reference.sum_per_channel(dpreact)
         dslope += 0 if of_slope is None else of_slope
-        yield Expected("dsums", dsums, part)
+        yield Expected("dpreact", dpreact, part)
     if forward.bias:
         yield Expected("dbias", dbias)
     if slope is not None:
         yield Expected("dslope", dslope)
 
 
-def activate_exactly(sums: Tensor, activation: Activation | None, slope: Tensor | None = None) -> Tensor:
+def activate_exactly(preact: Tensor, activation: Activation | None, slope: Tensor | None = None) -> Tensor:
     """`activate`, but for hardswish: on a GPU, torch's multiplies by a float32 1/6 in float64 too."""
     if activation and activation.name == "hardswish":
-        return sums * (sums + 3).clamp(0, 6) / 6
-    return activate(sums, activation, slope)
+        return preact * (preact + 3).clamp(0, 6) / 6
+    return activate(preact, activation, slope)

@@ -92,12 +92,12 @@ class ConvProblem(NamedTuple):
     def tensors(self) -> tuple[TensorSpec, ...]:
         """A plan takes the two operands, and for fprop and dgrad the bias and PReLU's slope.
 
-        It returns the result with a second one: wgrad's dbias, or else the sums before the activation.
+        It returns the result with a second one: wgrad's dbias, or else the pre-activation.
         """
         first, second, result = map(self.tensor, self.roles)
         if self.kind == "wgrad":
             return first, second, result, self.bias_tensor
-        return first, second, self.bias_tensor, self.slope_tensor, result, self.sums_tensor
+        return first, second, self.bias_tensor, self.slope_tensor, result, self.preact_tensor
 
     @property
     def bias_tensor(self) -> TensorSpec:
@@ -111,10 +111,10 @@ class ConvProblem(NamedTuple):
         return TensorSpec("slope", "read", self.dtype, shape, is_present=name == "prelu")
 
     @property
-    def sums_tensor(self) -> TensorSpec:
+    def preact_tensor(self) -> TensorSpec:
         """There if the activation's gradient needs it. A call that wants no gradient does without."""
-        result, is_needed = self.tensor(self.roles[2]), bool(self.activation and self.activation.needs_sums)
-        return result._replace(name="sums", is_present=is_needed, stand_in=result.name)
+        result, is_needed = self.tensor(self.roles[2]), bool(self.activation and self.activation.needs_preact)
+        return result._replace(name="preact", is_present=is_needed, stand_in=result.name)
 
     @property
     def may_round(self) -> bool:
@@ -265,13 +265,13 @@ class ActivationGradient(NamedTuple):
 
     @property
     def tensors(self) -> tuple[TensorSpec, ...]:
-        """`kept` is the sums if the activation needs them, and else the output."""
+        """`saved` is the pre-activation if the activation needs it, and else the output."""
         output, slope = self.forward.tensor(self.forward.roles[2]), self.forward.slope_tensor
         return (
             output._replace(name="gradient", access="read", layout=self.gradient),
-            output._replace(name="kept", access="read"),
+            output._replace(name="saved", access="read"),
             slope,
-            output._replace(name="dsums"),
+            output._replace(name="dpreact"),
             self.forward.bias_tensor._replace(name="dbias", access="write"),
             slope._replace(name="dslope", access="write"),
         )

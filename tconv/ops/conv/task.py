@@ -151,13 +151,13 @@ class ActivationGradientTask(FamilyTask[ActivationGradient]):
         return self.problem.kind
 
     def scale_of(self, spec: TensorSpec) -> float:
-        return {"gradient": spec.elements**-0.25, "kept": 3.0}.get(spec.name, 1.0)
+        return {"gradient": spec.elements**-0.25, "saved": 3.0}.get(spec.name, 1.0)
 
     def make_inputs(self, device: torch.device) -> Inputs:
-        _, kept, _ = inputs = super().make_inputs(device)
-        if kept is not None and not self.problem.forward.sums_tensor.is_present:
-            for part in blocks.with_all_channels(kept.shape):
-                kept[part] = activate(kept[part], self.problem.forward.activation)
+        _, saved, _ = inputs = super().make_inputs(device)
+        if saved is not None and not self.problem.forward.preact_tensor.is_present:
+            for part in blocks.with_all_channels(saved.shape):
+                saved[part] = activate(saved[part], self.problem.forward.activation)
         return inputs
 
     def expected(self, inputs: Inputs) -> Iterable[Expected]:

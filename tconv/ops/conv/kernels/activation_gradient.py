@@ -1,6 +1,6 @@
 """An activation's backward pass, with the gradients of the bias and of PReLU's slope, in one reading.
 
-A program owns a block of channels and a share of the pixels. It writes the gradient of the sums, a
+A program owns a block of channels and a share of the pixels. It writes the pre-activation's gradient, a
 tile at a time, and keeps a tile of running sums for the bias and one for the slope. `reduce_splits`
 then adds the programs' shares in a fixed order.
 """
@@ -62,7 +62,7 @@ def _offsets(
 @triton.jit
 def activation_gradient(
     gradient: tl.tensor,
-    kept: tl.tensor,
+    saved: tl.tensor,
     function: Function,
     result: tl.tensor,
     bias_partials: tl.tensor,
@@ -90,7 +90,7 @@ def activation_gradient(
         offsets = _offsets(sample, cell, channel, gradient_view, tile.gradient_run)
         outer = widen(tl.load(gradient + offsets, mask, 0.0))
         offsets = _offsets(sample, cell, channel, result_view, tile.result_run)
-        values = widen(tl.load(kept + offsets, mask, 0.0))
+        values = widen(tl.load(saved + offsets, mask, 0.0))
         inner = differentiate(outer, values, slope, function.activation)
         tl.store(result + offsets, inner.to(result.dtype.element_ty), mask)
         bias_sums += inner
@@ -131,7 +131,7 @@ def _launches(of_pass: ActivationGradient, config: Config, device: DeviceInfo) -
     blocks_c, blocks_p = ceil_div(channels, block_c), ceil_div(pixels, tile.block_p)
     splits = min(ceil_div(device.sms * _PROGRAMS_PER_SM, blocks_c), blocks_p)
 
-    outer, kept, _, dsums, dbias, dslope = of_pass.tensors
+    outer, saved, _, dpreact, dbias, dslope = of_pass.tensors
 
     def partials_of(total: TensorSpec, each: int) -> TensorSpec:
         partials = TensorSpec.scratch(f"{total.name}_partials", problem.accumulator, splits * each)
@@ -143,9 +143,9 @@ def _launches(of_pass: ActivationGradient, config: Config, device: DeviceInfo) -
         splits * blocks_c,
         dict(
             gradient=outer,
-            kept=kept,
+            saved=saved,
             function=function_of(problem),
-            result=dsums,
+            result=dpreact,
             bias_partials=if_present(partials[0]),
             slope_partials=if_present(partials[1]),
             gradient_view=sides[0].view(role),

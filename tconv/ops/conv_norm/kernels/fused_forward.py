@@ -21,7 +21,7 @@ def _launches(problem: ConvNormProblem, config: Config, device: DeviceInfo) -> l
     moments, merging = moments_of(problem, walks) if problem.fusion.after == BATCH else (None, None)
     arguments = dict(
         launch.arguments,
-        epilogue=epilogue_of(problem.layer)._replace(kept=None, origin=None),
+        epilogue=epilogue_of(problem.layer)._replace(saved=None, origin=None),
         before=norm_of(problem, 0),
         after=norm_of(problem, 1),
         moments=moments,

@@ -47,51 +47,51 @@ def load_slope(function: Function, channel: tl.tensor, is_channel: tl.tensor) ->
 
 
 @triton.jit
-def activate(sums: tl.tensor, slope: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+def activate(preact: tl.tensor, slope: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     if NAME == "relu":
-        return tl.maximum(sums, 0.0, _KEEP_NAN)
+        return tl.maximum(preact, 0.0, _KEEP_NAN)
     elif NAME == "relu6":
-        return tl.minimum(tl.maximum(sums, 0.0, _KEEP_NAN), 6.0, _KEEP_NAN)
+        return tl.minimum(tl.maximum(preact, 0.0, _KEEP_NAN), 6.0, _KEEP_NAN)
     elif NAME == "elu":
-        return tl.where(sums > 0, sums, _exp_minus_one(sums))
+        return tl.where(preact > 0, preact, _exp_minus_one(preact))
     elif NAME == "silu":
-        return sums * _sigmoid(sums)
+        return preact * _sigmoid(preact)
     elif NAME == "gelu":
-        return sums * _normal_cdf(sums)
+        return preact * _normal_cdf(preact)
     elif NAME == "gelu_tanh":
-        return sums * _sigmoid(sums * (sums * sums * _CUBIC + _LINEAR))
+        return preact * _sigmoid(preact * (preact * preact * _CUBIC + _LINEAR))
     elif NAME == "hardswish":
-        return sums * (tl.minimum(tl.maximum(sums + 3, 0.0), 6.0) * (1 / 6))
+        return preact * (tl.minimum(tl.maximum(preact + 3, 0.0), 6.0) * (1 / 6))
     else:
-        return tl.where(sums > 0, sums, sums * slope)
+        return tl.where(preact > 0, preact, preact * slope)
 
 
 @triton.jit
-def differentiate(gradient: tl.tensor, kept: tl.tensor, slope: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    """The gradient of the sums. `kept` is those or the output, as `Activation.needs_sums` says."""
+def differentiate(gradient: tl.tensor, saved: tl.tensor, slope: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """The pre-activation's gradient. `saved` is that input or the output, as `Activation.needs_preact` says."""
     if NAME == "relu":
-        return tl.where(kept <= 0, 0.0, gradient)
+        return tl.where(saved <= 0, 0.0, gradient)
     elif NAME == "relu6":
-        return tl.where((kept <= 0) | (kept >= 6), 0.0, gradient)
+        return tl.where((saved <= 0) | (saved >= 6), 0.0, gradient)
     elif NAME == "elu":
-        return tl.where(kept <= 0, gradient * tl.exp2(kept * _LOG2_E), gradient)
+        return tl.where(saved <= 0, gradient * tl.exp2(saved * _LOG2_E), gradient)
     elif NAME == "silu":
-        gate = _sigmoid(kept)
-        return gradient * gate * (1 + kept * (1 - gate))
+        gate = _sigmoid(saved)
+        return gradient * gate * (1 + saved * (1 - gate))
     elif NAME == "gelu":
-        density = tl.exp2(kept * kept * -0.5 * _LOG2_E) * 0.3989422804014327  # 1 / sqrt(2 pi)
-        return gradient * (_normal_cdf(kept) + kept * density)
+        density = tl.exp2(saved * saved * -0.5 * _LOG2_E) * 0.3989422804014327  # 1 / sqrt(2 pi)
+        return gradient * (_normal_cdf(saved) + saved * density)
     elif NAME == "gelu_tanh":
-        cubic = kept * kept * _CUBIC
+        cubic = saved * saved * _CUBIC
         # The smaller of the gate and its complement, whose digits a subtraction from 1 would lose.
-        tail = _sigmoid(-tl.abs(kept) * (cubic + _LINEAR))
+        tail = _sigmoid(-tl.abs(saved) * (cubic + _LINEAR))
         # In this order a tail of 0 wins over a large factor.
-        slant = tail * (1 - tail) * kept * (cubic * 3 + _LINEAR)
-        return gradient * (tl.where(kept > 0, 1 - tail, tail) + slant)
+        slant = tail * (1 - tail) * saved * (cubic * 3 + _LINEAR)
+        return gradient * (tl.where(saved > 0, 1 - tail, tail) + slant)
     elif NAME == "hardswish":
-        return tl.where(kept <= -3, 0.0, tl.where(kept < 3, gradient * (kept * (1 / 3) + 0.5), gradient))
+        return tl.where(saved <= -3, 0.0, tl.where(saved < 3, gradient * (saved * (1 / 3) + 0.5), gradient))
     else:
-        return tl.where(kept > 0, gradient, gradient * slope)
+        return tl.where(saved > 0, gradient, gradient * slope)
 
 
 @triton.jit

@@ -16,20 +16,20 @@ class Epilogue(NamedTuple):
     activation: Any
     slope: Any
     slope_step: Any
-    kept: Any
-    """Where the sums go before the activation, laid out like the result, if its gradient needs them.
+    saved: Any
+    """Where the pre-activation goes, laid out like the result, if the activation's gradient needs it.
 
-    A call that needs no gradient passes the result here, and nothing is kept. So training and
+    A call that needs no gradient passes the result here, and nothing is saved. So training and
     inference run one binary, the one that the race has checked.
     """
     origin: Any
-    """The result once more, from which `kept` lies at a fixed distance."""
+    """The result once more, from which `saved` lies at a fixed distance."""
 
 
 def epilogue_of(problem: ConvProblem) -> Epilogue:
-    kept = if_present(problem.sums_tensor)
-    origin = kept and problem.tensor(problem.roles[2])
-    return Epilogue(if_present(problem.bias_tensor), *function_of(problem), kept, origin)
+    saved = if_present(problem.preact_tensor)
+    origin = saved and problem.tensor(problem.roles[2])
+    return Epilogue(if_present(problem.bias_tensor), *function_of(problem), saved, origin)
 
 
 @triton.jit
@@ -49,10 +49,10 @@ def store_result(
     """Adds the bias, activates, rounds once and stores. `terms` broadcast to `sums`."""
     if epilogue.bias is not None:
         sums += terms[0]
-    if epilogue.kept is not None:
+    if epilogue.saved is not None:
         BYTES: tl.constexpr = pointers.dtype.element_ty.primitive_bitwidth // 8
         # Counted in 16 bytes and multiplied back, so that the compiler sees the alignment.
-        distance = ((epilogue.kept.to(tl.int64) - epilogue.origin.to(tl.int64)) >> 4) * (16 // BYTES)
+        distance = ((epilogue.saved.to(tl.int64) - epilogue.origin.to(tl.int64)) >> 4) * (16 // BYTES)
         if distance != 0:
             tl.store(pointers + distance, sums.to(pointers.dtype.element_ty), mask)
     if epilogue.activation is not None:
