@@ -89,24 +89,24 @@ EPILOGUE_LAYERS = ("dw3_cl", "g4_cl", "dw1d_token_major")
 EPILOGUE_BUDGETS = {"relu": 4, "silu": 15}
 
 
-def inspect(of_pass: tuple[Record, str]) -> Record:
-    layer, device = workload.parse_layer(of_pass[0]), target("sm_90")
-    row, problem = inspection.inspect_pass(layer, of_pass[1], device), layer.problem(of_pass[1])
-    candidate, geometry = task_of(problem).default(device), problem.geometry
-    profiles = traffic.profile(problem, candidate, device, SAMPLED_BLOCKS)
+def inspect(layer_pass: tuple[Record, str]) -> Record:
+    layer, info = workload.parse_layer(layer_pass[0]), target("sm_90")
+    row, problem = inspection.inspect_pass(layer, layer_pass[1], info), layer.problem(layer_pass[1])
+    candidate, geometry = task_of(problem).default(info), problem.geometry
+    profiles = traffic.profile(problem, candidate, info, SAMPLED_BLOCKS)
     launch, counts = next(
         (launch, profile.run.counts)
-        for launch, profile in zip(fitted_launches(problem, candidate, device), profiles, strict=True)
+        for launch, profile in zip(fitted_launches(problem, candidate, info), profiles, strict=True)
         if launch.kernel.__name__ == candidate.family.name
     )
     is_narrow = geometry.groups > 1 and max(geometry.x_width, geometry.y_width) <= 16
-    floor = floor_us(problem, device)
+    floor = floor_us(problem, info)
     return row | {
         "width": "narrow" if is_narrow else "wide",
         "bound": sum(profile.bound_us for profile in profiles) / floor,
         "least": sum(profile.least_us for profile in profiles) / floor,
         "rough": sum(profile.rough_us for profile in profiles) / floor,
-        "waves": launch.programs / device.sms / waves.resident_programs(launch, device),
+        "waves": launch.programs / info.sms / waves.resident_programs(launch, info),
         "conflicts": sum(profile.run.counts.shared_conflicts for profile in profiles),
         "store_waste": 32 * counts.store_sectors / counts.store_bytes,
     }

@@ -172,5 +172,5 @@ def _as_torch_would(
 
 
 def _as_tensor(slope: Slope) -> Tensor | None:
-    """Leaky ReLU's number is part of the operation."""
+    """Leaky ReLU's number is part of the spec."""
     return slope if isinstance(slope, Tensor) else None

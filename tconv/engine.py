@@ -26,8 +26,9 @@ def is_checkpointed() -> bool:
 
 def wants_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(
-        [tensor is not None and tensor.requires_grad for tensor in tensors]
-    )  # noqa: C419 (the tracer has no generators here)
+        # The tracer has no generators here.
+        [tensor is not None and tensor.requires_grad for tensor in tensors]  # noqa: C419
+    )
 
 
 def may_save_less() -> bool:

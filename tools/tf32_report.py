@@ -17,16 +17,16 @@ _CPU = torch.device("cpu")
 _MOST_MULTIPLY_ADDS = 2e8
 
 
-def scale_error(problem: ConvProblem, device: DeviceInfo) -> float:
+def scale_error(problem: ConvProblem, info: DeviceInfo) -> float:
     """By how much the PTX's result is scaled, on a smaller copy of the layer."""
     small = shrunken(problem, _MOST_MULTIPLY_ADDS)
     task = ConvTask(small)
     inputs = task.make_inputs(_CPU)
-    with ptxrun.compiled(device.arch):
-        results = task.bind(task_of(problem).default(device), device, _CPU).trial(inputs)
-    pairs = [(results[name][part], wanted) for name, wanted, part, *_ in task.expected(inputs)]
-    products = math.fsum(float((got * wanted).sum()) for got, wanted in pairs)
-    return products / math.fsum(float(wanted.square().sum()) for _, wanted in pairs) - 1
+    with ptxrun.compiled(info.arch):
+        results = task.bind(task_of(problem).default(info), info, _CPU).trial(inputs)
+    pairs = [(results[name][part], expected) for name, expected, part, *_ in task.expected(inputs)]
+    products = math.fsum(float((got * expected).sum()) for got, expected in pairs)
+    return products / math.fsum(float(expected.square().sum()) for _, expected in pairs) - 1
 
 
 def main() -> None:

@@ -81,15 +81,15 @@ class Benchmark(contextlib.AbstractContextManager["Benchmark"]):
     def _compile(self, cases: Sequence[Case]) -> None:
         """Fills Triton's cache on disk. A kernel that fails here is reported by its check."""
 
-        device = gpu.describe(self._conditions.device)
-        work = {
-            (task, repr(kernel[:2])): (task, kernel[:2], device)
+        info = gpu.describe(self._conditions.device)
+        calls = {
+            (task, repr(kernel[:2])): (task, kernel[:2], info)
             for case in cases
             for kernels in case.kernels.values()
             for pass_name, kernel in kernels.items()
             for task in [ops.task_of(case.layer.problem(pass_name))]
         }
-        list(self._compilers.map(worker_calls.spill_bytes, list(work.values()), self._seconds))
+        list(self._compilers.map(worker_calls.spill_bytes, list(calls.values()), self._seconds))
 
 
 def environment(device: torch.device) -> dict[str, str]:

@@ -112,9 +112,9 @@ class Entry(NamedTuple):
         """Whether nothing is lost if it takes the other's place."""
         return self.covers(other) and (other.family is None or self.trials >= other.trials)
 
-    def may_guide(self, device: DeviceInfo) -> bool:
+    def may_guide(self, info: DeviceInfo) -> bool:
         """A simulated GPU's times are a model, so its entries have no say on any other."""
-        return self.device == device.name or not is_simulated(self.device)
+        return self.device == info.name or not is_simulated(self.device)
 
     def kernel_wins(self, objective: str) -> bool:
         """Under "device", whether it is clearly faster. Under "auto" it must also repay the host's time."""

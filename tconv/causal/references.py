@@ -1,6 +1,6 @@
 """The reference functions of the causal-conv1d package, against which other projects test their kernels.
 
-They run the twin on every device, so they share no kernel with the functions that they are compared with.
+They run PyTorch's operators on every device, so they share no kernel with the functions under test.
 """
 
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""How a causal call meets autograd and the tracers: as a Function, as an operator, or as its twin."""
+"""How a causal call meets autograd and the tracers: as a Function, as an operator, or as its reference."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -95,7 +95,7 @@ def gradients(
 
 
 def has_kernels(tensors: causal.Given) -> bool:
-    """Whether a call with these tensors would go to the kernels, rather than to the twin."""
+    """Whether a call with these tensors would go to the kernels, rather than to the reference."""
     if _is_followed():
         return _operators_options(tensors) is not None
     # An observer turns the kernels off, and must still see the calls that they would serve.
@@ -134,7 +134,7 @@ def _is_followed() -> bool:
 
 
 def _operators_options(tensors: causal.Given) -> Options | None:
-    """None if the twin is to be traced."""
+    """None if the reference is to be traced."""
     if not torch.compiler.is_dynamo_compiling() or tracing.is_exporting():
         return None
     options = settings.current_when_traced()
@@ -170,7 +170,9 @@ def _backward(
 ) -> tuple[MaybeTensor, ...]:
     given, dfinal = Sequences(*ctx.saved_tensors), dfinal if ctx.has_final else None
     dy = torch.zeros_like(given.x) if dy is None else dy
-    if torch.is_grad_enabled() or torch_api.is_in_dual_level():  # The twin has derivatives of every order.
+    if (
+        torch.is_grad_enabled() or torch_api.is_in_dual_level()
+    ):  # The reference has derivatives of every order.
         dx, dw, dbias, dinitial = reference.backward(given, ctx.activation, dy, dfinal)
     else:
         dx, dw, dbias, dinitial = run(given, ctx.activation, dy, dfinal, options=ctx.options)  # type: ignore[assignment]
@@ -196,7 +198,7 @@ def _define(
     name: str, arguments: str, results: int, run: Callable[..., object], fake: Callable[..., object]
 ) -> None:
     """Both functions take the arguments before the options. `run` takes those too, and its results are laid
-    out as `fake` says, also if the twin has served.
+    out as `fake` says, also if the reference has served.
     """
     count = len(Options._fields)
 

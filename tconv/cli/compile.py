@@ -38,11 +38,11 @@ def compile(
         from tconv.workloads import compiling
 
         device = None if arch else gpu.current()
-        devices = [gpu.describe(device)] if device else cards_of(target(arch or DEFAULT_TARGET), store, True)
+        infos = [gpu.describe(device)] if device else cards_of(target(arch or DEFAULT_TARGET), store, True)
         # A pass with no entry gets the config that a race would start with.
         planning = lenient(options)._replace(on_miss="race", objective="device")
         rows, launches = [], []
-        for info, (layer, pass_name) in itertools.product(devices, passes):
+        for info, (layer, pass_name) in itertools.product(infos, passes):
             due = compiling.due_candidates(layer, pass_name, info, options)
             if not due and set(layer.replaced_by(pass_name)) & set(layer.passes):
                 continue  # The layer's other passes serve in its place.
@@ -53,11 +53,11 @@ def compile(
             family, config = (candidate.family.name, candidate.config) if candidate else ("torch", {})
             row = {"batch": layer.input_shape[0], "device": info.name, "family": family, "config": config}
             rows.append(layer.named(pass_name) | row)
-        compiling.compile_all(launches, devices[0])
-        binaries = {triton_api.compile_launch(launch, devices[0]).hash for launch in launches}
+        compiling.compile_all(launches, infos[0])
+        binaries = {triton_api.compile_launch(launch, infos[0]).hash for launch in launches}
         folder = triton_api.cache_folder()
     if as_json:
         output.print_json(rows)
     else:
-        cards = ", ".join(info.name for info in devices)
+        cards = ", ".join(info.name for info in infos)
         output.print_text(f"The {len(binaries)} kernels of {len(passes)} passes for {cards} are in {folder}")

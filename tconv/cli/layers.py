@@ -57,7 +57,7 @@ def inspect(
 ) -> None:
     """Compile each pass's default config, and show what its code costs. Needs no GPU."""
     with output.plain_errors():
-        passes, device = passes_of(paths, only), target(arch)
+        passes, info = passes_of(paths, only), target(arch)
         if dump:
             dump.mkdir(parents=True, exist_ok=True)
         from tconv.workloads import inspection  # Imports Triton.
@@ -65,11 +65,11 @@ def inspect(
         rows, stems = [], set()
         with terminal.progress_bar() as bar:
             task = bar.add_task("compiling", total=len(passes))
-            for number, (layer, pass_name) in enumerate(inspection.compiled_ahead(passes, device), 1):
+            for number, (layer, pass_name) in enumerate(inspection.compiled_ahead(passes, info), 1):
                 stem = f"{file_name(layer.name)}.{pass_name}"
                 stem += f".{number}" if stem in stems else ""
                 stems.add(stem)
-                rows.append(inspection.inspect_pass(layer, pass_name, device, dump and dump / stem))
+                rows.append(inspection.inspect_pass(layer, pass_name, info, dump and dump / stem))
                 bar.advance(task)
     if as_json:
         output.print_json(rows)
@@ -89,7 +89,7 @@ def inspect(
     }
     cells = ([layer.label, *map(row.get, columns)] for (layer, _), row in zip(passes, rows, strict=True))
     note = "spills and shared are bytes, and instr is instructions for each element. "
-    title, spare = f"Default configs, estimated for {device.arch}", ("config", "shared", "kernel")
+    title, spare = f"Default configs, estimated for {info.arch}", ("config", "shared", "kernel")
     output.print_table(title, ["name", *columns.values()], cells, [note + BOUND_NOTE], spare)
 
 

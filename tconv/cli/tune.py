@@ -101,7 +101,7 @@ def tune(
         if plot:
             _draw(run, tuner, store, plot)
         rows, labels = [], []
-        for position, job in sorted((use, job) for job in run.jobs for use in job.uses):
+        for position, job in sorted((use, each) for each in run.jobs for use in each.uses):
             study = jobs.journal_of(job, tuner.info, store)
             layer, pass_name = passes[position]
             named = layer.named(pass_name) | _outcome(job, is_first=position == job.uses[0])
@@ -214,15 +214,15 @@ def _print_table(
     labels: list[str],
     rows: list[dict[str, object]],
     device: torch.device | None,
-    info: str,
+    card: str,
     rank: str,
     summary: str,
 ) -> None:
     if device is None:
-        title, note = f"Estimated for {info}, without a GPU", layers.BOUND_NOTE
+        title, note = f"Estimated for {card}, without a GPU", layers.BOUND_NOTE
     else:
-        title = f"{'Modelled' if is_simulated(info) else 'Measured'} on {info}"
-        note = " ".join([*simulation_notes(info), layers.TIMES_NOTE, layers.WINNER_NOTE])
+        title = f"{'Modelled' if is_simulated(card) else 'Measured'} on {card}"
+        note = " ".join([*simulation_notes(card), layers.TIMES_NOTE, layers.WINNER_NOTE])
     headings = ["name", "pass", "winner", *layers.TIMES, "bound_us", "trials", "failed", "kernel", "config"]
     cells = [
         [

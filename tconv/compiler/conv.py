@@ -172,8 +172,8 @@ def _one_by_one(
     tensors: dict[Name, Tensor],
     call: GraphCall,
 ) -> dict[Name, Tensor]:
-    def run(due: BackwardPass, first: Tensor, second: Tensor) -> Sequence[Tensor]:
-        return one_pass(first, second, None, None, due.kind, due.sums_bias, *call)
+    def run(backward: BackwardPass, first: Tensor, second: Tensor) -> Sequence[Tensor]:
+        return one_pass(first, second, None, None, backward.kind, backward.sums_bias, *call)
 
     return gradients(passes, tensors, run)
 
@@ -222,13 +222,13 @@ def _save(ctx: Context, inputs: tuple[SchemaValue, ...], output: tuple[Tensor, T
 def _backward(ctx: Context, gradient: Tensor | None, of_preact: Tensor | None) -> tuple[Tensor | None, ...]:
     """The activation's part is in torch's operators, which the compiler fuses with its sums."""
     first, second, slope, saved = ctx.saved_tensors
-    call, wanted = GraphCall(*ctx.call), NeedsGrad(*ctx.needs_input_grad[:4])
+    call, needs = GraphCall(*ctx.call), NeedsGrad(*ctx.needs_input_grad[:4])
     activation, has_graph, of_slope = call.spec(slope).activation, torch.is_grad_enabled(), None
     unused = [None] * len(ctx.needs_input_grad[4:])
     if ctx.recomputes and gradient is not None:
         if not has_graph:
             dx, dw, dbias = torch.ops.tconv.recomputed(first, second, saved, gradient, *call)
-            return dx, dw, dbias if wanted.bias else None, None, *unused
+            return dx, dw, dbias if needs.bias else None, None, *unused
         _, saved = torch.ops.tconv.one_pass(first, second, saved, None, ctx.kind, True, *call)
     if activation and gradient is not None:
         gradient, of_slope = activations.differentiate(activation, gradient, saved, slope, has_graph)
@@ -239,18 +239,18 @@ def _backward(ctx: Context, gradient: Tensor | None, of_preact: Tensor | None) -
         # Only `one_pass` has derivatives, and theirs are passes of the same layer.
         is_plain = ctx.kind == call.called and not has_graph
         passes, call = (
-            schedule(ctx.kind, activation, wanted, not is_plain),
+            schedule(ctx.kind, activation, needs, not is_plain),
             call._replace(activation=None, number=0.0),
         )
         if passes and is_plain:
-            mask = [wanted.first, wanted.second, sums_bias(passes)]
+            mask = [needs.first, needs.second, sums_bias(passes)]
             results = torch.ops.tconv.gradients(first, second, gradient, mask, *call)
             found = dict(itertools.compress(zip(_RESULTS, results, strict=True), mask))
         else:
             tensors: dict[Name, Tensor] = {"first": first, "second": second, "gradient": gradient}
             found = _one_by_one(torch.ops.tconv.one_pass, passes, tensors, call)
         # Last, or Inductor would fix the gradient's layout for this sum, and copy it for the passes.
-        if wanted.bias and "bias" not in found:
+        if needs.bias and "bias" not in found:
             found["bias"] = reference.sum_per_channel(gradient)
     return *map(found.get, _RESULTS), of_slope, *unused
 

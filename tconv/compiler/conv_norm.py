@@ -1,6 +1,6 @@
 """The operators of a layer with its batch norms: what they run, and their derivative.
 
-They are in a graph only if the kernels have won. If one then fails its check, the twin serves in its place.
+They are in a graph only if the kernels have won. If one then fails its check, the reference serves.
 """
 
 from collections.abc import Sequence

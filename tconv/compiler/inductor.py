@@ -1,9 +1,9 @@
 """Has Inductor lay out a converted model as it lays out the plain one. Importing this registers the rules.
 
 Inductor decides from a forward graph's aten convolutions whether to run them all channels-last, and prepares
-the tensors round each. So every layer gets a twin in torch's own operators, which takes part in that
-decision. The lowering then runs the layer in the layout that was decided on, and drops the twin. If torch
-has won in that layout, it keeps the twin instead.
+the tensors round each. So every layer gets a reference in torch's own operators, which takes part in that
+decision. The lowering then runs the layer in the layout that was decided on, and drops the reference. If
+torch has won in that layout, it keeps the reference instead.
 
 A backward graph decides nothing. It follows the layouts in which the forward graph saved its tensors.
 """
@@ -100,7 +100,7 @@ def _with_torchs_layer(
 
 
 def _torchs_arguments(geometry: Geometry, transposed: bool) -> tuple[Shape, Shape, Shape, bool, Shape, int]:
-    """Those of `torch.convolution`. They are the layer's own wherever the twin may be kept.
+    """Those of `torch.convolution`. They are the layer's own wherever the reference may be kept.
 
     Elsewhere the padding is one that is legal at every size, and so does not tie the graph to this one.
     """
@@ -184,7 +184,7 @@ def _lower_gradients(
 
 @register_lowering(_FUSED, type_promotion_kind=None)
 def _lower_fused(*arguments: Untyped) -> Untyped:
-    """It needs no twin: it has won in both layouts, and only follows the decision."""
+    """It needs no reference: it has won in both layouts, and only follows the decision."""
     fused, fakes = FusedCall.of(*arguments), FusedCall.of(*_fakes(V.graph.current_node))
     weight, bias, *vectors = _as_in_the_graph([*fused[1:3], *fused.vectors], [*fakes[1:3], *fakes.vectors])
     call = fused.call._replace(channels_last="xwy") if V.graph.layout_opt else fused.call

@@ -122,11 +122,13 @@ def _ask_the_cache(
 
 
 def _passes_due(
-    spec: ConvSpec, operands: Sequence[Layout], dtype: torch.dtype, bias: bool, wanted: NeedsGrad
+    spec: ConvSpec, operands: Sequence[Layout], dtype: torch.dtype, bias: bool, needs: NeedsGrad
 ) -> list[ConvProblem]:
     (first, second), gradient = operands, spec.result_layout(ROLES[spec.kind][2])
     layouts: dict[Name, Layout] = {"first": first, "second": second, "gradient": gradient}
-    backward = [due.problem(spec, dtype, layouts) for due in schedule(spec.kind, spec.activation, wanted)]
+    backward = [
+        backward.problem(spec, dtype, layouts) for backward in schedule(spec.kind, spec.activation, needs)
+    ]
     return [spec.problem(spec.kind, dtype, first, second, bias, fused=True), *backward]
 
 

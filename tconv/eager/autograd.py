@@ -45,7 +45,7 @@ class Convolution(torch.autograd.Function):
         if is_dynamo_compiling():
             return _backward_eagerly(Convolution, ctx, gradient)
         first, second = ctx.saved_tensors
-        found = _gradients(ctx.step, _wanted(ctx), first, second, gradient)
+        found = _gradients(ctx.step, _needs(ctx), first, second, gradient)
         return None, found.get("first"), found.get("second"), found.get("bias"), None
 
     @staticmethod
@@ -80,19 +80,19 @@ class Activated(torch.autograd.Function):
     def backward(ctx: Context, gradient: Tensor | None, of_preact: Tensor | None) -> Gradients:  # type: ignore[override]
         if is_dynamo_compiling():
             return _backward_eagerly(Activated, ctx, gradient, of_preact)
-        step, wanted, (first, second, saved, slope) = ctx.step, _wanted(ctx), ctx.saved_tensors
+        step, needs, (first, second, saved, slope) = ctx.step, _needs(ctx), ctx.saved_tensors
         of_bias = of_slope = None
         if gradient is not None:
             has_graph = not _is_plain_backward()
-            passes = schedule(step.kind, step.site.spec.activation, wanted, has_graph)
-            has_sums = wanted.slope or (wanted.bias and not sums_bias(passes))
+            passes = schedule(step.kind, step.site.spec.activation, needs, has_graph)
+            has_sums = needs.slope or (needs.bias and not sums_bias(passes))
             # With nothing to sum, torch's operator is one pass too, and costs the host less than the kernel.
             by_kernel = has_sums and not has_graph and of_preact is None
             gradient, of_bias, of_slope = _through_activation(step, gradient, by_kernel, saved, slope)
         if (gradient := _sum(gradient, of_preact)) is None:
             return None, None, None, None, None
         found = _gradients(
-            step, wanted if of_bias is None else wanted._replace(bias=False), first, second, gradient
+            step, needs if of_bias is None else needs._replace(bias=False), first, second, gradient
         )
         return None, found.get("first"), found.get("second"), found.get("bias", of_bias), of_slope
 
@@ -116,9 +116,9 @@ class Recomputing(torch.autograd.Function):
         if is_dynamo_compiling():
             return _backward_eagerly(Recomputing, ctx, gradient)
         (first, second, _), bias = ctx.saved_tensors, ctx.bias[0] if ctx.bias else None
-        step, site, wanted, is_plain = ctx.step, ctx.step.site, _wanted(ctx), _is_plain_backward()
+        step, site, needs, is_plain = ctx.step, ctx.step.site, _needs(ctx), _is_plain_backward()
         found: Mapping[Name, Tensor] | None = None
-        if is_plain and wanted.first and wanted.second and site.admits(step.kind, first, second, gradient):
+        if is_plain and needs.first and needs.second and site.admits(step.kind, first, second, gradient):
             found = site.one_pass.gradients(first, second, bias, gradient, bias is not None, recomputes=True)
         if found is None:
             preact = _preact_again(
@@ -127,7 +127,7 @@ class Recomputing(torch.autograd.Function):
             gradient, _ = activations.differentiate(
                 site.spec.activation, gradient, preact, None, not is_plain
             )
-            found = _gradients(step, wanted, first, second, gradient)
+            found = _gradients(step, needs, first, second, gradient)
         return None, found.get("first"), found.get("second"), found.get("bias"), None
 
 
@@ -194,7 +194,7 @@ def weight_gradient_by_torch(site: Site, first: Tensor, second: Tensor, *_: Tens
     return reference.bind(site.spec, "wgrad")(first, second, None)
 
 
-def _wanted(ctx: Context) -> NeedsGrad:
+def _needs(ctx: Context) -> NeedsGrad:
     """What this backward pass is for. `autograd.grad` and `backward(inputs=...)` may want only a part."""
     _, first, second, bias, slope = ctx.needs_input_grad
     if torch_api.wants_every_gradient():
@@ -209,17 +209,15 @@ def _wanted(ctx: Context) -> NeedsGrad:
 
 
 def _gradients(
-    step: ConvStep, wanted: NeedsGrad, first: Tensor, second: Tensor, gradient: Tensor
+    step: ConvStep, needs: NeedsGrad, first: Tensor, second: Tensor, gradient: Tensor
 ) -> Mapping[Name, Tensor]:
     """The wanted ones of the two operands and the bias."""
     site, is_plain = step.site, _is_plain_backward()
-    if not is_plain and any(wanted[:3]) and engine.saves_through_hooks():
-        return _by_torchs_graph(step, wanted, first, second, gradient)
+    if not is_plain and any(needs[:3]) and engine.saves_through_hooks():
+        return _by_torchs_graph(step, needs, first, second, gradient)
     # Without a graph to build, and with the tensors that the call had, the passes need no Function.
-    is_direct = (
-        is_plain and (wanted.first or wanted.second) and site.admits(step.kind, first, second, gradient)
-    )
-    passes = schedule(step.kind, site.spec.activation, wanted, create_graph=not is_direct)
+    is_direct = is_plain and (needs.first or needs.second) and site.admits(step.kind, first, second, gradient)
+    passes = schedule(step.kind, site.spec.activation, needs, create_graph=not is_direct)
     tensors: dict[Name, Tensor] = {"first": first, "second": second, "gradient": gradient}
     if is_direct and not torch_api.may_autocast(gradient):
         found = site.gradients(passes, tensors)
@@ -229,27 +227,27 @@ def _gradients(
                 found = site.gradients(passes, tensors)
             else:
                 found = gradients(passes, tensors, functools.partial(_with_graph, site))
-    if wanted.bias and "bias" not in found:
+    if needs.bias and "bias" not in found:
         found["bias"] = reference.sum_per_channel(gradient)
     return found
 
 
-def _with_graph(site: Site, due: BackwardPass, first: Tensor, second: Tensor) -> Sequence[Tensor]:
-    return [_derived(site, due.kind, first, second)]
+def _with_graph(site: Site, backward: BackwardPass, first: Tensor, second: Tensor) -> Sequence[Tensor]:
+    return [_derived(site, backward.kind, first, second)]
 
 
 def _by_torchs_graph(
-    step: ConvStep, wanted: NeedsGrad, first: Tensor, second: Tensor, gradient: Tensor
+    step: ConvStep, needs: NeedsGrad, first: Tensor, second: Tensor, gradient: Tensor
 ) -> Mapping[Name, Tensor]:
     """`_gradients` with `create_graph` inside a checkpoint, where they too must save what torch's would.
 
     Only torch's own node is sure to, so the pass is done again to get one.
     """
     operands: dict[Name, Tensor] = {"first": first.view_as(first), "second": second.view_as(second)}
-    if wanted.bias:
+    if needs.bias:
         operands["bias"] = gradient.new_zeros(gradient.size(1), requires_grad=True)
     names, run = (
-        [name for name in operands if getattr(wanted, name)],
+        [name for name in operands if getattr(needs, name)],
         reference.bind(step.site.spec, step.kind),
     )
     with _without_autocast(step.site):

@@ -45,7 +45,7 @@ def is_per_channel(slope: Tensor, rank: int, axes: int, channels: int) -> bool:
 
 
 def described(request: Request, first: Tensor, second: Tensor, slope: Slope) -> ConvSpec:
-    """The operation, with only its shapes and arguments checked."""
+    """The spec, with only its shapes and arguments checked."""
     kind, geometry = request.described(tuple(first.shape), tuple(second.shape))
     activation = activations.parse(request.activation, slope)
     strides, is_gradient = (first.stride(), second.stride()), isinstance(request, Gradient)

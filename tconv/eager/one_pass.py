@@ -28,14 +28,14 @@ class OnePassBackward:
         self._plans = PlanCache[Step](_MOST_PLANS)
 
     def will_recompute(self, x: Tensor, w: Tensor, has_bias: bool) -> bool:
-        """Whether the forward pass need save no pre-activation, if the gradient comes laid out as the output."""
+        """Whether no pre-activation need be saved, if the gradient comes laid out as the output."""
         return self._can_recompute and self._plan(x, w, None, has_bias, True) is not None
 
     def in_place_of(
         self, passes: Sequence[BackwardPass], tensors: Mapping[Name, Tensor]
     ) -> dict[Name, Tensor] | None:
         """The results of a backward step, if that is the pair of passes. None if they are to serve."""
-        if [due.kind for due in passes] != ["dgrad", "wgrad"]:
+        if [backward.kind for backward in passes] != ["dgrad", "wgrad"]:
             return None
         x, w, dy = tensors["first"], tensors["second"], tensors["gradient"]
         return self.gradients(x, w, None, dy, passes[1].sums_bias, recomputes=False)

@@ -102,8 +102,8 @@ class Site:
             passes, tensors, self._run
         )
 
-    def _run(self, due: BackwardPass, first: Tensor, second: Tensor) -> Sequence[Tensor]:
-        return self.step(due.kind, first, second, due.sums_bias).run(first, second)
+    def _run(self, backward: BackwardPass, first: Tensor, second: Tensor) -> Sequence[Tensor]:
+        return self.step(backward.kind, first, second, backward.sums_bias).run(first, second)
 
     @never_traced
     def _plan(
@@ -237,7 +237,10 @@ class Site:
             for mode, won in self._torch_won
             for wanted in itertools.product((False, True), repeat=2)
             if won == self.spec.kind
-            and all((mode, due.kind) in self._torch_won for due in schedule(won, None, NeedsGrad(*wanted)))
+            and all(
+                (mode, backward.kind) in self._torch_won
+                for backward in schedule(won, None, NeedsGrad(*wanted))
+            )
         }
 
 

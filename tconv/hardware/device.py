@@ -100,12 +100,12 @@ def nearest_target(arch: str) -> DeviceInfo:
     return target(arch if arch in _TARGETS else DEFAULT_TARGET)
 
 
-def rates(device: DeviceInfo) -> Rates:
+def rates(info: DeviceInfo) -> Rates:
     """By the card's own memory, SMs and clock. What an SM does in a clock is its nearest target's."""
-    card, tensor_tflops, lanes = _TARGETS[nearest_target(device.arch).arch]
-    clocks = device.sms * device.ghz * 1e3
+    card, tensor_tflops, lanes = _TARGETS[nearest_target(info.arch).arch]
+    clocks = info.sms * info.ghz * 1e3
     tensor_rate = tensor_tflops * 1e6 / 2 * (clocks / (card.sms * card.ghz * 1e3))
-    return Rates(device.bandwidth * 1e3, clocks * 128, clocks * 128, clocks * lanes, tensor_rate)
+    return Rates(info.bandwidth * 1e3, clocks * 128, clocks * 128, clocks * lanes, tensor_rate)
 
 
 def is_simulated(name: str) -> bool:

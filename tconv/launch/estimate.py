@@ -17,34 +17,32 @@ _UNHIDDEN = 0.1
 """The share of each unit's time that the others fail to hide. It orders configs that memory bounds alike."""
 
 
-def prepare(problem: Sequence[tuple[Problem, Candidate]], device: DeviceInfo) -> None:
+def prepare(problem: Sequence[tuple[Problem, Candidate]], info: DeviceInfo) -> None:
     """Does the slow part of several estimates side by side."""
-    launches = [launch for pair in problem for launch in launches_for(*pair, device)]
-    list(triton_api.precompile(launches, device, triton_api.disassemble))
+    launches = [launch for pair in problem for launch in launches_for(*pair, info)]
+    list(triton_api.precompile(launches, info, triton_api.disassemble))
 
 
-def estimate(
-    problem: Problem, candidate: Candidate, device: DeviceInfo, save_preact: bool = True
-) -> Estimate:
-    """Compiles a choice for `device` and reads its figures. Raises KernelError if it does not compile.
+def estimate(problem: Problem, candidate: Candidate, info: DeviceInfo, save_preact: bool = True) -> Estimate:
+    """Compiles a candidate for a GPU and reads its figures. Raises KernelError if it does not compile.
 
     `save_preact` is as for a plan's call.
     """
     kernels = [
-        estimate_launch(launch, device, save_preact) for launch in fitted_launches(problem, candidate, device)
+        estimate_launch(launch, info, save_preact) for launch in fitted_launches(problem, candidate, info)
     ]
-    registers, spill_bytes, shared_bytes, *of_pass = zip(*kernels, strict=True)
-    return Estimate(max(registers), max(spill_bytes), max(shared_bytes), *map(sum, of_pass))
+    registers, spill_bytes, shared_bytes, *counts = zip(*kernels, strict=True)
+    return Estimate(max(registers), max(spill_bytes), max(shared_bytes), *map(sum, counts))
 
 
-def estimate_launch(launch: Launch, device: DeviceInfo, save_preact: bool = True) -> Estimate:
+def estimate_launch(launch: Launch, info: DeviceInfo, save_preact: bool = True) -> Estimate:
     """One kernel. Its bound is the longest of its times for issue, memory, L1 and tensor cores."""
-    binary = triton_api.compile_launch(launch, device)
+    binary = triton_api.compile_launch(launch, info)
     counts = disassembly.count(
         triton_api.disassemble(binary), binary.asm.get("ptx"), launch.trips, launch.guarded
     )
-    peak = rates(device)
-    threads = launch.programs * launch.warps * device.warp_size
+    peak = rates(info)
+    threads = launch.programs * launch.warps * info.warp_size
     tensors = [spec for spec in launch.tensors if save_preact or not spec.stand_in]
     tensor_work = launch.programs * launch.trips * launch.dot_multiply_adds if counts.uses_tensor_cores else 0
     # On tensor cores TF32 runs at half the 16-bit rate, and float64 at a sixteenth or less.
@@ -55,7 +53,7 @@ def estimate_launch(launch: Launch, device: DeviceInfo, save_preact: bool = True
         tensor_work / tensor_rate,
     )
     memory_us = sum(spec.elements * spec.dtype.itemsize for spec in tensors) / peak.memory_bytes
-    share = min(launch.programs / device.sms, 1)
+    share = min(launch.programs / info.sms, 1)
     bound_us = max(memory_us, on_sms_us / share)
     wavefronts, l2_bytes = launch.traffic() if launch.traffic else Traffic()
     clocks = peak.l1_bytes / LINE_BYTES
@@ -67,12 +65,12 @@ def estimate_launch(launch: Launch, device: DeviceInfo, save_preact: bool = True
     )
 
 
-def dump(problem: Problem, candidate: Candidate, device: DeviceInfo, stem: Path) -> None:
+def dump(problem: Problem, candidate: Candidate, info: DeviceInfo, stem: Path) -> None:
     """Saves each kernel's binary, disassembly and intermediate forms, in files that start with `stem`."""
-    for launch in launches_for(problem, candidate, device):
-        binary = triton_api.compile_launch(launch, device)
+    for launch in launches_for(problem, candidate, info):
+        binary = triton_api.compile_launch(launch, info)
         forms = {form: binary.asm[form] for form in ("cubin", "hsaco", "ptx", "ttgir") if form in binary.asm}
-        forms["amdgcn" if device.is_amd else "sass"] = triton_api.disassemble(binary)
+        forms["amdgcn" if info.is_amd else "sass"] = triton_api.disassemble(binary)
         for form, content in forms.items():
             path = stem.with_name(f"{stem.name}.{launch.kernel.__name__}.{form}")
             write_whole(path, content)

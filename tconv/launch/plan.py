@@ -1,4 +1,4 @@
-"""A problem and a choice of kernel, bound to a device and ready to run."""
+"""A problem and a candidate, bound to a device and ready to run."""
 
 import copy
 import functools
@@ -23,16 +23,16 @@ Tensors = Sequence[Tensor | None]
 """In the order of their specs. An absent one is None."""
 
 
-def launches_for(problem: Problem, candidate: Candidate, device: DeviceInfo) -> Sequence[Launch]:
-    launches = family_of(candidate.family).launches(problem, candidate.config, device)
+def launches_for(problem: Problem, candidate: Candidate, info: DeviceInfo) -> Sequence[Launch]:
+    launches = family_of(candidate.family).launches(problem, candidate.config, info)
     if (programs := max(launch.programs for launch in launches)) > _MOST_PROGRAMS:
         raise KernelError(f"{candidate} needs {programs} programs, more than a grid holds")
     return launches
 
 
-def fitted_launches(problem: Problem, candidate: Candidate, device: DeviceInfo) -> Sequence[Launch]:
+def fitted_launches(problem: Problem, candidate: Candidate, info: DeviceInfo) -> Sequence[Launch]:
     """The launches as a GPU gets them. Unlike `launches_for`, this compiles."""
-    return waves.fitted(launches_for(problem, candidate, device), problem, candidate, device)
+    return waves.fitted(launches_for(problem, candidate, info), problem, candidate, info)
 
 
 def scratch_of(problem: Problem, launches: Sequence[Launch]) -> list[TensorSpec]:

@@ -21,34 +21,32 @@ _OVERHEAD = 1
 _SCHEDULERS = 4
 
 
-def resident_programs(launch: Launch, device: DeviceInfo) -> int:
+def resident_programs(launch: Launch, info: DeviceInfo) -> int:
     """How many of a launch's programs one SM of an NVIDIA GPU holds. Compiles it."""
-    binary = triton_api.compile_launch(launch, device)
-    most = device.occupancy
-    registers = 8 * ceil_div(triton_api.registers(binary), 8) * device.warp_size
+    binary = triton_api.compile_launch(launch, info)
+    most = info.occupancy
+    registers = 8 * ceil_div(triton_api.registers(binary), 8) * info.warp_size
     warps = min(most.registers // _SCHEDULERS // registers * _SCHEDULERS, most.warps)
-    shared = (device.shared_bytes + most.reserved_bytes) // max(
-        binary.metadata.shared + most.reserved_bytes, 1
-    )
+    shared = (info.shared_bytes + most.reserved_bytes) // max(binary.metadata.shared + most.reserved_bytes, 1)
     return max(min(warps // launch.warps, shared, most.programs), 1)
 
 
 def fitted(
-    launches: Sequence[Launch], problem: Problem, candidate: Candidate, device: DeviceInfo
+    launches: Sequence[Launch], problem: Problem, candidate: Candidate, info: DeviceInfo
 ) -> Sequence[Launch]:
-    """A choice's launches, or the same binaries on a grid that ends sooner."""
+    """A candidate's launches, or the same binaries on a grid that ends sooner."""
     family, config = family_of(candidate.family), candidate.config
-    if device.is_amd or (key := next((key for key in _FILL_KEYS if key in config), None)) is None:
+    if info.is_amd or (key := next((key for key in _FILL_KEYS if key in config), None)) is None:
         return launches
     # A family that extends another's kernel launches that first.
     at = next((at for at, launch in enumerate(launches) if launch.kernel.__name__ == family.name), 0)
-    resident = resident_programs(launches[at], device)
-    room = resident * device.sms
+    resident = resident_programs(launches[at], info)
+    room = resident * info.sms
     if not room < launches[at].programs < _MANY_WAVES * room:
         return launches
     one_wave = resident * (launches[at].warps if key == "warps_per_sm" else 1)
     values = {max(round(one_wave * share), 1) for share in (0.5, 0.67, 0.8, 0.9, 1, 2, 3)}
-    others = (family.launches(problem, config | {key: value}, device) for value in sorted(values))
+    others = (family.launches(problem, config | {key: value}, info) for value in sorted(values))
     binaries = triton_api.binaries(launches)
 
     def duration(variant: Sequence[Launch]) -> float:

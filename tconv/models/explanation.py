@@ -45,7 +45,7 @@ def explain(model: running.Runnable, batch: object, *, target: str | None = None
     buffers and gradients and the random generators are left as they were. A miss in the cache is dealt with
     as in any call. With a `target`, such as "sm_90", nothing is raced, and the report has the plan for it.
     """
-    root, card = running.module_of(model), None if target is None else _card_of(target)
+    root, info = running.module_of(model), None if target is None else _card_of(target)
     names = {id(module): name for name, module in labelled_modules(root)}
     calls: collections.Counter[_Call] = collections.Counter()
     ran: set[str] = set()
@@ -66,28 +66,28 @@ def explain(model: running.Runnable, batch: object, *, target: str | None = None
         running.run(model, batch)
 
     findings = [
-        finding._replace(calls=count) for call, count in calls.items() for finding in _findings(call, card)
+        finding._replace(calls=count) for call, count in calls.items() for finding in _findings(call, info)
     ]
     if root is model:  # A method is not meant to run every layer.
         idle = [name for name, module in labelled_modules(root) if is_ours(module) and name not in ran]
         reason = "converted, but never ran: this batch skips it, or its weight is used without calling it"
         findings += [Observation(Explanation(name, None, None, reason=reason)) for name in idle]
-    return Summary(findings, _notes([finding.row for finding in findings], card))
+    return Summary(findings, _notes([finding.row for finding in findings], info))
 
 
 def _card_of(target: str) -> DeviceInfo:
     """A GPU of that architecture that the cache has entries for, or else the target itself."""
-    device = devices.target(target)
+    info = devices.target(target)
     if fault := ops.triton_fault():
         raise UnsupportedError(f"a plan for a target needs the kernels, and {fault}")
-    return cards_of(device, open_store(settings.current().cache))[0]
+    return cards_of(info, open_store(settings.current().cache))[0]
 
 
-def _findings(call: _Call, card: DeviceInfo | None) -> list[Observation]:
+def _findings(call: _Call, info: DeviceInfo | None) -> list[Observation]:
     """One for each pass that runs. A pass that replaces others does so only if a kernel serves it."""
     if not call.layers:
         return [Observation(Explanation(call.name, "forward", "torch", reason=call.why_torch or ""))]
-    options, device = settings.current(), card or call.device
+    options, device = settings.current(), info or call.device
     shape, notes = tuple(layer.replace(passes=()) for layer in call.layers), [call.remarks]
     rows = [(layer, name) for layer in call.layers for name in layer.passes]
     findings, replaced, lost = [], set[str](), set[Layer]()
@@ -159,13 +159,13 @@ def _why_unreached(module: torch.nn.Module, caller: torch.nn.Module) -> str:
     return "a call of torch's function; tconv.enable() reaches it"
 
 
-def _notes(rows: list[Explanation], card: DeviceInfo | None) -> list[str]:
+def _notes(rows: list[Explanation], info: DeviceInfo | None) -> list[str]:
     if not rows:
         return ["No depthwise, grouped or transposed convolution ran."]
     share = f"{sum(row.is_ours for row in rows)} of {sum(bool(row.pass_) for row in rows)} passes"
     notes = [f"tconv's kernels serve {share}."]
-    if card:
-        notes = [f"On {card.name}, {share} have a kernel."]
+    if info:
+        notes = [f"On {info.name}, {share} have a kernel."]
         if any(row.reason in ("default config", "estimated entry") for row in rows):
             notes[0] += " One with no timing must still beat torch in a race."
     if any(row.bound_us is not None for row in rows):

@@ -66,7 +66,7 @@ def disable() -> None:
 
 @contextlib.contextmanager
 def observing(observer: Observer) -> Iterator[None]:
-    """Shows a observer tconv's calls on every thread, and the calls that `enable` would take.
+    """Shows an observer tconv's calls on every thread, and the calls that `enable` would take.
 
     Torch still computes the latter. Compiled code runs eagerly meanwhile, or its calls could not be seen.
     tconv's own backend still finds what it would fuse, and then runs its graphs eagerly.
@@ -90,14 +90,14 @@ def observing(observer: Observer) -> Iterator[None]:
 
 
 def is_only_observed() -> bool:
-    """For a observer: whether the call at hand is one that would not have reached tconv unobserved."""
+    """For an observer: whether the call at hand is one that would not have reached tconv unobserved."""
     return getattr(_thread, "only_observed", False)
 
 
-def _settle(is_enabled: bool, watches: int) -> None:
+def _settle(is_enabled: bool, observer_count: int) -> None:
     """Leaves the kernels registered only while they are needed, since dense calls pay for them too."""
     global _library
-    if is_enabled or watches:
+    if is_enabled or observer_count:
         _library = _library or _register()
     elif _library:
         torch_api.remove_kernels(_library)

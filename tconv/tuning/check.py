@@ -51,11 +51,11 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.float32 if tensor.is_floating_point() and tensor.itemsize <= 4 else torch.float64)
 
 
-def _count_wrong(got: Tensor, wanted: Tensor, tolerance: float) -> int:
+def _count_wrong(got: Tensor, expected: Tensor, tolerance: float) -> int:
     """Holds every element to a share of its own size and of the typical one. A NaN passes only for a NaN."""
     if not (got.is_floating_point() or tolerance):
-        return int((got != wanted).sum())
-    wanted = widened(wanted)
-    got = got.to(wanted.dtype)
-    margin = tolerance * float(torch.linalg.vector_norm(wanted)) / math.sqrt(wanted.numel())
-    return int((~torch.isclose(got, wanted, tolerance, margin, equal_nan=True)).sum())
+        return int((got != expected).sum())
+    expected = widened(expected)
+    got = got.to(expected.dtype)
+    margin = tolerance * float(torch.linalg.vector_norm(expected)) / math.sqrt(expected.numel())
+    return int((~torch.isclose(got, expected, tolerance, margin, equal_nan=True)).sum())

@@ -34,38 +34,36 @@ class FamilyTask(OfflineTask[Plan], Generic[_Problem]):
     def families(self) -> list[Family[Problem]]:
         return [family for family in self.FAMILIES if family.supports(self.problem)]
 
-    def candidates(self, device: DeviceInfo) -> list[Candidate]:
-        spaces = ((family, family.space(self.problem, device)) for family in self.families)
+    def candidates(self, info: DeviceInfo) -> list[Candidate]:
+        spaces = ((family, family.space(self.problem, info)) for family in self.families)
         return [Candidate(family, config) for family, space in spaces for config in space]
 
-    def default(self, device: DeviceInfo) -> Candidate:
-        return self._default_of(
-            next(family for family in self.families if family.suits(self.problem)), device
-        )
+    def default(self, info: DeviceInfo) -> Candidate:
+        return self._default_of(next(family for family in self.families if family.suits(self.problem)), info)
 
-    def contenders(self, device: DeviceInfo) -> list[Family[Problem]]:
+    def contenders(self, info: DeviceInfo) -> list[Family[Problem]]:
         """Without tensor cores, a kernel that is built on dots cannot win."""
-        if device.has_tensor_cores:
+        if info.has_tensor_cores:
             return self.families
-        defaults = (self._default_of(family, device) for family in self.families)
+        defaults = (self._default_of(family, info) for family in self.families)
         return [
             family_of(default.family)
             for default in defaults
-            if not has_dots(launches_for(self.problem, default, device))
+            if not has_dots(launches_for(self.problem, default, info))
         ]
 
-    def first_contender(self, device: DeviceInfo) -> Candidate | None:
-        default, families = self.default(device), self.contenders(device)
+    def first_contender(self, info: DeviceInfo) -> Candidate | None:
+        default, families = self.default(info), self.contenders(info)
         if default.family in families:
             return default
-        return self._default_of(families[0], device) if families else None
+        return self._default_of(families[0], info) if families else None
 
-    def _default_of(self, family: Family[Problem], device: DeviceInfo) -> Candidate:
-        return Candidate(family, family.default(self.problem, device))
+    def _default_of(self, family: Family[Problem], info: DeviceInfo) -> Candidate:
+        return Candidate(family, family.default(self.problem, info))
 
-    def legal_form(self, candidate: Candidate, device: DeviceInfo) -> Candidate | None:
+    def legal_form(self, candidate: Candidate, info: DeviceInfo) -> Candidate | None:
         """An entry made for another layout loses the copies that this problem has no need of."""
-        space = family_of(candidate.family).space(self.problem, device)
+        space = family_of(candidate.family).space(self.problem, info)
         needless = [key for key in COPY_KEYS if not any(config.get(key) for config in space)]
         config = {key: value for key, value in candidate.config.items() if key not in needless}
         config |= {key: 0 for key in needless if key in candidate.config and key in space[0]}
@@ -78,11 +76,11 @@ class FamilyTask(OfflineTask[Plan], Generic[_Problem]):
     def exact_shape(self) -> list[object]:
         return [(spec.shape, spec.layout) for spec in self.problem.tensors if spec.is_present]
 
-    def binaries(self, candidate: Candidate, device: DeviceInfo) -> tuple[object, ...]:
-        return triton_api.binaries(launches_for(self.problem, candidate, device))
+    def binaries(self, candidate: Candidate, info: DeviceInfo) -> tuple[object, ...]:
+        return triton_api.binaries(launches_for(self.problem, candidate, info))
 
-    def compile(self, candidate: Candidate, device: DeviceInfo) -> Estimate:
-        return estimate.estimate(self.problem, candidate, device)
+    def compile(self, candidate: Candidate, info: DeviceInfo) -> Estimate:
+        return estimate.estimate(self.problem, candidate, info)
 
     def bind(self, candidate: Candidate, info: DeviceInfo, device: torch.device) -> Plan:
         return Plan(self.problem, candidate, info, device)
@@ -107,7 +105,7 @@ class FamilyTask(OfflineTask[Plan], Generic[_Problem]):
     def tolerance(self, run: Run, dtype: torch.dtype) -> float:
         return check.TOLERANCES.get(dtype, 0.0)
 
-    def check_without_gpu(self, candidate: Candidate, device: DeviceInfo) -> None:
+    def check_without_gpu(self, candidate: Candidate, info: DeviceInfo) -> None:
         cpu, task = torch.device("cpu"), next(self.smaller(), self)
-        plan, inputs = task.bind(candidate, device, cpu), task.make_inputs(cpu)
+        plan, inputs = task.bind(candidate, info, cpu), task.make_inputs(cpu)
         check.require_right(task, plan, inputs, plan.trial(inputs))

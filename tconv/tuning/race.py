@@ -34,7 +34,7 @@ class Race:
         self._inputs = task.make_inputs(device)
 
     def require_right(self, candidate: Candidate) -> Run:
-        """The choice bound, if it compiles, fits and is right. Otherwise raises KernelError or CrashError."""
+        """The candidate bound, if it compiles, fits and is right. Else raises KernelError or CrashError."""
         run = self.task.bind(candidate, self.info, self.device)
         with _blamed(self.device, [candidate]):
             results = run.trial(self._inputs)
@@ -53,7 +53,7 @@ class Race:
             return None
 
     def quick_time(self, candidate: Candidate) -> float:
-        """The device's time in microseconds. Raises KernelError, untimed, for a choice that fails."""
+        """The device's time in microseconds. Raises KernelError, untimed, for a candidate that fails."""
         call = self.require_right(candidate).repeatable(self._inputs)
         with _blamed(self.device, [candidate]):
             (time,) = self.task.time([call], self.device, _TRIAL_ROUNDS)
@@ -66,7 +66,7 @@ class Race:
         return self.task.time([baseline], self.device, _TRIAL_ROUNDS)[0].median if baseline else None
 
     def final(self, candidates: Sequence[Candidate], trials: int) -> Entry:
-        """Times the choices that pass their check in turns with the baseline. The entry has the fastest."""
+        """Times the candidates that pass their check in turns with the baseline. The fastest wins."""
         self.doubt = None
         runs = [(candidate, run) for candidate in candidates if (run := self.checked(candidate))]
         passed, calls = (

@@ -18,7 +18,7 @@ Inputs = Sequence[Tensor | None]
 
 
 class Run(Protocol):
-    """A choice that is compiled and loaded on a device."""
+    """A candidate that is compiled and loaded on a device."""
 
     def trial(self, inputs: Inputs) -> dict[str, Tensor]:
         """Runs once, and gives all that it writes or updates, by name. The inputs stay as they are."""
@@ -41,7 +41,7 @@ _Run = TypeVar("_Run", bound=Run, covariant=True)
 
 
 class Task(abc.ABC, Generic[_Run]):
-    """One problem, with the kernels that can compute it. Equal tasks hash alike, and pickle for a worker."""
+    """One problem, with the families that can compute it. Equal tasks hash alike, and pickle for a worker."""
 
     # What there is to choose from. None of this compiles.
 
@@ -71,28 +71,28 @@ class Task(abc.ABC, Generic[_Run]):
         """Those that can compute it."""
 
     @abc.abstractmethod
-    def candidates(self, device: DeviceInfo) -> list[Candidate]:
+    def candidates(self, info: DeviceInfo) -> list[Candidate]:
         """Every legal config of each."""
 
     @abc.abstractmethod
-    def default(self, device: DeviceInfo) -> Candidate:
+    def default(self, info: DeviceInfo) -> Candidate:
         """One that is good untuned."""
 
-    def contenders(self, device: DeviceInfo) -> Sequence[FamilyId]:
-        """Those of its kernels that can beat the baseline on this device."""
+    def contenders(self, info: DeviceInfo) -> Sequence[FamilyId]:
+        """Those of its families that can beat the baseline on this device."""
         return self.families
 
-    def first_contender(self, device: DeviceInfo) -> Candidate | None:
+    def first_contender(self, info: DeviceInfo) -> Candidate | None:
         """The default, or what a race has in its place if that cannot win."""
-        return self.default(device)
+        return self.default(info)
 
-    def legal_form(self, candidate: Candidate, device: DeviceInfo) -> Candidate | None:
-        """A stored choice as it can serve this problem, if it can."""
-        return candidate if candidate in self.candidates(device) else None
+    def legal_form(self, candidate: Candidate, info: DeviceInfo) -> Candidate | None:
+        """A stored candidate as it can serve this problem, if it can."""
+        return candidate if candidate in self.candidates(info) else None
 
     def is_retired(self, entry: Entry) -> bool:
-        """Whether the entry names a kernel that is gone, or that has been revised since."""
-        known = [(None, None), *((kernel.name, kernel.revision) for kernel in self.families)]
+        """Whether the entry names a family that is gone, or that has been revised since."""
+        known = [(None, None), *((family.name, family.revision) for family in self.families)]
         return (entry.family, entry.revision) not in known
 
     @property
@@ -108,12 +108,12 @@ class Task(abc.ABC, Generic[_Run]):
         """Whether an entry with this task's label is a guide to it."""
         return entry.key.identity == self.key.identity
 
-    def lacked_us(self, entry: Entry, device: DeviceInfo) -> float:
+    def lacked_us(self, entry: Entry, info: DeviceInfo) -> float:
         """What the baseline of a borrowed entry did and this task's does not, at this task's size."""
         return 0.0
 
     def candidate_named(self, name: str, config: Config) -> Candidate:
-        return Candidate(next(kernel for kernel in self.families if kernel.name == name), config)
+        return Candidate(next(family for family in self.families if family.name == name), config)
 
     @abc.abstractmethod
     def bind(self, candidate: Candidate, info: DeviceInfo, device: torch.device) -> _Run: ...
@@ -147,16 +147,16 @@ class OfflineTask(Task[_Run]):
     """One that can also be compiled, estimated and checked where there is no GPU."""
 
     @abc.abstractmethod
-    def binaries(self, candidate: Candidate, device: DeviceInfo) -> tuple[object, ...]:
-        """A name for each binary that a choice runs, without compiling any."""
+    def binaries(self, candidate: Candidate, info: DeviceInfo) -> tuple[object, ...]:
+        """A name for each binary that a candidate runs, without compiling any."""
 
     @abc.abstractmethod
-    def compile(self, candidate: Candidate, device: DeviceInfo) -> Estimate:
+    def compile(self, candidate: Candidate, info: DeviceInfo) -> Estimate:
         """Raises KernelError if it does not compile or fit."""
 
     @abc.abstractmethod
-    def check_without_gpu(self, candidate: Candidate, device: DeviceInfo) -> None:
-        """Raises KernelError if a choice is wrong in the interpreter. An estimate's winner must pass this."""
+    def check_without_gpu(self, candidate: Candidate, info: DeviceInfo) -> None:
+        """Raises KernelError if a candidate is wrong in the interpreter. An estimate's winner must pass."""
 
     @abc.abstractmethod
     def exact_shape(self) -> list[object]:
@@ -166,6 +166,6 @@ class OfflineTask(Task[_Run]):
         """Smaller copies, the least first. One that runs the same binaries is checked in this one's place."""
         return iter(())
 
-    def floor_us(self, device: DeviceInfo) -> float | None:
+    def floor_us(self, info: DeviceInfo) -> float | None:
         """The least time that any kernel could take, if that is known."""
         return None

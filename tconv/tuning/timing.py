@@ -109,11 +109,11 @@ def sample_calls(
         if device.type == "cuda"
         else contextlib.nullcontext(HostStopwatch())
     )
-    with clock as watch:
+    with clock as stopwatch:
         for position in turns:
             with settings[position]() if settings else contextlib.nullcontext():
-                watch.run(calls[position])
-        timings = watch.read()
+                stopwatch.run(calls[position])
+        timings = stopwatch.read()
     laps: list[list[gpu.Timing]] = [[] for _ in calls]
     for position, lap in zip(turns, timings, strict=True):
         laps[position].append(lap)

@@ -61,14 +61,14 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
     default_trials: int
     is_measured: bool
 
-    def __init__(self, device: DeviceInfo, seconds: float, store: Store | None = None) -> None:
+    def __init__(self, info: DeviceInfo, seconds: float, store: Store | None = None) -> None:
         """`store` has the notes of crashes."""
-        self.info, self._seconds, self._store = device, seconds, store
+        self.info, self._seconds, self._store = info, seconds, store
         self.progress = Progress()
         self.study: optuna.Study | None = None
         """The progress and the study of the latest search."""
         self.failures: dict[str, Failure] = {}
-        """By choice, those that `check` has met. A search counts them among its trials."""
+        """By candidate, those that `check` has met. A search counts them among its trials."""
         # What a failure's cause must meet again to hold: a journal outlives a full disk or a short limit.
         self._conditions = {"machine": f"run {uuid.uuid4().hex}", "time": f"time limit {seconds:g} s"}
         cores = len(os.sched_getaffinity(0)) // max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
@@ -79,8 +79,8 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
 
     def candidates(self, task: Task) -> list[Candidate]:
         """The configs to search. Where none can win, the default is still timed, to make an entry."""
-        kernels = task.contenders(self.info)
-        candidates = [candidate for candidate in task.candidates(self.info) if candidate.family in kernels]
+        families = task.contenders(self.info)
+        candidates = [candidate for candidate in task.candidates(self.info) if candidate.family in families]
         return candidates or [task.default(self.info)]
 
     def tune(
@@ -209,22 +209,22 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
 
     @abc.abstractmethod
     def _scores(self, task: Task, candidates: Sequence[Candidate]) -> Iterator[tuple[int, float | Failure]]:
-        """Each choice's position and score, as they become known."""
+        """Each candidate's position and score, as they become known."""
 
     @abc.abstractmethod
     def _winner(
         self, task: Task, ranked: Sequence[Candidate], trials: int, strike: Callable[[Candidate, str], None]
     ) -> Entry | None:
-        """The entry. Each choice that fails at this last stage goes to `strike`."""
+        """The entry. Each candidate that fails at this last stage goes to `strike`."""
 
     def _has_crashed(self, task: Task, candidate: Candidate) -> bool:
         return self._store is not None and has_crashed(candidate, task, self.info, self._store)
 
     def _compile(
-        self, errand: Callable[..., _Result], task: Task, candidates: Sequence[Candidate]
+        self, function: Callable[..., _Result], task: Task, candidates: Sequence[Candidate]
     ) -> Iterator[tuple[int, _Result | Failure]]:
-        work = [(task, worker_calls.named(candidate), self.info) for candidate in candidates]
-        for position, result in self._compilers.map(errand, work, self._seconds):
+        calls = [(task, worker_calls.named(candidate), self.info) for candidate in candidates]
+        for position, result in self._compilers.map(function, calls, self._seconds):
             # A compile that is slow says more of the machine's load than of the config.
             if isinstance(result, Failure) and result.cause == "time":
                 result = result._replace(cause="machine")
@@ -257,7 +257,7 @@ class Measuring(Tuner):
         super().__exit__(*exception)
 
     def check(self, task: Task, candidate: Candidate) -> Failure | None:
-        """Tries one choice, and does not time it."""
+        """Tries one candidate, and does not time it."""
         if failure := self._known_failure(task, candidate) or self._run(
             worker_calls.check, task, worker_calls.named(candidate)
         ):
@@ -301,8 +301,8 @@ class Measuring(Tuner):
         self, task: Task, ranked: Sequence[Candidate], trials: int, strike: Callable[[Candidate, str], None]
     ) -> Entry | None:
         def final(candidates: Sequence[Candidate]) -> Entry | Failure:
-            kernels = [worker_calls.named(candidate) for candidate in candidates]
-            result = self._run(worker_calls.final, task, kernels, trials, length=_LONG_CALL)
+            finalists = [worker_calls.named(candidate) for candidate in candidates]
+            result = self._run(worker_calls.final, task, finalists, trials, length=_LONG_CALL)
             if isinstance(result, Failure) and result.cause == "machine":
                 raise TransientError(f"its final on {self.info.name} has failed: {result.reason}")
             return result
@@ -317,14 +317,14 @@ class Measuring(Tuner):
         return entry if isinstance(entry := final([]), Entry) else None
 
     def _run(
-        self, errand: Callable[..., _Result], task: Task, *arguments: object, length: int = 1
+        self, function: Callable[..., _Result], task: Task, *arguments: object, length: int = 1
     ) -> _Result | Failure:
-        """Has the measuring process, which may be a new one, make its trial tensors and run an errand."""
+        """Has the measuring process, which may be a new one, make its trial tensors and run a function."""
         context, seconds = worker_calls.DeviceContext.of(self._device), self._seconds
         with sole_use(self._device):
             if failure := self._runner.call(worker_calls.set_up, task, context, seconds=seconds * _LONG_CALL):
                 raise TransientError(f"cannot make its trial tensors on {self.info.name}: {failure.reason}")
-            return self._runner.call(errand, task, *arguments, context, seconds=seconds * length)
+            return self._runner.call(function, task, *arguments, context, seconds=seconds * length)
 
 
 class Estimating(Tuner):

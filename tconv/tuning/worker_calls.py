@@ -1,4 +1,4 @@
-"""What worker processes do. An errand names its kernel, since a family's functions need not pickle."""
+"""What worker processes do. A call names its family, since a family's functions need not pickle."""
 
 import contextlib
 import subprocess
@@ -19,7 +19,7 @@ from tconv.tuning.race import Race, isolated
 from tconv.tuning.task import OfflineTask, Task
 
 Named = tuple[str, Config]
-"""A kernel's name and one of its configs."""
+"""A family's name and one of its configs."""
 
 _Answer = TypeVar("_Answer")
 
@@ -49,19 +49,19 @@ def named(candidate: Candidate) -> Named:
     return candidate.family.name, candidate.config
 
 
-def figures(task: OfflineTask, kernel: Named, device: DeviceInfo) -> Estimate:
-    return task.compile(task.candidate_named(*kernel), device)
+def figures(task: OfflineTask, candidate: Named, info: DeviceInfo) -> Estimate:
+    return task.compile(task.candidate_named(*candidate), info)
 
 
-def checked_bound(task: OfflineTask, kernel: Named, device: DeviceInfo) -> float:
-    task.check_without_gpu(task.candidate_named(*kernel), device)
-    return figures(task, kernel, device).bound_us
+def checked_bound(task: OfflineTask, candidate: Named, info: DeviceInfo) -> float:
+    task.check_without_gpu(task.candidate_named(*candidate), info)
+    return figures(task, candidate, info).bound_us
 
 
-def spill_bytes(task: OfflineTask, kernel: Named, device: DeviceInfo) -> int:
+def spill_bytes(task: OfflineTask, candidate: Named, info: DeviceInfo) -> int:
     """Compiles into Triton's cache on disk, where the measuring process then finds the binaries."""
     try:
-        return figures(task, kernel, device).spill_bytes
+        return figures(task, candidate, info).spill_bytes
     except (subprocess.CalledProcessError, AttributeError, LookupError, ValueError):
         return 0  # It has compiled, for a GPU whose code we cannot read. The timing must tell.
 
@@ -75,10 +75,10 @@ def tear_down() -> None:
     _held.place = _held.race = None
 
 
-def check(task: Task, kernel: Named, context: DeviceContext) -> None:
+def check(task: Task, candidate: Named, context: DeviceContext) -> None:
     """Raises KernelError unless a config is right."""
     with _racing(task, context) as race:
-        race.require_right(task.candidate_named(*kernel))
+        race.require_right(task.candidate_named(*candidate))
 
 
 def answer(task: Task, question: Callable[[Any], _Answer], context: DeviceContext) -> _Answer:
@@ -87,10 +87,10 @@ def answer(task: Task, question: Callable[[Any], _Answer], context: DeviceContex
         return question(race.task)
 
 
-def quick_time(task: Task, kernel: Named, context: DeviceContext) -> float:
+def quick_time(task: Task, candidate: Named, context: DeviceContext) -> float:
     """Checks a config and times it briefly."""
     with _racing(task, context) as race:
-        return race.quick_time(task.candidate_named(*kernel))
+        return race.quick_time(task.candidate_named(*candidate))
 
 
 def baseline_time(task: Task, context: DeviceContext) -> float | None:
@@ -98,9 +98,9 @@ def baseline_time(task: Task, context: DeviceContext) -> float | None:
         return race.baseline_time()
 
 
-def final(task: Task, kernels: list[Named], trials: int, context: DeviceContext) -> Entry:
+def final(task: Task, candidates: list[Named], trials: int, context: DeviceContext) -> Entry:
     with _racing(task, context) as race:
-        entry = race.final([task.candidate_named(*kernel) for kernel in kernels], trials)
+        entry = race.final([task.candidate_named(*candidate) for candidate in candidates], trials)
     if race.doubt:
         raise TransientError(race.doubt)
     return entry

@@ -1,4 +1,4 @@
-"""Processes that can be replaced, so that an errand which hangs or crashes costs only itself.
+"""Processes that can be replaced, so that a call which hangs or crashes costs only itself.
 
 They are plain subprocesses. multiprocessing's would import the caller's main script again, and a
 fork cannot use CUDA once its parent has.
@@ -41,11 +41,11 @@ _Result = TypeVar("_Result")
 
 
 class Failure(NamedTuple):
-    """Stands in for the result of an errand that gave none."""
+    """Stands in for the result of a call that gave none."""
 
     reason: str
-    cause: Literal["errand", "mismatch", "crash", "time", "machine"] = "errand"
-    """Whether the errand failed, wrote wrongly, ruined its process, took too long, or met what may pass."""
+    cause: Literal["call", "mismatch", "crash", "time", "machine"] = "call"
+    """Whether the call failed, wrote wrongly, ruined its process, took too long, or met what may pass."""
 
 
 class Pool:
@@ -62,11 +62,11 @@ class Pool:
         return result
 
     def map(
-        self, function: Callable[..., _Result], errands: Sequence[tuple[object, ...]], seconds: float
+        self, function: Callable[..., _Result], calls: Sequence[tuple[object, ...]], seconds: float
     ) -> Iterator[tuple[int, _Result | Failure]]:
-        """Each errand's position with its result or `Failure`, as they end. Each has `seconds` to do so."""
+        """Each call's position with its result or `Failure`, as they end. Each has `seconds` to do so."""
         self._stop_busy()  # Left by a map whose caller gave up on it.
-        waiting, busy = collections.deque(enumerate(errands)), self._busy
+        waiting, busy = collections.deque(enumerate(calls)), self._busy
         while waiting or busy:
             while len(self._idle) < min(len(waiting), self.size - len(busy)):
                 self._idle.append(_Worker(self._environment))
@@ -93,7 +93,7 @@ class Pool:
 
 
 class Inline:
-    """Runs errands in this process, in a pool's place. There is no time limit, and a crash is raised."""
+    """Runs calls in this process, in a pool's place. There is no time limit, and a crash is raised."""
 
     def call(self, function: Callable[..., _Result], *arguments: object, seconds: float) -> _Result | Failure:
         try:
@@ -125,7 +125,7 @@ class _Worker:
             )
 
     def begin(self, function: Callable[..., object], arguments: tuple[object, ...], seconds: float) -> None:
-        """Sends an errand, once the process is up: its imports do not count against the time limit."""
+        """Sends a call, once the process is up: its imports do not count against the time limit."""
         if self._calls == 0 and not (self.pipe.poll(_START_SECONDS) and self._receive()):
             raise TconvError(f"a tuning process did not start: it {self.stop()}")
         self._output.truncate(0)
@@ -137,7 +137,7 @@ class _Worker:
         return self.pipe.poll() or time.monotonic() >= self.deadline
 
     def result(self) -> Any:
-        """What the errand gave. Stops the process unless it is fit for another."""
+        """What the call gave. Stops the process unless it is fit for another."""
         if not self.pipe.poll():
             self.stop()
             return Failure(f"it ran past the time limit of {self._seconds:g} s", "time")
@@ -178,7 +178,7 @@ class _Worker:
 def attempt(
     function: Callable[..., _Result], arguments: tuple[object, ...]
 ) -> tuple[_Result | Failure, bool]:
-    """An errand's result or `Failure`, and whether the process is still sound."""
+    """A call's result or `Failure`, and whether the process is still sound."""
     try:
         return function(*arguments), True
     except Exception as error:
@@ -190,7 +190,7 @@ def _failure_of(error: Exception) -> Failure:
     if isinstance(error, MismatchError):
         return Failure(str(error), "mismatch")
     if isinstance(error, KernelError):
-        return Failure(str(error), "machine" if isinstance(error, TransientError) else "errand")
+        return Failure(str(error), "machine" if isinstance(error, TransientError) else "call")
     return Failure(f"{type(error).__name__}: {error}", "crash" if gpu.is_crash(error) else "machine")
 
 
@@ -202,7 +202,7 @@ def serve(descriptor: int) -> None:
         pipe.send(True)
         while True:
             function, arguments, seconds = pipe.recv()
-            # Ends an orphan whose errand hangs while it holds the GIL, which keeps that thread from running.
+            # Ends an orphan whose call hangs while it holds the GIL, which keeps that thread from running.
             signal.alarm(math.ceil(seconds) + 60)
             answer = attempt(function, arguments)
             signal.alarm(0)

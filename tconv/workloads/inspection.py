@@ -12,34 +12,34 @@ from tconv.runtime.layer import Layer
 _COMPILE_BATCH = 16
 
 
-def compiled_ahead(passes: Sequence[tuple[Layer, str]], device: DeviceInfo) -> Iterator[tuple[Layer, str]]:
+def compiled_ahead(passes: Sequence[tuple[Layer, str]], info: DeviceInfo) -> Iterator[tuple[Layer, str]]:
     """Yields the passes, with their default configs compiled several at a time."""
     for start in range(0, len(passes), _COMPILE_BATCH):
         batch = passes[start : start + _COMPILE_BATCH]
         problems = [layer.problem(pass_name) for layer, pass_name in batch]
-        estimate.prepare([(problem, ops.task_of(problem).default(device)) for problem in problems], device)
+        estimate.prepare([(problem, ops.task_of(problem).default(info)) for problem in problems], info)
         yield from batch
 
 
 def inspect_pass(
-    layer: Layer, pass_name: str, device: DeviceInfo, dump_stem: Path | None = None
+    layer: Layer, pass_name: str, info: DeviceInfo, dump_stem: Path | None = None
 ) -> dict[str, object]:
     """The figures of a pass's default config, from its compiled code."""
     problem = layer.problem(pass_name)
-    candidate = ops.task_of(problem).default(device)
-    figures = estimate.estimate(problem, candidate, device, layer.saves_preact)
+    candidate = ops.task_of(problem).default(info)
+    figures = estimate.estimate(problem, candidate, info, layer.saves_preact)
     if dump_stem:
-        estimate.dump(problem, candidate, device, dump_stem)
+        estimate.dump(problem, candidate, info, dump_stem)
     return {
         **layer.named(pass_name),
         "family": candidate.family.name,
         "config": candidate.config,
         "kind": "estimated",
-        "target": device.arch,
+        "target": info.arch,
         "registers": figures.registers,
         "spill_bytes": figures.spill_bytes,
         "shared_bytes": figures.shared_bytes,
         "instructions_per_element": figures.instructions / layer.elements(pass_name),
-        "floor_us": floor_us(problem, device),
+        "floor_us": floor_us(problem, info),
         "bound_us": figures.bound_us,
     }

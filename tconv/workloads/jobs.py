@@ -102,9 +102,9 @@ def share_of(passes: Sequence[tuple[Layer, str]], rank: Rank) -> list[Job]:
     return sorted(jobs.values(), key=lambda job: -len(job.uses) * job.floor_us)[rank.number :: rank.world]
 
 
-def journal_of(job: Job, device: DeviceInfo, store: Store) -> Path:
+def journal_of(job: Job, info: DeviceInfo, store: Store) -> Path:
     """Beside the entry, and named after all that its times depend on but the families' revisions."""
-    stem, shape = store.stem(device.name, job.task.key), job.task.exact_shape()
+    stem, shape = store.stem(info.name, job.task.key), job.task.exact_shape()
     libraries = [library_versions()[name] for name in ("torch", "triton")]
     # A stored journal may also be named after those of the families that took the problem then.
     families = [(family.name, 1) for family in job.task.families]

@@ -28,21 +28,21 @@ def rows(layers: Path, cache: Path, since: float) -> Iterator[PassTrials]:
         journal = jobs.journal_of(job, info, store)
         if not journal.exists() or journal.stat().st_mtime < since:
             continue
-        choices = job.task.candidates(info)
-        candidates = [{"family": candidate.family.name, **candidate.config} for candidate in choices]
-        with Study(candidates, 1, journal=journal, isolated=True) as study:
+        candidates = job.task.candidates(info)
+        configs = [{"family": candidate.family.name, **candidate.config} for candidate in candidates]
+        with Study(configs, 1, journal=journal, isolated=True) as study:
             trials = [
-                trial(job.task, choices[index], info, time, study.reasons.get(index))
+                trial(job.task, candidates[index], info, time, study.reasons.get(index))
                 for index, time in study.times.items()
             ]
         yield {"name": job.layer.name, "pass": job.pass_name, "trials": trials}
 
 
-def trial(task: Task, candidate: Candidate, device: DeviceInfo, time: float, failure: str | None) -> Trial:
+def trial(task: Task, candidate: Candidate, info: DeviceInfo, time: float, failure: str | None) -> Trial:
     record: Trial = {"config": str(candidate), "measured_us": None, "bound_us": None, "failure": failure}
     # A config that failed may have hung or crashed the compiler.
     if math.isfinite(time):
-        figures, _ = attempt(worker_calls.figures, (task, worker_calls.named(candidate), device))
+        figures, _ = attempt(worker_calls.figures, (task, worker_calls.named(candidate), info))
         record |= {
             "measured_us": time,
             "bound_us": None if isinstance(figures, Failure) else figures.bound_us,

@@ -22,20 +22,20 @@ Row = dict[str, Any]
 
 
 def _check(
-    problem: AnyPass, candidate: Candidate, device: DeviceInfo, options: argparse.Namespace
+    problem: AnyPass, candidate: Candidate, info: DeviceInfo, options: argparse.Namespace
 ) -> tuple[Row, str]:
-    verdict = check.check(problem, candidate, device, options.work)
-    outcome = "skipped" if not verdict.ran else "FAILED" if verdict.fault else "right"
-    note = verdict.fault or ("" if verdict.same_binaries else "in other binaries than the whole layer's")
-    return {"outcome": outcome, **verdict._asdict()}, f"  {outcome} {note}".rstrip()
+    checked = check.check(problem, candidate, info, options.work)
+    outcome = "skipped" if not checked.ran else "FAILED" if checked.fault else "right"
+    note = checked.fault or ("" if checked.same_binaries else "in other binaries than the whole layer's")
+    return {"outcome": outcome, **checked._asdict()}, f"  {outcome} {note}".rstrip()
 
 
 def _profile(
-    problem: AnyPass, candidate: Candidate, device: DeviceInfo, options: argparse.Namespace
+    problem: AnyPass, candidate: Candidate, info: DeviceInfo, options: argparse.Namespace
 ) -> tuple[Row, str]:
-    profiles = traffic.profile(problem, candidate, device, options.blocks)
+    profiles = traffic.profile(problem, candidate, info, options.blocks)
     totals = {
-        "floor_us": floor_us(problem, device),
+        "floor_us": floor_us(problem, info),
         "bound_us": sum(one.bound_us for one in profiles),
         "least_us": sum(one.least_us for one in profiles),
         "rough_us": sum(one.rough_us for one in profiles),
@@ -116,7 +116,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        layers, device = workload.read(options.workload, options.only), target(options.target)
+        layers, info = workload.read(options.workload, options.only), target(options.target)
         require_core()
     except (ArgumentError, BuildError) as error:
         sys.exit(str(error))
@@ -124,9 +124,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     passes = [(layer, pass_name) for layer in layers for pass_name in layer.passes]
     for layer, pass_name in passes:
         problem = layer.problem(pass_name)
-        for candidate in check.candidates(problem, device, options.configs):
+        for candidate in check.candidates(problem, info, options.configs):
             try:
-                row, text = options.command(problem, candidate, device, options)
+                row, text = options.command(problem, candidate, info, options)
             except (KernelError, PtxError) as error:
                 outcome = "FAILED" if isinstance(error, PtxError) else "skipped"
                 row, text = {"outcome": outcome, "fault": str(error)}, f"  {outcome} {error}"

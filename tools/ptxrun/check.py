@@ -40,11 +40,11 @@ class Outcome(NamedTuple):
     """False if the config does not compile or fit, which the tuner would skip too."""
 
 
-def candidates(problem: AnyPass, device: DeviceInfo, count: int) -> list[Candidate]:
+def candidates(problem: AnyPass, info: DeviceInfo, count: int) -> list[Candidate]:
     """The default, and then random others, from each family in turn."""
-    default = task_of(problem).default(device)
+    default = task_of(problem).default(info)
     families: dict[str, list[Candidate]] = {}
-    for candidate in task_of(problem).candidates(device) if count > 1 else []:
+    for candidate in task_of(problem).candidates(info) if count > 1 else []:
         if candidate != default:
             families.setdefault(candidate.family.name, []).append(candidate)
     for members in families.values():
@@ -53,23 +53,23 @@ def candidates(problem: AnyPass, device: DeviceInfo, count: int) -> list[Candida
     return [default, *turns][:count]
 
 
-def check(problem: AnyPass, candidate: Candidate, device: DeviceInfo, most_multiply_adds: float) -> Outcome:
-    tasks = _small_tasks(problem, candidate, device, most_multiply_adds)
+def check(problem: AnyPass, candidate: Candidate, info: DeviceInfo, most_multiply_adds: float) -> Outcome:
+    tasks = _small_tasks(problem, candidate, info, most_multiply_adds)
     small = tasks[0][0].problem
     # With fewer SMs in proportion, a loop makes about as many trips as in the whole layer.
-    sms = math.ceil(device.sms * small.geometry.multiply_adds / problem.geometry.multiply_adds)
+    sms = math.ceil(info.sms * small.geometry.multiply_adds / problem.geometry.multiply_adds)
     # Too few would drop a weight gradient's splits, and so change its binary.
-    wanted = _binaries(problem, candidate, device)
-    devices = [device._replace(sms=min(sms << doublings, device.sms)) for doublings in range(8)]
-    alike = [smaller for smaller in devices if _binaries(small, candidate, smaller) == wanted]
-    few, same = (alike or devices)[0], bool(alike)
+    wanted = _binaries(problem, candidate, info)
+    infos = [info._replace(sms=min(sms << doublings, info.sms)) for doublings in range(8)]
+    alike = [smaller for smaller in infos if _binaries(small, candidate, smaller) == wanted]
+    few, same = (alike or infos)[0], bool(alike)
     try:
         for launch in launches_for(small, candidate, few):
             triton_api.compile_launch(launch, few)
     except KernelError as error:
         return Outcome(str(error), ran=False)
     try:
-        with compiled(device.arch):
+        with compiled(info.arch):
             for task, variant in tasks:
                 _require_right(task, variant, few)
     except (KernelError, PtxError) as error:
@@ -78,7 +78,7 @@ def check(problem: AnyPass, candidate: Candidate, device: DeviceInfo, most_multi
 
 
 def _small_tasks(
-    problem: AnyPass, candidate: Candidate, device: DeviceInfo, most_multiply_adds: float
+    problem: AnyPass, candidate: Candidate, info: DeviceInfo, most_multiply_adds: float
 ) -> list[tuple[FamilyTask, Candidate]]:
     """The pass's own, and then that of its activation's gradient if it has one."""
     if isinstance(problem, CausalProblem):
@@ -86,7 +86,7 @@ def _small_tasks(
     if isinstance(problem, ConvNormProblem):
         return [(list(ConvNormTask(problem).smaller())[-1], candidate)]
     small, family = shrunken(problem, most_multiply_adds), family_of(candidate.family)
-    if not family.supports(small) or candidate.config not in family.space(small, device):
+    if not family.supports(small) or candidate.config not in family.space(small, info):
         small = _resized(problem, small.geometry.batch, [0] * problem.geometry.rank)
     task = ConvTask(small)
     if not small.activation:
@@ -94,21 +94,21 @@ def _small_tasks(
     backward = ActivationGradient(
         small.with_batch(min(small.geometry.batch, 2)), small.layout(small.roles[2])
     )
-    return [(task, candidate), (other := ActivationGradientTask(backward), other.default(device))]
+    return [(task, candidate), (other := ActivationGradientTask(backward), other.default(info))]
 
 
-def _require_right(task: Task, candidate: Candidate, device: DeviceInfo) -> None:
-    run, inputs = task.bind(candidate, device, _CPU), task.make_inputs(_CPU)
+def _require_right(task: Task, candidate: Candidate, info: DeviceInfo) -> None:
+    run, inputs = task.bind(candidate, info, _CPU), task.make_inputs(_CPU)
     require_right(task, run, inputs, run.trial(inputs))
 
 
 def shrunken(problem: ConvProblem, most_multiply_adds: float) -> ConvProblem:
     """Drops samples down to two, and then cells. Channels stay, since they are compiled in."""
     geometry = problem.geometry
-    share = most_multiply_adds / _work(problem)
+    share = most_multiply_adds / _multiply_adds(problem)
     batch = min(geometry.batch, max(int(geometry.batch * share), 2))
     dropped = [0] * geometry.rank
-    while _work(small := _resized(problem, batch, dropped)) > most_multiply_adds:
+    while _multiply_adds(small := _resized(problem, batch, dropped)) > most_multiply_adds:
         sizes = zip(small.geometry.x_size, small.geometry.y_size, geometry.stride, strict=True)
         room = [min(x_size // stride, y_size) for x_size, y_size, stride in sizes]
         if max(room) < 2 * _CELLS:
@@ -117,7 +117,7 @@ def shrunken(problem: ConvProblem, most_multiply_adds: float) -> ConvProblem:
     return small
 
 
-def _work(problem: ConvProblem) -> int:
+def _multiply_adds(problem: ConvProblem) -> int:
     """Multiply-adds, or their equal in elements for a layer that has few."""
     return max(problem.geometry.multiply_adds, 32 * problem.least_bytes // problem.dtype.itemsize)
 
@@ -148,5 +148,5 @@ def _resized(problem: ConvProblem, batch: int, dropped: list[int]) -> ConvProble
     return problem._replace(geometry=geometry, x=x, y=y)
 
 
-def _binaries(problem: AnyPass, candidate: Candidate, device: DeviceInfo) -> tuple[object, ...]:
-    return triton_api.binaries(launches_for(problem, candidate, device))
+def _binaries(problem: AnyPass, candidate: Candidate, info: DeviceInfo) -> tuple[object, ...]:
+    return triton_api.binaries(launches_for(problem, candidate, info))

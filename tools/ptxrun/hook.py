@@ -20,18 +20,18 @@ from tools.ptxrun.ptx import PtxError, parse
 
 
 def run_launch(
-    launch: Launch, device: DeviceInfo, tensors: Mapping[str, Tensor], sample: int | None = None
+    launch: Launch, info: DeviceInfo, tensors: Mapping[str, Tensor], sample: int | None = None
 ) -> machine.Run:
-    """Runs the binary that `device` would, on tensors by name: every block, or `sample` random ones."""
-    if device.is_amd:
-        raise PtxError(f"not supported: {device.arch} has no PTX")
+    """Runs the binary for `info`'s GPU, on tensors by name: every block, or `sample` random ones."""
+    if info.is_amd:
+        raise PtxError(f"not supported: {info.arch} has no PTX")
     arguments = [
         machine.Pointer(tensors[arg.name], arg.access != "read")
         if isinstance(arg, TensorSpec)
         else (float if arg.type.startswith("fp") else int)(arg.value)
         for arg in triton_api.run_time_arguments(launch)
     ]
-    binary = triton_api.compile_launch(launch, device)
+    binary = triton_api.compile_launch(launch, info)
     blocks = random.Random(0).sample(range(launch.programs), min(sample, launch.programs)) if sample else None
     return machine.run(parse(binary.asm["ptx"]), launch.programs, arguments, binary.metadata.shared, blocks)
 

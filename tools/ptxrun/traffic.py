@@ -64,11 +64,11 @@ class Profile(NamedTuple):
         return max(*self.bounds, *self.strains)
 
 
-def profile(problem: Problem, candidate: Candidate, device: DeviceInfo, sample: int) -> list[Profile]:
+def profile(problem: Problem, candidate: Candidate, info: DeviceInfo, sample: int) -> list[Profile]:
     """One for each launch. The tensors hold zeros, so no kernel takes its path for a NaN."""
-    launches = fitted_launches(problem, candidate, device)
+    launches = fitted_launches(problem, candidate, info)
     tensors = {spec.name: _zeros(spec) for launch in launches for spec in launch.tensors}
-    return [_derive(launch, device, run_launch(launch, device, tensors, sample)) for launch in launches]
+    return [_derive(launch, info, run_launch(launch, info, tensors, sample)) for launch in launches]
 
 
 def _zeros(spec: TensorSpec) -> torch.Tensor:
@@ -78,15 +78,15 @@ def _zeros(spec: TensorSpec) -> torch.Tensor:
     return torch.from_numpy(memory).view(spec.dtype)[offset:]
 
 
-def _derive(launch: Launch, device: DeviceInfo, run: Run) -> Profile:
-    counts, peak = run.counts, rates(device)
+def _derive(launch: Launch, info: DeviceInfo, run: Run) -> Profile:
+    counts, peak = run.counts, rates(info)
     trips = (
         max((run.table[loop[-1], 0] for loop in run.kernel.loops), default=0) / launch.programs / launch.warps
     )
-    claimed = estimate.estimate_launch(launch, device)
-    executed = estimate.estimate_launch(launch._replace(trips=trips), device) if trips else claimed
+    claimed = estimate.estimate_launch(launch, info)
+    executed = estimate.estimate_launch(launch._replace(trips=trips), info) if trips else claimed
     # As in tconv's bound, a grid that is smaller than the GPU gets its share of the SMs.
-    share = min(launch.programs / device.sms, 1)
+    share = min(launch.programs / info.sms, 1)
     clocks = peak.l1_bytes / 128
     l2_bytes = (counts.l2_load_sectors + counts.store_sectors) * SECTOR_BYTES
     slowness = {2: 1, 4: 2, 8: 16}[launch.tensors[0].dtype.itemsize]
@@ -99,7 +99,7 @@ def _derive(launch: Launch, device: DeviceInfo, run: Run) -> Profile:
     strains = Strains(
         counts.wavefronts / clocks / share, l2_bytes / L2_BYTES_A_MICROSECOND * _H100_CLOCKS / clocks
     )
-    sass = claimed.instructions / device.warp_size
+    sass = claimed.instructions / info.warp_size
     return Profile(run, launch.programs, trips, launch.trips, sass, claimed.bound_us, bounds, strains)
 
 

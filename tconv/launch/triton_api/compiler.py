@@ -38,10 +38,10 @@ TYPES = {
 _binaries: dict[tuple[object, ...], CompiledKernel] = {}
 
 
-def compile_launch(launch: Launch, device: DeviceInfo, index: int | None = None) -> CompiledKernel:
-    """The binary for `device`, which need not be present. A GPU loads its own copy, by `index`."""
+def compile_launch(launch: Launch, info: DeviceInfo, index: int | None = None) -> CompiledKernel:
+    """The binary for the GPU of `info`, which need not be present. A GPU loads its own copy, by `index`."""
     with language.compiling():
-        return _compile(launch, device, index)
+        return _compile(launch, info, index)
 
 
 def cache_folder() -> str:
@@ -49,14 +49,14 @@ def cache_folder() -> str:
         return triton.knobs.cache.dir
 
 
-def evict(launch: Launch, device: DeviceInfo, index: int) -> None:
+def evict(launch: Launch, info: DeviceInfo, index: int) -> None:
     """Forgets a binary that did not load: Triton would take it for loaded the next time."""
-    _binaries.pop((device.arch, index, specialisation(launch).key), None)
+    _binaries.pop((info.arch, index, specialisation(launch).key), None)
 
 
 def precompile(
     launches: Sequence[Launch],
-    device: DeviceInfo,
+    info: DeviceInfo,
     then: Callable[[CompiledKernel], object] = lambda binary: None,
 ) -> Iterator[None]:
     """Compiles on all cores, ahead of `compile_launch`, which is left to report failures.
@@ -66,7 +66,7 @@ def precompile(
 
     def attempt(launch: Launch) -> None:
         with contextlib.suppress(KernelError), language.compiling():
-            then(_compile(launch, device, None))
+            then(_compile(launch, info, None))
 
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
@@ -166,31 +166,29 @@ class _Source(ASTSource):
             return super().make_ir(*arguments, **named)
 
 
-def _compile(launch: Launch, device: DeviceInfo, index: int | None) -> CompiledKernel:
+def _compile(launch: Launch, info: DeviceInfo, index: int | None) -> CompiledKernel:
     types, constants, hints, options, key = specialisation(launch)
-    key = (device.arch, index, key)
+    key = (info.arch, index, key)
     if key not in _binaries:
         signature = dict(zip(launch.kernel.arg_names, types, strict=True))
         attributes = {path: [["tt.divisibility", hint]] for path, hint in hints.items() if hint > 1}
-        arch = device.arch if device.is_amd else int(device.arch.removeprefix("sm_"))
-        target = GPUTarget("hip" if device.is_amd else "cuda", arch, device.warp_size)
+        arch = info.arch if info.is_amd else int(info.arch.removeprefix("sm_"))
+        target = GPUTarget("hip" if info.is_amd else "cuda", arch, info.warp_size)
         source = _Source(launch.kernel, signature, constants, attributes)
         try:
             binary = triton.compile(source, target, options)
-            most_registers = min(255, 2**16 // (launch.warps * device.warp_size))
-            if not device.is_amd and _spills_below(binary, most_registers):
+            most_registers = min(255, 2**16 // (launch.warps * info.warp_size))
+            if not info.is_amd and _spills_below(binary, most_registers):
                 binary = triton.compile(source, target, {**options, "maxnreg": most_registers})
         except (triton.TritonError, RuntimeError, OSError, subprocess.CalledProcessError) as error:
             # ptxas fails alike for a bad kernel, a full disk and Ctrl-C.
             place = f" (Triton writes to {triton.knobs.cache.dir})" if isinstance(error, OSError) else ""
             raise TransientError(
-                f"{launch.kernel.__name__} does not compile for {device.arch}: {error}{place}"
+                f"{launch.kernel.__name__} does not compile for {info.arch}: {error}{place}"
             ) from error
         _binaries.setdefault(key, binary)  # Another thread's may be loaded by now.
-    if (shared := _binaries[key].metadata.shared) > device.shared_bytes:
-        raise KernelError(
-            f"{shared} bytes of shared memory exceed the {device.shared_bytes} of {device.name}"
-        )
+    if (shared := _binaries[key].metadata.shared) > info.shared_bytes:
+        raise KernelError(f"{shared} bytes of shared memory exceed the {info.shared_bytes} of {info.name}")
     return _binaries[key]
 
 

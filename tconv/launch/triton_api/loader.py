@@ -24,16 +24,14 @@ Launcher = Callable[[Sequence[Tensor | None]], None]
 _KNOWN_VERSIONS = ("3.6.", "3.7.", "3.8.", "3.9.")
 
 
-def launcher(launch: Launch, device: DeviceInfo, index: int, positions: Mapping[str, int]) -> Launcher:
+def launcher(launch: Launch, info: DeviceInfo, index: int, positions: Mapping[str, int]) -> Launcher:
     """Loads the binary on the current GPU. `positions` says where among a call's tensors each name lies."""
     if triton.__version__.startswith(_KNOWN_VERSIONS):
-        return _private_launcher(launch, device, index, positions)
-    return _public_launcher(launch, device, index, positions)
+        return _private_launcher(launch, info, index, positions)
+    return _public_launcher(launch, info, index, positions)
 
 
-def _private_launcher(
-    launch: Launch, device: DeviceInfo, index: int, positions: Mapping[str, int]
-) -> Launcher:
+def _private_launcher(launch: Launch, info: DeviceInfo, index: int, positions: Mapping[str, int]) -> Launcher:
     # Triton's launcher walks every argument on every call, and a stencil holds hundreds of constants.
     # So it is built for a flat signature of what the binary really takes.
     arguments = run_time_arguments(launch)
@@ -41,7 +39,7 @@ def _private_launcher(
     flat = types.SimpleNamespace(fn=launch.kernel, signature=dict(enumerate(kinds)), constants={})
     # Before the compile, which a machine with no libcuda or no C compiler need not wait for.
     stream = triton.runtime.driver.active.get_current_stream
-    with _loading(launch, device, index) as binary, replaced(binary, "src", flat):
+    with _loading(launch, info, index) as binary, replaced(binary, "src", flat):
         run = binary.run.__call__  # Python calls a bound method sooner than an object.
         # After the binary come its metadata and the hooks of Triton's own profiler, which are left out.
         fixed = [launch.programs, 1, 1, None, binary.function, binary.packed_metadata, None, None, None]
@@ -59,11 +57,9 @@ def _private_launcher(
     return run_with
 
 
-def _public_launcher(
-    launch: Launch, device: DeviceInfo, index: int, positions: Mapping[str, int]
-) -> Launcher:
+def _public_launcher(launch: Launch, info: DeviceInfo, index: int, positions: Mapping[str, int]) -> Launcher:
     """Costs the host 10 to 25 microseconds more, since Triton walks the constants too at every call."""
-    with _loading(launch, device, index) as binary:
+    with _loading(launch, info, index) as binary:
         run = binary[launch.programs, 1, 1]
     stream = triton.runtime.driver.active.get_current_stream
     pointers: list[tuple[int, tuple[int, ...], int]] = []
@@ -93,13 +89,13 @@ def _with_leaf(value: Any, path: tuple[int, ...], leaf: int) -> object:
 
 
 @contextlib.contextmanager
-def _loading(launch: Launch, device: DeviceInfo, index: int) -> Iterator[CompiledKernel]:
-    binary = compile_launch(launch, device, index)
+def _loading(launch: Launch, info: DeviceInfo, index: int) -> Iterator[CompiledKernel]:
+    binary = compile_launch(launch, info, index)
     try:
         with memos.lock_for(binary.hash):
             yield binary
     except BaseException as error:
-        evict(launch, device, index)
+        evict(launch, info, index)
         if isinstance(error, triton.OutOfResources):
-            raise KernelError(f"{launch.kernel.__name__} does not fit {device.name}: {error}") from error
+            raise KernelError(f"{launch.kernel.__name__} does not fit {info.name}: {error}") from error
         raise

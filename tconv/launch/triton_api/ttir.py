@@ -41,8 +41,8 @@ class IrOperation(NamedTuple):
     def walk(self) -> "Iterator[IrOperation]":
         yield self
         for block in (block for region in self.regions for block in region):
-            for spec in block.operations:
-                yield from spec.walk()
+            for operation in block.operations:
+                yield from operation.walk()
 
 
 class IrKernel(NamedTuple):

@@ -52,8 +52,8 @@ class CausalTask(FamilyTask[CausalProblem]):
     def cells(self) -> int:
         return math.prod(self.problem.tensors[0].shape[::2])
 
-    def floor_us(self, device: DeviceInfo) -> float:
-        return floor_us(self.problem, device)
+    def floor_us(self, info: DeviceInfo) -> float:
+        return floor_us(self.problem, info)
 
     def scale_of(self, spec: TensorSpec) -> float:
         """Keeps the sums near 1, and dw within float16."""

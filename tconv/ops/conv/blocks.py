@@ -52,13 +52,13 @@ class Block(NamedTuple):
         return self._replace(**{role: tuple(start)})  # type: ignore[arg-type]
 
 
-def exact_results(
+def expected_results(
     kind: Pass, geometry: Geometry, first: Tensor, second: Tensor, bias: Tensor | None
 ) -> Iterator[tuple[Block, Tensor]]:
     """Blocks that cover the result once, each with its values in float64. wgrad ignores the bias."""
     first_role, second_role, result_role = ROLES[kind]
 
-    def exact(block: Block) -> Tensor:
+    def in_float64(block: Block) -> Tensor:
         # As a forward layer's passes: where torch has no library for float64, as on ROCm, its transposed
         # convolution loops over the groups and samples of a depthwise layer.
         run = reference.bind(ConvSpec("fprop", block.geometry, ()), kind)
@@ -67,10 +67,10 @@ def exact_results(
 
     for filters in _by_weight(Block.whole(geometry), kind):
         if kind == "wgrad":
-            yield filters, sum(map(exact, _by_data(filters, kind)))  # type: ignore[misc]
+            yield filters, sum(map(in_float64, _by_data(filters, kind)))  # type: ignore[misc]
             continue
         for block in _by_data(filters, kind):
-            sums = exact(block)
+            sums = in_float64(block)
             if bias is not None:
                 sums = sums + block.channels_of(bias, result_role).view(-1, *[1] * geometry.rank)
             yield block, sums

@@ -10,7 +10,7 @@ from tconv.ops.conv.problem import ConvProblem
 from tconv.tuning.task import Expected
 
 
-def of_pass(
+def of_problem(
     problem: ConvProblem,
     first: Tensor,
     second: Tensor,
@@ -18,7 +18,7 @@ def of_pass(
     slope: Tensor | None = None,
 ) -> Iterator[Expected]:
     role = problem.roles[2]
-    for block, preact in blocks.exact_results(problem.kind, problem.geometry, first, second, bias):
+    for block, preact in blocks.expected_results(problem.kind, problem.geometry, first, second, bias):
         if problem.preact_tensor.is_present:
             yield Expected("preact", preact, block.slices(role))
         slopes = None if slope is None else slope.double()

@@ -30,8 +30,8 @@ _TRANSPOSES = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 
 
 def bind(spec: ConvSpec, kind: Pass, as_written: bool = False, untouched: bool = False) -> OnePass:
-    """One pass of `operation`, unactivated. Gradients lie as torch leaves them, and so does a layer's
-    `untouched` result. Any other has the operation's layout.
+    """One pass of `spec`, unactivated. Gradients lie as torch leaves them, and so does a layer's
+    `untouched` result. Any other has the spec's layout.
 
     It calls the operator that lies below `F.conv2d` and its kin, and so below what `tconv.enable` catches.
     `as_written` calls those instead: graph tools look for them, and only they take complex numbers.

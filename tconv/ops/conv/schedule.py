@@ -43,13 +43,13 @@ class BackwardPass(NamedTuple):
 
 
 def schedule(
-    of: Pass, activation: Activation | None, wanted: NeedsGrad, create_graph: bool = False
+    of: Pass, activation: Activation | None, needs: NeedsGrad, create_graph: bool = False
 ) -> Sequence[BackwardPass]:
     """The passes that give the wanted gradients of a pass. A bias's that none gives is a plain sum."""
     # A sum that a kernel makes on its way has no graph. PReLU's own backward pass has a sum to make for
     # the slope, and makes the bias's with it.
-    sums_bias = wanted.bias and not (create_graph or (activation and activation.name == "prelu"))
-    return _PASSES[of, wanted.first, wanted.second, sums_bias and of == "fprop"]
+    sums_bias = needs.bias and not (create_graph or (activation and activation.name == "prelu"))
+    return _PASSES[of, needs.first, needs.second, sums_bias and of == "fprop"]
 
 
 def sums_bias(passes: Sequence[BackwardPass]) -> bool:
@@ -63,10 +63,10 @@ def gradients(
 ) -> dict[Name, Tensor]:
     """Runs a schedule. `run` gives a pass's result, and after it the bias's gradient if that is due."""
     found = {}
-    for due in passes:
-        results = run(due, tensors[due.first], tensors[due.second])
-        found[due.gives] = results[0]
-        if due.sums_bias:
+    for backward in passes:
+        results = run(backward, tensors[backward.first], tensors[backward.second])
+        found[backward.gives] = results[0]
+        if backward.sums_bias:
             found["bias"] = results[1]
     return found
 

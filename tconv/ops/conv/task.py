@@ -56,13 +56,13 @@ class ConvTask(FamilyTask[ConvProblem]):
     def exact_shape(self) -> list[object]:
         return [self.problem.geometry, self.problem.x, self.problem.y]
 
-    def legal_form(self, candidate: Candidate, device: DeviceInfo) -> Candidate | None:
+    def legal_form(self, candidate: Candidate, info: DeviceInfo) -> Candidate | None:
         """Listing a space takes milliseconds, too long for every new length. Only alignments change it."""
         strides = (*self.problem.x.strides, *self.problem.w.strides, *self.problem.y.strides)
         alignments = tuple((min(stride, 2), math.gcd(stride, 16)) for stride in strides)
-        if (case := (self.key, candidate.family, str(candidate), device, alignments)) in _legal_forms:
+        if (case := (self.key, candidate.family, str(candidate), info, alignments)) in _legal_forms:
             return _legal_forms[case]
-        form = _legal_forms[case] = super().legal_form(candidate, device)
+        form = _legal_forms[case] = super().legal_form(candidate, info)
         return form
 
     @property
@@ -76,14 +76,14 @@ class ConvTask(FamilyTask[ConvProblem]):
     def may_borrow(self, entry: Entry) -> bool:
         return isinstance(entry.key, ConvKey) and self.key.is_kin(entry.key)
 
-    def lacked_us(self, entry: Entry, device: DeviceInfo) -> float:
+    def lacked_us(self, entry: Entry, info: DeviceInfo) -> float:
         """PyTorch's passes for a bias or an activation that this problem lacks."""
         problem, steps = self.problem, set(cast(ConvKey, entry.key).identity.epilogue.split("+")) - {"none"}
         lacked = ("bias" in steps and not problem.bias) + bool(steps - {"bias"} and not problem.activation)
         # Each reads and writes the result. The bias's gradient reads dy.
         moved = 2 * problem.tensor(problem.roles[2]).elements
         moved = problem.tensor("y").elements if problem.kind == "wgrad" else moved
-        return lacked * moved * problem.dtype.itemsize / rates(device).memory_bytes
+        return lacked * moved * problem.dtype.itemsize / rates(info).memory_bytes
 
     def scale_of(self, spec: TensorSpec) -> float:
         """Keeps the longest sum within float16, and the bias visible beside it."""
@@ -92,7 +92,7 @@ class ConvTask(FamilyTask[ConvProblem]):
         return 1.0 if spec.name in ("bias", "slope") else max(terms, 1) ** -0.25
 
     def expected(self, inputs: Inputs) -> Iterable[Expected]:
-        return expected.of_pass(self.problem, *cast(list[Tensor], inputs))
+        return expected.of_problem(self.problem, *cast(list[Tensor], inputs))
 
     def tolerance(self, run: Run, dtype: torch.dtype) -> float:
         """Only kernels that multiply in TF32 get its tolerance, not all of a problem that allows it."""
@@ -117,16 +117,16 @@ class ConvTask(FamilyTask[ConvProblem]):
     def smaller(self) -> Iterator["ConvTask"]:
         return (dataclasses.replace(self, problem=small) for small in _with_fewer_samples(self.problem))
 
-    def check_without_gpu(self, candidate: Candidate, device: DeviceInfo) -> None:
+    def check_without_gpu(self, candidate: Candidate, info: DeviceInfo) -> None:
         """On the smallest copy for which the config is still legal: it may span many groups or channels."""
         family = family_of(candidate.family)
         for copy in shrinking.copies(self.problem):
-            if family.supports(copy) and candidate.config in family.space(copy, device):
+            if family.supports(copy) and candidate.config in family.space(copy, info):
                 break
-        FamilyTask.check_without_gpu(ConvTask(copy, is_exact=True), candidate, device)
+        FamilyTask.check_without_gpu(ConvTask(copy, is_exact=True), candidate, info)
 
-    def floor_us(self, device: DeviceInfo) -> float:
-        return floor_us(self.problem, device)
+    def floor_us(self, info: DeviceInfo) -> float:
+        return floor_us(self.problem, info)
 
     def prepare_process(self) -> None:
         torch.backends.cudnn.conv.fp32_precision = "tf32" if self.problem.tf32 else "ieee"  # type: ignore[attr-defined]

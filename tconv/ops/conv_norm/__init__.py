@@ -1,1 +1,1 @@
-"""A depthwise 2D layer with the batch norms round it: its passes, and their twin in torch."""
+"""A depthwise 2D layer with the batch norms round it: its passes, and their reference in torch."""

@@ -46,7 +46,7 @@ def why_unfusable(spec: ConvSpec) -> str | None:
 class ConvNormProblem(NamedTuple):
     """Forward, it gives y. Backward, it gives dx, dw and the sums for the first norm's gradients.
 
-    x, y and their gradients are dense, and lie as the operation says.
+    x, y and their gradients are dense, and lie as the spec says.
     """
 
     kind: str

@@ -68,7 +68,7 @@ def forward(
     between: str | None,
     second: NormTerms | None,
 ) -> Tensor:
-    """In x's dtype, and in the operation's layout."""
+    """In x's dtype, and in the spec's layout."""
     source = activations.activate(first.apply(x), activations.parse(between)) if first else wide(x)
     sums = reference.bind(spec, "fprop")(source, wide(w), None if bias is None else wide(bias))
     y = activations.activate(second.apply(sums) if second else sums, spec.activation)

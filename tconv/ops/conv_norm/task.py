@@ -52,8 +52,8 @@ class ConvNormTask(FamilyTask[ConvNormProblem]):
     def cells(self) -> int:
         return self.problem.geometry.batch * math.prod(self.problem.geometry.x_size)
 
-    def floor_us(self, device: DeviceInfo) -> float:
-        return floor_us(self.problem, device)
+    def floor_us(self, info: DeviceInfo) -> float:
+        return floor_us(self.problem, info)
 
     def scale_of(self, spec: TensorSpec) -> float:
         """Keeps the sums near 1, and dw within float16."""

@@ -48,7 +48,7 @@ class KernelTuner(Measuring):
         self.task = KernelTask(kernel_call)
         """Its anchor is right, once `find_anchor` has run."""
         self.times: dict[str, float] = {}
-        """By choice, those of the latest search."""
+        """By candidate, those of the latest search."""
         self.overruled: Candidate | None = None
         """The first config that runs, if more configs agree with each other than with it."""
         self._has_anchor = False
@@ -86,7 +86,7 @@ class KernelTuner(Measuring):
         raise error(f"none of {len(self.failures)} configs is right for {self.task.key}:{reasons}")
 
     def confirmed(self, candidate: Candidate | None) -> Candidate:
-        """Times nothing. Gives the choice if it is right on this call, and otherwise one that is."""
+        """Times nothing. Gives the candidate if it is right on this call, and otherwise one that is."""
         if self.kernel_call.reference is not None:
             self.find_anchor(candidate)
             return self.anchor

@@ -23,7 +23,7 @@ _ATOMIC_REPEATS = 3
 _SPREADS = 4
 
 
-class _Truth(NamedTuple):
+class _Expected(NamedTuple):
     outcome: TrialResult
     outputs: dict[str, Output]
     spreads: dict[str, float]
@@ -59,15 +59,15 @@ class Check:
             or sample.is_tried_in_place(self._anchor)
         ):
             return
-        truth = self._truth
+        expected = self._expected
         if self._answer is not None or number != self._anchor:
             written = sample.effects(number).outputs
             outputs = {
-                name: _joined(written.get(name), truth.outputs.get(name))
-                for name in {**truth.outputs, **written}
+                name: _joined(written.get(name), expected.outputs.get(name))
+                for name in {**expected.outputs, **written}
             }
             outcome = first_outcome(sample, number, outputs)
-            if truth.outcome.stays_in_views and not outcome.stays_in_views:
+            if expected.outcome.stays_in_views and not outcome.stays_in_views:
                 raise MismatchError("it writes outside its tensors, into the memory that they are views of")
             self._require_agreement(number, outputs, outcome)
             if not self._may_vary(number):
@@ -84,24 +84,24 @@ class Check:
             return Findings("it reaches memory by its address")
         if self._answer == {}:
             return Findings()
-        return findings_of(self._anchors_probe(self._truth.outputs), self._truth.unjudged)
+        return findings_of(self._anchors_probe(self._expected.outputs), self._expected.unjudged)
 
     def extent(self) -> Extent:
-        return self._anchors_probe(self._truth.outputs).extent()
+        return self._anchors_probe(self._expected.outputs).extent()
 
     @functools.cached_property
-    def _truth(self) -> _Truth:
+    def _expected(self) -> _Expected:
         sample, anchor = self._sample, self._anchor
         outputs = dict(sample.effects(anchor).outputs)
         if self._answer is not None:
             outputs = {name: outputs.get(name, Output()) for name in self._answer}
-            return _Truth(
-                TrialResult({name: self._expected(name, outputs[name]) for name in outputs}), outputs, {}
+            return _Expected(
+                TrialResult({name: self._by_reference(name, outputs[name]) for name in outputs}), outputs, {}
             )
         outcome = first_outcome(sample, anchor, outputs)
         if not self._may_vary(anchor):
             self._require_repeat(anchor, outputs, outcome)
-            return _Truth(outcome, outputs, {})
+            return _Expected(outcome, outputs, {})
         spreads, unjudged = dict.fromkeys(outputs, 0.0), set()
         for _ in range(_ATOMIC_REPEATS):
             other = outcome_of(sample, anchor, outputs, outcome.blanked)
@@ -115,9 +115,9 @@ class Check:
                 else:
                     unjudged.add(name)
             del other
-        return _Truth(outcome, outputs, spreads, frozenset(unjudged))
+        return _Expected(outcome, outputs, spreads, frozenset(unjudged))
 
-    def _expected(self, name: str, output: Output) -> Written:
+    def _by_reference(self, name: str, output: Output) -> Written:
         assert self._answer
         values, is_overwritten = self._answer[name]
         before = cells.as_stored(self._given[name], output)
@@ -137,7 +137,7 @@ class Check:
 
     def _require_agreement(self, number: int, outputs: dict[str, Output], outcome: TrialResult) -> None:
         compared = outputs if self._answer is None else self._answer
-        names = [name for name in compared if name not in self._truth.unjudged]
+        names = [name for name in compared if name not in self._expected.unjudged]
         wrong = {name: count for name in names if (count := self._judged(number, outputs, outcome, name))}
         for name, count in wrong.items():
             if not self._is_scratch(number, outcome, name, set(names) - wrong.keys()):
@@ -152,7 +152,7 @@ class Check:
             return 0
         right, limits = self._right(name, output), self._limits(name, output)
         probe = Probe(self._sample, number, outputs, outcome)
-        if self._other_blocks(number) and name in self._truth.outputs:
+        if self._other_blocks(number) and name in self._expected.outputs:
             # The first config with these blocks stands for them: the others must agree with it cell by cell.
             place, share = (name, str(self._sample.configs[number].kwargs)), self._share(name, output)
             if self._may_be_partial(number, name, got):
@@ -171,11 +171,11 @@ class Check:
         """Not if other values of the same blocks leave every cell as it is, unless those need fewer parts."""
         if self._other_blocks(number) - self._idle_blocks[name]:
             return True
-        return count_filled(got) > count_filled(self._truth.outcome.tensors[name])
+        return count_filled(got) > count_filled(self._expected.outcome.tensors[name])
 
     def _anchors_probe(self, outputs: dict[str, Output]) -> Probe:
-        compared = {name: outputs[name] for name in self._truth.outputs}
-        return Probe(self._sample, self._anchor, compared, self._truth.outcome)
+        compared = {name: outputs[name] for name in self._expected.outputs}
+        return Probe(self._sample, self._anchor, compared, self._expected.outcome)
 
     def _count_wrong(self, name: str, output: Output, got: Written) -> int:
         right, limits = self._right(name, output), self._limits(name, output)
@@ -187,7 +187,7 @@ class Check:
     def _right(self, name: str, output: Output) -> Written:
         """A tensor that the anchor leaves alone must stay as it is."""
         given = cells.as_stored(self._given[name], output)
-        right = self._truth.outcome.tensors.get(name)
+        right = self._expected.outcome.tensors.get(name)
         return (
             right if right and (self._answer or right.values.dtype == given.dtype) else Written(given, given)
         )
@@ -196,7 +196,7 @@ class Check:
         if (name, output) not in self._known_limits:
             right, share = self._right(name, output), self._share(name, output)
             limits = tolerance.limits_of(self._sample.spec, output, share, right, right.before.dtype)
-            spread = _SPREADS * self._truth.spreads.get(name, 0)
+            spread = _SPREADS * self._expected.spreads.get(name, 0)
             self._known_limits[name, output] = limits._replace(margin=limits.margin + spread)
         return self._known_limits[name, output]
 
@@ -218,7 +218,7 @@ class Check:
     def _is_scratch(self, number: int, outcome: TrialResult, name: str, agreeing: set[str]) -> bool:
         """Whether it is a workspace, a lock or a counter, and what is made with it agrees."""
         sizes, is_atomic = [], False
-        for at, result in ((number, outcome), (self._anchor, self._truth.outcome)):
+        for at, result in ((number, outcome), (self._anchor, self._expected.outcome)):
             effects = self._sample.effects(at)
             if output := effects.outputs.get(name):
                 others = [effects.outputs[other] for other in agreeing & effects.outputs.keys()]

@@ -42,7 +42,7 @@ class KernelDecision(NamedTuple):
     """Those of the check, if one has run."""
     study: "optuna.Study | None" = None
     times: Mapping[str, float] | None = None
-    """By choice, in microseconds, after a search."""
+    """By candidate, in microseconds, after a search."""
 
 
 @dataclasses.dataclass
@@ -50,7 +50,7 @@ class Chooser:
     kernel_call: KernelCall
     options: Options
     binary_of: Callable[[Candidate], str]
-    """A lasting name for all that Triton specializes a config on, in this call."""
+    """A stable name for all that Triton specializes a config on, in this call."""
     warn: Callable[[str, str], None]
     """Takes a topic and a message."""
     rejected: set[str]
@@ -177,7 +177,7 @@ class Chooser:
             if spec.reference:
                 kernel_call = dataclasses.replace(kernel_call, reference=reference.answer_of(sample))
             if spec.isolate:
-                kernel_call = held.enter_context(pickling.shipped(kernel_call))
+                kernel_call = held.enter_context(pickling.by_file(kernel_call))
             held.enter_context(tuner := KernelTuner(kernel_call, device, store))
             try:
                 yield tuner
@@ -259,12 +259,12 @@ class Chooser:
             with contextlib.suppress(OSError):
                 self._store.write(entry._replace(binaries=binaries))
 
-    def _told(self, tuner: KernelTuner, verdict: KernelDecision) -> KernelDecision:
+    def _told(self, tuner: KernelTuner, decision: KernelDecision) -> KernelDecision:
         key, mismatches = self.kernel_call.key, tuner.mismatches
-        if verdict.findings and verdict.findings.gap:
+        if decision.findings and decision.findings.gap:
             self.warn(
                 "gap",
-                f"tconv cannot check the configs of {key}, so times alone decide: {verdict.findings.gap}",
+                f"tconv cannot check the configs of {key}, so times alone decide: {decision.findings.gap}",
             )
         if tuner.overruled:
             self.warn(
@@ -280,4 +280,4 @@ class Chooser:
                 f"reference is the first config that runs, {tuner.anchor}. If that is the wrong one, or both "
                 "are right, pass a `reference`",
             )
-        return verdict
+        return decision

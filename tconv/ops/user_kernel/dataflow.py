@@ -16,8 +16,8 @@ class Dataflow:
         self.sources: dict[IrValue, list[IrValue]] = collections.defaultdict(list)
         self.loop_bounds: list[IrValue] = []
         self._functions = kernel.functions
-        for spec in self.operations:
-            self._link(spec)
+        for operation in self.operations:
+            self._link(operation)
 
     def behind(
         self, values: Iterable[IrValue], sources_of: Callable[[IrValue], Iterable[IrValue]]
@@ -35,8 +35,8 @@ class Dataflow:
         """That of the operation that makes it, if any does."""
         return self.makers[value].name if value in self.makers else ""
 
-    def _link(self, spec: IrOperation) -> None:
-        name, operands, results, regions, detail = spec
+    def _link(self, operation: IrOperation) -> None:
+        name, operands, results, regions, detail = operation
         blocks = [block for region in regions for block in region]
         if name == "scf.for":
             for targets in (results, blocks[0].arguments[1:]):
@@ -55,7 +55,7 @@ class Dataflow:
             self._pair(results, *(op.operands for op in callee.walk() if op.name == "tt.return"))
         elif name == "tt.func":
             # The bindings do not tell where a branch leads.
-            passed = [value for op in spec.walk() if op.name in _BRANCHES for value in op.operands]
+            passed = [value for op in operation.walk() if op.name in _BRANCHES for value in op.operands]
             for argument in (argument for block in blocks[1:] for argument in block.arguments):
                 self._join([argument], [value for value in passed if value.type == argument.type])
         else:

@@ -10,7 +10,7 @@ from tconv.ops.user_kernel.arguments import tensors_in
 from tconv.ops.user_kernel.findings import Findings
 
 # A look waits for the GPU, and some inputs stay zero for good. So after this many calls the looks thin out.
-_CLOSE_WATCH = 256
+_EARLY_CALLS = 256
 
 
 @dataclasses.dataclass
@@ -29,13 +29,13 @@ class Doubt:
         """Counts a call, and says whether a check could now find more."""
         self.calls += 1
         has_doubled = self.calls.bit_count() == 1
-        if (self.calls > _CLOSE_WATCH and not has_doubled) or (
+        if (self.calls > _EARLY_CALLS and not has_doubled) or (
             (device := gpu.current()) and gpu.is_capturing(device)
         ):
             return False
         _, is_vacuous, void_inputs = self.findings
         # The inputs that are zero need not be why the outputs were.
-        is_overdue = has_doubled and (not void_inputs or self.calls >= _CLOSE_WATCH)
+        is_overdue = has_doubled and (not void_inputs or self.calls >= _EARLY_CALLS)
         if is_vacuous and (is_overdue or (not void_inputs and _numbers(named) != self.numbers)):
             return True
         tensors = tensors_in(named)

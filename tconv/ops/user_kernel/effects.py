@@ -88,7 +88,7 @@ class Effects(NamedTuple):
 
 
 class _Access(NamedTuple):
-    spec: IrOperation
+    operation: IrOperation
     tensors: frozenset[str | None]
     """None stands for memory that no argument names."""
     stored: list[IrValue]
@@ -101,7 +101,9 @@ class _Access(NamedTuple):
     @property
     def places(self) -> list[IrValue]:
         """Its pointers, offsets and masks."""
-        operands = self.spec.operands[:2] if self.spec.name == "tt.load" else self.spec.operands
+        operands = (
+            self.operation.operands[:2] if self.operation.name == "tt.load" else self.operation.operands
+        )
         return [value for value in operands if value.is_pointer or value not in self.stored]
 
 
@@ -111,7 +113,7 @@ class _Reader:
         self._names = {value: name if name in tensors else None for name, value in kernel.pointers.items()}
         self._numbers = {value: name for name, value in kernel.numbers.items()}
         self._accesses = [access for op in self._flow.operations if (access := self._access(op))]
-        self._fetched = {result: access for access in self._accesses for result in access.spec.results}
+        self._fetched = {result: access for access in self._accesses for result in access.operation.results}
 
     def effects(self) -> Effects:
         operations, accesses = self._flow.operations, self._accesses
@@ -149,24 +151,28 @@ class _Reader:
         compared = [value for op in flow.operations if op.name == "arith.cmpi" for value in op.operands]
         tested = arguments_in(flow.behind(compared + flow.loop_bounds, self._inputs_of))
         for access in self._accesses:
-            added = arguments_in(flow.behind(access.spec.operands[:1], terms))
+            added = arguments_in(flow.behind(access.operation.operands[:1], terms))
             yield from itertools.product(filter(None, access.tensors & written), added - tested)
 
-    def _access(self, spec: IrOperation) -> _Access | None:
-        name, operands = spec.name, spec.operands
+    def _access(self, operation: IrOperation) -> _Access | None:
+        name, operands = operation.name, operation.operands
         pointers = [value for value in operands if value.is_pointer]
         if name in _LOADS:
-            return _Access(spec, self._roots(pointers[:1]), [], True)
+            return _Access(operation, self._roots(pointers[:1]), [], True)
         if (place := (_STORES | _ATOMICS).get(name)) is not None:
-            return _Access(spec, self._roots(pointers[:1]), [operands[place]], name in _ATOMICS)
+            return _Access(operation, self._roots(pointers[:1]), [operands[place]], name in _ATOMICS)
         if name in _FOREIGN:
             # Assembly may take an address as a number. If it is pure, it can only read there.
             has_address = any(value.element == "i64" and not value.is_pointer for value in operands)
-            tensors = self._roots(pointers) | ({None} if has_address and spec.detail != "pure" else set())
-            stored = [] if spec.detail == "pure" else operands
-            return _Access(spec, frozenset(tensors), stored, True) if tensors else None
-        if pointers and not (name.startswith(_HARMLESS) or any(value.is_pointer for value in spec.results)):
-            return _Access(spec, self._roots(pointers), operands, True)  # It may do anything there.
+            tensors = self._roots(pointers) | (
+                {None} if has_address and operation.detail != "pure" else set()
+            )
+            stored = [] if operation.detail == "pure" else operands
+            return _Access(operation, frozenset(tensors), stored, True) if tensors else None
+        if pointers and not (
+            name.startswith(_HARMLESS) or any(value.is_pointer for value in operation.results)
+        ):
+            return _Access(operation, self._roots(pointers), operands, True)  # It may do anything there.
         return None
 
     def _roots(self, pointers: Iterable[IrValue]) -> frozenset[str | None]:
@@ -202,7 +208,7 @@ class _Reader:
         if (access := self._fetched.get(value)) is None:
             return self._flow.sources[value]
         writers = (other for other in self._accesses if other.stored and other.tensors & access.tensors)
-        others = [value for value in access.spec.operands if value not in access.places]
+        others = [value for value in access.operation.operands if value not in access.places]
         return others + [stored for writer in writers for stored in writer.stored]
 
     def _tensors_in(self, values: Iterable[IrValue]) -> frozenset[str]:
@@ -256,18 +262,18 @@ class _Reader:
         return frozenset(folds)
 
 
-def _is_coarse_dot(spec: IrOperation) -> bool:
+def _is_coarse_dot(operation: IrOperation) -> bool:
     """Products of 8-bit floats are summed with about TF32's precision."""
-    if spec.name != "tt.dot":
-        return spec.name == "tt.dot_scaled"
-    element = spec.operands[0].element
-    return element.startswith("f8") or (element == "f32" and spec.detail == "tf32")
+    if operation.name != "tt.dot":
+        return operation.name == "tt.dot_scaled"
+    element = operation.operands[0].element
+    return element.startswith("f8") or (element == "f32" and operation.detail == "tf32")
 
 
-def _leaves_floats(spec: IrOperation) -> bool:
+def _leaves_floats(operation: IrOperation) -> bool:
     """Whether it makes integers of floats in some other way than a cast."""
     return (
-        spec.name in ("tt.bitcast", "arith.bitcast", *_FOREIGN)
-        and any("f" in value.element for value in spec.operands)
-        and any("i" in value.element for value in spec.results)
+        operation.name in ("tt.bitcast", "arith.bitcast", *_FOREIGN)
+        and any("f" in value.element for value in operation.operands)
+        and any("i" in value.element for value in operation.results)
     )

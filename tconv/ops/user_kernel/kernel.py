@@ -159,13 +159,13 @@ class Autotuned(triton.runtime.Autotuner):
         self, grid: LaunchGrid, arguments: Sequence[object], keywords: dict[str, object]
     ) -> tuple[Winner, triton.Config, dict[str, object], dict[str, object] | None]:
         """With its config, that one's values, and those of the heuristics if they are at hand."""
-        reader, call = self._calls, None
-        specialization, device, keys = reader.describe(arguments, keywords)
-        kind = (reader, settings.current(), len(self._configs), specialization, device)
+        describer, call = self._calls, None
+        specialization, device, keys = describer.describe(arguments, keywords)
+        kind = (describer, settings.current(), len(self._configs), specialization, device)
         winner = _winners.get((kind, keys))
         if winner is None or self.cache.get(winner.slot.key) is not winner.slot.config:
             slot = self._slots.at(
-                filing.tritons_key(self.spec, self.keys, reader.named(arguments, keywords)), self.cache
+                filing.tritons_key(self.spec, self.keys, describer.named(arguments, keywords)), self.cache
             )
             if slot.is_pinned:
                 winner = Winner(slot, slot.config, slot.config.all_kwargs())
@@ -174,15 +174,15 @@ class Autotuned(triton.runtime.Autotuner):
                 winner = _winners_by_key.get(place) or memos.remember(_winners_by_key, place, Winner(slot))
             memos.remember(_winners, (kind, keys), winner)
         config, chosen, values = winner.config, winner.keywords, None
-        while config and reader.heuristics and not winner.slot.is_pinned:
+        while config and describer.heuristics and not winner.slot.is_pinned:
             if values is None:
-                values, computed = reader.computed(reader.named(arguments, keywords), chosen)
+                values, computed = describer.computed(describer.named(arguments, keywords), chosen)
             if computed == winner.computed:
                 break
             winner = winner.others.get(computed) or winner.others.setdefault(computed, Winner(winner.slot))
             values = values if winner.config is config else None
             config, chosen = winner.config, winner.keywords
-        if config is None or (winner.doubt and winner.doubt.is_due(reader.named(arguments, keywords))):
+        if config is None or (winner.doubt and winner.doubt.is_due(describer.named(arguments, keywords))):
             call = call or self._call(grid, arguments, keywords)
             with torch_api.without_dispatch_modes():
                 config = self._choose(winner, specialization, call)
@@ -216,7 +216,7 @@ class Autotuned(triton.runtime.Autotuner):
             return self._calls.computed(dict(call.named), configs[at].all_kwargs())[1]
 
         is_untested = doubt and doubt.findings.is_vacuous and winner.config and winner.config in configs
-        verdict = Chooser(
+        decision = Chooser(
             kernel_call,
             settings.current(),
             binary_of=lambda candidate: calls.name_of(specialization, computed(candidates.index(candidate))),
@@ -228,25 +228,25 @@ class Autotuned(triton.runtime.Autotuner):
             else None,
             afresh=winner.slot.was_cleared and not self.cache_results,
         ).choose()
-        config = configs[at := candidates.index(verdict.candidate)]
-        log.info("%s: %s (%s)", call.key, verdict.candidate, verdict.reason)
-        if verdict.cacheable:
-            doubt = Doubt.of(verdict.findings, call.named, doubt.calls if doubt else 1)
+        config = configs[at := candidates.index(decision.candidate)]
+        log.info("%s: %s (%s)", call.key, decision.candidate, decision.reason)
+        if decision.cacheable:
+            doubt = Doubt.of(decision.findings, call.named, doubt.calls if doubt else 1)
             winner.take(config, computed(at), doubt, self.cache)
-        if verdict.times:
-            self._report(verdict, kernel_call, winner.slot, time.time() - began)
+        if decision.times:
+            self._report(decision, kernel_call, winner.slot, time.time() - began)
         return config
 
-    def _report(self, verdict: KernelDecision, kernel_call: KernelCall, slot: Slot, seconds: float) -> None:
+    def _report(self, decision: KernelDecision, kernel_call: KernelCall, slot: Slot, seconds: float) -> None:
         """Notes a search where Triton does."""
         times, pairs = (
-            verdict.times or {},
+            decision.times or {},
             zip(kernel_call.sample.configs, map(str, kernel_call.candidates), strict=True),
         )
-        self.study, self.bench_time = verdict.study, seconds
+        self.study, self.bench_time = decision.study, seconds
         self.configs_timings = {config: [times[name] / 1e3] * 3 for config, name in pairs if name in times}
         if triton.knobs.autotuning.print:
-            print(f"tconv.autotune, {kernel_call.key}: {verdict.candidate} ({verdict.reason})")
+            print(f"tconv.autotune, {kernel_call.key}: {decision.candidate} ({decision.reason})")
         if listener := getattr(triton.knobs.autotuning, "listener", None):
             *_, jitted, _ = source.layers_of(self.fn)
             timings = {"configs_timings": self.configs_timings, "duration": seconds, "cache_hit": False}

@@ -28,7 +28,7 @@ Locator = tuple[str | int, ...]
 
 
 @dataclasses.dataclass(eq=False)
-class _Shipped(KernelCall):
+class _FileBacked(KernelCall):
     path: str = ""
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -36,8 +36,8 @@ class _Shipped(KernelCall):
 
 
 @contextlib.contextmanager
-def shipped(kernel_call: KernelCall) -> Iterator[KernelCall]:
-    """The same dossier, which now pickles as the name of a file."""
+def by_file(kernel_call: KernelCall) -> Iterator[KernelCall]:
+    """The same call, which now pickles as the name of a file."""
     sample = kernel_call.sample.with_fixed_grids()
     spec = dataclasses.replace(sample.spec, reference=None)
     sample = dataclasses.replace(sample, spec=spec)
@@ -49,7 +49,7 @@ def shipped(kernel_call: KernelCall) -> Iterator[KernelCall]:
                 raise UnsupportedError(
                     f"isolate=True cannot take {spec.name} to another process: {error}"
                 ) from None
-        yield _Shipped(kernel_call.key, sample, kernel_call.reference, str(path))
+        yield _FileBacked(kernel_call.key, sample, kernel_call.reference, str(path))
 
 
 class _Pickler(pickle.Pickler):
@@ -70,8 +70,8 @@ class _Pickler(pickle.Pickler):
             callable(value) and getattr(value, "__module__", None) in ("__main__", "__mp_main__")
         ):
             raise pickle.PicklingError(
-                f"{getattr(function, '__name__', function)} is defined in __main__ or inside a function, where no "
-                "other process can import it; move it to the top level of a module"
+                f"{getattr(function, '__name__', function)} is defined in __main__ or inside a function, "
+                "where no other process can import it; move it to the top level of a module"
             )
         return None
 

@@ -1,4 +1,4 @@
-"""Reads a jitted function: what it wraps, the code that it runs, and its arguments as lasting text."""
+"""Reads a jitted function: what it wraps, the code that it runs, and its arguments as stable text."""
 
 import ast
 import enum

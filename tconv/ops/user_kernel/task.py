@@ -24,7 +24,7 @@ from tconv.tuning.timing import Quartiles
 
 @dataclasses.dataclass(eq=False)
 class KernelCall:
-    """All that the trials of one call need. `shipping` takes it to a worker."""
+    """All that the trials of one call need. `pickling` takes it to a worker."""
 
     key: KernelKey
     sample: Sample
@@ -53,10 +53,10 @@ class KernelTask(Task["ConfigRun"]):
     def families(self) -> Sequence[FamilyId]:
         return [self.kernel_call.candidates[0].family]
 
-    def candidates(self, device: DeviceInfo) -> list[Candidate]:
+    def candidates(self, info: DeviceInfo) -> list[Candidate]:
         return self.kernel_call.candidates
 
-    def default(self, device: DeviceInfo) -> Candidate:
+    def default(self, info: DeviceInfo) -> Candidate:
         return self.kernel_call.candidates[self.anchor]
 
     def bind(self, candidate: Candidate, info: DeviceInfo, device: torch.device) -> "ConfigRun":

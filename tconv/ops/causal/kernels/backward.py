@@ -149,8 +149,8 @@ def depthwise_backward(
     _store_sums(partials + split * SUMS * bands.channels, sums, first, bands, thread_layout)
 
 
-def _launches(problem: CausalProblem, config: Config, device: DeviceInfo) -> list[Launch]:
-    bands, geometry = BandGrid(problem, config, device, has_tail=True), problem.geometry
+def _launches(problem: CausalProblem, config: Config, info: DeviceInfo) -> list[Launch]:
+    bands, geometry = BandGrid(problem, config, info, has_tail=True), problem.geometry
     dw, dbias = problem.tensor("dw"), problem.get("dbias")
     sums, accumulator = problem.taps + bool(dbias), torch.promote_types(problem.dtype, torch.float32)
     partials = TensorSpec.scratch("partials", accumulator, bands.splits * sums * geometry.groups)

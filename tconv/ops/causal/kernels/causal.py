@@ -77,13 +77,13 @@ def causal_forward(
         position += thread_layout.tokens
 
 
-def _launches(problem: CausalProblem, config: Config, device: DeviceInfo) -> list[Launch]:
-    bands = BandGrid(problem, config, device, has_tail=False)
+def _launches(problem: CausalProblem, config: Config, info: DeviceInfo) -> list[Launch]:
+    bands = BandGrid(problem, config, info, has_tail=False)
     arguments = dict(**bands.arguments, y=bands.track("y"))
     launch = Launch(
         causal_forward, bands.splits * bands.blocks, arguments, config["warps"], trips=bands.trips
     )
-    return [launch, states.last_tokens_launch(problem, device)] if problem.get("final") else [launch]
+    return [launch, states.last_tokens_launch(problem, info)] if problem.get("final") else [launch]
 
 
 FAMILY = Family(

@@ -68,7 +68,7 @@ def is_token_major(problem: CausalProblem) -> bool:
     return x.strides[1] == 1 < x.shape[1]
 
 
-def space(problem: CausalProblem, device: DeviceInfo) -> list[Config]:
+def space(problem: CausalProblem, info: DeviceInfo) -> list[Config]:
     def registers(config: Config) -> float:
         # The filter, the window, and in backward two sums for each tap. Then a trip's loads.
         held = (4 * problem.taps + 2) * max(problem.dtype.itemsize // 4, 1)
@@ -81,18 +81,18 @@ def space(problem: CausalProblem, device: DeviceInfo) -> list[Config]:
     return [row for row in rows if registers(row) <= _REGISTERS or (row["vector"], row["tokens"]) == (1, 4)]
 
 
-def default(problem: CausalProblem, device: DeviceInfo) -> Config:
+def default(problem: CausalProblem, info: DeviceInfo) -> Config:
     x = problem.tensors[0]
     vector = _layout(x).run_along(x.shape, [1], 4)
-    return nearest_config(space(problem, device), vector=vector, tokens=8, warps=4, warps_per_sm=12)
+    return nearest_config(space(problem, info), vector=vector, tokens=8, warps=4, warps_per_sm=12)
 
 
 class BandGrid:
     """The arguments that the forward and the backward kernel share."""
 
-    def __init__(self, problem: CausalProblem, config: Config, device: DeviceInfo, has_tail: bool) -> None:
+    def __init__(self, problem: CausalProblem, config: Config, info: DeviceInfo, has_tail: bool) -> None:
         """With a tail, a walker goes on past its band until its last token's gradient is complete."""
-        self._work, self._config, self.indexer = problem, config, Indexer(problem.layer)
+        self._problem, self._config, self.indexer = problem, config, Indexer(problem.layer)
         present = [spec for spec in problem.tensors if spec.is_present]
         self.indexer.widen_for(max(_layout(spec).span(spec.shape) for spec in present))
         (batch, channels, length), vector, tokens = (
@@ -103,8 +103,8 @@ class BandGrid:
         self.first = min(problem.shift, 0)
         """The first token that an output ends at, or else 0."""
         self._extent = max(length, problem.geometry.y_size[0] + problem.shift) - self.first
-        threads, is_first = config["warps"] * device.warp_size, is_token_major(problem)
-        widest = device.warp_size if is_first else threads // _WALKERS_OF_A_CHANNEL
+        threads, is_first = config["warps"] * info.warp_size, is_token_major(problem)
+        widest = info.warp_size if is_first else threads // _WALKERS_OF_A_CHANNEL
         self.thread_layout = ThreadLayout(
             threads, min(next_power_of_2(channels // vector), widest), vector, tokens, is_first
         )
@@ -115,9 +115,9 @@ class BandGrid:
         self.tail = ceil_div(problem.taps - 1, run) * run if has_tail else 0
         if is_first:
             walkers = (
-                device.sms
+                info.sms
                 * config["warps_per_sm"]
-                * device.warp_size
+                * info.warp_size
                 // (self.blocks * self.thread_layout.across)
             )
             wanted = max(ceil_div(self._extent, max(walkers // batch, 1)), _LEAST_BAND)
@@ -135,7 +135,7 @@ class BandGrid:
 
     @property
     def arguments(self) -> dict[str, object]:
-        problem, number = self._work, self.indexer.number
+        problem, number = self._problem, self.indexer.number
         blocks, band, each = self.indexer.divisors([self.blocks, self._band, self._each])
         bands = Bands(
             number(problem.tensors[0].shape[1]),
@@ -154,7 +154,7 @@ class BandGrid:
         return dict(**tracks, bands=bands, thread_layout=self.thread_layout, **constants)
 
     def track(self, name: str) -> Track | None:
-        if (spec := self._work.get(name)) is None:
+        if (spec := self._problem.get(name)) is None:
             return None
         # The stride of an axis of one cell is arbitrary, and must not make another binary.
         strides = [stride * (size > 1) for size, stride in zip(spec.shape, spec.strides, strict=True)]
@@ -173,10 +173,10 @@ class BandGrid:
         )
 
     def _run(self, spec: TensorSpec) -> int:
-        if self._work.get("cu_seqlens"):
+        if self._problem.get("cu_seqlens"):
             return 1
         most = min(VECTOR_BYTES // spec.dtype.itemsize, self._config["tokens"])
-        lead = self._work.shift if spec.name == "dy" else 0
+        lead = self._problem.shift if spec.name == "dy" else 0
         return math.gcd(_layout(spec).row_alignment(spec.shape, most), self.first, lead)
 
 

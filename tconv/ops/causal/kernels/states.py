@@ -175,10 +175,10 @@ def last_tokens(
 
 
 def _launch(
-    kernel: Any, problem: CausalProblem, sequences: int, warps: int, device: DeviceInfo, **arguments: object
+    kernel: Any, problem: CausalProblem, sequences: int, warps: int, info: DeviceInfo, **arguments: object
 ) -> Launch:
     """The parameters that are left take the tensors of their names."""
-    (_, channels, length), block = problem.tensors[0].shape, warps * device.warp_size
+    (_, channels, length), block = problem.tensors[0].shape, warps * info.warp_size
     arguments |= dict(channels=_long(channels), length=_long(length), BLOCK=block)
     for name in kernel.arg_names:
         if name not in arguments:
@@ -191,15 +191,15 @@ def _long(value: int) -> Dynamic:
     return Dynamic(value, "i64")
 
 
-def last_tokens_launch(problem: CausalProblem, device: DeviceInfo, warps: int = _WARPS) -> Launch:
+def last_tokens_launch(problem: CausalProblem, info: DeviceInfo, warps: int = _WARPS) -> Launch:
     sequences, _, size = problem.tensor("final").shape
-    return _launch(last_tokens, problem, sequences, warps, device, size=_long(size))
+    return _launch(last_tokens, problem, sequences, warps, info, size=_long(size))
 
 
-def _launches(problem: CausalProblem, config: Config, device: DeviceInfo) -> list[Launch]:
+def _launches(problem: CausalProblem, config: Config, info: DeviceInfo) -> list[Launch]:
     warps = config.get("warps", _WARPS)
     if problem.kind == STATES:
-        return [last_tokens_launch(problem, device, warps)]
+        return [last_tokens_launch(problem, info, warps)]
     (pool, _, size), batch = problem.tensor("state").shape, problem.tensors[0].shape[0]
     sizes = dict(batch=_long(batch), pool=_long(pool), size=_long(size))
     return [
@@ -208,7 +208,7 @@ def _launches(problem: CausalProblem, config: Config, device: DeviceInfo) -> lis
             problem,
             batch,
             warps,
-            device,
+            info,
             **sizes,
             TAPS=problem.taps,
             ACTIVATION=problem.activation,

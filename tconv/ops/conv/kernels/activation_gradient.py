@@ -107,34 +107,34 @@ def activation_gradient(
             tl.store(slope_partials + split * tile.channels + channel, per_channel, is_channel)
 
 
-def _launches(of_pass: ActivationGradient, config: Config, device: DeviceInfo) -> list[Launch]:
-    problem, gradient = of_pass
-    role = problem.roles[2]
-    sides = [Indexer(problem.with_layout(role, gradient)), Indexer(problem)]
+def _launches(problem: ActivationGradient, config: Config, info: DeviceInfo) -> list[Launch]:
+    forward, gradient = problem
+    role = forward.roles[2]
+    sides = [Indexer(forward.with_layout(role, gradient)), Indexer(forward)]
     indexer = sides[1]
     sides[0].wide = indexer.wide = sides[0].wide or indexer.wide
-    batch, channels, *size = shape = problem.shape(role)
-    pixels, vector = batch * math.prod(size), VECTOR_BYTES // problem.dtype.itemsize
+    batch, channels, *size = shape = forward.shape(role)
+    pixels, vector = batch * math.prod(size), VECTOR_BYTES // forward.dtype.itemsize
     runs = [
         0
         if layout.strides[1] == 1 < channels
         else layout.run_along(shape, [0, *range(2, len(shape))], vector)
-        for layout in (gradient, problem.layout(role))
+        for layout in (gradient, forward.layout(role))
     ]
     # Where the two lie differently, a square tile is turned round in shared memory.
     widest = 1 if all(runs) else 32 if any(runs) or channels % 64 else 64
     block_c = min(next_power_of_2(channels), widest)
-    shared = problem.activation is not None and problem.activation.shared
+    shared = forward.activation is not None and forward.activation.shared
     tile = GradientTile(
-        channels, _TILE_BYTES // problem.dtype.itemsize // block_c, block_c, runs[0], runs[1], shared
+        channels, _TILE_BYTES // forward.dtype.itemsize // block_c, block_c, runs[0], runs[1], shared
     )
     blocks_c, blocks_p = ceil_div(channels, block_c), ceil_div(pixels, tile.block_p)
-    splits = min(ceil_div(device.sms * _PROGRAMS_PER_SM, blocks_c), blocks_p)
+    splits = min(ceil_div(info.sms * _PROGRAMS_PER_SM, blocks_c), blocks_p)
 
-    outer, saved, _, dpreact, dbias, dslope = of_pass.tensors
+    outer, saved, _, dpreact, dbias, dslope = problem.tensors
 
     def partials_of(total: TensorSpec, each: int) -> TensorSpec:
-        partials = TensorSpec.scratch(f"{total.name}_partials", problem.accumulator, splits * each)
+        partials = TensorSpec.scratch(f"{total.name}_partials", forward.accumulator, splits * each)
         return partials._replace(is_present=total.is_present)
 
     partials = partials_of(dbias, channels), partials_of(dslope, blocks_c if shared else channels)
@@ -144,7 +144,7 @@ def _launches(of_pass: ActivationGradient, config: Config, device: DeviceInfo) -
         dict(
             gradient=outer,
             saved=saved,
-            function=function_of(problem),
+            function=function_of(forward),
             result=dpreact,
             bias_partials=if_present(partials[0]),
             slope_partials=if_present(partials[1]),

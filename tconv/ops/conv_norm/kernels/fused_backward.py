@@ -132,40 +132,38 @@ def _tiles(problem: ConvNormProblem) -> list[Config]:
     return list(tiling.tile_space(_dgrad(problem), _STYLE)) or [{"tile_h": 1, "tile_w": 1, "vector": 1}]
 
 
-def _space(problem: ConvNormProblem, device: DeviceInfo) -> list[Config]:
+def _space(problem: ConvNormProblem, info: DeviceInfo) -> list[Config]:
     rests = list(combinations(warps=(1, 2, 4), warps_per_sm=WARPS_PER_SM))
     return [tile | rest for tile in _tiles(problem) for rest in rests]
 
 
-def _default(problem: ConvNormProblem, device: DeviceInfo) -> Config:
+def _default(problem: ConvNormProblem, info: DeviceInfo) -> Config:
     warps = 4 if tiling.has_adjacent_channels(problem.layer) else 1
     return cheapest(_dgrad(problem), _STYLE, _tiles(problem)) | {"warps": warps, "warps_per_sm": 8}
 
 
-def _launches(of_pass: ConvNormProblem, config: Config, device: DeviceInfo) -> list[Launch]:
-    problem, geometry, dw = _dgrad(of_pass), of_pass.geometry, of_pass.tensor("dw")
-    indexer, stencil = Indexer(problem), tiling.stencil_for(problem, config, _STYLE)
-    threads = tiling.threads_for(problem, config, device.warp_size)
+def _launches(problem: ConvNormProblem, config: Config, info: DeviceInfo) -> list[Launch]:
+    dgrad, geometry, dw = _dgrad(problem), problem.geometry, problem.tensor("dw")
+    indexer, stencil = Indexer(dgrad), tiling.stencil_for(dgrad, config, _STYLE)
+    threads = tiling.threads_for(dgrad, config, info.warp_size)
     counts = tile_counts(stencil.tile, geometry.x_size)
-    thread_layout = thread_layout_for(problem, config, threads, geometry.taps + 2)
+    thread_layout = thread_layout_for(dgrad, config, threads, geometry.taps + 2)
     programs = ceil_div(geometry.groups, thread_layout.across * threads.vector)
     sweep, splits, trips = plan_sweep(
-        problem, indexer, stencil, counts, thread_layout.walkers, programs, config, device
+        dgrad, indexer, stencil, counts, thread_layout.walkers, programs, config, info
     )
-    partials = TensorSpec.scratch(
-        "partials", problem.accumulator, splits * (dw.elements + 2 * geometry.groups)
-    )
+    partials = TensorSpec.scratch("partials", dgrad.accumulator, splits * (dw.elements + 2 * geometry.groups))
     launch = Launch(
         fused_backward,
         programs * splits,
         dict(
-            **{name: of_pass.tensor(name) for name in ("x", "dy", "dx")},
-            weight=of_pass.tensor("w"),
-            before=norm_of(of_pass, 0),
+            **{name: problem.tensor(name) for name in ("x", "dy", "dx")},
+            weight=problem.tensor("w"),
+            before=norm_of(problem, 0),
             partials=partials,
-            epilogue=epilogue_of(problem),
-            **tiling.views(problem, indexer, stencil),
-            filter=tiling.filter_for(problem, indexer),
+            epilogue=epilogue_of(dgrad),
+            **tiling.views(dgrad, indexer, stencil),
+            filter=tiling.filter_for(dgrad, indexer),
             sweep=sweep._replace(last_corner=None),
             stencil=stencil,
             tap_terms=by_tap(stencil, geometry.taps),
@@ -175,10 +173,10 @@ def _launches(of_pass: ConvNormProblem, config: Config, device: DeviceInfo) -> l
         ),
         config["warps"],
         trips=trips,
-        traffic=lambda: traffic_of(problem, config, _STYLE).times(programs * splits * threads.size * trips),
+        traffic=lambda: traffic_of(dgrad, config, _STYLE).times(programs * splits * threads.size * trips),
     )
     axes = list(zip(dw.shape, dw.strides, strict=True))
-    return [launch, column_sums(indexer, partials, dw, of_pass.tensor("sums"), splits, axes)]
+    return [launch, column_sums(indexer, partials, dw, problem.tensor("sums"), splits, axes)]
 
 
 FAMILY = Family(

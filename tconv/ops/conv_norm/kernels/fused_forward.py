@@ -16,8 +16,8 @@ from tconv.ops.conv_norm.problem import BATCH, FUSED_FORWARD, ConvNormProblem
 _STYLE = Style(sliding=True, widest=4)
 
 
-def _launches(problem: ConvNormProblem, config: Config, device: DeviceInfo) -> list[Launch]:
-    launch, walks = slide.launch_of(problem.layer, config, device)
+def _launches(problem: ConvNormProblem, config: Config, info: DeviceInfo) -> list[Launch]:
+    launch, walks = slide.launch_of(problem.layer, config, info)
     moments, merging = moments_of(problem, walks) if problem.fusion.after == BATCH else (None, None)
     arguments = dict(
         launch.arguments,
@@ -34,7 +34,7 @@ FAMILY = Family(
     1,
     Scope((FUSED_FORWARD,)),
     lambda problem: True,
-    lambda problem, device: slide.space(problem.layer, device, _STYLE),
-    lambda problem, device: slide.default(problem.layer, device, _STYLE),
+    lambda problem, info: slide.space(problem.layer, info, _STYLE),
+    lambda problem, info: slide.default(problem.layer, info, _STYLE),
     _launches,
 )

@@ -68,7 +68,7 @@ def activate(preact: tl.tensor, slope: tl.tensor, NAME: tl.constexpr) -> tl.tens
 
 @triton.jit
 def differentiate(gradient: tl.tensor, saved: tl.tensor, slope: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    """The pre-activation's gradient. `saved` is that input or the output, as `Activation.needs_preact` says."""
+    """The gradient of the input. `saved` is the input or the output, as `Activation.needs_preact` says."""
     if NAME == "relu":
         return tl.where(saved <= 0, 0.0, gradient)
     elif NAME == "relu6":

@@ -44,21 +44,21 @@ def with_copies(
     def fits(problem: ConvProblem) -> bool:
         return next(forms(problem), None) is not None
 
-    def space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
+    def space(problem: ConvProblem, info: DeviceInfo) -> list[Config]:
         return [
             config | dict.fromkeys(form, 1)
             for form in forms(problem)
-            for config in family.space(after(problem, form), device)
+            for config in family.space(after(problem, form), info)
         ]
 
-    def default(problem: ConvProblem, device: DeviceInfo) -> Config:
-        keys = set(wanted(problem, device))
+    def default(problem: ConvProblem, info: DeviceInfo) -> Config:
+        keys = set(wanted(problem, info))
         form = min(forms(problem), key=lambda form: len(keys.symmetric_difference(form)))
-        return family.default(after(problem, form), device) | dict.fromkeys(form, 1)
+        return family.default(after(problem, form), info) | dict.fromkeys(form, 1)
 
-    def launches(problem: ConvProblem, config: Config, device: DeviceInfo) -> list[Launch]:
+    def launches(problem: ConvProblem, config: Config, info: DeviceInfo) -> list[Launch]:
         seen = after(problem, config)
-        return [*copies_between(problem, seen), *family.launches(seen, config, device)]
+        return [*copies_between(problem, seen), *family.launches(seen, config, info)]
 
     return dataclasses.replace(family, fits=fits, space=space, default=default, launches=launches)
 

@@ -64,7 +64,7 @@ def _slab(problem: ConvProblem) -> int:
 
 
 def split_steps(
-    problem: ConvProblem, device: DeviceInfo, steps: int, programs: int, per_sm: int
+    problem: ConvProblem, info: DeviceInfo, steps: int, programs: int, per_sm: int
 ) -> tuple[int, int]:
     """Splits a sum of `steps` so that `programs` for each split come to `per_sm` on every SM.
 
@@ -74,7 +74,7 @@ def split_steps(
     operand_bytes = sum(math.prod(problem.shape(role)) for role in ("x", "y")) * problem.dtype.itemsize
     copied_bytes = sum(math.prod(problem.shape(role)) for role in problem.copied) * problem.dtype.itemsize
     room = min((max(operand_bytes, WORKSPACE_BYTES) - copied_bytes) // problem.accumulator.itemsize, 2**30)
-    wanted = min(device.sms * per_sm // programs, room // _slab(problem))
+    wanted = min(info.sms * per_sm // programs, room // _slab(problem))
     each = ceil_div(steps, max(wanted, 1))
     return ceil_div(steps, each), each
 

@@ -160,7 +160,7 @@ def _tap_by_tap(
     )
 
 
-def _space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
+def _space(problem: ConvProblem, info: DeviceInfo) -> list[Config]:
     space = combinations(
         block_m=(64, 128, 256), block_n=(16, 32, 64), block_k=(16, 32, 64), warps=(4, 8), stages=(2, 3, 4)
     )
@@ -169,13 +169,13 @@ def _space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
         for row in space
         if row["block_m"] * max(row["block_n"], row["block_k"]) <= 128 * 32 * row["warps"]
         and row["block_m"] >= 16 * row["warps"]
-        and (row["block_m"] + row["block_n"]) * row["block_k"] * 2 * row["stages"] <= device.shared_bytes
+        and (row["block_m"] + row["block_n"]) * row["block_k"] * 2 * row["stages"] <= info.shared_bytes
     ]
 
 
-def _default(problem: ConvProblem, device: DeviceInfo) -> Config:
+def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
     source, _, result = problem.roles
-    space = _space(problem, device)
+    space = _space(problem, info)
     if problem.geometry.rank == 1:
         return nearest_config(space, block_m=64, block_n=64, block_k=32, warps=4, stages=3)
     # A strip as wide as the row needs no halo.
@@ -190,7 +190,7 @@ def _default(problem: ConvProblem, device: DeviceInfo) -> Config:
     return nearest_config(space, block_m=block_m, block_n=block_n, block_k=block_k, warps=4, stages=3)
 
 
-def _launches(problem: ConvProblem, config: Config, device: DeviceInfo) -> list[Launch]:
+def _launches(problem: ConvProblem, config: Config, info: DeviceInfo) -> list[Launch]:
     source, _, result = problem.roles
     geometry, indexer = problem.geometry, Indexer(problem)
     block_m, block_n, block_k = blocks = (config["block_m"], config["block_n"], config["block_k"])

@@ -140,7 +140,7 @@ def _one_tap(
     return tl.sum(tl.sum(sums, 1), 0)
 
 
-def _space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
+def _space(problem: ConvProblem, info: DeviceInfo) -> list[Config]:
     space = combinations(
         strip=(16, 32, 64), block_k=(32, 64), warps=(1, 2, 4), stages=(2, 3), warps_per_sm=WARPS_PER_SM
     )
@@ -151,16 +151,16 @@ def _space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
     ]
 
 
-def _default(problem: ConvProblem, device: DeviceInfo) -> Config:
+def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
     geometry = problem.geometry
     strip = 32 if geometry.rank == 1 else min(max(next_power_of_2(geometry.y_size[-1]), 16), 64)
     block_k = 32 if strip < 64 else 64
     return nearest_config(
-        _space(problem, device), strip=strip, block_k=block_k, warps=strip // 16, stages=3, warps_per_sm=16
+        _space(problem, info), strip=strip, block_k=block_k, warps=strip // 16, stages=3, warps_per_sm=16
     )
 
 
-def _launches(problem: ConvProblem, config: Config, device: DeviceInfo) -> list[Launch]:
+def _launches(problem: ConvProblem, config: Config, info: DeviceInfo) -> list[Launch]:
     geometry, indexer = problem.geometry, Indexer(problem)
     strip, block_k, x_run = config["strip"], config["block_k"], bands.row_run(problem, "x")
     row_taps, filter_rows = geometry.kernel[-1], math.prod(geometry.kernel[:-1])
@@ -178,7 +178,7 @@ def _launches(problem: ConvProblem, config: Config, device: DeviceInfo) -> list[
     window = max(next_power_of_2(window), 16)
     rows, count = bands.rows_for(problem, indexer, "y", strip)
     programs, steps = band.channels * filter_rows * ceil_div(row_taps, taps), ceil_div(count, block_k)
-    splits, each = split_steps(problem, device, steps, programs, config["warps_per_sm"] // config["warps"])
+    splits, each = split_steps(problem, info, steps, programs, config["warps_per_sm"] // config["warps"])
     totals, slab, second_stage = destination(problem, splits)
     step = total(
         bands.row_access(problem, "y", strip).load().times(strip * block_k),

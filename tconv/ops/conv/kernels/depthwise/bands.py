@@ -76,10 +76,10 @@ def suits_bands(problem: ConvProblem) -> bool:
 def with_rows_copied(family: Family[ConvProblem]) -> Family[ConvProblem]:
     """Every row of the filter reads the operands again, so one copy beats gathering their cells."""
 
-    def wanted(problem: ConvProblem, device: DeviceInfo) -> list[str]:
+    def wanted(problem: ConvProblem, info: DeviceInfo) -> list[str]:
         # Copies of both leave a weight gradient no workspace to split its sum in, unless they are small.
         filter_rows = problem.geometry.y_channels * math.prod(problem.geometry.kernel[:-1])
-        is_cramped = filter_rows < device.sms and 2 * problem.least_bytes > WORKSPACE_BYTES
+        is_cramped = filter_rows < info.sms and 2 * problem.least_bytes > WORKSPACE_BYTES
         return ["convert", "convert_x"] if is_cramped and problem.x.strides[-1] != 1 else list(COPY_KEYS)
 
     return with_copies(family, lambda problem: conversions(problem, ROWS), wanted)

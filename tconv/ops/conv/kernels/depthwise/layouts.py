@@ -22,7 +22,7 @@ def with_better_layouts(
 ) -> Family[ConvProblem]:
     """`repacks` says whether the default copies the weight, so that threads load their filters together."""
 
-    def wanted(problem: ConvProblem, device: DeviceInfo) -> list[str]:
+    def wanted(problem: ConvProblem, info: DeviceInfo) -> list[str]:
         if problem.kind != "wgrad":
             return ["convert", "repack"] if repacks(problem) else ["convert"]
         if not _is_mixed(problem):

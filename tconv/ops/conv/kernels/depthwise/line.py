@@ -150,7 +150,7 @@ def _suits(problem: ConvProblem) -> bool:
     return any(size % 4 for size in problem.geometry.x_size + problem.geometry.y_size)
 
 
-def _space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
+def _space(problem: ConvProblem, info: DeviceInfo) -> list[Config]:
     # wgrad keeps a whole block of sums for each tap.
     copies = problem.geometry.taps + 1 if problem.kind == "wgrad" else 2
     most = max(min(128 * 4 // (copies * problem.accumulator.itemsize), 512 // problem.geometry.taps), 4)
@@ -161,12 +161,12 @@ def _space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
     return [
         row
         for row in space
-        if 4 <= row["block_c"] * row["block_l"] // (row["warps"] * device.warp_size) <= most
+        if 4 <= row["block_c"] * row["block_l"] // (row["warps"] * info.warp_size) <= most
         and row["warps"] <= row.get("warps_per_sm", row["warps"])
     ]
 
 
-def _default(problem: ConvProblem, device: DeviceInfo) -> Config:
+def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
     if not (_is_token_major(problem, "x") or _is_token_major(problem, "y")):
         wanted = {"block_c": 1, "block_l": 1024, "warps": 2}
     elif problem.kind == "wgrad":
@@ -176,7 +176,7 @@ def _default(problem: ConvProblem, device: DeviceInfo) -> Config:
     else:
         wanted = {"block_c": 16, "block_l": 256, "warps": 4}
     return nearest_config(
-        _space(problem, device), **wanted, **({"warps_per_sm": 16} if problem.kind == "wgrad" else {})
+        _space(problem, info), **wanted, **({"warps_per_sm": 16} if problem.kind == "wgrad" else {})
     )
 
 
@@ -197,7 +197,7 @@ def _traffic(problem: ConvProblem, config: Config) -> Traffic:
     return total(*parts).times(config["block_c"] * config["block_l"])
 
 
-def _launches(problem: ConvProblem, config: Config, device: DeviceInfo) -> list[Launch]:
+def _launches(problem: ConvProblem, config: Config, info: DeviceInfo) -> list[Launch]:
     geometry, indexer = problem.geometry, Indexer(problem)
     sign, (length,) = (-1, geometry.x_size) if problem.kind == "dgrad" else (1, geometry.y_size)
     shifts = tuple(sign * (k * geometry.dilation[0] - geometry.padding[0]) for k in range(geometry.taps))
@@ -211,7 +211,7 @@ def _launches(problem: ConvProblem, config: Config, device: DeviceInfo) -> list[
 
     if problem.kind != "wgrad":
         return [Launch(depthwise_line, blocks * blocks_c, shared, config["warps"], traffic=traffic)]
-    splits, each = split_steps(problem, device, blocks, blocks_c, config["warps_per_sm"] // config["warps"])
+    splits, each = split_steps(problem, info, blocks, blocks_c, config["warps_per_sm"] // config["warps"])
     launch = Launch(
         depthwise_line_wgrad,
         splits * blocks_c,

@@ -150,19 +150,19 @@ def _fits(problem: ConvProblem) -> bool:
     return slices.number > 1 and any(tiling.tile_space(part, style))
 
 
-def _space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
+def _space(problem: ConvProblem, info: DeviceInfo) -> list[Config]:
     return [{**tile, "warps": warps} for tile in tiling.tile_space(*_cut(problem)[1:]) for warps in (2, 4)]
 
 
-def _default(problem: ConvProblem, device: DeviceInfo) -> Config:
+def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
     return {**cheapest(*_cut(problem)[1:]), "warps": 2}
 
 
-def _launches(problem: ConvProblem, config: Config, device: DeviceInfo) -> list[Launch]:
+def _launches(problem: ConvProblem, config: Config, info: DeviceInfo) -> list[Launch]:
     indexer, batch, (slices, part, style) = Indexer(problem), problem.geometry.batch, _cut(problem)
     stencil, threads = (
         tiling.stencil_for(part, config, style),
-        tiling.threads_for(problem, config, device.warp_size),
+        tiling.threads_for(problem, config, info.warp_size),
     )
     counts = tile_counts(stencil.tile, problem.shape(problem.roles[2])[2:])
     programs = ceil_div(batch * math.prod(counts) * threads.groups // threads.vector, threads.size)

@@ -100,11 +100,11 @@ def _fits(problem: ConvProblem) -> bool:
     )
 
 
-def _space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
+def _space(problem: ConvProblem, info: DeviceInfo) -> list[Config]:
     return list(combinations(block_m=(16, 32, 64), warps=(4, 8)))
 
 
-def _launches(problem: ConvProblem, config: Config, device: DeviceInfo) -> list[Launch]:
+def _launches(problem: ConvProblem, config: Config, info: DeviceInfo) -> list[Launch]:
     geometry, indexer = problem.geometry, Indexer(problem)
     side = max(next_power_of_2(max(geometry.x_size)), 4)
     launch = Launch(
@@ -133,7 +133,7 @@ FAMILY = Family(
     DATA_PASSES,
     _fits,
     _space,
-    lambda problem, device: {"block_m": 32, "warps": 4},
+    lambda problem, info: {"block_m": 32, "warps": 4},
     _launches,
     lambda problem: problem.geometry.taps > 64,
 )

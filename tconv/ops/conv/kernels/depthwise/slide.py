@@ -154,7 +154,7 @@ def _suits(problem: ConvProblem) -> bool:
     return tiling.group_taps(problem) > (25 if problem.geometry.dilation[0] == 1 else 9)
 
 
-def space(problem: ConvProblem, device: DeviceInfo, style: Style = _STYLE) -> list[Config]:
+def space(problem: ConvProblem, info: DeviceInfo, style: Style = _STYLE) -> list[Config]:
     tiles = tiling.tile_space(problem, style)
     return [
         {**tile, "warps": warps, "warps_per_sm": count}
@@ -164,18 +164,18 @@ def space(problem: ConvProblem, device: DeviceInfo, style: Style = _STYLE) -> li
     ]
 
 
-def default(problem: ConvProblem, device: DeviceInfo, style: Style = _STYLE) -> Config:
+def default(problem: ConvProblem, info: DeviceInfo, style: Style = _STYLE) -> Config:
     return {**cheapest(problem, style), "warps": 2, "warps_per_sm": 8}
 
 
-def launch_of(problem: ConvProblem, config: Config, device: DeviceInfo) -> tuple[Launch, int]:
+def launch_of(problem: ConvProblem, config: Config, info: DeviceInfo) -> tuple[Launch, int]:
     """The launch, and the number of walks that each channel takes."""
     indexer, batch = Indexer(problem), problem.geometry.batch
     stencil = tiling.stencil_for(problem, config, _STYLE)
-    threads = tiling.threads_for(problem, config, device.warp_size)
+    threads = tiling.threads_for(problem, config, info.warp_size)
     steps, *counts = tile_counts(stencil.tile, problem.shape(problem.roles[2])[2:])
     programs = ceil_div(batch * math.prod(counts) * threads.groups // threads.vector, threads.size)
-    walk, bands, trips = plan_walk(problem, indexer, stencil, steps, programs, config, device)
+    walk, bands, trips = plan_walk(problem, indexer, stencil, steps, programs, config, info)
 
     def traffic() -> Traffic:
         traffic = total(
@@ -207,8 +207,8 @@ def launch_of(problem: ConvProblem, config: Config, device: DeviceInfo) -> tuple
     return launch, bands * batch * math.prod(counts)
 
 
-def _launches(problem: ConvProblem, config: Config, device: DeviceInfo) -> list[Launch]:
-    return [launch_of(problem, config, device)[0]]
+def _launches(problem: ConvProblem, config: Config, info: DeviceInfo) -> list[Launch]:
+    return [launch_of(problem, config, info)[0]]
 
 
 def _repacks(problem: ConvProblem) -> bool:

@@ -71,19 +71,19 @@ def _fits(problem: ConvProblem) -> bool:
     return tiling.is_depthwise(problem) and any(tiling.tile_space(problem, Style()))
 
 
-def _space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
+def _space(problem: ConvProblem, info: DeviceInfo) -> list[Config]:
     return [{**tile, "warps": warps} for tile in tiling.tile_space(problem, Style()) for warps in (2, 4, 8)]
 
 
-def _default(problem: ConvProblem, device: DeviceInfo) -> Config:
+def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
     return {**cheapest(problem, Style()), "warps": 4}
 
 
-def _launches(problem: ConvProblem, config: Config, device: DeviceInfo) -> list[Launch]:
+def _launches(problem: ConvProblem, config: Config, info: DeviceInfo) -> list[Launch]:
     indexer, batch = Indexer(problem), problem.geometry.batch
     stencil, threads = (
         tiling.stencil_for(problem, config, Style()),
-        tiling.threads_for(problem, config, device.warp_size),
+        tiling.threads_for(problem, config, info.warp_size),
     )
     counts = tile_counts(stencil.tile, problem.shape(problem.roles[2])[2:])
     programs = ceil_div(batch * math.prod(counts) * threads.groups // threads.vector, threads.size)

@@ -142,7 +142,7 @@ def _suits(problem: ConvProblem) -> bool:
     return tiling.has_few_lanes(problem) or Config() in _forms(problem)
 
 
-def _space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
+def _space(problem: ConvProblem, info: DeviceInfo) -> list[Config]:
     space = [
         tile | rest | form
         for form in _forms(problem)
@@ -152,7 +152,7 @@ def _space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
     return optional(space, "walkers", () if tiling.has_adjacent_channels(problem) else _FEW_WALKERS)
 
 
-def _default(problem: ConvProblem, device: DeviceInfo) -> Config:
+def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
     slices, part, style = _cut(problem, form := _forms(problem)[0])
     tile = cheapest(part, style)
     warps_per_sm = 8 if tiling.group_taps(part) * tile["vector"] > 40 else 16
@@ -161,22 +161,22 @@ def _default(problem: ConvProblem, device: DeviceInfo) -> Config:
         return tile | {"warps": 4, "warps_per_sm": warps_per_sm} | form
     config = tile | {"warps": 1, "warps_per_sm": warps_per_sm} | form
     # Where the channels alone fill the GPU several times, fewer threads share one.
-    share = device.sms * warps_per_sm * device.warp_size / (problem.geometry.groups * slices.number)
+    share = info.sms * warps_per_sm * info.warp_size / (problem.geometry.groups * slices.number)
     walkers = max(next_power_of_2(int(share) + 1) // 2, _FEW_WALKERS[0])
     return config | ({"walkers": walkers} if walkers in _FEW_WALKERS else {})
 
 
-def _launches(problem: ConvProblem, config: Config, device: DeviceInfo) -> list[Launch]:
+def _launches(problem: ConvProblem, config: Config, info: DeviceInfo) -> list[Launch]:
     geometry, indexer, (slices, part, style) = problem.geometry, Indexer(problem), _cut(problem, config)
     stencil, taps = tiling.stencil_for(part, config, style), tiling.group_taps(part)
-    threads = tiling.threads_for(problem, config, device.warp_size)
+    threads = tiling.threads_for(problem, config, info.warp_size)
     counts, thread_layout = (
         tile_counts(stencil.tile, geometry.y_size),
         thread_layout_for(problem, config, threads, taps),
     )
     programs = ceil_div(geometry.groups, thread_layout.across * threads.vector) * slices.number
     sweep, splits, trips = plan_sweep(
-        problem, indexer, stencil, counts, thread_layout.walkers, programs, config, device
+        problem, indexer, stencil, counts, thread_layout.walkers, programs, config, info
     )
     totals, slab, second_stage = destination(problem, splits)
     launch = Launch(

@@ -96,7 +96,7 @@ def _lies_along_depth(problem: ConvProblem, shape: GatherShape) -> bool:
     )
 
 
-def _tile(problem: ConvProblem, gemm: _Gemm, config: Config, device: DeviceInfo) -> GatherTile:
+def _tile(problem: ConvProblem, gemm: _Gemm, config: Config, info: DeviceInfo) -> GatherTile:
     source, _, result = problem.roles
     last, vector, shape = gemm.axes[-1], VECTOR_BYTES // problem.dtype.itemsize, problem.shape("w")
     source_run = source_axis = result_run = weight_run = weight_axis = 0
@@ -142,7 +142,7 @@ def _tile(problem: ConvProblem, gemm: _Gemm, config: Config, device: DeviceInfo)
     blocks = (config["block_m"], config["block_n"], config["block_k"])
     return GatherTile(
         *blocks,
-        tiles.precision(problem, device),
+        tiles.precision(problem, info),
         source_run,
         source_axis,
         result_run,
@@ -175,19 +175,19 @@ def _forms(problem: ConvProblem) -> list[Config]:
     return forms + [forms[0] | {"unfold": 1}] * can_unfold(problem)
 
 
-def _tiles(problem: ConvProblem, device: DeviceInfo, form: Config) -> list[Config]:
+def _tiles(problem: ConvProblem, info: DeviceInfo, form: Config) -> list[Config]:
     gemm = _gemm(problem, {"fold": form["fold"], "pack": form["pack"]})  # An alignment must not change these.
     return [
-        {**tile, **form} for tile in tiles.tile_space(problem, device, None, gemm.columns, max(gemm.depths))
+        {**tile, **form} for tile in tiles.tile_space(problem, info, None, gemm.columns, max(gemm.depths))
     ]
 
 
-def _space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
-    return [config for form in _forms(problem) for config in _tiles(problem, device, form)]
+def _space(problem: ConvProblem, info: DeviceInfo) -> list[Config]:
+    return [config for form in _forms(problem) for config in _tiles(problem, info, form)]
 
 
-def _default(problem: ConvProblem, device: DeviceInfo) -> Config:
-    return min((_best_tile(problem, device, form) for form in _forms(problem)), key=lambda pair: pair[0])[1]
+def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
+    return min((_best_tile(problem, info, form) for form in _forms(problem)), key=lambda pair: pair[0])[1]
 
 
 def _after_copies(problem: ConvProblem, form: Config) -> ConvProblem:
@@ -195,26 +195,24 @@ def _after_copies(problem: ConvProblem, form: Config) -> ConvProblem:
     return with_adjacent(problem, "w", _depth_axis(problem)) if form["repack"] else problem
 
 
-def _best_tile(given: ConvProblem, device: DeviceInfo, form: Config) -> tuple[float, Config]:
+def _best_tile(given: ConvProblem, info: DeviceInfo, form: Config) -> tuple[float, Config]:
     problem = _after_copies(given, form)
     gemm = _gemm(problem, form)
 
     def clocks(config: Config) -> float:
-        of_pass = _work(problem, gemm, _tile(problem, gemm, config, device), config)
-        if of_pass.left.run < of_pass.result.run and config["block_k"] == config["block_n"]:
+        cost = _cost_of(problem, gemm, _tile(problem, gemm, config, info), config)
+        if cost.left.run < cost.result.run and config["block_k"] == config["block_n"]:
             return (
                 tiles.UNUSABLE
             )  # Triton would give the source's tile the result's layout, and scatter its loads.
-        clocks = tiles.clocks(
-            problem, device, config, of_pass, _registers(problem, gemm.shape, of_pass.result)
-        )
+        clocks = tiles.clocks(problem, info, config, cost, _registers(problem, gemm.shape, cost.result))
         # L2 has to merge each part of a sector that is stored with the rest of it.
         return clocks * (
-            2 if of_pass.result.store().l2_bytes > _MOST_STORE_WASTE * problem.dtype.itemsize else 1
+            2 if cost.result.store().l2_bytes > _MOST_STORE_WASTE * problem.dtype.itemsize else 1
         )
 
-    best = min(tiles.default_stages(_tiles(given, device, form)), key=clocks)
-    return clocks(best) + tiles.copy_clocks(problem, device), best
+    best = min(tiles.default_stages(_tiles(given, info, form)), key=clocks)
+    return clocks(best) + tiles.copy_clocks(problem, info), best
 
 
 def _registers(problem: ConvProblem, shape: GatherShape, result: Access) -> int:
@@ -227,7 +225,7 @@ def _registers(problem: ConvProblem, shape: GatherShape, result: Access) -> int:
     return 140 if problem.activation else 200
 
 
-def _work(problem: ConvProblem, gemm: _Gemm, tile: GatherTile, config: Config) -> tiles.Cost:
+def _cost_of(problem: ConvProblem, gemm: _Gemm, tile: GatherTile, config: Config) -> tiles.Cost:
     source, weight, result = (
         access(problem, gemm, tile) for access in (_source_access, _weight_access, _result_access)
     )
@@ -279,10 +277,10 @@ def _result_access(problem: ConvProblem, gemm: _Gemm, tile: GatherTile) -> Acces
     )
 
 
-def _launches(given: ConvProblem, config: Config, device: DeviceInfo) -> list[Launch]:
+def _launches(given: ConvProblem, config: Config, info: DeviceInfo) -> list[Launch]:
     problem = _after_copies(given, config)
     indexer, gemm = Indexer(problem), _gemm(problem, config)
-    tile = _tile(problem, gemm, config, device)
+    tile = _tile(problem, gemm, config, info)
     # The compiler stores vectors only if it knows that no run straddles the last pixel.
     has_one_phase = gemm.shape.grid_phases == gemm.shape.folded_phases == 1
     pixels_run = max(tile.source_run, tile.result_run if has_one_phase else 1, 1)
@@ -304,7 +302,7 @@ def _launches(given: ConvProblem, config: Config, device: DeviceInfo) -> list[La
         trips=gemm.mean_steps(config),
         dot_multiply_adds=tile.m * tile.n * tile.k,
         guarded=gemm.shape.guarded,
-        traffic=lambda: _work(problem, gemm, tile, config).traffic(config),
+        traffic=lambda: _cost_of(problem, gemm, tile, config).traffic(config),
     )
     return [*copies_between(given, problem), launch]
 

@@ -56,14 +56,12 @@ class Cost(NamedTuple):
         )
 
 
-def tile_space(
-    problem: ConvProblem, device: DeviceInfo, m: int | None, n: int, k: int | None
-) -> list[Config]:
+def tile_space(problem: ConvProblem, info: DeviceInfo, m: int | None, n: int, k: int | None) -> list[Config]:
     """Tiles for a GEMM of `m` by `n` over `k`, where None stands for the axis of pixels."""
     space = combinations(
         block_m=_sizes(m), block_n=_sizes(n), block_k=_sizes(k)[:4], warps=(2, 4, 8), stages=(2, 3, 4)
     )
-    return [config for config in space if _fits(problem, device, config)]
+    return [config for config in space if _fits(problem, info, config)]
 
 
 def default_stages(space: list[Config]) -> list[Config]:
@@ -83,59 +81,57 @@ def pixel_run(problem: ConvProblem, role: Role) -> int:
     return problem.layout(role).run_along(shape, range(2, len(shape)), VECTOR_BYTES // problem.dtype.itemsize)
 
 
-def clocks(
-    problem: ConvProblem, device: DeviceInfo, config: Config, of_pass: Cost, registers: int = 200
-) -> float:
+def clocks(problem: ConvProblem, info: DeviceInfo, config: Config, cost: Cost, registers: int = 200) -> float:
     """A rough time for one GEMM, to rank default configs by. A tile that may spill ranks last."""
     block_m, block_n, block_k = config["block_m"], config["block_n"], config["block_k"]
-    threads, itemsize = config["warps"] * device.warp_size, problem.dtype.itemsize
-    operands = ((block_m * block_k, of_pass.left.run), (block_n * block_k, of_pass.right.run))
+    threads, itemsize = config["warps"] * info.warp_size, problem.dtype.itemsize
+    operands = ((block_m * block_k, cost.left.run), (block_n * block_k, cost.right.run))
     accesses = sum(max(cells / run, threads) for cells, run in operands)
-    stores = block_m * block_n / of_pass.result.run
+    stores = block_m * block_n / cost.result.run
     sums = block_m * block_n * problem.accumulator.itemsize / 4
-    if (sums + max(4 * accesses, (2 if of_pass.result.run > 1 else 1.1) * stores)) / threads > registers:
+    if (sums + max(4 * accesses, (2 if cost.result.run > 1 else 1.1) * stores)) / threads > registers:
         return UNUSABLE + sums / threads
     multiply_adds = block_m * block_n * block_k
-    step = 10 * accesses + 45 * threads + of_pass.index_instructions
-    if not _is_on_tensor_cores(problem, device):
+    step = 10 * accesses + 45 * threads + cost.index_instructions
+    if not _is_on_tensor_cores(problem, info):
         step += 1.3 * multiply_adds
     elif block_m < 16 * config["warps"] or config["warps"] < 4:  # Too small for wgmma.
         step += multiply_adds / 32
-    wavefronts, l2_bytes = of_pass.traffic(config)
+    wavefronts, l2_bytes = cost.traffic(config)
     on_sm = (
-        (of_pass.steps * step + 150 * threads + 2 * sums + 8 * stores) / ISSUED,
-        wavefronts / of_pass.programs,
-        of_pass.steps * multiply_adds * itemsize / 2 / _TENSOR_MULTIPLY_ADDS,
+        (cost.steps * step + 150 * threads + 2 * sums + 8 * stores) / ISSUED,
+        wavefronts / cost.programs,
+        cost.steps * multiply_adds * itemsize / 2 / _TENSOR_MULTIPLY_ADDS,
     )
     # The SM that gets one program more than the others decides.
-    share = of_pass.programs / device.sms
+    share = cost.programs / info.sms
     programs = 0.7 * max(share, 1) + 0.3 * math.ceil(share)
-    moved = problem.least_bytes + of_pass.extra_bytes
-    shared = (l2_bytes / L2_BYTES / device.sms, moved / DRAM_BYTES / device.sms)
+    moved = problem.least_bytes + cost.extra_bytes
+    shared = (l2_bytes / L2_BYTES / info.sms, moved / DRAM_BYTES / info.sms)
     # The units overlap imperfectly.
-    rest = (sum(on_sm) + of_pass.steps * _BARRIER_CLOCKS) * programs + shared[0]
+    rest = (sum(on_sm) + cost.steps * _BARRIER_CLOCKS) * programs + shared[0]
     return max(max(on_sm) * programs, *shared) + 0.12 * rest
 
 
-def pass_clocks(device: DeviceInfo, moved_bytes: int) -> float:
+def pass_clocks(info: DeviceInfo, moved_bytes: int) -> float:
     """The same for a kernel that only moves memory."""
-    return moved_bytes / DRAM_BYTES / device.sms + _LAUNCH_CLOCKS
+    return moved_bytes / DRAM_BYTES / info.sms + _LAUNCH_CLOCKS
 
 
-def copy_clocks(problem: ConvProblem, device: DeviceInfo) -> float:
+def copy_clocks(problem: ConvProblem, info: DeviceInfo) -> float:
     sizes = (math.prod(problem.shape(role)) * problem.dtype.itemsize for role in problem.copied)
-    return sum(pass_clocks(device, 2 * size) for size in sizes)
+    return sum(pass_clocks(info, 2 * size) for size in sizes)
 
 
-def precision(problem: ConvProblem, device: DeviceInfo) -> str:
-    if problem.accumulator.itemsize == 8 and device.is_amd:
+def precision(problem: ConvProblem, info: DeviceInfo) -> str:
+    if problem.accumulator.itemsize == 8 and info.is_amd:
         return "scalar"  # Triton 3.6 cannot compile a float64 dot for AMD.
-    return "tf32" if problem.may_round and device.has_tensor_cores and not device.is_amd else "ieee"
+    return "tf32" if problem.may_round and info.has_tensor_cores and not info.is_amd else "ieee"
 
 
-def _is_on_tensor_cores(problem: ConvProblem, device: DeviceInfo) -> bool:
+def _is_on_tensor_cores(problem: ConvProblem, info: DeviceInfo) -> bool:
     """Also where `precision` says no: the space follows from this, and must keep stored configs."""
-    return problem.dtype.itemsize == 2 or (problem.tf32 and not device.is_amd)
+    return problem.dtype.itemsize == 2 or (problem.tf32 and not info.is_amd)
 
 
 def _sizes(extent: int | None) -> tuple[int, ...]:
@@ -143,17 +139,17 @@ def _sizes(extent: int | None) -> tuple[int, ...]:
     return tuple(size for size in _SIZES if size <= limit)
 
 
-def _fits(problem: ConvProblem, device: DeviceInfo, config: Config) -> bool:
+def _fits(problem: ConvProblem, info: DeviceInfo, config: Config) -> bool:
     """Keeps every warp busy, and the tile within registers and shared memory."""
-    threads = config["warps"] * device.warp_size
+    threads = config["warps"] * info.warp_size
     sums = config["block_m"] * config["block_n"]
     operands = (config["block_m"] + config["block_n"]) * config["block_k"]
     return (
-        2 <= sums // threads <= (128 if _is_on_tensor_cores(problem, device) else 32)
+        2 <= sums // threads <= (128 if _is_on_tensor_cores(problem, info) else 32)
         and (sums // threads >= 4 or config["warps"] == 2)
         and operands // threads <= (128 if problem.dtype.itemsize == 2 else 64)
-        and operands * problem.dtype.itemsize * config["stages"] + 1024 <= device.shared_bytes
-        and sums * problem.dtype.itemsize <= device.shared_bytes
+        and operands * problem.dtype.itemsize * config["stages"] + 1024 <= info.shared_bytes
+        and sums * problem.dtype.itemsize <= info.shared_bytes
     )
 
 

@@ -48,14 +48,14 @@ def _shape(problem: ConvProblem, form: Config) -> WgradShape:
     )
 
 
-def _split(problem: ConvProblem, config: Config, device: DeviceInfo) -> tuple[int, int, int, int]:
+def _split(problem: ConvProblem, config: Config, info: DeviceInfo) -> tuple[int, int, int, int]:
     """The tiles of the gradient, the steps of its sum, the splits, and the steps in each."""
     geometry, pack = problem.geometry, config["pack"]
     cells = unfolding_of(problem).cells if config.get("unfold") else geometry.taps
     rows, columns = pack * geometry.y_width, pack * geometry.x_width * cells
     count = geometry.groups // pack * ceil_div(rows, config["block_m"]) * ceil_div(columns, config["block_n"])
     steps = ceil_div(geometry.batch * math.prod(geometry.y_size), config["block_k"])
-    return count, steps, *split_steps(problem, device, steps, count, config["programs_per_sm"])
+    return count, steps, *split_steps(problem, info, steps, count, config["programs_per_sm"])
 
 
 def _forms(problem: ConvProblem) -> list[Config]:
@@ -74,20 +74,20 @@ def _forms(problem: ConvProblem) -> list[Config]:
     return [form for form in forms if not (problem.bias and form["convert_x"] and form["convert_y"])]
 
 
-def _tiles(problem: ConvProblem, device: DeviceInfo, form: Config) -> list[Config]:
+def _tiles(problem: ConvProblem, info: DeviceInfo, form: Config) -> list[Config]:
     geometry, pack = problem.geometry, form["pack"]
     space = tiles.tile_space(
-        problem, device, pack * geometry.y_width, pack * geometry.x_width * geometry.taps, None
+        problem, info, pack * geometry.y_width, pack * geometry.x_width * geometry.taps, None
     )
     return [{**tile, "programs_per_sm": count, **form} for tile in space for count in (1, 2, 4)]
 
 
-def _space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
-    return [config for form in _forms(problem) for config in _tiles(problem, device, form)]
+def _space(problem: ConvProblem, info: DeviceInfo) -> list[Config]:
+    return [config for form in _forms(problem) for config in _tiles(problem, info, form)]
 
 
-def _default(problem: ConvProblem, device: DeviceInfo) -> Config:
-    return min((_best_tile(problem, device, form) for form in _forms(problem)), key=lambda pair: pair[0])[1]
+def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
+    return min((_best_tile(problem, info, form) for form in _forms(problem)), key=lambda pair: pair[0])[1]
 
 
 def _after_copies(problem: ConvProblem, form: Config) -> ConvProblem:
@@ -96,7 +96,7 @@ def _after_copies(problem: ConvProblem, form: Config) -> ConvProblem:
     return problem
 
 
-def _best_tile(given: ConvProblem, device: DeviceInfo, form: Config) -> tuple[float, Config]:
+def _best_tile(given: ConvProblem, info: DeviceInfo, form: Config) -> tuple[float, Config]:
     problem = _after_copies(given, form)
     shape = _shape(problem, form)
 
@@ -106,22 +106,18 @@ def _best_tile(given: ConvProblem, device: DeviceInfo, form: Config) -> tuple[fl
             config["programs_per_sm"] * config["warps"] < 8
             and config["block_m"] * config["block_n"] < 128 * 128
         )
-        of_pass = _work(problem, shape, config, device)
+        cost = _cost_of(problem, shape, config, info)
         gradient_bytes = math.prod(problem.shape("w")) * problem.dtype.itemsize
-        reducing = (
-            tiles.pass_clocks(device, of_pass.extra_bytes + gradient_bytes) if of_pass.extra_bytes else 0
-        )
+        reducing = tiles.pass_clocks(info, cost.extra_bytes + gradient_bytes) if cost.extra_bytes else 0
         # Without vectors, a thread holds the cell of every pixel that it reads.
         registers = 100 if shape.x_is_odd else 200
-        return (
-            tiles.clocks(problem, device, config, of_pass, registers) * (1.3 if is_starved else 1) + reducing
-        )
+        return tiles.clocks(problem, info, config, cost, registers) * (1.3 if is_starved else 1) + reducing
 
-    best = min(tiles.default_stages(_tiles(given, device, form)), key=clocks)
-    return clocks(best) + tiles.copy_clocks(problem, device), best
+    best = min(tiles.default_stages(_tiles(given, info, form)), key=clocks)
+    return clocks(best) + tiles.copy_clocks(problem, info), best
 
 
-def _work(problem: ConvProblem, shape: WgradShape, config: Config, device: DeviceInfo) -> tiles.Cost:
+def _cost_of(problem: ConvProblem, shape: WgradShape, config: Config, info: DeviceInfo) -> tiles.Cost:
     geometry, itemsize = problem.geometry, problem.dtype.itemsize
     block_m, block_n, block_k = config["block_m"], config["block_n"], config["block_k"]
     x_channels, y_channels, stride = shape.pack * shape.x_width, shape.pack * shape.y_width, shape.stride[-1]
@@ -146,7 +142,7 @@ def _work(problem: ConvProblem, shape: WgradShape, config: Config, device: Devic
     y = Access(itemsize, shape.y_run, block_k)
     if not shape.y_run:
         y = Access(itemsize, tiles.channel_run(problem, "y", y_channels), min(block_m, y_channels))
-    count, steps, splits, _ = _split(problem, config, device)
+    count, steps, splits, _ = _split(problem, config, info)
     slabs = _slabs(problem, shape, splits)
     width = shape.x_width * shape.taps if shape.unfolding.run or slabs else shape.x_width
     stored = (slabs or problem).dtype.itemsize
@@ -177,11 +173,11 @@ def _is_turned(problem: ConvProblem, shape: WgradShape) -> bool:
     return not shape.unfolding.run and turning.is_due(problem)
 
 
-def _launches(given: ConvProblem, config: Config, device: DeviceInfo) -> list[Launch]:
+def _launches(given: ConvProblem, config: Config, info: DeviceInfo) -> list[Launch]:
     problem = _after_copies(given, config)
     geometry, indexer, shape = problem.geometry, Indexer(problem), _shape(problem, config)
     block_m, block_n, block_k = config["block_m"], config["block_n"], config["block_k"]
-    count, steps, splits, steps_each = _split(problem, config, device)
+    count, steps, splits, steps_each = _split(problem, config, info)
     if (slabs := _slabs(problem, shape, splits)) is None:
         slabs, slab_view, second_stage = problem.tensor("w"), indexer.view("w"), []
     else:
@@ -213,7 +209,7 @@ def _launches(given: ConvProblem, config: Config, device: DeviceInfo) -> list[La
             BLOCK_M=block_m,
             BLOCK_N=block_n,
             BLOCK_K=block_k,
-            PRECISION=tiles.precision(problem, device),
+            PRECISION=tiles.precision(problem, info),
             BIAS=int(problem.bias),
             WIDE=indexer.wide,
         ),
@@ -221,7 +217,7 @@ def _launches(given: ConvProblem, config: Config, device: DeviceInfo) -> list[La
         config["stages"],
         trips=steps / splits,
         dot_multiply_adds=block_m * (block_n + SUM_COLUMNS.value * problem.bias) * block_k,
-        traffic=lambda: _work(problem, shape, config, device).traffic(config),
+        traffic=lambda: _cost_of(problem, shape, config, info).traffic(config),
     )
     return [*copies_between(given, problem), launch, *second_stage]
 

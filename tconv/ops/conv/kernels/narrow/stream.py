@@ -217,19 +217,19 @@ def _suits(problem: ConvProblem) -> bool:
     return has_packed_groups(problem) and (problem.geometry.rank == 2 or problem.geometry.y_size[0] > 8)
 
 
-def _space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
+def _space(problem: ConvProblem, info: DeviceInfo) -> list[Config]:
     rest = list(combinations(stages=(2, 3, 4), warps_per_sm=WARPS_PER_SM))
     rows = [{**tile, **more} for tile in _tiles(problem) for more in rest]
 
     def fits(row: Config) -> bool:
         stage_bytes = _stencil(problem, row.get("columns", 1)).window.cells * 32 * 2 * row["positions"]
-        return stage_bytes * row["stages"] <= device.shared_bytes * 3 // 4
+        return stage_bytes * row["stages"] <= info.shared_bytes * 3 // 4
 
     return list(filter(fits, rows)) or rows[: len(WARPS_PER_SM)]
 
 
-def _default(problem: ConvProblem, device: DeviceInfo) -> Config:
-    space = _space(problem, device)
+def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
+    space = _space(problem, info)
     wanted = {
         "positions": 32 if _registers(problem, 32, 1) <= 190 else 16,
         "warps": 1,
@@ -257,12 +257,12 @@ def _offers(problem: ConvProblem) -> Offers:
     return conversions(problem, CHANNELS) | {"repack": ("w", 1)}
 
 
-def _copies(problem: ConvProblem, device: DeviceInfo) -> list[str]:
+def _copies(problem: ConvProblem, info: DeviceInfo) -> list[str]:
     """A program gathers its taps cell by cell, which only a long walk repays."""
     return ["repack"] if problem.geometry.rank == 2 and problem.geometry.y_size[0] <= 16 else []
 
 
-def _launches(problem: ConvProblem, config: Config, device: DeviceInfo) -> list[Launch]:
+def _launches(problem: ConvProblem, config: Config, info: DeviceInfo) -> list[Launch]:
     geometry, indexer, packing, stencil = (
         problem.geometry,
         Indexer(problem),
@@ -274,7 +274,7 @@ def _launches(problem: ConvProblem, config: Config, device: DeviceInfo) -> list[
     shape = StreamShape(packing.blocks, packing.groups, *sides, transposed, config["positions"])
     steps, *counts = tile_counts(stencil.tile, problem.shape(problem.roles[2])[2:])
     programs = packing.blocks * ceil_div(geometry.batch * math.prod(counts), shape.positions)
-    walk, bands, trips = plan_walk(problem, indexer, stencil, steps, programs, config, device)
+    walk, bands, trips = plan_walk(problem, indexer, stencil, steps, programs, config, info)
     offsets = (
         sum(k * stride for k, stride in zip(tap, problem.w.strides[2:], strict=True))
         for tap in itertools.product(*map(range, geometry.kernel))

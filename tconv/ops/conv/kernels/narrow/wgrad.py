@@ -109,7 +109,7 @@ def _fits(problem: ConvProblem) -> bool:
     return is_narrow(problem) and problem.geometry.taps <= 9 * _slices(problem).number
 
 
-def _space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
+def _space(problem: ConvProblem, info: DeviceInfo) -> list[Config]:
     packing, geometry = packing_for(problem), problem.geometry
     # A warp for each 16 by 16 of the sums. Outside channels-last each cell needs an access of its own.
     warps, is_vectorised = packing.matrix // 256, problem.x.strides[1] == 1
@@ -130,14 +130,13 @@ def _space(problem: ConvProblem, device: DeviceInfo) -> list[Config]:
         is_least = (config["rows"], columns, config["positions"], config["stages"]) == (1, 1, 16, 2)
         per_thread = cells / (32 * math.sqrt(warps))
         return is_least or (
-            per_thread <= (300 if is_vectorised else 224)
-            and 2 * cells * config["stages"] < device.shared_bytes
+            per_thread <= (300 if is_vectorised else 224) and 2 * cells * config["stages"] < info.shared_bytes
         )
 
     return list(filter(fits, optional(space, "columns", (2, 4))))
 
 
-def _default(problem: ConvProblem, device: DeviceInfo) -> Config:
+def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
     def cost(config: Config) -> float:
         # Larger tiles share more cells of x, but one that steps back does its neighbour's cells again.
         stencil = _stencil(problem, config)
@@ -146,14 +145,14 @@ def _default(problem: ConvProblem, device: DeviceInfo) -> Config:
         tiles = math.prod(tile_counts(stencil.tile, problem.geometry.y_size)) / config["positions"]
         return (max(wavefronts, l2_bytes / L2_BYTES) + 20) * tiles * (1 + cells / 2000)
 
-    space = [row for row in _space(problem, device) if (row["stages"], row["warps_per_sm"]) == (2, 8)]
+    space = [row for row in _space(problem, info) if (row["stages"], row["warps_per_sm"]) == (2, 8)]
     if not problem.x.strides[1] == problem.y.strides[1] == 1:
         # Triton lays out all tiles of one shape alike. Beside a square one with vectors, these would scatter.
         space = [row for row in space if row["positions"] > 16 and "columns" not in row] or space
     return min(space, key=cost)
 
 
-def _launches(problem: ConvProblem, config: Config, device: DeviceInfo) -> list[Launch]:
+def _launches(problem: ConvProblem, config: Config, info: DeviceInfo) -> list[Launch]:
     geometry, indexer, packing, slices = (
         problem.geometry,
         Indexer(problem),
@@ -164,7 +163,7 @@ def _launches(problem: ConvProblem, config: Config, device: DeviceInfo) -> list[
     programs = packing.blocks * slices.number
     counts = tile_counts(stencil.tile, geometry.y_size)
     sweep, splits, trips = plan_sweep(
-        problem, indexer, stencil, counts, config["positions"], programs, config, device
+        problem, indexer, stencil, counts, config["positions"], programs, config, info
     )
     shape = SumsShape(config["positions"], int(problem.bias))
     terms = by_tap(stencil, geometry.taps // slices.number)
@@ -205,5 +204,5 @@ def _offers(problem: ConvProblem) -> Offers:
 FAMILY = with_copies(
     Family("narrow_wgrad", 1, WEIGHT_PASS, _fits, _space, _default, _launches, has_packed_groups),
     _offers,
-    lambda problem, device: ["convert_x"] if problem.geometry.rank == 3 else [],
+    lambda problem, info: ["convert_x"] if problem.geometry.rank == 3 else [],
 )

@@ -36,13 +36,13 @@ def plan_sweep(
     trip_tiles: int,
     programs: int,
     config: Config,
-    device: DeviceInfo,
+    info: DeviceInfo,
 ) -> tuple[Sweep, int, float]:
     """The sweep, its number of splits and their mean trips, if each split takes `programs`."""
     geometry = problem.geometry
     tiles = geometry.batch * math.prod(counts)
     steps = ceil_div(tiles, trip_tiles)
-    splits, each = split_steps(problem, device, steps, programs, config["warps_per_sm"] // config["warps"])
+    splits, each = split_steps(problem, info, steps, programs, config["warps_per_sm"] // config["warps"])
     *others, last = (size - step for size, step in zip(geometry.y_size, stencil.tile.step, strict=True))
     aligned = math.gcd(last, max(stencil.tile.runs + stencil.window.runs))
     last_corner = (*map(indexer.number, others), indexer.number(last, aligned))

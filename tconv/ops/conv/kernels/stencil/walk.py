@@ -37,12 +37,12 @@ def plan_walk(
     steps: int,
     programs: int,
     config: Config,
-    device: DeviceInfo,
+    info: DeviceInfo,
 ) -> tuple[Walk, int, float]:
     """The walk, its number of bands and their mean trips, if each band takes `programs`."""
     # Bands add warps where there are too few, at the price of `lead` more trips each.
     lead = lead_of(problem)
-    wanted = ceil_div(device.sms * config["warps_per_sm"], programs * config["warps"])
+    wanted = ceil_div(info.sms * config["warps_per_sm"], programs * config["warps"])
     band_steps = max(ceil_div(steps, wanted), min(lead, steps))
     earliest = -(stencil.window.offsets[0][-1] // stencil.window.step[0])
     begins = range(0, steps, band_steps)
