@@ -59,7 +59,7 @@ def record(path, paths=("a",), lengths=(9,), dilations=(1,)):
                     layer.dilation = (dilation,)
                 for length in lengths:
                     model(torch.ones(1, 2, length))
-    return [str(own.message) for own in caught]
+    return [str(warning.message) for warning in caught]
 
 
 def keys_in(*paths):
@@ -87,7 +87,7 @@ def test_a_record_past_the_size_limit_keeps_every_key(
     written = sorted(set(tmp_path.glob("layers*")) - {mine})
     assert (keys_in(*written), len(written), mine.read_text()) == (wanted, file_count, "mine")
     assert {len(layer.modules) for layer in workload.read_all(written)} == {modules}
-    assert [bool(re.search(warning, own)) for own in said] == [True] * bool(warning)
+    assert [bool(re.search(warning, message)) for message in said] == [True] * bool(warning)
 
 
 @pytest.mark.parametrize(("count", "sizes"), [(3, [3]), (4, [3, 1]), (7, [3, 3, 1])])
@@ -112,7 +112,7 @@ def test_the_record_of_a_block_that_raises_is_readable_too(tmp_path, monkeypatch
 
 
 def test_a_layer_that_the_reader_would_refuse_does_not_spoil_the_record(tmp_path, monkeypatch):
-    monkeypatch.setattr(workload, "_MOST_ELEMENTS", 100)
+    monkeypatch.setattr("tconv.runtime.fields.MOST_ELEMENTS", 100)
     (said,) = record(path := tmp_path / "layers.json", lengths=(9, 90))
     assert "left out depthwise_c2_k1_s1_i90" in said
     assert [layer.name for layer in workload.read(path)] == ["depthwise_c2_k1_s1_i9"]
@@ -133,7 +133,7 @@ def test_an_entry_that_would_not_read_back_stays_in_memory(change, cache):
     (store := Store(cache)).write(ENTRY)
     with pytest.warns(UserWarning, match=r"cannot write .*\.json, since tconv could not read it back"):
         store.put(odd := ENTRY._replace(**change))
-    assert (store.entries(), Store(cache).entries()) == ([odd], [ENTRY])
+    assert odd in store.entries() and Store(cache).entries() == [ENTRY]
 
 
 def test_an_export_past_the_limit_is_not_written(cache, tmp_path, monkeypatch):
@@ -198,7 +198,7 @@ def test_a_crash_note_that_cannot_be_written_is_named(cache, caplog):
 def test_a_journal_on_a_full_disk_is_named_and_resumes(room, tmp_path):
     def search(trials):
         candidates = [{"a": number} for number in range(12)]
-        return tconv.tuning.search(candidates, lambda own: own["a"] + 1, trials=trials, storage=path)
+        return tconv.tuning.search(candidates, lambda config: config["a"] + 1, trials=trials, storage=path)
 
     path = tmp_path / "study.log"
     search(2)

@@ -12,12 +12,12 @@ import tconv
 from tconv.bench import report, tables
 from tconv.cache.store import Store
 from tests import commands
+from tests.runtime.support import measured
 
 
 @pytest.fixture
-def raced(fake_gpu, cache):
-    fake_gpu.skip_the_interpreter(in_calls_too=True)
-    step()
+def raced(cache):
+    Store(cache).write(measured())
     return Store(cache).entries()
 
 

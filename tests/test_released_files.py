@@ -16,9 +16,13 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 import tconv
 from tconv.cache.store import Store
 from tconv.version import library_versions
+from tconv.workloads import workload
 from tests import commands
+from tests.runtime.support import CARD, Times, decide, rename_card
 
 DATA = Path(__file__).parent / "data" / "released_0.1.0"
+RELEASED = CARD._replace(name="Fake GPU")
+"""The card that the files name."""
 TRIALS = 4
 """What each stored journal holds."""
 
@@ -33,12 +37,17 @@ def trials_in(journal):
 
 
 @pytest.fixture
-def tuned(fake_gpu, monkeypatch, tmp_path):
-    """The folder of `tconv tune layers.json --trials 4` on the fake GPU, under the libraries that ran it."""
+def times(simulator, inline_workers, monkeypatch):
+    rename_card(monkeypatch, RELEASED.name)
+    return Times(monkeypatch)
+
+
+@pytest.fixture
+def tuned(monkeypatch, tmp_path):
+    """The folder of `tconv tune layers.json --trials 4`, under the libraries that ran it."""
     # A journal's name hashes these.
     monkeypatch.setitem(library_versions(), "torch", "2.14.1+cu130")
     monkeypatch.setitem(library_versions(), "triton", "3.8.0")
-    fake_gpu.skip_the_interpreter()
     return shutil.copytree(DATA / "cache", tmp_path / "tuned")
 
 
@@ -46,14 +55,28 @@ def tune(folder, trials):
     return commands.rows("tune", DATA / "layers.json", "--trials", trials, "--cache", folder)
 
 
-def test_a_finished_tune_has_nothing_to_do(tuned, fake_gpu):
+def test_every_tuned_entry_serves_with_no_race(tuned):
+    (layer,) = workload.read(DATA / "layers.json")
+    decisions = [decide(layer.problem(name), RELEASED, cache=str(tuned)) for name in layer.passes]
+    assert (
+        sorted((decision.entry for decision in decisions), key=lambda entry: entry.key)
+        == Store(tuned).entries()
+    )
+    for decision in decisions:
+        assert (decision.candidate.family.name, decision.to_race) == (decision.entry.family, ())
+        assert decision.entry.config.items() <= decision.candidate.config.items()
+
+
+@pytest.mark.cuda
+def test_a_finished_tune_has_nothing_to_do(tuned, times):
     rows = tune(tuned, TRIALS)
     assert [(row["trials"], row["triton_us"]) for row in rows] == [(0, 135), (0, 135), (0, 101)]
-    assert not fake_gpu.timed
+    assert not times.timed
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("has_entries", [True, False], ids=["with its entries", "from its journals alone"])
-def test_a_tune_goes_on_and_runs_no_trial_again(has_entries, tuned):
+def test_a_tune_goes_on_and_runs_no_trial_again(has_entries, tuned, times):
     before = {journal: trials_in(journal) for journal in tuned.rglob("*.log")}
     if not has_entries:
         for entry in list(tuned.rglob("*.json")):

@@ -54,6 +54,42 @@ def test_another_problem_is_no_neighbour(changes, cache):
     assert Store(cache).neighbours("sm_90", entry(**changes).key) == []
 
 
+SEARCHED = entry()._replace(kind="measured", trials=48, cudnn_benchmark=False)
+
+
+@pytest.mark.parametrize("keep", [Store.write, Store.remember])
+@pytest.mark.parametrize(
+    ("changes", "replaces"),
+    [
+        ({"triton_us": 9.0}, True),
+        ({"cudnn_benchmark": True}, True),
+        ({"trials": 2, "cudnn_benchmark": True}, False),
+        ({"cudnn_enabled": False}, False),
+        ({"cudnn_depthwise_kernel": "native"}, False),
+        ({"revision": SEARCHED.revision + 1}, False),
+        *(
+            ({"versions": SEARCHED.versions | {name: "0.0.1"}}, False)
+            for name in ("tconv", "torch", "triton")
+        ),
+    ],
+)
+def test_an_entry_replaces_only_one_of_its_environment_that_had_no_more_trials(
+    changes, replaces, keep, cache
+):
+    store, new = Store(cache), SEARCHED._replace(**changes)
+    for item in (SEARCHED, new, new):
+        keep(store, item)
+    assert new in store.entries() and (SEARCHED in store.entries()) != replaces
+    assert len(list(cache.rglob("*.json"))) == (2 - replaces if keep is Store.write else 0)
+
+
+def test_of_one_keys_entries_the_longest_search_with_these_libraries_comes_first(cache):
+    foreign = SEARCHED._replace(trials=99, versions=SEARCHED.versions | {"torch": "1.0"})
+    for item in (foreign, SEARCHED, raced := SEARCHED._replace(trials=2)):
+        Store(cache).write(item)
+    assert Store(cache).neighbours("sm_90", SEARCHED.key) == [SEARCHED, raced, foreign]
+
+
 def test_neighbours_come_nearest_first(cache):
     for batch in (1, 8, 128):
         Store(cache).put(entry(input=(batch, 16, 30, 30)))
@@ -73,11 +109,14 @@ def test_a_gradient_in_another_layout_is_a_far_neighbour():
         (lambda text: text[:100], "not whole JSON"),
         (lambda text: '{"hello": 1}', 'no "format"'),
         (lambda text: text.replace('"version": 2', '"version": 3'), "format version is 3"),
-        (lambda text: text.replace('"trials": 8', '"trials": "8"'), "trials is missing or of the wrong type"),
+        (
+            lambda text: text.replace('"trials": 8', '"trials": "8"'),
+            r"Expected `int`, got `str` - at `\$.trials`",
+        ),
         (lambda text: text.replace('"batch": 8', '"batch": 0'), "out of range"),
         (
             lambda text: text.replace('"bound_us": 1.5', '"bound_us": NaN'),
-            "bound_us is missing or of the wrong",
+            r"Expected `float` >= 0.0 - at `\$.bound_us`",
         ),
         (lambda text: "[" * 100_000, "not whole JSON"),
         (lambda text: text + " " * 2**20, "larger than the limit of 1 MiB"),

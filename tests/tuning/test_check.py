@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tconv.errors import KernelError
+from tconv.launch import triton_api
 from tconv.launch.layout import Layout
 from tconv.launch.tensors import DTYPES
 from tconv.ops import task_of
@@ -17,6 +18,7 @@ from tconv.tuning.race import Race
 from tconv.workloads.workload import parse_layer
 from tests.kernels.contract import problems
 from tests.oracle import Case
+from tests.runtime.support import CARD, DEFAULT, FORWARD, after_each_plan
 from tests.strategies import cases
 from tests.tasks import default_candidate, require_right
 
@@ -74,7 +76,7 @@ class Memory(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments, named=None):
         results = function(*arguments, **(named or {}))
         for storage in (
-            own.untyped_storage() for own in tree_leaves(results) if isinstance(own, torch.Tensor)
+            leaf.untyped_storage() for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)
         ):
             if storage not in self._seen:
                 self._seen.add(storage)
@@ -118,6 +120,27 @@ def test_rounding_passes_and_one_wrong_element_does_not(dtype, error):
         require_right(problem, giving(problem, result))
 
 
+def test_an_unwritten_element_fails_the_check(monkeypatch):
+    monkeypatch.setattr(triton_api, "interpret", lambda launch, tensors: None)
+    with pytest.raises(KernelError, match="192 of 192 values differ"):
+        Race(task_of(FORWARD), CPU).require_right(DEFAULT)
+
+
+@pytest.mark.parametrize("distance", [-1, 1000])
+@pytest.mark.parametrize(("name", "position"), [("y", 0), ("sums", 0), ("partials", 2)])
+def test_a_stray_store_lands_in_a_guard_zone_and_fails_the_check(name, position, distance, monkeypatch):
+    def stray(launch, tensors):
+        tensor = tensors[name]
+        beyond = tensor.storage_offset() + (distance if distance < 0 else tensor.numel() + distance)
+        tensor.as_strided((1,), (1,), beyond).zero_()
+
+    monkeypatch.setattr(triton_api, "interpret", stray)
+    case = Case((16, 2, 6, 6), (2, 1, 3, 3), groups=2, layout="contiguous", activation="silu")
+    problem = problems(case)[position]
+    with pytest.raises(KernelError, match="it writes outside its tensors"):
+        Race(task_of(problem), CPU).require_right(default_candidate(problem, CARD))
+
+
 def test_a_wrong_bias_gradient_fails_the_check():
     problem = problems(Case((5, 8, 9, 9), (8, 1, 3, 3), groups=8))[2]
 
@@ -135,21 +158,21 @@ def test_a_wrong_bias_gradient_fails_the_check():
 
 
 @pytest.mark.parametrize(("weight", "groups", "passes"), [((32, 1, 3), 32, False), ((32, 16, 3), 2, True)])
-def test_only_a_kernel_that_multiplies_in_tf32_gets_its_tolerance(weight, groups, passes, fake_gpu):
-    fake_gpu.skip_the_interpreter(lambda plan, result: result.mul_(1 - 2**-10))
+def test_only_a_kernel_that_multiplies_in_tf32_gets_its_tolerance(weight, groups, passes, monkeypatch):
+    after_each_plan(monkeypatch, lambda plan, result: result.mul_(1 - 2**-10))
     layer = parse_layer({"input": [2, 32, 20], "weight": weight, "groups": groups, "dtype": "float32"})
     problem = layer.problem("forward")._replace(tf32=True)
-    plan = Race(task_of(problem), CPU).checked(default_candidate(problem, fake_gpu.info))
+    plan = Race(task_of(problem), CPU).checked(default_candidate(problem, CARD))
     assert (plan is not None) == passes
 
 
-def test_hardswish_is_spelt_out_since_a_gpus_is_not_exact_in_float64(fake_gpu, monkeypatch):
+def test_hardswish_is_spelt_out_since_a_gpus_is_not_exact_in_float64(monkeypatch):
     sixth = float(torch.tensor(1 / 6, dtype=torch.float32))
     monkeypatch.setitem(activation._WITHOUT_SLOPE, "hardswish", lambda x: x * (x + 3).clamp(0, 6) * sixth)
     record = {"input": [2, 4, 20], "weight": [4, 1, 3], "groups": 4, "dtype": "float64"}
     layer = parse_layer(record | {"activation": "hardswish"})
     problem = layer.problem("forward")
-    assert Race(task_of(problem), CPU).checked(default_candidate(problem, fake_gpu.info))
+    assert Race(task_of(problem), CPU).checked(default_candidate(problem, CARD))
 
 
 def test_the_reference_runs_no_transposed_convolution_and_no_cudnn_trials(monkeypatch):
@@ -159,7 +182,7 @@ def test_the_reference_runs_no_transposed_convolution_and_no_cudnn_trials(monkey
     class Convolutions(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments, named=None):
             if "convolution" in str(function):
-                is_transposed = next(own for own in arguments if isinstance(own, bool))
+                is_transposed = next(flag for flag in arguments if isinstance(flag, bool))
                 seen.append((is_transposed, torch.backends.cudnn.benchmark))
             return function(*arguments, **(named or {}))
 

@@ -7,8 +7,8 @@ import optuna
 import pytest
 
 import tconv
-from tconv.hardware import gpu
 from tests import commands
+from tests.runtime.support import LAYER, SIMULATED
 from tests.tasks import default_candidate
 
 CANDIDATES = [{"n": n} for n in range(1, 5)]
@@ -39,17 +39,16 @@ def test_a_storage_url_is_refused(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def layers(fake_gpu, tmp_path):
-    fake_gpu.skip_the_interpreter()
-    fake_gpu.kernel_time = lambda plan: gpu.Timing(
-        300 if plan.candidate == default_candidate(plan.problem, fake_gpu.info) else 200,
-        0,
+def layers(times, tmp_path):
+    times.kernel_us = lambda plan: (
+        300 if plan.candidate == default_candidate(plan.problem, SIMULATED) else 200
     )
-    layer = {"name": "a/$b$", "input": [2, 4, 9], "weight": [4, 1, 3], "groups": 4}
+    layer = LAYER | {"name": "a/$b$"}
     (path := tmp_path / "layers.json").write_text(json.dumps([layer | {"passes": ["forward", "input_grad"]}]))
     return path
 
 
+@pytest.mark.cuda
 def test_each_pass_has_a_study_that_names_it(layers):
     studies = [
         optuna.load_study(
@@ -58,19 +57,21 @@ def test_each_pass_has_a_study_that_names_it(layers):
         )
         for row in commands.rows("tune", layers, "--trials", 2)
     ]
-    for study, kind in zip(studies, ("fprop", "dgrad"), strict=True):
+    for study, pass_name in zip(studies, ("forward", "input_grad"), strict=True):
         notes = dict(study.user_attrs)
-        assert study.study_name.endswith(f"{notes['problem']} on Fake GPU")
-        assert kind in notes.pop("problem")
+        assert study.study_name.endswith(f"{notes['problem']} on Simulated H100")
+        assert f" {pass_name} " in notes.pop("problem")
         unit = "microseconds on the device"
-        assert notes == {"device": "Fake GPU", "unit": unit, "baseline": "torch", "baseline_us": 1000}
+        assert notes == {"device": "Simulated H100", "unit": unit, "baseline": "torch", "baseline_us": 1000}
 
 
+@pytest.mark.cuda
 def test_progress_holds_the_best_against_the_default_and_torch(layers):
     said = commands.tconv("tune", layers, "--trials", 2).stderr
     assert "a/$b$ forward: 2 of 2 trials; best 200.0, default 300.0, torch 1000.0 us" in said
 
 
+@pytest.mark.cuda
 def test_plot_draws_each_pass_also_from_an_earlier_run(layers, tmp_path):
     pytest.importorskip("matplotlib")
     pictures = []
@@ -81,7 +82,8 @@ def test_plot_draws_each_pass_also_from_an_earlier_run(layers, tmp_path):
     assert pictures[0] == pictures[1]
 
 
-def test_plot_without_matplotlib_is_refused_before_any_work(layers, tmp_path, monkeypatch, fake_gpu):
+@pytest.mark.cuda
+def test_plot_without_matplotlib_is_refused_before_any_work(layers, tmp_path, monkeypatch, times):
     monkeypatch.setattr("tconv.cli.tune.can_plot", lambda: False)
     assert "plot extra" in commands.tconv("tune", layers, "--plot", tmp_path, status=2).stderr
-    assert not fake_gpu.timed
+    assert not times.timed

@@ -18,8 +18,8 @@ TASK = task_of(FORWARD)
 DEFAULT = TASK.default(HERE)
 WINNERS = [candidate for candidate in TASK.candidates(HERE) if candidate != DEFAULT][: len(BY_LIKENESS)]
 ENTRIES = [
-    entry_for(TASK, own, "measured", candidate, 8)
-    for own, candidate in zip(BY_LIKENESS, WINNERS, strict=True)
+    entry_for(TASK, card, "measured", candidate, 8)
+    for card, candidate in zip(BY_LIKENESS, WINNERS, strict=True)
 ]
 
 
