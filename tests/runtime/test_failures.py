@@ -126,6 +126,7 @@ def test_a_cached_config_that_stops_compiling_falls_back_with_one_warning(error,
 PROGRAM = """
 import sys, warnings, pytest, torch, tconv
 {spoil}
+torch.autograd.set_multithreading_enabled(False)  # That thread may abort an exit right after a backward pass.
 layer = tconv.nn.Conv1d(4, 4, 3, groups=4, bias=False).cuda()
 torch.nn.init.ones_(layer.weight)
 with warnings.catch_warnings(record=True) as caught:
