@@ -79,5 +79,5 @@ def unneeded(store: Store, objection: Callable[[Entry], str | None]) -> Iterator
 
 def _merit(entry: Entry) -> tuple[Any, ...]:
     """A total order, so that a merge does not depend on the order of its sources."""
-    grounds = entry.kind == "measured", entry.family is not None, entry.trials, entry.clock == "device"
+    grounds = entry.family is not None, entry.trials, entry.clock == "device"
     return *grounds, entry.rival.benchmark, -(entry.winner_us or float("inf")), dump_entry(entry)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import threading
 import warnings
 from typing import Any
 
@@ -21,6 +22,7 @@ from tconv.tuning.task import Task
 log = logging.getLogger("tconv")
 
 _warned: dict[tuple[Store, bool], bool] = memos.new()
+_has_warned_of_triton = threading.Event()
 _lacking: dict[Store, bool] = memos.new()
 
 
@@ -85,7 +87,9 @@ def triton_obstacle(op: Op, options: Options) -> str | None:
             raise UnsupportedError(f'backend="triton" cannot serve: {fault}')
         if options.strict:
             raise UnsupportedError(f"strict is set, and no kernel can serve: {fault}")
-        _warn_once(f"tconv leaves every layer to torch: {fault}")
+        if not _has_warned_of_triton.is_set():  # Each operator's import may fail in other words.
+            _has_warned_of_triton.set()
+            warnings.warn(f"tconv leaves every layer to torch: {fault}", stacklevel=2)
     return fault
 
 
@@ -99,8 +103,3 @@ def triton_fault(op: Op) -> str | None:
     except Exception as error:  # A half-removed Triton, or a frozen program that lacks the kernels' source.
         return f"Triton does not load the kernels ({type(error).__name__}: {error}); `tconv doctor` says more"
     return None
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
