@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tconv
+from tconv.cache.store import Store
 from tconv.causal import causal_conv1d_update
 from tconv.launch import triton_api
 from tests.causal.support import assert_right, doubled, draw, exact
@@ -22,7 +23,7 @@ def decode(device, size, steps, ring, dtype=torch.float32, width=4, update=causa
         assert (y.shape, y.dtype) == (piece.shape, dtype)
         outputs.append(y if step else y[..., None])
         at += max(step, 1)
-    wide = [own.cpu().double() for own in (x, weight, bias)]
+    wide = [tensor.cpu().double() for tensor in (x, weight, bias)]
     assert_right(torch.cat(outputs, 2), exact(*wide, activation="silu")[0])
     for row, tokens, origin in zip(state, x, origins.tolist(), strict=True):
         assert torch.equal(row.roll(-(origin + at), 1) if ring else row, tokens[:, length - size :])
@@ -44,7 +45,7 @@ def with_indices(device):
     state = torch.randn(4, 6, 3, device=device)
     before, slots = state.clone(), torch.tensor([2, -1, 0, 4, 2**31 - 1], dtype=torch.int32, device=device)
     y = causal_conv1d_update(x, state, weight, weight[:, 0], conv_state_indices=slots)
-    wide = [own.cpu().double() for own in (x[[0, 2], :, None], weight, weight[:, 0], before[[2, 0]])]
+    wide = [tensor.cpu().double() for tensor in (x[[0, 2], :, None], weight, weight[:, 0], before[[2, 0]])]
     expected, final = exact(*wide[:3], initial=wide[3])
     assert_right(y[[0, 2]], expected[..., 0])
     assert not y[[1, 3, 4]].any()
@@ -71,7 +72,7 @@ def with_shared_rows(device, rows, ring, tokens=2, channels=6):
             expected_state[row] = copies[sample]
         else:
             expected[sample] = 0
-    x, state, weight, rows = (torch.as_tensor(own).to(device) for own in (x, state, weight, rows))
+    x, state, weight, rows = (torch.as_tensor(values).to(device) for values in (x, state, weight, rows))
     y = causal_conv1d_update(x, state, weight, None, "silu", seen.to(device) if ring else None, rows)
     assert_right(y, expected.double())
     assert torch.equal(state.cpu(), expected_state)
@@ -101,7 +102,7 @@ def test_steps_have_the_gradients_of_the_whole_sequence(ring, rows, backend, lau
             token, seen = x[..., at].clone(), torch.full([3], at) if ring else None
             outputs.append(causal_conv1d_update(token, state, weight, bias, "silu", seen, indices))
             token.zero_()  # As a buffer that takes the next token.
-    wide = x, weight, bias, initial = [doubled(own) for own in leaves]
+    wide = x, weight, bias, initial = [doubled(tensor) for tensor in leaves]
     expected = exact(x, weight, bias, initial=initial[rows or slice(None)], activation="silu")[0]
     kept = slice(1, None) if rows else slice(None)  # The first sample's row is the last one's.
     got, expected = torch.stack(outputs, 2)[kept], expected[kept]
@@ -123,14 +124,15 @@ def test_the_compiled_kernel_decodes(device, launched, triton_backend):
     assert launched.kernels == ["causal_update"] * 8
 
 
-def test_a_new_batch_size_is_not_compiled_checked_or_raced(fake_gpu, launched):
-    weight, pool = torch.randn(6, 4), torch.zeros(64, 6, 4)
+@pytest.mark.cuda
+def test_a_new_batch_size_is_not_compiled_checked_or_raced(device, launched, cache):
+    weight, pool = torch.randn(6, 4, device=device), torch.zeros(64, 6, 4, device=device)
     for batch in (2, 1, 3, 16, 33):
-        slots = torch.arange(64, dtype=torch.int32)[1 : batch + 1]
-        causal_conv1d_update(torch.randn(batch, 6), pool, weight, conv_state_indices=slots)
+        slots = torch.arange(64, dtype=torch.int32, device=device)[1 : batch + 1]
+        causal_conv1d_update(torch.randn(batch, 6, device=device), pool, weight, conv_state_indices=slots)
     assert launched.kernels == ["causal_update"] * 6  # The first is the check.
     assert len({triton_api.binaries(plan.launches) for plan in launched}) == 1
-    assert not fake_gpu.timed
+    assert not Store(cache).entries()
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
@@ -159,10 +161,12 @@ def test_autograd_learns_that_the_state_has_changed(backend):
         loss.backward()
 
 
+@pytest.mark.cuda
 @pytest.mark.filterwarnings("error")
-def test_a_batch_of_padding_alone_passes_the_check(fake_gpu, launched):
-    x, pool, slots = torch.randn(3, 6), torch.ones(4, 6, 4), torch.tensor([-1]).expand(3)
-    y = causal_conv1d_update(x, pool, torch.randn(6, 4), conv_state_indices=slots)
+def test_a_batch_of_padding_alone_passes_the_check(device, launched):
+    x, pool = torch.randn(3, 6, device=device), torch.ones(4, 6, 4, device=device)
+    slots = torch.tensor([-1], device=device).expand(3)
+    y = causal_conv1d_update(x, pool, torch.randn(6, 4, device=device), conv_state_indices=slots)
     assert not y.any() and (pool == 1).all()
     assert launched.kernels == ["causal_update"] * 2
 
@@ -172,4 +176,4 @@ def test_a_step_with_gradients_writes_a_view_that_autograd_cannot_follow():
     apart = pool[1].clone()
     found, expected = (causal_conv1d_update(x, state, weight) for state in (pool.unbind()[1], apart))
     torch.testing.assert_close((found, pool[1]), (expected, apart))
-    torch.testing.assert_close(*(torch.autograd.grad(own.sum(), x) for own in (found, expected)))
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (found, expected)))

@@ -47,18 +47,18 @@ def told_of(caplog):
 @pytest.mark.parametrize(
     ("statement", "use"),
     [
-        ("from causal_conv1d import causal_conv1d_fn as own", "own"),
-        ("import causal_conv1d as own", "own.causal_conv1d_fn"),
+        ("from causal_conv1d import causal_conv1d_fn as alias", "alias"),
+        ("import causal_conv1d as alias", "alias.causal_conv1d_fn"),
     ],
 )
 def test_any_package_is_reached_under_any_name(statement, use, is_real, provide, caplog):
-    source = GUARDED.format(statement, "own = None") + f"def used(): return {use}"
+    source = GUARDED.format(statement, "alias = None") + f"def used(): return {use}"
     provide({"anyones/mixer.py": source} | (REAL if is_real else {}))
-    before = (module := importlib.import_module("anyones.mixer")).own
+    before = (module := importlib.import_module("anyones.mixer")).alias
     tconv.causal.install()
     assert module.used() is causal_conv1d_fn and not told_of(caplog)
     tconv.causal.uninstall()
-    assert module.own is before and (before is not None) == is_real
+    assert module.alias is before and (before is not None) == is_real
 
 
 KEEPING = {
@@ -171,7 +171,7 @@ def lazy_load_kernel(name):
     "transformers/models/new/modeling_new.py": "def causal_conv1d_fn(weight, hidden_states): pass",
     "transformers_modules/modeling_hub.py": PROBED,
 }
-OLD, LAZY, NEW = (f"transformers.models.{own}.modeling_{own}" for own in ("old", "lazy", "new"))
+OLD, LAZY, NEW = (f"transformers.models.{name}.modeling_{name}" for name in ("old", "lazy", "new"))
 
 
 @pytest.mark.parametrize("is_real", [False, True])
@@ -287,17 +287,18 @@ TOOLS = {
 }
 
 
+@pytest.mark.cuda
 @pytest.mark.oldest
 @pytest.mark.parametrize("tool", HARMLESS | TOOLS)
 @pytest.mark.parametrize("is_imported", [True, False])
-def test_a_layer_keeps_its_adapters_and_hooks(is_imported, tool, provide, fake_gpu, launched, caplog):
+def test_a_layer_keeps_its_adapters_and_hooks(is_imported, tool, provide, device, launched, caplog):
     title = f"mixer_{uuid.uuid4().hex}"  # Dynamo remembers a module by its name.
     provide({f"{title}.py": OPTIONAL + MIXER})
-    run, x = (HARMLESS | TOOLS)[tool], torch.randn(2, 4, 6)
+    run, x = (HARMLESS | TOOLS)[tool], torch.randn(2, 4, 6, device=device)
 
     def built():
         torch.manual_seed(0)
-        return importlib.import_module(title).Mixer()
+        return importlib.import_module(title).Mixer().to(device)
 
     mixer = built() if is_imported else None
     tconv.causal.install()
@@ -318,14 +319,15 @@ def test_a_module_that_cannot_go_without_the_package_keeps_it_and_is_named(provi
     assert module.causal_conv1d_fn is causal_conv1d_fn and told_of(caplog) == ["mixer"]
 
 
+@pytest.mark.cuda
 @pytest.mark.oldest
 @pytest.mark.parametrize("is_imported", [True, False])
-def test_one_graph_may_hold_layers_with_and_without_adapters(is_imported, provide, fake_gpu):
+def test_one_graph_may_hold_layers_with_and_without_adapters(is_imported, provide, device):
     provide({f"mixers_{is_imported}.py": OPTIONAL + MIXER})
     if not is_imported:
         tconv.causal.install()
-    mixer, x = importlib.import_module(f"mixers_{is_imported}").Mixer, torch.randn(2, 4, 6)
-    model = torch.nn.Sequential(mixer(), mixer())
+    mixer, x = importlib.import_module(f"mixers_{is_imported}").Mixer, torch.randn(2, 4, 6, device=device)
+    model = torch.nn.Sequential(mixer(), mixer()).to(device)
     model[1].filters[0].register_forward_hook(shift)
     tconv.causal.install()
     torch.compiler.reset()

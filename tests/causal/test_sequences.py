@@ -1,4 +1,4 @@
-"""`causal_conv1d_fn`: values and gradients against float64, by the kernels and by their twin."""
+"""`causal_conv1d_fn`: values and gradients against float64, by the kernels and by their reference."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 
 import tconv
+from tconv.cache.store import Store
 from tconv.causal import causal_conv1d_fn, causal_conv1d_update, causal_conv1d_varlen_states
 from tconv.launch import triton_api
 from tests.causal.support import assert_onnx_has_all_of, assert_right, doubled, draw, exact
@@ -85,24 +86,24 @@ def compare(
     bias = torch.randn(channels).to(weight) if bias else None
     initial = draw((count, channels, width - 1), dtype, device, "token_major") if states else None
     ids, bounds = (
-        own and torch.tensor(own, dtype=torch.int32, device=device) for own in (seq_idx, cu_seqlens)
+        values and torch.tensor(values, dtype=torch.int32, device=device) for values in (seq_idx, cu_seqlens)
     )
-    leaves = [own.requires_grad_() for own in (x, weight, bias, initial) if own is not None]
+    leaves = [tensor.requires_grad_() for tensor in (x, weight, bias, initial) if tensor is not None]
 
     states = states and not seq_idx  # From here on, the final ones.
     got = call(x, weight, bias, ids, initial, states, None, activation, cu_seqlens=bounds)
     got = got if states else (got,)
-    wide = [doubled(own) for own in (x, weight, bias, ids, bounds, initial)]
+    wide = [doubled(tensor) for tensor in (x, weight, bias, ids, bounds, initial)]
     expected = exact(*wide, activation)[: len(got)]
     assert (got[0].dtype, got[0].stride()) == (dtype, torch.empty_like(x).stride())
     assert not states or got[1].stride(1) == 1 or channels == 1 or width == 1
-    outer = [torch.randn_like(own) for own in got]
+    outer = [torch.randn_like(tensor) for tensor in got]
     gradients = torch.autograd.grad(got, leaves, outer)
-    wide_leaves = [own for own in wide if own is not None and own.requires_grad]
-    exact_gradients = torch.autograd.grad(expected, wide_leaves, [doubled(own) for own in outer])
-    assert [own.dtype for own in gradients] == [own.dtype for own in leaves]
-    for own, right in zip((*got, *gradients), (*expected, *exact_gradients), strict=True):
-        assert_right(own, right)
+    wide_leaves = [tensor for tensor in wide if tensor is not None and tensor.requires_grad]
+    exact_gradients = torch.autograd.grad(expected, wide_leaves, [doubled(tensor) for tensor in outer])
+    assert [tensor.dtype for tensor in gradients] == [tensor.dtype for tensor in leaves]
+    for tensor, right in zip((*got, *gradients), (*expected, *exact_gradients), strict=True):
+        assert_right(tensor, right)
 
 
 @pytest.mark.kernel
@@ -124,28 +125,38 @@ def test_the_compiled_kernels_match_float64(case, device, launched, triton_backe
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_twin_serves_on_a_cpu(case, launched):
+def test_the_reference_serves_on_a_cpu(case, launched):
     compare("cpu", **CASES[case])
     assert not launched
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("case", ["mamba", "seq_idx", "cu_seqlens"])
-def test_on_a_gpu_the_kernels_are_checked_and_never_raced(case, fake_gpu, launched):
-    compare("cpu", **CASES[case])
+def test_on_a_gpu_the_kernels_are_checked_and_never_raced(case, device, launched, cache):
+    compare(device, **CASES[case])
     assert launched.kernels == ["causal_forward"] * 2 + ["depthwise_backward"] * 2
-    assert not fake_gpu.timed
+    assert not Store(cache).entries()
 
 
-def test_during_graph_capture_an_unchecked_kernel_yields_to_the_twin(fake_gpu, launched):
-    fake_gpu.capturing = True
-    compare("cpu", **CASES["lfm2"])
-    assert not launched
-    fake_gpu.capturing = False
-    compare("cpu", **CASES["lfm2"])
-    fake_gpu.capturing = True
-    launched.clear()
-    compare("cpu", **CASES["lfm2"])
-    assert launched.kernels == ["causal_forward", "depthwise_backward"]
+@pytest.mark.cuda
+def test_during_graph_capture_an_unchecked_kernel_yields_to_the_reference(device, launched):
+    tensors = torch.randn(2, 4, 9, device=device), torch.randn(4, 3, device=device)
+    wide = [doubled(tensor) for tensor in tensors]
+    expected = (y := exact(*wide)[0]), *torch.autograd.grad(y.square().sum(), wide)
+
+    def step():
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        return (y := causal_conv1d_fn(*leaves)), *torch.autograd.grad(y.square().sum(), leaves)
+
+    for kernels in ([], ["causal_forward", "depthwise_backward"]):
+        launched.clear()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            found = step()
+        graph.replay()
+        assert launched.kernels == kernels
+        for got, right in zip(found, expected, strict=True):
+            assert_right(got, right)
+        step()
 
 
 @pytest.mark.parametrize("backend", ["triton", "auto"])
@@ -169,7 +180,7 @@ def test_inductor_runs_the_kernels_at_any_length(launched, triton_backend):
     assert launched.kernels == ["causal_forward", "depthwise_backward"] * 2
 
 
-def test_a_checkpoint_may_recompute_by_the_twin(launched):
+def test_a_checkpoint_may_recompute_by_the_reference(launched):
     def call(*arguments, **named):
         with tconv.options(backend="triton"):
             return checkpoint(causal_conv1d_fn, *arguments, **named, use_reentrant=False)
@@ -185,12 +196,12 @@ def cross_with_nan(device, packing):
     named = {"seq_idx": ids} if packing == "seq_idx" else {"cu_seqlens": bounds}
     results = []
     for value in (0.0, torch.nan):
-        own, dy = x.clone(), torch.ones_like(x)
-        own[..., 17:19] = dy[..., 17:19] = value
-        y = causal_conv1d_fn(own.requires_grad_(), weight, activation="silu", **named)
-        results.append(torch.cat([y, *torch.autograd.grad(y, own, dy)]))
+        spoilt, dy = x.clone(), torch.ones_like(x)
+        spoilt[..., 17:19] = dy[..., 17:19] = value
+        y = causal_conv1d_fn(spoilt.requires_grad_(), weight, activation="silu", **named)
+        results.append(torch.cat([y, *torch.autograd.grad(y, spoilt, dy)]))
     assert results[1][..., 17:19].isnan().all()
-    assert torch.equal(*(own[..., ids[0] != 1] for own in results))
+    assert torch.equal(*(result[..., ids[0] != 1] for result in results))
 
 
 @pytest.mark.kernel
@@ -233,7 +244,9 @@ def test_chunks_that_pass_on_their_states_equal_the_whole(launched, triton_backe
         torch.randn(4, 4).double(),
         torch.zeros(2, 4, 3).double(),
     )
-    parts = [causal_conv1d_fn(own, weight, None, None, state, True, state) for own in x.split([1, 2, 9], 2)]
+    parts = [
+        causal_conv1d_fn(chunk, weight, None, None, state, True, state) for chunk in x.split([1, 2, 9], 2)
+    ]
     assert all(final is state for _, final in parts)
     assert_right(torch.cat([y for y, _ in parts], 2), exact(x, weight)[0])
     assert launched.kernels == ["causal_forward"] * 3
@@ -252,7 +265,7 @@ def test_gradients_of_the_second_order_are_right(launched, triton_backend):
 def test_only_the_input_is_kept_and_the_output_may_change_in_place(launched, triton_backend):
     x, weight = draw((2, 8, 16), F32, "cpu", "slice").requires_grad_(), torch.randn(8, 4)
     y = causal_conv1d_fn(x, weight, activation="silu")
-    assert [own.data_ptr() for own in y.grad_fn.saved_tensors if own is not None] == [
+    assert [tensor.data_ptr() for tensor in y.grad_fn.saved_tensors if tensor is not None] == [
         x.data_ptr(),
         weight.data_ptr(),
     ]
@@ -289,10 +302,11 @@ def test_a_state_length_may_be_numpys():
     assert states.tolist() == [[[0, 1, 1]]]
 
 
+@pytest.mark.cuda
 @pytest.mark.filterwarnings("error")
-def test_a_float64_weight_beside_float32_passes_the_check(fake_gpu, launched):
-    weight = torch.randn(4, 3, dtype=F64, requires_grad=True)
-    causal_conv1d_fn(torch.randn(2, 4, 9), weight).sum().backward()
+def test_a_float64_weight_beside_float32_passes_the_check(device, launched):
+    weight = torch.randn(4, 3, dtype=F64, device=device, requires_grad=True)
+    causal_conv1d_fn(torch.randn(2, 4, 9, device=device), weight).sum().backward()
     assert launched.kernels == ["causal_forward"] * 2 + ["depthwise_backward"] * 2
 
 
@@ -304,11 +318,12 @@ def test_the_final_states_may_overwrite_a_view_of_the_initial_ones():
     assert torch.equal(pool[:1], x[..., -2:])
 
 
-def test_batched_gradients_are_right(fake_gpu):
+@pytest.mark.cuda
+def test_batched_gradients_are_right(device):
     def run(x, weight, initial):
         return causal_conv1d_fn(x, weight, None, None, initial, True, activation="silu")
 
-    tensors = tuple(torch.randn(shape, dtype=F64) for shape in ((1, 2, 4), (2, 3), (1, 2, 2)))
+    tensors = tuple(torch.randn(shape, dtype=F64, device=device) for shape in ((1, 2, 4), (2, 3), (1, 2, 2)))
     torch.testing.assert_close(jacobian(run, tensors, vectorize=True), jacobian(run, tensors))
 
 
@@ -321,8 +336,8 @@ def test_sequence_first_batches_share_their_binaries(device, launched, triton_ba
         expected = exact(*wide)[0]
         expected = expected, *torch.autograd.grad(expected.sum(), wide)
         for y in (causal_conv1d_fn(x, weight), tconv.conv1d(x, weight[:, None], padding="causal", groups=8)):
-            for own, right in zip((y, *torch.autograd.grad(y.sum(), (x, weight))), expected, strict=True):
-                assert_right(own, right)
+            for tensor, right in zip((y, *torch.autograd.grad(y.sum(), (x, weight))), expected, strict=True):
+                assert_right(tensor, right)
     binaries = [triton_api.binaries(plan.launches[:1]) for plan in launched]
     assert binaries[:4] == binaries[4:]
 
@@ -346,14 +361,17 @@ def test_states_may_change_before_the_backward_pass(compiler, launched, triton_b
     x, weight = torch.randn(2, 4, 3), torch.randn(4, 3, requires_grad=True)
     cache, wide = [torch.randn(2, 4, 2) for _ in range(4)], doubled(weight)
     expected = sum(
-        exact(x.double(), wide, initial=own.double(), activation=activation)[0]
-        for own, activation in zip(cache, ["silu", None, None, None], strict=True)
+        exact(x.double(), wide, initial=state.double(), activation=activation)[0]
+        for state, activation in zip(cache, ["silu", None, None, None], strict=True)
     )
     run = torch.compile(through_a_cache, backend=compiler, fullgraph=True) if compiler else through_a_cache
     y = run(x, weight, cache)
     cache[3].zero_()
     assert_right(
-        *(torch.autograd.grad(own.square().sum(), leaf)[0] for own, leaf in ((y, weight), (expected, wide)))
+        *(
+            torch.autograd.grad(output.square().sum(), leaf)[0]
+            for output, leaf in ((y, weight), (expected, wide))
+        )
     )
     assert launched.kernels == ["causal_forward"] * 4 + ["depthwise_backward"] * 4
 
@@ -385,12 +403,14 @@ class EveryCall(torch.nn.Module):
         )
 
 
+@pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 @pytest.mark.parametrize("tracer", ["export", "jit"])
-def test_a_trace_holds_only_what_onnx_has(tracer, fake_gpu):
+def test_a_trace_holds_only_what_onnx_has(tracer, device):
     def operands(bounds):
         torch.manual_seed(sum(bounds))
-        return torch.randn(1, 4, 9), torch.randn(4, 3), torch.tensor(bounds), torch.randn(1, 4, 3)
+        tensors = torch.randn(1, 4, 9), torch.randn(4, 3), torch.tensor(bounds), torch.randn(1, 4, 3)
+        return tuple(tensor.to(device) for tensor in tensors)
 
     if tracer == "export":
         traced = torch.export.export(EveryCall(), operands([0, 1, 2, 9])).module()

@@ -53,9 +53,9 @@ def test_packed_lfm2_trains_as_its_sequences_do_apart(launched, triton_backend):
     def results(logits):
         return logits, *torch.autograd.grad(logits.square().mean(), list(model.parameters()))
 
-    expected = results(torch.cat([model(own).logits for own in tokens.split(lengths, 1)], 1))
+    expected = results(torch.cat([model(part).logits for part in tokens.split(lengths, 1)], 1))
     tconv.causal.install()
-    positions = torch.cat([torch.arange(own) for own in lengths])[None]
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
     seq_idx = torch.arange(3, dtype=torch.int32).repeat_interleave(torch.tensor(lengths))[None]
     got = results(model(tokens, position_ids=positions, seq_idx=seq_idx).logits)
     assert launched.kernels == ["causal_forward", "depthwise_backward"]
@@ -70,7 +70,8 @@ def stand_ins():
         return "theirs"
 
     return [
-        transformers_models.adapted(own.__name__, own) for own in (causal_conv1d_fn, causal_conv1d_update)
+        transformers_models.adapted(function.__name__, function)
+        for function in (causal_conv1d_fn, causal_conv1d_update)
     ]
 
 
@@ -96,28 +97,32 @@ def test_bounds_run_through_all_rows_and_leave_no_token_out(bounds, expected):
     assert y[:, 0].tolist() == expected
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     "mode", [torch.overrides.BaseTorchFunctionMode, lambda: FlopCounterMode(display=False)]
 )
-def test_a_mode_may_cover_one_run_of_a_checkpoint(mode, fake_gpu, launched):
+def test_a_mode_may_cover_one_run_of_a_checkpoint(mode, device, launched):
     def causal_conv1d_fn(hidden_states, weight, bias=None, activation=None, **others):
         return F.silu(F.conv1d(hidden_states, weight[:, None], bias, padding=2, groups=4)[..., :-2])
 
     ours = transformers_models.adapted("causal_conv1d_fn", causal_conv1d_fn)
-    leaves = [torch.randn(shape, requires_grad=True) for shape in ((2, 4, 6), (4, 3), 4)]
+    leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 4, 6), (4, 3), 4)]
     with mode():
         y = checkpoint(lambda: ours(*leaves, "silu").sin(), use_reentrant=False)
-    found, expected = (torch.autograd.grad(own.sum(), leaves) for own in (y, causal_conv1d_fn(*leaves).sin()))
+    found, expected = (
+        torch.autograd.grad(output.sum(), leaves) for output in (y, causal_conv1d_fn(*leaves).sin())
+    )
     torch.testing.assert_close(found, expected)
     assert "causal_forward" in launched.kernels
 
 
-def test_a_tool_that_catches_the_convolution_still_gets_it(launched, fake_gpu, monkeypatch):
+@pytest.mark.cuda
+def test_a_tool_that_catches_the_convolution_still_gets_it(launched, device, monkeypatch):
     class Quantized(torch.Tensor):
         pass
 
-    whole, x, weight = stand_ins()[0], torch.ones(1, 1, 3), torch.ones(1, 2)
-    with torch.device("cpu"):
+    whole, x, weight = stand_ins()[0], torch.ones(1, 1, 3, device=device), torch.ones(1, 2, device=device)
+    with device:
         assert whole(x, weight).tolist() == [[[1, 2, 2]]]
     with torch.overrides.BaseTorchFunctionMode():
         assert whole(x, weight) == "theirs"
@@ -142,7 +147,7 @@ def test_decoding_keeps_its_gradients(launched, triton_backend):
 
     def results():
         cache = new_cache()
-        y = torch.cat([layer(own, cache) for own in x.split([3, 1, 1], 1)], 1)
+        y = torch.cat([layer(part, cache) for part in x.split([3, 1, 1], 1)], 1)
         return y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])
 
     expected = results()
@@ -157,7 +162,7 @@ def test_decoding_keeps_its_gradients(launched, triton_backend):
 @torch.no_grad()
 def test_bounds_count_from_the_first_token_after_a_cache(lengths, seen, launched, triton_backend):
     (layer, new_cache), x = short_conv(), torch.randn(1, seen + sum(lengths), 8)
-    expected = torch.cat([layer(own) for own in x.split([seen + lengths[0], *lengths[1:]], 1)], 1)
+    expected = torch.cat([layer(part) for part in x.split([seen + lengths[0], *lengths[1:]], 1)], 1)
     cache = new_cache()
     if seen:
         layer(x[:, :seen], cache)
@@ -201,7 +206,8 @@ torch.testing.assert_close(ours, file.causal_conv1d_fn(x, weight, activation="si
 def holds_ours(function):
     function = type(function).forward if isinstance(function, torch.nn.Module) else function
     cells = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    return function is tconv.causal.causal_conv1d_fn or any(holds_ours(own) for own in cells if callable(own))
+    inner = (cell for cell in cells if callable(cell))
+    return function is tconv.causal.causal_conv1d_fn or any(map(holds_ours, inner))
 print(ran, holds_ours(file.causal_conv1d_fn))
 """
 

@@ -1,5 +1,6 @@
 """Fused activations as a caller sees them. The contract suite runs them through every family."""
 
+import contextlib
 import dataclasses
 import math
 
@@ -12,9 +13,10 @@ from torch.utils.checkpoint import checkpoint
 import tconv
 from tconv.cache.store import Store
 from tconv.hardware import gpu
-from tconv.launch import on_cpu
 from tconv.launch.plan import Plan
+from tconv.ops import task_of
 from tconv.ops.conv.kernels import activation_gradient
+from tests.dispatch.support import plant_losses, plant_times
 from tests.oracle import ACTIVATIONS, Case, check, lay_out
 
 pytestmark = pytest.mark.kernel
@@ -45,7 +47,9 @@ def test_kinks_and_extremes_are_torchs(activation, dtype, device, differentiated
     slope = [x.new_full((1,), -0.25)] if activation == "prelu" else []
     ours = tconv.conv_transpose1d(x, one, zero, activation=activation, slope=slope[0] if slope else None)
     # On a GPU, torch's hardswish multiplies by a float32 1/6 in float64 too.
-    theirs = ACTIVATIONS[activation](x.cpu().double(), *(own.cpu().double() for own in slope)).to(device)
+    theirs = ACTIVATIONS[activation](x.cpu().double(), *(tensor.cpu().double() for tensor in slope)).to(
+        device
+    )
     eps = torch.finfo(dtype).eps
     # GELU's left tail is a difference from 1 in torch too.
     atol = 4 * eps if activation in ("gelu", "hardswish", "gelu_tanh") else 1e-30
@@ -77,7 +81,7 @@ class Reads(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, arguments=(), named=None):
         name = function.overloadpacket.__name__
-        is_large = any(isinstance(own, torch.Tensor) and own.numel() == self.size for own in arguments)
+        is_large = any(isinstance(value, torch.Tensor) and value.numel() == self.size for value in arguments)
         if is_large and not (function.is_view or "empty" in name or name == "fill_"):
             self.names.append(name)
         return function(*arguments, **(named or {}))
@@ -110,10 +114,10 @@ def test_no_more_is_saved_than_torch_saves(activation, device, launched):
             tconv.options(backend=backend),
         ):
             output = case.run(*tensors)
-        own = {
+        cells = {
             tensor.data_ptr(): tensor.numel() for tensor in saved if tensor.data_ptr() != output.data_ptr()
         }
-        sizes[backend] = sum(own.values())
+        sizes[backend] = sum(cells.values())
     assert sizes["triton"] <= sizes["torch"]
     keeps_sums = sizes["triton"] >= tensors[0].numel() + tensors[1].numel() + output.numel()
     assert keeps_sums == (activation != "relu")
@@ -159,8 +163,9 @@ def test_the_gradient_may_lie_in_any_way(lies, layout, device, differentiated, t
     monkeypatch.setattr(Case, "gradient_for", gradient_for)
     monkeypatch.setattr(activation_gradient, "_TILE_BYTES", 128)
     monkeypatch.setattr(activation_gradient, "_PROGRAMS_PER_SM", 1)
-    few = on_cpu.executor.info._replace(sms=4)
-    monkeypatch.setattr(on_cpu, "executor", on_cpu.executor._replace(device=few))
+    if device.type == "cpu":
+        few = gpu.info_of(device)._replace(sms=4)
+        monkeypatch.setattr(gpu, "info_of", lambda device: few)
     check(
         Case(
             (3, 6, 6, 8),
@@ -178,7 +183,7 @@ def test_the_gradient_may_lie_in_any_way(lies, layout, device, differentiated, t
 
 def test_saved_sums_may_come_back_in_another_layout(device, differentiated, triton_backend):
     with torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: tensor.detach().contiguous(), lambda own: own
+        lambda tensor: tensor.detach().contiguous(), lambda tensor: tensor
     ):
         check(with_activation(CONV, "prelu"), device)
     assert not differentiated
@@ -248,52 +253,70 @@ def test_bad_arguments_are_named(arguments, message):
         tconv.conv1d(torch.ones(1, 2, 5), torch.ones(2, 2, 1), **arguments)
 
 
-class TestOnAFakeGpu:
+@pytest.mark.cuda
+class TestUnderTheAutoBackend:
     CASE = with_activation(TRANSPOSED, "silu", dilation=1)
 
-    def test_the_rival_is_the_convolution_and_the_activation(self, fake_gpu, cache, launched):
-        with torch.profiler.profile() as profile, torch.no_grad():
-            self.CASE.run(*self.CASE.tensors("cpu"))
-        names = [event.name for event in profile.events()]
-        # The check computes it once, the race once before the timing, and the fake's clock once.
-        assert names.count("aten::silu") == 3
+    @pytest.fixture(autouse=True)
+    def kernels_win(self, simulator, monkeypatch):
+        plant_times(monkeypatch)
+
+    def test_the_rival_is_the_convolution_and_the_activation(self, cache, launched):
+        with torch.no_grad():
+            output = self.CASE.run(*self.CASE.tensors("cuda"))
         (entry,) = Store(cache).entries()
         assert (entry.key.identity.epilogue, entry.winner) == ("bias+silu", "triton")
+        task = task_of(launched[-1].problem)
+        rival = task.baseline(task.make_inputs(output.device))
+        with Reads(output.numel()) as reads:
+            rival()
+        assert reads.names == ["silu"]
 
-    def test_one_entry_serves_training_and_inference(self, fake_gpu, cache, launched, differentiated):
-        check(self.CASE, "cpu")
+    def test_one_entry_serves_training_and_inference(self, cache, launched):
+        check(self.CASE, "cuda")
         launched.clear()
         with tconv.options(on_miss="error"), torch.no_grad():
-            self.CASE.run(*self.CASE.tensors("cpu"))
+            self.CASE.run(*self.CASE.tensors("cuda"))
         assert launched.kinds == ["dgrad"]
         assert len(Store(cache).entries()) == 3
 
-    def test_a_wrong_gradient_kernel_leaves_the_gradient_to_torch(self, fake_gpu, monkeypatch):
+    def test_a_wrong_gradient_kernel_leaves_the_gradient_to_torch(self, monkeypatch):
         def negated(plan, first, *rest, run=Plan.__call__, **named):
             return run(plan, -first if plan.problem.kind == "activation_gradient" else first, *rest, **named)
 
         monkeypatch.setattr(Plan, "__call__", negated)
-        with pytest.warns(UserWarning, match="activation's gradient fails: .* differ from torch's") as caught:
-            check(self.CASE, "cpu")
-            check(self.CASE, "cpu")
+        with pytest.warns(UserWarning, match="activation_gradient fails its check: .* differ") as caught:
+            check(self.CASE, "cuda")
+            check(self.CASE, "cuda")
         assert len(caught) == 1
 
-    def test_an_unchecked_gradient_kernel_yields_during_capture(self, fake_gpu, differentiated):
+    def test_an_unchecked_gradient_kernel_yields_during_capture(self, differentiated):
+        tensors = self.CASE.tensors("cuda")
+
+        def step(run):
+            leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+            return torch.autograd.grad(run(*leaves).sin().sum(), leaves)
+
+        expected, runs = step(self.CASE.reference), []
         with torch.no_grad():
-            self.CASE.run(*self.CASE.tensors("cpu"))
-        runs = []
-        for fake_gpu.capturing in (True, False, True):
-            check(self.CASE, "cpu")
+            self.CASE.run(*tensors)
+        for is_captured in (True, False, True):
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph) if is_captured else contextlib.nullcontext():
+                found = step(self.CASE.run)
+            if is_captured:
+                graph.replay()
+            torch.testing.assert_close(found, expected)
             runs.append(len(differentiated))
         assert runs == [0, 2, 3]  # One is the check.
 
     @pytest.mark.parametrize("activation", ["relu6", "silu"])
     @pytest.mark.parametrize("losers", [{"dgrad"}, {"fprop", "wgrad"}, {"dgrad", "fprop", "wgrad"}])
-    def test_checkpointing_is_right_whoever_wins(self, losers, activation, fake_gpu, cache):
-        fake_gpu.kernel_time = lambda plan: gpu.Timing(1e4 if plan.problem.kind in losers else 1.0, 1.0)
+    def test_checkpointing_is_right_whoever_wins(self, losers, activation, monkeypatch, cache):
+        plant_losses(monkeypatch, losers)
         case = Case((1, 2, 6), (2, 1, 3), "conv_transpose", padding=1, groups=2)
         case = with_activation(case, activation, layout="contiguous")
-        x, *rest = tensors = case.tensors("cpu")
+        x, *rest = tensors = case.tensors("cuda")
         # The second layer's backward pass settles the races before the first layer is recomputed.
         ours = checkpoint(
             case.run, checkpoint(case.run, x, *rest, use_reentrant=False), *rest, use_reentrant=False

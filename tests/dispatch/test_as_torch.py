@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tconv
 from tconv import torch_api
-from tconv.hardware import gpu
+from tests.dispatch.support import plant_times
 from tests.oracle import lay_out
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -23,17 +23,19 @@ def converted(layer):
     return layer
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("is_checkpointed", [False, True])
 @pytest.mark.parametrize("winner", ["kernels", "torch", "nobody races"])
 @pytest.mark.parametrize(
     "view", [lambda x: x, lambda x: x.mT, lambda x: x[..., ::2]], ids=["x", "turned", "gaps"]
 )
 def test_the_input_of_an_uneven_same_padding_may_be_changed(
-    view, winner, is_checkpointed, fake_gpu, launched
+    view, winner, is_checkpointed, device, launched, monkeypatch
 ):
-    fake_gpu.kernel_time = lambda plan: gpu.Timing(1 if winner == "kernels" else 1e6, 1)
+    plant_times(monkeypatch, lambda problem: 1 if winner == "kernels" else 1e6)
     tconv.configure(backend="torch" if winner == "nobody races" else "auto")
-    plain, x = nn.Conv2d(2, 2, (2, 3), padding="same", groups=2), torch.randn(1, 2, 4, 4, requires_grad=True)
+    plain = nn.Conv2d(2, 2, (2, 3), padding="same", groups=2, device=device)
+    x = torch.randn(1, 2, 4, 4, device=device, requires_grad=True)
 
     def block(layer, x):
         x = view(x * 2)
@@ -91,8 +93,8 @@ def test_on_a_cpu_the_result_lies_as_torchs(rank, dtype):
     [
         pytest.param(2, torch.float32, marks=[pytest.mark.long, pytest.mark.oldest]),
         *[
-            pytest.param(*own, marks=pytest.mark.slow)
-            for own in itertools.product((1, 2, 3), (torch.float16, torch.float64))
+            pytest.param(*values, marks=pytest.mark.slow)
+            for values in itertools.product((1, 2, 3), (torch.float16, torch.float64))
         ],
     ],
 )
@@ -132,7 +134,7 @@ def test_autocast_is_followed_on_any_device(name):
         x, w = torch.empty(1, 4, 6, dtype=torch.float16, device="mps"), torch.empty(4, 1, 3, device="mps")
         torch.set_autocast_enabled("mps", True)
         try:
-            found, expected = (getattr(own, name)(x, w, groups=4) for own in (tconv, F))
+            found, expected = (getattr(module, name)(x, w, groups=4) for module in (tconv, F))
         finally:
             torch.set_autocast_enabled("mps", False)
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape)

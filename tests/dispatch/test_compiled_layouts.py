@@ -1,7 +1,6 @@
 """Under Inductor a converted model lies as the plain one does, and moves no more bytes."""
 
 import copy
-import sys
 
 import pytest
 import torch
@@ -15,8 +14,8 @@ from tconv import memos
 from tconv.cache.entry import dump_export
 from tconv.cache.store import Store
 from tconv.compiler import conv
-from tconv.hardware import gpu
 from tconv.ops.conv.key import ConvKey
+from tests.dispatch.support import plant_times
 from tools.inductor_schedule import schedule
 
 LONG, SLOW = pytest.mark.long, pytest.mark.slow
@@ -137,7 +136,7 @@ def cases(*rows):
 def test_a_converted_model_moves_no_more_bytes(name, flags, triton_backend):
     plain, x = example(name, "last" in flags)
     model, training = converted(plain), "training" in flags
-    theirs, ours = (schedule(own, x, training, "dynamic" in flags) for own in (plain, model))
+    theirs, ours = (schedule(network, x, training, "dynamic" in flags) for network in (plain, model))
     layers = sum(type(layer).__module__ == "tconv.nn" for layer in model.modules())
     (convolutions,) = theirs.count("aten.convolution")
     assert layers > 0
@@ -155,7 +154,7 @@ def test_a_gradient_from_outside_is_copied_at_most_once(name, triton_backend):
     """It arrives in NCHW. cuDNN copies it too, but on torch 2.11 within its operator, where none counts."""
     plain, x = example(name)
     plain = plain[:-1] if name == "decoder" else plain
-    theirs, ours = (schedule(own, x, training=True) for own in (plain, converted(plain)))
+    theirs, ours = (schedule(network, x, training=True) for network in (plain, converted(plain)))
     assert ours.is_channels_last
     assert ours.bytes <= theirs.bytes + 2 * plain(x).nbytes
 
@@ -164,7 +163,7 @@ def test_a_gradient_from_outside_is_copied_at_most_once(name, triton_backend):
 def test_without_the_pattern_matcher_a_layer_keeps_its_layout_and_the_count_shows_it(triton_backend):
     plain, x = example("resnext")
     with config.patch(pattern_matcher=False):
-        theirs, ours = (schedule(own, x, training=False) for own in (plain, converted(plain)))
+        theirs, ours = (schedule(network, x, training=False) for network in (plain, converted(plain)))
     assert (ours.is_channels_last, ours.layers_last) == (True, {False})
     assert ours.bytes > theirs.bytes
 
@@ -173,12 +172,16 @@ def step(run, model, x):
     """The output and the gradients. The gradient that goes in is NCHW, and is not uniform."""
     x = x.detach().requires_grad_()
     y = run(x)
-    gradient = torch.linspace(-1, 1, y.numel()).view(y.shape)
+    gradient = torch.linspace(-1, 1, y.numel(), device=y.device).view(y.shape)
     return y, *torch.autograd.grad(y, [x, *model.parameters()], gradient)
 
 
+def layouts_of(problem):
+    return {ConvKey.of(problem).bucket[at] for at in (-3, -1)}
+
+
 def layouts(plans):
-    return {ConvKey.of(plan.problem).bucket[at] for plan in plans for at in (-3, -1)}
+    return {layout for plan in plans for layout in layouts_of(plan.problem)}
 
 
 class Viewed(nn.Sequential):
@@ -211,14 +214,14 @@ def test_the_kernels_serve_and_the_caller_sees_what_the_plain_model_gives(name, 
     assert ours[0].stride() == expected[0].stride()
     # Inductor keeps the strides of an output, but not those of a gradient.
     theirs = step(torch.compile(plain, fullgraph=True), plain, x)
-    assert [own.squeeze().stride() for own in ours] == [own.squeeze().stride() for own in theirs]
+    assert [tensor.squeeze().stride() for tensor in ours] == [tensor.squeeze().stride() for tensor in theirs]
     assert sorted(launched.kinds) == sorted(["fprop", "dgrad", "wgrad"] * (2 if name == "decoder" else 1))
     assert layouts(launched) == {"channels_last" if "moved" in flags else "contiguous"}
 
 
 @SLOW
 @torch._dynamo.config.patch(error_on_recompile=True)
-def test_the_twin_does_not_tie_a_graph_to_its_sizes(launched, triton_backend):
+def test_the_reference_does_not_tie_a_graph_to_its_sizes(launched, triton_backend):
     def layer(x, w):
         return tconv.conv2d(x, w, stride=2, padding="same", groups=4)
 
@@ -260,12 +263,12 @@ def test_an_unusual_call_is_right_when_it_is_moved(name, launched):
 
 
 class Program:
-    """A small NCHW model on the fake GPU, which Inductor runs channels-last."""
+    """A small NCHW model on a GPU, which Inductor runs channels-last."""
 
-    def __init__(self, fake_gpu, cache):
-        fake_gpu.skip_the_interpreter()
-        self.plain = nn.Sequential(nn.Conv2d(72, 72, 3, padding=1, groups=72), nn.ReLU())
-        self.model, self.x, self.cache = converted(self.plain), torch.randn(2, 72, 4, 4), cache
+    def __init__(self, device, cache):
+        self.plain = nn.Sequential(nn.Conv2d(72, 72, 3, padding=1, groups=72), nn.ReLU()).to(device)
+        self.model, self.cache = converted(self.plain), cache
+        self.x = torch.randn(2, 72, 4, 4, device=device)
 
     def run(self, compiled=True, channels_last=False):
         """A step as a new process would make it, with Inductor's graphs still on disk."""
@@ -283,8 +286,13 @@ class Program:
 
 
 @pytest.fixture
-def program(fake_gpu, cache):
-    return Program(fake_gpu, cache)
+def timed(monkeypatch):
+    return plant_times(monkeypatch)
+
+
+@pytest.fixture
+def program(device, cache, timed):
+    return Program(device, cache)
 
 
 @pytest.fixture
@@ -300,6 +308,7 @@ def operated(monkeypatch):
     return kinds
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     ("backend", "on_miss"),
     [
@@ -308,25 +317,27 @@ def operated(monkeypatch):
         pytest.param("triton", "error", marks=SLOW),
     ],
 )
-def test_a_cache_tuned_in_nchw_is_no_miss(backend, on_miss, program, fake_gpu, launched, caplog):
+def test_a_cache_tuned_in_nchw_is_no_miss(backend, on_miss, program, timed, launched, caplog):
     program.run(compiled=False)
     program.release()
     tconv.configure(backend=backend, on_miss=on_miss)
     launched.clear()
-    fake_gpu.timed.clear()
+    timed.clear()
     program.run()
     assert len(launched) == (3 if backend == "triton" else 0)
-    assert not fake_gpu.timed
+    assert not timed
     assert caplog.text.count("record and tune the model channels-last") == (3 if on_miss == "error" else 1)
 
 
+@pytest.mark.cuda
 @SLOW
 def test_a_layer_that_was_never_tuned_is_still_a_miss(program):
     tconv.configure(on_miss="error")
-    with pytest.raises(RuntimeError, match="has no entry for fprop float32 contiguous"):
+    with pytest.raises(RuntimeError, match=r"has no entry for .* forward float32 contiguous"):
         program.run()
 
 
+@pytest.mark.cuda
 @SLOW
 @pytest.mark.parametrize("how", [{"compiled": True}, {"compiled": False, "channels_last": True}])
 def test_a_cache_tuned_channels_last_serves_the_compiled_nchw_model(how, program, launched, caplog):
@@ -334,11 +345,12 @@ def test_a_cache_tuned_channels_last_serves_the_compiled_nchw_model(how, program
     program.release()
     launched.clear()
     program.run()
-    assert launched.kinds == ["fprop", "dgrad", "wgrad"]
+    assert launched.kinds == ["fprop", "fprop", "dgrad", "dgrad", "wgrad", "wgrad"]  # Each is checked first.
     assert layouts(launched) == {"channels_last"}
     assert "channels-last" not in caplog.text
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     ("lost", "moves"),
     [
@@ -349,9 +361,9 @@ def test_a_cache_tuned_channels_last_serves_the_compiled_nchw_model(how, program
     ],
 )
 def test_torchs_own_operators_run_if_torch_has_won_in_the_layout_that_runs(
-    lost, moves, program, fake_gpu, operated
+    lost, moves, program, operated, monkeypatch
 ):
-    fake_gpu.kernel_time = lambda plan: gpu.Timing(1e6 if layouts([plan]) == {lost} else 1.0, 1.0)
+    plant_times(monkeypatch, lambda problem: 1e6 if layouts_of(problem) == {lost} else 1)
     with config.patch(layout_optimization=moves):
         program.run()
         assert operated == ["fprop", "dgrad", "wgrad"]
@@ -359,16 +371,3 @@ def test_torchs_own_operators_run_if_torch_has_won_in_the_layout_that_runs(
         operated.clear()
         program.run()
     assert operated == ([] if moves == (lost == "channels_last") else ["fprop", "dgrad", "wgrad"])
-
-
-def test_a_layer_runs_as_traced_if_inductors_names_have_changed(
-    monkeypatch, launched, triton_backend, caplog, request
-):
-    monkeypatch.setitem(sys.modules, "tconv.compiler.inductor", None)
-    conv._import_the_rules.cache_clear()
-    request.addfinalizer(conv._import_the_rules.cache_clear)
-    x, w = torch.randn(1, 2, 6), torch.randn(2, 1, 3)
-    compiled = torch.compile(lambda: tconv.conv1d(x, w, groups=2), backend="eager", fullgraph=True)
-    torch.testing.assert_close(compiled(), torch.conv1d(x, w, groups=2))
-    assert launched.kinds == ["fprop"]
-    assert "keep their traced layouts" in caplog.text

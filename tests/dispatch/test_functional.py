@@ -273,11 +273,12 @@ def test_the_triton_backend_calls_no_convolution_or_matmul_of_torchs(device, lau
     ]
 
 
-@pytest.mark.parametrize("dtype", [torch.complex64, torch.int64])
-def test_other_dtypes_go_to_torch_or_are_refused(dtype, fake_gpu):
-    x, w = (5 * torch.randn(1, 2, 6)).to(dtype), (5 * torch.randn(2, 1, 3)).to(dtype)
+@pytest.mark.parametrize("dtype", [pytest.param(torch.complex64, marks=pytest.mark.cuda), torch.int64])
+def test_other_dtypes_go_to_torch_or_are_refused(dtype, device, launched):
+    """On a GPU, torch has no convolution of integers."""
+    x, w = (5 * torch.randn(1, 2, 6)).to(device, dtype), (5 * torch.randn(2, 1, 3)).to(device, dtype)
     assert torch.equal(tconv.conv1d(x, w, groups=2), F.conv1d(x, w, groups=2))
-    assert not fake_gpu.timed
+    assert not launched
     with (
         tconv.options(backend="triton"),
         pytest.raises(RuntimeError, match=f"cannot serve tensors of {dtype}"),
@@ -291,14 +292,15 @@ def test_meta_tensors_get_torchs_shape_and_strides(triton_backend):
     assert tconv.conv2d(x, w, groups=4, keep_layout=True).stride() == (64, 1, 16, 4)
 
 
-def test_torch_func_goes_to_torch(fake_gpu):
-    x, w = torch.randn(3, 1, 2, 6), torch.randn(2, 1, 3)
+@pytest.mark.cuda
+def test_torch_func_goes_to_torch(device, launched):
+    x, w = torch.randn(3, 1, 2, 6, device=device), torch.randn(2, 1, 3, device=device)
     ours, theirs = (
         torch.vmap(torch.func.grad(lambda w, x, f=f: f(x, w, groups=2).square().sum()), (None, 0))(w, x)
         for f in (tconv.conv1d, F.conv1d)
     )
     torch.testing.assert_close(ours, theirs)
-    assert not fake_gpu.timed
+    assert not launched
 
 
 def test_the_fallback_loads_neither_triton_nor_optuna():

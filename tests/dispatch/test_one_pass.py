@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import tconv
 from tconv import memos
 from tconv.cache.store import Store
-from tconv.hardware import gpu
+from tests.dispatch.support import plant_times
 from tests.kernels.contract import check_family, family_named, the_pair_serves
 from tests.oracle import ACTIVATIONS, Case, check
 
@@ -58,7 +58,7 @@ def kept_by(run, tensors):
     """How many tensors as large as the input the forward pass keeps."""
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(
-        lambda own: sizes.append(own.numel()) or own, lambda own: own
+        lambda tensor: sizes.append(tensor.numel()) or tensor, lambda tensor: tensor
     ):
         output = run(*tensors)
     return output, sum(size >= tensors[0].numel() for size in sizes)
@@ -105,7 +105,7 @@ def test_one_gradient_alone_computes_the_sums_again(wanted, kinds, launched, tri
 def test_gradients_of_the_second_order_are_right(launched, triton_backend):
     def penalty(run):
         gradients = torch.autograd.grad(run(*tensors).sin().sum(), tensors, create_graph=True)
-        return torch.autograd.grad(sum(own.square().sum() for own in gradients), tensors)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in gradients), tensors)
 
     tensors = EXACT.tensors("cpu")
     torch.testing.assert_close(penalty(EXACT.run), penalty(EXACT.reference))
@@ -135,7 +135,7 @@ def test_a_checkpoint_may_recompute_by_another_route(backends, reentrant):
     tensors, turns = SILU.tensors("cpu"), iter(backends)
     checkpoint(run, *tensors, use_reentrant=reentrant).sum().backward()
     expected = torch.autograd.grad(SILU.reference(*tensors).sin().sum(), tensors)
-    torch.testing.assert_close(tuple(own.grad for own in tensors), expected)
+    torch.testing.assert_close(tuple(tensor.grad for tensor in tensors), expected)
 
 
 @pytest.mark.oldest
@@ -151,7 +151,7 @@ def test_a_compiled_layer_gets_it_and_keeps_one_tensor(case, dynamic, launched, 
         launched.clear()
         output, kept = kept_by(compiled, tensors)
         got, expected = (
-            torch.autograd.grad(own.sin().sum(), tensors) for own in (output, case.reference(*tensors))
+            torch.autograd.grad(y.sin().sum(), tensors) for y in (output, case.reference(*tensors))
         )
         torch.testing.assert_close(got, expected)
         assert (launched.kinds, kept) == (ONE, 1)
@@ -171,34 +171,35 @@ def test_a_compiled_layer_is_right_if_the_pair_serves_after_all(launched, triton
 
 def warm_kinds(case, launched, **options):
     with tconv.options(**options):
-        check(case, "cpu")
+        check(case, "cuda")
         launched.clear()
-        check(case, "cpu")
+        check(case, "cuda")
     return launched.kinds
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("case", [PLAIN, SILU], ids=["plain", "silu"])
 @pytest.mark.parametrize(("microseconds", "kinds"), [(150, ONE), (250, PAIR), (5000, PAIR)])
-def test_it_is_raced_against_the_pair(case, microseconds, kinds, fake_gpu, launched, cache):
-    fake_gpu.kernel_time = lambda plan: gpu.Timing(
-        microseconds if plan.problem.kind == "backward" else 100, 10
-    )
+def test_it_is_raced_against_the_pair(case, microseconds, kinds, launched, cache, monkeypatch):
+    timed = plant_times(monkeypatch, lambda problem: microseconds if problem.kind == "backward" else 100)
     assert warm_kinds(case, launched) == kinds
     assert "backward" in [entry.key.identity.kind for entry in Store(cache).entries()]
     memos.forget()
-    fake_gpu.timed.clear()
+    timed.clear()
     assert warm_kinds(case, launched, on_miss="error") == kinds
-    assert not fake_gpu.timed
+    assert not timed
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     "options", [{}, {"on_miss": "error"}, {"on_miss": "error", "backend": "triton"}], ids=str
 )
-def test_a_cache_with_only_the_pair_lacks_nothing(options, fake_gpu, launched, recwarn):
+def test_a_cache_with_only_the_pair_lacks_nothing(options, launched, recwarn, monkeypatch):
+    timed = plant_times(monkeypatch)
     with the_pair_serves():
-        check(SILU, "cpu")
+        check(SILU, "cuda")
     memos.forget()
-    fake_gpu.timed.clear()
+    timed.clear()
     assert warm_kinds(SILU, launched, **options) == PAIR
-    assert not fake_gpu.timed
+    assert not timed
     assert not recwarn

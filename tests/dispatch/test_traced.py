@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 import tconv
 from tconv.cache.store import Store
-from tconv.hardware import gpu
+from tests.dispatch.support import plant_losses
 from tests.oracle import Case
 
 pytestmark = pytest.mark.oldest
@@ -54,12 +54,12 @@ def test_the_kernels_run_in_one_graph_forward_and_backward(case, dynamic, device
         tensors = dataclasses.replace(case, input=shape).tensors(device)
         launched.clear()
         ours = results(compiled, tensors)
-        problems = [plan.problem for plan in launched]
+        problems = [plan.problem._replace(spec=None) for plan in launched]
         torch.testing.assert_close(ours, results(case.reference, tensors), rtol=1e-4, atol=1e-4)
         launched.clear()
         assert ours[0].stride() == results(case.run, tensors)[0].stride()
         assert len(problems) == 3
-        assert problems == [plan.problem for plan in launched]
+        assert problems == [plan.problem._replace(spec=None) for plan in launched]
 
 
 @pytest.mark.long
@@ -78,13 +78,13 @@ def test_inductor(device, launched, triton_backend):
         torch.testing.assert_close(ours, results(model, tensors), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("backend", ["triton", "torch wins"])
+@pytest.mark.parametrize("backend", ["triton", pytest.param("torch wins", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("case", CASES)
-def test_opcheck(case, backend, launched, request):
+def test_opcheck(case, backend, device, launched, monkeypatch):
     if backend == "triton":
         tconv.configure(backend="triton")
     else:
-        request.getfixturevalue("fake_gpu").kernel_time = lambda plan: gpu.Timing(1e6, 1.0)
+        plant_losses(monkeypatch)
     calls = []
 
     class Calls(torch.utils._python_dispatch.TorchDispatchMode):
@@ -100,7 +100,7 @@ def test_opcheck(case, backend, launched, request):
 
         return run
 
-    tensors = case.tensors("cpu")
+    tensors = case.tensors(device)
     output = torch.compile(lambda *tensors: case.run(*tensors), backend=observed, fullgraph=True)(*tensors)
     with Calls():
         output.sum().backward()
@@ -109,7 +109,8 @@ def test_opcheck(case, backend, launched, request):
     for function, arguments in calls:
         has_derivatives = function is not torch.ops.tconv.gradients.default
         leaves = [
-            own.detach().requires_grad_(has_derivatives) if torch.is_tensor(own) else own for own in arguments
+            value.detach().requires_grad_(has_derivatives) if torch.is_tensor(value) else value
+            for value in arguments
         ]
         assert list(torch.library.opcheck(function, leaves).values()) == ["SUCCESS"] * 4
 
@@ -157,11 +158,12 @@ def test_the_fallback_is_traced_as_torchs_operators(dynamic):
     assert not [name for name in operators(counter) if "tconv" in name]
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("losers", [{"fprop", "dgrad"}, {"fprop", "dgrad", "wgrad"}])
-def test_a_layer_that_torch_has_won_is_traced_as_torchs(losers, fake_gpu, cache):
-    fake_gpu.kernel_time = lambda plan: gpu.Timing(1e6 if plan.problem.kind in losers else 1.0, 1.0)
-    case, seen = dataclasses.replace(DEPTHWISE, activation="silu"), []
-    tensors = case.tensors("cpu")
+def test_a_layer_that_torch_has_won_is_traced_as_torchs(losers, device, cache, monkeypatch):
+    plant_losses(monkeypatch, losers)
+    case, seen = CASES[1], []
+    tensors = case.tensors(device)
     for _ in range(2):
         torch.compiler.reset()
         counter = CompileCounterWithBackend("aot_eager")
@@ -172,19 +174,21 @@ def test_a_layer_that_torch_has_won_is_traced_as_torchs(losers, fake_gpu, cache)
     assert len(Store(cache).entries()) == 3
 
 
-def test_vmap_and_complex_numbers_are_traced_as_torchs(fake_gpu):
-    x, w = torch.randn(3, 1, 2, 6), torch.randn(2, 1, 3)
+@pytest.mark.cuda
+def test_vmap_and_complex_numbers_are_traced_as_torchs(device, launched):
+    x, w = torch.randn(3, 1, 2, 6, device=device), torch.randn(2, 1, 3, device=device)
 
     def model(x, w):
         mapped = torch.vmap(lambda x: tconv.conv1d(x, w, groups=2))(x)
         return mapped, tconv.conv1d(x[0] * 1j, w * 1j, groups=2)
 
     torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x, w), model(x, w))
-    assert not fake_gpu.timed
+    assert not launched
 
 
-def test_forward_mode_is_never_dropped(fake_gpu):
-    x, tangent, w = torch.randn(1, 2, 6), torch.randn(1, 2, 6), torch.randn(2, 1, 3)
+@pytest.mark.cuda
+def test_forward_mode_is_never_dropped(device):
+    x, tangent, w = (torch.randn(shape, device=device) for shape in ((1, 2, 6), (1, 2, 6), (2, 1, 3)))
 
     def derivative(x, tangent):
         with forward_ad.dual_level():

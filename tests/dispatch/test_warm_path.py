@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tconv
 from tconv import dispatch
-from tconv.hardware import gpu
+from tests.dispatch.support import plant_times
 
 pytestmark = pytest.mark.oldest
 
@@ -26,16 +26,17 @@ class Subclass(torch.Tensor):
 
 
 @pytest.fixture
-def warm(fake_gpu, launched):
+def warm(device, launched, monkeypatch):
     """Tensors for which the kernels have won, and a shortcut stands."""
-    fake_gpu.skip_the_interpreter()
-    tensors = [torch.randn(shape) for shape in ((2, 2, 8), (2, 1, 3), (2,))]
+    plant_times(monkeypatch)
+    tensors = [torch.randn(shape, device=device) for shape in ((2, 2, 8), (2, 1, 3), (2,))]
     tconv.conv1d(*tensors, groups=2)
-    assert len(launched) == 1
+    assert launched.kinds == ["fprop"] * 2  # Its check, and the call.
     launched.clear()
     return tensors
 
 
+@pytest.mark.cuda
 def test_a_warm_call_checks_nothing_again(warm, launched, monkeypatch):
     monkeypatch.setattr(dispatch, "_check_and_run", None)
     tensors = [torch.randn_like(tensor) for tensor in warm]
@@ -43,12 +44,13 @@ def test_a_warm_call_checks_nothing_again(warm, launched, monkeypatch):
     assert len(launched) == 1
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("position", [0, 1, 2])
 @pytest.mark.parametrize(
     ("change", "by_kernels"),
     [
         (torch._neg_view, False),
-        (lambda tensor: torch._efficientzerotensor(tensor.shape), False),
+        (lambda tensor: torch._efficientzerotensor(tensor.shape, device=tensor.device), False),
         (lambda tensor: tensor.as_subclass(Subclass), False),
         (lambda tensor: torch.stack([tensor, -tensor], -1)[..., 0], True),
         (lambda tensor: torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape), True),
@@ -57,13 +59,16 @@ def test_a_warm_call_checks_nothing_again(warm, launched, monkeypatch):
 )
 def test_another_kind_of_tensor(change, by_kernels, position, warm, launched):
     warm[position] = change(warm[position])
-    torch.testing.assert_close(tconv.conv1d(*warm, groups=2), F.conv1d(*warm, groups=2))
+    for _ in range(2):  # The first may check a new binary.
+        launched.clear()
+        torch.testing.assert_close(tconv.conv1d(*warm, groups=2), F.conv1d(*warm, groups=2))
     assert len(launched) == by_kernels
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("position", [0, 1, 2])
 @pytest.mark.parametrize(
-    "change", [torch.Tensor.double, lambda own: own.to("meta"), lambda own: own[None], id]
+    "change", [torch.Tensor.double, lambda tensor: tensor.to("meta"), lambda tensor: tensor[None], id]
 )
 def test_a_bad_tensor_is_still_refused(change, position, warm):
     warm[position] = change(warm[position])
@@ -77,11 +82,13 @@ def test_the_stride_of_a_unit_axis_still_picks_the_layout():
         assert tconv.conv2d(x, weight, groups=4).is_contiguous() == (weight is w)
 
 
+@pytest.mark.cuda
 def test_a_call_of_another_rank_is_still_refused(warm):
     with pytest.raises(ValueError, match="a 2D convolution needs"):
         tconv.conv2d(*warm, groups=2)
 
 
+@pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*deprecated")
 @pytest.mark.parametrize("mode", ["dispatch", "vmap", "trace", "options"])
 def test_another_mode(mode, warm, launched):
@@ -99,10 +106,11 @@ def test_another_mode(mode, warm, launched):
     assert not launched
 
 
-def test_each_dtype_of_autocast_is_followed(fake_gpu):
-    x, w = torch.randn(1, 2, 8).bfloat16(), torch.randn(2, 1, 3).bfloat16()
+@pytest.mark.cuda
+def test_each_dtype_of_autocast_is_followed(device):
+    x, w = torch.randn(1, 2, 8).to(device, torch.bfloat16), torch.randn(2, 1, 3).to(device, torch.bfloat16)
     for dtype in (torch.bfloat16, torch.float16, torch.bfloat16):
-        with torch.autocast("cpu", dtype), tconv.options(on_miss="torch"):
+        with torch.autocast("cuda", dtype), tconv.options(on_miss="torch"):
             assert tconv.conv1d(x, w, groups=2).dtype == dtype
 
 
@@ -115,24 +123,19 @@ def test_a_warm_call_under_autocast_or_with_lists_checks_nothing_again(launched,
     assert [plan.problem.dtype for plan in launched] == [torch.float16] * 2
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("torch_wins", [False, True])
-def test_where_torch_has_won_it_makes_autocasts_casts_itself(torch_wins, fake_gpu, launched):
-    fake_gpu.kernel_time = lambda plan: gpu.Timing(1e6 if torch_wins else 1.0, 1.0)
-    x, w, seen = torch.randn(1, 2, 8), torch.randn(2, 1, 3), []
-
-    def as_on_a_gpu(input, weight, bias, *rest):
-        seen.append(input.dtype)
-        with torch.autocast("cpu", enabled=False):
-            return torch.convolution(input.bfloat16(), weight.bfloat16(), bias, *rest)
-
-    assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::convolution", "AutocastCUDA")
-    with torch.library._scoped_library("aten", "IMPL") as library, torch.autocast("cpu"):
-        library.impl("convolution", as_on_a_gpu, "AutocastCPU")
+def test_where_torch_has_won_it_makes_autocasts_casts_itself(torch_wins, device, launched, monkeypatch):
+    plant_times(monkeypatch, lambda problem: 1e6 if torch_wins else 1)
+    x, w = torch.randn(1, 2, 8, device=device), torch.randn(2, 1, 3, device=device)
+    with torch.autocast("cuda"):
         cold = tconv.conv1d(x, w, groups=2, activation="relu")
-        seen.clear()
         launched.clear()
-        assert torch.equal(tconv.conv1d(x, w, groups=2, activation="relu"), cold)
-    assert (seen, len(launched)) == (([torch.float32], 0) if torch_wins else ([], 1))
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            warm = tconv.conv1d(x, w, groups=2, activation="relu")
+    assert torch.equal(warm, cold) and warm.dtype == torch.float16
+    from_python = {event.name for event in profile.events() if event.cpu_parent is None}
+    assert ("aten::to" in from_python, len(launched)) == ((False, 0) if torch_wins else (True, 1))
 
 
 def test_an_argument_that_is_a_tensor_is_read_each_time():

@@ -48,7 +48,7 @@ KERNELS = {"fused_forward": "depthwise_slide", "fused_backward": "fused_backward
 def run(task, device, seed=None, change=lambda given: None):
     """The task's inputs, its plan, and the results by name."""
     card, inputs = gpu.info_of(device), task.make_inputs(device)
-    change({spec.name: own for spec, own in zip(task.problem.tensors, inputs, strict=False)})
+    change({spec.name: tensor for spec, tensor in zip(task.problem.tensors, inputs, strict=False)})
     candidate = task.default(card) if seed is None else random.Random(seed).choice(task.candidates(card))
     assert candidate in task.candidates(card)
     plan = task.bind(candidate, card, device)
@@ -112,7 +112,7 @@ def test_indices_of_64_bits(device, launched, monkeypatch):
 
 
 def test_the_variance_survives_a_bias_of_300_deviations(device, launched):
-    task = task_of(fused_layer((4, 4, 20, 20), dtype="float32", bias=True), "fused_forward")
+    task = task_of(fused_layer((4, 4, 20, 20), dtype="float32", bias=True).problem("fused_forward"))
     deviation = run(task, device)[2]["variance"].sqrt()
     _, _, results = run(task, device, change=lambda given: given["bias"].copy_(300 * deviation))
     mean, variance = reference.moments(results["y"].double())
@@ -122,7 +122,7 @@ def test_the_variance_survives_a_bias_of_300_deviations(device, launched):
 
 
 def test_the_statistics_are_those_of_the_rounded_output(device, launched):
-    task = task_of(fused_layer(bias=True), "fused_forward")
+    task = task_of(fused_layer(bias=True).problem("fused_forward"))
     _, _, results = run(task, device, change=lambda given: given["bias"].fill_(1000))
     assert launched.kernels == ["depthwise_slide"]
     torch.testing.assert_close(results["variance"], reference.moments(results["y"])[1], rtol=1e-4, atol=1e-6)
@@ -132,7 +132,7 @@ def test_the_statistics_are_those_of_the_rounded_output(device, launched):
     ("name", "operand", "result"), [("fused_forward", "x", "y"), ("fused_backward", "dy", "dx")]
 )
 def test_a_nan_reaches_only_its_window_and_its_channels_sums(name, operand, result, device, launched):
-    task = task_of(fused_layer(norm_before="silu"), name)
+    task = task_of(fused_layer(norm_before="silu").problem(name))
     _, _, results = run(task, device, change=lambda given: given[operand][-1, 1, -1, -1].fill_(math.nan))
     window = torch.zeros_like(results[result], dtype=torch.bool)
     window[-1, 1, -2:, -2:] = True
@@ -145,7 +145,7 @@ def test_a_nan_reaches_only_its_window_and_its_channels_sums(name, operand, resu
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_same_config_gives_the_same_bits_and_the_check_sees_each_result(name, device, launched):
-    inputs, plan, results = run(task := task_of(fused_layer(), name), device)
+    inputs, plan, results = run(task := task_of(fused_layer().problem(name)), device)
     assert all(map(torch.equal, results.values(), plan.trial(inputs).values()))
     assert launched.kernels == [KERNELS[name]] * 2
     for key in results:

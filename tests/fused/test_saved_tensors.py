@@ -9,7 +9,7 @@ from torch import nn
 
 import tconv
 from tconv.compiler import inductor_copies
-from tconv.hardware import gpu
+from tests.dispatch.support import plant_losses
 from tests.fused.support import images, scrambled, without_inductor
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -39,10 +39,10 @@ def frozen_norm():
 def step(model, call, x):
     """The caller changes every tensor that it can reach."""
     results = call(given := x * 2)
-    results = [own.mul_(-2) for own in (results if isinstance(results, tuple) else [results])]
+    results = [result.mul_(-2) for result in (results if isinstance(results, tuple) else [results])]
     given.add_(3)
-    leaves = [own for own in (x, *model.parameters()) if own.requires_grad]
-    return torch.autograd.grad(sum(own.sin().sum() for own in results), leaves), results
+    leaves = [tensor for tensor in (x, *model.parameters()) if tensor.requires_grad]
+    return torch.autograd.grad(sum(result.sin().sum() for result in results), leaves), results
 
 
 def assert_steps_as_eager(model, x, backend="tconv"):
@@ -76,7 +76,7 @@ def test_without_inductor_the_copy_stays(case, launched, triton_backend):
     run, parts, _ = LINES[case]
     with without_inductor():
         assert_steps_as_eager(
-            Block(run, *[own() for own in parts]), torch.randn(2, 6, 4).double().requires_grad_()
+            Block(run, *[make() for make in parts]), torch.randn(2, 6, 4).double().requires_grad_()
         )
     assert launched.kinds == ["fprop", "backward"]
 
@@ -86,8 +86,8 @@ def test_without_inductor_the_copy_stays(case, launched, triton_backend):
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(own, marks=[pytest.mark.oldest] * own.startswith(("a clone", "a private")))
-        for own in LINES
+        pytest.param(name, marks=[pytest.mark.oldest] * name.startswith(("a clone", "a private")))
+        for name in LINES
     ],
 )
 def test_inductor_drops_it_only_for_a_private_tensor(case, device, launched, triton_backend, monkeypatch):
@@ -102,19 +102,20 @@ def test_inductor_drops_it_only_for_a_private_tensor(case, device, launched, tri
     monkeypatch.setattr(inductor_copies, "_is_shared", noted)
     x = torch.randn(2, 6, 4).to(device, torch.float64).requires_grad_()
     with torch._functorch.config.patch(enable_autograd_cache=False):
-        assert_steps_as_eager(Block(run, *[own() for own in parts]).to(device), x)
+        assert_steps_as_eager(Block(run, *[make() for make in parts]).to(device), x)
     assert (shared, launched.kinds) == ([] if is_private is None else [not is_private], ["fprop", "backward"])
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("pad", [(2, 0), (1, 1)])
-def test_also_where_torch_has_won(pad, fake_gpu, launched):
-    fake_gpu.kernel_time = lambda plan: gpu.Timing(1e6, 1)
-    model = Block(lambda parts, x: parts(F.pad(x.mT, pad)), line())
+def test_also_where_torch_has_won(pad, device, launched, monkeypatch):
+    plant_losses(monkeypatch)
+    model = Block(lambda parts, x: parts(F.pad(x.mT, pad)), line()).to(device)
     for _ in range(2):
         torch.compiler.reset()
         launched.clear()
         with without_inductor():
-            assert_steps_as_eager(model, torch.randn(2, 6, 4).double().requires_grad_())
+            assert_steps_as_eager(model, torch.randn(2, 6, 4).to(device, torch.float64).requires_grad_())
     assert not launched
 
 

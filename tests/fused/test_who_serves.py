@@ -11,38 +11,49 @@ import tconv
 from tconv import memos
 from tconv.cache.store import open_store
 from tconv.errors import ArgumentError, KernelError
-from tconv.hardware import gpu
-from tconv.hardware.device import rates
-from tconv.ops import op_of
+from tconv.hardware.device import rates, target
+from tconv.ops import op_of, task_of
 from tconv.ops.conv.layer import PASSES
 from tconv.ops.conv_norm.task import ConvNormTask
-from tconv.runtime.bind import foresee
+from tconv.runtime.select import select
+from tconv.tuning.entries import entry_for
 from tconv.workloads import workload
 from tests import commands
+from tests.dispatch.support import plant_times
 from tests.fused.support import assert_as_float64, block, fused_layer, images, scrambled, without_inductor
 
 FUSED = ["fused_forward", "fused_backward"]
-CPU = torch.device("cpu")
+CARD = target("sm_90")
 
 
-def set_times(fake_gpu, **times):
+def kernel_us(times, problem):
     """torch takes 1000 us, and so does any kernel that is not named."""
-
-    def time_of(plan):
-        layout = "last" if plan.problem.kind in FUSED and plan.problem.spec.channels_last else ""
-        return gpu.Timing(
-            times.get(f"{plan.problem.kind}_{layout}", times.get(plan.problem.kind, 1000.0)), 10.0
-        )
-
-    fake_gpu.kernel_time = time_of
-    fake_gpu.skip_the_interpreter()
+    layout = "last" if problem.kind in FUSED and problem.spec.channels_last else ""
+    return float(times.get(f"{problem.kind}_{layout}", times.get(problem.kind, 1000)))
 
 
-def serving(layer):
-    decisions = [
-        foresee(op_of(p), p, CPU, tconv.settings.current()) for p in map(layer.problem, layer.passes)
+@pytest.fixture
+def set_times(simulator, monkeypatch):
+    return lambda **times: plant_times(monkeypatch, lambda problem: kernel_us(times, problem))
+
+
+def serving(layer, **times):
+    """The fused passes that serve, once every problem that they are weighed against has an entry."""
+    options = tconv.settings.current()._replace(on_miss="error")
+    problems = [layer.problem(name) for name in layer.passes]
+    for problem in problems:
+        if problem.kind in FUSED:
+            unfused = op_of(problem).unfused(problem)
+            related = [*(part for _, part in unfused.parts), *unfused.requires.values()]
+            problems += [other for other in related if other not in problems]
+        task = task_of(problem)
+        entry = entry_for(task, CARD, "measured", task.default(CARD), trials=1)
+        open_store(options.cache).put(entry._replace(triton_us=kernel_us(times, problem), torch_us=1000.0))
+    return [
+        problem.kind
+        for problem in map(layer.problem, layer.passes)
+        if select(op_of(problem), problem, CARD, options).candidate
     ]
-    return [name for name, own in zip(layer.passes, decisions, strict=True) if own.candidate]
 
 
 @pytest.mark.parametrize(
@@ -59,24 +70,18 @@ def serving(layer):
         ({"fused_forward": 500, "fused_backward": 500, "fused_forward_last": 1100}, "nchw", []),
     ],
 )
-def test_a_pass_serves_only_if_it_beats_the_best_plain_route_in_each_layout(
-    times, layout, expected, fake_gpu
-):
-    set_times(fake_gpu, **times)
-    assert serving(layer := fused_layer((1, 2, 4, 4), layout=layout)) == expected
-    memos.forget()
-    fake_gpu.timed.clear()
-    assert serving(layer) == expected and fake_gpu.timed == []
+def test_a_pass_serves_only_if_it_beats_the_best_plain_route_in_each_layout(times, layout, expected):
+    assert serving(fused_layer((1, 2, 4, 4), layout=layout), **times) == expected
 
 
 @pytest.mark.parametrize(("lead", "expected"), [(0.9, []), (1.1, FUSED[:1])])
-def test_a_forward_pass_alone_must_repay_making_the_input_again(lead, expected, fake_gpu):
+def test_a_forward_pass_alone_must_repay_making_the_input_again(lead, expected):
     layer = fused_layer((1, 2, 4, 4))
-    again_us = 2 * layer.problem("fused_forward").x_bytes / rates(fake_gpu.info).memory_bytes
-    set_times(fake_gpu, fprop=500, fused_forward=500 - lead * again_us)
-    assert serving(layer) == expected
+    again_us = 2 * layer.problem("fused_forward").x_bytes / rates(CARD).memory_bytes
+    assert serving(layer, fprop=500, fused_forward=500 - lead * again_us) == expected
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     ("times", "kinds"),
     [
@@ -85,9 +90,9 @@ def test_a_forward_pass_alone_must_repay_making_the_input_again(lead, expected, 
         pytest.param({}, [], marks=pytest.mark.slow),
     ],
 )
-def test_the_graph_follows_the_race(times, kinds, fake_gpu, launched):
-    set_times(fake_gpu, **times)
-    model, x = scrambled(block()).double(), images(2, 4, 5, 5)
+def test_the_graph_follows_the_race(times, kinds, set_times, launched):
+    set_times(**times)
+    model, x = scrambled(block()).double().cuda(), images(2, 4, 5, 5, device="cuda")
     with without_inductor():
         assert_as_float64(model, [x], ["train"])
         launched.clear()
@@ -95,13 +100,14 @@ def test_the_graph_follows_the_race(times, kinds, fake_gpu, launched):
     assert launched.kinds == kinds
 
 
+@pytest.mark.cuda
 @pytest.mark.long
-def test_the_twin_serves_if_a_kernel_fails_once_it_is_in_the_graph(fake_gpu, launched, monkeypatch):
+def test_the_reference_serves_if_a_kernel_fails_once_it_is_in_the_graph(set_times, launched, monkeypatch):
     def fail(*_):
         raise KernelError("planted")
 
-    set_times(fake_gpu, fused_forward=100, fused_backward=100)
-    model, x = scrambled(block()).double(), images(2, 4, 5, 5)
+    set_times(fused_forward=100, fused_backward=100)
+    model, x = scrambled(block()).double().cuda(), images(2, 4, 5, 5, device="cuda")
     with without_inductor():
         assert_as_float64(model, [x], ["train"])
         memos.forget()
@@ -120,8 +126,8 @@ def test_explain_says_what_is_fused_and_why_not():
     compiled = torch.compile(network(), backend="tconv")
     rows = tconv.explain(compiled, torch.randn(2, 3, 8, 8), target="sm_90").rows
     assert [(row.layer, row.pass_) for row in rows] == [
-        *(("3", own) for own in FUSED),
-        *(("6", own) for own in PASSES),
+        *(("3", name) for name in FUSED),
+        *(("6", name) for name in PASSES),
     ]
     assert [row.kernel for row in rows[:2]] == FUSED and "fused as norm+relu6+conv+statistics" in rows[
         0
@@ -133,13 +139,13 @@ def test_explain_says_what_is_fused_and_why_not():
 
 @pytest.mark.oldest
 @pytest.mark.long
-def test_watching_leaves_the_real_compile_its_gradients_and_its_static_sizes(triton_backend):
+def test_observing_leaves_the_real_compile_its_gradients_and_its_static_sizes(triton_backend):
     model, sizes = scrambled(network()).double(), []
     tconv.explain(torch.compile(model, backend="tconv"), images(3, 3, 4, 4))
     with without_inductor():
         assert_as_float64(model, [images(2, 3, 4, 4)], ["train"])
     torch.compile(model, backend=lambda graph, inputs: sizes.extend(inputs) or graph)(images(2, 3, 4, 4))
-    assert sizes and not any(isinstance(own, torch.SymInt) for own in sizes)
+    assert sizes and not any(isinstance(size, torch.SymInt) for size in sizes)
 
 
 @pytest.mark.slow
@@ -157,30 +163,38 @@ def test_explain_does_not_advise_convert_for_a_layer_that_no_graph_holds():
     assert len(rows) == 3 and all("has not taken it" in row.reason for row in rows)
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     ("is_summed", "kernel"),
     [(False, "fused_forward"), pytest.param(True, "depthwise_tile", marks=pytest.mark.slow)],
 )
-def test_a_frozen_norm_that_inductor_would_join_to_a_sum_earns_no_lead(is_summed, kernel, fake_gpu):
+def test_a_frozen_norm_that_inductor_would_join_to_a_sum_earns_no_lead(is_summed, kernel, set_times):
     class Branch(nn.Sequential):
         def forward(self, x):
             return super().forward(x) + x if is_summed else super().forward(x)
 
-    set_times(fake_gpu, fprop=500, fused_forward=500 - 1e-6)
+    set_times(fprop=500, fused_forward=500 - 1e-6)
     with torch.no_grad():
         report = tconv.explain(
-            torch.compile(Branch(*block()[2:4]).eval(), backend="tconv"), images(1, 4, 4, 4).float()
+            torch.compile(Branch(*block()[2:4]).eval().cuda(), backend="tconv"),
+            images(1, 4, 4, 4, device="cuda").float(),
         )
     assert [row.kernel for row in report.rows] == [kernel]
 
 
+@pytest.mark.cuda
 @pytest.mark.slow
-def test_a_biased_layer_is_deployed_with_no_miss_and_a_file_without_it_is_warned_of(fake_gpu, tmp_path):
-    set_times(fake_gpu, fused_forward=100)
-    model, x = scrambled(block(bias=True)[2:4]).double(), images(2, 4, 5, 5).requires_grad_()
-    for name, own in (("plain", model), ("fused", torch.compile(model, backend="tconv"))):
+def test_a_biased_layer_is_deployed_with_no_miss_and_a_file_without_it_is_warned_of(
+    set_times, inline_workers, tmp_path
+):
+    set_times(fused_forward=100)
+    model, x = (
+        scrambled(block(bias=True)[2:4]).double().cuda(),
+        images(2, 4, 5, 5, device="cuda").requires_grad_(),
+    )
+    for name, run in (("plain", model), ("fused", torch.compile(model, backend="tconv"))):
         with tconv.options(backend="torch"), tconv.record(path := tmp_path / "step.json"):
-            own(x).square().sum().backward()
+            run(x).square().sum().backward()
         commands.tconv("tune", path, "--trials", 1)
         commands.tconv("cache", "export", tmp_path / f"{name}.json")
     with without_inductor():
@@ -190,38 +204,40 @@ def test_a_biased_layer_is_deployed_with_no_miss_and_a_file_without_it_is_warned
             assert_as_float64(model, [x.detach()], ["train"])
 
 
+@pytest.mark.cuda
 @pytest.mark.long
-def test_a_recorded_step_is_tuned_and_deployed_with_no_miss(fake_gpu, launched, tmp_path):
-    set_times(fake_gpu, fused_forward=100, fused_backward=100)
-    model, x = scrambled(block()).double(), images(2, 4, 5, 5, last=False)
+def test_a_recorded_step_is_tuned_and_deployed_with_no_miss(set_times, launched, inline_workers, tmp_path):
+    timed = set_times(fused_forward=100, fused_backward=100)
+    model, x = scrambled(block()).double().cuda(), images(2, 4, 5, 5, device="cuda", last=False)
     with tconv.options(backend="torch"), tconv.record(path := tmp_path / "step.json"):
         torch.compile(model, backend="tconv")(x).sum().backward()
-    fused = [own for own in json.loads(path.read_text())["layers"] if "norm_before" in own]
-    assert [(own["layout"], own["passes"], own["modules"]) for own in fused] == [
+    fused = [layer for layer in json.loads(path.read_text())["layers"] if "norm_before" in layer]
+    assert [(layer["layout"], layer["passes"], layer["modules"]) for layer in fused] == [
         (layout, FUSED, ["2"]) for layout in ("contiguous", "channels_last")
     ]
     commands.tconv("tune", path, "--trials", 2)
     commands.tconv("cache", "export", tuned := tmp_path / "tuned.json")
-    configs = [own.config for own in open_store(str(tuned)).entries() if own.key.kind in FUSED]
-    fake_gpu.timed.clear()
+    configs = [entry.config for entry in open_store(str(tuned)).entries() if entry.key.kind in FUSED]
+    timed.clear()
     with tconv.options(cache=tuned, on_miss="error", strict=True), without_inductor():
         assert_as_float64(model, [x], ["train"])
         launched.clear()
         assert_as_float64(model, [x], ["train"])
-    assert launched.kinds == FUSED and fake_gpu.timed == [] and len(configs) == 4
+    assert launched.kinds == FUSED and timed == [] and len(configs) == 4
     assert all(plan.candidate.config in configs for plan in launched)
 
 
+@pytest.mark.cuda
 @pytest.mark.slow
-def test_warm_up_races_the_fused_passes(fake_gpu):
-    set_times(fake_gpu, fused_forward=100, fused_backward=100)
-    compiled, x = torch.compile(block(), backend="tconv"), images(2, 4, 5, 5).float()
+def test_warm_up_races_the_fused_passes(set_times):
+    timed = set_times(fused_forward=100, fused_backward=100)
+    compiled, x = torch.compile(block().cuda(), backend="tconv"), images(2, 4, 5, 5, device="cuda").float()
     report = tconv.warm_up(compiled, x)
     assert [(row.kernel, row.triton_us) for row in report.rows] == [(name, 100) for name in FUSED]
-    fake_gpu.timed.clear()
+    timed.clear()
     with without_inductor():
         compiled(x).sum().backward()
-    assert fake_gpu.timed == []
+    assert timed == []
 
 
 @pytest.mark.slow

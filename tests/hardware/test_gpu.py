@@ -119,8 +119,8 @@ def test_inductor_runs_the_kernels_in_a_training_step(mode, device, launched, tr
     for _ in range(3):  # A CUDA graph is warmed up, recorded and replayed.
         x = torch.randn(2, 72, 8, 8, device=device, requires_grad=True)
         ours, theirs = (
-            torch.autograd.grad(run(x).square().sum(), [x, *own.parameters()])
-            for run, own in ((compiled, model), (plain, plain))
+            torch.autograd.grad(run(x).square().sum(), [x, *module.parameters()])
+            for run, module in ((compiled, model), (plain, plain))
         )
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
     assert set(launched.kinds) == {"fprop", "dgrad", "wgrad"}
@@ -133,4 +133,5 @@ def test_a_head_start_keeps_a_slow_host_out_of_the_devices_time(device):
 
     (laps,) = sample_calls([dawdle], device, rounds=5, head_start_us=100_000)
     assert min(lap.device_us for lap in laps) < 10_000 <= min(lap.host_us for lap in laps)
-    assert gpu.peak_bytes(device, dawdle) == 2**20
+    held = dawdle()
+    assert gpu.peak_bytes(device, dawdle) == held.nbytes == 2**20

@@ -92,9 +92,9 @@ def saved_and_loaded(model):
 def test_a_copy_computes_with_its_own_weights(duplicate, launched):
     layer, x = depthwise(), torch.randn(1, 4, 5)
     tconv.convert(layer)
-    twin = duplicate(layer)
-    nn.init.zeros_(twin.weight)
-    torch.testing.assert_close(twin(x), twin.bias[None, :, None].expand(1, 4, 5))
+    second = duplicate(layer)
+    nn.init.zeros_(second.weight)
+    torch.testing.assert_close(second(x), second.bias[None, :, None].expand(1, 4, 5))
     torch.testing.assert_close(layer(x), F.conv1d(x, layer.weight, layer.bias, padding=1, groups=4))
     assert launched.kinds == ["fprop", "fprop"]
 

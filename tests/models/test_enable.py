@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tconv
+from tests.dispatch.support import plant_losses
 from tests.models.support import PASSES, SHORT_PASSES, depthwise, network, step
 
 pytestmark = pytest.mark.oldest
@@ -128,13 +129,13 @@ def test_switching_while_other_threads_convolve_is_safe():
         assert [worker.result() for worker in workers] == [None, None]
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("converted", [False, True])
-def test_the_fallback_does_not_recurse(converted, fake_gpu, launched, request):
+def test_the_fallback_does_not_recurse(converted, device, launched, monkeypatch, request):
     """The race calls torch for its reference and its rival, and torch then wins it."""
     tconv.configure(backend="auto")
-    fake_gpu.torch_time = tconv.hardware.gpu.Timing(1.0, 1.0)
-    fake_gpu.skip_the_interpreter()
-    layer, x = depthwise(), torch.randn(1, 4, 5)
+    timed = plant_losses(monkeypatch)
+    layer, x = depthwise(device=device), torch.randn(1, 4, 5, device=device)
     expected = step(layer, x)
     calls = request.getfixturevalue("observed")
     if converted:
@@ -142,8 +143,11 @@ def test_the_fallback_does_not_recurse(converted, fake_gpu, launched, request):
     tconv.enable()
     for _ in range(2):
         torch.testing.assert_close(step(layer, x), expected)
-    # The race of the one-pass backward checks its kernel, once.
-    assert (len(calls), fake_gpu.timed.count(None), launched.kinds) == (2, 4, ["backward"])
+    assert len(calls) == 2
+    # Each pass is raced once, and its kernel runs only for that check.
+    assert (
+        sorted(problem.kind for problem in timed) == sorted(launched.kinds) == sorted([*PASSES, "backward"])
+    )
 
 
 class Tagged(torch.Tensor):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tconv
-from tconv.hardware.gpu import Timing
+from tests.dispatch.support import plant_times
 from tests.models.support import depthwise, network, step
 
 
@@ -37,7 +37,9 @@ def test_the_kernels_and_configs_are_those_that_a_step_runs(triton_backend, laun
         (name, pass_name) for name in "134" for pass_name in ("forward", "input_grad", "weight_grad")
     ]
     ran = [launched[position].candidate for position in (0, 7, 8, 1, 5, 6, 2, 3, 4)]
-    assert [(row.kernel, row.config) for row in report.rows] == [(own.family.name, own.config) for own in ran]
+    assert [(row.kernel, row.config) for row in report.rows] == [
+        (candidate.family.name, candidate.config) for candidate in ran
+    ]
     lines = str(report).splitlines()
     assert lines[0].startswith("The time saved in a step is unknown")
     assert lines[1].split() == ["layer", "calls", "pass", "kernel", "config"]
@@ -46,10 +48,10 @@ def test_the_kernels_and_configs_are_those_that_a_step_runs(triton_backend, laun
     assert lines[-1] == "tconv's kernels serve 9 of 9 passes."
 
 
-def test_a_race_is_shown_with_its_winner_and_both_times(fake_gpu):
-    fake_gpu.skip_the_interpreter()
-    fake_gpu.kernel_time = lambda plan: Timing(100.0 if plan.problem.kind == "fprop" else 2000.0, 10.0)
-    report = tconv.explain(converted(depthwise()), torch.randn(1, 4, 5))
+@pytest.mark.cuda
+def test_a_race_is_shown_with_its_winner_and_both_times(device, monkeypatch):
+    plant_times(monkeypatch, lambda problem: 100 if problem.kind == "fprop" else 2000)
+    report = tconv.explain(converted(depthwise(device=device)), torch.randn(1, 4, 5, device=device))
     forward, weight_grad = report.rows
     assert forward.kernel.startswith("depthwise")
     assert forward[4:] == (100.0, 1000.0, None, "just measured")
@@ -63,7 +65,12 @@ def test_a_race_is_shown_with_its_winner_and_both_times(fake_gpu):
         ({}, torch.float32, "torch", "the tensors are on cpu, not a GPU"),
         ({"backend": "torch"}, torch.float32, "torch", 'backend="torch"'),
         ({}, torch.complex64, "torch", "no kernel takes this complex64 [1, 4, 5]"),
-        ({"backend": "triton", "on_miss": "error"}, torch.float32, "error", "has no entry for fprop"),
+        (
+            {"backend": "triton", "on_miss": "error"},
+            torch.float32,
+            "error",
+            "has no entry for depthwise_c4_k3_s1_i5 forward",
+        ),
     ],
 )
 def test_a_pass_without_a_kernel_says_why(options, dtype, kernel, reason):
@@ -177,17 +184,19 @@ def test_compiled_scripted_and_lazy_models_are_explained(wrap, name):
     assert model(x).shape == x.shape
 
 
-def test_it_opens_with_the_saving_and_folds_like_layers_largest_first(fake_gpu):
-    fake_gpu.skip_the_interpreter()
-    fake_gpu.kernel_time = lambda plan: Timing(100.0 if plan.problem.geometry.taps == 3 else 2000.0, 10.0)
+@pytest.mark.cuda
+def test_it_opens_with_the_saving_and_folds_like_layers_largest_first(simulator, monkeypatch):
+    plant_times(monkeypatch, lambda problem: 100 if problem.geometry.taps == 3 else 2000)
     twice = depthwise()
-    model = converted(nn.Sequential(nn.Conv1d(4, 4, 5, padding=2, groups=4), twice, twice, depthwise()))
+    model = converted(
+        nn.Sequential(nn.Conv1d(4, 4, 5, padding=2, groups=4), twice, twice, depthwise())
+    ).cuda()
     with torch.no_grad():
-        answer, _, first, second, *_ = str(tconv.explain(model, torch.randn(1, 4, 6))).splitlines()
-        assert "is unknown" in str(tconv.explain(model, torch.randn(1, 4, 7)))
+        answer, _, first, second, *_ = str(tconv.explain(model, torch.randn(1, 4, 6).cuda())).splitlines()
+        assert "is unknown" in str(tconv.explain(model, torch.randn(1, 4, 7).cuda()))
     assert answer == (
         "tconv saves 2,700 us of GPU time in a step: these layers take 1,300 us, against 4,000 us in torch "
-        "(3.08x), as timed one by one on Fake GPU."
+        "(3.08x), as modelled one by one on Simulated H100."
     )
     assert first.split()[:4] + first.split()[5:8] == ["1", "+1", "3", "forward", "100.0", "1000.0", "10.00x"]
     assert second.split()[:4] == ["0", "1", "forward", "torch"]

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tconv
+from tests.dispatch.support import plant_times
 
 FUNCTIONS = ("conv2d", "conv_transpose2d")
 
@@ -67,11 +68,13 @@ TOOLS = {
 
 
 @pytest.fixture
-def models(fake_gpu):
-    tconv.convert(model := copy.deepcopy(plain := Model()))
-    return plain, model, torch.randn(1, 2, 4, 4)
+def models(device, monkeypatch):
+    plant_times(monkeypatch)
+    tconv.convert(model := copy.deepcopy(plain := Model().to(device)))
+    return plain, model, torch.randn(1, 2, 4, 4, device=device)
 
 
+@pytest.mark.cuda
 @pytest.mark.oldest
 @pytest.mark.parametrize("tool", TOOLS)
 @torch.no_grad()
@@ -88,6 +91,7 @@ def test_a_tool_acts_on_a_converted_model(tool, models, launched):
         assert set(launched.kinds) == {"fprop", "dgrad"}
 
 
+@pytest.mark.cuda
 @pytest.mark.oldest
 @pytest.mark.parametrize("tool", ["function mode", "functions", "methods"])
 @torch.no_grad()
@@ -102,22 +106,25 @@ def test_a_tool_acts_on_a_compiled_one(tool, models, launched):
         torch.testing.assert_close(compiled(x), plain(x))
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("padding", [1, "causal"])
-def test_a_function_mode_sees_the_call_of_a_function(padding, fake_gpu):
-    x, w = torch.randn(1, 2, 4, 4), torch.randn(2, 1, 3, 3)
+def test_a_function_mode_sees_the_call_of_a_function(padding, device):
+    x, w = torch.randn(1, 2, 4, 4, device=device), torch.randn(2, 1, 3, 3, device=device)
     expected = tconv.conv2d(x, (w * 4).round() / 4, padding=padding, groups=2, activation="silu")
     with CoarseFunctions():
         found = tconv.conv2d(x, w, padding=padding, groups=2, activation="silu")
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.cuda
 def test_a_default_device_is_no_such_tool(models, launched):
     plain, model, x = models
-    with torch.device("cpu"):
+    with x.device:
         torch.testing.assert_close(model(x), plain(x))
     assert set(launched.kinds) == {"fprop", "dgrad"}
 
 
+@pytest.mark.cuda
 def test_torchs_function_may_be_replaced_with_tconvs(models, launched, monkeypatch):
     plain, model, x = models
     with CoarseFunctions():
@@ -130,12 +137,13 @@ def test_torchs_function_may_be_replaced_with_tconvs(models, launched, monkeypat
     assert set(launched.kinds) == {"fprop"}
 
 
+@pytest.mark.cuda
 def test_a_mode_sees_a_warm_backward_pass(models, launched):
     plain, model, x = models
     model(x).sum().backward()
     counts = []
-    for own in (plain, model):
-        loss = own(x).sum()
+    for module in (plain, model):
+        loss = module(x).sum()
         launched.clear()
         with FlopCounterMode(display=False) as counter:
             loss.backward()
@@ -182,9 +190,12 @@ def test_a_bound_method_that_is_kept_elsewhere_outlives_revert():
     assert torch.equal(convolve(x, model.down.weight, model.down.bias), model.down(x))
 
 
+@pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-def test_a_function_mode_may_cover_one_run_of_a_checkpoint(fake_gpu, launched):
-    plain, x = nn.Conv1d(2, 2, 4, padding="same", groups=2), torch.randn(1, 2, 6, requires_grad=True)
+def test_a_function_mode_may_cover_one_run_of_a_checkpoint(device, launched, monkeypatch):
+    plant_times(monkeypatch)
+    plain = nn.Conv1d(2, 2, 4, padding="same", groups=2, device=device)
+    x = torch.randn(1, 2, 6, device=device, requires_grad=True)
     tconv.convert(layer := copy.deepcopy(plain))
     with torch.overrides.BaseTorchFunctionMode():
         found = torch.autograd.grad(checkpoint(layer, x, use_reentrant=False).sin().sum(), x)
@@ -192,6 +203,7 @@ def test_a_function_mode_may_cover_one_run_of_a_checkpoint(fake_gpu, launched):
     assert set(launched.kinds) == {"fprop"}
 
 
+@pytest.mark.cuda
 def test_a_replaced_method_gets_only_the_arguments_that_were_given(models, monkeypatch):
     monkeypatch.setattr(nn.ConvTranspose2d, "forward", lambda self, x, **named: named)
     _, model, x = models

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import tconv
 from tconv.models.interception import observing
 from tconv.ops.conv.key import ConvKey
+from tconv.ops.conv.problem import ConvProblem
 from tconv.workloads import workload
 from tests import strategies
 from tests.kernels.contract import the_pair_serves
@@ -140,6 +141,13 @@ STEPS = {
 }
 
 
+def without_specs(problems):
+    """No kernel depends on the call that a pass belongs to."""
+    return {
+        problem._replace(spec=None) if isinstance(problem, ConvProblem) else problem for problem in problems
+    }
+
+
 @pytest.mark.parametrize("case", STEPS)
 def test_the_file_holds_exactly_what_the_step_looks_up(case, path, launched):
     with tconv.record(path):
@@ -150,7 +158,7 @@ def test_the_file_holds_exactly_what_the_step_looks_up(case, path, launched):
         with the_pair_serves():
             STEPS[case]()
         STEPS[case]()
-    assert problems_in(path) == {plan.problem for plan in launched}
+    assert without_specs(problems_in(path)) == without_specs(plan.problem for plan in launched)
 
 
 def test_nested_blocks_and_threads_are_all_seen(path, tmp_path):

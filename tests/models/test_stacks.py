@@ -89,25 +89,28 @@ def test_a_model_converted_on_the_meta_device_runs_there_and_once_it_is_loaded(m
     with torch.device("meta"):
         tconv.convert(model := network().double())
     expected = step(models[1], x)
-    assert [own.shape for own in step(model, x.to("meta"))] == [own.shape for own in expected]
+    assert [tensor.shape for tensor in step(model, x.to("meta"))] == [tensor.shape for tensor in expected]
     model.load_state_dict(models[1].state_dict(), assign=True)
     with tconv.options(backend="triton"):
         torch.testing.assert_close(step(model, x), expected)
     assert len(launched) == 9
 
 
-def test_per_sample_gradients_and_ensembles_go_through_torch(models, x, fake_gpu):
+@pytest.mark.cuda
+def test_per_sample_gradients_and_ensembles_go_through_torch(models, x, device, launched):
+    models, x = [model.to(device) for model in models], x.to(device)
+
     def results(model):
         def loss(parameters, sample):
             return torch.func.functional_call(model, parameters, (sample,)).square().sum()
 
         parameters = dict(model.named_parameters())
-        stacked = {name: torch.stack([own, 2 * own]) for name, own in parameters.items()}
+        stacked = {name: torch.stack([tensor, 2 * tensor]) for name, tensor in parameters.items()}
         per_sample = torch.vmap(torch.func.grad(loss), in_dims=(None, 0))(parameters, x)
         return per_sample, torch.vmap(loss, in_dims=(0, None))(stacked, x)
 
     torch.testing.assert_close(*map(results, models))
-    assert not fake_gpu.timed
+    assert not launched
 
 
 @pytest.mark.oldest

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import tconv
-from tconv.hardware import gpu
+from tests.dispatch.support import plant_times
 from tests.oracle import ACTIVATIONS, Case
 
 ROUTES = ("kernels", "raced", "torch has won", "torch", "flop counter", "record")
@@ -28,9 +28,8 @@ AFTERWARDS = {
 class Routes:
     """Each route is a block. "raced" has torch win the passes that are drawn for it, and kernels the rest."""
 
-    def __init__(self, fake_gpu, folder):
-        fake_gpu.skip_the_interpreter(in_calls_too=True)
-        fake_gpu.kernel_time = lambda plan: gpu.Timing(1e6 if plan.problem.kind in self._losers else 1, 1)
+    def __init__(self, monkeypatch, folder):
+        plant_times(monkeypatch, lambda problem: 1e6 if problem.kind in self._losers else 1)
         self._folder, self._losers = folder, ()
 
     @contextlib.contextmanager
@@ -49,13 +48,13 @@ class Routes:
 
 
 @pytest.fixture
-def routes(fake_gpu, tmp_path):
-    return Routes(fake_gpu, tmp_path)
+def routes(simulator, monkeypatch, tmp_path):
+    return Routes(monkeypatch, tmp_path)
 
 
 def drawn_case(draw):
     rank, is_transposed = draw.choice((1, 1, 2, 3)), draw.random() < 0.3
-    padding = draw.choice([own for own in PADDINGS if not (is_transposed and own == "causal")])
+    padding = draw.choice([form for form in PADDINGS if not (is_transposed and form == "causal")])
     if padding == "pairs":
         padding = [(draw.randint(0, 1), draw.randint(0, 2)) for _ in range(rank)]
     return Case(
@@ -74,29 +73,32 @@ def drawn_case(draw):
 def offloaded():
     """As `save_on_cpu` does with pinned memory, it hands back contiguous copies."""
     return torch.autograd.graph.saved_tensors_hooks(
-        lambda own: own.detach().clone(memory_format=torch.contiguous_format), lambda own: own
+        lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format), lambda tensor: tensor
     )
 
 
+@pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore:tconv.record wrote nothing")
 @pytest.mark.parametrize(
-    "seeds", [range(60), pytest.param(range(60, 1500), marks=pytest.mark.slow)], ids=["few", "many"]
+    ("seeds", "layers"),
+    [(range(36), 6), pytest.param(range(36, 1500), 40, marks=pytest.mark.slow)],
+    ids=["few", "many"],
 )
-def test_gradients_are_torchs_on_any_routes(seeds, routes):
+def test_gradients_are_torchs_on_any_routes(seeds, layers, routes):
+    """Each layer has binaries of its own to compile, so the seeds share a few."""
     faults = []
     for seed in seeds:
         try:
-            compare_on_drawn_routes(routes, random.Random(seed))
+            compare_on_drawn_routes(routes, drawn_case(random.Random(seed % layers)), random.Random(seed))
         except (AssertionError, RuntimeError) as error:
             faults.append(f"seed {seed}: {type(error).__name__}: {' '.join(str(error).split())[:120]}")
     assert not faults, f"{len(faults)} of {len(seeds)}:\n" + "\n".join(faults)
 
 
-def compare_on_drawn_routes(routes, draw):
-    case = drawn_case(draw)
+def compare_on_drawn_routes(routes, case, draw):
     # torch's own ReLU keeps its output, so nothing may change that.
     afterwards = AFTERWARDS["nothing" if case.activation == "relu" else draw.choice(list(AFTERWARDS))]
-    tensors = case.tensors("cpu")
+    tensors = case.tensors("cuda")
     for tensor in draw.sample(tensors, draw.randrange(len(tensors))):
         tensor.requires_grad_(False)
     leaves = [tensor for tensor in tensors if tensor.requires_grad]
@@ -120,7 +122,7 @@ def compare_on_drawn_routes(routes, draw):
                 found += torch.autograd.grad(
                     value, leaves, create_graph=bool(remaining), materialize_grads=True
                 )
-            value = sum(own.sin().sum() for own in found)
+            value = sum(gradient.sin().sum() for gradient in found)
         return y, found
 
     expected = gradients(block(case.reference, *tensors), contextlib.nullcontext)
@@ -135,13 +137,17 @@ def compare_on_drawn_routes(routes, draw):
         torch.testing.assert_close(gradients(y, route), expected, msg=lambda text: f"{case}: {text}")
 
 
+@pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:tconv.record wrote nothing")
 @pytest.mark.parametrize("covers", ["forward", "recomputation"])
 @pytest.mark.parametrize("way", ["record", "enable"])
 @pytest.mark.parametrize(("taps", "dilation"), [(3, 1), (4, 1), (4, 2)])
 def test_torchs_own_layer_may_be_reached_in_one_run_alone(taps, dilation, way, covers, routes, tmp_path):
-    layer = torch.nn.Conv1d(4, 4, taps, padding="same", dilation=dilation, groups=4).double()
-    leaves = [x := torch.randn(2, 4, 9, dtype=torch.float64, requires_grad=True), *layer.parameters()]
+    layer = torch.nn.Conv1d(4, 4, taps, padding="same", dilation=dilation, groups=4).to("cuda", torch.float64)
+    leaves = [
+        x := torch.randn(2, 4, 9, dtype=torch.float64, device="cuda", requires_grad=True),
+        *layer.parameters(),
+    ]
 
     @contextlib.contextmanager
     def reached(run):
@@ -162,12 +168,13 @@ def test_torchs_own_layer_may_be_reached_in_one_run_alone(taps, dilation, way, c
         assert '"input": [2, 4, 9]' in (tmp_path / "layers.json").read_text()
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("order", [("kernels", "torch"), ("torch", "kernels"), ("flop counter", "raced")])
 @pytest.mark.parametrize("padding", [1, "causal"])
 @pytest.mark.parametrize("function", ["conv1d_weight", "conv1d_input"])
 def test_a_gradient_by_itself_may_be_recomputed_on_another_route(function, padding, order, routes):
     case = Case((2, 4, 8), (4, 1, 3), bias=False, stride=2, padding=padding, groups=4, dtype="float64")
-    x, w = case.tensors("cpu")
+    x, w = case.tensors("cuda")
     y = case.reference(x, w)
     gradient = torch.randn_like(y).requires_grad_()
     operands, of, leaves = (
@@ -179,22 +186,27 @@ def test_a_gradient_by_itself_may_be_recomputed_on_another_route(function, paddi
         )
     (theirs,) = torch.autograd.grad(y, of, gradient, create_graph=True)
     with routes.taking(order[1]):
-        torch.testing.assert_close(*(torch.autograd.grad(own.sin().sum(), leaves) for own in (ours, theirs)))
+        torch.testing.assert_close(
+            *(torch.autograd.grad(result.sin().sum(), leaves) for result in (ours, theirs))
+        )
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("activation", [None, "elu"])
 @pytest.mark.parametrize("padding", [1, "causal"])
 def test_selective_checkpointing_keeps_a_convolutions_output(padding, activation, routes):
     case = Case((2, 4, 8), (4, 1, 3), padding=padding, groups=4, dtype="float64", activation=activation)
-    tensors = case.tensors("cpu")
+    tensors = case.tensors("cuda")
     policy = lambda: create_selective_checkpoint_contexts([torch.ops.aten.convolution.default])  # noqa: E731
     y = checkpoint(lambda: case.run(*tensors).sin(), use_reentrant=False, context_fn=policy)
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         ours = torch.autograd.grad(y.sum(), tensors)
-    assert "aten::_convolution" not in {event.name for event in profile.events()}
+    names = {event.name for event in profile.events()}
+    assert "aten::convolution_backward" in names and "aten::_convolution" not in names
     torch.testing.assert_close(ours, torch.autograd.grad(case.reference(*tensors).sin().sum(), tensors))
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("route", ["kernels", "torch has won", "torch"])
 @pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize(
@@ -214,8 +226,8 @@ def test_selective_checkpointing_keeps_a_convolutions_output(padding, activation
 )
 def test_a_result_may_be_changed_in_place(call, is_frozen, route, routes):
     """Also one from `no_grad`, as where an adapter adds to the output of a frozen layer."""
-    x, w = torch.randn(2, 5, 5, 2, dtype=torch.float64), torch.randn(2, 2, 2, 2, dtype=torch.float64)
-    leaves = [extra := torch.ones((), dtype=torch.float64, requires_grad=True), w.requires_grad_()]
+    x, w = (torch.randn(shape, dtype=torch.float64, device="cuda") for shape in ((2, 5, 5, 2), (2, 2, 2, 2)))
+    leaves = [extra := x.new_ones((), requires_grad=True), w.requires_grad_()]
 
     def gradients(change):
         with torch.set_grad_enabled(not is_frozen):
@@ -251,6 +263,7 @@ def tangent_inside(convolve, x, w, bias):
         return forward_ad.unpack_dual(convolve(forward_ad.make_dual(x, x.cos()), w, bias)).tangent.sin()
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("order", [("kernels", "flop counter"), ("torch", "raced")])
 @pytest.mark.parametrize("block", [penalty_inside, tangent_inside])
 @pytest.mark.parametrize(
@@ -260,13 +273,13 @@ def tangent_inside(convolve, x, w, bias):
 )
 def test_a_derivative_inside_a_checkpoint_may_change_route(changes, block, order, routes):
     case = dataclasses.replace(Case((2, 4, 8), (4, 1, 3), padding=1, groups=4, dtype="float64"), **changes)
-    tensors = case.tensors("cpu")
+    tensors = case.tensors("cuda")
     with routes.taking(order[0]):
         ours = checkpoint(block, case.run, *tensors, use_reentrant=False)
     with routes.taking(order[1]):
         found, expected = (
-            torch.autograd.grad(own.square().sum(), tensors, materialize_grads=True)
-            for own in (ours, block(case.reference, *tensors))
+            torch.autograd.grad(result.square().sum(), tensors, materialize_grads=True)
+            for result in (ours, block(case.reference, *tensors))
         )
     torch.testing.assert_close(found, expected)
 
@@ -306,6 +319,6 @@ def test_an_offloaded_elu_is_freed_without_a_backward_pass():
     x = torch.ones(1, 2, 5, requires_grad=True)
     with torch.autograd.graph.save_on_cpu():
         tconv.conv1d(x, torch.ones(2, 1, 3), groups=2, activation="elu")
-    observed = weakref.ref(x)
+    reference = weakref.ref(x)
     del x
-    assert observed() is None
+    assert reference() is None

@@ -22,19 +22,19 @@ class Packed(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function, types, arguments=(), named=None):
         if function in FUNCTIONS:
-            cls.calls.append((function, [getattr(own, "shape", own) for own in arguments]))
+            cls.calls.append((function, [getattr(value, "shape", value) for value in arguments]))
             arguments = [
-                own.as_subclass(torch.Tensor) / 4 if isinstance(own, cls) else own for own in arguments
+                value.as_subclass(torch.Tensor) / 4 if isinstance(value, cls) else value
+                for value in arguments
             ]
         with torch._C.DisableTorchFunctionSubclass():
             return function(*arguments, **(named or {}))
 
 
-@pytest.fixture(params=["cpu", "gpu"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def machine(request, launched):
-    if request.param == "gpu":
-        request.getfixturevalue("fake_gpu")
-    yield
+    """The type of the test's device, where no kernel may run."""
+    yield request.param
     assert not launched
 
 
@@ -52,7 +52,7 @@ def machine(request, launched):
     ],
 )
 def test_a_subclass_gets_the_call_of_torchs_own_layer(layer, shape, operand, dtype, machine):
-    layer, x = copy.deepcopy(layer), torch.randn(shape)
+    layer, x = copy.deepcopy(layer).to(machine), torch.randn(shape, device=machine)
     if operand == "input" and layer.padding_mode != "zeros":
         layer.padding_mode = "zeros"  # Padding would unwrap it.
     packed = (
@@ -69,8 +69,8 @@ def test_a_subclass_gets_the_call_of_torchs_own_layer(layer, shape, operand, dty
     for _ in range(2):
         torch.testing.assert_close(layer(x), expected)
     assert [
-        [tuple(own) if isinstance(own, list) else own for own in call[1]] for call in Packed.calls[1:]
-    ] == [[tuple(own) if isinstance(own, list) else own for own in Packed.calls[0][1]]] * 2
+        [tuple(value) if isinstance(value, list) else value for value in call[1]] for call in Packed.calls[1:]
+    ] == [[tuple(value) if isinstance(value, list) else value for value in Packed.calls[0][1]]] * 2
 
 
 @pytest.mark.parametrize("position", range(3))
@@ -84,7 +84,7 @@ def test_a_subclass_gets_the_call_of_torchs_own_layer(layer, shape, operand, dty
     ],
 )
 def test_a_subclass_is_unpacked_under_tconvs_own_arguments_too(case, position, machine):
-    tensors = [tensor.detach() for tensor in case.tensors("cpu")]
+    tensors = [tensor.detach() for tensor in case.tensors(machine)]
     expected = case.reference(*tensors)
     tensors[position] = (4 * tensors[position]).as_subclass(Packed)
     torch.testing.assert_close(case.run(*tensors), expected)
@@ -93,7 +93,7 @@ def test_a_subclass_is_unpacked_under_tconvs_own_arguments_too(case, position, m
 @pytest.mark.parametrize("position", range(3))
 def test_a_subclass_is_unpacked_where_a_transposed_output_is_cropped_unevenly(position, machine):
     case = Case((2, 4, 5), (4, 2, 3), "conv_transpose", stride=2, padding="same")
-    tensors = [tensor.detach() for tensor in case.tensors("cpu")]
+    tensors = [tensor.detach() for tensor in case.tensors(machine)]
     expected = case.reference(*tensors)
     tensors[position] = (4 * tensors[position]).as_subclass(Packed)
     torch.testing.assert_close(case.run(*tensors), expected)
@@ -130,8 +130,8 @@ def test_an_operand_that_comes_back_changed_is_refused_and_spoils_no_later_call(
 
     def spoilt(*tensors):
         with torch.autograd.graph.saved_tensors_hooks(
-            lambda own: SPOILS[spoil](own.detach()) if own is tensors[position] else own.detach(),
-            lambda own: own,
+            lambda tensor: SPOILS[spoil](tensor.detach()) if tensor is tensors[position] else tensor.detach(),
+            lambda tensor: tensor,
         ):
             return CASE.run(*tensors)
 
@@ -160,10 +160,10 @@ def test_sums_that_come_back_wider_are_cast_as_torch_casts_them(activation, diff
     expected = torch.autograd.grad(case.reference(*tensors).sum(), tensors)
     for is_wider in (False, True, False):
         with torch.autograd.graph.saved_tensors_hooks(
-            lambda own, is_wider=is_wider: (
-                own.detach().double() if is_wider and own.shape[-1] == 13 else own.detach()
+            lambda tensor, is_wider=is_wider: (
+                tensor.detach().double() if is_wider and tensor.shape[-1] == 13 else tensor.detach()
             ),
-            lambda own: own,
+            lambda tensor: tensor,
         ):
             y = case.run(*tensors)
         torch.testing.assert_close(torch.autograd.grad(y.sum(), tensors), expected)
@@ -174,9 +174,10 @@ def test_sums_that_come_back_wider_are_cast_as_torch_casts_them(activation, diff
 def test_a_slope_that_comes_back_changed_reaches_no_kernel(spoil, differentiated, triton_backend):
     case = Case((2, 4, 11), (4, 1, 3), groups=4, activation="prelu")
     tensors = case.tensors("cpu")
-    change = {"wider": torch.Tensor.double, "shorter": lambda own: own[:, :3]}[spoil]
+    change = {"wider": torch.Tensor.double, "shorter": lambda tensor: tensor[:, :3]}[spoil]
     with torch.autograd.graph.saved_tensors_hooks(
-        lambda own: change(own.detach()) if own.numel() == 4 else own.detach(), lambda own: own
+        lambda tensor: change(tensor.detach()) if tensor.numel() == 4 else tensor.detach(),
+        lambda tensor: tensor,
     ):
         y = case.run(*tensors)
     with pytest.raises(RuntimeError):
@@ -193,8 +194,8 @@ def test_a_tangent_of_another_dtype_is_refused_as_in_torch(position, triton_back
     def derivative(convolve):
         with forward_ad.dual_level():
             duals = [
-                forward_ad.make_dual(own, tangent) if at == position else own
-                for at, own in enumerate(tensors)
+                forward_ad.make_dual(tensor, tangent) if at == position else tensor
+                for at, tensor in enumerate(tensors)
             ]
             try:
                 return forward_ad.unpack_dual(convolve(*duals)).tangent.float()
@@ -229,6 +230,9 @@ def test_a_compiled_backward_pass_refuses_such_an_operand_too(triton_backend):
     ],
 )
 def test_a_subclass_is_neither_cast_nor_refused_for_tconvs_own_arguments(ours, theirs, dtype, casts, machine):
-    x, w = torch.randn(1, 4, 6), (40 * torch.randn(4, 1, 3)).to(dtype).as_subclass(Packed)
-    with torch.autocast("cpu", enabled=casts):
+    x, w = (
+        torch.randn(1, 4, 6, device=machine),
+        (40 * torch.randn(4, 1, 3)).to(machine, dtype).as_subclass(Packed),
+    )
+    with torch.autocast(machine, enabled=casts):
         torch.testing.assert_close(ours(x, w), theirs(x, w))

@@ -15,7 +15,7 @@ import tconv
 from tconv import memos
 from tconv.launch.triton_api import language
 from tconv.settings import current
-from tests.runtime.support import forward, restart
+from tests.dispatch.support import plant_times
 
 X, W = torch.ones(1, 2, 9), torch.ones(2, 1, 3)
 CALLS = {
@@ -75,25 +75,28 @@ def test_threads_may_fill_a_memo(monkeypatch):
     assert len(memo) <= 2 + 4
 
 
-@pytest.fixture
-def race_under_way(fake_gpu):
-    """One layer is in the cache, and another thread stands still in the race of a second."""
-    forward()
-    restart()
-    inside, go, quick = threading.Event(), threading.Event(), fake_gpu.kernel_time
-    fake_gpu.kernel_time = lambda plan: (inside.set(), go.wait(), quick(plan))[2]
-    (racing := threading.Thread(target=forward, kwargs={"length": 500})).start()
-    inside.wait()
-    fake_gpu.kernel_time = quick
-    yield
-    go.set()
-    racing.join()
+def forward(length, device):
+    x, w = torch.ones(1, 2, length, device=device), W.to(device)
+    torch.testing.assert_close(tconv.conv1d(x, w, groups=2), torch.conv1d(x, w, groups=2))
 
 
-def test_a_cached_layer_does_not_wait_for_a_race(race_under_way, launched):
-    (cached := threading.Thread(target=forward, daemon=True)).start()
-    cached.join(60)
-    assert launched.kinds == ["fprop"] * 2  # Its check, and the call.
+@pytest.mark.cuda
+def test_a_cached_layer_does_not_wait_for_a_race(device, launched, monkeypatch):
+    plant_times(monkeypatch)
+    forward(9, device)
+    memos.forget()
+    inside, go = threading.Event(), threading.Event()
+    plant_times(monkeypatch, lambda problem: (inside.set(), go.wait(), 100)[2])
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            racing = pool.submit(forward, 99, device)
+            assert inside.wait(60)
+            launched.clear()
+            pool.submit(forward, 9, device).result(60)
+            assert launched.kinds == ["fprop"] * 2  # Its check, and the call.
+        finally:
+            go.set()
+        racing.result()
 
 
 def test_a_compile_does_not_wait_for_another_and_the_interpreter_waits_for_all():
@@ -105,7 +108,8 @@ def test_a_compile_does_not_wait_for_another_and_the_interpreter_waits_for_all()
 
     with language.compiling():
         threads = [
-            threading.Thread(target=enter, args=[own]) for own in (language.interpreting, language.compiling)
+            threading.Thread(target=enter, args=[block])
+            for block in (language.interpreting, language.compiling)
         ]
         for thread in threads:
             thread.start()
@@ -116,18 +120,22 @@ def test_a_compile_does_not_wait_for_another_and_the_interpreter_waits_for_all()
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")
-@pytest.mark.parametrize("length", [12, 100], ids=["cached", "raced"])
-def test_a_child_forked_during_a_race_and_a_compile_works(length, race_under_way):
+def test_a_child_forked_during_a_race_and_a_compile_waits_for_neither(triton_backend):
+    """CUDA does not work in such a child, so its kernel runs in the interpreter."""
     inside, go = threading.Event(), threading.Event()
 
-    def compile_slowly():
-        with language.compiling():
+    def race_and_compile_slowly():
+        with memos.lock_for("races"), language.compiling():
             inside.set()
             go.wait()
 
-    threading.Thread(target=compile_slowly).start()
+    def in_the_child():
+        with memos.lock_for("races"):
+            forward(9, "cpu")
+
+    threading.Thread(target=race_and_compile_slowly).start()
     inside.wait()
-    (child := multiprocessing.get_context("fork").Process(target=forward, kwargs={"length": length})).start()
+    (child := multiprocessing.get_context("fork").Process(target=in_the_child)).start()
     go.set()
     child.join(60)
     child.kill()
