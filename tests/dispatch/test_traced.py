@@ -162,7 +162,7 @@ def test_the_fallback_is_traced_as_torchs_operators(dynamic):
 @pytest.mark.parametrize("losers", [{"fprop", "dgrad"}, {"fprop", "dgrad", "wgrad"}])
 def test_a_layer_that_torch_has_won_is_traced_as_torchs(losers, device, cache, monkeypatch):
     plant_losses(monkeypatch, losers)
-    case, seen = CASES[1], []
+    case, seen = dataclasses.replace(DEPTHWISE, activation="silu"), []
     tensors = case.tensors(device)
     for _ in range(2):
         torch.compiler.reset()

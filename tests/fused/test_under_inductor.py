@@ -23,7 +23,7 @@ def bottleneck(inner=96):
 def test_the_tensors_that_a_block_moves(training, most, alone, last):
     model, x = block(32).bfloat16(), images(8, 32, 56, 56, last=last, dtype=torch.bfloat16)
     ours = schedule(model, x, training, backend="tconv")
-    assert ours.operators == ["tconv.ops.conv_norm", *["tconv.fused_gradients"] * training]
+    assert ours.operators == ["tconv.fused", *["tconv.fused_gradients"] * training]
     assert ours.bytes <= most * x.nbytes
     if last:
         assert schedule(model, x, training).bytes >= alone * x.nbytes
@@ -47,7 +47,7 @@ def test_the_plain_backward_passes_of_a_fused_layer_follow_it_to_channels_last(h
     model[1] = model[1] if has_first_norm else nn.Identity()
     rows = schedule(model, x, True, backend="tconv")
     last = schedule(model, x.contiguous(memory_format=torch.channels_last), True, backend="tconv")
-    assert rows.count("tconv.ops.conv_norm", "tconv.gradients") == (1, 1) and rows.layers_last == {True}
+    assert rows.count("tconv.fused", "tconv.gradients") == (1, 1) and rows.layers_last == {True}
     assert rows.bytes - last.bytes <= 8.1 * x.nbytes
 
 

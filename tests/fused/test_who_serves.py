@@ -26,6 +26,11 @@ FUSED = ["fused_forward", "fused_backward"]
 CARD = target("sm_90")
 
 
+def doubles():
+    """On a GPU, torch's float64 convolution gives NCHW, so a block is fused only if its input lies so too."""
+    return images(2, 4, 5, 5, last=False, device="cuda")
+
+
 def kernel_us(times, problem):
     """torch takes 1000 us, and so does any kernel that is not named."""
     layout = "last" if problem.kind in FUSED and problem.spec.channels_last else ""
@@ -92,7 +97,7 @@ def test_a_forward_pass_alone_must_repay_making_the_input_again(lead, expected):
 )
 def test_the_graph_follows_the_race(times, kinds, set_times, launched):
     set_times(**times)
-    model, x = scrambled(block()).double().cuda(), images(2, 4, 5, 5, device="cuda")
+    model, x = scrambled(block()).double().cuda(), doubles()
     with without_inductor():
         assert_as_float64(model, [x], ["train"])
         launched.clear()
@@ -107,13 +112,13 @@ def test_the_reference_serves_if_a_kernel_fails_once_it_is_in_the_graph(set_time
         raise KernelError("planted")
 
     set_times(fused_forward=100, fused_backward=100)
-    model, x = scrambled(block()).double().cuda(), images(2, 4, 5, 5, device="cuda")
+    model, x = scrambled(block()).double().cuda(), doubles()
     with without_inductor():
         assert_as_float64(model, [x], ["train"])
         memos.forget()
         launched.clear()
         monkeypatch.setattr(ConvNormTask, "bind", fail)
-        with pytest.warns(UserWarning, match="its fused kernel fails.*planted"):
+        with pytest.warns(UserWarning, match="to torch: its cached config .*planted"):
             assert_as_float64(model, [x], ["train"])
     assert launched == []
 
@@ -190,7 +195,7 @@ def test_a_biased_layer_is_deployed_with_no_miss_and_a_file_without_it_is_warned
     set_times(fused_forward=100)
     model, x = (
         scrambled(block(bias=True)[2:4]).double().cuda(),
-        images(2, 4, 5, 5, device="cuda").requires_grad_(),
+        doubles().requires_grad_(),
     )
     for name, run in (("plain", model), ("fused", torch.compile(model, backend="tconv"))):
         with tconv.options(backend="torch"), tconv.record(path := tmp_path / "step.json"):
@@ -208,7 +213,7 @@ def test_a_biased_layer_is_deployed_with_no_miss_and_a_file_without_it_is_warned
 @pytest.mark.long
 def test_a_recorded_step_is_tuned_and_deployed_with_no_miss(set_times, launched, inline_workers, tmp_path):
     timed = set_times(fused_forward=100, fused_backward=100)
-    model, x = scrambled(block()).double().cuda(), images(2, 4, 5, 5, device="cuda", last=False)
+    model, x = scrambled(block()).double().cuda(), doubles()
     with tconv.options(backend="torch"), tconv.record(path := tmp_path / "step.json"):
         torch.compile(model, backend="tconv")(x).sum().backward()
     fused = [layer for layer in json.loads(path.read_text())["layers"] if "norm_before" in layer]
