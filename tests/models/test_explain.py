@@ -192,7 +192,9 @@ def test_it_opens_with_the_saving_and_folds_like_layers_largest_first(simulator,
         nn.Sequential(nn.Conv1d(4, 4, 5, padding=2, groups=4), twice, twice, depthwise())
     ).cuda()
     with torch.no_grad():
-        caveat, answer, _, first, second, *_ = str(tconv.explain(model, torch.randn(1, 4, 6).cuda())).splitlines()
+        caveat, answer, _, first, second, *_ = str(
+            tconv.explain(model, torch.randn(1, 4, 6).cuda())
+        ).splitlines()
         assert "is unknown" in str(tconv.explain(model, torch.randn(1, 4, 7).cuda()))
     assert "not timings" in caveat
     assert answer == (

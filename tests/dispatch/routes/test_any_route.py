@@ -81,7 +81,7 @@ def offloaded():
 @pytest.mark.filterwarnings("ignore:tconv.record wrote nothing")
 @pytest.mark.parametrize(
     ("seeds", "layers"),
-    [(range(36), 6), pytest.param(range(36, 1500), 40, marks=pytest.mark.slow)],
+    [(range(60), 12), pytest.param(range(60, 1500), 40, marks=pytest.mark.slow)],
     ids=["few", "many"],
 )
 def test_gradients_are_torchs_on_any_routes(seeds, layers, routes):
