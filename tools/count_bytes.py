@@ -48,7 +48,7 @@ def main(arguments: list[str] | None = None) -> None:
                 step,
                 *sizes,
                 f"{min(plain, raised) / ours.bytes:.2f}",
-                *ours.count("tconv.ops.conv_norm"),
+                *ours.count("tconv.fused"),
             ]
             print("|", " | ".join(map(str, cells)), "|", flush=True)
 

@@ -43,7 +43,11 @@ def test_no_two_threads_parse_at_once(monkeypatch, tmp_path):
 @pytest.mark.oldest
 def test_a_kernels_hash_does_not_depend_on_what_was_compiled_before(monkeypatch):
     """Or a new process would miss the binaries that `tconv compile` made in another order."""
-    modules = [module for name, module in sys.modules.items() if name.startswith("tconv.ops.conv.kernels.")]
+    modules = [
+        module
+        for name, module in sys.modules.items()
+        if name.startswith("tconv.ops.") and ".kernels." in name
+    ]
     functions = {
         id(own): own for module in modules for own in vars(module).values() if isinstance(own, JITFunction)
     }

@@ -19,9 +19,14 @@ namespace cudasim {
 namespace {
 
 // Replaces each tensor in a value, in lists too.
+// `isOptionalTensorList` misses the lists that TorchScript makes.
+bool is_index_list(const IValue& value) {
+  return value.isList() && value.toList().elementType()->kind() == c10::TypeKind::OptionalType;
+}
+
 IValue map_tensors(const IValue& value, const std::function<Tensor(const Tensor&)>& change) {
   if (value.isTensor()) return value.toTensor().defined() ? IValue(change(value.toTensor())) : value;
-  if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
+  if (!value.isTensorList() && !is_index_list(value)) return value;
   c10::impl::GenericList changed(value.toList().elementType());
   for (const IValue& item : value.toListRef()) changed.push_back(map_tensors(item, change));
   return changed;
@@ -136,8 +141,6 @@ class StandIn : public c10::OperatorKernel {
     }
     return *device;
   }
-
-  static bool is_index_list(const IValue& value) { return value.isOptionalTensorList(); }
 
   // A real kernel must wait where the host needs a value, or the size of a result, or copies indices over.
   static bool waits_for_device(const c10::OperatorHandle& op, const Stack& given) {
