@@ -80,6 +80,19 @@ def write_whole(path: Path, content: str | bytes) -> None:
             temporary.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Waits for the other writers of a folder, where its file system can lock one. No file is left behind."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError, ImportError):
+            import fcntl  # Windows has none.
+
+            held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A forked child keeps it open.
+        yield
+
+
 def append_whole(file: BinaryIO, content: bytes, over: bytes = b"") -> None:
     """Adds to an open file, in place of its last bytes `over`. After an error the file is as it was."""
 

@@ -12,6 +12,7 @@ from tconv.cache.key import CONFIG_TYPES, FIRST_SUBJECT, KEY_TYPES, Key, subject
 from tconv.files import Bulk, read_bounded, unreadable, whole_if_it_is, write_whole
 from tconv.hardware.cudnn import Switches
 from tconv.hardware.device import DeviceInfo, is_simulated
+from tconv.version import is_older
 
 FORMAT_VERSION = 2
 READABLE_VERSIONS = (1, 2)
@@ -105,12 +106,21 @@ class Entry(NamedTuple):
 
     def covers(self, other: "Entry") -> bool:
         """Whether it is for the same problem, and answers for every process that the other does."""
-        ours, theirs = ((e.device, e.key, e.versions, e.revision or 1) for e in (self, other))
-        return ours == theirs and (other.cudnn_benchmark is None or self.rival.covers(other.rival))
+        ours, theirs = (
+            (entry.device, entry.key, entry.versions | {"tconv": ""}, entry.revision or 1)
+            for entry in (self, other)
+        )
+        is_later = is_older(self.versions.get("tconv", "0"), other.versions.get("tconv", "0"))
+        return (
+            ours == theirs
+            and not is_later
+            and (other.cudnn_benchmark is None or self.rival.covers(other.rival))
+        )
 
     def supersedes(self, other: "Entry") -> bool:
         """Whether nothing is lost if it takes the other's place."""
-        return self.covers(other) and (other.family is None or self.trials >= other.trials)
+        is_as_good = self.family is not None and self.trials >= other.trials
+        return self.covers(other) and (other.family is None or is_as_good)
 
     def may_guide(self, info: DeviceInfo) -> bool:
         """A simulated GPU's times are a model, so its entries have no say on any other."""

@@ -16,7 +16,7 @@ from tconv import memos
 from tconv.cache.entry import Entry, FormatError, read_entry, read_export, write_entry
 from tconv.cache.key import Key, subject_of
 from tconv.errors import ArgumentError
-from tconv.files import matching
+from tconv.files import locked, matching
 from tconv.version import is_installed
 
 _ENTRIES = "*/*/*.json"
@@ -33,8 +33,6 @@ class Store:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.read_only = os.path.isfile(path)  # noqa: PTH113 (pathlib raises under a folder that is locked)
-        self.changes = 0
-        """How often this process has added to it."""
         self._memory: dict[tuple[str, NamedTuple], list[Entry]] = {}
         self._warned: set[object] = set()
         if self.read_only:
@@ -84,22 +82,21 @@ class Store:
         """
         stem, replaces = self.stem(entry.device, entry.key), replaces or entry.supersedes
         stem.parent.mkdir(parents=True, exist_ok=True)
-        paths = _sorted(stem.parent.glob(f"{stem.name}*.json"))
-        replaced = [path for path in paths if (held := self._read(path)) and replaces(held)]
-        names = (Path(f"{stem}{f'-{number}' if number else ''}.json") for number in itertools.count())
-        write_entry(
-            replaced.pop() if replaced else next(itertools.filterfalse(os.path.lexists, names)), entry
-        )
-        for path in replaced:
-            path.unlink(missing_ok=True)
-        self.changes += 1
+        with locked(stem.parent):
+            paths = _sorted(stem.parent.glob(f"{stem.name}*.json"))
+            replaced = [path for path in paths if (held := self._read(path)) and replaces(held)]
+            names = (Path(f"{stem}{f'-{number}' if number else ''}.json") for number in itertools.count())
+            write_entry(
+                replaced.pop() if replaced else next(itertools.filterfalse(os.path.lexists, names)), entry
+            )
+            for path in replaced:
+                path.unlink(missing_ok=True)
 
     def remember(self, entry: Entry, replaces: Callable[[Entry], bool] | None = None) -> None:
         """Keeps an entry for this process alone."""
         place = (entry.device, entry.key.identity)
         others = itertools.filterfalse(replaces or entry.supersedes, self._memory.get(place, []))
         self._memory[place] = [*others, entry]
-        self.changes += 1
 
     def require_writable(self) -> None:
         """For a command, which should fail before its work and not after."""

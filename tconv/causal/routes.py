@@ -138,7 +138,13 @@ def _operators_options(tensors: causal.Given) -> Options | None:
     if not torch.compiler.is_dynamo_compiling() or tracing.is_exporting():
         return None
     options = settings.current_when_traced()
-    return options if causal.takes(tensors, options, traced=True) else None
+    return options if _is_observed() or causal.takes(tensors, options, traced=True) else None
+
+
+@torch_api.runs_when_traced
+def _is_observed() -> bool:
+    """Only `backend="tconv"` traces then, and it puts eager calls in the operators' place."""
+    return bool(observers.observers)
 
 
 class CausalFilter(torch.autograd.Function):

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
-from tconv import dynamo_api, settings
-from tconv.graphs import calls, nodes
+from tconv import dynamo_api, settings, torch_api
+from tconv.graphs import calls, causal, nodes
 from tconv.graphs.choosing import replacement
 from tconv.graphs.matching import Chain, Match, matches
 from tconv.graphs.nodes import value_of
@@ -34,7 +34,8 @@ class _Circumstances:
     @property
     def text(self) -> str:
         """All that the pass reads beside the graph. Dynamo compiles again when this changes."""
-        return "observed" if observers else str(settings.current())
+        switches = torch_api.cudnn_switches(), torch_api.is_deterministic()
+        return "observed" if observers else str((settings.current(), switches))
 
 
 circumstances = _Circumstances()
@@ -75,6 +76,7 @@ def _rewrite(module: GraphModule, options: Options) -> bool:
             has_fused |= chain is match.fused
     for node in graph.nodes if observers else ():
         node.target = calls.observed_operator if nodes.is_our_operator(node) else node.target
+        node.target = causal.OBSERVED.get(node.target, node.target)
     module.recompile()
     return has_fused
 

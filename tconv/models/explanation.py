@@ -72,7 +72,7 @@ def explain(model: running.Runnable, batch: object, *, target: str | None = None
         idle = [name for name, module in labelled_modules(root) if is_ours(module) and name not in ran]
         reason = "converted, but never ran: this batch skips it, or its weight is used without calling it"
         findings += [Observation(Explanation(name, None, None, reason=reason)) for name in idle]
-    return Summary(findings, _notes([finding.row for finding in findings], info))
+    return Summary(findings, _notes(findings, info))
 
 
 def _card_of(target: str) -> DeviceInfo:
@@ -137,7 +137,10 @@ def _decided(row: Explanation, layer: Layer, device: AnyDevice, options: setting
         if entry.ratio and not is_same:
             row = row._replace(reason=f"{row.reason}, at another size")
     return Observation(
-        row, timed_on=timed_on, is_simulated=bool(entry and devices.is_simulated(entry.device))
+        row,
+        timed_on=timed_on,
+        must_race=bool(decision.to_race and not row.torch_us),
+        is_simulated=bool(entry and devices.is_simulated(entry.device)),
     )
 
 
@@ -159,14 +162,14 @@ def _why_unreached(module: torch.nn.Module, caller: torch.nn.Module) -> str:
     return "a call of torch's function; tconv.enable() reaches it"
 
 
-def _notes(rows: list[Explanation], info: DeviceInfo | None) -> list[str]:
-    if not rows:
-        return ["No depthwise, grouped or transposed convolution ran."]
+def _notes(findings: Sequence[Observation], info: DeviceInfo | None) -> list[str]:
+    if not (rows := [finding.row for finding in findings]):
+        return ["No depthwise, grouped, transposed or causal convolution ran."]
     share = f"{sum(row.is_ours for row in rows)} of {sum(bool(row.pass_) for row in rows)} passes"
     notes = [f"tconv's kernels serve {share}."]
     if info:
         notes = [f"On {info.name}, {share} have a kernel."]
-        if any(row.reason in ("default config", "estimated entry") for row in rows):
+        if any(finding.must_race for finding in findings):
             notes[0] += " One with no timing must still beat torch in a race."
     if any(row.bound_us is not None for row in rows):
         notes.append("The bound is an estimate from compiled code, not a timing.")

@@ -42,6 +42,10 @@ def owner(caller: torch.nn.Module, weight: Tensor | None) -> torch.nn.Module:
     return caller
 
 
+def _is_helper(module: torch.nn.Module, caller: torch.nn.Module) -> bool:
+    return next(module.parameters(), None) is None and all(part is not module for part in caller.modules())
+
+
 class Paths:
     """Names modules without being told the model: that is the outermost module whose method is running."""
 
@@ -52,8 +56,11 @@ class Paths:
 
     def of_call(self, call: ObservedCall) -> str:
         """Empty for a call of the model itself, or outside any."""
-        if not (modules := callers(call)):
+        if not (modules := list({id(module): module for module in callers(call)}.values())):
             return ""
+        # transformers wraps a function in a module that is no part of the model.
+        while len(modules) > 1 and _is_helper(modules[0], modules[1]):
+            del modules[0]
         # A checkpoint's recomputation starts at an inner module, which keeps the name that it has.
         for module in reversed(modules):
             if id(module) not in self._known:

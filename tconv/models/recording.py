@@ -44,8 +44,8 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
             warnings.warn(f"tconv.record {remark}", stacklevel=3)
     else:
         warnings.warn(
-            f"tconv.record wrote nothing to {target}: no depthwise, grouped or transposed convolution ran "
-            "on real tensors outside torch.func",
+            f"tconv.record wrote nothing to {target}: no depthwise, grouped, transposed or causal "
+            "convolution ran on real tensors outside torch.func",
             stacklevel=3,
         )
 

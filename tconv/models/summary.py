@@ -40,6 +40,8 @@ class Observation(NamedTuple):
     timed_on: str | None = None
     """The GPU, if the row's times are this very pass's, and not a neighbour's."""
     is_simulated: bool = False
+    must_race: bool = False
+    """Whether a plan for a target takes its kernel to win a race."""
 
 
 class Summary(Report[Explanation]):

@@ -26,7 +26,8 @@ CAPTURING = "nothing is checked or timed during graph capture"
 AnyDevice = torch.device | DeviceInfo
 """One that is only described makes a dry run: nothing is raced, and the GPU need not be present."""
 
-# Spares a new length or batch size the look at the disk.
+# Spares a new length or batch size the look at the disk. Only a race reads it again, so that `explain` and
+# the plans that are kept rest on the same entries.
 _neighbours: dict[tuple[object, ...], Neighbours] = memos.new()
 # What became of this process's races. One that has left no entry is not run again.
 _outcomes: dict[tuple[object, ...], str] = memos.new()
@@ -113,7 +114,7 @@ def _near(task: Task, device: AnyDevice, options: Options, afresh: bool = False)
     store = open_store(options.cache)
     if isinstance(device, DeviceInfo):
         return Neighbours(store, task.key, device)
-    key = (task.key, device, options._replace(objective="device"), store.changes)
+    key = (task.key, device, options._replace(objective="device"))
     if afresh or (near := _neighbours.get(key)) is None:
         near = memos.remember(_neighbours, key, Neighbours(store, task.key, gpu.info_of(device)))
     return near

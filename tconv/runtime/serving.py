@@ -45,6 +45,16 @@ class Neighbours:
         """Every device's that have the key's label. This card's come first."""
         return sorted(self.store.alike(self.key), key=self.remoteness)
 
+    @functools.cached_property
+    def least_unlike(self) -> Entry | None:
+        """For the message of a miss. This may read the whole cache."""
+        entries = self.alike or [entry for entry in self.store.entries() if type(entry.key) is type(self.key)]
+        return min(
+            entries,
+            key=lambda entry: (len(_unequal(self.key, entry.key)), self.remoteness(entry)),
+            default=None,
+        )
+
     def remoteness(self, entry: Entry) -> tuple[object, ...]:
         # The key ends the order, so that it does not depend on how the entries were stored.
         key, unequal = self.key, len(_unequal(self.key, entry.key))
@@ -75,7 +85,9 @@ def settled(task: Task, near: Neighbours) -> Decision | None:
         if is_fresh and (decision := _by_entry(entry, task, near, is_borrowed=False)):
             if decision.discounted is None:
                 continue
-            has_shrunk = entry.kernel_wins("auto") and not decision.discounted.kernel_wins("auto")
+            has_shrunk = any(
+                entry.kernel_wins(o) != decision.discounted.kernel_wins(o) for o in ("auto", "device")
+            )
             if entry.key == task.key or not has_shrunk:
                 return decision
     return None
@@ -87,17 +99,20 @@ def by_own_entries(task: Task, near: Neighbours) -> Decision | None:
 
 def by_any_entry(task: Task, near: Neighbours) -> Decision:
     """By the nearest entry whose result holds for the task. If there is none, it is a miss."""
-    if (decision := by_own_entries(task, near)) is None or decision.miss_reason:
-        borrowed = (_by_entry(entry, task, near, True) for entry in near.to_borrow(task))
-        decision = _first([decision, _first(borrowed)])
-    return decision or Decision(None, reason := why_missed(task, near), miss_reason=reason)
+    return _by_nearest(task, near) or Decision(None, reason := why_missed(task, near), miss_reason=reason)
+
+
+def _by_nearest(task: Task, near: Neighbours) -> Decision | None:
+    if (decision := by_own_entries(task, near)) and not decision.miss_reason:
+        return decision
+    return _first([decision, _first(_by_entry(entry, task, near, True) for entry in near.to_borrow(task))])
 
 
 def untimed(task: Task, near: Neighbours, reads_estimates: bool) -> Decision | None:
     """For a kernel that serves whether or not it has won: the config of the nearest entry that has one."""
 
     def decisions() -> Iterator[Decision]:
-        if not reads_estimates and (winner := by_any_entry(task, near)).discounted:
+        if not reads_estimates and (winner := _by_nearest(task, near)) and winner.discounted:
             yield winner
         for entry in near.measured + (near.estimated if reads_estimates else []):
             yield Decision(_usable(entry, task, near), f"{entry.kind} entry", entry)
@@ -192,13 +207,10 @@ def _borrowed_from(entry: Entry, near: Neighbours) -> str:
 
 
 def why_missed(task: Task, near: Neighbours, nearest: Entry | None = None) -> str:
-    key, lack = task.key, f"no entry for this GPU, {near.info.name} ({near.info.arch})"
-    if nearest is None:
-        if not (
-            entries := near.alike or [entry for entry in near.store.entries() if type(entry.key) is type(key)]
-        ):
-            return f"{lack}, and nothing may be timed"
-        nearest = min(entries, key=lambda entry: (len(_unequal(key, entry.key)), near.remoteness(entry)))
+    card = f"this GPU, {near.info.name} ({near.info.arch})"
+    if (nearest := nearest or near.least_unlike) is None:
+        return f"no entry for {card}, and nothing may be timed"
+    lack = f"no entry that holds on {card}" if nearest in near.measured else f"no entry for {card}"
     return f"{lack}; the nearest is {nearest.title()}, which has {_differences(nearest, near)}"
 
 

@@ -40,12 +40,6 @@ def require_right(task: Task, run: Run, inputs: Inputs, results: dict[str, Tenso
             raise KernelError(f"in {name}, {wrong[name]} of {count} values differ from torch's")
 
 
-def require_close(result: Tensor, expected: Tensor) -> None:
-    """Raises KernelError unless every element is right, to the precision of the result's dtype."""
-    if wrong := _count_wrong(result, expected, TOLERANCES[result.dtype]):
-        raise KernelError(f"{wrong} of {result.numel()} values differ from torch's")
-
-
 def widened(tensor: Tensor) -> Tensor:
     """In a float type that torch has arithmetic for, and that holds its values."""
     return tensor.to(torch.float32 if tensor.is_floating_point() and tensor.itemsize <= 4 else torch.float64)

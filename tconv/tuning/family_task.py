@@ -6,7 +6,6 @@ from typing import ClassVar, Generic, TypeVar
 
 import torch
 
-from tconv.cache.entry import Entry
 from tconv.hardware.device import DeviceInfo
 from tconv.launch import estimate, triton_api
 from tconv.launch.family import COPY_KEYS, Candidate, Family, family_of
@@ -69,9 +68,9 @@ class FamilyTask(OfflineTask[Plan], Generic[_Problem]):
         config |= {key: 0 for key in needless if key in candidate.config and key in space[0]}
         return Candidate(candidate.family, space[space.index(config)]) if config in space else None
 
-    def is_retired(self, entry: Entry) -> bool:
-        known = [(None, None), *((family.name, family.revision) for family in self.FAMILIES)]
-        return (entry.family, entry.revision) not in known
+    @property
+    def known_families(self) -> Sequence[Family]:
+        return self.FAMILIES
 
     def exact_shape(self) -> list[object]:
         return [(spec.shape, spec.layout) for spec in self.problem.tensors if spec.is_present]

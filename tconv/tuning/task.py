@@ -90,9 +90,14 @@ class Task(abc.ABC, Generic[_Run]):
         """A stored candidate as it can serve this problem, if it can."""
         return candidate if candidate in self.candidates(info) else None
 
+    @property
+    def known_families(self) -> Sequence[FamilyId]:
+        """With those that take only other problems of its key."""
+        return self.families
+
     def is_retired(self, entry: Entry) -> bool:
         """Whether the entry names a family that is gone, or that has been revised since."""
-        known = [(None, None), *((family.name, family.revision) for family in self.families)]
+        known = [(None, None), *((family.name, family.revision) for family in self.known_families)]
         return (entry.family, entry.revision) not in known
 
     @property

@@ -3,9 +3,11 @@
 import itertools
 import json
 import os
+import threading
 
 import pytest
 
+from tconv.cache import store
 from tconv.cache.entry import dump_export
 from tconv.cache.store import Store
 from tests.cache.test_store import entry
@@ -161,3 +163,27 @@ def test_prune_removes_only_what_no_release_can_use(cache):
     assert "Removed 2 files" in tconv("cache", "prune", "--stale").stdout
     assert {path.name for path in shelf.iterdir()} > staying.keys()
     assert len(rows("cache", "show")) == 1
+
+
+def test_a_failed_search_replaces_no_entry_that_has_a_config(tmp_path):
+    failed = measured(winner="torch", family=None, revision=None, config=None)
+    tconv("cache", "export", file := tmp_path / "tuned.json", "--cache", folder_of(tmp_path / "a", measured()))
+    tconv("cache", "export", file, "--cache", folder_of(tmp_path / "b", failed))
+    assert Store(file).entries() == [measured()]
+    assert measured() in Store(folder_of(tmp_path / "a", failed)).entries()
+
+
+def test_a_race_does_not_replace_a_search_that_is_stored_while_it_writes(tmp_path, monkeypatch):
+    searched, write = measured(trials=48), store.write_entry
+    other = threading.Thread(target=Store(tmp_path).write, args=[searched])
+
+    def slowly(path, entry):
+        if entry != searched:
+            other.start()
+            other.join(0.2)
+        write(path, entry)
+
+    monkeypatch.setattr(store, "write_entry", slowly)
+    Store(tmp_path).write(measured(trials=2))
+    other.join()
+    assert Store(tmp_path).entries() == [searched]

@@ -6,7 +6,7 @@ import re
 import torch
 import torch.nn.functional as F
 
-from tconv.tuning.check import require_close
+from tconv.tuning import check
 
 
 def draw(shape, dtype, device, layout="contiguous"):
@@ -52,7 +52,7 @@ def doubled(tensor):
 def assert_right(got, expected):
     assert got.shape == expected.shape
     if got.numel():
-        require_close(got.detach().cpu(), expected.detach())
+        assert not check._count_wrong(got.detach().cpu(), expected.detach(), check.TOLERANCES[got.dtype])
 
 
 def assert_onnx_has_all_of(graph):

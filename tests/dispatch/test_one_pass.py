@@ -92,7 +92,7 @@ def test_a_converted_layer_gets_it(launched, triton_backend):
 @pytest.mark.parametrize(
     ("wanted", "kinds"), [(0, ["fprop", "dgrad"]), (1, ["fprop", "wgrad"]), (2, ["fprop"])]
 )
-def test_one_gradient_alone_computes_the_sums_again(wanted, kinds, launched, triton_backend):
+def test_one_gradient_alone_recomputes_the_preact(wanted, kinds, launched, triton_backend):
     tensors = SILU.tensors("cpu")
     got, expected = (
         torch.autograd.grad(run(*tensors).sin().sum(), tensors[wanted]) for run in (SILU.run, SILU.reference)

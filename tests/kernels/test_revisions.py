@@ -19,6 +19,7 @@ RECORDED = {
 PROBLEMS = [problem for case in CASES.values() for problem in works(case)]
 CAUSAL = {"op": "causal", "input": [2, 8, 16], "weight": [8, 4]}
 OTHERS = (fused_layer(), parse_layer(CAUSAL), parse_layer(CAUSAL | {"op": "causal_update"}))
+OTHERS += (parse_layer({"op": "causal_states", "input": [1, 8, 16], "state_length": 3}),)
 PROBLEMS += [layer.problem(name) for layer in OTHERS for name in layer.passes]
 PROBLEMS += layer_of(CASES["depthwise_3x3"], activation="silu").companions("forward")
 

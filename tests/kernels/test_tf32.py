@@ -36,7 +36,7 @@ def run(problem, family, config, way, change=lambda tensor: None):
         change(operand)
     ((name, got),) = Plan(problem, Candidate(family, config), target(way), CPU).trial(inputs).items()
     wanted = torch.full_like(got, math.nan, dtype=torch.float64)
-    for own, values, part, *_ in expected.of_pass(problem, *inputs):
+    for own, values, part, *_ in expected.of_problem(problem, *inputs):
         assert own == name
         wanted[part] = values
     return got.double(), wanted

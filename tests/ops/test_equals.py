@@ -10,7 +10,7 @@ from torch import nn
 import tconv
 from tconv import memos, ops
 from tconv.cache.entry import write_export
-from tconv.cache.store import Store
+from tconv.cache.store import Store, open_store
 from tconv.hardware import gpu
 from tconv.launch.triton_api import compiler
 from tconv.ops.user_kernel.op import USER_KERNEL
@@ -131,6 +131,50 @@ def test_the_reported_config_is_launched_and_was_compiled(name, card, launched, 
     assert {key[-1] for key in compiler._binaries} <= compiled
 
 
+@pytest.mark.parametrize("name", ["causal", "decoding"])
+def test_a_causal_call_is_seen_in_a_compiled_graph(name, launched):
+    inner, x = MODELS[name][0]()
+    model = torch.compile(nn.Sequential(inner), backend="tconv", fullgraph=True)
+    rows = tconv.explain(model, x.requires_grad_()).rows
+    step(model, x)
+    launched.clear()
+    step(model, x)
+    assert [row.pass_ for row in rows] == MODELS[name][1]
+    assert [(row.kernel, row.config) for row in rows] == [
+        (plan.candidate.family.name, plan.candidate.config) for plan in launched
+    ]
+
+
+def test_a_fused_graph_follows_cudnns_switches(launched, tmp_path, monkeypatch):
+    model, x = recorded("fused", layers := tmp_path / "layers.json")
+    exported(layers, cache := tmp_path / "tuned.json", None)
+    write_export(cache, [entry._replace(cudnn_benchmark=False) for entry in Store(cache).entries()])
+    with tconv.options(cache=cache):
+        step(model, x)
+        assert "fused_forward" in launched.kinds
+        launched.clear()
+        monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+        with pytest.warns(UserWarning, match="no entry that holds .* cudnn.benchmark=False"):
+            step(model, x)
+    assert launched == []
+
+
+def test_a_warm_call_and_explain_agree_after_the_cache_has_changed(launched, cache, tmp_path):
+    model, x = recorded("decoding", layers := tmp_path / "layers.json")
+    step(model, x)
+    exported(layers, file := tmp_path / "tuned.json", None)
+    open_store(str(cache)).put(*Store(file).entries())
+    (row,) = tconv.explain(model, x).rows
+    step(model, x)
+    assert row.config == launched[-1].candidate.config
+
+
+def test_an_untuned_causal_call_does_not_read_the_whole_cache(launched, monkeypatch):
+    monkeypatch.setattr(Store, "entries", None)
+    step(*MODELS["decoding"][0]())
+    assert launched.kernels[-1] == "causal_update"
+
+
 def test_the_models_have_every_operator_that_has_layers(tmp_path):
     seen = {USER_KERNEL}
     for name in MODELS:
@@ -185,7 +229,7 @@ def test_on_miss_tune_searches_a_causal_kernel(inline_workers, launched, cache):
     with tconv.options(on_miss="tune"):
         step(model, x)
     (entry,) = Store(cache).entries()
-    assert (entry.family, entry.trials, entry.torch_us) == ("causal_states", 4, None)
+    assert (entry.family, entry.trials, entry.torch_us) == ("causal_update", 4, None)
     assert launched[-1].candidate.config == entry.config
 
 

@@ -80,6 +80,29 @@ def test_a_bad_causal_layer_is_refused(changes, cause):
         workload.parse_layer(CAUSAL | changes)
 
 
+def test_a_call_through_a_wrapping_module_is_named_after_the_layer_whose_weight_it_has(tmp_path):
+    class Function(torch.nn.Module):
+        def forward(self, x, weight):
+            return causal.causal_conv1d_fn(x, weight)
+
+    class Mixer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv1d = torch.nn.Conv1d(8, 8, 4, groups=8)
+
+        def forward(self, x):
+            return Function()(x, self.conv1d.weight.squeeze(1))
+
+    model = torch.nn.Sequential(Mixer())
+    with tconv.record(path := tmp_path / "layers.json"):
+        model(X)
+    assert (
+        [layer.label for layer in workload.read(path)]
+        == [tconv.explain(model, X).rows[0].layer]
+        == ["0.conv1d"]
+    )
+
+
 def test_another_batch_leaves_packed_sequences_alone(tmp_path):
     records = [CAUSAL, CAUSAL | {"op": "causal_update"}, CAUSAL | {"input": [1, 8, 16], "sequences": 3}]
     (path := tmp_path / "layers.json").write_text(json.dumps(records))

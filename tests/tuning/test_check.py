@@ -57,7 +57,7 @@ def test_the_reference_is_the_same_in_blocks(most, monkeypatch):
             if problem.bias and role != "w":
                 whole = whole + bias.view(-1, *[1] * case.rank)
             pieced = torch.zeros_like(whole)
-            for block, exact in blocks.exact_results(problem.kind, problem.geometry, first, second, bias):
+            for block, exact in blocks.expected_results(problem.kind, problem.geometry, first, second, bias):
                 block.of(pieced, role).add_(exact)
             torch.testing.assert_close(pieced, whole)
 

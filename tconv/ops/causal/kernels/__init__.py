@@ -3,4 +3,4 @@
 from tconv.launch.family import Family
 from tconv.ops.causal.kernels import backward, causal, states
 
-FAMILIES: tuple[Family, ...] = (causal.FAMILY, backward.FAMILY, states.FAMILY)
+FAMILIES: tuple[Family, ...] = (causal.FAMILY, backward.FAMILY, states.UPDATE_FAMILY, states.STATES_FAMILY)

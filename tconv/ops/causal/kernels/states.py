@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from tconv.hardware.device import DeviceInfo
-from tconv.launch.family import Config, Family, Scope, optional
+from tconv.launch.family import Config, Family, Scope, combinations
 from tconv.launch.launch import Dynamic, Launch
 from tconv.launch.sizes import ceil_div
 from tconv.ops.causal.kernels.walk import part
@@ -22,7 +22,6 @@ from tconv.ops.conv.kernels.common.activations import activate
 from tconv.ops.conv.kernels.common.indexing import inside, zero_sums
 
 _WARPS = 4
-_SPACE = optional([{}], "warps", (1, 2, 8))
 
 
 class Strided(NamedTuple):
@@ -197,7 +196,7 @@ def last_tokens_launch(problem: CausalProblem, info: DeviceInfo, warps: int = _W
 
 
 def _launches(problem: CausalProblem, config: Config, info: DeviceInfo) -> list[Launch]:
-    warps = config.get("warps", _WARPS)
+    warps = config["warps"]
     if problem.kind == STATES:
         return [last_tokens_launch(problem, info, warps)]
     (pool, _, size), batch = problem.tensor("state").shape, problem.tensors[0].shape[0]
@@ -216,12 +215,11 @@ def _launches(problem: CausalProblem, config: Config, info: DeviceInfo) -> list[
     ]
 
 
-FAMILY = Family(
-    "causal_states",
-    1,
-    Scope((UPDATE, STATES)),
-    lambda problem: True,
-    lambda *_: _SPACE,
-    lambda *_: {},
-    _launches,
-)
+def _family(name: str, kind: str) -> Family[CausalProblem]:
+    space = list(combinations(warps=(1, 2, _WARPS, 8)))
+    return Family(
+        name, 1, Scope((kind,)), lambda _: True, lambda *_: space, lambda *_: {"warps": _WARPS}, _launches
+    )
+
+
+UPDATE_FAMILY, STATES_FAMILY = _family("causal_update", UPDATE), _family("last_tokens", STATES)
