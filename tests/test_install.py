@@ -75,7 +75,7 @@ def test_a_wheel_holds_the_whole_package_and_nothing_else(wheel):
     assert names - metadata == modules | {
         "tconv/py.typed",
         "tconv/workloads/builtin_workload.json",
-        "tconv/bench/causal_layers.json",
+        "tconv/ops/causal/layers.json",
     }
     assert any(name.endswith("/LICENSE") for name in metadata)
 

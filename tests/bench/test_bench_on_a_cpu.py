@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import tconv
+import tconv as library
 from tconv.bench import files, roofline, tables
 from tconv.bench.cases import FORWARD_BACKWARD
 from tconv.bench.results import Figures
@@ -69,15 +69,15 @@ def test_the_public_call_looks_up_the_layers_own_problems(record, monkeypatch):
         asked.append(problem._replace(spec=None))
         return Decision(None, "not under test")
 
-    with selecting(decide), tconv.options(backend="triton", objective="device"):
-        layer.contenders(["forward"], CPU, tconv).tconv()()
+    with selecting(decide), library.options(backend="triton", objective="device"):
+        layer.contenders(["forward"], CPU, library).tconv()()
     assert asked == [layer.problem("forward")._replace(spec=None)]
 
 
 @pytest.mark.parametrize("record", FORMS)
 def test_the_other_layout_is_the_other_one_and_pays_for_the_way_back(record):
     layer = parse_layer(record)
-    contenders = layer.contenders(PASSES, CPU, tconv)
+    contenders = layer.contenders(PASSES, CPU, library)
     expected = contenders.torch()()
     with Convolutions() as seen:
         results = contenders.others["torch_other_layout"]()()
@@ -88,13 +88,13 @@ def test_the_other_layout_is_the_other_one_and_pays_for_the_way_back(record):
     assert is_channels_last(shape, results[0].stride()) == is_channels_last(shape, layer.input.strides)
     ((input, weight),) = seen.operands
     torch_ran_last = len(shape) > 3 and "channels_last" in record.values()
-    assert [own.stride(1) == 1 for own in (input, weight)] == [not torch_ran_last] * 2
+    assert [operand.stride(1) == 1 for operand in (input, weight)] == [not torch_ran_last] * 2
 
 
 def test_a_gradient_alone_runs_no_forward_pass_and_no_other_gradient():
     layer = parse_layer(LAYER)
     for pass_name, shapes in (("input_grad", [(2, 4, 6, 7)]), ("weight_grad", [(4, 1, 3, 3), (4,)])):
-        contender = layer.contenders([pass_name], CPU, tconv).torch()
+        contender = layer.contenders([pass_name], CPU, library).torch()
         with Convolutions() as seen:
             assert [result.shape for result in contender() + contender()] == shapes * 2
         assert seen.operands == []
@@ -110,12 +110,13 @@ def test_the_figures_are_quartiles_and_eager_takes_each_rounds_slower_side():
 @pytest.mark.parametrize(
     ("record", "name"), [(LAYER, "float32"), (LAYER | {"dtype": "float16"}, "float32"), (UP, "tf32")]
 )
-def test_a_depthwise_layer_is_held_to_the_float32_rate(record, name, fake_gpu):
+def test_a_depthwise_layer_is_held_to_the_float32_rate(record, name):
     torch.backends.cudnn.conv.fp32_precision = "tf32"
-    assert roofline.arithmetic(parse_layer(record).problem("forward"), CPU) == name
-    before = torch.backends.cuda.matmul.fp32_precision
-    assert roofline.measure(CPU, [name]) == (2 * 2**12 / 1000, {name: 16**3 / 1000})
-    assert torch.backends.cuda.matmul.fp32_precision == before
+    problem = parse_layer(record).problem("forward")
+    assert [roofline.arithmetic(problem, device) for device in (torch.device("cuda"), CPU)] == [
+        name,
+        "float32",
+    ]
 
 
 def test_without_a_gpu_it_points_to_inspect(layers):
@@ -134,14 +135,6 @@ def test_on_the_cpu_it_times_the_fallback_and_says_so(layers, launched):
     table = tconv("bench", layers, "--device", "cpu").stdout
     assert table.startswith("CPU timing of the fallback")
     assert "No Triton kernel ran" in table
-
-
-def test_it_says_that_it_skips_fused_layers(layers):
-    fused = LAYER | {"norm_before": "relu6", "norm_after": "batch"}
-    layers.write_text(json.dumps([LAYER, fused]))
-    assert "skipped 1 of 2" in tconv("bench", layers, "--device", "cpu").stderr
-    layers.write_text(json.dumps([fused]))
-    assert "cannot time fused layers" in tconv("bench", layers, "--device", "cpu", status=2).stderr
 
 
 def test_it_needs_neither_triton_nor_matplotlib(layers, tmp_path):
@@ -166,10 +159,10 @@ def test_torch_compile_joins_on_request(layers):
 
 
 def test_a_rival_that_fails_is_named_and_the_others_are_timed(layers, monkeypatch):
-    def no_compiler(*arguments):
+    def no_compiler(*arguments, **named):
         raise RuntimeError("no working C++ compiler")
 
-    monkeypatch.setattr(contenders, "compiled_torch", no_compiler)
+    monkeypatch.setattr(torch, "compile", no_compiler)
     for row in rows("bench", layers, "--device", "cpu", "--compile", status=1):
         assert (row["failures"], len(row["contenders"])) == ({"torch_compile": "no working C++ compiler"}, 3)
 

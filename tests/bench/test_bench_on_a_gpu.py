@@ -1,5 +1,6 @@
-"""`tconv bench` on the fake GPU, whose clock the tests set."""
+"""`tconv bench` on the simulator, with times that the tests plant."""
 
+import collections
 import json
 import math
 import os
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tconv.bench import files
+from tconv.bench import files, measure, roofline
 from tconv.cache.store import Store
 from tconv.hardware import gpu
 from tconv.ops import task_of
@@ -20,7 +21,10 @@ from tconv.tuning.entries import entry_for
 from tconv.tuning.workers import Failure, Pool
 from tconv.workloads import workload
 from tests.commands import rows, tconv
+from tests.rigged import after_each_plan, plant_times
 from tests.tasks import all_candidates, default_candidate
+
+pytestmark = pytest.mark.cuda
 
 DEPTHWISE = {
     "name": "a",
@@ -56,17 +60,32 @@ def layers(tmp_path):
     return write
 
 
-@pytest.fixture
-def card(fake_gpu):
-    """What has no name is the roofline's copy or matmul."""
-    fake_gpu.call_time = lambda call: TIMES.get(getattr(call, "name", None), gpu.Timing(8.0, 1.0))
-    return fake_gpu
+class Card:
+    """The simulated GPU. A test sets what a contender takes, by its name. The roofline's calls have none."""
+
+    def __init__(self, monkeypatch):
+        self.info = gpu.describe(gpu.current())
+        self.timing_of = lambda name: TIMES.get(name, gpu.Timing(8.0, 1.0))
+        self.names = {}
+        """Of the latest row's contenders, by their calls."""
+        self._monkeypatch, right_contenders = monkeypatch, measure._right_contenders
+
+        def noted(*arguments):
+            contenders = right_contenders(*arguments)
+            self.names = {contender.call: contender.name for contender in contenders}
+            return contenders
+
+        monkeypatch.setattr(measure, "_right_contenders", noted)
+        plant_times(monkeypatch, lambda call: self.timing_of(self.names.get(call)))
+
+    def plant_peaks(self, peak_of):
+        self._monkeypatch.setattr(gpu, "peak_bytes", lambda device, call: peak_of(self.names[call], call))
 
 
 @pytest.fixture
-def quick_card(card):
-    card.skip_the_interpreter(in_calls_too=True)
-    return card
+def card(simulator, inline_workers, monkeypatch):
+    with torch.cuda.device(0):
+        yield Card(monkeypatch)
 
 
 def tune(record, passes, card, cache):
@@ -74,34 +93,33 @@ def tune(record, passes, card, cache):
     chosen = {}
     for pass_name in passes:
         problem = workload.parse_layer(record).problem(pass_name)
-        others = all_candidates(problem, card.device)
+        others = all_candidates(problem, card.info)
         chosen[pass_name] = next(
-            candidate for candidate in others if candidate != default_candidate(problem, card.device)
+            candidate for candidate in others if candidate != default_candidate(problem, card.info)
         )
-        entry = entry_for(task_of(problem), card.device, "measured", chosen[pass_name], 48)
+        entry = entry_for(task_of(problem), card.info, "measured", chosen[pass_name], 48)
         Store(cache).write(entry._replace(winner="torch"))
     return chosen
 
 
-@pytest.mark.slow
 def test_the_kernels_that_are_timed_are_those_that_a_row_names(layers, card, cache, launched):
     tuned, ran = tune(DEPTHWISE, PASSES[:3], card, cache), []
 
-    def peak(call):
+    def peak(name, call):
         launched.clear()
         call()
-        ran.append((call.name, [str(plan.candidate) for plan in launched]))
+        ran.append((name, [str(plan.candidate) for plan in launched]))
         return 2**20
 
-    card.peak_bytes = peak
+    card.plant_peaks(peak)
     found = rows("bench", layers(DEPTHWISE))
     assert [row["pass"] for row in found] == PASSES
     for row in found:
         for name in ("torch", "default", "tuned", "torch_other_layout"):
             kernels = row["kernels"].get(name, {}).values()
             named = [
-                " ".join([own["family"], *map("{0[0]}={0[1]}".format, own["config"].items())])
-                for own in kernels
+                " ".join([kernel["family"], *map("{0[0]}={0[1]}".format, kernel["config"].items())])
+                for kernel in kernels
             ]
             assert ran.pop(0) == (name, named)
     assert [row["config"] for row in found[:3]] == [candidate.config for candidate in tuned.values()]
@@ -109,9 +127,13 @@ def test_the_kernels_that_are_timed_are_those_that_a_row_names(layers, card, cac
 
 
 @pytest.mark.oldest
-def test_each_clock_has_its_own_best_rival_and_the_roofline_is_the_measured_one(layers, quick_card, cache):
-    tune(DEPTHWISE, ["forward"], quick_card, cache)
-    quick_card.peak_bytes = lambda call: len(call.name)
+def test_each_clock_has_its_own_best_rival_and_the_roofline_is_the_measured_one(
+    layers, card, cache, monkeypatch
+):
+    tune(DEPTHWISE, ["forward"], card, cache)
+    card.plant_peaks(lambda name, call: len(name))
+    head_starts, stopwatch = [], gpu.stopwatch
+    monkeypatch.setattr(gpu, "stopwatch", lambda device, us: head_starts.append(us) or stopwatch(device, us))
     forward, gradient, _, both = rows("bench", layers(DEPTHWISE))
     assert (forward["entrant"], forward["rival"], forward["kind"]) == ("tuned", "torch_other_layout", "gpu")
     assert (forward["speedup"], forward["default_speedup"], forward["eager_speedup"]) == (3, 1.5, 400 / 160)
@@ -123,18 +145,26 @@ def test_each_clock_has_its_own_best_rival_and_the_roofline_is_the_measured_one(
         "rounds": 25,
         "peak_bytes": 5,
     }
-    # The fake's copy is of 4096 bytes, and its matmul of 16 cubed, in 8 us each.
+    # The copy is of 4096 bytes, and the matmul of 16 cubed, in 8 us each.
     assert (forward["bytes_moved"], forward["multiply_adds"]) == (2 * (256 + 24 + 224), 224 * 3)
     assert forward["roofline_share"] == pytest.approx(672 / 512 / 100)
     assert both["floor_us"] == pytest.approx(3 * forward["floor_us"])
-    assert quick_card.head_starts[-1] >= 2 * 500
+    assert head_starts[-1] >= 2 * 500
+
+
+def test_the_roofline_leaves_the_matmuls_precision_as_it_was(card):
+    matmul, seen = torch.backends.cuda.matmul, []
+    card.timing_of = lambda name: seen.append(matmul.fp32_precision) or gpu.Timing(8.0, 1.0)
+    before, rates = matmul.fp32_precision, dict.fromkeys(("float32", "tf32"), 16**3 / 8)
+    assert roofline.measure(gpu.current(), rates) == (2 * 2**12 / 8, rates)
+    assert (list(dict.fromkeys(seen))[-2:], matmul.fp32_precision) == (["ieee", "tf32"], before)
 
 
 def test_a_causal_layer_is_timed_beside_the_package(layers, card, monkeypatch):
     def theirs(x, weight, bias, activation):
         return torch.nn.functional.silu(torch.conv1d(x, weight[:, None], bias, 1, 2, 1, 8)[..., :-2])
 
-    monkeypatch.setattr(causal, "_packages_at", lambda device: {"causal_conv1d": theirs})
+    monkeypatch.setattr(causal, "packages_at", lambda device: {"causal_conv1d": theirs})
     path = layers(DEPTHWISE | {"padding": "causal", "activation": "silu", "passes": ["forward", "backward"]})
     found = rows("bench", path, "--out", path.parent / "run")
     assert [row["pass"] for row in found] == ["forward", "backward", "forward_backward"]
@@ -143,28 +173,28 @@ def test_a_causal_layer_is_timed_beside_the_package(layers, card, monkeypatch):
     assert "Causal functions" in (path.parent / "run" / "bench.md").read_text()
 
 
-def test_the_order_of_turns_varies_cudnn_searches_and_slow_calls_get_fewer_rounds(layers, quick_card):
+def test_the_order_of_turns_varies_cudnn_searches_and_slow_calls_get_fewer_rounds(layers, card):
     order = []
 
-    def time(call):
-        if hasattr(call, "name"):
-            order.append((call.name, torch.backends.cudnn.benchmark))
+    def time(name):
+        if name:
+            order.append((name, torch.backends.cudnn.benchmark))
         return gpu.Timing(1e6, 1.0)
 
-    quick_card.call_time = time
+    card.timing_of = time
     (row,) = rows("bench", layers(DEPTHWISE | {"passes": "forward"}))
     rounds = {tuple(order[start : start + 3]) for start in range(0, len(order), 3)}
     assert len(rounds) > 2
     assert all(
-        set(own) == {("torch", True), ("default", True), ("torch_other_layout", True)} for own in rounds
+        set(turns) == {("torch", True), ("default", True), ("torch_other_layout", True)} for turns in rounds
     )
     assert (row["contenders"]["torch"]["rounds"], torch.backends.cudnn.benchmark) == (5, False)
 
 
 @pytest.mark.skipif(not hasattr(torch.backends.cudnn, "depthwise_kernel"), reason="torch has no such switch")
-def test_each_depthwise_kernel_of_torchs_is_tried_and_a_faster_one_is_the_rival(layers, quick_card):
+def test_each_depthwise_kernel_of_torchs_is_tried_and_a_faster_one_is_the_rival(layers, card):
     times = {"auto": 400.0, "cudnn": 400.0, "native": 100.0}
-    quick_card.call_time = lambda call: gpu.Timing(times[torch.backends.cudnn.depthwise_kernel], 1.0)
+    card.timing_of = lambda name: gpu.Timing(times[torch.backends.cudnn.depthwise_kernel], 1.0)
     thin, up = rows("bench", layers(*(record | {"passes": "input_grad"} for record in (DEPTHWISE, UP))))
     assert (thin["rival"], thin["speedup"], torch.backends.cudnn.depthwise_kernel) == (
         "torch_native",
@@ -176,29 +206,26 @@ def test_each_depthwise_kernel_of_torchs_is_tried_and_a_faster_one_is_the_rival(
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("tf32", [False, True])
-def test_inductor_can_read_the_older_tf32_switch_while_a_row_is_timed(tf32, layers, quick_card):
+def test_inductor_can_read_the_older_tf32_switch_while_a_row_is_timed(tf32, layers, card):
     seen, cudnn = set(), torch.backends.cudnn
 
-    def time(call):
-        if hasattr(call, "name"):
+    def time(name):
+        if name:
             seen.add((cudnn.allow_tf32, cudnn.conv.fp32_precision == "tf32"))
         return gpu.Timing(1.0, 1.0)
 
-    quick_card.call_time, cudnn.allow_tf32 = time, not tf32
+    card.timing_of, cudnn.allow_tf32 = time, not tf32
     rows("bench", layers(UP | {"passes": "forward", "dtype": "float32", "tf32": tf32}))
     assert (seen, cudnn.allow_tf32) == ({(tf32, tf32)}, not tf32)
 
 
-def test_the_means_keep_the_losses(layers, quick_card):
-    speeds = iter([75.0, 1200.0, 150.0])
+def test_the_means_keep_the_losses(layers, card):
+    speeds = collections.defaultdict(iter([75.0, 1200.0, 150.0]).__next__)
 
-    def time(call):
-        if getattr(call, "name", None) != "default":
-            return gpu.Timing(300.0, 1.0)
-        call.own_time = getattr(call, "own_time", None) or next(speeds)
-        return gpu.Timing(call.own_time, 1.0)
+    def time(name):
+        return gpu.Timing(speeds[tuple(card.names)] if name == "default" else 300.0, 1.0)
 
-    quick_card.call_time = time
+    card.timing_of = time
     records = [record | {"passes": "forward"} for record in (DEPTHWISE, DEPTHWISE, UP)]
     lines = [line.split() for line in tconv("bench", layers(*records)).stdout.splitlines()]
     means = {line[0]: line[2:7] for line in lines if line[:1] in (["thin"], ["up"], ["all"])}
@@ -207,16 +234,17 @@ def test_the_means_keep_the_losses(layers, quick_card):
         "up": ["1", "0", "0", "2.00", "2.00"],
         "all": ["3", "1", "0", f"{2 ** (1 / 3):.2f}", "0.25"],
     }
-    assert lines[0] == ["GPU", "timing", "on", "Fake", "GPU"]
-    assert "only a default config" in " ".join(lines[-1])
+    assert lines[0][-2:] == ["Simulated", "H100"]
+    assert "only a default config" in " ".join(map(" ".join, lines))
 
 
-def test_a_kernel_with_one_wrong_value_is_never_timed(layers, card, tmp_path):
+def test_a_kernel_with_one_wrong_value_is_never_timed(layers, card, tmp_path, monkeypatch):
     def spoil(plan, result):
         if plan.problem.kind == "wgrad":
             result[0, 0, 0] += 0.1
 
-    card.skip_the_interpreter(spoil, in_calls_too=True)
+    after_each_plan(monkeypatch, spoil)
+    monkeypatch.setattr("tconv.bench.report.can_plot", lambda: False)
     result = tconv("bench", layers(DEPTHWISE | {"stride": 2}), "--json", "--out", tmp_path / "out", status=1)
     found = json.loads(result.stdout)
     assert [row["speedup"] for row in found] == [1.5, 1.5, None, None]
@@ -225,16 +253,18 @@ def test_a_kernel_with_one_wrong_value_is_never_timed(layers, card, tmp_path):
     assert "1 of 24 values differ" in (tmp_path / "out" / "bench.md").read_text()
 
 
-def test_a_whole_call_that_disagrees_with_torch_is_never_timed(layers, quick_card, monkeypatch):
-    monkeypatch.setattr(
-        "tconv.ops.conv.reference.sum_per_channel", lambda gradient: gradient[0, :, 0] * math.nan
-    )
-    (row,) = rows("bench", layers(UP | {"bias": True, "passes": "weight_grad"}), status=1)
+def test_a_whole_call_that_disagrees_with_torch_is_never_timed(layers, card, monkeypatch):
+    def spoil(plan, result):
+        if plan._allocate is torch.Tensor.new_empty_strided:  # The kernel's own check has guards.
+            result.fill_(math.nan)
+
+    after_each_plan(monkeypatch, spoil)
+    (row,) = rows("bench", layers(DEPTHWISE | {"passes": "weight_grad"}), status=1)
     assert list(row["contenders"]) == ["torch", "torch_other_layout"]
     assert "nan from torch's" in row["failures"]["default"]
 
 
-def test_a_crash_costs_one_row_and_kernels_are_compiled_before_any_is_timed(layers, quick_card, monkeypatch):
+def test_a_crash_costs_one_row_and_kernels_are_compiled_before_any_is_timed(layers, card, monkeypatch):
     call, compiled = Pool.call, []
 
     def crash(pool, function, *arguments, seconds):
@@ -251,31 +281,31 @@ def test_a_crash_costs_one_row_and_kernels_are_compiled_before_any_is_timed(laye
     assert found[1]["failures"] == {"all": "its process died (Segmentation fault)"}
 
 
-def test_an_interrupted_run_keeps_its_rows_and_resumes(layers, quick_card, tmp_path, monkeypatch):
+def test_an_interrupted_run_keeps_its_rows_and_resumes(layers, card, tmp_path, monkeypatch):
     monkeypatch.setattr("tconv.bench.report.can_plot", lambda: False)
     command, file, measured = ("bench", layers(DEPTHWISE), "--out", tmp_path), tmp_path / "bench.json", []
 
-    def peak(call):
-        if call.name == "torch":
+    def peak(name, call):
+        if name == "torch":
             measured.append(len(files.read(file).rows) if file.exists() else 0)
             if measured == [0, 1, 2]:
                 raise KeyboardInterrupt
         return 0
 
-    quick_card.peak_bytes = peak
+    card.plant_peaks(peak)
     result = tconv(*command, status=130)
     assert "stopped after 2 of 4 rows; the same command resumes" in result.stderr
     assert "Unfinished: it has 2 of 4 rows" in (tmp_path / "bench.md").read_text()
     assert len(rows(*command, "--budget", "0.001s")) == 3
     assert [row["pass"] for row in rows(*command)] == PASSES
     assert measured == [0, 1, 2, 2, 3]
-    assert files.read(file).environment["driver"] == "1.2.3"
+    assert files.read(file).environment["cuda"] == torch.version.cuda
     assert "Unfinished" not in (tmp_path / "bench.md").read_text()
 
 
 @pytest.mark.parametrize("change", ["finished", "other layers", "newly tuned", "other GPU", "not a run"])
 def test_a_run_that_cannot_be_resumed_is_kept_under_another_name(
-    change, layers, quick_card, tmp_path, cache, monkeypatch
+    change, layers, card, tmp_path, cache, monkeypatch
 ):
     monkeypatch.setattr("tconv.bench.report.can_plot", lambda: False)
     record = DEPTHWISE | {"passes": PASSES[1:3]}
@@ -284,9 +314,9 @@ def test_a_run_that_cannot_be_resumed_is_kept_under_another_name(
     if change == "other layers":
         layers(record | {"bias": False})
     elif change == "newly tuned":
-        tune(record, ["input_grad"], quick_card, cache)
+        tune(record, ["input_grad"], card, cache)
     elif change == "other GPU":
-        quick_card.device = quick_card.device._replace(name="Another")
+        monkeypatch.setattr(gpu, "describe", lambda device: card.info._replace(name="Another"))
     elif change == "not a run":
         (tmp_path / "bench.json").write_text("notes")
     earlier = (tmp_path / "bench.json").read_text()
@@ -305,17 +335,15 @@ def test_an_activation_is_fused_into_our_kernel(record, activation, layers, card
     assert {problem.activation.name for problem in forward} == {activation["activation"]}
 
 
-def test_a_gpu_is_picked_by_its_number(layers, quick_card, monkeypatch):
-    adopted = set()
-    monkeypatch.setattr(gpu, "adopt", adopted.add)
-    rows("bench", layers(UP | {"passes": "forward"}), "--device", "cuda:1")
-    assert adopted == {torch.device("cpu", 1)}
+def test_a_gpu_is_picked_by_its_number(layers, card, simulator):
+    rows("bench", layers(DEPTHWISE | {"passes": "forward"}), "--device", "cuda:1")
+    assert {launch.device for launch in simulator.launches} == {1}
     assert "not among this machine's 2 GPUs" in tconv("bench", "--device", "cuda:2", status=2).stderr
 
 
-def test_a_gpu_run_is_drawn_again_from_its_json(layers, quick_card, cache, tmp_path, monkeypatch):
+def test_a_gpu_run_is_drawn_again_from_its_json(layers, card, cache, tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
-    tune(DEPTHWISE, ["forward"], quick_card, cache)
+    tune(DEPTHWISE, ["forward"], card, cache)
     odd = UP | {"name": "$x^{ | <b>\n漢", "passes": "forward", "output_layout": "channels_last"}
     first = rows(
         "bench", layers(DEPTHWISE | {"passes": "forward"}, odd), "--out", tmp_path / "first", status=1
@@ -329,7 +357,7 @@ def test_a_gpu_run_is_drawn_again_from_its_json(layers, quick_card, cache, tmp_p
     assert "![speedup](bench_speedup.png)" in page
     assert str(tmp_path) not in page + (tmp_path / "first" / "bench.json").read_text()
 
-    from tconv.bench import files, plots
+    from tconv.bench import plots
 
     monkeypatch.setattr(plots, "_MOST_LAYERS", 1)
     assert (
@@ -342,9 +370,10 @@ def test_a_gpu_run_is_drawn_again_from_its_json(layers, quick_card, cache, tmp_p
 @pytest.mark.parametrize(
     ("fault", "reason"), [("crash", "Segmentation fault"), ("illegal access", "illegal memory")]
 )
-def test_a_real_worker_that_fails_is_replaced(fault, reason, layers, fake_gpu, tmp_path):
+def test_a_real_worker_that_fails_is_replaced(fault, reason, layers, simulator, tmp_path):
     record = DEPTHWISE | {"passes": ["weight_grad", "input_grad"]}
-    candidate = default_candidate(workload.parse_layer(record).problem("weight_grad"), fake_gpu.info)
+    problem = workload.parse_layer(record).problem("weight_grad")
+    candidate = default_candidate(problem, gpu.describe(gpu.current()))
     rig = {"RIG_LOG": str(tmp_path / "log"), "RIG_FAULTS": json.dumps({str(candidate): fault})}
     command = [sys.executable, "-m", "tests.rigged", "bench", layers(record), "--json"]
     done = subprocess.run(command, env=os.environ | rig, cwd=Path(__file__).parents[2], capture_output=True)
@@ -353,16 +382,14 @@ def test_a_real_worker_that_fails_is_replaced(fault, reason, layers, fake_gpu, t
     assert (timed["failures"], timed["tconv_us"], done.returncode) == ({}, 1000, 1)
 
 
-def test_no_contender_pays_for_a_thread_that_another_is_spared(fake_gpu, tmp_path):
-    fake_gpu.skip_the_interpreter(in_calls_too=True)
+def test_no_contender_pays_for_a_thread_that_another_is_spared(layers, card):
     switches = {}
 
-    def noted(call):
-        switches[getattr(call, "name", "roofline")] = torch.autograd.is_multithreading_enabled()
+    def noted(name):
+        switches[name] = torch.autograd.is_multithreading_enabled()
         return gpu.Timing(100.0, 10.0)
 
-    fake_gpu.call_time = noted
-    (layers := tmp_path / "up.json").write_text(json.dumps([UP | {"passes": ["input_grad"]}]))
-    tconv("bench", layers)
-    del switches["roofline"]
+    card.timing_of = noted
+    tconv("bench", layers(UP | {"passes": ["input_grad"]}))
+    del switches[None]
     assert switches == dict.fromkeys(["torch", "default", "torch_other_layout"], False)

@@ -8,7 +8,6 @@ import torch
 from tconv.cache.store import Store
 from tconv.cli.tune import seconds_in
 from tconv.errors import KernelError
-from tconv.hardware import gpu
 from tconv.hardware.device import target
 from tconv.launch import triton_api
 from tconv.ops import task_of
@@ -16,6 +15,7 @@ from tconv.ops.conv import shrinking
 from tconv.ops.conv.layer import PASSES
 from tconv.workloads import workload
 from tests.commands import rows, tconv
+from tests.rigged import plant_estimates, plant_kernel_times
 from tests.tasks import all_candidates, default_candidate
 
 LAYER = {"name": "[red]up", "op": "conv_transpose", "input": [4, 32, 50], "weight": [32, 16, 4], "stride": 2}
@@ -62,14 +62,15 @@ def test_tuning_without_a_gpu_estimates_once_and_then_reads_the_cache(layers, in
 
 
 @pytest.mark.slow
-def test_tuning_on_a_gpu_measures_and_may_name_torch(layers, fake_gpu):
-    fake_gpu.kernel_time = lambda plan: gpu.Timing(10.0 if plan.problem.kind == "wgrad" else 5000.0, 1.0)
+@pytest.mark.cuda
+def test_tuning_on_a_gpu_measures_and_may_name_torch(layers, simulator, inline_workers, monkeypatch):
+    plant_kernel_times(monkeypatch, lambda plan: 10.0 if plan.problem.kind == "wgrad" else 5000.0)
     found = rows("tune", layers, "--trials", 2)
     assert [row["family"] for row in found] == ["torch", "torch", "gemm_wgrad", "torch"]
     assert {(row["kind"], row["device"], row["torch_us"]) for row in found} == {
-        ("measured", "Fake GPU", 1000.0)
+        ("measured", "Simulated H100", 1000.0)
     }
-    assert "Measured on Fake GPU" in tconv("tune", layers, "--trials", 2).stdout
+    assert "Modelled on Simulated H100" in tconv("tune", layers, "--trials", 2).stdout
 
 
 @pytest.mark.slow
@@ -83,10 +84,10 @@ def test_a_winner_that_is_wrong_in_the_interpreter_is_not_stored(layers, inline_
 @pytest.mark.parametrize("pass_name", PASSES)
 @pytest.mark.parametrize(
     "layer",
-    [pytest.param(own, marks=[pytest.mark.slow] * (at > 0)) for at, own in enumerate(workload.read())],
+    [pytest.param(layer, marks=[pytest.mark.slow] * (at > 0)) for at, layer in enumerate(workload.read())],
     ids=lambda layer: layer.name,
 )
-def test_the_shrunken_check_runs_the_choice_and_sees_an_error(layer, pass_name, launched, monkeypatch):
+def test_the_shrunken_check_runs_the_candidate_and_sees_an_error(layer, pass_name, launched, monkeypatch):
     candidate = default_candidate(layer.problem(pass_name), target("sm_90"))
     task_of(layer.problem(pass_name)).check_without_gpu(candidate, target("sm_90"))
     assert [(plan.problem.kind, plan.candidate) for plan in launched] == [
@@ -120,7 +121,7 @@ WRITER = """
 import sys
 from tconv.cli import app
 from tconv.tuning import tuner
-tuner.starting_candidates = lambda task, device, *rest, **named: task.choices(device)[:1]
+tuner.starting_candidates = lambda task, device, *rest, **named: task.candidates(device)[:1]
 app(sys.argv[1:])
 """
 READER = """
@@ -213,7 +214,8 @@ def test_bad_durations(text):
         seconds_in("--budget", text)
 
 
-def test_names_print_as_plain_text(fake_gpu, tmp_path):
+def test_names_print_as_plain_text(inline_workers, tmp_path, monkeypatch):
+    plant_estimates(monkeypatch)
     name = "[bold]a[/x] :smile: \x1b[2J\n\ud800"
     (path := tmp_path / "w.json").write_text(json.dumps(LAYER | {"name": name, "passes": "forward"}))
     result = tconv("tune", path, "--trials", 1)

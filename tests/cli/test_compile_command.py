@@ -10,7 +10,11 @@ import pytest
 import torch
 
 import tconv
-from tconv.hardware import gpu
+from tconv.cache.store import Store
+from tconv.hardware.device import target
+from tconv.ops import task_of
+from tconv.tuning.entries import entry_for
+from tconv.workloads import workload
 from tests import commands
 from tools import cudasim
 
@@ -74,7 +78,7 @@ def serve():
     print(*(launch.kernel for launch in cudasim.launches))
 
 
-def test_without_entries_it_takes_the_defaults_and_where_torch_has_won_nothing(layers, fake_gpu, monkeypatch):
+def test_without_entries_it_takes_the_defaults_and_where_torch_has_won_nothing(layers, cache, monkeypatch):
     monkeypatch.setattr("tconv.workloads.compiling.launches_of", lambda *_: [])
     (first, *_), (default, *_) = (
         commands.rows(name, layers, "--target", "sm_90") for name in ("compile", "inspect")
@@ -84,9 +88,11 @@ def test_without_entries_it_takes_the_defaults_and_where_torch_has_won_nothing(l
         default["config"],
         "sm_90",
     )
-    fake_gpu.skip_the_interpreter()
-    fake_gpu.torch_time = gpu.Timing(1.0, 1.0)
-    commands.tconv("tune", layers, "--trials", 1)
+    (layer,), card = workload.read(layers), target("sm_90")._replace(name="A card")
+    for pass_name in layer.with_alternatives().passes:
+        task = task_of(layer.problem(pass_name))
+        entry = entry_for(task, card, "measured", task.default(card), 1)
+        Store(cache).write(entry._replace(winner="torch", triton_us=100.0, torch_us=1.0))
     assert {(row["family"], row["device"]) for row in commands.rows("compile", layers)} == {
-        ("torch", "Fake GPU")
+        ("torch", "A card")
     }

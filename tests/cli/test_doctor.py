@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
 from tconv.cache.store import Store
 from tconv.cli.doctor import checks, self_test
@@ -16,6 +17,7 @@ from tconv.tuning.entries import entry_for
 from tconv.tuning.workers import Pool
 from tconv.workloads.workload import parse_layer
 from tests.commands import rows, tconv
+from tests.rigged import after_each_plan, plant_kernel_times
 
 PROBLEM = parse_layer({"input": [2, 8, 16], "weight": [8, 1, 3], "groups": 8}).problem("forward")
 
@@ -23,7 +25,12 @@ PROBLEM = parse_layer({"input": [2, 8, 16], "weight": [8, 1, 3], "groups": 8}).p
 @pytest.fixture
 def no_self_test(monkeypatch):
     monkeypatch.setattr(self_test, "run", list)
-    monkeypatch.setattr(gpu, "current", lambda: None)
+
+
+@pytest.fixture
+def card(simulator, inline_workers, monkeypatch):
+    plant_kernel_times(monkeypatch)
+    return gpu.describe(gpu.current())
 
 
 def having(status, findings):
@@ -32,21 +39,25 @@ def having(status, findings):
     return [f"{finding['name']}: {finding['detail']} -> {finding['advice']}" for finding in found]
 
 
-def test_on_a_gpu_the_self_test_runs_and_times_three_kernels_and_stores_nothing(fake_gpu, launched, cache):
+@pytest.mark.cuda
+def test_on_a_gpu_the_self_test_runs_and_times_three_kernels_and_stores_nothing(card, launched, cache):
     text = tconv("doctor").stdout
-    assert all(part in text for part in ("Fake GPU, sm_90", "driver 1.2.3", "No problems found."))
+    assert all(
+        part in text for part in ("Simulated H100, sm_90", f"cuda {torch.version.cuda}", "No problems found.")
+    )
     assert text.count("can be timed on the GPU") == 3
     assert set(launched.kinds) == {"fprop", "dgrad", "wgrad"}
     assert not cache.exists()
 
 
-def test_a_wrong_kernel_fails_the_self_test(fake_gpu):
-    fake_gpu.skip_the_interpreter(lambda plan, result: result.add_(plan.problem.kind == "dgrad"), True)
+@pytest.mark.cuda
+def test_a_wrong_kernel_fails_the_self_test(card, monkeypatch):
+    after_each_plan(monkeypatch, lambda plan, result: result.add_(plan.problem.kind == "dgrad"))
     (problem,) = having("problem", rows("doctor", status=1))
     assert all(part in problem for part in ("transposed forward", "values differ", "TCONV_BACKEND=torch"))
 
 
-def test_a_triton_that_does_not_load_is_a_finding(fake_gpu, monkeypatch):
+def test_a_triton_that_does_not_load_is_a_finding(monkeypatch):
     def broken(*arguments, seconds):
         raise TconvError("a tuning process did not start: it exited with status 1: ImportError: libtriton")
 
@@ -96,8 +107,9 @@ def test_with_no_triton_no_gpu_bad_variables_and_a_broken_cache_it_still_gets_to
     assert (findings[-1]["name"], findings[-1]["status"], done.returncode) == ("self-test", "ok", 1)
 
 
-def test_it_tells_of_torn_stale_foreign_and_failed_entries(no_self_test, fake_gpu, cache):
-    entry = entry_for(task_of(PROBLEM), fake_gpu.info, "measured", None, 1)
+@pytest.mark.cuda
+def test_it_tells_of_torn_stale_foreign_and_failed_entries(no_self_test, card, cache):
+    entry = entry_for(task_of(PROBLEM), card, "measured", None, 1)
     Store(cache).write(entry._replace(device="Old GPU", versions={"torch": "1.0"}))
     torn = next(cache.glob("*/*")) / "n2-0123456789ab.json"
     torn.write_text("{")
@@ -107,7 +119,7 @@ def test_it_tells_of_torn_stale_foreign_and_failed_entries(no_self_test, fake_gp
     assert "tconv cache prune" in problem
     stale, foreign = having("note", findings)[-2:]
     assert "1 entries were made with another torch" in stale
-    assert "no entry was measured on Fake GPU; it has some for Old GPU" in foreign
+    assert "no entry was measured on Simulated H100; it has some for Old GPU" in foreign
     assert torn.read_text() == "{"
     Store(cache).write(entry._replace(note="no compiler"))
     assert "no kernel worked for 1 passes" in having("note", rows("doctor", status=1))[-1]
@@ -122,12 +134,14 @@ def test_a_cache_that_cannot_serve_is_a_problem(path, cause, no_self_test, tmp_p
     assert cause in problem
 
 
-def test_an_old_gpu_is_told_what_is_raced_on_it(no_self_test, fake_gpu):
-    fake_gpu.info = fake_gpu.info._replace(arch="sm_75")
+@pytest.mark.cuda
+def test_an_old_gpu_is_told_what_is_raced_on_it(no_self_test, card, monkeypatch):
+    monkeypatch.setattr(gpu, "describe", lambda device: card._replace(name="Old GPU", arch="sm_75"))
     assert any("only kernels that need none are raced" in note for note in having("note", rows("doctor")))
 
 
-def test_old_libraries_and_a_missing_toolchain_are_problems(no_self_test, fake_gpu, monkeypatch):
+@pytest.mark.cuda
+def test_old_libraries_and_a_missing_toolchain_are_problems(no_self_test, card, monkeypatch):
     monkeypatch.setattr(
         checks, "library_versions", lambda: {"tconv": "0", "torch": "2.9.1+cu128", "triton": "3.10"}
     )

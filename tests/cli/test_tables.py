@@ -6,8 +6,13 @@ import pytest
 
 import tconv as library
 from tconv import terminal
-from tconv.hardware import gpu
+from tconv.cache.store import Store
+from tconv.hardware.device import target
+from tconv.ops import task_of
+from tconv.tuning.entries import entry_for
+from tconv.workloads.workload import parse_layer
 from tests.commands import rows, tconv
+from tests.rigged import plant_estimates, plant_kernel_times
 from tests.tasks import default_candidate
 
 LAYER = {"input": [128, 96, 2, 2], "weight": [96, 1, 7, 7], "padding": 3, "groups": 96, "bias": True}
@@ -15,15 +20,10 @@ LONG = "backbone.stages.3.blocks.11.token_mixer.reparam_conv.depthwise"
 
 
 @pytest.fixture
-def save(fake_gpu, tmp_path):
-    fake_gpu.skip_the_interpreter()
-    fake_gpu.kernel_time = lambda plan: gpu.Timing(
-        300 if plan.candidate == default_candidate(plan.problem, plan.info) else 250, 0
-    )
-
+def save(inline_workers, tmp_path):
     def save(*layers, name="layers.json"):
         (path := tmp_path / name).write_text(
-            json.dumps([LAYER | {"passes": "forward"} | own for own in layers])
+            json.dumps([LAYER | {"passes": "forward"} | layer for layer in layers])
         )
         return path
 
@@ -31,7 +31,11 @@ def save(fake_gpu, tmp_path):
 
 
 @pytest.mark.parametrize("width", [80, 120])
-def test_tables_fit_the_terminal_with_a_line_for_each_entry(width, save, monkeypatch):
+@pytest.mark.cuda
+def test_tables_fit_the_terminal_with_a_line_for_each_entry(width, save, simulator, monkeypatch):
+    plant_kernel_times(
+        monkeypatch, lambda plan: 300 if plan.candidate == default_candidate(plan.problem, plan.info) else 250
+    )
     monkeypatch.setenv("COLUMNS", str(width))
     path = save(
         {"modules": ["stem.conv"], "passes": ["forward", "weight_grad"]}, {"modules": [LONG], "bias": False}
@@ -46,6 +50,10 @@ def test_tables_fit_the_terminal_with_a_line_for_each_entry(width, save, monkeyp
     assert "\nfprop bf16 CF n128 i2 c96 k7 b  tconv" in shown
 
 
+def batch_in(row):
+    return int(row["name"].split("batch<=")[1].split()[0])
+
+
 def test_no_cell_is_ever_cut():
     lines, dropped = terminal.table(
         ["name", "us", "more"], [["a" * 9, 1.25, "x"], ["b", 10.0, None]], ["more"], 10
@@ -53,12 +61,14 @@ def test_no_cell_is_ever_cut():
     assert (lines, dropped) == (["name    us", "aaaaaaaaa", "       1.2", "b     10.0"], ["more"])
 
 
-def test_an_estimate_has_no_ratio(save):
+def test_an_estimate_has_no_ratio(save, monkeypatch):
+    plant_estimates(monkeypatch)
     (row,) = rows("tune", save({"input": [2, 96, 2, 2]}), "--trials", 1, "--target", "sm_90")
     assert "ratio" not in row and "ratio" not in tconv("cache", "show").stdout.split()
 
 
-def test_tune_takes_several_workloads_batches_and_names(save):
+def test_tune_takes_several_workloads_batches_and_names(save, monkeypatch):
+    plant_estimates(monkeypatch)
     first, second = (
         save({"name": "stem"}, {"name": "block"}),
         save({"name": "head", "bias": False}, name="more.json"),
@@ -67,36 +77,29 @@ def test_tune_takes_several_workloads_batches_and_names(save):
         "tune", first, second, "--trials", 1, "--only", "st*", "--only", "he*", "--batch", 2, "--batch", 4
     )
     assert [row["name"] for row in found] == ["stem", "stem", "head", "head"]
-    assert (
-        sorted(row["name"].split()[3] for row in rows("cache", "show")) == ["batch<=2"] * 2 + ["batch<=4"] * 2
-    )
+    assert sorted(map(batch_in, rows("cache", "show"))) == [2, 2, 4, 4]
     assert len(rows("cache", "show", "--only", "batch<=2*bias", "--only", "n4")) == 3
     assert "the names are stem, block, head" in tconv("tune", first, second, "--only", "x", status=2).stderr
     assert "--batch must be at least 1" in tconv("tune", first, "--batch", 0, status=2).stderr
 
 
-def test_diff_lists_what_two_caches_do_not_share(save, fake_gpu, tmp_path):
-    def tune(cache, *batches, trials=1):
-        tconv(
-            "tune",
-            save({}),
-            "--cache",
-            tmp_path / cache,
-            "--trials",
-            trials,
-            *(f"--batch={n}" for n in batches),
-        )
+def test_diff_lists_what_two_caches_do_not_share(tmp_path):
+    card = target("sm_90")._replace(name="A card")
 
-    tune("a", 1, 2, 4, 8)
+    def store(cache, *batches, position=0, winner="triton"):
+        for batch in batches:
+            task = task_of(parse_layer(LAYER | {"input": [batch, 96, 2, 2]}).problem("forward"))
+            entry = entry_for(task, card, "measured", task.candidates(card)[position], 1)
+            torch_us = 1000.0 if winner == "triton" else 1.0
+            Store(tmp_path / cache).write(entry._replace(winner=winner, triton_us=300.0, torch_us=torch_us))
+
+    store("a", 1, 2, 4, 8)
     tconv("cache", "export", first := tmp_path / "a.json", "--cache", tmp_path / "a")
-    tune("b", 2, 16), tune("b", 4, trials=2)
-    fake_gpu.torch_time = gpu.Timing(1.0, 1.0)
-    tune("b", 8)
-    found = {
-        row["name"].split()[3][7:]: row["change"] for row in rows("cache", "diff", first, tmp_path / "b")
-    }
-    assert found.pop("4") in ("config", "winner")
-    assert found == {"1": "only in A", "8": "winner", "16": "only in B"}
+    store("b", 2, 16)
+    store("b", 4, position=1)
+    store("b", 8, winner="torch")
+    found = {batch_in(row): row["change"] for row in rows("cache", "diff", first, tmp_path / "b")}
+    assert found == {1: "only in A", 4: "config", 8: "winner", 16: "only in B"}
     assert "4 of 5 entries differ" in tconv("cache", "diff", first, tmp_path / "b").stdout
     assert tconv("cache", "diff", first, tmp_path / "a").stdout.startswith("0 of 4 entries differ")
     assert "does not exist" in tconv("cache", "diff", first, tmp_path / "c", status=2).stderr

@@ -13,6 +13,7 @@ from tconv.hardware import gpu
 from tconv.ops.conv.layer import PASSES
 from tconv.workloads import workload
 from tests import commands
+from tests.rigged import plant_estimates, plant_kernel_times
 from tools.gpu_check import estimates, precompile
 from tools.gpu_check import pieces as gpu_check
 from tools.gpu_check import steps as gpu_steps
@@ -45,8 +46,8 @@ def report_in(folder):
 
 
 @pytest.fixture
-def small_run(fake_gpu, monkeypatch, tmp_path):
-    """Runs each step's real command in this process, on one small layer."""
+def small_run(simulator, inline_workers, monkeypatch, tmp_path):
+    """Runs each step's real command in this process, on one small layer, and not as a rehearsal."""
     layers = tmp_path / "layers.json"
     layers.write_text(json.dumps([LAYER]))
     monkeypatch.setattr(gpu_steps, "REAL_LAYERS", layers)
@@ -56,7 +57,9 @@ def small_run(fake_gpu, monkeypatch, tmp_path):
     monkeypatch.setattr(gpu_steps, "QUICK_TRIALS", 3)
     monkeypatch.setattr(gpu_steps, "FULL_TRIALS", 3)
     monkeypatch.setattr("tconv.bench.report.can_plot", lambda: False)
-    fake_gpu.skip_the_interpreter(in_calls_too=True)
+    monkeypatch.setattr(gpu_check, "is_simulated", lambda name: False)
+    plant_kernel_times(monkeypatch)
+    plant_estimates(monkeypatch)
 
     def in_process(arguments, variables, output, log, seconds):
         _, module, *rest = arguments
@@ -104,16 +107,18 @@ def test_the_test_workers_fit_the_gpus_memory(gibibytes, workers, tmp_path):
     assert [line[line.index("-n") + 1] for line in lines if "pytest" in line] == workers
 
 
-def test_a_kernel_that_does_not_compile_ahead_is_named(small_run, fake_gpu, capsys):
-    def refuse(candidate):
+@pytest.mark.cuda
+def test_a_kernel_that_does_not_compile_ahead_is_named(small_run, monkeypatch, capsys):
+    def refuse(problem, candidate):
         raise KernelError("no room")
 
-    fake_gpu.spill_bytes = refuse
+    plant_estimates(monkeypatch, refuse)
     assert precompile.main(gpu_steps.MODEL_LAYERS) == 1
     lines = capsys.readouterr().out.splitlines()
     assert lines == ["a forward: no room", "a input_grad: no room", "compiled 0 of 2 passes"]
 
 
+@pytest.mark.cuda
 def test_the_full_run_stops_at_the_phase_that_lacks_a_package(small_run, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "colorlog", None)
     assert gpu_check.main(tmp_path, everything=True) == 0
@@ -122,6 +127,7 @@ def test_the_full_run_stops_at_the_phase_that_lacks_a_package(small_run, monkeyp
     assert report_in(tmp_path)["phase"] == 1
 
 
+@pytest.mark.cuda
 def test_the_steps_leave_a_folder_that_is_fit_for_results(small_run, tmp_path):
     (folder := tmp_path / "out").mkdir()
     (folder / "notes").touch()
@@ -136,7 +142,7 @@ def test_the_steps_leave_a_folder_that_is_fit_for_results(small_run, tmp_path):
     for row in steps[STEPS.index("estimates")]["estimates"]:
         assert [(trial["measured_us"], trial["bound_us"]) for trial in row["trials"]] == [(100, 1)] * 3
     readme = (folder / "README.md").read_text()
-    assert readme.startswith("# GPU timings on Fake GPU")
+    assert "Simulated H100" in readme.splitlines()[0]
     assert "| a | input_grad | 3 | 100.00 | 100.00 | 100.00 | 1.00 |" in readme
     assert "| 3 passed |" in readme
     assert "| compiled 2 of 2 passes |" in readme
@@ -146,7 +152,8 @@ def test_the_steps_leave_a_folder_that_is_fit_for_results(small_run, tmp_path):
         gpu_check.main(folder)
 
 
-def test_the_full_run_goes_on_from_its_folder_alone(small_run, fake_gpu, tmp_path, monkeypatch):
+@pytest.mark.cuda
+def test_the_full_run_goes_on_from_its_folder_alone(small_run, tmp_path, monkeypatch):
     folder, phases = tmp_path / "out", []
     for is_short in (True, False, True, False, False, False):
         with monkeypatch.context() as patch:
@@ -162,12 +169,13 @@ def test_the_full_run_goes_on_from_its_folder_alone(small_run, fake_gpu, tmp_pat
     assert [row["entrant"] for row in json.loads((folder / "bench.json").read_text())["rows"]] == [
         "tuned"
     ] * 3
-    fake_gpu.info = fake_gpu.info._replace(name="Another")
+    (folder / "run.json").write_text(json.dumps(report_in(folder) | {"device": "Another"}))
     with pytest.raises(SystemExit, match="cannot resume"):
         gpu_check.main(folder, everything=True)
 
 
-def test_a_step_that_fails_or_hangs_does_not_stop_the_next(fake_gpu, monkeypatch, tmp_path):
+@pytest.mark.cuda
+def test_a_step_that_fails_or_hangs_does_not_stop_the_next(simulator, monkeypatch, tmp_path):
     scripts = {
         "hangs": "import time\ntry: time.sleep(60)\nfinally: print('so far')",
         "fails": "exit(3)",

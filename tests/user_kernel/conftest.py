@@ -1,13 +1,12 @@
 import pytest
 
-from tests.fake_gpu import FakeGpu
 from tests.user_kernel.rig import Rig
 from tests.user_kernel.spy import Spy
 
 
 @pytest.fixture
-def rig(monkeypatch):
-    return Rig(FakeGpu(monkeypatch), monkeypatch)
+def rig(simulator, monkeypatch):
+    return Rig(monkeypatch)
 
 
 @pytest.fixture

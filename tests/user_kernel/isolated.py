@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 
 import tconv
-from tests.fake_gpu import FakeGpu
 from tests.user_kernel.kernels import doubled
 from tests.user_kernel.rig import Rig
 
@@ -30,13 +29,12 @@ def double(x, out, n, BLOCK: tl.constexpr, FAULT: tl.constexpr, CELLS: tl.conste
     tl.store(out + at, values * 2 + (FAULT == "wrong"), at < n)
 
 
-def launch():
-    x, out = torch.randn(100), torch.zeros(100)
+def launch(device):
+    x, out = torch.randn(100, device=device), torch.zeros(100, device=device)
     double[lambda config: (triton.cdiv(100, config["CELLS"]),)](x, out, 100)
     assert torch.equal(out, x * 2)
     return double.best_config.kwargs["BLOCK"]
 
 
 def install():
-    patch = pytest.MonkeyPatch()
-    return Rig(FakeGpu(patch), patch)
+    return Rig(pytest.MonkeyPatch())

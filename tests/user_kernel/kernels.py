@@ -43,7 +43,7 @@ def faulty(*faults):
     return [triton.Config({"BLOCK": 8 << at, "FAULT": fault}) for at, fault in enumerate(faults)]
 
 
-def run(kernel, n=100, dtype=torch.float32, device="cpu"):
+def run(kernel, n=100, dtype=torch.float32, device="cuda"):
     """Launches a kernel that doubles, checks it, and gives the BLOCK that served."""
     x = torch.randn(n, device=device).to(dtype)
     kept, out = x.clone(), torch.zeros_like(x)

@@ -28,7 +28,7 @@ class Spy:
             call()
             self.timings += 1
             ran = self.launches[-1].items()
-            return [100.0 + sign * [own.all_kwargs().items() <= ran for own in configs].index(True)] * 3
+            return [100.0 + sign * [config.all_kwargs().items() <= ran for config in configs].index(True)] * 3
 
         return tconv.autotune(configs, key, do_bench=do_bench, **options)(function)
 
@@ -41,6 +41,10 @@ def randn(*shape, dtype=torch.float32):
     return torch.randn(shape).to(dtype).cuda()
 
 
+def ones(*shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype, device="cuda")
+
+
 def zeros(*shape, dtype=torch.float32):
     return torch.zeros(shape, dtype=dtype, device="cuda")
 
@@ -51,7 +55,7 @@ def served(kernel):
 
 
 def rejected(kernel):
-    return [own.user_attrs["reason"] for own in kernel.study.trials if "reason" in own.user_attrs]
+    return [trial.user_attrs["reason"] for trial in kernel.study.trials if "reason" in trial.user_attrs]
 
 
 @contextlib.contextmanager
@@ -60,4 +64,4 @@ def said():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield (messages := [])
-    messages += [str(own.message) for own in caught if "tconv" in own.filename]
+    messages += [str(warning.message) for warning in caught if "tconv" in warning.filename]

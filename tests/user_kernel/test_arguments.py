@@ -11,16 +11,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tconv
 from tests.user_kernel.kernels import BLOCKS, add_to, double, grid_for, run, tuned
+from tests.user_kernel.spy import ones, zeros
 
-pytestmark = pytest.mark.oldest
+pytestmark = [pytest.mark.cuda, pytest.mark.oldest]
 
 Pair = collections.namedtuple("Pair", "left right")
 
 
 def test_it_takes_tritons_arguments_in_their_order():
-    ours, theirs = (inspect.signature(own).parameters for own in (tconv.autotune, triton.autotune))
-    assert [(own.name, own.default) for own in ours.values()][: len(theirs)] == [
-        (own.name, own.default) for own in theirs.values()
+    ours, theirs = (inspect.signature(function).parameters for function in (tconv.autotune, triton.autotune))
+    assert [(parameter.name, parameter.default) for parameter in ours.values()][: len(theirs)] == [
+        (parameter.name, parameter.default) for parameter in theirs.values()
     ]
 
 
@@ -36,7 +37,7 @@ def test_it_takes_tritons_arguments_in_their_order():
 )
 def test_a_kernel_that_accumulates_does_so_once_in_every_call(options, reference, rig):
     kernel = tuned(function=add_to, reference=reference, **options)
-    x, total = torch.ones(100), torch.full((100,), 5.0)
+    x, total = ones(100), torch.full((100,), 5.0, device="cuda")
     for expected, backend in ((6, "auto"), (7, "auto"), (8, "torch")):
         with tconv.options(backend=backend):
             kernel[grid_for(100)](x, total, 100)
@@ -47,14 +48,14 @@ def test_a_kernel_that_accumulates_does_so_once_in_every_call(options, reference
 def test_a_configs_pre_hook_runs_before_every_launch(rig):
     hook = lambda given: given["total"].fill_(2)  # noqa: E731
     kernel = tuned([triton.Config({"BLOCK": block}, pre_hook=hook) for block in (16, 32)], add_to)
-    total = torch.zeros(100)
+    total = zeros(100)
     for _ in range(2):
-        kernel[grid_for(100)](torch.ones(100), total=total, n=100)
+        kernel[grid_for(100)](ones(100), total=total, n=100)
         assert (total.tolist(), kernel.best_config.kwargs) == ([3] * 100, {"BLOCK": 32})
 
 
 def test_the_decorators_hooks_surround_each_trial_and_see_only_copies(rig):
-    total, events = torch.zeros(100), []
+    total, events = zeros(100), []
 
     def before(given, reset_only=False):
         events.append("before")
@@ -63,7 +64,7 @@ def test_the_decorators_hooks_surround_each_trial_and_see_only_copies(rig):
     kernel = tuned(
         function=add_to, pre_hook=before, post_hook=lambda given, exception: events.append(exception)
     )
-    kernel[grid_for(100)](torch.ones(100), total, 100)
+    kernel[grid_for(100)](ones(100), total, 100)
     compiles, trials = len(kernel.configs), len(rig.launches) - 1
     assert events == ["before", None] * (compiles + trials)
 
@@ -75,13 +76,15 @@ def test_prune_configs_by_has_tritons_meaning(rig):
 
     pruners = {"early_config_prune": early, "perf_model": lambda BLOCK, **_: abs(BLOCK - 20), "top_k": 2}
     kernel = tuned({"BLOCK": [8, 16, 32, 64, 128]}, prune_configs_by=pruners)
-    kernel[grid_for(100)](torch.ones(100), torch.zeros(100), n=100)
+    kernel[grid_for(100)](ones(100), zeros(100), n=100)
     assert {launch["BLOCK"] for launch in rig.launches} == {8, 16}
     assert kernel.best_config.kwargs == {"BLOCK": 16}
 
 
 def test_a_size_gets_no_config_that_was_pruned_for_it(rig):
-    fitting = lambda configs, given, **_: [own for own in configs if given["n"] % own.kwargs["BLOCK"] == 0]  # noqa: E731
+    def fitting(configs, given, **_):
+        return [config for config in configs if given["n"] % config.kwargs["BLOCK"] == 0]
+
     kernel = tuned(bucket=["n"], prune_configs_by={"early_config_prune": fitting})
     assert [run(kernel, n) for n in (128, 96, 80, 128)] == [64, 32, 16, 64]
 
@@ -90,8 +93,8 @@ def test_a_size_gets_no_config_that_was_pruned_for_it(rig):
 def test_heuristics_work_on_either_side(is_outside, rig):
     heuristics = triton.heuristics({"FAULT": lambda given: "wrong" if given["n"] == 7 else ""})
     inner = tuned(function=double if is_outside else heuristics(double))
-    kernel, out = heuristics(inner) if is_outside else inner, torch.zeros(7)
-    kernel[grid_for(7)](torch.ones(7), out, 7)
+    kernel, out = heuristics(inner) if is_outside else inner, zeros(7)
+    kernel[grid_for(7)](ones(7), out, 7)
     assert (out.tolist(), inner.best_config.kwargs) == ([3] * 7, {"BLOCK": 64})
 
 
@@ -106,10 +109,13 @@ def mixed(pair, bias, out, n, TYPE: tl.constexpr, BLOCK: tl.constexpr):
 
 @pytest.mark.parametrize("form", [tuple, Pair._make])
 def test_a_tuple_a_none_and_a_dtype_are_arguments(form, rig):
-    kernel, pair = tuned(function=mixed, key=["n", "TYPE"]), form([torch.ones(50), torch.full((50,), 0.5)])
-    for bias, dtype, expected in [(None, tl.float32, 1.5), (None, tl.int32, 1), (torch.ones(1), tl.int32, 2)]:
+    kernel, pair = (
+        tuned(function=mixed, key=["n", "TYPE"]),
+        form([ones(50), torch.full((50,), 0.5, device="cuda")]),
+    )
+    for bias, dtype, expected in [(None, tl.float32, 1.5), (None, tl.int32, 1), (ones(1), tl.int32, 2)]:
         rig.timed.clear()
-        kernel[grid_for(50)](pair, bias, out := torch.zeros(50), 50, dtype)
+        kernel[grid_for(50)](pair, bias, out := zeros(50), 50, dtype)
         assert (out.tolist(), kernel.best_config.kwargs) == ([expected] * 50, {"BLOCK": 64})
         assert rig.timed
 
@@ -123,7 +129,7 @@ def through(first, second, out, n, BLOCK: tl.constexpr):
 
 
 def test_views_alias_and_lie_in_trials_as_the_callers_do(rig):
-    memory, out, seen = torch.zeros(103), torch.zeros(50), set()
+    memory, out, seen = zeros(103), zeros(50), set()
     first, second = memory[3::2], memory[3:]
 
     def reference(given):
@@ -137,11 +143,11 @@ def test_views_alias_and_lie_in_trials_as_the_callers_do(rig):
 
 
 def test_trials_leave_autograd_and_the_seed_alone(rig):
-    x, out = torch.nn.Parameter(torch.ones(100)), torch.zeros(100)
-    state = torch.get_rng_state()
+    x, out = torch.nn.Parameter(ones(100)), zeros(100)
+    states = torch.get_rng_state(), torch.cuda.get_rng_state()
     with torch.inference_mode():
         tuned()[grid_for(100)](x, out, 100)
-    assert torch.equal(torch.get_rng_state(), state)
+    assert all(map(torch.equal, (torch.get_rng_state(), torch.cuda.get_rng_state()), states))
     assert (out.tolist(), x.grad) == ([2] * 100, None)
 
 
@@ -151,7 +157,7 @@ def test_a_dispatch_mode_sees_nothing_of_a_search(rig):
             seen.append(function)
             return function(*arguments, **keywords or {})
 
-    kernel, x, out, seen, counts = tuned(), torch.ones(100), torch.zeros(100), [], []
+    kernel, x, out, seen, counts = tuned(), ones(100), zeros(100), [], []
     for _ in range(2):
         with Counting():
             kernel[grid_for(100)](x, out, 100)
@@ -202,15 +208,18 @@ def test_bad_input_is_refused_with_its_cause(options, cause, rig):
     assert not rig.launches
 
 
-@pytest.mark.parametrize("x", [torch.ones(1, 8)[:, 0], torch.tensor(1.0).expand(1), torch.ones(0, 4)[:, 1]])
-def test_views_of_one_element_or_none_are_arguments(x, rig):
-    tuned()[1,](x, out := torch.zeros(len(x), 3)[:, 1], len(x))
+@pytest.mark.parametrize(
+    "view", [lambda: ones(1, 8)[:, 0], lambda: ones().expand(1), lambda: ones(0, 4)[:, 1]]
+)
+def test_views_of_one_element_or_none_are_arguments(view, rig):
+    x = view()
+    tuned()[1,](x, out := zeros(len(x), 3)[:, 1], len(x))
     assert out.tolist() == [2] * len(x)
 
 
 def test_reset_to_zero_gives_the_same_from_a_cold_and_a_warm_cache(rig):
     for _ in range(2):
-        tuned(function=add_to, reset_to_zero=["total"])[grid_for(9)](torch.ones(9), total := torch.ones(9), 9)
+        tuned(function=add_to, reset_to_zero=["total"])[grid_for(9)](ones(9), total := ones(9), 9)
         assert total.tolist() == [2] * 9
 
 
@@ -228,7 +237,7 @@ def test_what_triton_lets_pass_is_not_refused(options, rig):
 
 
 def test_only_what_the_kernel_writes_is_copied(rig):
-    x, out, seen = torch.ones(100), torch.zeros(100), set()
+    x, out, seen = ones(100), zeros(100), set()
 
     def spy(given):
         seen.add((given["x"] is x, given["out"] is out))

@@ -1,16 +1,40 @@
 """What a kernel does is read from its IR, however its source spells it."""
 
+import types
+
 import pytest
 import torch
 import triton
 import triton.language as tl
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tconv.launch.triton_api import ttir
+from tconv.launch.triton_api import language, ttir
 from tconv.ops.user_kernel.effects import Effects
-from tests.user_kernel.rig import lowered
 
 pytestmark = pytest.mark.oldest
+
+TARGET = GPUTarget("cuda", 90, 32)
+
+
+def lowered(function, arguments, keywords):
+    """Stands for a binary. It is compiled only as far as Triton's IR, which is quick and needs no GPU."""
+    backend, keywords = make_backend(TARGET), keywords | {"enable_fp_fusion": True}
+    bound = create_function_from_signature(function.signature, function.params, backend)(
+        *arguments, **keywords
+    )
+    options, *specialization = function._pack_args(backend, keywords, *bound)
+    source, context, stages = ASTSource(function, *specialization), ir.context(), {}
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    backend.add_stages(stages, options, source.language)
+    with language.compiling():
+        codegen = backend.get_codegen_implementation(options)
+        module = source.make_ir(TARGET, options, codegen, backend.get_module_map(), context)
+    return types.SimpleNamespace(asm={"ttir": str(stages["ttir"](module, {}))}, src=source)
 
 
 @triton.jit(noinline=True)

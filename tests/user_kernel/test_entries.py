@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import shutil
 import threading
 
 import pytest
@@ -10,11 +11,13 @@ import triton
 import triton.language as tl
 
 import tconv
+from tconv import memos
 from tconv.cache.store import Store
 from tests import commands
 from tests.user_kernel.kernels import add_to, double, doubled, faulty, grid_for, run, tuned
+from tests.user_kernel.spy import ones, randn, zeros
 
-pytestmark = pytest.mark.oldest
+pytestmark = [pytest.mark.cuda, pytest.mark.oldest]
 
 
 def searches(rig, kernel, *arguments):
@@ -23,12 +26,31 @@ def searches(rig, kernel, *arguments):
     return bool(rig.timed)
 
 
+def give_entries_to(name, cache):
+    """Makes the cache's entries those of another card of the architecture."""
+    entries = Store(cache).entries()
+    shutil.rmtree(cache)
+    for entry in entries:
+        Store(cache).write(entry._replace(device=name))
+    memos.forget()
+
+
+def captured(kernel, n=100):
+    """Captures a launch, checks its replay, and gives the BLOCK that served."""
+    x, out = randn(n), zeros(n)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        kernel[grid_for(n)](x, out, n)
+    graph.replay()
+    assert torch.equal(out, x * 2)
+    return kernel.best_config.kwargs["BLOCK"]
+
+
 def test_the_fastest_config_serves_and_then_costs_one_launch(rig, cache):
     kernel = tuned()
     assert (kernel.best_config, kernel.study, run(kernel)) == (None, None, 64)
-    for own in (kernel, tuned()):
+    for decorated in (kernel, tuned()):
         rig.launches.clear()
-        assert (run(own), len(rig.launches)) == (64, 1)
+        assert (run(decorated), len(rig.launches)) == (64, 1)
     (entry,) = Store(cache).entries()
     assert (entry.kind, entry.config["BLOCK"], entry.triton_us, entry.trials) == ("measured", 64, 15.625, 3)
 
@@ -36,10 +58,10 @@ def test_the_fastest_config_serves_and_then_costs_one_launch(rig, cache):
 def test_its_study_can_be_read(rig):
     run(kernel := tuned())
     problem = "double n=100 x=float32 out=float32"
-    assert kernel.study.study_name.endswith(f"{problem} on Fake GPU")
+    assert kernel.study.study_name.endswith(f"{problem} on Simulated H100")
     assert kernel.study.user_attrs == {
         "problem": problem,
-        "device": "Fake GPU",
+        "device": "Simulated H100",
         "unit": "microseconds on the device",
         "baseline": "the default config",
     }
@@ -53,20 +75,21 @@ def test_keys_and_dtypes_tune_apart_and_a_bucket_together(rig):
     assert [searches(rig, rounded, n) for n in (100, 65, 128, 129)] == [True, False, False, True]
 
 
-def test_trials_bounds_a_search_which_starts_from_other_sizes_and_gpus(rig):
-    configs = {"BLOCK": [16, 32, 64], "num_warps": [1, 2, 4, 8], "num_stages": [1, 2, 3]}
+def test_trials_bounds_a_search_which_starts_from_other_sizes_and_gpus(rig, cache):
+    configs = {"BLOCK": [16, 32, 64], "num_warps": [2, 4, 8], "num_stages": [1, 2]}
     rig.time = lambda config: 1000 / config["BLOCK"] + abs(config["num_warps"] - 4) + config["num_stages"] % 2
     run(whole := tuned(configs))
-    for size, name in [(200, "Fake GPU"), (100, "Another GPU")]:
-        rig.fake.info = rig.fake.info._replace(name=name)
+    for size in (200, 100):
         run(brief := tuned(configs, trials=2), size)
         assert (len(brief.study.trials), brief.best_config) == (2, whole.best_config)
+        give_entries_to("Another GPU", cache)
 
 
+@pytest.mark.long
 def test_a_list_is_tried_in_full_and_a_product_is_searched(rig):
     rig.time = lambda config: 1000 - config["num_stages"]
     listed = tuned([triton.Config({"BLOCK": 128}, num_stages=stages) for stages in range(50)])
-    product = tuned({"BLOCK": [256], "num_stages": range(50)})
+    product = tuned({"BLOCK": [128], "num_stages": range(50)}, key=[])
     for kernel, trials in ((listed, 50), (product, 48)):
         run(kernel)
         assert len(kernel.study.trials) == trials
@@ -85,12 +108,12 @@ def test_a_new_config_or_reference_means_a_new_search(rig):
     assert run(tuned()) == 64
     assert run(tuned({"BLOCK": [16, 32, 64, 128]})) == 128
     references = [lambda given: {}, doubled, doubled]
-    assert [searches(rig, tuned(reference=own)) for own in references] == [True, True, False]
+    assert [searches(rig, tuned(reference=reference)) for reference in references] == [True, True, False]
 
 
 def test_so_does_an_edit_to_a_heuristic(rig):
     heuristics = [lambda given: "", lambda given: "", lambda given: "none"]
-    kernels = [tuned(function=triton.heuristics({"FAULT": own})(double)) for own in heuristics]
+    kernels = [tuned(function=triton.heuristics({"FAULT": rule})(double)) for rule in heuristics]
     assert [searches(rig, kernel) for kernel in kernels] == [True, False, True]
 
 
@@ -102,7 +125,7 @@ def mapped(x, FUNCTION: tl.constexpr, BLOCK: tl.constexpr):
 def test_a_jitted_argument_is_part_of_the_key(rig, cache):
     kernel = tuned(function=mapped, key=[])
     for function in (double, add_to, double):
-        kernel[1,](torch.zeros(1), function)
+        kernel[1,](zeros(1), function)
     assert sorted(entry.key.identity.values[0].split("@")[0] for entry in Store(cache).entries()) == [
         "FUNCTION=add_to",
         "FUNCTION=double",
@@ -144,7 +167,7 @@ def test_an_edit_to_the_code_makes_entries_stale(old, new, is_stale, rig, tmp_pa
     searched = []
     for number, text in enumerate([MODULE, MODULE.replace(old, new)]):
         (path := tmp_path / f"version{number}.py").write_text(text)
-        module = importlib.util.module_from_spec(spec := importlib.util.spec_from_file_location("own", path))
+        module = importlib.util.module_from_spec(spec := importlib.util.spec_from_file_location("user", path))
         spec.loader.exec_module(module)
         searched.append(searches(rig, module.kernel))
     assert searched == [True, is_stale]
@@ -169,7 +192,7 @@ def test_the_commands_show_merge_export_and_keep_its_entries(rig, cache, tmp_pat
 def test_a_borrowed_winner_that_is_wrong_at_this_size_does_not_serve(rig):
     kernel = tuned(bucket=["n"], reference=doubled)
     assert run(kernel, 64) == 64
-    x, out = torch.ones(160), torch.zeros(160)
+    x, out = ones(160), zeros(160)
     with tconv.options(on_miss="torch"), pytest.warns(UserWarning, match="passes over the cached .*BLOCK=64"):
         kernel[lambda config: (160 // config["BLOCK"],)](x, out, 160)
     assert (kernel.best_config.kwargs, out.tolist()) == ({"BLOCK": 16}, [2] * 160)
@@ -189,24 +212,20 @@ def test_on_miss_applies(rig, cache):
 
 
 def test_nothing_is_tried_during_graph_capture(rig):
-    kernel, rig.fake.capturing = tuned(), True
-    assert (run(kernel), len(rig.launches)) == (16, 1)
-    rig.fake.capturing = False
+    assert (captured(kernel := tuned()), len(rig.launches)) == (16, 1)
     assert run(kernel) == 64
-    rig.fake.capturing = True
-    assert run(tuned()) == 64
+    assert captured(tuned()) == 64
 
 
 def test_a_capture_takes_another_buckets_winner_and_warns_that_it_is_unchecked(rig):
     assert run(tuned(faulty("wrong", ""), bucket=["n"], reference=doubled)) == 16
-    rig.fake.capturing = True
     with pytest.warns(UserWarning, match="captured unchecked"):
-        assert run(tuned(faulty("wrong", ""), bucket=["n"], reference=doubled), 300) == 16
+        assert captured(tuned(faulty("wrong", ""), bucket=["n"], reference=doubled), 300) == 16
 
 
-def test_another_card_of_the_architecture_borrows_and_strict_refuses_an_untuned_config(rig):
+def test_another_card_of_the_architecture_borrows_and_strict_refuses_an_untuned_config(rig, cache):
     run(tuned())
-    rig.fake.info = rig.fake.info._replace(name="Its sibling")
+    give_entries_to("Its sibling", cache)
     with tconv.options(on_miss="torch", strict=True):
         assert run(tuned()) == 64
         with pytest.raises(RuntimeError, match=r"strict is set.*values n=100 \(here n=7\)"):
@@ -231,7 +250,7 @@ def launching(kernel):
 
 
 def test_torch_compile_launches_it_outside_the_graph_or_names_the_way_out(rig):
-    twice, x = launching(kernel := tuned()), torch.randn(100)
+    twice, x = launching(kernel := tuned()), randn(100)
     assert torch.equal(torch.compile(lambda x: twice(x + 1) - 1, backend="aot_eager")(x), (x + 1) * 2 - 1)
     assert kernel.best_config.kwargs == {"BLOCK": 64}
     torch.compiler.reset()
@@ -240,9 +259,9 @@ def test_torch_compile_launches_it_outside_the_graph_or_names_the_way_out(rig):
 
 
 def test_within_a_custom_op_it_is_part_of_one_graph(rig):
-    schema, x = "(Tensor x) -> Tensor", torch.randn(100)
+    schema, x = "(Tensor x) -> Tensor", randn(100)
     twice = torch.library.custom_op(
-        "own::twice", launching(kernel := tuned()), mutates_args=(), schema=schema
+        "user::twice", launching(kernel := tuned()), mutates_args=(), schema=schema
     )
     twice.register_fake(torch.empty_like)
     assert torch.equal(

@@ -9,8 +9,9 @@ import tconv
 from tconv.cache.store import Store
 from tconv.ops.user_kernel.arguments import Arguments
 from tests.user_kernel.kernels import add_to, double, doubled, faulty, grid_for, run, tuned
+from tests.user_kernel.spy import ones, randn, zeros
 
-pytestmark = [pytest.mark.oldest, pytest.mark.filterwarnings("ignore:tconv rejects")]
+pytestmark = [pytest.mark.cuda, pytest.mark.oldest, pytest.mark.filterwarnings("ignore:tconv rejects")]
 
 REASONS = {
     "wrong": "in out, 100 of 100 values differ from the reference's",
@@ -23,7 +24,7 @@ REASONS = {
 def reasons_of(kernel):
     return [
         trial.user_attrs.get("reason")
-        for trial in sorted(kernel.study.trials, key=lambda own: own.params["BLOCK"])
+        for trial in sorted(kernel.study.trials, key=lambda trial: trial.params["BLOCK"])
     ]
 
 
@@ -52,15 +53,15 @@ def test_a_config_may_not_write_what_the_first_leaves_alone(rig):
 
 @pytest.mark.parametrize("reference", [None, doubled])
 def test_an_output_that_already_holds_the_answer_hides_no_idle_config(reference, rig):
-    kernel, x = tuned(faulty("", "idle"), reference=reference), torch.randn(100)
+    kernel, x = tuned(faulty("", "idle"), reference=reference), randn(100)
     kernel[grid_for(100)](x, x * 2, 100)
     assert kernel.best_config.kwargs["FAULT"] == ""
 
 
 def test_if_none_is_right_each_reason_is_given_and_nothing_changes(rig, cache):
-    kernel, out = tuned(faulty(*REASONS), reference=doubled), torch.zeros(100)
+    kernel, out = tuned(faulty(*REASONS), reference=doubled), zeros(100)
     with pytest.raises(RuntimeError, match="none of 4 configs is right") as caught:
-        kernel[grid_for(100)](torch.ones(100), out, 100)
+        kernel[grid_for(100)](ones(100), out, 100)
     for line, (fault, reason) in zip(str(caught.value).splitlines()[1:], REASONS.items(), strict=True):
         assert f"FAULT={fault}" in line and line.endswith(reason)
     assert not out.any() and not Store(cache).entries()
@@ -87,7 +88,7 @@ def nudged(x, out, BY: tl.constexpr, BLOCK: tl.constexpr, unused=None):
 def test_the_tolerance_follows_the_dtype_unless_it_is_given(dtype, options, allowed, rig):
     kernel = tuned({"BY": [0, 1e-5, 1e-3, 0.1], "BLOCK": [1]}, nudged, [], reference=doubled, **options)
     rig.time = lambda config: 1 / (config["BY"] + 1e-3)
-    x = torch.full((16,), 1024 if dtype == torch.float16 else 2**20, dtype=dtype)
+    x = torch.full((16,), 1024 if dtype == torch.float16 else 2**20, dtype=dtype, device="cuda")
     kernel[1,](x, torch.zeros_like(x))
     assert kernel.best_config.kwargs["BY"] == allowed
 
@@ -102,23 +103,23 @@ def step(p, g, RATE: tl.constexpr, BLOCK: tl.constexpr):
 def test_a_config_that_skips_part_of_a_small_update_is_wrong(reference, rig):
     rig.time = lambda config: config["BLOCK"] + config["num_warps"]
     kernel = tuned({"BLOCK": [256, 64], "num_warps": [4, 2]}, step, [], reference=reference)
-    kernel[1,](torch.randn(256), torch.randn(256), 1e-5)
+    kernel[1,](randn(256), randn(256), 1e-5)
     assert (kernel.best_config.kwargs, kernel.best_config.num_warps) == ({"BLOCK": 256}, 2)
 
 
 @pytest.mark.parametrize("reference", [None, doubled])
 @pytest.mark.parametrize("masked", [1, 90])
 def test_a_masks_huge_fill_does_not_widen_the_tolerance(masked, reference, rig):
-    kernel, x = tuned(faulty("", "wrong"), reference=reference), torch.randn(100)
+    kernel, x = tuned(faulty("", "wrong"), reference=reference), randn(100)
     x[:masked] = -1e9
-    kernel[grid_for(100)](x, torch.zeros(100), 100)
+    kernel[grid_for(100)](x, zeros(100), 100)
     assert kernel.best_config.kwargs["FAULT"] == ""
 
 
 @pytest.mark.parametrize("reference", [None, doubled])
 def test_a_store_beside_a_view_is_a_stray_one(reference, rig):
-    kernel, memory = tuned(faulty("", "stray"), reference=reference), torch.full((110,), 7.0)
-    kernel[grid_for(100)](torch.ones(100), memory[:100], 100)
+    kernel, memory = tuned(faulty("", "stray"), reference=reference), torch.full((110,), 7.0, device="cuda")
+    kernel[grid_for(100)](ones(100), memory[:100], 100)
     assert memory.tolist() == [2] * 100 + [7] * 10
     assert "into the memory that they are views of" in reasons_of(kernel)[1]
 
@@ -134,16 +135,19 @@ def test_a_store_beside_a_view_is_a_stray_one(reference, rig):
 )
 def test_integers_and_zeros_hide_no_fault(x, out, options, rig):
     kernel = tuned(faulty("", "idle", "wrong"), **options)
-    kernel[grid_for(100)](x, out.clone(), 100)
+    kernel[grid_for(100)](x.cuda(), out.cuda(), 100)
     assert kernel.best_config.kwargs["FAULT"] == ""
 
 
 def test_an_8_bit_input_does_not_set_a_float32_outputs_tolerance(rig):
     kernel = tuned(
-        {"BY": [0, 0.1], "BLOCK": [1]}, nudged, [], reference=lambda given: {"out": torch.full((16,), 2.0)}
+        {"BY": [0, 0.1], "BLOCK": [1]},
+        nudged,
+        [],
+        reference=lambda given: {"out": torch.full((16,), 2.0, device="cuda")},
     )
     rig.time = lambda config: 1 / (config["BY"] + 1e-3)
-    kernel[1,](torch.ones(16), torch.zeros(16), unused=torch.ones(1).to(torch.float8_e5m2))
+    kernel[1,](ones(16), zeros(16), unused=ones(1).to(torch.float8_e5m2))
     assert kernel.best_config.kwargs["BY"] == 0
 
 
@@ -179,10 +183,10 @@ def no_memory(*arguments, **named):
 def test_without_memory_for_copies_configs_are_timed_in_place_and_nothing_is_stored(
     function, rig, cache, monkeypatch
 ):
-    monkeypatch.setattr(Arguments, "copies", lambda own, names, *rest: no_memory() if names else {})
-    kernel, out = tuned(function=function), torch.ones(100)
+    monkeypatch.setattr(Arguments, "copies", lambda arguments, names, *rest: no_memory() if names else {})
+    kernel, out = tuned(function=function), ones(100)
     with pytest.warns(UserWarning, match="cannot check .* too little free memory"):
-        kernel[grid_for(100)](torch.ones(100), out, 100)
+        kernel[grid_for(100)](ones(100), out, 100)
     assert (kernel.best_config.kwargs, out.tolist()) == ({"BLOCK": 64}, [2] * 100)
     assert not Store(cache).entries()
 

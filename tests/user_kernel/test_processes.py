@@ -21,15 +21,16 @@ INSTALL = "from tests.user_kernel import isolated; rig = isolated.install()"
 
 
 def output_of(*arguments, **variables):
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **variables}
+    environment = {**os.environ, **variables}
     root = Path(__file__).parents[2]
     return subprocess.check_output([sys.executable, *arguments], cwd=root, env=environment, text=True)
 
 
 @pytest.mark.long
+@pytest.mark.cuda
 def test_with_isolate_a_hang_and_a_crash_each_cost_one_trial(rig, monkeypatch):
     monkeypatch.setattr(workers, "_PROGRAM", f"{INSTALL}; {workers._PROGRAM}")
-    assert (isolated.launch(), len(rig.launches)) == (32, 1)
+    assert (isolated.launch("cuda"), len(rig.launches)) == (32, 1)
     trials = isolated.double.study.trials
     assert {trial.params["BLOCK"]: trial.user_attrs.get("reason") for trial in trials} == {
         256: "it ran past the time limit of 5 s",
@@ -44,7 +45,7 @@ def test_with_isolate_a_hang_and_a_crash_each_cost_one_trial(rig, monkeypatch):
 @pytest.mark.long
 @pytest.mark.oldest
 def test_in_the_interpreter_the_first_right_config_serves_and_nothing_is_stored(cache):
-    program = "from tests.user_kernel import isolated; print(isolated.launch())"
+    program = "from tests.user_kernel import isolated; print(isolated.launch('cpu'))"
     assert output_of("-c", program, TRITON_INTERPRET="1") == "32\n"
     assert not list(cache.rglob("*.json"))
 
@@ -55,6 +56,7 @@ def test_a_reference_of_any_dtype_reaches_the_worker(dtype):
     assert pickle.loads(file.getvalue()).float().equal(values.float())
 
 
+@pytest.mark.cuda
 def test_a_kernel_that_no_other_process_can_import_is_not_isolated(rig, monkeypatch):
     monkeypatch.setattr(double.fn, "__module__", "__main__")
     monkeypatch.delattr("tests.user_kernel.kernels.double")
@@ -63,6 +65,7 @@ def test_a_kernel_that_no_other_process_can_import_is_not_isolated(rig, monkeypa
     assert not rig.launches
 
 
+@pytest.mark.cuda
 def test_a_second_process_launches_the_exported_winner_without_optuna(rig, tmp_path):
     run(tuned())
     commands.tconv("cache", "export", tmp_path / "tuned.json")
@@ -74,7 +77,8 @@ def test_a_second_process_launches_the_exported_winner_without_optuna(rig, tmp_p
 
 
 @pytest.mark.long
-def test_a_processs_first_search_keeps_no_tensor_alive():
+@pytest.mark.cuda
+def test_a_processs_first_search_keeps_no_tensor_alive(simulator):
     program = f"""{INSTALL}; import gc, torch, weakref; from tests.user_kernel.kernels import run, tuned
 def step():
     local = torch.ones(1)
@@ -88,8 +92,8 @@ held = step(); gc.collect(); print(held())"""
 @pytest.mark.oldest
 def test_a_config_that_triton_cannot_compile_costs_one_trial():
     kernel = tuned([*faulty("", "assert"), triton.Config({"BLOCK": 17, "FAULT": ""})])
-    assert run(kernel, device="cuda") == 8
-    trials = sorted(kernel.study.trials, key=lambda own: own.params["BLOCK"])
+    assert run(kernel) == 8
+    trials = sorted(kernel.study.trials, key=lambda trial: trial.params["BLOCK"])
     first, second, third = (trial.user_attrs.get("reason") for trial in trials)
     assert first is None
     assert second.startswith("CompileTimeAssertionFailure")
@@ -99,8 +103,6 @@ def test_a_config_that_triton_cannot_compile_costs_one_trial():
 @pytest.mark.kernel
 @pytest.mark.long
 def test_the_example_runs(device):
-    visible = (
-        {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")} if device.type != "cpu" else {}
-    )
-    lines = output_of("-m", "examples.own_kernel", "--size", "70", **visible).splitlines()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0") if device.type != "cpu" else ""
+    lines = output_of("-m", "examples.own_kernel", "--size", "70", CUDA_VISIBLE_DEVICES=visible).splitlines()
     assert [line.split(": ")[:2] for line in lines] == [["matmul", "ROWS"], ["softmax", "ROWS"]]

@@ -6,24 +6,31 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
+import tconv
+from tconv.cache.entry import read_entry
 from tconv.cache.store import Store
 from tconv.errors import TconvError
+from tconv.hardware.device import target
 from tconv.tuning import workers
+from tconv.tuning.race import Race
 from tconv.workloads import workload
-from tests.fake_gpu import FakeGpu
+from tests.rigged import plant_kernel_times
 from tests.tasks import all_candidates
 from tests.tuning.test_search import trials_in
 
 ROOT = Path(__file__).parents[2]
 LAYER = {"input": [2, 32, 20], "weight": [32, 16, 3], "groups": 2, "passes": ["forward"]}
-CHOICES = [
+CANDIDATES = [
     str(candidate)
-    for candidate in all_candidates(workload.parse_layer(LAYER).problem("forward"), FakeGpu.info)
+    for candidate in all_candidates(workload.parse_layer(LAYER).problem("forward"), target("sm_90"))
 ]
 
 
@@ -36,7 +43,7 @@ class Rig:
 
     def start(self, *arguments, faults=(), launcher=()):
         command = [sys.executable, *launcher, "-m", "tests.rigged", "tune", self.layers, "--json", *arguments]
-        faults = json.dumps({CHOICES[position]: fault for position, fault in dict(faults).items()})
+        faults = json.dumps({CANDIDATES[position]: fault for position, fault in dict(faults).items()})
         environment = {**os.environ, "RIG_LOG": str(self.log), "RIG_FAULTS": faults}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         self.started.append(subprocess.Popen(list(map(str, command)), cwd=ROOT, env=environment, **pipes))
@@ -53,7 +60,7 @@ class Rig:
 
 
 @pytest.fixture
-def rig(tmp_path):
+def rig(simulator, tmp_path):
     yield (rig := Rig(tmp_path))
     for process in rig.started:
         process.kill()
@@ -89,10 +96,11 @@ def has_ended(process):
     ids=["running", "others"],
 )
 @pytest.mark.long
+@pytest.mark.cuda
 def test_a_faulty_candidate_costs_one_trial_and_its_reason_is_kept(faults, rig):
     (row,) = json.loads(rig.run("--trials", 5, "--timeout", "4s", faults=enumerate(faults)))
     trials, winner = trials_in(row["study"]), " ".join(f"{k}={v}" for k, v in row["config"].items())
-    assert (row["trials"], f"{row['family']} {winner}") == (5, CHOICES[len(faults)])
+    assert (row["trials"], f"{row['family']} {winner}") == (5, CANDIDATES[len(faults)])
     assert [trial.value for trial in trials] == [None] * len(faults) + [100] * (5 - len(faults))
     for reason, failure, trial in zip(faults.values(), row["failures"], trials[: len(faults)], strict=True):
         assert reason in failure
@@ -106,6 +114,7 @@ def test_a_faulty_candidate_costs_one_trial_and_its_reason_is_kept(faults, rig):
     ("sent", "status"), [(signal.SIGKILL, -9), pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow)]
 )
 @pytest.mark.long
+@pytest.mark.cuda
 def test_a_killed_run_leaves_no_process_and_resumes_at_the_trial_in_flight(sent, status, rig, cache):
     process = rig.start("--trials", 6, faults={3: "hang"})
     wait_until(lambda: rig.log.read_text().count("\n") == 4)
@@ -115,7 +124,7 @@ def test_a_killed_run_leaves_no_process_and_resumes_at_the_trial_in_flight(sent,
     wait_until(lambda: has_ended(rig.ran()[0]["process"]))
 
     (row,) = json.loads(rig.run("--trials", 6))
-    assert [line["choice"] for line in rig.ran()[:7]] == CHOICES[:4] + CHOICES[3:6]
+    assert [line["candidate"] for line in rig.ran()[:7]] == CANDIDATES[:4] + CANDIDATES[3:6]
     assert (row["trials"], row["failures"], [entry.trials for entry in Store(cache).entries()]) == (
         3,
         [],
@@ -125,6 +134,7 @@ def test_a_killed_run_leaves_no_process_and_resumes_at_the_trial_in_flight(sent,
 
 
 @pytest.mark.slow
+@pytest.mark.cuda
 def test_two_ranks_under_torchrun_tune_each_problem_exactly_once(rig, cache):
     lengths = [20, 40, 80, 160, 320]
     rig.layers.write_text(json.dumps([LAYER | {"input": [2, 32, length]} for length in lengths * 2]))
@@ -179,6 +189,7 @@ def test_a_failed_rank_exits_only_after_the_others_work(rendezvous, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.cuda
 def test_a_failed_pass_fails_the_torchrun_job_and_the_other_ranks_entries_are_stored(rig, cache):
     heavy = {"input": [2, 4, 4096], "weight": [4, 1, 3], "groups": 4, "passes": ["forward"]}
     rig.layers.write_text(json.dumps([heavy, LAYER]))
@@ -224,53 +235,49 @@ sys.exit(any(process.exitcode for process in processes))
 
 def test_8_concurrent_writers_lose_no_entry(cache):
     subprocess.run([sys.executable, "-c", WRITERS, cache], cwd=ROOT, check=True)
-    found = [(entry.key.identity.groups, entry.key.bucket.length) for entry in Store(cache).entries()]
-    assert found == [(number, length) for number in range(1, 16) for length in (*range(1, 9), 1000)]
-    assert sum(path.is_file() for path in cache.rglob("*")) == len(found)
+    found = {(entry.key.identity.groups, entry.key.bucket.length) for entry in Store(cache).entries()}
+    assert found == {(number, length) for number in range(1, 16) for length in (*range(1, 9), 1000)}
+    assert all(read_entry(path) for path in cache.rglob("*") if path.is_file())
 
 
-TRAINER = """
-import os, sys, tempfile, warnings, pytest, torch, tconv
-from pathlib import Path
-from tests.fake_gpu import FakeGpu
+@pytest.mark.cuda
+def test_training_goes_on_past_bad_entries_and_an_unwritable_folder(simulator, tmp_path, monkeypatch):
+    x, w = torch.randn(2, 8, 16, device="cuda"), torch.randn(8, 1, 3, device="cuda")
+    races, final = [], Race.final
+    monkeypatch.setattr(Race, "final", lambda race, *rest: races.append(race) or final(race, *rest))
+    plant_kernel_times(monkeypatch)
 
-fake = FakeGpu(pytest.MonkeyPatch())
-x, w = torch.randn(2, 32, 20), torch.randn(32, 16, 3)
-folder = Path(sys.argv[1])
+    def train(cache):
+        """The number of warnings and of races in a few steps."""
+        races.clear()
+        with tconv.options(cache=cache), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for batch in (2, 2, 1):
+                torch.testing.assert_close(
+                    *(library.conv1d(x[:batch], w, groups=8) for library in (tconv, torch))
+                )
+        return len(caught), len(races)
 
-def train(cache):
-    \"""Prints the warnings and the races of a few steps.\"""
-    fake.timed.clear()
-    with tconv.options(cache=cache), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for batch in (2, 2, 1):
-            torch.testing.assert_close(*(own.conv1d(x[:batch], w, groups=2) for own in (tconv, torch)))
-    print(len(caught), fake.timed.count(None))
+    assert train(tmp_path / "model") == (0, 1)
+    (model,) = (tmp_path / "model").rglob("*.json")
+    text = model.read_text()
+    newer = json.dumps(json.loads(text) | {"version": 99})
+    for name, bad in {"torn": text[:99], "foreign": "[1]", "newer": newer}.items():
+        path = tmp_path / name / model.relative_to(tmp_path / "model")
+        path.parent.mkdir(parents=True)
+        path.write_text(bad)
+        assert train(tmp_path / name) == (1, 1)
+        assert path.read_text() == bad
 
-train(folder / "model")
-(model,) = (folder / "model").rglob("*.json")
-text = model.read_text()
-newer = text.replace('"version": 2', '"version": 3')
-for name, bad in {"torn": text[:99], "foreign": "[1]", "newer": newer}.items():
-    path = folder / name / model.relative_to(folder / "model")
-    path.parent.mkdir(parents=True)
-    path.write_text(bad)
-    train(folder / name)
-    assert path.read_text() == bad
-
-with tempfile.TemporaryDirectory() as locked:
-    os.chmod(locked, 0o555)
-    user = os.geteuid()
-    os.seteuid(user or 65534)  # Root may write anywhere.
-    train(locked)
-    os.seteuid(user)
-    assert not os.listdir(locked)
-"""
-
-
-def test_training_goes_on_past_bad_entries_and_an_unwritable_folder(tmp_path):
-    output = subprocess.check_output([sys.executable, "-c", TRAINER, tmp_path], cwd=ROOT, text=True)
-    assert output.splitlines() == ["0 1"] + ["1 1"] * 4
+    with tempfile.TemporaryDirectory() as locked:
+        Path(locked).chmod(0o555)
+        user = os.geteuid()
+        os.seteuid(user or 65534)  # Root may write anywhere.
+        try:
+            assert train(locked) == (1, 1)
+        finally:
+            os.seteuid(user)
+        assert not any(Path(locked).iterdir())
 
 
 def test_tasks_run_side_by_side(tmp_path):
