@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tconv import memos
 from tconv.bench import files, measure, roofline
 from tconv.cache.store import Store
 from tconv.hardware import gpu
@@ -84,6 +85,7 @@ class Card:
 
 @pytest.fixture
 def card(simulator, inline_workers, monkeypatch):
+    memos.forget()  # Default configs are run with one empty cache, whose plans would outlast a test.
     with torch.cuda.device(0):
         yield Card(monkeypatch)
 
@@ -164,13 +166,16 @@ def test_a_causal_layer_is_timed_beside_the_package(layers, card, monkeypatch):
     def theirs(x, weight, bias, activation):
         return torch.nn.functional.silu(torch.conv1d(x, weight[:, None], bias, 1, 2, 1, 8)[..., :-2])
 
+    monkeypatch.setattr("tconv.bench.report.can_plot", lambda: False)
     monkeypatch.setattr(causal, "packages_at", lambda device: {"causal_conv1d": theirs})
     path = layers(DEPTHWISE | {"padding": "causal", "activation": "silu", "passes": ["forward", "backward"]})
     found = rows("bench", path, "--out", path.parent / "run")
     assert [row["pass"] for row in found] == ["forward", "backward", "forward_backward"]
     assert all({"default", "causal", "causal_conv1d", "torch"} <= row["contenders"].keys() for row in found)
     assert found[1]["family"] == "depthwise_backward"
-    assert "Causal functions" in (path.parent / "run" / "bench.md").read_text()
+    assert (
+        "| tconv.causal us | causal-conv1d us | torch us |" in (path.parent / "run" / "bench.md").read_text()
+    )
 
 
 def test_the_order_of_turns_varies_cudnn_searches_and_slow_calls_get_fewer_rounds(layers, card):
@@ -182,7 +187,7 @@ def test_the_order_of_turns_varies_cudnn_searches_and_slow_calls_get_fewer_round
         return gpu.Timing(1e6, 1.0)
 
     card.timing_of = time
-    (row,) = rows("bench", layers(DEPTHWISE | {"passes": "forward"}))
+    (row,) = rows("bench", layers(UP | {"passes": "forward"}))
     rounds = {tuple(order[start : start + 3]) for start in range(0, len(order), 3)}
     assert len(rounds) > 2
     assert all(

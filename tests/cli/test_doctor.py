@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tconv import memos
 from tconv.cache.store import Store
 from tconv.cli.doctor import checks, self_test
 from tconv.errors import TconvError
@@ -29,6 +30,7 @@ def no_self_test(monkeypatch):
 
 @pytest.fixture
 def card(simulator, inline_workers, monkeypatch):
+    memos.forget()  # The self-test has one empty cache, whose plans would outlast a test.
     plant_kernel_times(monkeypatch)
     return gpu.describe(gpu.current())
 

@@ -15,7 +15,7 @@ from tests.commands import rows, tconv
 from tests.rigged import plant_estimates, plant_kernel_times
 from tests.tasks import default_candidate
 
-LAYER = {"input": [128, 96, 2, 2], "weight": [96, 1, 7, 7], "padding": 3, "groups": 96, "bias": True}
+LAYER = {"input": [2, 8, 16], "weight": [8, 1, 3], "groups": 8, "bias": True}
 LONG = "backbone.stages.3.blocks.11.token_mixer.reparam_conv.depthwise"
 
 
@@ -43,11 +43,12 @@ def test_tables_fit_the_terminal_with_a_line_for_each_entry(width, save, simulat
     tuned, shown = tconv("tune", path, "--trials", 2).stdout, tconv("cache", "show").stdout
     for text in (tuned, shown):
         assert all(len(line) <= width or " " not in line for line in text.splitlines())
-        assert [
-            line.split().count("4.00x") for line in text.splitlines() if "300.0  250.0  1000.0" in line
-        ] == [1] * 3
+        assert [line.split().count("4.00x") for line in text.splitlines() if "250.0  1000.0" in line] == [
+            1
+        ] * 3
     assert LONG in tuned.split() and "stem.conv" in tuned.split()
-    assert "\nfprop bf16 CF n128 i2 c96 k7 b  tconv" in shown
+    assert tuned.count("300.0  250.0") == 3
+    assert "\nstem.conv forward bf16 CF n2 i16 p0 b  " in shown
 
 
 def batch_in(row):
@@ -63,7 +64,7 @@ def test_no_cell_is_ever_cut():
 
 def test_an_estimate_has_no_ratio(save, monkeypatch):
     plant_estimates(monkeypatch)
-    (row,) = rows("tune", save({"input": [2, 96, 2, 2]}), "--trials", 1, "--target", "sm_90")
+    (row,) = rows("tune", save({}), "--trials", 1, "--target", "sm_90")
     assert "ratio" not in row and "ratio" not in tconv("cache", "show").stdout.split()
 
 
@@ -88,7 +89,7 @@ def test_diff_lists_what_two_caches_do_not_share(tmp_path):
 
     def store(cache, *batches, position=0, winner="triton"):
         for batch in batches:
-            task = task_of(parse_layer(LAYER | {"input": [batch, 96, 2, 2]}).problem("forward"))
+            task = task_of(parse_layer(LAYER | {"input": [batch, 8, 16]}).problem("forward"))
             entry = entry_for(task, card, "measured", task.candidates(card)[position], 1)
             torch_us = 1000.0 if winner == "triton" else 1.0
             Store(tmp_path / cache).write(entry._replace(winner=winner, triton_us=300.0, torch_us=torch_us))

@@ -254,8 +254,8 @@ def test_torch_compile_launches_it_outside_the_graph_or_names_the_way_out(rig):
     assert torch.equal(torch.compile(lambda x: twice(x + 1) - 1, backend="aot_eager")(x), (x + 1) * 2 - 1)
     assert kernel.best_config.kwargs == {"BLOCK": 64}
     torch.compiler.reset()
-    with pytest.raises(RuntimeError, match=r"launch it inside a torch\.library\.custom_op"):
-        torch.compile(twice, backend="aot_eager", fullgraph=True)(x)
+    with pytest.warns(UserWarning, match=r"tconv checks none.* inside a torch\.library\.custom_op"):
+        assert torch.equal(torch.compile(twice, backend="aot_eager", fullgraph=True)(x), x * 2)
 
 
 def test_within_a_custom_op_it_is_part_of_one_graph(rig):

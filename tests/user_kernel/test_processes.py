@@ -15,7 +15,7 @@ from tconv.ops.user_kernel import pickling
 from tconv.tuning import workers
 from tests import commands
 from tests.user_kernel import isolated
-from tests.user_kernel.kernels import double, faulty, run, tuned
+from tests.user_kernel.kernels import double, faulty, grid_for, run, tuned
 
 INSTALL = "from tests.user_kernel import isolated; rig = isolated.install()"
 
@@ -54,6 +54,14 @@ def test_in_the_interpreter_the_first_right_config_serves_and_nothing_is_stored(
 def test_a_reference_of_any_dtype_reaches_the_worker(dtype):
     pickling._Pickler(file := io.BytesIO(), "").dump(values := torch.ones(2, 3).to(dtype).T)
     assert pickle.loads(file.getvalue()).float().equal(values.float())
+
+
+@pytest.mark.oldest
+def test_without_a_gpu_a_whole_graph_is_refused_with_the_way_out():
+    kernel, grid = tuned(), grid_for(100)
+    launch = torch.compile(lambda x, out: kernel[grid](x, out, 100), backend="eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match=r"launch it inside a torch\.library\.custom_op"):
+        launch(torch.ones(100), torch.zeros(100))
 
 
 @pytest.mark.cuda

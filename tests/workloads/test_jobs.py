@@ -2,11 +2,12 @@
 
 import json
 import types
+from pathlib import Path
 
 import pytest
 import torch
 
-from tconv.cache.store import Store
+from tconv.cache.store import Store, digest
 from tconv.cli import ranks, tune
 from tconv.errors import KernelError
 from tconv.hardware.device import target
@@ -15,6 +16,7 @@ from tconv.ops import task_of
 from tconv.tuning.entries import entry_for, starting_candidates
 from tconv.tuning.studies.study import Study
 from tconv.tuning.tuner import MEASURED_TRIALS, Estimating
+from tconv.version import library_versions
 from tconv.workloads import jobs, workload
 from tests.commands import rows, tconv
 from tests.rigged import after_each_plan, plant_estimates, plant_kernel_times
@@ -39,7 +41,7 @@ def save(tmp_path):
 
 @pytest.fixture
 def search(inline_workers, monkeypatch):
-    """Estimates are planted. `tried` has their lengths and candidates, and the budget's clock ticks for each."""
+    """Estimates are planted. `tried` has each one's length and candidate, and is the budget's clock."""
     search = types.SimpleNamespace(tried=[], bound_us=lambda length, candidate: length / 4)
 
     def bound_us(problem, candidate):
@@ -216,7 +218,12 @@ def test_a_journal_goes_on_after_another_family_has_learnt_its_problem(cache, mo
     with monkeypatch.context() as patch:
         patch.setattr(type(job.task), "FAMILIES", fewer)
         begun = jobs.journal_of(job, *place)
-    assert jobs.journal_of(job, *place) != begun
-    begun.parent.mkdir(parents=True)
-    begun.touch()
+    assert len(fewer) < len(job.task.families)
     assert jobs.journal_of(job, *place) == begun
+
+    problem, libraries = job.task.problem, [library_versions()[name] for name in ("torch", "triton")]
+    name = digest([problem.geometry, problem.x, problem.y, [(family.name, 1) for family in fewer], libraries])
+    named_after_families = Path(f"{Store(cache).stem('sm_90', job.task.key)}.{name}.log")
+    named_after_families.parent.mkdir(parents=True)
+    named_after_families.touch()
+    assert jobs.journal_of(job, *place) == named_after_families != begun
