@@ -34,7 +34,8 @@ def test_with_isolate_a_hang_and_a_crash_each_cost_one_trial(rig, monkeypatch):
     trials = isolated.double.study.trials
     assert {trial.params["BLOCK"]: trial.user_attrs.get("reason") for trial in trials} == {
         256: "it ran past the time limit of 5 s",
-        128: "its process died (Segmentation fault)",
+        128: "CrashError: tconv's kernel double BLOCK=128 FAULT=crash num_warps=4 num_ctas=1 num_stages=3 "
+        "crashed: CUDA error: an illegal memory access was encountered",
         64: "in out, 100 of 100 values differ from the reference's",
         32: None,
         16: None,

@@ -19,6 +19,7 @@ from tconv.cache.entry import read_entry
 from tconv.cache.store import Store
 from tconv.errors import TconvError
 from tconv.hardware.device import target
+from tconv.launch import estimate
 from tconv.tuning import workers
 from tconv.tuning.race import Race
 from tconv.workloads import workload
@@ -28,10 +29,8 @@ from tests.tuning.test_search import trials_in
 
 ROOT = Path(__file__).parents[2]
 LAYER = {"input": [2, 32, 20], "weight": [32, 16, 3], "groups": 2, "passes": ["forward"]}
-CANDIDATES = [
-    str(candidate)
-    for candidate in all_candidates(workload.parse_layer(LAYER).problem("forward"), target("sm_90"))
-]
+PROBLEM, TARGET = workload.parse_layer(LAYER).problem("forward"), target("sm_90")
+CANDIDATES = list(map(str, all_candidates(PROBLEM, TARGET)))
 
 
 class Rig:
@@ -98,6 +97,8 @@ def has_ended(process):
 @pytest.mark.long
 @pytest.mark.cuda
 def test_a_faulty_candidate_costs_one_trial_and_its_reason_is_kept(faults, rig):
+    # A compile must not meet the time limit.
+    estimate.prepare([(PROBLEM, candidate) for candidate in all_candidates(PROBLEM, TARGET)[:5]], TARGET)
     (row,) = json.loads(rig.run("--trials", 5, "--timeout", "4s", faults=enumerate(faults)))
     trials, winner = trials_in(row["study"]), " ".join(f"{k}={v}" for k, v in row["config"].items())
     assert (row["trials"], f"{row['family']} {winner}") == (5, CANDIDATES[len(faults)])
