@@ -115,7 +115,7 @@ def effects_of(way):
 )
 def test_which_tensors_are_written_read_and_steer(way, writes, reads, steering):
     effects = effects_of(way)
-    found = [" ".join(sorted(own)) for own in (effects.outputs, effects.reads, effects.steering)]
+    found = [" ".join(sorted(names)) for names in (effects.outputs, effects.reads, effects.steering)]
     assert (found, effects.escapes_copies) == ([writes, reads, steering], False)
 
 
@@ -133,11 +133,11 @@ def test_atomics_and_addresses_are_seen():
     [("half", {"f16", "f32"}, {"f32"}), ("tf32", {"f32"}, {"f32", "tf32"}), ("tf32x3", {"f32"}, {"f32"})],
 )
 def test_each_output_has_its_own_precision(way, b, c):
-    assert [own.roundings for own in effects_of(way).outputs.values()] == [b, c]
+    assert [output.roundings for output in effects_of(way).outputs.values()] == [b, c]
 
 
 def test_a_sum_is_told_from_a_normalization():
-    assert [own.folds for own in effects_of("folds").outputs.values()] == [{"sum"}, {"max"}]
+    assert [output.folds for output in effects_of("folds").outputs.values()] == [{"sum"}, {"max"}]
     assert not effects_of("softmax").outputs["b"].folds
 
 
