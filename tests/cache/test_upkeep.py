@@ -167,7 +167,9 @@ def test_prune_removes_only_what_no_release_can_use(cache):
 
 def test_a_failed_search_replaces_no_entry_that_has_a_config(tmp_path):
     failed = measured(winner="torch", family=None, revision=None, config=None)
-    tconv("cache", "export", file := tmp_path / "tuned.json", "--cache", folder_of(tmp_path / "a", measured()))
+    tconv(
+        "cache", "export", file := tmp_path / "tuned.json", "--cache", folder_of(tmp_path / "a", measured())
+    )
     tconv("cache", "export", file, "--cache", folder_of(tmp_path / "b", failed))
     assert Store(file).entries() == [measured()]
     assert measured() in Store(folder_of(tmp_path / "a", failed)).entries()
