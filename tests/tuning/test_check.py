@@ -127,7 +127,7 @@ def test_an_unwritten_element_fails_the_check(monkeypatch):
 
 
 @pytest.mark.parametrize("distance", [-1, 1000])
-@pytest.mark.parametrize(("name", "position"), [("y", 0), ("sums", 0), ("partials", 2)])
+@pytest.mark.parametrize(("name", "position"), [("y", 0), ("preact", 0), ("partials", 2)])
 def test_a_stray_store_lands_in_a_guard_zone_and_fails_the_check(name, position, distance, monkeypatch):
     def stray(launch, tensors):
         tensor = tensors[name]
