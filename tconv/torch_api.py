@@ -99,6 +99,13 @@ def is_in_function_mode() -> bool:
     return False
 
 
+def is_in_mode() -> bool:
+    """Whether a mode expects to see torch's functions or operators. It must not see a race's, either."""
+    if torch._C._len_torch_dispatch_stack():
+        return True
+    return torch._C._len_torch_function_stack() > 0 and is_in_function_mode()
+
+
 def is_in_tracing_mode() -> bool:
     """Whether a dispatch mode traces or fakes operators."""
     keys = torch._C._TorchDispatchModeKey

@@ -202,7 +202,7 @@ class Site:
 
         A hook, or an assignment to `.data`, may have put anything in their place since the call's checks.
         """
-        for fits in () if eligibility.is_in_mode() else self._guards.get(kind, ()):
+        for fits in () if torch_api.is_in_mode() else self._guards.get(kind, ()):
             if fits(*tensors):
                 return True
         if not (
@@ -211,7 +211,7 @@ class Site:
             and self.accepts(*tensors)
         ):
             return False
-        if not eligibility.is_in_mode() and (guard := guard_for(tensors)):
+        if not torch_api.is_in_mode() and (guard := guard_for(tensors)):
             self._guards[kind] = (guard, *self._guards.get(kind, ()))[:_MOST_GUARDS]
         return True
 

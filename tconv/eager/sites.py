@@ -13,7 +13,6 @@ from tconv.eager.requests import Fields, Request, Slope
 from tconv.eager.site import Site
 from tconv.ops.conv import reference
 from tconv.ops.conv.torchs_layout import laid_out_as_torchs
-from tconv.runtime import eligibility
 
 _MOST_SHORTCUTS_A_KEY = 16
 # From arguments of other types, from symbolic sizes, or from what will be refused.
@@ -35,7 +34,7 @@ def recognise(
     autocast: torch.dtype | None,
 ) -> Site | None:
     """The site of a call that has passed every check before. Its arguments may be anything at all."""
-    if eligibility.is_in_mode():
+    if torch_api.is_in_mode():
         return None
     try:
         key, tensors = _shortcut_key(form, fields, first, second, bias, slope, autocast)
@@ -63,7 +62,7 @@ def learn(
     except _NO_KEY:
         return
     # An argument that is not Python's own may change unseen.
-    if as_written(request, slope) and not eligibility.is_in_mode() and (guard := tracing.guard_for(tensors)):
+    if as_written(request, slope) and not torch_api.is_in_mode() and (guard := tracing.guard_for(tensors)):
         memos.remember(_shortcuts, key, ((guard, site), *others)[:_MOST_SHORTCUTS_A_KEY])
 
 

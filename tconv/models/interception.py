@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tconv import dynamo_api, engine, functional, settings, torch_api
 from tconv.graphs import backend
-from tconv.runtime.eligibility import KERNEL_DTYPES, PLAIN_TYPES, is_in_mode
+from tconv.runtime.eligibility import KERNEL_DTYPES, PLAIN_TYPES
 from tconv.runtime.observers import Observer, observers
 
 # Inference mode skips the autograd keys and reaches BackendSelect. A kernel at the CPU or CUDA key would
@@ -183,7 +183,12 @@ def _is_plain_call(
     *_: object,
 ) -> bool:
     """Whether real tensors are being convolved eagerly, with a padding that torch accepts too."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_mode() or torch_api.is_in_transform():
+    if (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch_api.is_in_mode()
+        or torch_api.is_in_transform()
+    ):
         return False
     if isinstance(padding, str) and padding != "valid" and (padding != "same" or set(stride) != {1}):
         return False

@@ -31,7 +31,9 @@ def accepts(
     """
     obstacle = _obstacle(tensors, traced)
     if backend != "triton":
-        return obstacle is None and not (torch_api.is_in_function_mode() if traced else is_in_mode())
+        return obstacle is None and not (
+            torch_api.is_in_function_mode() if traced else torch_api.is_in_mode()
+        )
     if not has_triton():
         obstacle = "a machine without Triton"
     elif device.type != "cpu" and device.type != "cuda":
@@ -41,11 +43,6 @@ def accepts(
     if obstacle:
         raise UnsupportedError(f'backend="triton" cannot serve {obstacle}; "auto" leaves that to torch')
     return True
-
-
-def is_in_mode() -> bool:
-    """Whether a mode expects to see torch's functions or operators. It must not see a race's, either."""
-    return torch_api.is_in_dispatch_mode() or torch_api.is_in_function_mode()
 
 
 def handles_functions(*tensors: object) -> bool:
