@@ -15,7 +15,7 @@ from tests.kernels.test_compile import OTHER_ARCHS
 from tests.launch.test_launcher import check_launch
 
 NAMES = ["fused_forward", "fused_backward", "fused_forward"]
-NAMES += ["causal_forward", "depthwise_backward", "causal_update", "last_tokens"]
+NAMES += ["causal_forward", "depthwise_backward", "last_tokens", "causal_update"]
 
 
 @pytest.fixture
