@@ -38,7 +38,7 @@ class Swap:
     """Stands in for `triton.autotune`, and keeps the kernels that it has decorated."""
 
     def __init__(self, name, caught):
-        self.is_baseline, self.families, self._caught = name == "triton", [], caught
+        self.is_baseline, self.kernels, self._caught = name == "triton", [], caught
         self.autotune = functools.wraps(DECORATORS[name])(functools.partial(self._autotune, DECORATORS[name]))
 
     def _autotune(self, decorator, *arguments, **keywords):
@@ -48,14 +48,14 @@ class Swap:
                 inner = inner.fn
             timed = keywords | {"do_bench": timer(inner.__name__), "cache_results": False}
             kernel = decorator(*arguments, **timed)(function)
-            self.families.append((inner.__name__, kernel))
+            self.kernels.append((inner.__name__, kernel))
             return kernel
 
         return decorate
 
     def _searches(self):
         mark = "configs_timings" if self.is_baseline else "study"
-        return [(name, kernel) for name, kernel in self.families if getattr(kernel, mark, None) is not None]
+        return [(name, kernel) for name, kernel in self.kernels if getattr(kernel, mark, None) is not None]
 
     def searched(self):
         """The names of the kernels that have tried two configs or more."""
