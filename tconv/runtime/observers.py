@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tconv import torch_api
-from tconv.launch.tensors import DTYPES, dtype_name
-from tconv.runtime.eligibility import PLAIN_TYPES
+from tconv.launch.tensors import dtype_name
+from tconv.runtime.eligibility import KERNEL_DTYPES, PLAIN_TYPES
 from tconv.runtime.layer import Layer
 
 
@@ -73,5 +73,5 @@ def _is_tunable(input: Tensor, weight: Tensor | None) -> bool:
         not torch_api.is_in_transform()
         and all(type(tensor) in PLAIN_TYPES for tensor in operands)
         and all(torch_api.has_storage(tensor) and not tensor.is_meta for tensor in operands)
-        and all(tensor.dtype in DTYPES.values() and tensor.numel() for tensor in operands)
+        and all(tensor.dtype in KERNEL_DTYPES and tensor.numel() for tensor in operands)
     )

@@ -98,14 +98,15 @@ def cards_of(target: DeviceInfo, store: Store, unrecorded: bool = False) -> list
     With `unrecorded`, also those whose entries do not name their architecture. A simulated GPU counts only
     in a process that runs on it.
     """
-    archs, at_hand = (target.arch, None) if unrecorded else (target.arch,), gpu.current()
+    archs = (target.arch, None) if unrecorded else (target.arch,)
     cards = {
         entry.device: target._replace(
             name=entry.device, sms=entry.sms or target.sms, bandwidth=entry.bandwidth or target.bandwidth
         )
         for entry in store.entries()
         if entry.kind == "measured" and entry.arch in archs
-        if not is_simulated(entry.device) or (at_hand and gpu.describe(at_hand).name == entry.device)
+        if not is_simulated(entry.device)
+        or ((here := gpu.current()) and gpu.describe(here).name == entry.device)
     }
     return list(cards.values()) or [target]
 
@@ -201,8 +202,10 @@ def _measured(task: Task, device: torch.device, options: Options) -> Decision:
             near = _near(task, device, options, afresh=True)
             if case not in _outcomes and not serving.settled(task, near):
                 searches = on_miss_of(options) == "tune" and not serving.has_near_entry(task, near)
-                memos.remember(_outcomes, case, measuring.measure(task, device, near.store, searches))
-    reason, decision = _outcomes.get(case), serving.settled(task, _near(task, device, options, afresh=True))
+                outcome = measuring.measure(task, device, near.store, searches)
+                _near(task, device, options, afresh=True)  # Before another thread can see the outcome.
+                memos.remember(_outcomes, case, outcome)
+    reason, decision = _outcomes.get(case), serving.settled(task, _near(task, device, options))
     if decision is None:
         return Decision(None, reason or "its entry has just been removed", has_failed=True)
     return decision._replace(reason=reason or decision.reason)

@@ -115,18 +115,6 @@ def rename_card(monkeypatch, name):
     monkeypatch.setattr(gpu, "describe", lambda device: describe(device)._replace(name=name))
 
 
-def after_each_plan(monkeypatch, effect):
-    """`effect` gets the plan and its first result, which it may spoil."""
-    run = Plan.__call__
-
-    def call(plan, *operands, **named):
-        results = run(plan, *operands, **named)
-        effect(plan, results[0])
-        return results
-
-    monkeypatch.setattr(Plan, "__call__", call)
-
-
 class Times:
     """Sets the times of races and trials. Each is a number of microseconds, or `Quartiles`."""
 

@@ -16,11 +16,11 @@ from tconv.workloads.workload import parse_layer
 from tests import commands
 from tests.kernels.contract import problems
 from tests.oracle import Case
+from tests.rigged import after_each_plan
 from tests.runtime.support import (
     CARD,
     OTHER,
     SIMULATED,
-    after_each_plan,
     decide,
     deploy,
     forward,

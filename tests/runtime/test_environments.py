@@ -8,13 +8,13 @@ from tconv.cache.store import Store
 from tconv.errors import CacheMissError
 from tconv.hardware.cudnn import Switches
 from tconv.version import library_versions
+from tests.rigged import after_each_plan
 from tests.runtime.support import (
     CARD,
     DEFAULT,
     OTHER,
     OTHER_LIBRARIES,
     SIMULATED,
-    after_each_plan,
     decide,
     deploy,
     forward,

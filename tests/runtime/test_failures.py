@@ -24,13 +24,13 @@ from tconv.runtime import validation
 from tconv.tuning.entries import entry_for
 from tconv.tuning.family_task import FamilyTask
 from tests.oracle import check
+from tests.rigged import after_each_plan
 from tests.runtime.support import (
     CASE,
     DEFAULT,
     FORWARD,
     OTHER,
     SIMULATED,
-    after_each_plan,
     deploy,
     estimated,
     forward,

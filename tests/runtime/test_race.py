@@ -13,13 +13,13 @@ from tconv.ops import task_of
 from tconv.ops.conv.task import ConvTask
 from tconv.tuning import waiting
 from tests.oracle import Case, check
+from tests.rigged import after_each_plan
 from tests.runtime.support import (
     CASE,
     DEFAULT,
     FORWARD,
     OTHER,
     SIMULATED,
-    after_each_plan,
     forward,
     measured,
     restart,

@@ -18,7 +18,8 @@ from tconv.tuning.race import Race
 from tconv.workloads.workload import parse_layer
 from tests.kernels.contract import problems
 from tests.oracle import Case
-from tests.runtime.support import CARD, DEFAULT, FORWARD, after_each_plan
+from tests.rigged import after_each_plan
+from tests.runtime.support import CARD, DEFAULT, FORWARD
 from tests.strategies import cases
 from tests.tasks import default_candidate, require_right
 

@@ -15,7 +15,8 @@ from tconv.tuning import worker_calls
 from tconv.tuning.timing import HostStopwatch, device_times, time_calls
 from tconv.tuning.tuner import Measuring
 from tconv.workloads.workload import parse_layer
-from tests.runtime.support import CARD, DEFAULT, FORWARD, after_each_plan
+from tests.rigged import after_each_plan
+from tests.runtime.support import CARD, DEFAULT, FORWARD
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 TASK = task_of(FORWARD)

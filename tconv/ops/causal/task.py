@@ -127,8 +127,7 @@ class BackwardTask(CausalTask):
         return entry.key.identity == self.key.identity
 
     def exact_shape(self) -> list[object]:
-        layer = self.problem.layer
-        return [layer.geometry, layer.x, layer.y]
+        return self.problem.layer.exact_shape
 
     def baseline(self, inputs: Inputs) -> Callable[[], object]:
         (x, weight, bias, *_, dy, _), problem = cast(list[Tensor], inputs), self.problem

@@ -37,11 +37,6 @@ class ConvLayer(Layer):
     tf32: bool | None = None
     """Whether float32 may use TF32. None follows torch's setting."""
 
-    @property
-    def members(self) -> dict[str, Any]:
-        """For making a layer of a subclass out of it."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(ConvLayer)}
-
     def problem(self, pass_name: str) -> Any:
         return self.plain_problem(pass_name)
 

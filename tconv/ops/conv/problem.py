@@ -145,6 +145,11 @@ class ConvProblem(NamedTuple):
         return None if self.geometry.is_depthwise else "tf32" if self.tf32 else dtype_name(self.dtype)
 
     @property
+    def exact_shape(self) -> list[object]:
+        """As `OfflineTask.exact_shape`. Stored journals are named after it, so it must stay as it is."""
+        return [self.geometry, self.x, self.y]
+
+    @property
     def call(self) -> "ConvSpec":
         """`spec`, or else a call of this very pass."""
         return self.spec or ConvSpec(self.kind, self.geometry, (), self.activation)

@@ -54,7 +54,7 @@ class ConvTask(FamilyTask[ConvProblem]):
         return True
 
     def exact_shape(self) -> list[object]:
-        return [self.problem.geometry, self.problem.x, self.problem.y]
+        return self.problem.exact_shape
 
     def legal_form(self, candidate: Candidate, info: DeviceInfo) -> Candidate | None:
         """Listing a space takes milliseconds, too long for every new length. Only alignments change it."""

@@ -45,8 +45,7 @@ class ConvNormTask(FamilyTask[ConvNormProblem]):
         return True
 
     def exact_shape(self) -> list[object]:
-        layer = self.problem.layer
-        return [layer.geometry, layer.x, layer.y]
+        return self.problem.layer.exact_shape
 
     @property
     def cells(self) -> int:
