@@ -78,6 +78,10 @@ class Op(abc.ABC, Generic[_Problem]):
         """None if the record is another operator's. Its `op` and `passes` are in their own spelling."""
         return None
 
+    def pass_of(self, problem: _Problem) -> tuple[Layer, str] | None:
+        """A layer and its pass that look this problem up. None for one that only runs beside another."""
+        return None
+
     def with_batch(self, record: Record, batch: int) -> Record:
         """For `--batch`."""
         return {**record, "input": [batch, *record["input"][1:]]}

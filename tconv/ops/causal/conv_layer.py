@@ -10,13 +10,27 @@ import torch
 from torch import Tensor
 
 from tconv.ops.causal import benchmark
-from tconv.ops.causal.problem import BACKWARD, can_recompute, usual_backward
+from tconv.ops.causal.problem import BACKWARD, CausalProblem, can_recompute, usual_backward
 from tconv.ops.conv.layer import PAIR, ConvLayer
 from tconv.runtime.contenders import Call, Contenders
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ShortConvLayer(ConvLayer):
+    @classmethod
+    def of_backward(cls, problem: CausalProblem) -> "ShortConvLayer":
+        """With the pair of passes too, which serve if it loses."""
+        like, spec = problem.layer, problem.spec
+        assert spec
+        return cls(
+            spec=spec._replace(activation=like.activation),
+            dtype=like.dtype,
+            input=like.x,
+            weight=like.w,
+            bias=like.bias,
+            passes=(*PAIR, BACKWARD),
+        ).with_gradient_in(like.y)
+
     def problem(self, pass_name: str) -> Any:
         if pass_name != BACKWARD:
             return self.plain_problem(pass_name)

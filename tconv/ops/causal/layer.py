@@ -129,6 +129,20 @@ def of_call(
     return CausalLayer(kind=kind, given=given, activation=activation, cells=cells, passes=tuple(passes))
 
 
+def of_problem(problem: CausalProblem) -> CausalLayer:
+    """With that pass alone."""
+    given = tuple(spec for spec in problem.tensors if spec.is_present and spec.is_given)
+    kind, name = (CAUSAL, BACKWARD) if problem.kind == BACKWARD else (problem.kind, "forward")
+    final = problem.get("final")
+    return CausalLayer(
+        kind=kind,
+        given=tuple(spec for spec in given if spec != _usual_gradient(given[0])),
+        activation=problem.activation,
+        cells=final.shape[2] if final else None,
+        passes=(name,),
+    )
+
+
 def specs_of(kind: str, tensors: Sequence[Tensor | None]) -> list[TensorSpec]:
     named = (
         (name, tensor) for name, tensor in zip(TENSORS[kind], tensors, strict=False) if tensor is not None

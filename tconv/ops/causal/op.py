@@ -82,6 +82,10 @@ class Causal(Op[CausalProblem]):
             )
         return None
 
+    def pass_of(self, problem: CausalProblem) -> tuple[Layer, str]:
+        found = ShortConvLayer.of_backward(problem) if problem.spec else layer.of_problem(problem)
+        return found, found.passes[-1]
+
     def with_batch(self, record: Record, batch: int) -> Record:
         """Packed sequences always make a batch of one."""
         return record if "sequences" in record else super().with_batch(record, batch)

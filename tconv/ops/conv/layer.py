@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ from tconv.runtime.layer import Layer
 PAIR = ("input_grad", "weight_grad")
 PASSES = ("forward", *PAIR)
 
+_Layer = TypeVar("_Layer", bound="ConvLayer")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ConvLayer(Layer):
@@ -36,6 +38,25 @@ class ConvLayer(Layer):
     """That of the output's gradient, where it does not lie as the output does."""
     tf32: bool | None = None
     """Whether float32 may use TF32. None follows torch's setting."""
+
+    @classmethod
+    def of(cls, problem: ConvProblem) -> "ConvLayer":
+        """With that pass alone. `tconv.grad.conv2d_weight` is a pass of a forward layer."""
+        spec = problem.call._replace(activation=problem.activation)
+        spec = spec._replace(kind="fprop") if spec.kind == "wgrad" else spec
+        input, weight, output = map(problem.layout, ROLES[spec.kind])
+        name = {spec.kind: "forward", "wgrad": "weight_grad"}.get(problem.kind, "input_grad")
+        tf32 = problem.tf32 if problem.dtype is torch.float32 else None
+        layer = cls(
+            spec=spec,
+            dtype=problem.dtype,
+            input=input,
+            weight=weight,
+            bias=problem.bias,
+            tf32=tf32,
+            passes=(name,),
+        )
+        return layer.with_gradient_in(output)
 
     def problem(self, pass_name: str) -> Any:
         return self.plain_problem(pass_name)
@@ -119,12 +140,12 @@ class ConvLayer(Layer):
         """A fused activation passes on a new tensor instead."""
         if self.spec.activation or not torch_api.has_storage(gradient):
             return self
-        layout, is_last = Layout.of(gradient), ROLES[self.spec.kind][2] in self.spec.channels_last
-        return (
-            self
-            if layout.aligned and layout.is_dense(gradient.shape, is_last)
-            else self.replace(gradient=layout)
-        )
+        return self.with_gradient_in(Layout.of(gradient))
+
+    def with_gradient_in(self: _Layer, layout: Layout) -> _Layer:
+        is_last = ROLES[self.spec.kind][2] in self.spec.channels_last
+        is_usual = layout.aligned and layout.is_dense(self.output_shape, is_last)
+        return self.replace(gradient=None if is_usual else layout)
 
     def second_order(self) -> "ConvLayer | None":
         return self.bare().replace(passes=tuple(name for name in self.passes if name in PASSES))

@@ -64,5 +64,10 @@ class Conv(Op[ConvProblem | ActivationGradient]):
         fields.require_only(record, self.fields, "a convolution")
         return ConvLayer(**records.read(record), passes=fields.passes(record, PASSES, "for a convolution"))
 
+    def pass_of(self, problem: ConvProblem | ActivationGradient) -> tuple[ConvLayer, str] | None:
+        if not isinstance(problem, ConvProblem):
+            return None
+        return (layer := ConvLayer.of(problem)), layer.passes[0]
+
 
 CONV = Conv()

@@ -85,6 +85,21 @@ class ConvNormLayer(ConvLayer):
         return None
 
 
+def of_problem(problem: ConvNormProblem) -> ConvNormLayer:
+    """With that pass alone."""
+    plain = problem.layer
+    return ConvNormLayer(
+        spec=problem.spec,
+        dtype=plain.dtype,
+        input=plain.x,
+        weight=plain.w,
+        bias=plain.bias,
+        passes=(problem.kind,),
+        fusion=problem.fusion,
+        vector_dtypes=tuple(None if dtype is plain.accumulator else dtype for dtype in problem.vector_dtypes),
+    )
+
+
 def read(record: Record) -> ConvNormLayer | None:
     """None for a convolution without norms."""
     if record.keys().isdisjoint(_NORMS):

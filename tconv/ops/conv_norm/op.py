@@ -74,6 +74,9 @@ class ConvNorm(Op[ConvNormProblem]):
     def layer(self, record: Record) -> Layer | None:
         return layer.read(record) if records.is_convolution(record) else None
 
+    def pass_of(self, problem: ConvNormProblem) -> tuple[Layer, str]:
+        return layer.of_problem(problem), problem.kind
+
 
 CONV_NORM = ConvNorm()
 
