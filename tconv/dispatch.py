@@ -1,14 +1,16 @@
 """The way of every public call: check it, find its site, and run it there."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tconv import engine, memos, settings, torch_api, tracing
 from tconv.compiler import conv
-from tconv.eager import autograd, checks, sites
+from tconv.eager import autograd, checks, observing, sites
 from tconv.eager.checks import autocast, autocast_dtype
-from tconv.eager.observing import observed
 from tconv.eager.requests import Fields, Forward, Gradient, Request, Slope, TorchsCall
 from tconv.eager.site import Site
 from tconv.errors import ArgumentError
@@ -16,6 +18,8 @@ from tconv.ops.conv import activation as activations
 from tconv.ops.conv import geometry as geometries
 from tconv.ops.conv import reference
 from tconv.ops.conv.layout import unviewed
+from tconv.ops.conv.problem import ConvSpec
+from tconv.ops.conv.reference import WholeCall
 from tconv.runtime import eligibility
 from tconv.runtime.observers import observers
 
@@ -52,9 +56,8 @@ def _check_and_run(
         # NumPy's numbers, a `torch.Size`: the same call as with Python's own.
         request, slope = type(request)(*memos.plain(request)), memos.plain(slope)
     if _is_caught(first, second, bias) and (torchs := _torchs_call(request, first, second, bias)):
-        return _as_torch_would(
-            request, torchs[0](first, second, bias, *torchs[1]), first, second, bias, slope
-        )
+        run = functools.partial(torchs[0], first, second, bias, *torchs[1])
+        return _as_torch_would(request, _caught(request, run, first, second, bias), slope)
     if isinstance(request, Gradient):
         return _route(request, first, second, bias, slope, dtype)
     is_batched, unfused = checks.is_batched(request.rank, first, second), None
@@ -90,8 +93,7 @@ def _route(
         with tracing.jit_paused():
             spec = checks.described(request, first, second, slope)
         by_torch = reference.layer(spec, as_written=True, untouched=not request.keep_layout)
-        result = by_torch(first, second, bias, _as_tensor(slope))
-        return observed(spec, first, second, bias, result)
+        return _watched(by_torch, spec, first, second, bias, _as_tensor(slope))
     uncast = (first, second, bias, slope)
     first, second = autocast(first, dtype), autocast(second, dtype)
     bias, slope = autocast(bias, dtype), autocast(slope, dtype)
@@ -99,7 +101,7 @@ def _route(
         return _traced(request, first, second, bias, slope)
     site, slopes = sites.find(request, first, second, bias, slope), _as_tensor(slope)
     if site.uses_kernels and not site.accepts(first, second, bias, slopes):
-        return observed(site.spec, first, second, bias, site.by_torch(first, second, bias, slopes))
+        return _watched(site.by_torch, site.spec, first, second, bias, slopes)
     sites.learn(site, request, *uncast, dtype)
     return _run(site, first, second, bias, slope, None)
 
@@ -114,11 +116,23 @@ def _run(
             return site.by_torch(first, second, bias, slopes)
         first, second = autocast(first, dtype), autocast(second, dtype)
         bias, slopes = autocast(bias, dtype), autocast(slopes, dtype)
+    if observers:
+        run = functools.partial(autograd.convolve, site) if site.uses_kernels else site.by_torch
+        return _watched(run, site.spec, first, second, bias, slopes)
     if site.uses_kernels:
-        result = autograd.convolve(site, first, second, bias, slopes)
-    else:
-        result = site.by_torch(first, second, bias, slopes)
-    return observed(site.spec, first, second, bias, result) if observers else result
+        return autograd.convolve(site, first, second, bias, slopes)
+    return site.by_torch(first, second, bias, slopes)
+
+
+def _watched(
+    run: WholeCall, spec: ConvSpec, first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None
+) -> Tensor:
+    call = functools.partial(run, first, second, bias, slope)
+    return (
+        observing.watch(call, spec, settings.current().backend, (first, second, bias))
+        if observers
+        else call()
+    )
 
 
 def _traced(request: Request, first: Tensor, second: Tensor, bias: Tensor | None, slope: Slope) -> Tensor:
@@ -148,17 +162,21 @@ def _torchs_call(request: Request, *tensors: Tensor | None) -> TorchsCall | None
     return None if may_differ and not eligibility.handles_functions(*tensors) else request.torchs_call()
 
 
-def _as_torch_would(
-    request: Request, preact: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None, slope: Slope
+def _caught(
+    request: Request, run: Callable[[], Tensor], input: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
+    """Runs torch's own function, for a subclass or a mode to catch."""
+    if torch.compiler.is_compiling() or not observers:
+        return run()
+    try:
+        spec = checks.checked(request._replace(activation=None), input, weight, bias, None)
+    except ArgumentError:  # torch takes more than tconv understands.
+        return run()
+    return observing.watch(run, spec, settings.current().backend, (input, weight, bias))
+
+
+def _as_torch_would(request: Request, preact: Tensor, slope: Slope) -> Tensor:
     """Ends a call whose pre-activation torch's own function has given."""
-    if not torch.compiler.is_compiling() and observers:
-        try:
-            spec = checks.checked(request._replace(activation=None), input, weight, bias, None)
-        except ArgumentError:  # torch takes more than tconv understands.
-            pass
-        else:
-            observed(spec, input, weight, bias, preact)
     activation, rank = activations.parse(request.activation, slope), request.rank
     if not isinstance(slope, Tensor):
         return activations.activate(preact, activation)

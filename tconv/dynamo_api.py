@@ -1,10 +1,11 @@
-"""The private names of torch.compile's that the backend uses."""
+"""The private names of torch.compile's that the backend and the model tools use."""
 
 import contextlib
 import copy
 import functools
 import importlib
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,22 +39,36 @@ def _tracer() -> Any:
 
 
 @contextlib.contextmanager
-def eager_but_for(backend: Callable[..., object]) -> Iterator[None]:
-    """Compiled code runs eagerly in the block, on every thread, unless it is this backend's.
-
-    Dynamo then forgets the sizes that it has met there, or it would take them for sizes that vary.
-    """
-    frames: Any = importlib.import_module("torch._dynamo.eval_frame")
+def forgetting_sizes() -> Iterator[None]:
+    """Dynamo forgets the sizes that it meets in a block, or it would take them for sizes that vary."""
     profiles: Any = importlib.import_module("torch._dynamo.pgo")
-    by_stance, sizes = frames._callback_from_stance, copy.deepcopy(profiles._CODE_STATE)
-    frames._callback_from_stance = lambda callback: (
-        callback if _leads_to(callback, backend) else by_stance(callback)
-    )
+    sizes = copy.deepcopy(profiles._CODE_STATE)
     try:
-        with torch.compiler.set_stance("force_eager"):
-            yield
+        yield
     finally:
-        frames._callback_from_stance, profiles._CODE_STATE = by_stance, sizes
+        profiles._CODE_STATE = sizes
+
+
+@contextlib.contextmanager
+def outside_the_budget() -> Iterator[None]:
+    """The graphs that Dynamo compiles in a block stay in use, but do not count against `recompile_limit`.
+
+    It counts only those that were compiled for the same objects, so each is given one that no frame has.
+    """
+    before = _guards_of_all_graphs()
+    try:
+        yield
+    finally:
+        for key, guards in _guards_of_all_graphs().items():
+            if key not in before:
+                guards.id_matched_objs["tconv's observed step"] = weakref.ref(outside_the_budget)
+
+
+def _guards_of_all_graphs() -> dict[int, Any]:
+    codes = [code() for code in importlib.import_module("torch._dynamo.convert_frame").input_codes.seen]
+    frames: Any = torch._C._dynamo.eval_frame
+    entries = (entry for code in codes if code for entry in frames._debug_get_cache_entry_list(code))
+    return {id(entry.guard_manager): entry.guard_manager for entry in entries}
 
 
 def is_compiled_by(module: torch.nn.Module, backend: Callable[..., object]) -> bool:

@@ -31,6 +31,11 @@ def wants_gradient(*tensors: Tensor | None) -> bool:
     )
 
 
+def may_get_gradient(tensor: Tensor | None) -> bool:
+    """For an operand of a call. A compiled graph's tensors do not say, so in training each one may."""
+    return tensor is not None and (wants_gradient(tensor) or torch_api.is_in_a_functions_forward())
+
+
 def may_save_less() -> bool:
     """Whether a Function may save an empty tensor in place of one that its backward pass will not read."""
     # Hooks within a backward pass may be those of a checkpoint's second run.

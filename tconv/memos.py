@@ -5,7 +5,7 @@ import numbers
 import os
 import threading
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 _MOST_KEYS = 4096
 SCALARS = frozenset([int, float, bool, str, type(None)])
@@ -18,9 +18,13 @@ A tuple is no key for a caller's arguments: 2.0 equals 2 and True equals 1, yet 
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
-_Memo = TypeVar("_Memo", bound=dict[Any, Any])
-_all: list[dict[Any, Any]] = []
+_Memo = TypeVar("_Memo", bound="_Clearable")
+_all: list["_Clearable"] = []
 _locks: dict[tuple[int, object], AbstractContextManager[object]] = {}
+
+
+class _Clearable(Protocol):
+    def clear(self) -> None: ...
 
 
 def new() -> dict[_Key, _Value]:

@@ -139,12 +139,21 @@ def is_symbolic(tensor: Tensor) -> bool:
     return tensor.untyped_storage().device.type == "meta"
 
 
+def is_fake(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "FakeTensor"
+
+
 def may_be_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
 def base_of(view: Tensor) -> Tensor | None:
     return view._base
+
+
+def map_tensors(function: Callable[[Tensor], object], value: object) -> object:
+    """Within tuples, lists, dictionaries and the containers that libraries have registered."""
+    return torch.utils._pytree.tree_map_only(Tensor, function, value)
 
 
 def convolution_classes() -> tuple[type[torch.nn.Module], ...]:
@@ -181,9 +190,14 @@ def has_global_hooks() -> bool:
     return False
 
 
-def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     """The module's own dictionary of them."""
     return module._buffers
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The same."""
+    return module._parameters
 
 
 # Autograd's engine.
@@ -191,6 +205,17 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
 
 def may_be_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def is_in_a_functions_forward() -> bool:
+    """Of an `autograd.Function`, as a compiled training graph is. Unlike `no_grad`, it stops tangents too."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def running_node() -> str | None:
+    """The name of the node whose backward pass this thread is in."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node.name()
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -252,6 +277,12 @@ def decomposition_of(operator: Any) -> Callable[..., Tensor]:
     return functools.partial(operator._op_dk, torch.DispatchKey.CompositeImplicitAutograd)
 
 
+def below(operator: Any, keys: Any, key: str) -> Callable[..., Any]:
+    """What the dispatcher runs for a call with these keys after its kernel at `key`."""
+    lower = keys & torch._C._dispatch_keyset_full_after(getattr(torch.DispatchKey, key))
+    return functools.partial(operator.redispatch, lower)
+
+
 def remove_kernels(library: torch.library.Library) -> None:
     library._destroy()
 
@@ -279,6 +310,11 @@ def runs_when_traced(function: Callable[_Parameters, _Result]) -> Callable[_Para
 
 def is_dynamo_loaded() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+def is_in_compiler() -> bool:
+    """Whether this thread is compiling a graph. The compiler may run real operators, to time them."""
+    return torch._guards.CompileContext.try_get() is not None
 
 
 def without_dynamo(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:

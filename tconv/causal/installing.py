@@ -107,6 +107,12 @@ def uninstall() -> None:
             notes.clear()
 
 
+def would_serve(layer: object) -> bool:
+    """Whether `install` is yet to be called, and the layer's class is written to use the package."""
+    names = getattr(sys.modules.get(type(layer).__module__), "__dict__", {})
+    return _Finder not in sys.meta_path and "causal_conv1d_fn" in names
+
+
 def _tell(title: str, reason: str) -> None:
     """Not by `warnings`, which may be set to raise, and would then fail a model's import."""
     if title not in _told:

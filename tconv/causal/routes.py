@@ -13,10 +13,9 @@ from tconv.compiler.library import OPTIONS, SchemaValue, library
 from tconv.eager import causal
 from tconv.eager.autograd import Context
 from tconv.launch.layout import dense_strides
-from tconv.ops.causal import checks, layer, reference
-from tconv.ops.causal.problem import BACKWARD, CAUSAL, STATES, UPDATE
+from tconv.ops.causal import checks, reference
 from tconv.ops.causal.reference import Sequences
-from tconv.runtime import observers
+from tconv.runtime.observers import is_only_for_observers
 from tconv.settings import Options
 
 MaybeTensor = Tensor | None
@@ -34,15 +33,9 @@ def convolve(
             y, final = torch.ops.tconv.causal(*given, activation, has_final, *options)
             return y, final if has_final else None
         return reference.forward(given, activation, has_final)
-    if trains := engine.wants_gradient(*given):
-        given = _with_copies(given, private, torch.clone)
-        y, final = _enter(*given, activation, has_final, settings.current())
-    else:
-        y, final = causal.forward(given, activation, has_final, settings.current())
-    if observers.observers:
-        passes, cells = ["forward", *[BACKWARD] * trains], None if final is None else final.shape[2]
-        _tell(CAUSAL, causal.with_rising_bounds(given), given.weight, y, activation, cells, passes)
-    return y, final
+    if engine.wants_gradient(*given):
+        return _enter(*_with_copies(given, private, torch.clone), activation, has_final, settings.current())
+    return causal.forward(given, activation, has_final, settings.current())
 
 
 def update(
@@ -50,10 +43,7 @@ def update(
 ) -> Tensor:
     is_differentiated = engine.wants_gradient(*tensors) or tracing.is_in_dual_level()
     if not (is_differentiated or _is_followed()):
-        y = causal.update(*tensors, activation, settings.current())
-        if observers.observers:
-            _tell(UPDATE, tensors, tensors[2], None, activation, None, ["forward"])
-        return y
+        return causal.update(*tensors, activation, settings.current())
     with tracing.jit_paused():
         checks.require_step(*tensors)
     if not is_differentiated and (options := _operators_options(tensors)):
@@ -64,10 +54,7 @@ def update(
 
 def last_tokens(x: Tensor, cu_seqlens: Tensor, count: int) -> Tensor:
     if not _is_followed():
-        final = causal.last_tokens(x, cu_seqlens, count, settings.current())
-        if observers.observers and final.numel():
-            _tell(STATES, (x, reference.rising(cu_seqlens)), None, None, None, count, ["forward"])
-        return final
+        return causal.last_tokens(x, cu_seqlens, count, settings.current())
     with tracing.jit_paused():
         checks.require_bounds(x, cu_seqlens)
     if options := _operators_options((x, cu_seqlens)):
@@ -81,11 +68,7 @@ def gradients(
     """For a caller that is itself a backward pass."""
     with torch.no_grad():
         if not _is_followed():
-            found = causal.backward(given, activation, dy, dfinal, dx, settings.current())
-            if observers.observers:
-                tensors = (*causal.with_rising_bounds(given), dy, dfinal, dx)
-                _tell(BACKWARD, tensors, given.weight, None, activation, None, [BACKWARD])
-            return found
+            return causal.backward(given, activation, dy, dfinal, dx, settings.current())
         checks.require_gradients(given, dy, dfinal, dx)
         if options := _operators_options((*given, dy, dfinal)):
             values, *others = _by_operator(given, activation, dy, dfinal, options)
@@ -98,22 +81,8 @@ def has_kernels(tensors: causal.Given) -> bool:
     """Whether a call with these tensors would go to the kernels, rather than to the reference."""
     if _is_followed():
         return _operators_options(tensors) is not None
-    # An observer turns the kernels off, and must still see the calls that they would serve.
-    return causal.takes(tensors, settings.current()) or bool(observers.observers)
-
-
-def _tell(
-    kind: str,
-    given: causal.Given,
-    weight: MaybeTensor,
-    y: MaybeTensor,
-    activation: str | None,
-    cells: int | None,
-    passes: Sequence[str],
-) -> None:
-    observers.tell(
-        lambda: [layer.of_call(kind, given, activation, cells, passes)], cast(Tensor, given[0]), weight, y
-    )
+    options = settings.current()
+    return causal.takes(tensors, options) or is_only_for_observers(cast(Tensor, tensors[0]).device, options)
 
 
 def _with_copies(given: Sequences, names: Sequence[str], copy: Callable[[Tensor], Tensor]) -> Sequences:
@@ -138,13 +107,8 @@ def _operators_options(tensors: causal.Given) -> Options | None:
     if not torch.compiler.is_dynamo_compiling() or tracing.is_exporting():
         return None
     options = settings.current_when_traced()
-    return options if _is_observed() or causal.takes(tensors, options, traced=True) else None
-
-
-@torch_api.runs_when_traced
-def _is_observed() -> bool:
-    """Only `backend="tconv"` traces then, and it puts eager calls in the operators' place."""
-    return bool(observers.observers)
+    is_wanted = causal.takes(tensors, options, traced=True)
+    return options if is_wanted or is_only_for_observers(cast(Tensor, tensors[0]).device, options) else None
 
 
 class CausalFilter(torch.autograd.Function):

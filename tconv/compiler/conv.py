@@ -14,17 +14,20 @@ from torch import Tensor
 from tconv import memos, settings, torch_api, tracing
 from tconv.compiler import library, lookups
 from tconv.compiler.library import GraphCall, SchemaValue
+from tconv.eager import observing
 from tconv.eager.autograd import Context
 from tconv.eager.site import Site
 from tconv.launch.sizes import Shape
 from tconv.ops.causal.problem import can_recompute
 from tconv.ops.conv import activation as activations
 from tconv.ops.conv import reference
+from tconv.ops.conv.layer import ConvLayer
 from tconv.ops.conv.layout import with_layout
 from tconv.ops.conv.problem import ROLES, ConvSpec, Pass
 from tconv.ops.conv.schedule import BackwardPass, Name, NeedsGrad, gradients, schedule, sums_bias
 from tconv.ops.conv.torchs_layout import laid_out_as_torchs
-from tconv.runtime import eligibility
+from tconv.runtime import eligibility, observers
+from tconv.runtime.observers import ObservedCall
 from tconv.settings import Options
 
 _RESULTS: tuple[Name, ...] = ("first", "second", "bias")
@@ -51,7 +54,7 @@ def convolve(
         place = (first.device, options.backend)
         if (
             not spec.why_torch(options.backend)
-            and eligibility.serves_at(*place)
+            and (eligibility.serves_at(*place) or observers.is_only_for_observers(first.device, options))
             and eligibility.accepts(tensors, *place, traced=True)
         ):
             laid = laid_out_as_torchs(spec, first.dtype, first.device) if untouched else spec
@@ -85,8 +88,13 @@ def by_operator(
     """None if torch has won however the layer lies."""
     tensors, has_bias = (first, second, bias, slope), bias is not None
     wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in tensors]
-    one_pass = wanted[0] and wanted[1] and lookups.foresees_one_pass(spec, options, first, second, has_bias)
-    won = () if one_pass else lookups.where_torch_has_won(spec, options, first, second, has_bias, wanted)
+    one_pass = False
+    won: tuple[str, ...] = ()
+    if eligibility.serves_at(first.device, options.backend):
+        one_pass = (
+            wanted[0] and wanted[1] and lookups.foresees_one_pass(spec, options, first, second, has_bias)
+        )
+        won = () if one_pass else lookups.where_torch_has_won(spec, options, first, second, has_bias, wanted)
     if len(won) == 2:
         return None
     teach_inductor()
@@ -199,7 +207,8 @@ def _run_recomputed(
     if one_pass and (found := one_pass.gradients(first, second, bias, gradient, has_bias, recomputes=True)):
         return _in_order(found, first)
     assert site.spec.activation
-    _, preact = _run_plainly(first, second, bias, None, call.called, True, *call)
+    with observers.hidden():
+        _, preact = _run_plainly(first, second, bias, None, call.called, True, *call)
     gradient, _ = activations.differentiate(site.spec.activation, gradient, preact, None, False)
     return _run_gradients(first, second, gradient, (True, True, has_bias), *call._replace(activation=None))
 
@@ -263,6 +272,24 @@ def _run_plainly(first: Tensor, *rest: SchemaValue) -> tuple[Tensor, Tensor]:
         return _run(first, *rest)
 
 
+def _run_observably(
+    first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None, kind: Pass, *rest: SchemaValue
+) -> tuple[Tensor, Tensor]:
+    if not observers.observers or kind != (call := GraphCall(*rest[1:])).called:
+        return _run_plainly(first, second, bias, slope, kind, *rest)
+
+    def describe() -> ObservedCall:
+        found = observing.described(call.spec(slope), call.backend, (first, second, bias))
+        if first.is_cuda:
+            return found
+        # For a GPU, the compiler may pick the other layout.
+        layers = [layer for layer in found.layers if isinstance(layer, ConvLayer) and layer.spec.may_be_moved]
+        traced = [layer.laid_out(library.roles_in(call.traced)) for layer in layers]
+        return found._replace(related=[*traced, *(layer.moved() for layer in layers)])
+
+    return observers.watch(lambda: _run_plainly(first, second, bias, slope, kind, *rest), describe)
+
+
 def _copy(tensor: Tensor) -> Tensor:
     copy, cells = library.room_like(tensor), tuple(slice(None if step else 1) for step in tensor.stride())
     copy[cells] = tensor[cells]  # Once along an expanded axis.
@@ -270,7 +297,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 library.library.impl("copy", _copy, "CompositeExplicitAutograd")
-library.library.impl("one_pass", _run_plainly, "CompositeExplicitAutograd")
+library.library.impl("one_pass", _run_observably, "CompositeExplicitAutograd")
 library.library.impl("gradients", _run_gradients, "CompositeExplicitAutograd")
 library.library.impl("recomputed", _run_recomputed, "CompositeExplicitAutograd")
 torch.library.register_autograd("tconv::one_pass", _backward, setup_context=_save, lib=library.library)

@@ -17,10 +17,19 @@ from tconv.launch.layout import VECTOR_BYTES, Layout
 from tconv.ops.conv import reference
 from tconv.ops.conv.layout import is_channels_last, with_layout
 from tconv.ops.conv.problem import ROLES
+from tconv.ops.conv_norm import layer
 from tconv.ops.conv_norm import reference as fused_reference
 from tconv.ops.conv_norm.op import CONV_NORM
-from tconv.ops.conv_norm.problem import BATCH, FUSED_BACKWARD, FUSED_FORWARD, ConvNormProblem, Fusion
+from tconv.ops.conv_norm.problem import (
+    BATCH,
+    FUSED_BACKWARD,
+    FUSED_FORWARD,
+    FUSED_PASSES,
+    ConvNormProblem,
+    Fusion,
+)
 from tconv.ops.conv_norm.reference import NormTerms
+from tconv.runtime import observers
 from tconv.runtime.bind import Step
 from tconv.runtime.op import Runner
 from tconv.runtime.plan_cache import PlanCache
@@ -62,6 +71,13 @@ def laid_like(call: GraphCall, x: Tensor, weight: Tensor) -> GraphCall:
     return call._replace(channels_last="".join(last))
 
 
+def _problem(kind: str, fused: FusedCall) -> ConvNormProblem:
+    layout, has_bias = Layout.of(fused.weight), fused.bias is not None
+    problem = ConvNormProblem.of(kind, fused.call.spec(), fused.fusion, fused.x.dtype, layout, has_bias)
+    dtypes = [None if vector is None else vector.dtype for vector in fused.vectors]
+    return problem.with_dtypes(dtypes)._replace(eps=(fused.eps[0], fused.eps[1]))
+
+
 def _plan(kind: str, fused: FusedCall) -> Runner:
     x, layout, has_bias = fused.x, Layout.of(fused.weight), fused.bias is not None
     dtypes = tuple(None if vector is None else vector.dtype for vector in fused.vectors)
@@ -78,10 +94,8 @@ def _plan(kind: str, fused: FusedCall) -> Runner:
         dtypes,
     )
     if (step := _plans.get(key)) is None:
-        problem = ConvNormProblem.of(kind, fused.call.spec(), fused.fusion, x.dtype, layout, has_bias)
-        problem = problem.with_dtypes(dtypes)._replace(eps=(fused.eps[0], fused.eps[1]))
         # It has won before the graph was built round it.
-        step = _plans.miss(key, CONV_NORM, problem, x.device, fused.call.options, compete=False)
+        step = _plans.miss(key, CONV_NORM, _problem(kind, fused), x.device, fused.call.options, compete=False)
     return cast(Runner, step.run)
 
 
@@ -95,9 +109,17 @@ def _dense(tensor: Tensor, call: GraphCall) -> Tensor:
 
 def _run_forward(*arguments: SchemaValue) -> tuple[Tensor, ...]:
     fused = FusedCall.of(*arguments)
+    if observers.observers and observers.is_outside():
+        return observers.watch(lambda: _run_forward(*arguments), lambda: _described(fused))
     x, has_moments = _dense(fused.x, fused.call), fused.fusion.after == BATCH
     y, *moments = _plan(FUSED_FORWARD, fused)(x, fused.weight, fused.bias, *fused.vectors)
     return (y, *moments) if has_moments else (y, *(library.sums_for(x, 0) for _ in range(2)))
+
+
+def _described(fused: FusedCall) -> observers.ObservedCall:
+    found = layer.of_problem(_problem(FUSED_FORWARD, fused))
+    found = found.replace(passes=FUSED_PASSES) if fused.fuses_backward else found
+    return observers.described(lambda: [found], fused.call.backend, fused.x, fused.weight)
 
 
 def _run_backward(x: Tensor, weight: Tensor, gradient: Tensor, *rest: SchemaValue) -> tuple[Tensor, ...]:

@@ -19,6 +19,7 @@ from tconv.ops.conv import activation as activations
 from tconv.ops.conv import reference
 from tconv.ops.conv.problem import Pass
 from tconv.ops.conv.schedule import BackwardPass, Name, NeedsGrad, gradients, schedule, sums_bias
+from tconv.runtime import observers
 
 Context = Any
 """What autograd hands a Function, which takes whatever attributes it is given."""
@@ -121,9 +122,10 @@ class Recomputing(torch.autograd.Function):
         if is_plain and needs.first and needs.second and site.admits(step.kind, first, second, gradient):
             found = site.one_pass.gradients(first, second, bias, gradient, bias is not None, recomputes=True)
         if found is None:
-            preact = _preact_again(
-                site, first, second, bias if is_plain or not ctx.bias else _placed(*ctx.bias)
-            )
+            with observers.hidden():
+                preact = _preact_again(
+                    site, first, second, bias if is_plain or not ctx.bias else _placed(*ctx.bias)
+                )
             gradient, _ = activations.differentiate(
                 site.spec.activation, gradient, preact, None, not is_plain
             )

@@ -6,11 +6,12 @@ get a plan.
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from tconv import memos
+from tconv import memos, torch_api
 from tconv.launch.layout import VECTOR_BYTES
 from tconv.ops.causal import checks, layer, problem, reference
 from tconv.ops.causal.op import CAUSAL_OP
@@ -18,12 +19,15 @@ from tconv.ops.causal.problem import BACKWARD, CAUSAL, STATES, UPDATE
 from tconv.ops.causal.reference import Sequences
 from tconv.runtime import eligibility
 from tconv.runtime.bind import Step
+from tconv.runtime.observers import ObservedCall, described, is_outside, observers, watch
 from tconv.runtime.op import Runner
 from tconv.runtime.plan_cache import PlanCache
 from tconv.settings import Options
 from tconv.tracing import never_traced
 
 Given = Sequence[Tensor | None]
+
+_Result = TypeVar("_Result")
 
 _plans = memos.owned(PlanCache[Step]())
 
@@ -38,6 +42,9 @@ def forward(
         checks.require_sequences(given, has_final)
         return given.weight.shape[1] - 1 if has_final else None
 
+    if observers and is_outside():
+        call = functools.partial(forward, given, activation, has_final, options)
+        return _watch(call, CAUSAL, given, activation, check, options)
     if run := _plan_for(CAUSAL, given, activation, has_final, options, check):
         y, final = run(*given)
         return y, _no_states(given.x, given.cu_seqlens) if has_final and final is None else final
@@ -56,6 +63,9 @@ def backward(
     given = with_rising_bounds(given)
     tensors = (*given, dy, dfinal) if dx is None else (*given, dy, dfinal, dx)
     check = functools.partial(checks.require_gradients, given, dy, dfinal, dx)
+    if observers and is_outside():
+        call = functools.partial(backward, given, activation, dy, dfinal, dx, options)
+        return _watch(call, BACKWARD, tensors, activation, check, options)
     if run := _plan_for(BACKWARD, tensors, activation, None, options, check):
         *others, dinitial = run(*tensors) if dx is None else (_changed(dx), *run(*tensors))
         if dinitial is None and given.initial is not None:
@@ -76,6 +86,9 @@ def update(
     options: Options,
 ) -> Tensor:
     tensors = (x, state, weight, bias, cache_seqlens, state_indices)
+    if observers and is_outside():
+        call = functools.partial(update, *tensors, activation, options)
+        return _watch(call, UPDATE, tensors, activation, lambda: None, options)
     if run := _plan_for(UPDATE, tensors, activation, None, options, lambda: checks.require_step(*tensors)):
         _changed(state)
         return run(*tensors)[0]
@@ -90,6 +103,9 @@ def last_tokens(x: Tensor, cu_seqlens: Tensor, count: int, options: Options) -> 
         checks.require_bounds(x, cu_seqlens)
         return count
 
+    if observers and is_outside() and count:
+        call = functools.partial(last_tokens, x, cu_seqlens, count, options)
+        return _watch(call, STATES, (x, cu_seqlens), None, check, options)
     if run := _plan_for(STATES, (x, cu_seqlens), None, count, options, check):
         return run(x, cu_seqlens)[0]
     return reference.last_tokens(x.detach(), cu_seqlens, count)
@@ -114,6 +130,28 @@ def with_rising_bounds(given: Sequences) -> Sequences:
     return (
         given if given.cu_seqlens is None else given._replace(cu_seqlens=reference.rising(given.cu_seqlens))
     )
+
+
+def _watch(
+    call: Callable[[], _Result],
+    kind: str,
+    given: Given,
+    activation: str | None,
+    cells: Callable[[], int | None],
+    options: Options,
+) -> _Result:
+    own = BACKWARD if kind == BACKWARD else "forward"
+    trains = kind == CAUSAL and torch_api.is_in_a_functions_forward()
+
+    def layers() -> list[layer.CausalLayer]:
+        return [layer.of_call(kind, given, activation, cells(), [own, *[BACKWARD] * trains])]
+
+    def describe() -> ObservedCall:
+        weight = dict(zip(problem.TENSORS[kind], given, strict=False)).get("weight")
+        found = described(layers, options.backend, cast(Tensor, given[0]), weight)
+        return found._replace(is_backward=kind == BACKWARD)
+
+    return watch(call, describe, [own])
 
 
 def _plan_for(

@@ -1,8 +1,12 @@
 """From an observed call of a convolution to the workload layers that it looks up."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor
 
+from tconv import engine
 from tconv.launch.layout import Layout
 from tconv.ops.causal.conv_layer import ShortConvLayer
 from tconv.ops.causal.problem import BACKWARD, has_one_pass_backward
@@ -11,20 +15,33 @@ from tconv.ops.conv.problem import ConvSpec, allows_tf32
 from tconv.ops.conv.schedule import NeedsGrad, schedule, sums_bias
 from tconv.runtime import observers
 from tconv.runtime.layer import Layer
+from tconv.runtime.observers import ObservedCall
+
+_Result = TypeVar("_Result")
+
+Operands = tuple[Tensor, Tensor, Tensor | None]
+"""A call's two, batched and after autocast, and its bias."""
 
 
-def observed(spec: ConvSpec, first: Tensor, second: Tensor, bias: Tensor | None, result: Tensor) -> Tensor:
-    """Takes a call's batched operands and bias after autocast, and passes its result on."""
-    if observers.observers:
-        output = None if spec.kind == "wgrad" else result
-        observers.tell(lambda: _layers_of(spec, first, second, bias), first, second, output)
-    return result
+def watch(
+    run: Callable[[], _Result], spec: ConvSpec, backend: str, operands: Operands, **more: Any
+) -> _Result:
+    """`more` has further fields of the `ObservedCall`."""
+    own = ("weight_grad" if spec.kind == "wgrad" else "forward",)
+    return observers.watch(run, lambda: described(spec, backend, operands)._replace(**more), own)
 
 
-def _layers_of(spec: ConvSpec, first: Tensor, second: Tensor, bias: Tensor | None) -> list[Layer]:
-    """A call's passes, with those of the gradients that autograd will ask for."""
-    operands, has_graph = (first, second, bias), torch.is_grad_enabled()
-    needs = NeedsGrad(*(has_graph and tensor is not None and tensor.requires_grad for tensor in operands))
+def described(
+    spec: ConvSpec, backend: str, operands: Operands, needs: NeedsGrad | None = None
+) -> ObservedCall:
+    needs = needs or NeedsGrad(*map(engine.may_get_gradient, operands))
+    return observers.described(lambda: _layers_of(spec, *operands, needs), backend, *operands[:2])
+
+
+def _layers_of(
+    spec: ConvSpec, first: Tensor, second: Tensor, bias: Tensor | None, needs: NeedsGrad
+) -> list[Layer]:
+    """A call's passes, with those of the gradients that it `needs`."""
     backward = schedule(spec.kind, spec.activation, needs)
     # `tconv.grad.conv2d_weight` is one pass of a forward layer, and its gradients are the other two.
     forward = spec._replace(kind="fprop") if spec.kind == "wgrad" else spec

@@ -1,5 +1,6 @@
 """A site's one-pass backward: dx, dw and dbias from one launch, where that beats the pair of passes."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -13,7 +14,8 @@ from tconv.ops.causal.problem import backward_of, can_recompute
 from tconv.ops.conv.problem import ConvSpec
 from tconv.ops.conv.schedule import BackwardPass, Name
 from tconv.runtime.bind import Step
-from tconv.runtime.op import Runner
+from tconv.runtime.deferral import DEFERRED
+from tconv.runtime.observers import hidden
 from tconv.runtime.plan_cache import PlanCache
 from tconv.settings import Options
 from tconv.tracing import never_traced
@@ -29,7 +31,10 @@ class OnePassBackward:
 
     def will_recompute(self, x: Tensor, w: Tensor, has_bias: bool) -> bool:
         """Whether no pre-activation need be saved, if the gradient comes laid out as the output."""
-        return self._can_recompute and self._plan(x, w, None, has_bias, True) is not None
+        if not self._can_recompute:
+            return False
+        step = self._step(x, w, None, has_bias, True)
+        return step.run is not None or step.decision is DEFERRED
 
     def in_place_of(
         self, passes: Sequence[BackwardPass], tensors: Mapping[Name, Tensor]
@@ -44,12 +49,12 @@ class OnePassBackward:
         self, x: Tensor, w: Tensor, bias: Tensor | None, dy: Tensor, sums_bias: bool, recomputes: bool
     ) -> dict[Name, Tensor] | None:
         """None if the pair is to serve. The site `admits` the tensors, and `bias` is only for recomputing."""
-        if (run := self._plan(x, w, dy, sums_bias, recomputes)) is None:
+        if (run := self._step(x, w, dy, sums_bias, recomputes).run) is None:
             return None
         dx, dw, dbias, _ = run(x, w, bias, None, None, None, dy, None)
         return {"first": dx, "second": dw, "bias": dbias} if sums_bias else {"first": dx, "second": dw}
 
-    def _plan(self, x: Tensor, w: Tensor, dy: Tensor | None, bias: bool, recomputes: bool) -> Runner | None:
+    def _step(self, x: Tensor, w: Tensor, dy: Tensor | None, bias: bool, recomputes: bool) -> Step:
         key = (
             x.stride(),
             w.stride(),
@@ -61,7 +66,7 @@ class OnePassBackward:
             torch_api.is_deterministic(),
         )
         step = self._plans.get(key) or self._miss(key, x, w, dy, bias, recomputes)
-        return step.captured.run if step.captured and gpu.is_capturing(self._device) else step.run
+        return step.captured if step.captured and gpu.is_capturing(self._device) else step
 
     @never_traced
     def _miss(
@@ -69,4 +74,7 @@ class OnePassBackward:
     ) -> Step:
         layouts = Layout.of(x), Layout.of(w), self._spec.result_layout("y") if dy is None else Layout.of(dy)
         problem = backward_of(self._spec, self._dtype, *layouts, bias, recomputes)
-        return self._plans.miss(key, CAUSAL_OP, problem, self._device, self._options)
+        with (
+            hidden() if dy is None else contextlib.nullcontext()
+        ):  # Without a gradient, it is only a question.
+            return self._plans.miss(key, CAUSAL_OP, problem, self._device, self._options)

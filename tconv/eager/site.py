@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,11 +16,14 @@ from tconv.launch.layout import VECTOR_BYTES, Layout
 from tconv.launch.sizes import Shape
 from tconv.ops.causal.problem import has_one_pass_backward
 from tconv.ops.conv import reference
+from tconv.ops.conv.activation import Activation, activate
 from tconv.ops.conv.op import CONV
 from tconv.ops.conv.problem import ROLES, ActivationGradient, ConvProblem, ConvSpec, Pass, shape_of
 from tconv.ops.conv.schedule import BackwardPass, Name, NeedsGrad, gradients, schedule
 from tconv.runtime import eligibility
 from tconv.runtime.bind import Step
+from tconv.runtime.deferral import DEFERRED
+from tconv.runtime.observers import observers
 from tconv.runtime.op import Runner
 from tconv.runtime.plan_cache import PlanCache
 from tconv.settings import Options
@@ -129,8 +132,10 @@ class Site:
         if not is_torch:
             return by_kernels(step)
         self._differs_in_capture |= step.captured is not None
-        run = step.run or CONV.reference(problem._replace(activation=None))
-        return ConvStep(self, kind, cast(Runner, run), captured=step.captured and by_kernels(step.captured))
+        run = cast(Runner, step.run or CONV.reference(problem._replace(activation=None)))
+        if step.decision is DEFERRED and problem.activation:
+            return ConvStep(self, kind, functools.partial(_activated, run, problem.activation), problem)
+        return ConvStep(self, kind, run, captured=step.captured and by_kernels(step.captured))
 
     def torchs_step(self, kind: Pass, first: Tensor, second: Tensor) -> ConvStep:
         problem = self.spec.problem(kind, self.dtype, Layout(first.stride()), Layout(second.stride()), False)
@@ -170,7 +175,7 @@ class Site:
         Where torch has won, the Function would only add Python's cost, to the backward pass too.
         """
         mode = _mode(self.dtype)
-        if self._torch_serves_all and self._is_torchs(mode, first, second):
+        if self._torch_serves_all and not observers and self._is_torchs(mode, first, second):
             return None
         # Forward-mode differentiation is left to torch's activation.
         fused = self._activates and not torch_api.is_in_dual_level()
@@ -242,6 +247,15 @@ class Site:
                 for backward in schedule(won, None, NeedsGrad(*wanted))
             )
         }
+
+
+def _activated(
+    run: Runner, activation: Activation, *given: Tensor | None, save_preact: bool = True
+) -> Sequence[Any]:
+    """PyTorch's pass and activation, with the results of a fused kernel."""
+    preact, slope = run(*given[:3])[0], given[3] if len(given) > 3 else None
+    preact = preact.clone() if preact.storage_offset() else preact
+    return activate(preact, activation, slope), preact if activation.needs_preact else None
 
 
 def _mode(dtype: torch.dtype) -> Mode:

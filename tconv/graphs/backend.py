@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
 from tconv import dynamo_api, settings, torch_api
-from tconv.graphs import calls, causal, nodes
-from tconv.graphs.choosing import replacement
+from tconv.graphs import nodes
+from tconv.graphs.choosing import prepare, replacement
+from tconv.graphs.hints import Hint, with_hints
 from tconv.graphs.matching import Chain, Match, matches
 from tconv.graphs.nodes import value_of
 from tconv.ops.conv.op import CONV
 from tconv.runtime import eligibility, fallback
-from tconv.runtime.observers import observers
+from tconv.runtime.observers import is_only_for_observers, observers
 from tconv.settings import Options
 
 log = logging.getLogger("tconv")
@@ -35,7 +36,11 @@ class _Circumstances:
     def text(self) -> str:
         """All that the pass reads beside the graph. Dynamo compiles again when this changes."""
         switches = torch_api.cudnn_switches(), torch_api.is_deterministic()
-        return "observed" if observers else str((settings.current(), switches))
+        return str((settings.current(), switches))
+
+    @property
+    def is_observed(self) -> bool:
+        return bool(observers)
 
 
 circumstances = _Circumstances()
@@ -49,15 +54,14 @@ def compile_graph(
 ) -> Callable[..., object]:
     """`mode` and `options` are those of `torch.compile`."""
     dynamo_api.guard_on(__name__, "circumstances", "text")
-    has_fused = _rewrite(module, settings.current())
-    if observers:
-        return module.forward
+    hints: list[Hint] = []
+    has_fused = _rewrite(module, settings.current(), hints)
     patches = {**(RECOMPUTING if has_fused else {}), **(options or {})}
-    return dynamo_api.inductor_backend(mode, patches)(module, inputs)
+    return with_hints(dynamo_api.inductor_backend(mode, patches)(module, inputs), hints)
 
 
-def _rewrite(module: GraphModule, options: Options) -> bool:
-    """Returns whether a layer was fused with a norm."""
+def _rewrite(module: GraphModule, options: Options, hints: list[Hint]) -> bool:
+    """Returns whether a layer was fused with a norm. It adds a hint for each layer that it takes."""
     graph, has_fused = module.graph, False
     for node in graph.nodes:
         if node.target in _RESHAPING_IN_PLACE or dynamo_api.is_transforming(node):
@@ -65,18 +69,16 @@ def _rewrite(module: GraphModule, options: Options) -> bool:
             return False
     for node in list(graph.nodes):
         if name := dynamo_api.checkpointed_body(node):
-            has_fused |= _rewrite(getattr(module, name), options)
-            node.target = calls.without_checkpoint if observers else node.target
+            has_fused |= _rewrite(getattr(module, name), options, hints)
         _drop_if_void(node)
     replaced: dict[Node, Node] = {}
-    for match in list(matches(graph)):
-        if _is_for_kernels(match, options):
-            chain, function = replacement(match, options)
-            _replace(chain, function, replaced)
-            has_fused |= chain is match.fused
-    for node in graph.nodes if observers else ():
-        node.target = calls.observed_operator if nodes.is_our_operator(node) else node.target
-        node.target = causal.OBSERVED.get(node.target, node.target)
+    taken = [match for match in matches(graph) if _is_for_kernels(match, options)]
+    prepare(taken, options)
+    for match in taken:
+        chain, function, hint = replacement(match, options)
+        _replace(chain, function, replaced)
+        has_fused |= chain is match.fused
+        hints.append(hint)
     module.recompile()
     return has_fused
 
@@ -99,10 +101,10 @@ def _is_for_kernels(match: Match, options: Options) -> bool:
         for tensor in tensors
     ):
         return False
-    return bool(observers) or (
-        eligibility.serves_at(tensors[0].device, options.backend)
-        and not fallback.triton_obstacle(CONV, options)
-    )
+    if eligibility.serves_at(tensors[0].device, options.backend):
+        return not fallback.triton_obstacle(CONV, options)
+    dynamo_api.guard_on(__name__, "circumstances", "is_observed")
+    return is_only_for_observers(tensors[0].device, options)
 
 
 def _replace(chain: Chain, function: Callable[..., Tensor], replaced: dict[Node, Node]) -> None:

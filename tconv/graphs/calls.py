@@ -1,17 +1,16 @@
 """What stands in a chain's place. Autograd's tracer runs these, and Inductor gets the operators they call."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tconv import dispatch, dynamo_api
+from tconv import dynamo_api
 from tconv.compiler import conv, library
 from tconv.compiler.conv_norm import FusedCall
-from tconv.compiler.library import GraphCall, SchemaValue
-from tconv.eager import checks, observing
+from tconv.compiler.library import SchemaValue
+from tconv.eager import checks
 from tconv.eager.autograd import Context
 from tconv.eager.requests import Forward, Transposed
 from tconv.engine import wants_gradient
@@ -19,15 +18,11 @@ from tconv.graphs.nodes import NormCall
 from tconv.launch.sizes import Shape
 from tconv.ops.conv import geometry as geometries
 from tconv.ops.conv import reference
-from tconv.ops.conv.layer import ConvLayer
 from tconv.ops.conv.layout import with_layout
 from tconv.ops.conv.problem import ROLES, ConvSpec
 from tconv.ops.conv_norm import reference as fused_reference
-from tconv.ops.conv_norm.layer import ConvNormLayer
 from tconv.ops.conv_norm.problem import BATCH, RUNNING, Fusion
 from tconv.ops.conv_norm.reference import NormTerms, wide
-from tconv.runtime import observers
-from tconv.runtime.observers import ObservedCall
 from tconv.settings import Options
 
 
@@ -59,26 +54,6 @@ class MatchedConv(NamedTuple):
     def pads_a_copy(self, spec: ConvSpec) -> bool:
         """Whether torch would, and so would save that in place of x."""
         return self.has_pad or conv.is_uneven(spec, self.padding_after(spec))
-
-
-class FusionHint(NamedTuple):
-    """For the observers of a call that the pass has taken: what would join it if the kernels won."""
-
-    layer: ConvNormLayer | None
-    obstacles: Sequence[str]
-
-    def amend(self, weight: Tensor, call: ObservedCall) -> ObservedCall:
-        """`weight` is the model's own, before any cast."""
-        layers = [layer for layer in call.layers if isinstance(layer, ConvLayer)]
-        if layers and self.layer:
-            # The graph may have run at other sizes since it was traced.
-            spec = self.layer.spec._replace(geometry=layers[0].spec.geometry)
-            layers.insert(
-                0, self.layer.replace(spec=spec, input=spec.result_layout("x"), weight=layers[0].weight)
-            )
-        moved = [layer.moved() for layer in layers if not layer.is_channels_last]
-        remarks = "; ".join(self.obstacles)
-        return call._replace(layers=layers, weight=weight, remarks=remarks, is_in_graph=True, moved=moved)
 
 
 def plain(matched: MatchedConv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -156,26 +131,3 @@ class _Moments(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, *gradients: Tensor) -> Tensor:
         return fused_reference.through_moments(*ctx.saved_tensors, *gradients)
-
-
-def observed(
-    matched: MatchedConv, hint: FusionHint, x: Tensor, weight: Tensor, bias: Tensor | None
-) -> Tensor:
-    """An eager call, for `record` and `explain`."""
-    with observers.amending(functools.partial(hint.amend, weight)):
-        result = dispatch.call(type(matched.request), tuple(matched.request), x, weight, bias, matched.slope)
-    return with_layout(result, matched.channels_last)
-
-
-def observed_operator(
-    first: Tensor, second: Tensor, bias: Tensor | None, *rest: SchemaValue
-) -> Sequence[Tensor]:
-    """The same for a call of tconv's own that the pass has left as it is."""
-    results = torch.ops.tconv.one_pass(first, second, bias, *rest)
-    observing.observed(GraphCall(*rest[3:]).spec(rest[0]), first, second, bias, results[0])
-    return results
-
-
-def without_checkpoint(body: Callable[..., object], *inputs: object, **_: object) -> object:
-    """Run eagerly, a checkpoint would refuse a traced block that changes a buffer: that is now an input."""
-    return body(*inputs)

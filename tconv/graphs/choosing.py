@@ -1,5 +1,7 @@
 """Picks the chain that a layer replaces, and the function that takes its place."""
 
+import functools
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,38 +10,51 @@ import torch
 from torch import Tensor
 
 from tconv.graphs import calls
-from tconv.graphs.calls import FusionHint, MatchedConv
+from tconv.graphs.calls import MatchedConv
+from tconv.graphs.hints import Hint
 from tconv.graphs.matching import Chain, Match, hinted
 from tconv.graphs.nodes import NormCall, value_of, zeros_in
 from tconv.launch.layout import Layout
 from tconv.ops.conv.activation import parse
+from tconv.ops.conv.layer import PASSES, ConvLayer
 from tconv.ops.conv.problem import ROLES
 from tconv.ops.conv_norm.layer import ConvNormLayer
 from tconv.ops.conv_norm.op import CONV_NORM
 from tconv.ops.conv_norm.problem import FUSED_BACKWARD, FUSED_FORWARD, FUSED_PASSES
-from tconv.runtime import fallback
+from tconv.runtime import eligibility, fallback
 from tconv.runtime.bind import foresee
-from tconv.runtime.observers import observers
+from tconv.runtime.deferral import Lookup, Pending, deferrals
 from tconv.settings import Options
 
 log = logging.getLogger("tconv")
 
 
-def replacement(match: Match, options: Options) -> tuple[Chain, Callable[..., Tensor]]:
+def prepare(matches: Sequence[Match], options: Options) -> None:
+    """Under `warm_up`, races a graph's fused passes together. They shape the graph, and so cannot wait."""
+    for deferral in deferrals[-1:]:
+        lookups = [
+            Lookup(CONV_NORM, _fused_layer(match, match.fused).problem(FUSED_FORWARD), device, options)
+            for match in matches
+            if match.fused and (device := value_of(match.fused.nodes[-1]).device).type == "cuda"
+            if eligibility.serves_at(device, options.backend)
+        ]
+        deferral.prepare([Pending(lookup, functools.partial(foresee, *lookup[:4])) for lookup in lookups])
+
+
+def replacement(match: Match, options: Options) -> tuple[Chain, Callable[..., Tensor], Hint]:
     """The function takes x, the weight, the bias, and the arguments of each of the chain's norms."""
     plain, fused = match.plain, match.fused
     is_last = ROLES[match.spec.kind][2] in match.spec.channels_last
     dtype, has_pad = value_of(plain.nodes[-1]).dtype, bool(zeros_in(plain.nodes[0], plain.layer.request.rank))
     matched = MatchedConv(plain.layer.request, plain.layer.slope, dtype, is_last, options, has_pad)
-    if observers:
-        hint = FusionHint(fused and _layer_of(match, fused), match.obstacles)
-        return plain, lambda *tensors: calls.observed(matched, hint, *tensors[:3])
     serving, outcomes = _serving(match, fused, options) if fused else ([], [])
+    remarks = "; ".join([*outcomes[len(serving) :], *match.obstacles])
+    hint = Hint(_plain_layer(match), fused and _fused_layer(match, fused), remarks)
     # Dynamo names a weight after its path in the model.
     label, reasons = plain.layer.weight.name, "; ".join([*outcomes, *match.obstacles])
     if fused is None or FUSED_FORWARD not in serving:
         log.info("%s: not fused; %s", label, reasons)
-        return plain, lambda *tensors: calls.plain(matched, *tensors[:3])
+        return plain, lambda *tensors: calls.plain(matched, *tensors[:3]), hint
     log.info("%s: fused as %s; %s", label, fused.fusion, reasons)
     matched = matched._replace(request=fused.layer.request, slope=None)
 
@@ -47,14 +62,14 @@ def replacement(match: Match, options: Options) -> tuple[Chain, Callable[..., Te
         first, second = (NormCall(*norm) if norm else None for norm in norms)
         return calls.fused(matched, fused.fusion, FUSED_BACKWARD in serving, x, weight, bias, first, second)
 
-    return fused, run
+    return fused, run, hint
 
 
 def _serving(match: Match, chain: Chain, options: Options) -> tuple[list[str], list[str]]:
     """The fused passes that have won, and for the log what became of each."""
-    layer, device = _layer_of(match, chain), value_of(chain.nodes[-1]).device
+    layer, device = _fused_layer(match, chain), value_of(chain.nodes[-1]).device
     serving, outcomes = [], []
-    for name in layer.passes:
+    for name in layer.passes if eligibility.serves_at(device, options.backend) else ():
         decision = foresee(CONV_NORM, problem := layer.problem(name), device, options)
         fallback.warn_of_miss(decision, CONV_NORM, problem, options)
         outcomes.append(f"{decision.candidate or f'no {name}'} ({decision.reason})")
@@ -64,7 +79,21 @@ def _serving(match: Match, chain: Chain, options: Options) -> tuple[list[str], l
     return serving, outcomes
 
 
-def _layer_of(match: Match, chain: Chain) -> ConvNormLayer:
+def _plain_layer(match: Match) -> ConvLayer:
+    """With a dense input, as it is when it is weighed against the fused one."""
+    layer, result, spec = match.plain.layer, value_of(match.plain.nodes[-1]), match.spec
+    wanted = [result.requires_grad and value_of(node).requires_grad for node in (layer.input, layer.weight)]
+    return ConvLayer(
+        spec=spec,
+        dtype=result.dtype,
+        input=spec.result_layout(ROLES[spec.kind][0]),
+        weight=Layout(hinted(value_of(layer.weight).stride())),
+        bias=layer.bias is not None,
+        passes=tuple(itertools.compress(PASSES, [True, *wanted])),
+    )
+
+
+def _fused_layer(match: Match, chain: Chain) -> ConvNormLayer:
     weight, result = value_of(chain.layer.weight), value_of(chain.nodes[-1])
     spec = match.spec._replace(
         activation=parse(chain.layer.request.activation),

@@ -1,78 +1,99 @@
-"""`explain`: who serves each layer and pass of a model, and why."""
+"""`explain`: who serves each layer and pass of a step, and why."""
 
-import collections
-from collections.abc import Sequence
-from typing import NamedTuple
+import contextlib
+from collections.abc import Iterator
+from typing import overload
 
 import torch
 
-from tconv import dynamo_api, ops, settings, torch_api
+from tconv import ops, settings
 from tconv.cache.store import open_store
-from tconv.errors import CacheMissError, KernelError, UnsupportedError
-from tconv.graphs.backend import compile_graph
+from tconv.errors import UnsupportedError
 from tconv.hardware import device as devices
 from tconv.hardware.device import DeviceInfo
-from tconv.launch.floor import floor_us
-from tconv.models import interception, paths, running
-from tconv.models.conversion import is_ours, obstacle
-from tconv.models.report import labelled_modules
-from tconv.models.summary import NOT_CONVERTED, Explanation, Observation, Summary
-from tconv.runtime import eligibility
+from tconv.models import cuda_graphs, running
+from tconv.models.interception import observing
+from tconv.models.keeping import untouched
+from tconv.models.summary import Summary
+from tconv.models.tally import Decide, Tally
 from tconv.runtime.bind import foresee
-from tconv.runtime.layer import Layer
-from tconv.runtime.observers import ObservedCall
-from tconv.runtime.select import AnyDevice, cards_of
-
-_LEFT_BY_THE_BACKEND = (
-    'backend="tconv" has not taken it: it lies outside every graph, as after a graph break in a loop, '
-    "or the backend has left its graph or its tensors to torch"
-)
+from tconv.runtime.decision import Decision
+from tconv.runtime.observers import ObservedPass
+from tconv.runtime.select import cards_of, lenient, on_miss_of
 
 
-class _Call(NamedTuple):
-    name: str
-    layers: tuple[Layer, ...]
-    """Empty if no kernel takes its tensors."""
-    device: torch.device
-    why_torch: str | None
-    remarks: str
+@overload
+def explain(*, target: str | None = None) -> contextlib.AbstractContextManager[Summary]: ...
+@overload
+def explain(model: running.Runnable, batch: object, *, target: str | None = None) -> Summary: ...
+def explain(
+    model: running.Runnable | None = None, batch: object = running.NO_BATCH, *, target: str | None = None
+) -> Summary | contextlib.AbstractContextManager[Summary]:
+    """Gives a report to print: the time that tconv saves in a step, and who serves each pass.
 
-
-def explain(model: running.Runnable, batch: object, *, target: str | None = None) -> Summary:
-    """Runs one forward pass, and returns a report to print: the time saved, and who serves each pass.
-
-    `model` may be a bound method. A tuple or dict is spread over its arguments if it fits them. The model's
-    buffers and gradients and the random generators are left as they were. A miss in the cache is dealt with
-    as in any call. With a `target`, such as "sm_90", nothing is raced, and the report has the plan for it.
+    `with explain() as report:` observes the step that the block runs. `explain(model, batch)` runs one, and
+    leaves the model and the batch as they were. With a `target`, such as "sm_90", PyTorch serves, nothing is
+    raced, and the report has the plan for that architecture.
     """
-    root, info = running.module_of(model), None if target is None else _card_of(target)
-    names = {id(module): name for name, module in labelled_modules(root)}
-    calls: collections.Counter[_Call] = collections.Counter()
-    ran: set[str] = set()
-    is_compiled = dynamo_api.is_compiled_by(root, compile_graph)
+    info = None if target is None else _card_of(target)
+    if running.is_a_block("explain", model, batch):
+        return _planning(None, info) if info else reporting(None)
+    assert model is not None
+    options, root = settings.current(), running.module_of(model)
+    with untouched(root):
+        if info:
+            with _planning(model, info) as report:
+                running.forward(model, batch)
+            return report
+        if not options.strict and on_miss_of(options) != "error":
+            return of_a_step(model, batch)
 
-    def observe(call: ObservedCall) -> None:
-        if (caller := next((module for module in paths.callers(call) if id(module) in names), None)) is None:
-            return  # Another thread's work.
-        module = paths.owner(caller, call.weight)
-        name, why_torch = names.get(id(module), names[id(caller)]), None
-        if interception.is_only_observed():
-            why_torch = _LEFT_BY_THE_BACKEND if is_compiled else _why_unreached(module, caller)
-        else:
-            ran.add(name)
-        calls[_Call(name, tuple(call.layers), call.device, call.obstacle or why_torch, call.remarks)] += 1
+        def error_if_any(observed: ObservedPass, device: torch.device) -> None:
+            if observed.decision:
+                foresee(ops.op_of(observed.problem), observed.problem, device, options)
 
-    with running.untouched(root), interception.observing(observe), settings.options(backend="torch"):
-        running.run(model, batch)
+        with settings.options(**lenient(options)._asdict()):
+            return of_a_step(model, batch, error_if_any)
 
-    findings = [
-        finding._replace(calls=count) for call, count in calls.items() for finding in _findings(call, info)
-    ]
-    if root is model:  # A method is not meant to run every layer.
-        idle = [name for name, module in labelled_modules(root) if is_ours(module) and name not in ran]
-        reason = "converted, but never ran: this batch skips it, or its weight is used without calling it"
-        findings += [Observation(Explanation(name, None, None, reason=reason)) for name in idle]
-    return Summary(findings, _notes(findings, info))
+
+def of_a_step(model: running.Runnable, batch: object, decide: Decide = lambda *_: None) -> Summary:
+    """For a model that is `untouched`."""
+    with reporting(model, decide) as report:
+        running.step(model, batch)
+    return report
+
+
+@contextlib.contextmanager
+def reporting(
+    model: running.Runnable | None,
+    decide: Decide = lambda *_: None,
+    verb: str = "saves",
+    info: DeviceInfo | None = None,
+) -> Iterator[Summary]:
+    """The report is filled in as the block ends, with what has run so far if it raises."""
+    root, options = None if model is None else running.module_of(model), settings.current()
+    report, tally = Summary(), Tally(root, is_planning=info is not None)
+    try:
+        with observing(tally.observe), cuda_graphs.before("replay", tally.count_replay):
+            yield report
+    finally:
+        findings = tally.findings(options, decide)
+        if root is model and not tally.replays:  # A method is not meant to run every layer.
+            findings += tally.idle_layers()
+        report.fill(findings, verb, info, tally.replays)
+
+
+@contextlib.contextmanager
+def _planning(model: running.Runnable | None, info: DeviceInfo) -> Iterator[Summary]:
+    options = settings.current()
+
+    def planned(observed: ObservedPass, _: torch.device) -> Decision:
+        if options.backend == "torch":
+            return Decision(None, 'backend="torch"')
+        return foresee(ops.op_of(observed.problem), observed.problem, info, options)
+
+    with reporting(model, planned, "would save", info) as report, settings.options(backend="torch"):
+        yield report
 
 
 def _card_of(target: str) -> DeviceInfo:
@@ -81,96 +102,3 @@ def _card_of(target: str) -> DeviceInfo:
     if fault := ops.triton_fault():
         raise UnsupportedError(f"a plan for a target needs the kernels, and {fault}")
     return cards_of(info, open_store(settings.current().cache))[0]
-
-
-def _findings(call: _Call, info: DeviceInfo | None) -> list[Observation]:
-    """One for each pass that runs. A pass that replaces others does so only if a kernel serves it."""
-    if not call.layers:
-        return [Observation(Explanation(call.name, "forward", "torch", reason=call.why_torch or ""))]
-    options, device = settings.current(), info or call.device
-    shape, notes = tuple(layer.replace(passes=()) for layer in call.layers), [call.remarks]
-    rows = [(layer, name) for layer in call.layers for name in layer.passes]
-    findings, replaced, lost = [], set[str](), set[Layer]()
-    for layer, name in sorted(rows, key=lambda row: not row[0].replaced_by(row[1])):
-        if name in replaced or (layer in lost and layer.replaced_by(name)):
-            continue
-        why_torch = call.why_torch or _why_no_kernels(layer, device, options)
-        row = Explanation(call.name, name, "torch", reason=why_torch or "")
-        finding = Observation(row) if why_torch else _decided(row, layer, device, options)
-        if layer.replaced_by(name) and finding.row.kernel == "torch":
-            lost.add(layer)
-            notes += [f"no {name}: {finding.row.reason}"] if layer.remark and not why_torch else []
-            continue
-        replaced.update(layer.replaced_by(name))
-        floor = floor_us(layer.problem(name), devices.target(devices.DEFAULT_TARGET))
-        place = ops.pass_names().index((*layer.replaced_by(name), name)[0])
-        findings.append((place, _noted(finding, [layer.remark])._replace(shape=shape, floor_us=floor)))
-    return [_noted(finding, notes) for _, finding in sorted(findings, key=lambda placed: placed[0])]
-
-
-def _noted(finding: Observation, notes: Sequence[str]) -> Observation:
-    reason = "; ".join(filter(None, [finding.row.reason, *notes]))
-    return finding._replace(row=finding.row._replace(reason=reason))
-
-
-def _decided(row: Explanation, layer: Layer, device: AnyDevice, options: settings.Options) -> Observation:
-    if fault := ops.triton_fault():
-        is_error = options.backend == "triton" or options.strict
-        return Observation(row._replace(kernel="error" if is_error else "torch", reason=fault))
-    task = ops.task_of(problem := layer.problem(str(row.pass_)))
-    try:
-        if not isinstance(device, DeviceInfo):
-            eligibility.accepts((), device, options.backend)
-        decision = foresee(ops.op_of(problem), problem, device, options)
-    except (CacheMissError, KernelError, UnsupportedError) as error:
-        return Observation(row._replace(kernel="error", reason=str(error)))
-    candidate, entry, timed_on = decision.candidate, decision.entry, None
-    row = row._replace(reason=decision.reason)
-    if candidate:
-        row = row._replace(kernel=candidate.family.name, config=candidate.config)
-    elif entry and not entry.kernel_wins("device") and not decision.is_miss:
-        row = row._replace(reason=f"{row.reason}: torch won")
-    if entry and not decision.is_borrowed:
-        row = row._replace(triton_us=entry.triton_us, torch_us=entry.torch_us, bound_us=entry.bound_us)
-        is_same = entry.key == task.key and entry.cells in (None, task.cells)
-        timed_on = entry.device if is_same and entry.ratio else None
-        if entry.ratio and not is_same:
-            row = row._replace(reason=f"{row.reason}, at another size")
-    return Observation(
-        row,
-        timed_on=timed_on,
-        must_race=bool(decision.to_race and not row.torch_us),
-        is_simulated=bool(entry and devices.is_simulated(entry.device)),
-    )
-
-
-def _why_no_kernels(layer: Layer, device: AnyDevice, options: settings.Options) -> str | None:
-    if reason := layer.why_torch(options.backend):
-        return reason
-    if isinstance(device, DeviceInfo) or eligibility.serves_at(device, options.backend):
-        return None
-    if options.backend == "torch":
-        return 'backend="torch"'
-    if device.type == "cuda":
-        return "Triton is not installed"
-    return f'the tensors are on {device}, not a GPU; target="{devices.DEFAULT_TARGET}" shows the plan for one'
-
-
-def _why_unreached(module: torch.nn.Module, caller: torch.nn.Module) -> str:
-    if module is caller and isinstance(module, torch_api.convolution_classes()) and not obstacle(module):
-        return NOT_CONVERTED
-    return "a call of torch's function; tconv.enable() reaches it"
-
-
-def _notes(findings: Sequence[Observation], info: DeviceInfo | None) -> list[str]:
-    if not (rows := [finding.row for finding in findings]):
-        return ["No depthwise, grouped, transposed or causal convolution ran."]
-    share = f"{sum(row.is_ours for row in rows)} of {sum(bool(row.pass_) for row in rows)} passes"
-    notes = [f"tconv's kernels serve {share}."]
-    if info:
-        notes = [f"On {info.name}, {share} have a kernel."]
-        if any(finding.must_race for finding in findings):
-            notes[0] += " One with no timing must still beat torch in a race."
-    if any(row.bound_us is not None for row in rows):
-        notes.append("The bound is an estimate from compiled code, not a timing.")
-    return notes

@@ -1,10 +1,12 @@
 """`enable` and `disable`: Python kernels for `aten::conv1d` and its kin, in torch's dispatcher.
 
 There they catch every alias of `F.conv1d`, on every thread and in a checkpoint's recomputation, after
-autocast. The fallback calls `aten::convolution`, which lies below them, so it cannot recurse.
+autocast. The fallback calls `aten::convolution`, which lies below them, so it cannot recurse. Observers get
+the same kernels, and two more for that operator and its gradients, which compiled graphs call.
 """
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -13,23 +15,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tconv import dynamo_api, engine, functional, settings, torch_api
-from tconv.graphs import backend
+from tconv import dynamo_api, engine, functional, torch_api
+from tconv.eager import aten_calls
 from tconv.runtime.eligibility import KERNEL_DTYPES, PLAIN_TYPES
 from tconv.runtime.observers import Observer, observers
 
 # Inference mode skips the autograd keys and reaches BackendSelect. A kernel at the CPU or CUDA key would
 # serve there too, but would stop torch.export and torch.compile from decomposing the operator.
-_KEYS = ("AutogradCPU", "AutogradCUDA", "BackendSelect")
+_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMeta", "BackendSelect")
 
 _lock = threading.Lock()
 _enabled = False
 _observer_count = 0
-_library: torch.library.Library | None = None
+_libraries: dict[Callable[[torch.library.Library], list[Any]], tuple[torch.library.Library, list[Any]]] = {}
+"""For each function that has registered kernels, those and their operators."""
 # The dispatcher frees a kernel as it is removed, while another thread may be waiting for the GIL inside it.
 _kept_alive: list[object] = []
-_eager = contextlib.ExitStack()
-_thread = threading.local()
+
+_UNEVEN = 'in a checkpoint, tconv.enable leaves an uneven padding="same" to PyTorch; tconv.convert takes it'
 
 
 def enable() -> contextlib.AbstractContextManager[None]:
@@ -66,44 +69,36 @@ def disable() -> None:
 
 @contextlib.contextmanager
 def observing(observer: Observer) -> Iterator[None]:
-    """Shows an observer tconv's calls on every thread, and the calls that `enable` would take.
-
-    Torch still computes the latter. Compiled code runs eagerly meanwhile, or its calls could not be seen.
-    tconv's own backend still finds what it would fuse, and then runs its graphs eagerly.
-    """
+    """Shows an observer tconv's calls on every thread, and PyTorch's convolutions that tconv could take."""
     global _observer_count
     with _lock:
         _settle(_enabled, _observer_count + 1)
-        if not _observer_count:
-            _eager.enter_context(dynamo_api.eager_but_for(backend.compile_graph))
         _observer_count += 1
         observers.append(observer)
     try:
-        yield
+        with dynamo_api.outside_the_budget():
+            yield
     finally:
         with _lock:
             observers.remove(observer)
             _observer_count -= 1
             _settle(_enabled, _observer_count)
-            if not _observer_count:
-                _eager.close()
-
-
-def is_only_observed() -> bool:
-    """For an observer: whether the call at hand is one that would not have reached tconv unobserved."""
-    return getattr(_thread, "only_observed", False)
 
 
 def _settle(is_enabled: bool, observer_count: int) -> None:
     """Leaves the kernels registered only while they are needed, since dense calls pay for them too."""
-    global _library
-    if is_enabled or observer_count:
-        _library = _library or _register()
-    elif _library:
-        torch_api.remove_kernels(_library)
-        _library = None
-        for operator, _, _ in _operators():
-            torch_api.forget_dispatch(operator)
+    for register, is_needed in (
+        (_catch_functions, is_enabled or observer_count),
+        (_watch_operators, observer_count),
+    ):
+        if is_needed and register not in _libraries:
+            library = torch.library.Library("aten", "IMPL")
+            _libraries[register] = library, register(library)
+        elif not is_needed and register in _libraries:
+            library, operators = _libraries.pop(register)
+            torch_api.remove_kernels(library)
+            for operator in operators:
+                torch_api.forget_dispatch(operator)
 
 
 def _operators() -> Iterator[tuple[Any, str, bool]]:
@@ -119,15 +114,39 @@ def _operators() -> Iterator[tuple[Any, str, bool]]:
             yield getattr(getattr(torch.ops.aten, name), overload), name, name == transposed
 
 
-def _register() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
+def _catch_functions(library: torch.library.Library) -> list[Any]:
     for operator, name, is_transposed in _operators():
+        _register(library, operator, _kernel(operator, getattr(functional, name), is_transposed), _KEYS)
+    return [operator for operator, _, _ in _operators()]
+
+
+def _watch_operators(library: torch.library.Library) -> list[Any]:
+    aten = torch.ops.aten
+    watchers = {
+        aten.convolution.default: aten_calls.of_operator,
+        aten.convolution_backward.default: aten_calls.of_gradients,
+    }
+    for operator, watcher in watchers.items():
+        kernel = functools.partial(_watching, operator, watcher)
+        _register(library, operator, kernel, ["BackendSelect"], with_keyset=True)
+    return list(watchers)
+
+
+def _watching(operator: object, watcher: Callable[..., object], keys: object, *arguments: object) -> object:
+    return watcher(torch_api.below(operator, keys, "BackendSelect"), *arguments)
+
+
+def _register(
+    library: torch.library.Library,
+    operator: Any,
+    kernel: Callable[..., object],
+    keys: Sequence[str],
+    with_keyset: bool = False,
+) -> None:
+    for key in keys:
         # Or else Dynamo would compile the kernel, where a graph break has left a call to eager code.
-        kernel = torch.compiler.disable(_kernel(operator, getattr(functional, name), is_transposed))
-        for key in _KEYS:
-            library.impl(operator, kernel, key)
-            _kept_alive.append(torch.library.get_kernel(operator, key))
-    return library
+        library.impl(operator, torch.compiler.disable(kernel), key, with_keyset=with_keyset)
+        _kept_alive.append(torch.library.get_kernel(operator, key))
 
 
 def _kernel(operator: object, function: Callable[..., Tensor], transposed: bool) -> Callable[..., Tensor]:
@@ -135,26 +154,15 @@ def _kernel(operator: object, function: Callable[..., Tensor], transposed: bool)
 
     def kernel(*arguments: Any) -> Tensor:
         # The dispatcher leaves out trailing arguments that have their defaults. The seventh is groups.
-        is_dense = not transposed and (len(arguments) < 7 or arguments[6] == 1)
-        if is_dense or not _is_plain_call(*arguments):
+        if not transposed and (len(arguments) < 7 or arguments[6] == 1):
             return by_torch(*arguments)
-        if not (engine.saves_through_hooks() and _pads_a_copy(*arguments)):
-            return by_tconv(*arguments)
-        # A checkpoint's other run may be torch's alone, and no route of tconv's saves that copy.
-        if _observer_count:
-            with engine.bypassing_hooks():
-                by_tconv(*arguments)
-        return by_torch(*arguments)
-
-    def by_tconv(*arguments: Any) -> Tensor:
-        if _enabled:
-            return function(*arguments)
-        _thread.only_observed = True
-        try:
-            with settings.options(backend="torch"):
+        obstacle = ""
+        if _enabled and _is_plain_call(*arguments):
+            # A checkpoint's other run may be torch's alone, and no route of tconv's saves that copy.
+            if not (engine.saves_through_hooks() and _pads_a_copy(*arguments)):
                 return function(*arguments)
-        finally:
-            _thread.only_observed = False
+            obstacle = _UNEVEN
+        return aten_calls.of_function(by_torch, transposed, obstacle, *arguments)
 
     return kernel
 

@@ -1,72 +1,148 @@
 """Which module an observed call belongs to."""
 
+import collections
 import sys
 from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tconv import torch_api
 from tconv.models.report import paths_in
+from tconv.runtime.layer import Layer
 from tconv.runtime.observers import ObservedCall
 
 
-def callers(call: ObservedCall) -> list[torch.nn.Module]:
+class Place(NamedTuple):
+    """Where a layer was called."""
+
+    call: ObservedCall
+    """The forward one, if it was seen."""
+    path: str = ""
+    """Empty for a call of the model itself, or outside any."""
+    module: torch.nn.Module | None = None
+    callers: tuple[torch.nn.Module, ...] = ()
+    """The modules whose methods were running, the innermost first."""
+
+
+class Paths:
+    """Names modules without being told the model: that is the outermost module whose method is running."""
+
+    def __init__(self, model: torch.nn.Module | None = None) -> None:
+        self.roots: list[torch.nn.Module] = []
+        # The modules are held, so that no other takes an id.
+        self._known: dict[int, tuple[str, torch.nn.Module]] = {}
+        self._turns: dict[tuple[object, ...], int] = {}
+        self._latest: dict[tuple[object, ...], Place] = {}
+        self._awaiting: dict[tuple[object, ...], list[Place]] = collections.defaultdict(list)
+        """For each size and pass, the calls that may yet run that pass."""
+        if model is not None:
+            self._add(model)
+
+    def place(self, call: ObservedCall) -> Place:
+        """On the call's own thread."""
+        if call.is_backward:
+            return self._of_forward(call)
+        place = self._of_stack(call)
+        for layer in call.layers[:1]:
+            self._latest[size := _size(layer)] = place
+            for name in {name for each in (*call.layers, *call.related) for name in each.passes}:
+                waiting = self._awaiting[size, name]
+                # A checkpoint's second run stands for its first.
+                if not (torch_api.may_be_in_backward() and any(p.module is place.module for p in waiting)):
+                    waiting.append(place)
+        return place
+
+    def name(self, module: torch.nn.Module) -> str:
+        return self._known[id(module)][0]
+
+    def _of_forward(self, call: ObservedCall) -> Place:
+        """A gradient runs outside its module. Those of layers of one size come in reverse order."""
+        size = _size(call.layers[0]) if call.layers else ()
+        places = [waiting.pop() for ran in call.passes if (waiting := self._awaiting[size, ran.name])]
+        return places[0] if places else self._latest.get(size, Place(call))
+
+    def _of_stack(self, call: ObservedCall) -> Place:
+        modules = _callers()
+        # transformers wraps a function in a module that is no part of the model.
+        while len(modules) > 1 and _is_helper(modules[0], modules[1]):
+            del modules[0]
+        # A checkpoint's second run starts at an inner module, which keeps the name that it has.
+        for module in reversed(modules):
+            if id(module) not in self._known:
+                self._add(module)
+        kept = call._replace(weight=None, passes=())
+        if not modules:
+            return Place(kept)
+        owner = self._owner(modules[0], call)
+        return Place(kept, self._known.get(id(owner), ("",))[0], owner, tuple(modules))
+
+    def _add(self, root: torch.nn.Module) -> None:
+        # The parts of a model may be called one by one, and their names would then collide.
+        self.roots.append(root)
+        prefix = [f"(model {len(self.roots)})"] * (len(self.roots) > 1)
+        for name, child in paths_in(root):
+            self._known.setdefault(id(child), (".".join(filter(None, [*prefix, name])), child))
+
+    def _owner(self, caller: torch.nn.Module, call: ObservedCall) -> torch.nn.Module:
+        """The layer below the caller whose weight the call has, as in Mamba or a compiled graph, or itself.
+
+        A weight that has been cast or moved does not say whose it is. Layers that it fits then take turns.
+        """
+        if call.weight is None:
+            return caller
+        layers = [
+            module for module in caller.modules() if isinstance(module, torch_api.convolution_classes())
+        ]
+        owners = [
+            layer for layer in layers if _shares(call.weight, torch_api.parameters_of(layer).get("weight"))
+        ]
+        filter = call.layers[0].filter if call.layers else None
+        alike = [layer for layer in layers if _filter_of(layer) == filter]
+        is_a_copy = not owners and not any(_shares(call.weight, own) for own in caller.parameters())
+        if not (candidates := alike if is_a_copy else owners):
+            return caller
+        # Several layers may also share one weight.
+        turn = self._turns[id(caller), filter] = self._turns.get((id(caller), filter), -1) + 1
+        return candidates[turn % len(candidates)]
+
+
+def _callers() -> list[torch.nn.Module]:
     """The modules on this thread's stack, the innermost first. Hooks would miss a direct `forward`."""
-    found = []
+    found = {}
     frame: FrameType | None = sys._getframe()
     while frame:
-        if "self" in frame.f_code.co_varnames and isinstance(
-            module := frame.f_locals.get("self"), torch.nn.Module
-        ):
-            found.append(module)
+        module = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
+        if isinstance(module, torch.nn.Module) and not _is_a_traced_graph(module):
+            found[id(module)] = module
         frame = frame.f_back
-    if call.is_in_graph:
-        # A graph stands in for the modules that it was traced from.
-        found = [module for module in found if not isinstance(module, torch.fx.GraphModule)]
-        return [owner(found[0], call.weight), *found] if found else []
-    return found
+    return list(found.values())
 
 
-def owner(caller: torch.nn.Module, weight: Tensor | None) -> torch.nn.Module:
-    """The layer below the caller whose weight it has passed to a function, as Mamba does, or else itself."""
-    for module in caller.modules():
-        if isinstance(module, torch_api.convolution_classes()):
-            parameter = dict(module.named_parameters(recurse=False)).get("weight")
-            if (
-                parameter is not None
-                and weight is not None
-                and (weight is parameter or torch_api.base_of(weight) is parameter)
-            ):
-                return module
-    return caller
+def _is_a_traced_graph(module: torch.nn.Module) -> bool:
+    """torch.compile's stand in for the modules that they were traced from, and hold no parameters."""
+    return isinstance(module, torch.fx.GraphModule) and next(module.parameters(), None) is None
 
 
 def _is_helper(module: torch.nn.Module, caller: torch.nn.Module) -> bool:
     return next(module.parameters(), None) is None and all(part is not module for part in caller.modules())
 
 
-class Paths:
-    """Names modules without being told the model: that is the outermost module whose method is running."""
+def _shares(weight: Tensor, parameter: Tensor | None) -> bool:
+    """Whether it is the parameter, or a view of it. A compiled graph's views name no base."""
+    if parameter is None or weight is parameter or torch_api.base_of(weight) is parameter:
+        return parameter is not None
+    are_plain = {type(weight), type(parameter)} <= {Tensor, torch.nn.Parameter}
+    return are_plain and not torch_api.is_symbolic(weight) and weight.data_ptr() == parameter.data_ptr()
 
-    def __init__(self) -> None:
-        # The modules are held, so that no other takes an id.
-        self._known: dict[int, tuple[str, torch.nn.Module]] = {}
-        self._roots = 0
 
-    def of_call(self, call: ObservedCall) -> str:
-        """Empty for a call of the model itself, or outside any."""
-        if not (modules := list({id(module): module for module in callers(call)}.values())):
-            return ""
-        # transformers wraps a function in a module that is no part of the model.
-        while len(modules) > 1 and _is_helper(modules[0], modules[1]):
-            del modules[0]
-        # A checkpoint's recomputation starts at an inner module, which keeps the name that it has.
-        for module in reversed(modules):
-            if id(module) not in self._known:
-                # The parts of a model may be called one by one, and their names would then collide.
-                self._roots += 1
-                prefix = [f"(model {self._roots})"] * (self._roots > 1)
-                for name, child in paths_in(module):
-                    self._known.setdefault(id(child), (".".join(filter(None, [*prefix, name])), child))
-        return self._known.get(id(owner(modules[0], call.weight)), ("",))[0]
+def _filter_of(layer: Any) -> tuple[object, ...]:
+    """As `Layer.filter`. A parametrized weight is not computed for it."""
+    first, second = (layer.in_channels, layer.out_channels)[:: 1 if layer.transposed else -1]
+    shape = (first, second // layer.groups, *layer.kernel_size)
+    return layer.transposed, shape, tuple(layer.stride), tuple(layer.dilation), layer.groups
+
+
+def _size(layer: Layer) -> tuple[object, ...]:
+    return tuple(layer.input_shape), layer.filter

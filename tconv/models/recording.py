@@ -2,17 +2,13 @@
 
 import collections
 import contextlib
-import functools
 import itertools
 import os
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-
-import torch
-from torch import Tensor
 
 from tconv import ops
 from tconv.errors import ArgumentError
@@ -21,15 +17,16 @@ from tconv.models.interception import observing
 from tconv.models.packing import named, packed
 from tconv.models.paths import Paths
 from tconv.runtime.layer import Layer
-from tconv.runtime.observers import ObservedCall
+from tconv.runtime.observers import ObservedCall, ObservedPass
 
 
 @contextlib.contextmanager
 def record(path: str | os.PathLike[str]) -> Iterator[None]:
     """Writes the convolutions that the process runs in a block to a workload file, each distinct one once.
 
-    It sees tconv's own calls, and torch's depthwise, grouped and transposed ones. If the block raises, the
-    layers so far are written all the same, but never over an earlier file.
+    It sees tconv's own calls, and torch's depthwise, grouped and transposed ones, also in compiled graphs.
+    If no backward pass runs in the block, the gradients that autograd would ask for are written too. If the
+    block raises, the layers so far are written all the same, but never over an earlier file.
     """
     target, recorder = _writable(path), Recorder()
     try:
@@ -52,54 +49,81 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 
 class Recorder:
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._passes: dict[Layer, set[str]] = collections.defaultdict(set)
-        self._differentiated: dict[Layer, dict[Layer, None]] = collections.defaultdict(dict)
-        """Each layer as its backward passes met it, with the layouts of their gradients."""
-        self._paths, self._modules = Paths(), collections.defaultdict[Layer, dict[str, None]](dict)
+        self._lock, self._paths = threading.RLock(), Paths()
+        self._ran, self._expected = _Layers(), _Layers()
+        """The second has the gradients too that the forward calls may ask for."""
+        self._has_seen_gradients = False
 
     def observe(self, call: ObservedCall) -> None:
+        if not (call.layers and call.has_data):
+            return
         with self._lock:
-            path = self._paths.of_call(call) if call.layers else ""
-        # Each plain layer comes before the one that is fused from it.
-        for layer in sorted(
-            (*call.layers, *call.moved), key=lambda layer: (layer in call.moved, bool(layer.remark))
-        ):
-            self._add(layer, path)
-        if call.result is not None and call.result.requires_grad:
-            for layer in call.layers:
-                call.result.register_hook(functools.partial(self._on_gradient, layer))
+            place = self._paths.place(call)
+            self._has_seen_gradients |= call.is_backward
+            for layer in call.related:
+                self._ran.add(layer, place.path)
+            for observed in call.passes:
+                self._ran.add(_joined(observed, (*place.call.layers, *place.call.related)), place.path)
+            for layer in () if call.is_backward else call.layers:
+                self._expected.add(layer, place.path)
 
     def close(self) -> list[Layer]:
         """The layers in the order of their first calls, each with a name of its own."""
         with self._lock:
-            seen = [
-                variant.replace(
-                    passes=tuple(name for name in ops.pass_names() if name in passes),
-                    modules=tuple(self._modules[layer]),
-                )
-                for layer, passes in self._passes.items()
-                for variant in self._differentiated.get(layer, [layer])
-            ]
-        return list(named(seen))
+            for layer in () if self._has_seen_gradients else self._expected.all():
+                self._ran.add(layer, *layer.modules)
+            return list(named(self._ran.all()))
 
-    def _add(self, layer: Layer, path: str = "") -> None:
-        with self._lock:
-            self._passes[plain := layer.replace(passes=())].update(layer.passes)
-            if path:
-                self._modules[plain][path] = None
 
-    def _on_gradient(self, layer: Layer, gradient: Tensor | None) -> None:
-        if gradient is None:
-            return
-        known = [layer]
-        if torch.is_grad_enabled() and (again := layer.second_order()):
-            known.append(again)
-            self._add(again)
-        with self._lock:
-            for seen in known:
-                plain = seen.replace(passes=())
-                self._differentiated[plain][plain.with_gradient(gradient)] = None
+class _Layers:
+    """Each distinct layer once, with all its passes and modules."""
+
+    def __init__(self) -> None:
+        self._found: dict[Layer, tuple[set[str], dict[str, None]]] = {}
+
+    def add(self, layer: Layer, *paths: str) -> None:
+        passes, modules = self._found.setdefault(layer.replace(passes=(), modules=()), (set(), {}))
+        passes.update(layer.passes)
+        modules.update(dict.fromkeys(filter(None, paths)))
+
+    def all(self) -> list[Layer]:
+        """Where a layer's gradient lies otherwise than its output, its forward pass joins that record."""
+        by_size = collections.defaultdict(list)
+        for layer in self._found:
+            by_size[layer.input_shape, layer.filter].append(layer)
+        layers = []
+        for layer, (passes, modules) in self._found.items():
+            alike = by_size[layer.input_shape, layer.filter] if passes == {"forward"} else []
+            others = [other for other in alike if other != layer and other.with_gradient_of(layer) == layer]
+            for other in others:
+                self.add(other.replace(passes=("forward",)), *modules)
+            layers += [] if others else [layer]
+        return [self._whole(layer) for layer in layers]
+
+    def _whole(self, layer: Layer) -> Layer:
+        passes, modules = self._found[layer]
+        ordered = tuple(name for name in ops.pass_names() if name in passes)
+        return layer.replace(passes=ordered, modules=tuple(modules))
+
+
+def _joined(observed: ObservedPass, layers: Sequence[Layer]) -> Layer:
+    """The first of a call's layers that looks up this pass's problem, or else a layer for the pass alone.
+
+    It has the passes too that may serve in this one's place, or it in theirs.
+    """
+    name, op, found = observed.name, ops.op_of(observed.problem), observed.layer
+    for layer in layers:
+        if name in layer.passes:
+            problem = (layer := layer.with_gradient_of(observed.layer)).problem(name)
+            if (op.key(problem), problem.tensors) == (op.key(observed.problem), observed.problem.tensors):
+                found = layer
+                break
+    rivals = [
+        other
+        for other in found.passes
+        if other in found.replaced_by(name) or name in found.replaced_by(other)
+    ]
+    return found.replace(passes=(name, *rivals))
 
 
 def _writable(path: str | os.PathLike[str]) -> Path:

@@ -1,63 +1,134 @@
-"""Runs a model, or one of its methods, on a batch, and leaves it as it was."""
+"""A step of a model, or of one of its methods, for a caller that has none of its own to observe."""
 
 import contextlib
+import copy
+import dataclasses
 import inspect
-import random
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import numpy
 import torch
-from torch.nn.modules.lazy import LazyModuleMixin
+from torch import Tensor
 
 from tconv import torch_api
+from tconv.models.keeping import copied
+from tconv.models.report import labelled_modules
 
 Runnable = torch.nn.Module | Callable[..., object]
 """A model, or a bound method of one."""
 
+NO_BATCH = object()
+
+_GRADIENTS: tuple[Callable[[Tensor], Tensor], ...] = (
+    torch.ones_like,
+    lambda output: output.new_ones(output.shape),
+    lambda output: output.new_ones(()).expand(output.shape),  # That of a sum.
+)
+"""One in each layout that a loss may give an output's gradient."""
+
+
+def is_a_block(tool: str, model: object, batch: object) -> bool:
+    if (model is None) != (batch is NO_BATCH):
+        raise TypeError(
+            f"tconv.{tool} takes a model and a batch, or neither: `with tconv.{tool}() as report:`"
+        )
+    return model is None
+
 
 def module_of(model: Runnable) -> torch.nn.Module:
-    module = model if isinstance(model, torch.nn.Module) else getattr(model, "__self__", None)
-    if not isinstance(module, torch.nn.Module):
+    module = getattr(model, "__self__", model) if inspect.isroutine(model) else model
+    if inspect.isroutine(model) and not isinstance(module, torch.nn.Module):
         raise TypeError(
             f"model must be a torch.nn.Module, not {type(model).__name__}; a bound method of one serves too"
         )
-    return module
+    return labelled_modules(module)[0][1]  # type: ignore[arg-type]
 
 
-def run(model: Runnable, batch: object) -> object:
-    """A tuple or dict is spread over the model's arguments if it fits them."""
-    # DDP's own forward pass would wait for the other ranks.
-    runner = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-    arguments, keywords = _spread(runner.forward if isinstance(runner, torch.nn.Module) else runner, batch)
-    return runner(*arguments, **keywords)
+def forward(model: Runnable, batch: object) -> tuple[list[Tensor], list[Tensor]]:
+    """Runs it on a copy of the batch. Returns the outputs to differentiate, and what for."""
+    batch = _copy_of(batch, module_of(model))
+    leaves = [tensor for tensor in _tensors_in(batch) if tensor.requires_grad]
+    arguments, keywords = _spread(_entry_of(model), batch)
+    outputs = [tensor for tensor in _tensors_in(model(*arguments, **keywords)) if tensor.grad_fn]
+    return outputs, [*leaves, *(tensor for tensor in module_of(model).parameters() if tensor.requires_grad)]
 
 
-@contextlib.contextmanager
-def untouched(model: torch.nn.Module) -> Iterator[None]:
-    """The block gets copies of the buffers: writing back to the real ones would spoil a pending backward."""
-    # A lazy module cannot be put back. Attributes go with the buffers, since one may hold a buffer's length.
-    modules = [module for module in model.modules() if not isinstance(module, LazyModuleMixin)]
-    saved = [(module, dict(vars(module)), dict(torch_api.buffers_of(module).items())) for module in modules]
-    gpus = {tensor.device for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda}
-    states = random.getstate(), numpy.random.get_state()
-    copies: dict[int, torch.Tensor] = {}
+def step(model: Runnable, batch: object, for_any_loss: bool = False) -> None:
+    """A forward and a backward pass. If it is `for_any_loss`, one for each layout of the outputs' gradients.
+
+    Each backward pass has its own forward pass, since a compiled or checkpointed graph may not be kept.
+    """
+    outputs, leaves = forward(model, batch)
+    if not (outputs and leaves):
+        return
+    layouts = {
+        tuple(make(torch.empty_like(output, device="meta")).stride() for output in outputs): make
+        for make in reversed(_GRADIENTS if for_any_loss else _GRADIENTS[:1])
+    }
+    due = [(make, slice(None)) for make in layouts.values()]
+    for number, (make, chosen) in enumerate(due):
+        outputs, leaves = forward(model, batch) if number else (outputs, leaves)
+        if not _differentiate(outputs[chosen], leaves, make) and len(outputs[chosen]) > 1:
+            # The loss may use only those that have a derivative.
+            due += [(make, slice(at, at + 1)) for at in range(len(outputs))]
+
+
+def _differentiate(
+    outputs: Sequence[Tensor], leaves: Sequence[Tensor], make: Callable[[Tensor], Tensor]
+) -> bool:
+    """False if torch lacks a derivative on the way."""
+    is_cast = torch.amp.is_autocast_available(kind := outputs[0].device.type)
     try:
-        for module, _, buffers in saved:
-            for name, buffer in buffers.items():
-                if buffer is not None:
-                    torch_api.buffers_of(module)[name] = copies.setdefault(id(buffer), buffer.clone())
-        with torch.random.fork_rng(devices=gpus):
-            yield
-    finally:
-        for module, attributes, buffers in saved:
-            vars(module).clear()
-            vars(module).update(attributes)
-            for name in set(torch_api.buffers_of(module).keys()) - set(buffers):
-                del torch_api.buffers_of(module)[name]
-            for name, buffer in buffers.items():
-                torch_api.buffers_of(module)[name] = buffer
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
+        with torch.autocast(kind, enabled=False) if is_cast else contextlib.nullcontext():
+            torch.autograd.grad(outputs, leaves, [*map(make, outputs)], allow_unused=True)
+    except RuntimeError as error:
+        if "not implemented" in str(error):
+            return False
+        if "use_reentrant" not in str(error):
+            raise
+        warnings.warn(
+            "tconv cannot run the gradients of a checkpoint with use_reentrant=True by itself; put "
+            "`with tconv.warm_up():` or `with tconv.explain() as report:` around your own step",
+            stacklevel=4,
+        )
+    return True
+
+
+def _copy_of(batch: object, model: torch.nn.Module) -> object:
+    """The model may change a tensor in place, or fill a cache that the batch holds."""
+    known: dict[int, object] = {id(module): module for module in model.modules()}
+    known |= {id(tensor): copied(tensor) for tensor in _tensors_in(batch)}
+    try:
+        return copy.deepcopy(batch, known)
+    except TypeError:  # It holds something that has no copy, such as a lock.
+        return torch_api.map_tensors(lambda tensor: known.get(id(tensor), tensor), batch)
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    """Those in containers, and in the attributes of objects such as a distribution."""
+    pending, seen = [value], set()
+    for item in pending:
+        if id(item) in seen or callable(item) or inspect.ismodule(item):
+            continue
+        seen.add(id(item))
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, (Mapping, list, tuple)):
+            pending += item.values() if isinstance(item, Mapping) else item
+        elif dataclasses.is_dataclass(item):
+            pending += [getattr(item, field.name) for field in dataclasses.fields(item)]
+        else:
+            pending += getattr(item, "__dict__", {}).values()
+
+
+def _entry_of(model: Runnable) -> Callable[..., object]:
+    """The function that gets the batch, below the wrappers of DDP and torch.compile."""
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        return _entry_of(model.module)
+    if isinstance(model, torch.nn.Module):
+        inner = dict(model.named_children()).get("_orig_mod")
+        return model.forward if inner is None else _entry_of(inner)
+    return model
 
 
 def _spread(function: Callable[..., object], batch: object) -> tuple[tuple[object, ...], dict[str, object]]:

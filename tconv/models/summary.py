@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tconv import terminal
-from tconv.hardware.device import SIMULATION_NOTE
+from tconv.hardware.device import SIMULATION_NOTE, DeviceInfo
+from tconv.models.causes import NOT_CONVERTED
 from tconv.models.report import Report, some
 from tconv.runtime.layer import Layer
-
-NOT_CONVERTED = "not converted; tconv.convert takes it"
 
 
 class Explanation(NamedTuple):
@@ -29,7 +28,7 @@ class Explanation(NamedTuple):
         return self.kernel not in (None, "torch", "error")
 
 
-class Observation(NamedTuple):
+class Finding(NamedTuple):
     """A row, with what the printed report needs besides."""
 
     row: Explanation
@@ -47,9 +46,16 @@ class Observation(NamedTuple):
 class Summary(Report[Explanation]):
     """Its `rows` have every layer and pass, in the order of their calls."""
 
-    def __init__(self, findings: Sequence[Observation], notes: Sequence[str]) -> None:
-        super().__init__([finding.row for finding in findings], notes)
-        self._findings = findings
+    def __init__(self) -> None:
+        super().__init__([], ["The report is filled in when its block ends."])
+        self._findings: Sequence[Finding] = ()
+        self._answer = ""
+
+    def fill(self, findings: Sequence[Finding], verb: str, target: DeviceInfo | None, replays: int) -> None:
+        """`verb` is "saves" for launches that were seen. `replays` counts those of CUDA graphs."""
+        self.rows, self._findings = [finding.row for finding in findings], findings
+        self.notes = _notes(findings, verb, target, replays)
+        self._answer = _answer(findings, verb, replays)
 
     def __repr__(self) -> str:
         width, groups = terminal.width_of(sys.stdout), _folded(self._findings)
@@ -69,25 +75,27 @@ class Summary(Report[Explanation]):
         ]
         cells = [[*_cells(group), marks.get(group[0].row.reason), group[0].row.config] for group in groups]
         lines = terminal.table(headings, cells, ["config", "calls", "tconv us"], width)[0] if cells else []
-        opening = [*_answer(self._findings), *_unconverted(self.rows)] if cells else []
+        opening = [self._answer, *_unconverted(self.rows)] if cells else []
         opening = [SIMULATION_NOTE] * any(finding.is_simulated for finding in self._findings) + opening
         closing = [*(f"{marks.get(reason, 'Why:')} {reason}" for reason in reasons), *self.notes]
         before, after = ([terminal.wrapped(text, width, 2) for text in texts] for texts in (opening, closing))
         return "\n".join([*before, *lines, *after])
 
 
-def _answer(findings: Sequence[Observation]) -> list[str]:
+def _answer(findings: Sequence[Finding], verb: str, replays: int) -> str:
     """Only timings of these very passes count. An estimate or a borrowed entry is no speed-up."""
     ours = [finding for finding in findings if finding.row.is_ours]
+    if not ours and replays:
+        return "The time saved in a step is unknown: none of tconv's kernels was seen to run."
     if not ours:
-        return ["tconv saves no time in a step: none of its kernels serves."]
+        return "tconv saves no time in a step: none of its kernels serves."
     if not any(finding.timed_on for finding in ours):
         remedy = " `tconv bench` times a recorded step as it is." * any(
             finding.row.torch_us for finding in ours
         )
-        return [
+        return (
             f"The time saved in a step is unknown: no pass has been timed at this size on this GPU.{remedy}"
-        ]
+        )
     timed = [finding for finding in findings if finding.timed_on]
     before = sum((finding.row.torch_us or 0) * finding.calls for finding in timed)
     saved = sum(
@@ -96,12 +104,29 @@ def _answer(findings: Sequence[Observation]) -> list[str]:
         if finding.row.is_ours
     )
     answer = (
-        f"tconv saves {saved:,.0f} us of GPU time in a step: these layers take {before - saved:,.0f} us, "
+        f"tconv {verb} {saved:,.0f} us of GPU time in a step: these layers take {before - saved:,.0f} us, "
         f"against {before:,.0f} us in torch ({before / (before - saved):.2f}x), "
         f"as {'modelled' if timed[0].is_simulated else 'timed'} one by one on {timed[0].timed_on}."
     )
     untimed = sum(not finding.timed_on for finding in findings if finding.row.pass_)
-    return [answer + (f" That leaves out {untimed} passes with no timing of their own." if untimed else "")]
+    return answer + (f" That leaves out {untimed} passes with no timing of their own." if untimed else "")
+
+
+def _notes(findings: Sequence[Finding], verb: str, target: DeviceInfo | None, replays: int) -> list[str]:
+    unseen = [
+        f"The launches of {replays} CUDA graph replays cannot be seen. Observe the step that captures them."
+    ] * bool(replays)
+    if not (rows := [finding.row for finding in findings]):
+        return unseen or ["No depthwise, grouped, transposed or causal convolution ran."]
+    share = f"{sum(row.is_ours for row in rows)} of {sum(bool(row.pass_) for row in rows)} passes"
+    notes = [f"tconv's kernels serve {share}{'' if verb == 'saves' else ', from the next step on'}."]
+    if target:
+        notes = [f"On {target.name}, {share} have a kernel."]
+        if any(finding.must_race for finding in findings):
+            notes[0] += " One with no timing must still beat torch in a race."
+    if any(row.bound_us is not None for row in rows):
+        notes.append("The bound is an estimate from compiled code, not a timing.")
+    return notes + unseen
 
 
 def _unconverted(rows: Sequence[Explanation]) -> list[str]:
@@ -111,9 +136,9 @@ def _unconverted(rows: Sequence[Explanation]) -> list[str]:
     return [f"Not converted: {some(names)}. {advice}"]
 
 
-def _folded(findings: Sequence[Observation]) -> list[list[Observation]]:
+def _folded(findings: Sequence[Finding]) -> list[list[Finding]]:
     """Like layers' passes together. The layers that cost most come first, each with its passes in order."""
-    groups: dict[tuple[object, ...], list[Observation]] = {}
+    groups: dict[tuple[object, ...], list[Finding]] = {}
     for finding in findings:
         groups.setdefault(
             (finding.shape, finding.row.pass_, finding.row.kernel, finding.row.reason), []
@@ -128,7 +153,7 @@ def _folded(findings: Sequence[Observation]) -> list[list[Observation]]:
     return sorted(groups.values(), key=lambda group: (-costs[group[0].shape], places[group[0].shape]))
 
 
-def _cells(group: Sequence[Observation]) -> list[object]:
+def _cells(group: Sequence[Finding]) -> list[object]:
     row, others = group[0].row, len({finding.row.layer for finding in group}) - 1
     ratio = terminal.Ratio(row.torch_us / row.triton_us) if row.torch_us and row.triton_us else None
     name, calls = row.layer + (f" +{others}" if others else ""), sum(finding.calls for finding in group)

@@ -1,117 +1,107 @@
-"""`warm_up`: all that a model's first step would wait for, done at once and with progress."""
+"""`warm_up`: all that a first step would wait for, done at once and with progress."""
 
-import dataclasses
-import inspect
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, overload
 
 import torch
-from torch import Tensor
 
-from tconv import ops, settings, terminal
+from tconv import ops, terminal
 from tconv.hardware import gpu
-from tconv.models import explanation, running
-from tconv.models.interception import is_only_observed, observing
-from tconv.models.recording import Recorder
+from tconv.hardware.device import DeviceInfo
+from tconv.launch.launch import Launch
+from tconv.models import cuda_graphs, explanation, running
+from tconv.models.keeping import untouched
 from tconv.models.summary import Summary
-from tconv.runtime import eligibility, fallback
-from tconv.runtime.bind import foresee
-from tconv.runtime.layer import Layer
-from tconv.runtime.observers import ObservedCall
+from tconv.runtime import fallback
+from tconv.runtime.decision import Decision
+from tconv.runtime.deferral import DEFERRED, Deferral, Lookup, Pending, deferrals
+from tconv.runtime.observers import ObservedPass, hidden
+from tconv.runtime.select import lenient, select
 from tconv.tuning import waiting
 
+_Outcomes = dict[tuple[Any, torch.device], Decision]
+"""For each problem that was put off."""
 
-def warm_up(model: running.Runnable, batch: object) -> Summary:
-    """Compiles the kernels of a step in parallel, and races them. Returns the report of `explain`.
 
-    Call it under the step's autocast, and under `torch.no_grad()` if the step has no backward pass.
-    The model's buffers and gradients and the random generators are left as they were.
+@overload
+def warm_up() -> contextlib.AbstractContextManager[Summary]: ...
+@overload
+def warm_up(model: running.Runnable, batch: object) -> Summary: ...
+def warm_up(
+    model: running.Runnable | None = None, batch: object = running.NO_BATCH
+) -> Summary | contextlib.AbstractContextManager[Summary]:
+    """Compiles the kernels of a step in parallel, and races them. It gives a report, as `explain` does.
+
+    In `with warm_up():` the step runs once, with its real effects, and PyTorch serves what is not ready. The
+    work is done as the block ends. `warm_up(model, batch)` runs steps of its own, and leaves the model and
+    the batch as they were.
     """
-    options, recorders = settings.current(), dict[torch.device, Recorder]()
-
-    def observe(call: ObservedCall) -> None:
-        is_tried = any(not layer.why_torch(options.backend) for layer in call.layers)
-        if is_tried and not is_only_observed() and eligibility.serves_at(call.device, options.backend):
-            recorders.setdefault(call.device, Recorder()).observe(call)
-
-    with observing(observe), settings.options(backend="torch"):
-        _step(model, batch)
-    with waiting.expected():
-        if recorders and not any(fallback.triton_obstacle(op, options) for op in ops.OPS):
-            for device, recorder in recorders.items():
-                _prepare(recorder.close(), device, options)
-            # This loads and checks whatever is left, and fills the sites.
-            with torch.compiler.set_stance("force_eager"):
-                _step(model, batch)
-        return explanation.explain(model, batch)
+    if running.is_a_block("warm_up", model, batch):
+        return _warming(None)
+    assert model is not None
+    with untouched(running.module_of(model)):
+        with _warming(model):
+            running.step(model, batch, for_any_loss=True)
+        return explanation.of_a_step(model, batch)
 
 
-def _prepare(layers: Sequence[Layer], device: torch.device, options: settings.Options) -> None:
+@contextlib.contextmanager
+def _warming(model: running.Runnable | None) -> Iterator[Summary]:
+    outcomes: _Outcomes = {}
+    deferral = Deferral({}, functools.partial(_prepare, outcomes))
+
+    def catch_up() -> None:
+        pending = [deferral.pending.pop(key) for key in list(deferral.pending)]
+        deferral.prepare(pending)
+
+    def outcome(observed: ObservedPass, device: torch.device) -> Decision | None:
+        return outcomes.get((observed.problem, device)) if observed.decision is DEFERRED else None
+
+    with explanation.reporting(model, outcome, "will save") as report, waiting.expected():
+        deferrals.append(deferral)
+        try:
+            with cuda_graphs.before("capture_begin", catch_up):
+                yield report
+        finally:
+            deferrals[:] = [other for other in deferrals if other is not deferral]
+        catch_up()
+
+
+def _prepare(outcomes: _Outcomes, pending: Sequence[Pending]) -> None:
+    if not pending:
+        return
+    lookups = [each.lookup for each in pending]
+    for device in dict.fromkeys(lookup.device for lookup in lookups):
+        _compile([lookup for lookup in lookups if lookup.device == device], gpu.describe(device))
+    # A thread that redraws the bar would disturb the timings.
+    with terminal.progress_bar(animated=False) as bar, hidden():
+        line = bar.add_task("", total=len(pending))
+        for lookup, settle in pending:
+            if found := lookup.op.pass_of(lookup.problem):
+                bar.update(line, description=f"{found[0].shape_name} {found[1]}", refresh=True)
+            outcomes[lookup.problem, lookup.device] = settle()
+            bar.advance(line)
+        bar.update(line, description=f"{len(pending)} passes are ready")
+
+
+def _compile(lookups: Sequence[Lookup], info: DeviceInfo) -> None:
+    if any(fallback.triton_obstacle(op, lookups[0].options) for op in ops.OPS):
+        return
     from tconv.workloads import compiling  # Imports Triton.
 
-    if device.type != "cuda":
-        return  # The interpreter has nothing to compile or race.
-    passes, info = [(layer, name) for layer in layers for name in layer.passes], gpu.describe(device)
-    # Once the passes that another replaces have entries, that one may no longer be raced.
-    passes.sort(key=lambda row: not row[0].replaced_by(row[1]))
-    due = (compiling.launches_of(*row, compiling.due_candidates(*row, info, options), info) for row in passes)
-    compiling.compile_all([launch for launches in due for launch in launches], info)
-    # A thread that redraws the bar would disturb the timings.
-    with terminal.progress_bar(animated=False) as bar:
-        line = bar.add_task("", total=len(passes))
-        for layer, name in passes:
-            bar.update(line, description=terminal.printable(f"{layer.label} {name}"), refresh=True)
-            foresee(ops.op_of(problem := layer.problem(name)), problem, device, options)
-            bar.advance(line)
-        bar.update(line, description=f"{len(passes)} passes are ready")
+    compiling.compile_all([launch for lookup in lookups for launch in _launches(lookup, info)], info)
 
 
-def _step(model: running.Runnable, batch: object) -> None:
-    """A forward pass, and a backward pass for each layout that a loss may give the outputs' gradients."""
-    module = running.module_of(model)
-    with running.untouched(module):
-        outputs = [tensor for tensor in _tensors_in(running.run(model, batch)) if tensor.grad_fn]
-        leaves = [tensor for tensor in (*module.parameters(), *_tensors_in(batch)) if tensor.requires_grad]
-        if not (outputs and leaves):
-            return
-        with torch.autocast(outputs[0].device.type, enabled=False):
-            if not _differentiate(outputs, leaves):
-                for output in outputs:  # The loss may use only those that have a derivative.
-                    _differentiate([output], leaves)
+def _launches(lookup: Lookup, info: DeviceInfo) -> Iterator[Launch]:
+    """Those of its race or else of its winner, and of the passes that it will be weighed against."""
+    from tconv.launch.plan import launches_for
 
-
-def _differentiate(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> bool:
-    """False if torch lacks a derivative on the way."""
-    kinds = (
-        [torch.ones_like(output) for output in outputs],
-        [output.new_ones(output.shape) for output in outputs],
-        [output.new_ones(()).expand(output.shape) for output in outputs],  # That of a sum.
-    )
-    try:
-        for gradients in {tuple(tensor.stride() for tensor in kind): kind for kind in kinds}.values():
-            torch.autograd.grad(outputs, leaves, gradients, retain_graph=True, allow_unused=True)
-    except RuntimeError as error:
-        if "not implemented" in str(error):
-            return False
-        if "use_reentrant" not in str(error):
-            raise
-        message = "tconv.warm_up cannot warm the gradients of a checkpoint with use_reentrant=True"
-        warnings.warn(message, stacklevel=4)
-    return True
-
-
-def _tensors_in(value: object) -> Iterator[Tensor]:
-    """Those in containers, and in the attributes of objects such as a distribution."""
-    pending, seen = [value], set()
-    for item in pending:
-        if id(item) in seen or callable(item) or inspect.ismodule(item):
-            continue
-        seen.add(id(item))
-        if isinstance(item, Tensor):
-            yield item
-        elif isinstance(item, (Mapping, list, tuple)):
-            pending += item.values() if isinstance(item, Mapping) else item
-        elif dataclasses.is_dataclass(item):
-            pending += [getattr(item, field.name) for field in dataclasses.fields(item)]
-        else:
-            pending += getattr(item, "__dict__", {}).values()
+    op, problem, _, options, compete = lookup
+    decision = select(op, problem, info, lenient(options)._replace(objective="device"), compete=compete)
+    for candidate in decision.to_race or filter(None, [decision.candidate]):
+        yield from launches_for(problem, candidate, info)
+    if compete and decision.to_race and (unfused := op.unfused(problem)):
+        for part_op, part in (*unfused.parts, *((op, other) for other in unfused.requires.values())):
+            yield from _launches(lookup._replace(op=part_op, problem=part), info)

@@ -3,11 +3,13 @@
 import functools
 import importlib.util
 import types
+from collections.abc import Sequence
 
 import torch
 
 from tconv import torch_api
 from tconv.errors import UnsupportedError
+from tconv.hardware.device import DEFAULT_TARGET
 from tconv.launch.tensors import DTYPES
 from tconv.torch_api import runs_when_traced
 from tconv.tracing import is_in_dual_level
@@ -15,11 +17,27 @@ from tconv.tracing import is_in_dual_level
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 KERNEL_DTYPES = frozenset(DTYPES.values())
 
+IN_A_MODE = (
+    "a mode expects to see PyTorch's operators, as that of a selective checkpoint does; checkpoint it whole, "
+    'or use torch.compile(backend="tconv")'
+)
+
 
 def serves_at(device: torch.device, backend: str) -> bool:
     if backend == "torch" or device.type == "meta":  # Meta tensors hold nothing to compute.
         return False
     return backend == "triton" or (device.type == "cuda" and has_triton())
+
+
+def why_not_at(device: torch.device, backend: str) -> str | None:
+    """`serves_at` in words."""
+    if serves_at(device, backend):
+        return None
+    if backend == "torch":
+        return 'backend="torch"'
+    if device.type == "cuda":
+        return "Triton is not installed"
+    return f'the tensors are on {device}, not a GPU; target="{DEFAULT_TARGET}" shows the plan for one'
 
 
 def accepts(
@@ -29,7 +47,7 @@ def accepts(
 
     A trace sees only the tensors' types. The dispatcher settles the rest before the operator runs.
     """
-    obstacle = _obstacle(tensors, traced)
+    obstacle = obstacle_in(tensors, traced)
     if backend != "triton":
         return obstacle is None and not (
             torch_api.is_in_function_mode() if traced else torch_api.is_in_mode()
@@ -66,7 +84,7 @@ def _find_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
-def _obstacle(tensors: tuple[torch.Tensor | None, ...], traced: bool) -> str | None:
+def obstacle_in(tensors: Sequence[torch.Tensor | None], traced: bool = False) -> str | None:
     if torch_api.is_in_transform():
         return "torch.func transforms"
     if traced and is_in_dual_level():

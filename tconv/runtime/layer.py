@@ -47,6 +47,11 @@ class Layer(abc.ABC):
         return False
 
     @property
+    def filter(self) -> tuple[object, ...]:
+        """What its `nn.Conv*` module has: `transposed`, the weight's shape, stride, dilation and groups."""
+        return ()
+
+    @property
     def label(self) -> str:
         """What all output calls it: its module's path, or else its name."""
         first, *others = self.modules or (self.name,)
@@ -82,6 +87,10 @@ class Layer(abc.ABC):
 
     def with_gradient(self, gradient: Tensor) -> "Layer":
         """The layer whose output gets this gradient."""
+        return self
+
+    def with_gradient_of(self, other: "Layer") -> "Layer":
+        """The layer whose output's gradient lies as the other's does."""
         return self
 
     def second_order(self) -> "Layer | None":

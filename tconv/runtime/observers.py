@@ -1,77 +1,209 @@
-"""Shows eager calls to `record`, `warm_up` and `explain`."""
+"""Shows `explain`, `warm_up` and `record` the calls of every operator, and who served each pass.
+
+A layer's call is one `ObservedCall`, with the passes that ran within it. A pass that runs outside every call,
+as a gradient does, is one of its own. Nothing here changes what runs.
+"""
 
 import contextlib
-import contextvars
+import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from tconv import torch_api
 from tconv.launch.tensors import dtype_name
-from tconv.runtime.eligibility import KERNEL_DTYPES, PLAIN_TYPES
+from tconv.runtime import eligibility
+from tconv.runtime.decision import Decision
 from tconv.runtime.layer import Layer
+from tconv.runtime.op import Op, Runner
+from tconv.settings import Options
+from tconv.tracing import never_traced
+
+_Result = TypeVar("_Result")
+
+
+class ObservedPass(NamedTuple):
+    layer: Layer
+    name: str
+    problem: Any
+    decision: Decision | None = None
+    """None if PyTorch served it and the cache was never asked."""
 
 
 class ObservedCall(NamedTuple):
     layers: Sequence[Layer]
-    """What it looks up, with the gradients that autograd will ask for. Fused ones come first."""
+    """With the gradients that autograd may ask for. Fused ones come first. Empty if no kernel takes it."""
     device: torch.device
-    weight: Tensor | None
+    backend: str
+    weight: Tensor | None = None
     """By which its module is found."""
-    result: Tensor | None
-    """The tensor whose gradient its backward passes get."""
+    passes: Sequence[ObservedPass] = ()
+    """Those that ran."""
+    is_backward: bool = False
+    """Whether it computes gradients for an earlier call."""
+    route: Literal["tconv", "function", "operator"] = "tconv"
+    """Where it never reached tconv: `F.conv2d` and its kin, or the operator below, as in a compiled graph."""
     obstacle: str = ""
-    """Why it has no layers."""
+    """Why no kernel could serve it, on any device."""
+    has_data: bool = True
+    """False for meta and fake tensors."""
+    is_matched: bool | None = None
+    """In a graph of `backend="tconv"`, whether the backend has taken the layer."""
     remarks: str = ""
     """What else `explain` should say of it."""
-    is_in_graph: bool = False
-    """Whether a graph of `backend="tconv"` makes it."""
-    moved: Sequence[Layer] = ()
-    """Its layers as the compiler may lay them out."""
+    related: Sequence[Layer] = ()
+    """Its other forms that a deployed process may look up, as a compiler does before it picks a layout."""
 
 
 Observer = Callable[[ObservedCall], None]
+Amendment = Callable[[ObservedCall], ObservedCall]
 
 observers: list[Observer] = []
 
-_amendment: contextvars.ContextVar[Callable[[ObservedCall], ObservedCall] | None] = contextvars.ContextVar(
-    "tconv.amendment", default=None
-)
+
+class _Thread(threading.local):
+    passes: list[ObservedPass] | None = None
+    """Those so far of the call that is running."""
+    amend: Amendment | None = None
 
 
-def tell(
-    layers: Callable[[], Sequence[Layer]], input: Tensor, weight: Tensor | None, result: Tensor | None
-) -> None:
-    """For an operator's eager call, if there are `observers`. `layers` is asked only of real tensors."""
-    if _is_tunable(input, weight):
-        call = ObservedCall(layers(), input.device, weight, result)
-    else:
-        obstacle = f"no kernel takes this {dtype_name(input.dtype)} {list(input.shape)} on {input.device}"
-        call = ObservedCall((), input.device, weight, None, obstacle)
-    if amend := _amendment.get():
-        call = amend(call)
-    for observer in tuple(observers):
-        observer(call)
+_thread = _Thread()
+
+
+def is_outside() -> bool:
+    """Whether what this thread runs now is a call of its own, and not a part of one, or of a race."""
+    return _thread.passes is None
+
+
+def is_only_for_observers(device: torch.device, options: Options) -> bool:
+    """Whether a call goes the kernels' way though none can serve there, so that it is seen as a GPU has it.
+
+    A trace depends on the observers only then. Where kernels serve, a graph is the same with and without.
+    """
+    return not eligibility.serves_at(device, options.backend) and len(observers) > 0
 
 
 @contextlib.contextmanager
-def amending(amend: Callable[[ObservedCall], ObservedCall]) -> Iterator[None]:
+def hidden() -> Iterator[list[ObservedPass]]:
+    """The observers see nothing of a block. It gives the passes that run in it."""
+    outer, _thread.passes = _thread.passes, (passes := list[ObservedPass]())
+    try:
+        yield passes
+    finally:
+        _thread.passes = outer
+
+
+@contextlib.contextmanager
+def amending(amend: Amendment) -> Iterator[None]:
     """For a caller that knows more of this thread's calls in a block than their operator does."""
-    token = _amendment.set(amend)
+    outer, _thread.amend = _thread.amend, amend
     try:
         yield
     finally:
-        _amendment.reset(token)
+        _thread.amend = outer
 
 
-def _is_tunable(input: Tensor, weight: Tensor | None) -> bool:
-    """Whether a kernel could serve the call. Meta and fake tensors do not have the real layouts."""
+def described(
+    layers: Callable[[], Sequence[Layer]], backend: str, input: Tensor, weight: Tensor | None
+) -> ObservedCall:
+    """`layers` is asked only of tensors that have the layout and the dtype of a problem."""
     operands = [input] if weight is None else [input, weight]
-    return (
-        not torch_api.is_in_transform()
-        and all(type(tensor) in PLAIN_TYPES for tensor in operands)
-        and all(torch_api.has_storage(tensor) and not tensor.is_meta for tensor in operands)
-        and all(tensor.dtype in KERNEL_DTYPES and tensor.numel() for tensor in operands)
-    )
+    has_data = not any(tensor.is_meta or torch_api.is_fake(tensor) for tensor in operands)
+    call = ObservedCall((), input.device, backend, weight, has_data=has_data)
+    if not all(tensor.dtype in eligibility.KERNEL_DTYPES and tensor.numel() for tensor in operands):
+        return call._replace(obstacle=f"no kernel takes this {dtype_name(input.dtype)} {list(input.shape)}")
+    if has_data and (obstacle := eligibility.obstacle_in(operands)):
+        return call._replace(obstacle=f"no kernel takes {obstacle}")
+    is_in_mode = has_data and torch_api.is_in_mode()
+    return call._replace(layers=layers(), obstacle=eligibility.IN_A_MODE if is_in_mode else "")
+
+
+@never_traced
+def watch(
+    run: Callable[[], _Result], describe: Callable[[], ObservedCall], own: Sequence[str] = ("forward",)
+) -> _Result:
+    """Runs an operator's call, if there are `observers`, and shows it to them. It computes its `own` passes.
+
+    It is described only once it has run, so its arguments are sound.
+    """
+    if not is_outside():
+        return run()
+
+    def show(passes: Sequence[ObservedPass]) -> ObservedCall:
+        with hidden(), torch_api.without_dispatch_modes():
+            call = describe()
+        return _show(call._replace(passes=passes or _by_torch(call.layers, own.__contains__)))
+
+    try:
+        with hidden() as passes:
+            result = run()
+    except Exception:
+        if passes:  # A checkpoint ends its second run with an exception, after the last launch it needs.
+            show(passes)
+        raise
+    call = show(passes)
+    if not passes and call.layers and isinstance(result, Tensor) and result.grad_fn:
+        result.register_hook(functools.partial(_on_gradient, call._replace(weight=None), own))
+    return result
+
+
+def watched(
+    op: Op, problem: Any, decision: Decision, run: Runner | None, where: ObservedCall
+) -> Runner | None:
+    """`run`, but it shows its pass. If there is none, the caller's way round the pass is shown at once."""
+    found = op.pass_of(problem)
+
+    def show() -> None:
+        if found is None:
+            return
+        observed = ObservedPass(*found, problem, decision)
+        if _thread.passes is None:
+            _show(where._replace(layers=found[:1], passes=[observed], is_backward=True))
+        else:
+            _thread.passes.append(observed)
+
+    def run_and_show(*given: Any, **keywords: Any) -> Sequence[Tensor]:
+        assert run
+        with hidden():
+            results = run(*given, **keywords)
+        show()
+        return results
+
+    if run is None:
+        show()
+    return run and run_and_show
+
+
+def _on_gradient(call: ObservedCall, own: Sequence[str], gradient: Tensor | None) -> None:
+    """PyTorch's own graph is about to differentiate a call."""
+    if gradient is None:
+        return
+    if gradient.dim() < len(call.layers[0].input_shape):  # Of a call without a batch.
+        with torch_api.without_dispatch_modes():
+            gradient = gradient.unsqueeze(0)
+    layers = [layer.with_gradient(gradient) if "forward" in own else layer for layer in call.layers]
+    again = [layer.second_order() for layer in call.layers] if torch.is_grad_enabled() else []
+    related = [layer.with_gradient(gradient) for layer in again if layer]
+    passes = _by_torch(layers, lambda name: name not in own)
+    _show(call._replace(layers=layers, passes=passes, is_backward=True, related=related))
+
+
+def _by_torch(layers: Sequence[Layer], has_run: Callable[[str], bool]) -> list[ObservedPass]:
+    return [
+        ObservedPass(layer, name, layer.problem(name))
+        for layer in layers
+        for name in filter(has_run, layer.passes)
+    ]
+
+
+@never_traced
+def _show(call: ObservedCall) -> ObservedCall:
+    with hidden(), torch_api.without_dispatch_modes():
+        if _thread.amend and not call.is_backward:
+            call = _thread.amend(call)
+        for observer in tuple(observers):
+            observer(call)
+    return call

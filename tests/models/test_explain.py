@@ -31,8 +31,10 @@ def converted(model):
 def test_the_kernels_and_configs_are_those_that_a_step_runs(triton_backend, launched):
     model, x = converted(network()), torch.randn(1, 3, 8, 8)
     report = tconv.explain(model, x)
-    assert not launched
+    seen = [plan.candidate for plan in launched]
+    launched.clear()
     step(model, x)
+    assert seen == [plan.candidate for plan in launched]
     assert [(row.layer, row.pass_) for row in report.rows] == [
         (name, pass_name) for name in "134" for pass_name in ("forward", "input_grad", "weight_grad")
     ]

@@ -171,14 +171,22 @@ def test_nested_blocks_and_threads_are_all_seen(path, tmp_path):
     assert written(path, "name") == [("depthwise_c4_k3_s1_i5",), ("depthwise_c4_k3_s1_i5_2",)]
 
 
-def test_a_compiled_model_is_seen_and_compiles_again_afterwards(path):
-    graphs, x = [], torch.randn(1, 4, 5)
-    model = torch.compile(depthwise(), backend=lambda graph, _: graphs.append(graph) or graph)
+@pytest.mark.parametrize("reach", [id, tconv.convert])
+def test_a_compiled_model_is_seen_with_its_gradients(reach, path):
+    model = nn.Sequential(depthwise(), nn.Tanh(), nn.Conv1d(4, 4, 2, groups=2))
+    reach(model)
+    for finish in (id, backward):
+        with tconv.record(path):
+            finish(torch.compile(model, backend="aot_eager")(leaf(1, 4, 5)))
+        assert written(path, "modules", "passes") == [(["0"], [*ALL, "backward"]), (["2"], ALL)]
+
+
+def test_a_step_with_a_backward_pass_has_only_the_gradients_that_ran(path):
+    used, unused = depthwise(), nn.Conv1d(4, 4, 2, groups=2)
     with tconv.record(path):
-        model(x)
-    assert (len(written(path)), len(graphs)) == (1, 0)
-    model(x)
-    assert len(graphs) == 1
+        unused(leaf(1, 4, 5))
+        backward(used(torch.randn(1, 4, 5)))
+    assert written(path, "passes") == [(["forward"],), (["forward", "weight_grad"],)]
 
 
 def test_an_exception_loses_neither_the_layers_so_far_nor_an_earlier_file(path):

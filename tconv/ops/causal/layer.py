@@ -64,6 +64,11 @@ class CausalLayer(Layer):
     def is_channels_last(self) -> bool:
         return is_channels_last(self.input_shape, self.given[0].strides)
 
+    @property
+    def filter(self) -> tuple[object, ...]:
+        channels = self.input_shape[1]
+        return False, (channels, 1, self.problem("forward").taps), (1,), (1,), channels
+
     def why_torch(self, backend: str) -> str | None:
         return problem.why_torch(self.problem("forward").taps, backend)
 
@@ -72,6 +77,12 @@ class CausalLayer(Layer):
             return self
         dy = given_spec("dy", gradient.dtype, self.input_shape, Layout.of(gradient))
         return self if dy == _usual_gradient(self.given[0]) else self.replace(given=(*self.given, dy))
+
+    def with_gradient_of(self, other: Layer) -> "CausalLayer":
+        gradients = [spec for spec in getattr(other, "given", ()) if spec.name in _OF_BACKWARD]
+        return self.replace(
+            given=(*(spec for spec in self.given if spec.name not in _OF_BACKWARD), *gradients)
+        )
 
     def fields(self) -> dict[str, object]:
         x, named = self.given[0], {spec.name: spec for spec in self.given}

@@ -14,8 +14,9 @@ from tconv.launch.layout import Layout, dense_strides
 from tconv.launch.sizes import Shape
 from tconv.launch.tensors import dtype_name
 from tconv.ops.conv import benchmark, names, records
+from tconv.ops.conv.geometry import Geometry
 from tconv.ops.conv.layout import is_channels_last
-from tconv.ops.conv.problem import ROLES, ActivationGradient, ConvProblem, ConvSpec, shape_of
+from tconv.ops.conv.problem import ROLES, ActivationGradient, ConvProblem, ConvSpec, Role, shape_of
 from tconv.ops.conv.schedule import Name, NeedsGrad, schedule
 from tconv.runtime import fields
 from tconv.runtime.contenders import Contenders
@@ -95,6 +96,17 @@ class ConvLayer(Layer):
     def is_channels_last(self) -> bool:
         return ROLES[self.spec.kind][0] in self.spec.channels_last
 
+    @property
+    def filter(self) -> tuple[object, ...]:
+        geometry = self.spec.geometry
+        return (
+            self.spec.kind == "dgrad",
+            geometry.w_shape,
+            geometry.stride,
+            geometry.dilation,
+            geometry.groups,
+        )
+
     def fields(self) -> dict[str, object]:
         spec, geometry = self.spec, self.spec.geometry
         input_is_last = is_channels_last(self.input_shape, self.input.strides)
@@ -147,6 +159,9 @@ class ConvLayer(Layer):
         is_usual = layout.aligned and layout.is_dense(self.output_shape, is_last)
         return self.replace(gradient=None if is_usual else layout)
 
+    def with_gradient_of(self, other: Layer) -> "ConvLayer":
+        return self.replace(gradient=other.gradient) if isinstance(other, ConvLayer) else self
+
     def second_order(self) -> "ConvLayer | None":
         return self.bare().replace(passes=tuple(name for name in self.passes if name in PASSES))
 
@@ -156,12 +171,19 @@ class ConvLayer(Layer):
 
     def moved(self) -> "ConvLayer":
         """As Inductor may run it: channels-last, if it is a 2D one."""
-        if not self.spec.may_be_moved:
-            return self
-        spec = self.spec._replace(channels_last=ROLES[self.spec.kind])
+        return self.laid_out(ROLES[self.spec.kind]) if self.spec.may_be_moved else self
+
+    def laid_out(self, channels_last: tuple[Role, ...]) -> "ConvLayer":
+        """With dense tensors."""
+        spec = self.spec._replace(channels_last=channels_last)
         return self.replace(
             spec=spec, input=spec.result_layout(ROLES[spec.kind][0]), weight=spec.result_layout("w")
         )
+
+    def resized(self, geometry: Geometry) -> "ConvLayer":
+        """With a dense input."""
+        spec = self.spec._replace(geometry=geometry)
+        return self.replace(spec=spec, input=spec.result_layout(ROLES[spec.kind][0]))
 
     def elements(self, pass_name: str) -> int:
         return math.prod(self.output_shape if pass_name == "forward" else self.input_shape)

@@ -3,7 +3,7 @@
 import dataclasses
 
 from tconv import memos, settings
-from tconv.runtime import eligibility, fields, observers
+from tconv.runtime import fields, observers
 from tconv.runtime.layer import Layer
 from tconv.runtime.op import Op
 from tconv.runtime.plan_cache import PlanCache
@@ -56,17 +56,22 @@ class TallyOp(Op):
             return None
         return TallyLayer(length=fields.shape(record, "input")[0], passes=self.passes)
 
+    def pass_of(self, problem):
+        return TallyLayer(length=problem.length, passes=self.passes), "forward"
+
 
 TALLY = TallyOp()
 _plans = memos.owned(PlanCache())
 
 
 def tally(x, total):
-    options, run = settings.current(), by_torch
-    if eligibility.serves_at(x.device, options.backend):
+    options = settings.current()
+
+    def call():
         key = (len(x), x.device, options)
-        run = (_plans.get(key) or _plans.miss(key, TALLY, Tally(len(x)), x.device, options)).run
-    results = run(x, total)
-    if observers.observers:
-        observers.tell(lambda: [TallyLayer(length=len(x), passes=TALLY.passes)], x, None, None)
-    return results
+        return (_plans.get(key) or _plans.miss(key, TALLY, Tally(len(x)), x.device, options)).run(x, total)
+
+    def described():
+        return observers.described(lambda: TALLY.pass_of(Tally(len(x)))[:1], options.backend, x, None)
+
+    return observers.watch(call, described) if observers.observers else call()

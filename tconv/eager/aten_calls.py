@@ -1,0 +1,91 @@
+"""Shows observers the convolutions that PyTorch computes with no part of tconv's. Each runs as it would."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tconv import settings, torch_api
+from tconv.eager import checks, observing
+from tconv.eager.requests import Forward, Transposed
+from tconv.errors import ArgumentError
+from tconv.ops.conv.problem import ConvSpec
+from tconv.ops.conv.schedule import NeedsGrad
+from tconv.ops.conv.torchs_layout import laid_out_as_torchs
+from tconv.runtime import observers
+from tconv.runtime.observers import ObservedCall
+
+
+def of_function(by_torch: Callable[..., Tensor], transposed: bool, obstacle: str, *arguments: Any) -> Tensor:
+    """`F.conv2d` and its kin. The dispatcher leaves out the last arguments if they have their defaults."""
+    input, weight, *given = arguments
+    defaults = [None, 1, 0, 0, 1, 1] if transposed else [None, 1, 0, 1, 1]
+    bias, stride, padding, *rest = given + defaults[len(given) :]
+    output_padding, groups, dilation = rest if transposed else [0, *reversed(rest)]
+
+    def describe() -> ObservedCall:
+        batched = input if input.dim() == weight.dim() else input.unsqueeze(0)
+        geometry = (stride, padding, dilation, transposed, output_padding, groups)
+        call = _described((batched, weight, bias), geometry)
+        return call._replace(route="function", obstacle=call.obstacle or obstacle)
+
+    return observers.watch(lambda: by_torch(*arguments), describe) if _is_new() else by_torch(*arguments)
+
+
+def of_operator(by_torch: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """`aten::convolution`, which compiled graphs call. So does its own second derivative."""
+    if not _is_new_in_a_graph(arguments[3:], "ConvolutionBackwardBackward0"):
+        return by_torch(*arguments)
+    return observers.watch(lambda: by_torch(*arguments), lambda: _described(arguments[:3], arguments[3:]))
+
+
+def of_gradients(by_torch: Callable[..., object], *arguments: Any) -> object:
+    """`aten::convolution_backward`. Autograd's own node calls it for a call that is watched already."""
+    gradient, input, weight, _, *geometry, wanted = arguments
+    if not _is_new_in_a_graph(geometry, "ConvolutionBackward0"):
+        return by_torch(*arguments)
+
+    def describe() -> ObservedCall:
+        # Only whether there is a bias counts.
+        call = _described((input, weight, gradient if wanted[2] else None), geometry, NeedsGrad(*wanted))
+        return call._replace(
+            layers=[layer.with_gradient(gradient) for layer in call.layers], is_backward=True
+        )
+
+    return observers.watch(lambda: by_torch(*arguments), describe, ("input_grad", "weight_grad"))
+
+
+def _is_new() -> bool:
+    """Whether it belongs to the step, and not to another call, a trace or a compiler's benchmark."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or torch_api.is_in_compiler()
+    return bool(observers.observers) and observers.is_outside() and not is_traced
+
+
+def _is_new_in_a_graph(geometry: Any, autograds_node: str) -> bool:
+    transposed, _, groups = geometry[3:]
+    return (transposed or groups != 1) and _is_new() and torch_api.running_node() != autograds_node
+
+
+def _described(operands: Any, geometry: Any, needs: NeedsGrad | None = None) -> ObservedCall:
+    """`geometry` has the arguments of `aten::convolution`."""
+    (input, weight, _), backend = operands, settings.current().backend
+    try:
+        spec = _spec(input, weight, *geometry)
+    except ArgumentError as error:  # torch takes more than tconv understands.
+        return ObservedCall((), input.device, backend, weight, obstacle=f"no kernel takes it: {error}")
+    return observing.described(spec, backend, operands, needs)._replace(route="operator")
+
+
+def _spec(input: Tensor, weight: Tensor, *geometry: Any) -> ConvSpec:
+    stride, padding, dilation, transposed, extra, groups = (
+        value[0] if isinstance(value, (list, tuple)) and len(value) == 1 else value for value in geometry
+    )
+    common = (weight.dim() - 2, stride, padding, dilation, groups)
+    request = (
+        Transposed(*common, extra, None, None, False)
+        if transposed
+        else Forward(*common, "floor", None, False)
+    )
+    spec = checks.described(request, input, weight, None)
+    return spec if torch_api.is_fake(input) else laid_out_as_torchs(spec, input.dtype, input.device)

@@ -1,0 +1,48 @@
+"""What the backend knows of a graph's layers, for the observers of the compiled graph's calls."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tconv.ops.conv.layer import ConvLayer
+from tconv.ops.conv_norm.layer import ConvNormLayer
+from tconv.runtime.observers import ObservedCall, amending, observers
+
+
+class Hint(NamedTuple):
+    """A layer that the backend has taken, at the sizes and in the layout that were traced."""
+
+    plain: ConvLayer
+    fused: ConvNormLayer | None
+    """What joins it if the kernels win."""
+    remarks: str
+
+    def amend(self, call: ObservedCall) -> ObservedCall:
+        call, ran = call._replace(is_matched=True, remarks=self.remarks), call.layers[0]
+        if self.fused is None or not isinstance(ran, ConvLayer):
+            return call
+        # The graph may run at other sizes than it was traced at. The choice to fuse rests on both layouts.
+        traced = [layer.resized(ran.spec.geometry) for layer in (self.plain, self.fused)]
+        related = [*traced, *(layer.moved() for layer in traced if not layer.is_channels_last)]
+        layers = call.layers if isinstance(ran, ConvNormLayer) else [traced[1], *call.layers]
+        return call._replace(layers=layers, related=related)
+
+
+def with_hints(compiled: Callable[..., Any], hints: Sequence[Hint]) -> Callable[..., Any]:
+    """Of layers with equal weights and strides, the calls are taken to come in the graph's order."""
+
+    @functools.wraps(compiled)
+    def run(*inputs: object) -> Any:
+        if not observers:
+            return compiled(*inputs)
+        with amending(functools.partial(_amend, list(hints))):
+            return compiled(*inputs)
+
+    return run
+
+
+def _amend(left: list[Hint], call: ObservedCall) -> ObservedCall:
+    for at, hint in enumerate(left):
+        if call.layers and hint.plain.filter == call.layers[0].filter:
+            return left.pop(at).amend(call)
+    return call._replace(is_matched=False)
