@@ -1,3 +1,3 @@
-"""The benchmark behind `tconv bench`. docs/benchmark.md describes its method."""
+"""The benchmark behind `tconv bench`. docs/tuning.md describes its method."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""The rule for which entry serves a task. docs/race.md states it. Nothing here times or compiles."""
+"""The rule for which entry serves a task. docs/tuning.md states it. Nothing here times or compiles."""
 
 import functools
 from collections.abc import Iterable, Iterator

@@ -143,7 +143,7 @@ def test_the_fallback_does_not_recurse(converted, device, launched, monkeypatch,
     tconv.enable()
     for _ in range(2):
         torch.testing.assert_close(step(layer, x), expected)
-    assert len(calls) == 2
+    assert sum(not call.is_backward for call in calls) == 2
     # Each pass is raced once, and its kernel runs only for that check.
     assert (
         sorted(problem.kind for problem in timed) == sorted(launched.kinds) == sorted([*PASSES, "backward"])

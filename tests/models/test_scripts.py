@@ -32,13 +32,14 @@ def test_a_new_process_trains_on_the_exported_cache_without_a_miss(tmp_path, lau
     tuned = str(tmp_path / "tuned.json")
     with tconv.options(backend="triton", on_miss="error", cache=tuned):
         deploy.train("cpu", steps=1)
+        trained = list(launched)
         layer = tconv.nn.ConvTranspose2d(16, 16, 2, stride=2, dtype=torch.bfloat16)
         x = torch.ones(2, 16, 4, 4, dtype=torch.bfloat16).contiguous(memory_format=torch.channels_last)
         report = tconv.explain(layer, x)
         with pytest.raises(RuntimeError, match="has no entry"):
             layer.half()(x.half())
     stored = {entry.key: entry.config for entry in open_store(tuned).entries()}
-    assert {ConvKey.of(plan.problem): plan.candidate.config for plan in launched} == stored
+    assert {ConvKey.of(plan.problem): plan.candidate.config for plan in trained} == stored
     assert len(stored) == 5
     assert all(row.reason == "estimated entry" and row.bound_us > 0 for row in report.rows)
     assert "not a timing" in str(report)
@@ -53,7 +54,7 @@ def test_a_cpu_timing_is_labelled_as_one_and_its_second_side_is_converted(capsys
     assert first.startswith("CPU timing")
     name, before, *_, after, _, _, _, ratio = last.split()
     assert (name, float(ratio)) == ("mobilenet_v2", pytest.approx(float(before) / float(after), abs=0.02))
-    assert len(observed) == 17 * (time_models.WARM_STEPS + 1)
+    assert sum(not call.is_backward for call in observed) == 17 * (time_models.WARM_STEPS + 1)
 
 
 @pytest.mark.slow

@@ -96,7 +96,7 @@ def test_a_reentrant_checkpoint_gets_a_warning(compiled):
         def forward(self, x):
             return {"y": checkpoint(self[0], x, use_reentrant=True)}
 
-    with pytest.warns(UserWarning, match="cannot warm the gradients"):
+    with pytest.warns(UserWarning, match="cannot run the gradients .* around your own step"):
         tconv.warm_up(
             Model(depthwise(tconv.nn.Conv1d)).cuda(), torch.randn(1, 4, 5, device="cuda", requires_grad=True)
         )
