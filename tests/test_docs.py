@@ -1,48 +1,189 @@
+"""Runs every code block of the manual, as a reader would, and follows its links."""
+
+import ast
+import inspect
+import json
+import os
+import pkgutil
 import re
 import runpy
+import shlex
+import subprocess
+import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
+from tconv.workloads import workload
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-TUTORIAL = ROOT / "docs" / "tutorial.md"
+README, TUTORIAL = ROOT / "README.md", ROOT / "docs" / "tutorial.md"
+PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES_WITH_DIAGRAMS = ("architecture.md", "kernels.md")
+
+# The `layers.json` of a reference page, whose reader has recorded one.
+LAYER = {"input": [2, 8, 8, 8], "weight": [8, 1, 3, 3], "padding": 1, "groups": 8, "passes": ["forward"]}
 
 
-def blocks(page, language):
-    return re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+class Block(NamedTuple):
+    kind: str
+    text: str
 
 
-def run(code, folder):
-    (path := folder / "sample.py").write_text(code)  # Triton reads a kernel's source from its file.
-    return runpy.run_path(str(path))
+def blocks(page):
+    """A `text` block is a list of signatures, the output of the Python before it, or a diagram."""
+    found = []
+    for _, kind, text in re.findall(r"^( *)```(.*?)\n(.*?)^\1```$", page.read_text(), re.DOTALL | re.M):
+        if kind == "text" and re.match(r"tconv\.[\w.]+\(", text):
+            kind = "signatures"
+        elif kind == "text" and page == TUTORIAL and found[-1].kind == "python":
+            kind = "output"
+        elif kind == "text" and page.name in PAGES_WITH_DIAGRAMS and not re.search(r"^\$ ", text, re.M):
+            kind = "diagram"
+        found.append(Block(kind, text))
+    return found
 
 
-@pytest.mark.parametrize(
-    "code",
-    [
-        pytest.param(code, id=f"{page.name}-{number}")
+def each(kind, but=None):
+    return [
+        pytest.param(
+            block.text,
+            id=f"{page.name}-{number}",
+            marks=[pytest.mark.long] * ("torch.compile(" in block.text),
+        )
         for page in PAGES
-        for number, code in enumerate(blocks(page, "python"))
-        if page != TUTORIAL
-    ],
-)
-def test_code_in_the_manual_runs(code, tmp_path, monkeypatch):
+        for number, block in enumerate(blocks(page))
+        if block.kind == kind and page != but
+    ]
+
+
+def commands(block):
+    """Each line of a shell block, with the output that a `console` block shows for it."""
+    if block.kind == "console":
+        return [tuple(part.split("\n", 1)) for part in re.split(r"^\$ ", block.text, flags=re.M)[1:]]
+    return [(line, None) for line in block.text.splitlines()] if block.kind == "sh" else []
+
+
+def is_for_the_checkout(command):
+    """These install tconv or run its tests, so a test can only look at them."""
+    return command.split()[0] in ("pip", "make", ".ci/run")
+
+
+def run_python(code, folder, names=None):
+    """Saves the block under the name in its first comment, if any. Triton reads a kernel from its file."""
+    named = re.match(r"# (\w+\.py)\n", code)
+    (path := folder / (named[1] if named else "sample.py")).write_text(code)
+    return runpy.run_path(str(path), names)
+
+
+def run_command(command, folder):
+    """Gives the standard output. A search gets two trials, and the benchmark the CPU."""
+    if "--trials" not in command:
+        command = command.replace("tconv tune ", "tconv tune --trials 2 ")
+    if "--render" not in command:
+        command = command.replace("tconv bench ", "tconv bench --device cpu ")
+    python = shlex.quote(sys.executable)
+    script = f'python() {{ {python} "$@"; }}; tconv() {{ python -m tconv "$@"; }}; {command}'
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        ["bash", "-c", script],
+        env=os.environ | {"PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+    return done.stdout.replace(str(folder), "...")
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert "tconv" in run(code, tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_block_is_of_a_kind_that_is_tested(page):
+    found = blocks(page)
+    assert {block.kind for block in found} <= {
+        "python",
+        "output",
+        "sh",
+        "console",
+        "json",
+        "signatures",
+        "diagram",
+    }
+    assert 2 * len(found) == page.read_text().count("```")
+
+
+@pytest.mark.parametrize("code", each("python", but=TUTORIAL))
+def test_python_runs_by_itself(code, folder):
+    assert "tconv" in run_python(code, folder)
 
 
 @pytest.mark.long
-def test_the_tutorials_python_prints_what_it_shows(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "80")
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    run("".join(blocks(TUTORIAL, "python")), tmp_path)
-    assert capsys.readouterr().out == "".join(own for own in blocks(TUTORIAL, "text") if own[0] != "$")
-    assert (tmp_path / "layers.json").exists()
+@pytest.mark.parametrize(
+    "page",
+    [
+        # The README ships what a race has stored, and only a GPU races.
+        pytest.param(page, id=page.name, marks=[pytest.mark.cuda] * (page == README))
+        for page in PAGES
+        if any(not is_for_the_checkout(line) for block in blocks(page) for line, _ in commands(block))
+    ],
+)
+def test_a_pages_steps_work_in_order_and_print_what_it_shows(page, folder, capsys):
+    if page not in (README, TUTORIAL):  # The reader of those two has nothing else at hand.
+        (folder / "layers.json").write_text(json.dumps(LAYER))
+    names, printed = {}, ""
+    for block in blocks(page):
+        if block.kind == "python":
+            names = run_python(block.text, folder, names)
+            printed = capsys.readouterr().out
+        elif block.kind == "output":
+            assert printed == block.text
+        for command, shown in commands(block):
+            if not is_for_the_checkout(command):
+                output = run_command(command, folder)
+                # The folder's path moves the line breaks.
+                assert shown is None or output.split() == shown.split()
 
 
-@pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("results/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("text", each("sh"))
+def test_commands_for_the_checkout_name_what_it_has(text):
+    targets = re.findall(r"^([\w-]+):(?!=)", (ROOT / "Makefile").read_text(), re.M)
+    for command in filter(is_for_the_checkout, text.splitlines()):
+        program, *words = shlex.split(command, comments=True)
+        if program == "make":
+            assert set(words) <= set(targets)
+        elif program == "pip":
+            assert words == ["install", "."]
+        else:
+            assert os.access(ROOT / program, os.X_OK)
+
+
+@pytest.mark.parametrize("text", each("json"))
+def test_workloads_are_read(text, folder):
+    (path := folder / "layers.json").write_text(text)
+    assert len(workload.read(path)) == len(json.loads(text))
+
+
+@pytest.mark.parametrize("text", each("signatures"))
+def test_signatures_are_the_codes(text):
+    for line in re.split(r"\n(?=\S)", text.strip()):
+        name, shown = line.split("(", 1)
+        signature = inspect.signature(pkgutil.resolve_name(name))
+        bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+        arguments = ast.parse(f"def f({shown}: ...").body[0].args
+        assert f"({ast.unparse(arguments)})" == str(inspect.Signature(bare))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, *sorted(ROOT.glob("results/*.md")), *sorted(ROOT.glob("tools/*/README.md"))],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_links_lead_somewhere(page):
     prose = re.sub("```.*?```", "", page.read_text(), flags=re.DOTALL)
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
