@@ -150,6 +150,47 @@ def test_a_pages_steps_work_in_order_and_print_what_it_shows(page, folder, capsy
                 assert shown is None or output.split() == shown.split()
 
 
+WAYS_IN = {
+    "eager": "tconv.convert(model)",
+    "converted and compiled": "tconv.convert(model); model = torch.compile(model)",
+    "tconv's compiler": 'model = torch.compile(model, backend="tconv")',
+}
+LAYOUTS = {
+    "NCHW": "",
+    "channels-last": "batch = batch.to(memory_format=torch.channels_last); "
+    "model.to(memory_format=torch.channels_last); ",
+}
+LAST_STEP = """
+with tconv.explain() as report:
+    model(batch).square().mean().backward()
+print(*(f"{row.pass_}: {row.kernel.partition('_')[0]}, {row.reason}" for row in report.rows), sep="\\n")
+"""
+
+
+@pytest.mark.cuda
+@pytest.mark.long
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("way", WAYS_IN)
+def test_the_readmes_recipe_ends_with_kernels_serving_from_the_file(way, layout, folder):
+    _, code, recipe = blocks(README)
+    assert "tconv.convert(model)" in code.text
+    # Layers this wide have Inductor run an NCHW model channels-last.
+    text = code.text.replace("nn.Conv2d(3, 16, 1)", "nn.Conv2d(3, 72, 1), nn.Conv2d(72, 16, 1)")
+    text = text.replace("tconv.convert(model)", LAYOUTS[layout] + WAYS_IN[way])
+    (folder / "train.py").write_text(text + LAST_STEP)
+    *_, deployed = [run_command(command, folder) for command, _ in commands(recipe)]
+    assert [line.partition(";")[0] for line in deployed.splitlines()[-3:]] == [
+        f"{name}: depthwise, measured entry" for name in ("forward", "input_grad", "weight_grad")
+    ]
+
+
+def test_the_causes_in_the_troubleshooting_table_are_worded_as_in_the_code():
+    source = re.sub(r"""["']\s*\n\s*f?["']""", "", "".join(map(Path.read_text, ROOT.glob("tconv/**/*.py"))))
+    rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs" / "troubleshooting.md").read_text(), re.M)
+    phrases = [part for row in rows for cause in row.split("`")[1::2] for part in cause.split("...")]
+    assert len(rows) > 15 and [phrase for phrase in phrases if phrase not in source] == []
+
+
 @pytest.mark.parametrize("text", each("sh"))
 def test_commands_for_the_checkout_name_what_it_has(text):
     targets = re.findall(r"^([\w-]+):(?!=)", (ROOT / "Makefile").read_text(), re.M)

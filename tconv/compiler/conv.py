@@ -26,7 +26,7 @@ from tconv.ops.conv.layout import with_layout
 from tconv.ops.conv.problem import ROLES, ConvSpec, Pass
 from tconv.ops.conv.schedule import BackwardPass, Name, NeedsGrad, gradients, schedule, sums_bias
 from tconv.ops.conv.torchs_layout import laid_out_as_torchs
-from tconv.runtime import eligibility, observers
+from tconv.runtime import deferral, eligibility, observers
 from tconv.runtime.observers import ObservedCall
 from tconv.settings import Options
 
@@ -198,6 +198,7 @@ def _run_gradients(
     return _in_order(found or _one_by_one(_run_plainly, passes, tensors, call), first)
 
 
+@deferral.with_a_fallback()
 def _run_recomputed(
     first: Tensor, second: Tensor, bias: Tensor | None, gradient: Tensor, *fields: SchemaValue
 ) -> tuple[Tensor, ...]:

@@ -1,5 +1,6 @@
 """Shows observers the convolutions that PyTorch computes with no part of tconv's. Each runs as it would."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from tconv import settings, torch_api
 from tconv.eager import checks, observing
 from tconv.eager.requests import Forward, Transposed
 from tconv.errors import ArgumentError
+from tconv.launch.layout import dense_strides
+from tconv.ops.conv.layout import torch_sees_channels_last
 from tconv.ops.conv.problem import ConvSpec
 from tconv.ops.conv.schedule import NeedsGrad
 from tconv.ops.conv.torchs_layout import laid_out_as_torchs
@@ -35,6 +38,8 @@ def of_function(by_torch: Callable[..., Tensor], transposed: bool, obstacle: str
 
 def of_operator(by_torch: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """`aten::convolution`, which compiled graphs call. So does its own second derivative."""
+    if type(arguments[0]) is Tensor and arguments[0].is_meta:
+        by_torch = functools.partial(_as_on_a_gpu, by_torch)
     if not _is_new_in_a_graph(arguments[3:], "ConvolutionBackwardBackward0"):
         return by_torch(*arguments)
     return observers.watch(lambda: by_torch(*arguments), lambda: _described(arguments[:3], arguments[3:]))
@@ -54,6 +59,13 @@ def of_gradients(by_torch: Callable[..., object], *arguments: Any) -> object:
         )
 
     return observers.watch(lambda: by_torch(*arguments), describe, ("input_grad", "weight_grad"))
+
+
+def _as_on_a_gpu(by_torch: Callable[..., Tensor], input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    """On the meta device a result is always contiguous, and a plan would then be for the wrong layout."""
+    result = by_torch(input, weight, *rest)
+    is_last = any(torch_sees_channels_last(tensor.shape, tensor.stride()) for tensor in (input, weight))
+    return result.new_empty_strided(result.shape, dense_strides(result.shape, True)) if is_last else result
 
 
 def _is_new() -> bool:

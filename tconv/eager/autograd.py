@@ -19,7 +19,7 @@ from tconv.ops.conv import activation as activations
 from tconv.ops.conv import reference
 from tconv.ops.conv.problem import Pass
 from tconv.ops.conv.schedule import BackwardPass, Name, NeedsGrad, gradients, schedule, sums_bias
-from tconv.runtime import observers
+from tconv.runtime import deferral, observers
 
 Context = Any
 """What autograd hands a Function, which takes whatever attributes it is given."""
@@ -119,17 +119,20 @@ class Recomputing(torch.autograd.Function):
         (first, second, _), bias = ctx.saved_tensors, ctx.bias[0] if ctx.bias else None
         step, site, needs, is_plain = ctx.step, ctx.step.site, _needs(ctx), _is_plain_backward()
         found: Mapping[Name, Tensor] | None = None
-        if is_plain and needs.first and needs.second and site.admits(step.kind, first, second, gradient):
-            found = site.one_pass.gradients(first, second, bias, gradient, bias is not None, recomputes=True)
-        if found is None:
-            with observers.hidden():
-                preact = _preact_again(
-                    site, first, second, bias if is_plain or not ctx.bias else _placed(*ctx.bias)
+        with deferral.with_a_fallback():
+            if is_plain and needs.first and needs.second and site.admits(step.kind, first, second, gradient):
+                found = site.one_pass.gradients(
+                    first, second, bias, gradient, bias is not None, recomputes=True
                 )
-            gradient, _ = activations.differentiate(
-                site.spec.activation, gradient, preact, None, not is_plain
-            )
-            found = _gradients(step, needs, first, second, gradient)
+            if found is None:
+                with observers.hidden():
+                    preact = _preact_again(
+                        site, first, second, bias if is_plain or not ctx.bias else _placed(*ctx.bias)
+                    )
+                gradient, _ = activations.differentiate(
+                    site.spec.activation, gradient, preact, None, not is_plain
+                )
+                found = _gradients(step, needs, first, second, gradient)
         return None, found.get("first"), found.get("second"), found.get("bias"), None
 
 

@@ -55,6 +55,11 @@ def compile_graph(
     """`mode` and `options` are those of `torch.compile`."""
     dynamo_api.guard_on(__name__, "circumstances", "text")
     hints: list[Hint] = []
+    if any(isinstance(tensor, Tensor) and tensor.is_meta for tensor in inputs):  # Inductor cannot run those.
+        for node in list(module.graph.nodes):
+            _drop_if_void(node)
+        hints = [replacement(match, settings.current())[2] for match in _taken(module, settings.current())]
+        return with_hints(module.forward, hints)
     has_fused = _rewrite(module, settings.current(), hints)
     patches = {**(RECOMPUTING if has_fused else {}), **(options or {})}
     return with_hints(dynamo_api.inductor_backend(mode, patches)(module, inputs), hints)
@@ -72,7 +77,7 @@ def _rewrite(module: GraphModule, options: Options, hints: list[Hint]) -> bool:
             has_fused |= _rewrite(getattr(module, name), options, hints)
         _drop_if_void(node)
     replaced: dict[Node, Node] = {}
-    taken = [match for match in matches(graph) if _is_for_kernels(match, options)]
+    taken = _taken(module, options)
     prepare(taken, options)
     for match in taken:
         chain, function, hint = replacement(match, options)
@@ -81,6 +86,10 @@ def _rewrite(module: GraphModule, options: Options, hints: list[Hint]) -> bool:
         hints.append(hint)
     module.recompile()
     return has_fused
+
+
+def _taken(module: GraphModule, options: Options) -> list[Match]:
+    return [match for match in matches(module.graph) if _is_for_kernels(match, options)]
 
 
 def _drop_if_void(node: Node) -> None:

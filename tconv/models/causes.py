@@ -12,6 +12,7 @@ IN_A_GRAPH = (
     'torch.compile(backend="tconv") takes it'
 )
 OUTDATED_GRAPH = "the graph was compiled while the cache left it to PyTorch; call torch.compiler.reset()"
+TORCHS_OWN_CALL = "within a checkpoint, forward-mode differentiation is left to PyTorch"
 _LEFT_BY_THE_BACKEND = (
     'backend="tconv" has not taken it: it lies outside every graph, as after a graph break in a loop, '
     "or the backend has left its graph or its tensors to torch; tconv.convert reaches a layer there"
@@ -25,7 +26,8 @@ def why_unreached(place: Place) -> str | None:
     call, module = place.call, place.module
     if call.route == "tconv" or call.is_matched:
         return None
-    if call.route == "operator" and module is not None and is_ours(module):
+    # A converted layer leaves fake tensors to torch's function.
+    if (call.route == "operator" or not call.has_data) and module is not None and is_ours(module):
         return None
     rank = len(call.layers[0].input_shape) - 2 if call.layers else None
     if rank == 1 and any(map(installing.would_serve, _owners(place))):

@@ -27,6 +27,9 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     It sees tconv's own calls, and torch's depthwise, grouped and transposed ones, also in compiled graphs.
     If no backward pass runs in the block, the gradients that autograd would ask for are written too. If the
     block raises, the layers so far are written all the same, but never over an earlier file.
+
+    Module paths start at the outermost module that is called, and those of a second one with "(model 2)".
+    Blocks may nest. A path that cannot be written raises before the block runs.
     """
     target, recorder = _writable(path), Recorder()
     try:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tconv import torch_api
+from tconv import dynamo_api, torch_api
+from tconv.graphs.backend import compile_graph
 from tconv.models.keeping import copied
 from tconv.models.report import labelled_modules
 
@@ -49,7 +50,12 @@ def forward(model: Runnable, batch: object) -> tuple[list[Tensor], list[Tensor]]
     batch = _copy_of(batch, module_of(model))
     leaves = [tensor for tensor in _tensors_in(batch) if tensor.requires_grad]
     arguments, keywords = _spread(_entry_of(model), batch)
-    outputs = [tensor for tensor in _tensors_in(model(*arguments, **keywords)) if tensor.grad_fn]
+    # Inductor cannot run meta tensors. tconv's backend does without it there.
+    is_eager = any(tensor.is_meta for tensor in _tensors_in(batch)) and not dynamo_api.is_compiled_by(
+        module_of(model), compile_graph
+    )
+    with torch.compiler.set_stance("force_eager") if is_eager else contextlib.nullcontext():
+        outputs = [tensor for tensor in _tensors_in(model(*arguments, **keywords)) if tensor.grad_fn]
     return outputs, [*leaves, *(tensor for tensor in module_of(model).parameters() if tensor.requires_grad)]
 
 

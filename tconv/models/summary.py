@@ -114,7 +114,7 @@ def _answer(findings: Sequence[Finding], verb: str, replays: int) -> str:
 
 def _notes(findings: Sequence[Finding], verb: str, target: DeviceInfo | None, replays: int) -> list[str]:
     unseen = [
-        f"The launches of {replays} CUDA graph replays cannot be seen. Observe the step that captures them."
+        "The launches in the replay of a CUDA graph cannot be seen. Observe the step that captures it."
     ] * bool(replays)
     if not (rows := [finding.row for finding in findings]):
         return unseen or ["No depthwise, grouped, transposed or causal convolution ran."]

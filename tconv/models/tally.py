@@ -37,6 +37,7 @@ class _Key(NamedTuple):
     device: torch.device
     backend: str
     has_data: bool
+    route: str
     why_torch: str | None
     remarks: str
 
@@ -107,6 +108,7 @@ class Tally:
             call.device,
             call.backend,
             call.has_data,
+            call.route,
             call.obstacle or unreached,
             call.remarks,
         )
@@ -152,6 +154,8 @@ class Tally:
             decision = decide(observed, key.device) or observed.decision
         except (CacheMissError, KernelError, UnsupportedError) as error:
             return Finding(row._replace(kernel="error", reason=str(error)))
+        if decision is None and key.route == "tconv":
+            decision = Decision(None, causes.TORCHS_OWN_CALL)
         return _decided(row, observed, decision or _of_a_graph(observed, key.device, options))
 
 

@@ -78,11 +78,13 @@ def _prepare(outcomes: _Outcomes, pending: Sequence[Pending]) -> None:
     # A thread that redraws the bar would disturb the timings.
     with terminal.progress_bar(animated=False) as bar, hidden():
         line = bar.add_task("", total=len(pending))
-        for lookup, settle in pending:
+        for lookup, settle, unless in pending:
+            bar.advance(line)
+            if unless and outcomes.get((unless.problem, unless.device), DEFERRED).candidate:
+                continue
             if found := lookup.op.pass_of(lookup.problem):
                 bar.update(line, description=f"{found[0].shape_name} {found[1]}", refresh=True)
             outcomes[lookup.problem, lookup.device] = settle()
-            bar.advance(line)
         bar.update(line, description=f"{len(pending)} passes are ready")
 
 

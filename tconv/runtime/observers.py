@@ -83,6 +83,8 @@ def is_only_for_observers(device: torch.device, options: Options) -> bool:
 
     A trace depends on the observers only then. Where kernels serve, a graph is the same with and without.
     """
+    if device.type == "meta" and torch.compiler.is_dynamo_compiling():
+        return False  # An operator of tconv's would not run its own code there.
     return not eligibility.serves_at(device, options.backend) and len(observers) > 0
 
 
@@ -117,8 +119,7 @@ def described(
         return call._replace(obstacle=f"no kernel takes this {dtype_name(input.dtype)} {list(input.shape)}")
     if has_data and (obstacle := eligibility.obstacle_in(operands)):
         return call._replace(obstacle=f"no kernel takes {obstacle}")
-    is_in_mode = has_data and torch_api.is_in_mode()
-    return call._replace(layers=layers(), obstacle=eligibility.IN_A_MODE if is_in_mode else "")
+    return call._replace(layers=layers())
 
 
 @never_traced
@@ -135,6 +136,8 @@ def watch(
     def show(passes: Sequence[ObservedPass]) -> ObservedCall:
         with hidden(), torch_api.without_dispatch_modes():
             call = describe()
+        if call.has_data and not (passes or call.obstacle) and torch_api.is_in_mode():
+            call = call._replace(obstacle=eligibility.IN_A_MODE)
         return _show(call._replace(passes=passes or _by_torch(call.layers, own.__contains__)))
 
     try:

@@ -10,7 +10,7 @@ from tconv.hardware import gpu
 from tconv.runtime import eligibility, fallback
 from tconv.runtime.bind import Step, bind
 from tconv.runtime.decision import Decision
-from tconv.runtime.deferral import DEFERRED, Lookup, Pending, deferrals
+from tconv.runtime.deferral import DEFERRED, Lookup, deferrals
 from tconv.runtime.observers import ObservedCall, hidden, observers, watched
 from tconv.runtime.op import Op
 from tconv.runtime.select import select
@@ -56,7 +56,7 @@ class PlanCache(Generic[_Step]):
         if (step := self._steps.get(key)) is None:
             settle = functools.partial(self._settle, key, lookup, adapt)
             if (deferral := deferrals[-1:]) and _may_wait(lookup):
-                deferral[0].pending.setdefault((self, key), Pending(lookup, lambda: settle().decision))
+                deferral[0].add((self, key), lookup, lambda: settle().decision)
                 step = Step(op.reference(problem), DEFERRED)
             else:
                 step = settle()
