@@ -118,8 +118,9 @@ def _notes(findings: Sequence[Finding], verb: str, target: DeviceInfo | None, re
     ] * bool(replays)
     if not (rows := [finding.row for finding in findings]):
         return unseen or ["No depthwise, grouped, transposed or causal convolution ran."]
+    is_forecast = verb != "saves" and any(row.is_ours for row in rows)
     share = f"{sum(row.is_ours for row in rows)} of {sum(bool(row.pass_) for row in rows)} passes"
-    notes = [f"tconv's kernels serve {share}{'' if verb == 'saves' else ', from the next step on'}."]
+    notes = [f"tconv's kernels serve {share}{', from the next step on' * is_forecast}."]
     if target:
         notes = [f"On {target.name}, {share} have a kernel."]
         if any(finding.must_race for finding in findings):
