@@ -1,6 +1,8 @@
 """The kernels' half of a walk: where a thread's band lies, and how it moves and filters tokens.
 
 A token is a [THREADS, VECTOR] tensor, and a window is a tuple of them, the oldest first.
+
+With `seq_idx`, each tap is selected by its token's id. Multiplying it by zero would let a NaN through.
 """
 
 import triton

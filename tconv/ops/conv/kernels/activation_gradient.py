@@ -3,6 +3,20 @@
 A program owns a block of channels and a share of the pixels. It writes the pre-activation's gradient, a
 tile at a time, and keeps a tile of running sums for the bias and one for the slope. `reduce_splits`
 then adds the programs' shares in a fixed order.
+
+     gradient, and the output or the preact -> activation_gradient -> preact's gradient -> dgrad, wgrad
+                                                        +-> splits -> reduce_splits -> dbias, dslope
+
+It runs only where there is a sum to make: for PReLU's slope, or for a bias whose gradient wgrad does not sum.
+That is the bias of a transposed layer, of a layer with PReLU, or of one whose weight needs no gradient.
+
+PyTorch's operators differentiate the activation instead:
+
+- when there is nothing to sum, since they too need only one reading then;
+- under `create_graph=True`. The pre-activation is then a second output of the Function, through which higher
+  derivatives flow;
+- in a traced graph, where the compiler can fuse them;
+- in forward-mode differentiation, where the activation runs separately after the convolution.
 """
 
 import math

@@ -3,6 +3,10 @@
 It is dgrad's register tile within wgrad's sweep. dy has the halo and x has none, so each cell of x is
 normalized and activated once. The zeros beyond dy meet x, so an infinite x may reach any tap of its
 channel's dw.
+
+From the same registers come dx, dw and the two sums that the norm's gradients need. This kernel and the
+forward one normalize with the same multiply-add, so they agree at an activation's kink. Nothing is divided by
+the norm's scale, which may be 0.
 """
 
 import triton

@@ -1,6 +1,11 @@
 """The sliding kernel with its prologue and its reducing epilogue: a depthwise layer between batch norms.
 
 It slides, since a cell is then normalized and activated about 1.5 times, where a tile would do so 2.25 times.
+
+- The first norm and its activation are applied to each loaded row. Padding loads as 0 and gets no shift, so
+  it stays 0.
+- A second norm with running statistics scales the taps, and the sums start from its shift.
+- A second norm in training gets its statistics from the rounded outputs. `merge_moments` joins the threads'.
 """
 
 from tconv.hardware.device import DeviceInfo

@@ -2,6 +2,9 @@
 
 A program owns a few elements of the gradient. Its threads each add every so-many splits, and one
 tree joins them, so the order depends on the launch alone and no atomics are needed.
+
+With a single split, `depthwise_wgrad`, `depthwise_banded_wgrad` and a `gemm_wgrad` without a bias can write
+the gradient themselves, and this stage is left out.
 """
 
 import math

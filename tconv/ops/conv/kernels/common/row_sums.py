@@ -6,6 +6,9 @@ nothing else. With any other use, such as `tl.sum`, the next copy lands under th
 
 So a 16-bit operand is summed by one more dot, with ones. A TF32 operand may be summed directly: the dot
 reads a rounded copy of it, and not the buffer that was loaded.
+
+So may the operand of a dot that is synchronous, as `narrow_wgrad`'s is, and `gemm_wgrad`'s in full float32
+or float64.
 """
 
 import triton

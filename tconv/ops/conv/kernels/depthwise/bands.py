@@ -5,6 +5,14 @@ That map is a banded matrix, the same for every row of every sample of a channel
 can apply it to many rows at once. Most of it is zeros, which they multiply faster than the float32
 units get through the rest.
 
+          windows           band of (a b c)       strips
+                              a . . .
+     x x x x x x              b a . .             y y y y     a row for each sample,
+     x x x x x x      @       c b a .      ->     y y y y     result row and strip
+     x x x x x x              . c b a             y y y y
+                              . . c b
+                              . . . c                         .: zero
+
 Those zeros turn an infinity or a NaN into NaNs outside its window. A leak always shows as a NaN, so
 each kernel looks for one in its sums, and then does its part again, one real tap at a time.
 """

@@ -4,6 +4,8 @@ A program owns a block of channels by positions, and loads it once for each tap,
 the repeats. Each tensor is read or written along its own adjacent axis, and Triton turns the block
 round in shared memory where the two differ. So token-major input gives contiguous output with no
 copy, and rows of odd length, where a register tile can use no vectors, stay coalesced.
+
+The wgrad kernel keeps a block of sums for each tap, and loops over its split of the blocks.
 """
 
 import dataclasses

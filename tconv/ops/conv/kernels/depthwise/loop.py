@@ -3,6 +3,8 @@
 A thread owns a tile of the result, whose sums stay in registers. Each trip loads one slice of the filter and
 the tile's window under that slice. So a filter of any size or dtype keeps most of the tile's reuse, in code
 that is no longer than a small filter's.
+
+A slice has about 32 taps. The last one skips any that lie beyond the filter's end.
 """
 
 import itertools

@@ -2,6 +2,8 @@
 
 Plain sums of squares lose the variance where the mean is hundreds of deviations. So a thread sums its cells'
 distances from its first one, and a second kernel joins the threads.
+
+A norm's scale and shift are worked out in the kernel, from its four vectors.
 """
 
 from typing import Any, NamedTuple

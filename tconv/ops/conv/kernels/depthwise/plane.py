@@ -4,6 +4,12 @@ Where the filter is as large as the plane, most taps meet only padding, and almo
 reaches every result cell. A program gathers that matrix for one channel, and applies it to the whole
 planes of BLOCK_M samples with a single dot. Like the banded kernels, it does its part again without
 the matrix's zeros if it finds a NaN.
+
+A plane is one channel of one sample:
+
+                source cells                      result cells                   result cells
+     samples [ a plane, flat ]  @  source [ the tap that joins the two ]  ->  [ a plane, flat ]
+                                   cells  [ cells, or zero             ]
 """
 
 import math

@@ -5,6 +5,14 @@ loads one new row, adds it into the sums of every output row that it reaches, an
 is now complete. So no row is loaded twice, where a tile of a 7x7 filter spends most of its loads on
 its halo. The next row is fetched a trip ahead, since few warps fit on an SM to hide its latency.
 
+                                 sums in registers
+                   * w row 2 ->  result row r-1   complete: stored
+     source row r  * w row 1 ->  result row r     carried
+                   * w row 0 ->  result row r+1   begun
+
+The rows are cut into enough bands to give each SM `warps_per_sm` warps. A band starts a few trips early, to
+fill its sums.
+
 `fused_forward` gives the kernel a norm `before` the layer, and one `after` it or that one's `moments`.
 """
 

@@ -5,6 +5,14 @@ product then comes from registers: a 4x4 tile of a 3x3 filter takes 2.25 cells a
 load for each tap takes 9. Its vectors run along the channels if those are adjacent, and else along
 the rows. There is no loop, so all loads are in flight together, and no shared memory.
 
+       window         filter        tile
+     o o o o o o
+     o x x x x o      a b c       y y y y
+     o x x x x o  *   d e f  ->   y y y y
+     o x x x x o      g h i       y y y y
+     o x x x x o                  y y y y      o: the halo, which neighbours load too
+     o o o o o o
+
 In dgrad the tile holds every phase of the stride. The stencil lists only the taps that reach each
 cell, so dy is loaded once, nothing is multiplied by a stuffed zero, and the stores are dense.
 """

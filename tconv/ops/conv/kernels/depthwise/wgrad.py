@@ -4,6 +4,13 @@ A thread keeps one sum for each tap of its channels. It walks over tiles of y, l
 window of x once for all the taps. Only at the end do a program's threads add their sums together;
 the program writes them as one split, which `reduce_splits` adds in a fixed order. A filter of many taps
 is cut into slices, and each gets programs of its own.
+
+     dy  [tile]   [tile]   [tile]   ...        a sum for each tap
+           *        *        *           ->         a b c          ->  one split
+     x  [window] [window] [window]  ...             d e f
+
+A slice has `slice_taps` taps. Without that key, a filter of over 100 taps is cut into its rows. With many
+channels and little work in each, only `walkers` threads share a channel.
 """
 
 import triton

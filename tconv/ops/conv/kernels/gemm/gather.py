@@ -9,6 +9,10 @@ phase is a dense convolution with a smaller filter, and no zero is ever stuffed 
 of the grid, or it is folded into the columns: then all phases share one load of the source, few
 result channels still fill a tile, and a filter as large as its stride is a plain GEMM.
 
+     stride 2, taps (a b c)     result cell   0    1    2    3    4    5
+                                phase 0      a c       a c       a c
+                                phase 1            b         b         b
+
 Narrow groups may be packed side by side, with a block-diagonal weight. Those zeros, and the ones that
 pad a folded phase with fewer taps or an unfolded row, would leak a NaN. So a tile that holds one is done
 again, for one group and phase at a time.

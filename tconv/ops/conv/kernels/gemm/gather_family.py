@@ -1,4 +1,13 @@
-"""The plans of `gemm_gather`: which operands to copy first, and what to fold into its columns."""
+"""The plans of `gemm_gather`: which operands to copy first, and what to fold into its columns.
+
+Beside its tile and its copies, a config chooses:
+
+- `unfold`: at an even stride, the taps go innermost on the summed axis, so that contiguous rows load as
+  vectors with no copy.
+- `fold`: dgrad's phases go in the GEMM's columns and not in separate programs, so that they share one load
+  of the source.
+- `pack`: the number of groups that share one dot.
+"""
 
 import math
 from typing import NamedTuple

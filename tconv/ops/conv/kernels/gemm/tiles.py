@@ -1,4 +1,9 @@
-"""What the two implicit GEMMs share: their tile sizes, a rough model of their cost, and the dot."""
+"""What the two implicit GEMMs share: their tile sizes, a rough model of their cost, and the dot.
+
+Tensor cores ignore the last 13 bits of a TF32 operand, which would shrink every result by 0.07%. So the dot
+first rounds both operands to nearest, with `cvt.rna.tf32.f32`. Infinities and quiet NaNs pass through that,
+and a value within 0.025% of float32's largest becomes infinity.
+"""
 
 import math
 from typing import NamedTuple

@@ -2,6 +2,8 @@
 
 The GEMM's sums lie with the channels innermost. Stored one by one, each would take a sector of its own. So a
 program adds up the splits of a tile of taps by channels, and Triton turns it round in shared memory.
+
+For that reason it may run even after a single split.
 """
 
 import math
