@@ -8,6 +8,7 @@ import functools
 import importlib
 import os
 import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -349,3 +350,8 @@ def last_patterns(stage: str) -> Any:
 def inductor(name: str) -> Any:
     """Imports Inductor."""
     return getattr(importlib.import_module(f"torch._inductor.{_INDUCTOR_MODULES[name]}"), name)
+
+
+def is_entry_of_compile(frame: types.FrameType) -> bool:
+    """Whether this is the code of `torch.compile` that wraps its argument."""
+    return frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"

@@ -12,7 +12,7 @@ import torch
 from torch.nn.utils import parametrize
 
 from tconv import nn, torch_api
-from tconv.models.report import Report, labelled_modules, some
+from tconv.models.report import InPlaceReport, labelled_modules, some
 
 _OURS: dict[type, type] = {getattr(torch.nn, name): getattr(nn, name) for name in nn.__all__}
 _TORCHS = {ours: torchs for torchs, ours in _OURS.items()}
@@ -31,11 +31,11 @@ class Outcome(NamedTuple):
 
 def convert(
     model: torch.nn.Module, filter: Callable[[str, torch.nn.Module], object] | None = None
-) -> Report[Outcome]:
+) -> InPlaceReport[Outcome]:
     """Has tconv compute a model's depthwise, grouped and transposed layers, in place.
 
     With a `filter`, it takes only those for which `filter(name, layer)` is true.
-    Returns a report to print: the layers that it took, and those that it skipped and why.
+    Returns a report to print, and not the model: the layers that it took, and those that it skipped and why.
     """
     if not (filter is None or callable(filter)):
         raise TypeError(f"filter must be a function of a layer's name and the layer, not {filter!r}")
@@ -64,10 +64,10 @@ def convert(
     notes = [f"Dense, and so left to torch: {some(dense)}"] if dense else []
     if wide := [name for name, module in taken if not _may_gain(module)]:
         notes.append(f"Unlikely to gain, with over {_WIDEST_NARROW_GROUP} channels in a group: {some(wide)}")
-    return Report(rows, [*notes, f"{_tally(rows, 'converted')}, {len(dense)} dense"])
+    return InPlaceReport("convert", rows, [*notes, f"{_tally(rows, 'converted')}, {len(dense)} dense"])
 
 
-def revert(model: torch.nn.Module) -> Report[Outcome]:
+def revert(model: torch.nn.Module) -> InPlaceReport[Outcome]:
     """Makes each `tconv.nn` layer torch's again, in place, unless that would change its result."""
     rows = []
     for name, module in labelled_modules(model):
@@ -81,7 +81,7 @@ def revert(model: torch.nn.Module) -> Report[Outcome]:
             reason = None
             _rebase(module, _TORCHS[_base(module)])
         rows.append(Outcome(name, _kind(module), "skipped" if reason else "reverted", reason))
-    return Report(rows, [_tally(rows, "reverted")])
+    return InPlaceReport("revert", rows, [_tally(rows, "reverted")])
 
 
 def is_ours(module: torch.nn.Module) -> bool:
