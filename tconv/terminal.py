@@ -42,11 +42,13 @@ def table(
     rows: Iterable[Sequence[object]],
     spare: Sequence[str] = (),
     width: int = _ENDLESS,
+    details: Sequence[Sequence[str]] = (),
 ) -> tuple[list[str], list[str]]:
     """The lines, and the columns that did not fit.
 
     Empty columns are left out. So are those in `spare`, in that order, until the rest fit. If that is not
     enough, a long cell of the first column gets a line of its own. No cell is ever cut.
+    `details` has lines to go below each row.
     """
     values = list(rows)
     cells = [list(headings), *([_cell(value) for value in row] for row in values)]
@@ -64,7 +66,7 @@ def table(
         widths[first] = max(len(row[first]) for row in cells if len(row[first]) <= room or row is cells[0])
     numeric = {at for at in others if any(isinstance(row[at], (int, float)) for row in values)}
     lines = []
-    for row in cells:
+    for row, below in zip(cells, [(), *(details or [()] * len(values))], strict=True):
         if len(row[first]) > widths[first]:
             lines.append(wrapped(row[first], width, 2))
             row[first] = ""
@@ -72,6 +74,7 @@ def table(
             row[at].rjust(width) if at in numeric else row[at].ljust(width) for at, width in widths.items()
         )
         lines.append(_GAP.join(padded).rstrip())
+        lines += [wrapped(_GAP + detail, width, 5) for detail in below]
     return lines, dropped
 
 

@@ -87,7 +87,7 @@ def diff(
     second: Annotated[Path, typer.Argument(metavar="B", help="Another.")],
     as_json: output.JsonOption = False,
 ) -> None:
-    """List the entries that only one of two caches has, and those whose winner or times differ."""
+    """List the entries that only one of two caches has, and those whose winner, config or times differ."""
     with output.plain_errors():
         before, after = (_best_by_key(_entries_at(path)) for path in (first, second))
     changes = [
@@ -95,7 +95,7 @@ def diff(
         for place in before | after
         if (change := _change(before.get(place), after.get(place)))
     ]
-    rows, cells = list[dict[str, object]](), []
+    rows, cells, configs = list[dict[str, object]](), [], []
     for change, old, new in changes:
         entry = old or new
         assert entry
@@ -109,15 +109,8 @@ def diff(
             }
         )
         times = [entry.winner_us if entry and entry.kind == "measured" else None for entry in (old, new)]
-        cells.append(
-            [
-                entry.title(is_brief=True),
-                change,
-                *times,
-                entry.device,
-                *(entry and _row(entry)["family"] for entry in (old, new)),
-            ]
-        )
+        cells.append([entry.title(is_brief=True), change, *times, entry.device])
+        configs.append([f"{side}: {_config_of(held)}" for side, held in (("A", old), ("B", new)) if held])
     if as_json:
         output.print_json(rows)
         return
@@ -125,10 +118,10 @@ def diff(
     if not changes:
         output.print_text(tally)
         return
-    headings = ["name", "change", "A us", "B us", "device", "A kernel", "B kernel"]
+    headings = ["name", "change", "A us", "B us", "device"]
     note = f"{_LEGEND} Times are the winners', in microseconds on the GPU."
     notes = [note, *simulation_notes(*(str(row["device"]) for row in rows))]
-    output.print_table(tally, headings, cells, notes, ("A kernel", "B kernel", "device"))
+    output.print_table(tally, headings, cells, notes, ["device"], configs)
 
 
 @app.command()
@@ -246,6 +239,13 @@ def _best_by_key(entries: list[Entry]) -> dict[object, Entry]:
 def _row(entry: Entry) -> dict[str, object]:
     named = {"name": entry.title(), "pass": entry.pass_name or entry.key.pass_name or entry.key.kind}
     return {**named, **layers.entry_row(entry), "trials": entry.trials, "made_with": _made_with(entry)}
+
+
+def _config_of(entry: Entry) -> str:
+    """Where torch has won, the entry still holds the best kernel's."""
+    settings = (f"{name}={value}" for name, value in (entry.config or {}).items())
+    kernel = " ".join([entry.family, *settings]) if entry.family else "no kernel works"
+    return f"torch ({kernel})" if _row(entry)["family"] == "torch" else kernel
 
 
 def _made_with(entry: Entry) -> str | None:

@@ -66,10 +66,14 @@ def print_table(
     rows: Iterable[Sequence[object]],
     notes: Sequence[str],
     spare: Sequence[str] = (),
+    details: Sequence[Sequence[str]] = (),
 ) -> None:
-    """`spare` has the columns that a narrow terminal may do without, the least needed first."""
+    """`spare` has the columns that a narrow terminal may do without, the least needed first.
+
+    `details` has lines to go below each row.
+    """
     width = width_of(sys.stdout)
-    lines, dropped = table(headings, rows, spare, width)
+    lines, dropped = table(headings, rows, spare, width, details)
     more = [f"A wider terminal, or --json, also shows: {', '.join(reversed(dropped))}."] if dropped else []
     # In one write, so that the tables of several ranks do not mix.
     sys.stdout.write(

@@ -84,7 +84,7 @@ def test_tune_takes_several_workloads_batches_and_names(save, monkeypatch):
     assert "--batch must be at least 1" in tconv("tune", first, "--batch", 0, status=2).stderr
 
 
-def test_diff_lists_what_two_caches_do_not_share(tmp_path):
+def test_diff_lists_what_two_caches_do_not_share(tmp_path, monkeypatch):
     card = target("sm_90")._replace(name="A card")
 
     def store(cache, *batches, position=0, winner="triton"):
@@ -104,6 +104,13 @@ def test_diff_lists_what_two_caches_do_not_share(tmp_path):
     assert "4 of 5 entries differ" in tconv("cache", "diff", first, tmp_path / "b").stdout
     assert tconv("cache", "diff", first, tmp_path / "a").stdout.startswith("0 of 4 entries differ")
     assert "does not exist" in tconv("cache", "diff", first, tmp_path / "c", status=2).stderr
+
+    monkeypatch.setenv("COLUMNS", "80")
+    text = tconv("cache", "diff", first, tmp_path / "b").stdout
+    one, other = task_of(parse_layer(LAYER).problem("forward")).candidates(card)[:2]
+    assert all(len(line) <= 80 or " " not in line for line in text.splitlines())
+    assert f"A: {one} B: {other} " in " ".join(text.split())
+    assert f"A: {one} B: torch ({one}) " in " ".join(text.split())
 
 
 def test_version():
