@@ -177,7 +177,9 @@ class BandGrid:
             return 1
         most = min(VECTOR_BYTES // spec.dtype.itemsize, self._config["tokens"])
         lead = self._problem.shift if spec.name == "dy" else 0
-        return math.gcd(_layout(spec).row_alignment(spec.shape, most), self.first, lead)
+        run = math.gcd(_layout(spec).row_alignment(spec.shape, most), self.first, lead)
+        # Runs of 2 take as many instructions as single tokens, to within 8%, and would be one more binary.
+        return run if run > 2 or run == most else 1
 
 
 def _layout(spec: TensorSpec) -> Layout:

@@ -26,6 +26,7 @@ from tconv.ops.conv.kernels.gemm.gather import GatherAxis, GatherShape, GatherTi
 from tconv.ops.conv.kernels.gemm.unfolding import Unfolding, access_of, can_unfold, unfolding_of
 from tconv.ops.conv.problem import ConvProblem
 
+_LONG_SUM = 64
 _MOST_FOLDED_PHASES = 1024
 _MOST_STORE_WASTE = 6.5
 
@@ -141,6 +142,9 @@ def _tile(problem: ConvProblem, gemm: _Gemm, config: Config, info: DeviceInfo) -
             weight_run, weight_axis = (phase_run, 1) if phase_run > 1 else (weight_run, 0)
         if all(axis.phases == 1 for axis in gemm.axes):
             result_run = tiles.pixel_run(problem, result)
+            # Beside a long gather, stores of 4 bytes save no instructions, and would be one more binary.
+            is_long = source_run <= 1 and max(gemm.depths) >= _LONG_SUM
+            result_run = 1 if is_long and result_run * problem.dtype.itemsize <= 4 else result_run
         else:
             most = (
                 math.gcd(vector, last.crop, gemm.phase_size[-1] * last.phases)
