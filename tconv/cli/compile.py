@@ -1,15 +1,21 @@
 """`tconv compile`."""
 
 import itertools
-from typing import Annotated
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tconv import ops, settings
-from tconv.cli import layers, output
+from tconv import ops, settings, terminal
+from tconv.cli import layers, output, sizes
 from tconv.hardware import gpu
-from tconv.hardware.device import DEFAULT_TARGET, target
-from tconv.runtime.select import cards_of, lenient, select
+from tconv.hardware.device import DEFAULT_TARGET, DeviceInfo, target
+from tconv.models.report import some
+from tconv.runtime.select import cards_of
+
+if TYPE_CHECKING:
+    from tconv.workloads.compiling import Prepared
 
 
 def compile(
@@ -20,44 +26,57 @@ def compile(
         typer.Option("--target", help=f"The architecture. Default: this GPU's, or else {DEFAULT_TARGET}."),
     ] = None,
     batch: layers.BatchOption = None,
+    length: sizes.LengthOption = None,
+    size: sizes.SizeOption = None,
+    recorded_at: sizes.RecordedAtOption = None,
     only: layers.OnlyOption = None,
     as_json: output.JsonOption = False,
 ) -> None:
     """Fill Triton's cache with each pass's winner, or its default config. Needs no GPU."""
     with output.plain_errors(), settings.options(cache=cache):
-        passes, store, options = (
-            layers.passes_of(paths, only, batch),
-            output.store_at(cache),
-            settings.current(),
-        )
+        chosen = sizes.layers_over(paths, only, batch, length, size, recorded_at)
+        store, options = output.store_at(cache), settings.current()
         store.require_readable()
-        served = dict.fromkeys(layer.with_alternatives() for layer, _ in passes)
+        served = {varying.layer.with_alternatives(): varying for varying in chosen}
         layers.mention_untried(served)
-        passes = [(layer, pass_name) for layer in served for pass_name in layer.passes]
         from tconv.launch import triton_api  # Imports Triton.
         from tconv.workloads import compiling
 
         device = None if arch else gpu.current()
         infos = [gpu.describe(device)] if device else cards_of(target(arch or DEFAULT_TARGET), store, True)
-        # A pass with no entry gets the config that a race would start with.
-        planning = lenient(options)._replace(on_miss="race", objective="device")
-        rows, launches = [], []
-        for info, (layer, pass_name) in itertools.product(infos, passes):
-            due = compiling.due_candidates(layer, pass_name, info, options)
-            if not due and set(layer.replaced_by(pass_name)) & set(layer.passes):
-                continue  # The layer's other passes serve in its place.
-            problem = layer.problem(pass_name)
-            planned = select(ops.op_of(problem), problem, info, planning).candidate
-            candidate = due[0] if due and planned not in due else planned
-            launches += compiling.launches_of(layer, pass_name, due or [*filter(None, [planned])], info)
-            family, config = (candidate.family.name, candidate.config) if candidate else ("torch", {})
-            row = {"batch": layer.input_shape[0], "device": info.name, "family": family, "config": config}
-            rows.append(layer.named(pass_name) | row)
+        rows, launches, unsettled = [], [], dict[str, None]()
+        with terminal.progress_bar(shown=bool(length or size)) as bar:
+            work = list(itertools.product(infos, served.values()))
+            for info, varying in bar.track(work, description="finding the kernels that the sizes need"):
+                found = list(compiling.prepared(varying, info, options))
+                launches += [launch for one in found for launch in one.launches]
+                rows += _rows(found, info)
+                if varying.cells and any(one.is_unsettled for one in found):
+                    unsettled[varying.layer.label] = None
+        launches = list({triton_api.binaries([launch]): launch for launch in launches}.values())
         compiling.compile_all(launches, infos[0])
         binaries = {triton_api.compile_launch(launch, infos[0]).hash for launch in launches}
         folder = triton_api.cache_folder()
+    if unsettled:
+        output.say(
+            f"{some(list(unsettled))}: some sizes have no entry, so a call may still race and compile; "
+            "run `tconv tune` with the same ranges first"
+        )
     if as_json:
         output.print_json(rows)
     else:
-        cards = ", ".join(info.name for info in infos)
-        output.print_text(f"The {len(binaries)} kernels of {len(passes)} passes for {cards} are in {folder}")
+        cards, passes = ", ".join(info.name for info in infos), sum(len(layer.passes) for layer in served)
+        ranges = ", ".join(map(str, sizes.ranges_in(length, size)))
+        subject = f"{passes} passes" + f" at {ranges}" * bool(ranges)
+        output.print_text(f"The {len(binaries)} kernels of {subject} for {cards} are in {folder}")
+
+
+def _rows(found: Sequence["Prepared"], info: DeviceInfo) -> list[dict[str, object]]:
+    """One for each pass, cache key and config, with the largest size that was compiled for it."""
+    rows = {}
+    for layer, pass_name, candidate, *_ in sorted(found, key=lambda one: math.prod(one.layer.input_shape)):
+        family, config = (candidate.family.name, candidate.config) if candidate else ("torch", {})
+        row = sizes.fields_of(layer) | {"device": info.name, "family": family, "config": config}
+        problem = layer.problem(pass_name)
+        rows[pass_name, ops.op_of(problem).key(problem), str(candidate)] = layer.named(pass_name) | row
+    return list(rows.values())

@@ -130,10 +130,8 @@ def winner_in(row: Mapping[str, object]) -> str | None:
     return None if row["kind"] != "measured" else "torch" if row["family"] == "torch" else "tconv"
 
 
-def passes_of(
-    paths: Sequence[Path] | None, only: Sequence[str] | None, batches: Sequence[int] | None = None
-) -> list[tuple[Layer, str]]:
-    layers = workload.read_all(paths or [workload.BUILT_IN], only or (), batches or ())
+def passes_of(paths: Sequence[Path] | None, only: Sequence[str] | None) -> list[tuple[Layer, str]]:
+    layers = workload.read_all(paths or [workload.BUILT_IN], only or ())
     require_triton()
     return [(layer, pass_name) for layer in layers for pass_name in layer.passes]
 

@@ -17,10 +17,11 @@ import typer
 from tconv import terminal
 from tconv.bench.report import can_plot
 from tconv.cache.store import Store
-from tconv.cli import layers, output, ranks
+from tconv.cli import layers, output, ranks, sizes
 from tconv.errors import ArgumentError, BusyError
 from tconv.hardware import cudnn, gpu
 from tconv.hardware.device import DEFAULT_TARGET, is_simulated, simulation_notes, target
+from tconv.tuning.progress import standing_of
 
 if TYPE_CHECKING:
     from tconv.tuning.tuner import Tuner
@@ -52,6 +53,9 @@ def tune(
         ),
     ] = None,
     batch: layers.BatchOption = None,
+    length: sizes.LengthOption = None,
+    size: sizes.SizeOption = None,
+    recorded_at: sizes.RecordedAtOption = None,
     only: layers.OnlyOption = None,
     as_json: output.JsonOption = False,
     plot: Annotated[
@@ -67,7 +71,9 @@ def tune(
         seconds = seconds_in("--timeout", timeout)
         if plot and not can_plot():
             raise ArgumentError("--plot needs matplotlib; install it, or tconv's plot extra")
-        passes, store = layers.passes_of(paths, only, batch), output.store_at(cache)
+        chosen = sizes.layers_over(paths, only, batch, length, size, recorded_at)
+        passes, store = [row for each in chosen for row in each.passes_to_tune()], output.store_at(cache)
+        labels = sizes.labels_of([layer for layer, _ in passes], bool(length or size))
         from tconv.tuning.tuner import Estimating, Measuring
         from tconv.workloads import jobs  # Imports Triton.
 
@@ -79,7 +85,7 @@ def tune(
             else Estimating(target(arch or DEFAULT_TARGET), seconds, store)
         )
         with cudnn.benchmark(True):  # An entry counts as tuned only if it has met that rival.
-            run = jobs.TuningRun(jobs.share_of(passes, rank), tuner, store, trials, deadline)
+            run = jobs.TuningRun(jobs.share_of(passes, rank, labels), tuner, store, trials, deadline)
         has_work = any(job.is_open for job in run.jobs)
         if has_work or store.read_only:
             store.require_writable()
@@ -100,20 +106,17 @@ def tune(
             raise typer.Exit(130) from None
         if plot:
             _draw(run, tuner, store, plot)
-        rows, labels = [], []
+        rows, names = [], []
         for position, job in sorted((use, each) for each in run.jobs for use in each.uses):
             study = jobs.journal_of(job, tuner.info, store)
             layer, pass_name = passes[position]
             named = layer.named(pass_name) | _outcome(job, is_first=position == job.uses[0])
-            rows.append(
-                named | {"batch": layer.input_shape[0], "study": str(study) if study.exists() else None}
-            )
-            size = f" n{layer.input_shape[0]}" if len(batch or ()) > 1 else ""
-            labels.append(layer.label + size)
+            rows.append(named | sizes.fields_of(layer) | {"study": str(study) if study.exists() else None})
+            names.append(labels[position])
         if as_json:
             output.print_json(rows)
         else:
-            _print_table(labels, rows, device, tuner.info.name, label, f"{_tally(run)} at {store.path}")
+            _print_table(names, rows, device, tuner.info.name, label, f"{_tally(run)} at {store.path}")
         failed = [job for job in run.jobs if job.error]
         for job in failed:
             output.say(f"{job}: {job.error}")
@@ -169,9 +172,12 @@ def _progress(
             bar.update(task, description=name, completed=min(max(shares), 0.99))
 
         def on_batch(job: "Job") -> None:
+            # The final has timed the best configs again, so its figures replace the trials'.
+            figures = f"; {standing_of(job.entry)}" if job.entry else ""
+            line = f"{job}: {job.done} of {job.wanted} trials{figures}"
+            bar.update(task, description=terminal.printable(line))
             if label or not sys.stderr.isatty():
-                progress = f"; {job.progress}" if job.progress else ""
-                output.say(f"{label}{job}: {job.done} of {job.wanted} trials{progress}")
+                output.say(label + line)
 
         yield on_trial, on_batch
         bar.update(task, description="done", completed=1)

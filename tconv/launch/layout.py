@@ -42,6 +42,24 @@ class Layout(NamedTuple):
         """`run_along` the last axis."""
         return self.run_along(shape, [len(shape) - 1], most)
 
+    def resized(self, old: Sequence[int], new: Sequence[int]) -> "Layout":
+        """That of the same view, of a tensor that has grown with it.
+
+        A view that takes a whole share of an axis, as `chunk` does, keeps that share. One that crops an axis
+        crops as many cells. A stride of 0 stays.
+        """
+        strides, inner = list(self.strides), None
+        # Where two strides are equal, one axis has a single cell. It may grow, and the other lies round it.
+        axes = sorted(range(len(strides)), key=lambda axis: (strides[axis], old[axis] > 1, -axis))
+        for axis in filter(self.strides.__getitem__, axes):
+            if inner is not None:
+                pitch, rest = divmod(self.strides[axis], self.strides[inner])
+                shares, cropped = divmod(pitch, old[inner])
+                pitch = max(pitch + new[inner] - old[inner], 1) if cropped or rest else shares * new[inner]
+                strides[axis] = pitch * strides[inner] + rest
+            inner = axis if max(old[axis], new[axis]) > 1 else inner
+        return self._replace(strides=tuple(strides))
+
     def is_dense(self, shape: Sequence[int], channels_last: bool) -> bool:
         axes = zip(shape, self.strides, dense_strides(shape, channels_last), strict=True)
         return all(size == 1 or stride == dense for size, stride, dense in axes)

@@ -121,6 +121,11 @@ def layout_fields(tensor: str, layout: Layout, dense: Shape | None) -> dict[str,
     )
 
 
+def resized_strides(record: Record, field: str, old: Sequence[int], new: Sequence[int]) -> dict[str, Shape]:
+    """A field of strides, if the record has it, for a tensor whose shape changes."""
+    return {field: Layout(tuple(record[field])).resized(old, new).strides} if field in record else {}
+
+
 def with_tensors(record: Record, specs: Iterable[TensorSpec], keys: Sequence[str]) -> list[TensorSpec]:
     """The specs, as the field `tensors` changes them. It may have the `keys` for each."""
     by_name, changes = {spec.name: spec for spec in specs}, record.get("tensors", {})

@@ -11,6 +11,7 @@ from torch import Tensor
 from tconv.cache.key import Key
 from tconv.hardware.device import DeviceInfo
 from tconv.launch.family import Family
+from tconv.launch.sizes import Shape
 from tconv.runtime.decision import Decision
 from tconv.runtime.fields import Record, Vocabulary
 from tconv.runtime.layer import Layer
@@ -82,9 +83,17 @@ class Op(abc.ABC, Generic[_Problem]):
         """A layer and its pass that look this problem up. None for one that only runs beside another."""
         return None
 
-    def with_batch(self, record: Record, batch: int) -> Record:
-        """For `--batch`."""
-        return {**record, "input": [batch, *record["input"][1:]]}
+    def resized(self, record: Record, layer: Any, shape: Shape) -> Record:
+        """The record of a `layer`, for an input of another batch or spatial size."""
+        return {**record, "input": shape}
+
+    def strides(self, layer: Any) -> Shape:
+        """The layer's, along the axes that `--length` or `--size` may vary. Empty if there are none."""
+        return ()
+
+    def readings(self, record: Record, layer: Any) -> Sequence[Record]:
+        """The records that give this layer at its own size, and that it may follow at other sizes."""
+        return [record]
 
     # Its part in the benchmark.
 

@@ -1,7 +1,13 @@
 """How far a search has got."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
+
+from tconv.cache.entry import Entry
+from tconv.hardware.device import is_simulated
+
+_NOTHING_WORKS = "no config has worked yet"
 
 
 class Progress(NamedTuple):
@@ -14,6 +20,8 @@ class Progress(NamedTuple):
     """torch's time, or the floor of an estimate."""
     is_measured: bool = True
     is_simulated: bool = False
+    bound: float | None = None
+    """That of the estimate with the best score, if this run has compiled it. A score only ranks."""
 
     @property
     def best(self) -> float:
@@ -27,6 +35,22 @@ class Progress(NamedTuple):
 
     def __str__(self) -> str:
         if self.best == math.inf:
-            return "no config has worked yet"
-        times = ", ".join(f"{name} {time:.1f}" for name, time in ({"best": self.best} | self.marks).items())
-        return f"{times} us{', estimated' * (not self.is_measured)}{', simulated' * self.is_simulated}"
+            return _NOTHING_WORKS
+        if not self.is_measured:
+            return _line({"bound": self.bound, "floor": self.baseline}, "estimated")
+        return _line({"best": self.best} | self.marks, "simulated" * self.is_simulated)
+
+
+def standing_of(entry: Entry) -> str:
+    """The same line, with the figures that an entry's row in a table has."""
+    if entry.family is None:
+        return _NOTHING_WORKS
+    if entry.kind != "measured":
+        return _line({"bound": entry.bound_us}, "estimated")
+    times = {"best": entry.triton_us, "default": entry.default_us, "torch": entry.torch_us}
+    return _line(times, "simulated" * is_simulated(entry.device))
+
+
+def _line(times: Mapping[str, float | None], remark: str) -> str:
+    figures = ", ".join(f"{name} {time:.1f}" for name, time in times.items() if time is not None)
+    return ", ".join(filter(None, [figures and f"{figures} us", remark]))

@@ -333,11 +333,21 @@ class Estimating(Tuner):
     default_trials = ESTIMATED_TRIALS
     is_measured = False
 
+    def __init__(self, info: DeviceInfo, seconds: float, store: Store | None = None) -> None:
+        super().__init__(info, seconds, store)
+        self._bounds: dict[tuple[Task, str], float] = {}
+
+    def _progress(self, task: Task, candidates: Sequence[Candidate], study: "Study") -> Progress:
+        bounds = [self._bounds.get((task, str(candidates[at]))) for at in study.ranked()[:1]]
+        return super()._progress(task, candidates, study)._replace(bound=next(iter(bounds), None))
+
     def _baseline(self, task: Task) -> float | None:
         return task.floor_us(self.info) if isinstance(task, OfflineTask) else None
 
     def _scores(self, task: Task, candidates: Sequence[Candidate]) -> Iterator[tuple[int, float | Failure]]:
         for position, figures in self._compile(worker_calls.figures, task, candidates):
+            if not isinstance(figures, Failure):
+                self._bounds[task, str(candidates[position])] = figures.bound_us
             yield position, figures if isinstance(figures, Failure) else figures.score
 
     def _winner(

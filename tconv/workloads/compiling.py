@@ -1,6 +1,8 @@
 """Compiles the kernels of many passes ahead of their first calls. Imports Triton."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from tconv import ops, terminal
 from tconv.hardware.device import DeviceInfo
@@ -8,9 +10,13 @@ from tconv.launch import triton_api
 from tconv.launch.family import Candidate
 from tconv.launch.launch import Launch
 from tconv.launch.plan import launches_for
+from tconv.launch.sizes import Shape
 from tconv.runtime.layer import Layer
 from tconv.runtime.select import lenient, select
 from tconv.settings import Options
+from tconv.workloads import sampling
+from tconv.workloads.sampling import Cell, LayerAt
+from tconv.workloads.varying import Varying
 
 
 def due_candidates(layer: Layer, pass_name: str, info: DeviceInfo, options: Options) -> Sequence[Candidate]:
@@ -29,6 +35,72 @@ def launches_of(
         (problem, ops.task_of(problem).default(info)) for problem in layer.companions(pass_name) if pairs
     ]
     return [launch for problem, candidate in pairs for launch in launches_for(problem, candidate, info)]
+
+
+class Prepared(NamedTuple):
+    """What to compile for a pass at one size."""
+
+    layer: Layer
+    pass_name: str
+    candidate: Candidate | None
+    """The one that is expected to serve."""
+    launches: Sequence[Launch]
+    is_unsettled: bool
+    """Whether no entry decides it, so that a call may race, or take another config."""
+
+
+def prepared(varying: Varying, info: DeviceInfo, options: Options) -> Iterator[Prepared]:
+    """Each pass of a layer, at enough of its sizes to meet every binary."""
+    for pass_name in varying.layer.with_alternatives().passes:
+        found = [] if varying.cells else [_prepare(varying.layer, pass_name, info, options)]
+        for layer_at, cell in varying.cells:
+            found += _within(cell, layer_at, pass_name, info, options)
+        yield from filter(None, found)
+
+
+def _within(
+    cell: Cell, layer_at: LayerAt, pass_name: str, info: DeviceInfo, options: Options
+) -> list[Prepared | None]:
+    """One for each set of binaries."""
+    found: dict[Hashable, Prepared | None] = {}
+
+    @functools.cache
+    def outcome(size: Shape) -> Hashable:
+        layer = layer_at(size)
+        if layer is None or (one := _prepare(layer, pass_name, info, options)) is None:
+            return None
+        one = one._replace(launches=[*one.launches, *_in_a_built_graph(layer, pass_name, info, options)])
+        found.setdefault(binaries := (str(one.candidate), triton_api.binaries(one.launches)), one)
+        # A default may change from any size to the next, and the race will keep only one of them.
+        return "unsettled" if one.is_unsettled else binaries
+
+    sampling.turning_points(cell, outcome)
+    return list(found.values())
+
+
+def _in_a_built_graph(layer: Layer, pass_name: str, info: DeviceInfo, options: Options) -> list[Launch]:
+    """A graph that was built round a fused pass at one size runs it at every other, whoever wins there."""
+    op = ops.op_of(problem := layer.problem(pass_name))
+    if (unfused := op.unfused(problem)) is None or unfused.is_optional:
+        return []
+    candidate = select(op, problem, info, lenient(options), compete=False).candidate
+    return launches_of(layer, pass_name, [*filter(None, [candidate])], info)
+
+
+def _prepare(layer: Layer, pass_name: str, info: DeviceInfo, options: Options) -> Prepared | None:
+    """None if the layer's other passes serve in this one's place."""
+    layer = layer.with_alternatives()
+    problem = layer.problem(pass_name)
+    # A pass with no entry gets the config that a race would start with.
+    planning = lenient(options)._replace(on_miss="race", objective="device")
+    planned = select(ops.op_of(problem), problem, info, planning)
+    winner = [*filter(None, [planned.candidate])]
+    due = due_candidates(layer, pass_name, info, options) if planned.to_race else winner
+    if not due and set(layer.replaced_by(pass_name)) & set(layer.passes):
+        return None
+    candidate = due[0] if due and planned.candidate not in due else planned.candidate
+    launches = launches_of(layer, pass_name, due or winner, info)
+    return Prepared(layer, pass_name, candidate, launches, bool(planned.to_race))
 
 
 def compile_all(launches: Iterable[Launch], info: DeviceInfo) -> None:

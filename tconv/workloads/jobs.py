@@ -56,6 +56,8 @@ class Job:
     layer: Layer
     pass_name: str
     """The first of them."""
+    label: str = ""
+    """What output calls that layer, if its own label does not tell it from others."""
     uses: list[int] = dataclasses.field(default_factory=list)
     """The positions of those passes."""
     wanted: int = 0
@@ -73,7 +75,7 @@ class Job:
     """That of its search, if this run has had a part in it."""
 
     def __str__(self) -> str:
-        return f"{self.layer.label} {self.pass_name}"
+        return f"{self.label or self.layer.label} {self.pass_name}"
 
     @property
     def done(self) -> int:
@@ -93,12 +95,13 @@ class Job:
         return self.entry.winner_us if self.entry else None
 
 
-def share_of(passes: Sequence[tuple[Layer, str]], rank: Rank) -> list[Job]:
+def share_of(passes: Sequence[tuple[Layer, str]], rank: Rank, labels: Sequence[str] = ()) -> list[Job]:
     """A rank's jobs, heaviest first. They follow from the workload alone, so ranks need not talk."""
     jobs: dict[Key, Job] = {}
     for position, (layer, pass_name) in enumerate(passes):
         task = ops.task_of(layer.problem(pass_name))
-        jobs.setdefault(task.key, Job(task, layer, pass_name)).uses.append(position)
+        label = labels[position] if labels else ""
+        jobs.setdefault(task.key, Job(task, layer, pass_name, label)).uses.append(position)
     return sorted(jobs.values(), key=lambda job: -len(job.uses) * job.floor_us)[rank.number :: rank.world]
 
 

@@ -1,15 +1,19 @@
 """Reads workloads: lists of layers to tune. docs/formats.md describes the format."""
 
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tconv import ops
 from tconv.errors import ArgumentError
 from tconv.files import whole_if_it_is
+from tconv.launch.sizes import Shape
 from tconv.runtime import fields
 from tconv.runtime.fields import Record, meaning, shown
 from tconv.runtime.layer import Layer
+from tconv.runtime.op import Op
 from tconv.workloads import names
 
 FORMAT_VERSION = 1
@@ -23,40 +27,83 @@ MOST_DEPTH = 16
 _MOST_DIGITS = 300
 
 
+class Source(NamedTuple):
+    """A layer with the record that it was read from, which can be read again at another size."""
+
+    layer: Layer
+    record: Record
+    op: Op
+    path: Path = BUILT_IN
+    is_chosen: bool = True
+
+    @property
+    def size(self) -> Shape:
+        return tuple(self.layer.input_shape[2:])
+
+    @property
+    def strides(self) -> Shape:
+        """Empty if its size cannot vary."""
+        return self.op.strides(self.layer)
+
+    def resizers(self) -> list[Callable[[Shape], Layer | None]]:
+        """Each gives the layer at another size, or None if it cannot take that one."""
+        records = self.op.readings(self.record, self.layer)
+        return [functools.partial(self._at, record) for record in records]
+
+    def _at(self, record: Record, size: Shape) -> Layer | None:
+        old = self.layer
+        try:
+            layer = self.op.layer(self.op.resized(record, old, (*old.input_shape[:2], *size)))
+        except ArgumentError:
+            return None
+        return layer and layer.replace(name=old.name, modules=old.modules, category=old.category)
+
+
 def read(path: Path = BUILT_IN, only: str | None = None) -> list[Layer]:
     return read_all([path], [] if only is None else [only])
 
 
 def read_all(paths: Sequence[Path], only: Sequence[str] = (), batches: Sequence[int] = ()) -> list[Layer]:
     """The layers of these files that any glob of `only` names, at each of `batches` if there are any."""
+    return [source.layer for source in sources_in(paths, only, batches) if source.is_chosen]
+
+
+def sources_in(paths: Sequence[Path], only: Sequence[str] = (), batches: Sequence[int] = ()) -> list[Source]:
+    """The same, with the layers too that `only` leaves out."""
     if bad := [batch for batch in batches if not 1 <= batch < fields.MOST_ELEMENTS]:
         raise ArgumentError(f"--batch must be at least 1, and fit in memory, not {bad[0]!r:.40}")
-    layers = [layer for path in paths for layer in _layers_in(path, list(dict.fromkeys(batches)))]
-    known = [(*layer.modules, layer.name) for layer in layers]
+    sources = [source for path in paths for source in _sources_of(path, list(dict.fromkeys(batches)))]
+    known = [(*source.layer.modules, source.layer.name) for source in sources]
     names.require_matches(only, known, ", ".join(map(str, paths)))
-    pairs = zip(layers, known, strict=True)
-    return [layer for layer, name in pairs if not only or any(names.matches(glob, name) for glob in only)]
+    return [
+        source._replace(is_chosen=not only or any(names.matches(glob, name) for glob in only))
+        for source, name in zip(sources, known, strict=True)
+    ]
 
 
-def _layers_in(path: Path, batches: Sequence[int]) -> list[Layer]:
+def _sources_of(path: Path, batches: Sequence[int]) -> list[Source]:
     try:
         records = _records(_document(path))
     except OSError as error:
         raise ArgumentError(f"{path}: {error.strerror}") from None
     except ArgumentError as error:
         raise ArgumentError(f"{path}: {error}") from None
-    layers = []
+    sources = []
     for number, record in enumerate(records, 1):
         try:
-            layers += [parse_layer(record, f"layer{number}", batch) for batch in batches or (None,)]
+            sources += [_parse(record, f"layer{number}", batch) for batch in batches or (None,)]
         except ArgumentError as error:
             name = record.get("name") if isinstance(record, dict) else None
             layer = f"layer {number} ({shown(name)})" if name else f"layer {number}"
             raise ArgumentError(f"{path}: {layer}: {error!s:.400}") from None
-    return layers
+    return [source._replace(path=path) for source in sources]
 
 
 def parse_layer(record: object, default_name: str = "layer", batch: int | None = None) -> Layer:
+    return _parse(record, default_name, batch).layer
+
+
+def _parse(record: object, default_name: str, batch: int | None) -> Source:
     if not isinstance(record, dict):
         raise ArgumentError("a layer must be an object with an input and a weight")
     for field in record:
@@ -64,7 +111,8 @@ def parse_layer(record: object, default_name: str = "layer", batch: int | None =
     own_spelling = _in_own_spelling({field: value for field, value in record.items() if value is not None})
     op, layer = next((op, layer) for op in reversed(ops.OPS) if (layer := op.layer(own_spelling)))
     if batch is not None:
-        layer = op.layer(op.with_batch(own_spelling, batch)) or layer
+        own_spelling = op.resized(own_spelling, layer, (batch, *layer.input_shape[1:]))
+        layer = op.layer(own_spelling) or layer
     if not isinstance(name := own_spelling.get("name", default_name), str):
         raise ArgumentError(f"name must be text, not {name!r}")
     modules = own_spelling.get("modules", [])
@@ -72,7 +120,7 @@ def parse_layer(record: object, default_name: str = "layer", batch: int | None =
     if not (isinstance(modules, (list, tuple)) and all(isinstance(path, str) for path in modules)):
         raise ArgumentError(f"modules must be a list of paths, not {shown(modules)}")
     category = str(own_spelling["class"]) if "class" in own_spelling else None
-    return layer.replace(name=name, modules=tuple(modules), category=category)
+    return Source(layer.replace(name=name, modules=tuple(modules), category=category), own_spelling, op)
 
 
 def to_json(layer: Layer) -> dict[str, object]:

@@ -8,10 +8,12 @@ from typing import ClassVar
 from tconv.errors import ArgumentError
 from tconv.hardware.device import DeviceInfo, rates
 from tconv.launch.family import Family
-from tconv.ops.causal import benchmark, layer
+from tconv.launch.sizes import Shape
+from tconv.ops.causal import benchmark, layer, resizing
 from tconv.ops.causal.conv_layer import ShortConvLayer
 from tconv.ops.causal.key import OPERATIONS, key_of
-from tconv.ops.causal.problem import BACKWARD, MOST_TAPS, CausalProblem, has_one_pass_backward
+from tconv.ops.causal.layer import CausalLayer
+from tconv.ops.causal.problem import BACKWARD, MOST_TAPS, UPDATE, CausalProblem, has_one_pass_backward
 from tconv.ops.conv import records
 from tconv.ops.conv.key import ConvKey
 from tconv.ops.conv.layer import PASSES
@@ -86,9 +88,15 @@ class Causal(Op[CausalProblem]):
         found = ShortConvLayer.of_backward(problem) if problem.spec else layer.of_problem(problem)
         return found, found.passes[-1]
 
-    def with_batch(self, record: Record, batch: int) -> Record:
-        """Packed sequences always make a batch of one."""
-        return record if "sequences" in record else super().with_batch(record, batch)
+    def resized(self, record: Record, layer: CausalLayer | ShortConvLayer, shape: Shape) -> Record:
+        if isinstance(layer, ShortConvLayer):
+            return CONV.resized(record, layer, shape)
+        # Packed sequences always make a batch of one.
+        return resizing.resized(record, layer, (1, *shape[1:]) if "sequences" in record else shape)
+
+    def strides(self, layer: CausalLayer | ShortConvLayer) -> Shape:
+        """A step of decoding has as many tokens whatever the length so far."""
+        return () if isinstance(layer, CausalLayer) and layer.kind == UPDATE else (1,)
 
 
 CAUSAL_OP = Causal()

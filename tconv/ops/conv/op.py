@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from tconv.launch.family import Family
+from tconv.launch.sizes import Shape
 from tconv.ops.conv import records, reference
 from tconv.ops.conv.key import ConvKey
 from tconv.ops.conv.layer import PASSES, ConvLayer
@@ -68,6 +69,15 @@ class Conv(Op[ConvProblem | ActivationGradient]):
         if not isinstance(problem, ConvProblem):
             return None
         return (layer := ConvLayer.of(problem)), layer.passes[0]
+
+    def resized(self, record: Record, layer: ConvLayer, shape: Shape) -> Record:
+        return records.resized(record, layer.spec, shape)
+
+    def strides(self, layer: ConvLayer) -> Shape:
+        return layer.spec.geometry.stride
+
+    def readings(self, record: Record, layer: ConvLayer) -> Sequence[Record]:
+        return records.readings(record, layer.spec)
 
 
 CONV = Conv()

@@ -5,6 +5,7 @@ from typing import Any
 
 from tconv.errors import ArgumentError
 from tconv.launch.layout import dense_strides
+from tconv.launch.sizes import Shape
 from tconv.ops.conv import activation as activations
 from tconv.ops.conv import geometry as geometries
 from tconv.ops.conv.geometry import Geometry
@@ -35,12 +36,7 @@ def is_convolution(record: Record) -> bool:
 def read(record: Record) -> dict[str, Any]:
     """The members of a `ConvLayer`, but for its labels and passes."""
     input_shape, weight_shape = fields.shape(record, "input"), fields.shape(record, "weight")
-    arguments = {field: record[field] for field in _GEOMETRY if field in record}
-    if isinstance(arguments.get("padding"), str):
-        arguments["padding"] = meaning("padding", arguments["padding"], _PADDINGS)
-    transposed = record.get("op") == "conv_transpose"
-    geometry = geometries.either(transposed, input_shape, weight_shape, **arguments)
-
+    geometry, transposed = _geometry(record), record.get("op") == "conv_transpose"
     dtype = fields.dtype(record)
     input = fields.layout(
         record, "input", input_shape, fields.is_channels_last(record, "layout", False), dtype
@@ -74,6 +70,28 @@ def read(record: Record) -> dict[str, Any]:
     }
 
 
+def resized(record: Record, spec: ConvSpec, shape: Shape) -> Record:
+    """The record of a layer with this spec, for an input of another shape. Views change with it."""
+    input_role, _, output_role = ROLES[spec.kind]
+    old_input, old_output = (shape_of(spec.geometry, role) for role in (input_role, output_role))
+    new = {**record, "input": shape, **fields.resized_strides(record, "input_strides", old_input, shape)}
+    if "gradient_strides" in record:
+        new |= fields.resized_strides(
+            record, "gradient_strides", old_output, shape_of(_geometry(new), output_role)
+        )
+    return new
+
+
+def readings(record: Record, spec: ConvSpec) -> list[Record]:
+    """A recorded padding that is uneven may be that of "same", which at a stride changes with the size."""
+    geometry, as_same = spec.geometry, {**record, "padding": "same"}
+    is_uneven = (
+        spec.kind == "fprop" and max(geometry.stride) > 1 and geometry.padding_after != geometry.padding
+    )
+    may_be_same = is_uneven and not isinstance(record.get("padding"), str) and _geometry(as_same) == geometry
+    return [record, as_same] if may_be_same else [record]
+
+
 def padding_fields(geometry: Geometry, transposed: bool) -> dict[str, object]:
     """The arguments that give both of the geometry's sizes, in torch's own form where there is one."""
     padding: list[int | tuple[int, int]] = []
@@ -85,6 +103,14 @@ def padding_fields(geometry: Geometry, transposed: bool) -> dict[str, object]:
         padding.append(before if after == before else (before, after))
         extra.append(spare - before + after)
     return {"padding": padding, **({"output_padding": extra} if transposed else {})}
+
+
+def _geometry(record: Record) -> Geometry:
+    arguments = {field: record[field] for field in _GEOMETRY if field in record}
+    if isinstance(arguments.get("padding"), str):
+        arguments["padding"] = meaning("padding", arguments["padding"], _PADDINGS)
+    shapes = fields.shape(record, "input"), fields.shape(record, "weight")
+    return geometries.either(record.get("op") == "conv_transpose", *shapes, **arguments)
 
 
 def _activation(record: Record) -> activations.Activation | None:

@@ -15,12 +15,14 @@ from torch import Tensor
 
 from tconv.hardware.device import DeviceInfo, rates
 from tconv.launch.family import Family
+from tconv.launch.sizes import Shape
 from tconv.ops.conv import records
 from tconv.ops.conv.key import ConvKey
 from tconv.ops.conv.layout import with_layout
 from tconv.ops.conv.op import CONV
 from tconv.ops.conv.problem import ROLES
 from tconv.ops.conv_norm import layer, reference
+from tconv.ops.conv_norm.layer import ConvNormLayer
 from tconv.ops.conv_norm.problem import BATCH, FUSED_FORWARD, FUSED_PASSES, ConvNormProblem
 from tconv.ops.conv_norm.reference import NormTerms
 from tconv.runtime.decision import Decision
@@ -76,6 +78,15 @@ class ConvNorm(Op[ConvNormProblem]):
 
     def pass_of(self, problem: ConvNormProblem) -> tuple[Layer, str]:
         return layer.of_problem(problem), problem.kind
+
+    def resized(self, record: Record, layer: ConvNormLayer, shape: Shape) -> Record:
+        return CONV.resized(record, layer, shape)
+
+    def strides(self, layer: ConvNormLayer) -> Shape:
+        return CONV.strides(layer)
+
+    def readings(self, record: Record, layer: ConvNormLayer) -> Sequence[Record]:
+        return CONV.readings(record, layer)
 
 
 CONV_NORM = ConvNorm()
