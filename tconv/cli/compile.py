@@ -37,7 +37,9 @@ def compile(
         chosen = sizes.layers_over(paths, only, batch, length, size, recorded_at)
         store, options = output.store_at(cache), settings.current()
         store.require_readable()
-        served = {varying.layer.with_alternatives(): varying for varying in chosen}
+        # Two files may have one layer, and scale it differently.
+        distinct = {each if each.cells else each.layer.with_alternatives(): each for each in chosen}
+        served = [varying.layer.with_alternatives() for varying in distinct.values()]
         layers.mention_untried(served)
         from tconv.launch import triton_api  # Imports Triton.
         from tconv.workloads import compiling
@@ -46,7 +48,7 @@ def compile(
         infos = [gpu.describe(device)] if device else cards_of(target(arch or DEFAULT_TARGET), store, True)
         rows, launches, unsettled = [], [], dict[str, None]()
         with terminal.progress_bar(shown=bool(length or size)) as bar:
-            work = list(itertools.product(infos, served.values()))
+            work = list(itertools.product(infos, distinct.values()))
             for info, varying in bar.track(work, description="finding the kernels that the sizes need"):
                 found = list(compiling.prepared(varying, info, options))
                 launches += [launch for one in found for launch in one.launches]

@@ -20,7 +20,7 @@ MOST_CELLS = 50_000
 """For one layer. Only a 3D layer, or one with a very large stride, comes near it."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Varying:
     layer: Layer
     """As it was recorded."""

@@ -14,7 +14,7 @@ import triton
 from torch import nn
 
 import tconv
-from tconv.graphs.backend import backend
+from tconv.graphs.backend import compile_graph
 from tconv.runtime import measuring
 from tests.fused.support import block, without_inductor
 from tools import cudasim
@@ -73,7 +73,7 @@ def main(name, path=None):
     model = kind.model().to("cuda", torch.bfloat16)
     if name == "fused":
         without_inductor().start()
-        model = torch.compile(model, backend=backend, dynamic=True)
+        model = torch.compile(model, backend=compile_graph, dynamic=True)
 
     def step(size):
         x = torch.randn(2, 8, *size, device="cuda", dtype=torch.bfloat16, requires_grad=True)

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import tconv
-from tconv.models.summary import Summary
 
 X = torch.ones(1, 4, 8)
 USES = {
@@ -21,6 +20,8 @@ USES = {
     "DataParallel": lambda model: torch.nn.DataParallel(model)(X),
     "convert": tconv.convert,
     "revert": tconv.revert,
+    "explain": lambda model: tconv.explain(model, X),
+    "warm_up": lambda model: tconv.warm_up(model, X),
 }
 
 
@@ -52,6 +53,7 @@ def test_it_is_still_a_plain_object():
 
 
 def test_a_summary_does_not_claim_to_come_from_convert():
+    summary = tconv.explain(model(), X)
     with pytest.raises(AttributeError) as caught:
-        Summary([], []).parameters()
+        summary.parameters()
     assert "convert" not in str(caught.value)

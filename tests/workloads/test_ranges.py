@@ -167,7 +167,7 @@ LAYERS = {
     "stride 3": (IMAGE | {"stride": 3, "weight": [8, 1, 5, 5]}, 44, 72),
     "large filter": (IMAGE | {"weight": [8, 1, 9, 9], "padding": 4}, 5, 40),
     "transposed": (IMAGE | {"op": "conv_transpose", "weight": [8, 8, 4, 4], "groups": 1, "stride": 2}, 6, 40),
-    "fused": (IMAGE | {"norm_before": "relu", "norm_after": "batch", "layout": "channels_last"}, 5, 36),
+    "fused": (IMAGE | {"norm_before": "relu", "norm_after": "batch", "layout": "channels_last"}, 13, 20),
 }
 
 

@@ -178,7 +178,7 @@ class BandGrid:
         most = min(VECTOR_BYTES // spec.dtype.itemsize, self._config["tokens"])
         lead = self._problem.shift if spec.name == "dy" else 0
         run = math.gcd(_layout(spec).row_alignment(spec.shape, most), self.first, lead)
-        # Runs of 2 take as many instructions as single tokens, to within 8%, and would be one more binary.
+        # Runs of 2 take as many instructions as single tokens, to within 9%, and would be one more binary.
         return run if run > 2 or run == most else 1
 
 
