@@ -100,8 +100,8 @@ class _Layers:
             others = [other for other in alike if other != layer and other.with_gradient_of(layer) == layer]
             for other in others:
                 self.add(other.replace(passes=("forward",)), *modules)
-            layers += [] if others else [layer]
-        return [self._whole(layer) for layer in layers]
+            layers += others or [layer]
+        return [self._whole(layer) for layer in dict.fromkeys(layers)]
 
     def _whole(self, layer: Layer) -> Layer:
         passes, modules = self._found[layer]

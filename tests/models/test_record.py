@@ -181,6 +181,13 @@ def test_a_compiled_model_is_seen_with_its_gradients(reach, path):
         assert written(path, "modules", "passes") == [(["0"], [*ALL, "backward"]), (["2"], ALL)]
 
 
+def test_layers_keep_the_order_of_their_calls_however_their_gradients_lie(path):
+    first, second = depthwise(), nn.Conv1d(4, 4, 2, groups=2)
+    with tconv.record(path):
+        backward(second(first(leaf(2, 4, 5)).sum().expand(2, 4, 5)))
+    assert written(path, "groups", "gradient_strides") == [(4, [0, 0, 0]), (2, None)]
+
+
 def test_a_step_with_a_backward_pass_has_only_the_gradients_that_ran(path):
     used, unused = depthwise(), nn.Conv1d(4, 4, 2, groups=2)
     with tconv.record(path):
