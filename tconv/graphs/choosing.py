@@ -17,7 +17,7 @@ from tconv.graphs.nodes import NormCall, value_of, zeros_in
 from tconv.launch.layout import Layout
 from tconv.ops.conv.activation import parse
 from tconv.ops.conv.layer import PASSES, ConvLayer
-from tconv.ops.conv.problem import ROLES
+from tconv.ops.conv.problem import ROLES, allows_tf32
 from tconv.ops.conv_norm.layer import ConvNormLayer
 from tconv.ops.conv_norm.op import CONV_NORM
 from tconv.ops.conv_norm.problem import FUSED_BACKWARD, FUSED_FORWARD, FUSED_PASSES
@@ -90,6 +90,7 @@ def _plain_layer(match: Match) -> ConvLayer:
         weight=Layout(hinted(value_of(layer.weight).stride())),
         bias=layer.bias is not None,
         passes=tuple(itertools.compress(PASSES, [True, *wanted])),
+        tf32=allows_tf32(result.dtype) if result.dtype is torch.float32 else None,
     )
 
 

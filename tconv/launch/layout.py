@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from tconv import torch_api
 from tconv.launch.sizes import Shape
 
 VECTOR_BYTES = 16
@@ -20,7 +21,10 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Layout":
-        return cls(tensor.stride(), tensor.data_ptr() % VECTOR_BYTES == 0)
+        address = (
+            tensor.storage_offset() * tensor.itemsize if torch_api.is_fake(tensor) else tensor.data_ptr()
+        )
+        return cls(tensor.stride(), bool(address % VECTOR_BYTES == 0))
 
     def span(self, shape: Sequence[int]) -> int:
         """Elements from the first of a non-empty tensor to its last."""

@@ -12,7 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from tconv import dynamo_api, torch_api
 from tconv.errors import ArgumentError
-from tconv.launch.layout import VECTOR_BYTES
+from tconv.launch.layout import VECTOR_BYTES, Layout
 from tconv.runtime.eligibility import PLAIN_TYPES
 
 _SHARDED = ("FSDPModule", "FullyShardedDataParallel")
@@ -64,29 +64,18 @@ def untouched(model: torch.nn.Module) -> Iterator[None]:
 
 def copied(tensor: Tensor) -> Tensor:
     """With no past in autograd, and with the strides and the alignment that decide which kernel takes it."""
-    copy = tensor.detach()
-    if (
-        _has_data(tensor)
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized)
-        and tensor.numel()
-    ):
-        lead = min(tensor.data_ptr() % VECTOR_BYTES // tensor.itemsize, tensor.storage_offset())
-        span = (
-            lead
-            + 1
-            + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-        )
-        cells = copy.as_strided((span,), (1,), tensor.storage_offset() - lead).clone()
-        return _like(tensor, cells, lambda cells: cells.as_strided(tensor.shape, tensor.stride(), lead))
-    return copy.clone().requires_grad_(tensor.requires_grad)
-
-
-def _like(tensor: Tensor, cells: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
-    """A leaf cannot be changed in place, so only a leaf's copy is one."""
-    if tensor.grad_fn is None:
-        return view(cells).detach().requires_grad_(tensor.requires_grad)
-    return view(cells.requires_grad_().clone())
+    is_plain = (
+        _has_data(tensor) and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    )
+    if not (is_plain and tensor.numel()):
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    lead = min(tensor.data_ptr() % VECTOR_BYTES // tensor.itemsize, tensor.storage_offset())
+    span = lead + Layout.of(tensor).span(tensor.shape)
+    cells = tensor.detach().as_strided((span,), (1,), tensor.storage_offset() - lead).clone()
+    # A leaf cannot be changed in place, so only a leaf's copy is one.
+    if tensor.grad_fn:
+        return cells.requires_grad_().clone().as_strided(tensor.shape, tensor.stride(), lead)
+    return cells.as_strided(tensor.shape, tensor.stride(), lead).detach().requires_grad_(tensor.requires_grad)
 
 
 @contextlib.contextmanager

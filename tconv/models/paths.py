@@ -45,6 +45,8 @@ class Paths:
         if call.is_backward:
             return self._of_forward(call)
         place = self._of_stack(call)
+        if place.module is None and torch_api.may_be_in_backward():  # A compiled checkpoint's second run.
+            return self._of_forward(call)
         for layer in call.layers[:1]:
             self._latest[size := _size(layer)] = place
             for name in {name for each in (*call.layers, *call.related) for name in each.passes}:

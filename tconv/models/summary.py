@@ -119,7 +119,10 @@ def _notes(findings: Sequence[Finding], verb: str, target: DeviceInfo | None, re
     if not (rows := [finding.row for finding in findings]):
         return unseen or ["No depthwise, grouped, transposed or causal convolution ran."]
     is_forecast = verb != "saves" and any(row.is_ours for row in rows)
-    share = f"{sum(row.is_ours for row in rows)} of {sum(bool(row.pass_) for row in rows)} passes"
+    passes = {
+        (each.row.layer, each.shape, each.row.pass_, each.row.is_ours) for each in findings if each.row.pass_
+    }
+    share = f"{sum(is_ours for *_, is_ours in passes)} of {len(passes)} passes"
     notes = [f"tconv's kernels serve {share}{', from the next step on' * is_forecast}."]
     if target:
         notes = [f"On {target.name}, {share} have a kernel."]

@@ -101,7 +101,7 @@ class Tally:
 
     def _key(self, place: Place, unreached: str | None) -> _Key:
         call = place.call
-        unnamed = call.layers[0].shape_name if call.layers and place.module is None else "(model)"
+        unnamed = call.layers[-1].shape_name if call.layers and place.module is None else "(model)"
         return _Key(
             place.path or unnamed,
             tuple(layer.replace(passes=()) for layer in call.layers),

@@ -52,6 +52,10 @@ def search(
     infinity for a config that fails. Those of `start` that are candidates go first. `storage` is an Optuna
     journal file: trials that it holds are not run again, and count towards `trials`.
 
+    An exception from `measure`, or Ctrl-C, comes through, and a resumed search tries that config again. One
+    that was being measured when the process died counts as failed. A journal serves a changed list of
+    candidates too, but its times belong to one problem on one machine.
+
     Raises RuntimeError if every config tried fails.
     """
     from tconv.tuning.studies.grid import Grid

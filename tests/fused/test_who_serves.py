@@ -159,7 +159,8 @@ def test_a_checkpointed_block_is_recorded(tmp_path):
     with tconv.record(path := tmp_path / "step.json"):
         run = torch.compile(lambda x: checkpoint(model, x * 2, use_reentrant=False), backend="tconv")
         run(images(2, 4, 5, 5).float().requires_grad_()).sum().backward()
-    assert [list(layer.passes) for layer in workload.read(path)] == [[*PASSES], FUSED]
+    # Inductor moves the weight for the forward pass alone.
+    assert [list(layer.passes) for layer in workload.read(path)] == [[*PASSES], FUSED, ["forward"]]
 
 
 @pytest.mark.slow
