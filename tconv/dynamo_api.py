@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -72,7 +73,10 @@ def _guards_of_all_graphs() -> dict[int, Any]:
 
 
 def is_compiled_by(module: torch.nn.Module, backend: Callable[..., object]) -> bool:
-    """Whether it is what `torch.compile` returns for this backend."""
+    """Whether it is what `torch.compile` returns for this backend, or its own `compile` was given that."""
+    if (in_place := getattr(module, "_compiled_call_impl", None)) and inspect.isfunction(in_place):
+        cells = dict(zip(in_place.__code__.co_freevars, in_place.__closure__ or (), strict=True))
+        return "callback" in cells and _leads_to(cells["callback"].cell_contents, backend)
     return _leads_to(getattr(getattr(module, "dynamo_ctx", None), "callback", None), backend)
 
 

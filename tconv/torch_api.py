@@ -213,10 +213,25 @@ def is_in_a_functions_forward() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def running_node() -> str | None:
-    """The name of the node whose backward pass this thread is in."""
-    node = torch._C._current_autograd_node()
-    return None if node is None else node.name()
+def running_node() -> Any:
+    """The one whose backward pass this thread is in, or None."""
+    return torch._C._current_autograd_node()
+
+
+def next_node_number() -> int:
+    """Each thread numbers the nodes that it adds to the graph."""
+    return torch.autograd._get_sequence_nr()
+
+
+def nodes_since(first: int, result: Tensor) -> list[Any]:
+    """Those behind a result that this thread has added since `next_node_number` was `first`."""
+    nodes: list[Any] = []
+    numbers, pending = range(first, next_node_number()), [result.grad_fn]
+    for node in pending:
+        if node is not None and node._sequence_nr() in numbers and node not in nodes:
+            nodes.append(node)
+            pending += [edge for edge, _ in node.next_functions]
+    return nodes
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -315,7 +330,7 @@ def is_dynamo_loaded() -> bool:
 
 def is_in_compiler() -> bool:
     """Whether this thread is compiling a graph. The compiler may run real operators, to time them."""
-    return torch._guards.CompileContext.try_get() is not None
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def without_dynamo(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:

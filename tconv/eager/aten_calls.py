@@ -1,6 +1,7 @@
 """Shows observers the convolutions that PyTorch computes with no part of tconv's. Each runs as it would."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from tconv.eager import checks, observing
 from tconv.eager.requests import Forward, Transposed
 from tconv.errors import ArgumentError
 from tconv.launch.layout import dense_strides
+from tconv.ops.conv.layer import PAIR
 from tconv.ops.conv.layout import torch_sees_channels_last
 from tconv.ops.conv.problem import ConvSpec
 from tconv.ops.conv.schedule import NeedsGrad
@@ -40,15 +42,30 @@ def of_operator(by_torch: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """`aten::convolution`, which compiled graphs call. So does its own second derivative."""
     if type(arguments[0]) is Tensor and arguments[0].is_meta:
         by_torch = functools.partial(_as_on_a_gpu, by_torch)
-    if not _is_new_in_a_graph(arguments[3:], "ConvolutionBackwardBackward0"):
+    if not _is_new():
+        return by_torch(*arguments)
+    if _is_in("ConvolutionBackwardBackward0"):
+        if origin := observers.running_origin():  # That of a function of `tconv.grad`.
+            observers.show_gradients(origin, None)
+            origin.due = set()  # The node may take many operators for one pass.
+        return by_torch(*arguments)
+    if _is_dense(*arguments[3:]):
         return by_torch(*arguments)
     return observers.watch(lambda: by_torch(*arguments), lambda: _described(arguments[:3], arguments[3:]))
 
 
 def of_gradients(by_torch: Callable[..., object], *arguments: Any) -> object:
-    """`aten::convolution_backward`. Autograd's own node calls it for a call that is watched already."""
+    """`aten::convolution_backward`. Compiled graphs call it, and autograd's own node for an eager call."""
     gradient, input, weight, _, *geometry, wanted = arguments
-    if not _is_new_in_a_graph(geometry, "ConvolutionBackward0"):
+    if not _is_new():
+        return by_torch(*arguments)
+    if _is_in("ConvolutionBackward0"):
+        if origin := observers.running_origin():
+            observers.show_gradients(
+                origin, gradient, [*itertools.compress(PAIR, (not wanted[0], not wanted[1]))]
+            )
+        return by_torch(*arguments)
+    if _is_dense(*geometry):
         return by_torch(*arguments)
 
     def describe() -> ObservedCall:
@@ -58,7 +75,7 @@ def of_gradients(by_torch: Callable[..., object], *arguments: Any) -> object:
             layers=[layer.with_gradient(gradient) for layer in call.layers], is_backward=True
         )
 
-    return observers.watch(lambda: by_torch(*arguments), describe, ("input_grad", "weight_grad"))
+    return observers.watch(lambda: by_torch(*arguments), describe, PAIR)
 
 
 def _as_on_a_gpu(by_torch: Callable[..., Tensor], input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -74,9 +91,13 @@ def _is_new() -> bool:
     return bool(observers.observers) and observers.is_outside() and not is_traced
 
 
-def _is_new_in_a_graph(geometry: Any, autograds_node: str) -> bool:
+def _is_in(autograds_node: str) -> bool:
+    return (node := torch_api.running_node()) is not None and node.name() == autograds_node
+
+
+def _is_dense(*geometry: Any) -> bool:
     transposed, _, groups = geometry[3:]
-    return (transposed or groups != 1) and _is_new() and torch_api.running_node() != autograds_node
+    return groups == 1 and not transposed
 
 
 def _described(operands: Any, geometry: Any, needs: NeedsGrad | None = None) -> ObservedCall:

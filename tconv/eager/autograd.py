@@ -170,21 +170,22 @@ def convolve(
         return site.by_torch(first, second, bias, slope)
     if is_dual:
         return activations.activate(_enter(step, first, second, bias, None), site.spec.activation, slope)
-    if not step.fused_problem:
-        preact = (
-            _enter(step, first, second, bias, None) if wants_gradient else step.run(first, second, bias)[0]
-        )
-        activation = site.spec.activation
-        return preact if activation is None else activations.activate(preact, activation, slope)
     if (
         site.one_pass
+        and site.spec.activation
         and wants_gradient
         and first.requires_grad
         and second.requires_grad
         and engine.may_save_less()
         and site.one_pass.will_recompute(first, second, bias is not None)
     ):
-        return _enter_recomputing(step, first, second, bias, None)
+        return _enter_recomputing(step.activated(site.spec.activation), first, second, bias, None)
+    if not step.fused_problem:
+        preact = (
+            _enter(step, first, second, bias, None) if wants_gradient else step.run(first, second, bias)[0]
+        )
+        activation = site.spec.activation
+        return preact if activation is None else activations.activate(preact, activation, slope)
     if wants_gradient or (slope is not None and slope.requires_grad and torch.is_grad_enabled()):
         if slope is not None:  # In the shape in which torch's PReLU saves it.
             slope = slope.view(1, -1, *[1] * (first.dim() - 2))

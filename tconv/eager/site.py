@@ -47,6 +47,14 @@ class ConvStep(NamedTuple):
     captured: "ConvStep | None" = None
     """What serves in its place during graph capture: a kernel that is faster, but dearer for the host."""
 
+    def activated(self, activation: Activation) -> "ConvStep":
+        """A forward pass that ends in the activation, whoever serves it."""
+        return (
+            self
+            if self.fused_problem
+            else self._replace(run=functools.partial(_activated, self.run, activation))
+        )
+
 
 class Site:
     """One kind of call, by its shapes, strides, dtype, device and options, with the plans of its passes.
@@ -134,7 +142,7 @@ class Site:
         self._differs_in_capture |= step.captured is not None
         run = cast(Runner, step.run or CONV.reference(problem._replace(activation=None)))
         if step.decision is DEFERRED and problem.activation:
-            return ConvStep(self, kind, functools.partial(_activated, run, problem.activation), problem)
+            return ConvStep(self, kind, run).activated(problem.activation)._replace(fused_problem=problem)
         return ConvStep(self, kind, run, captured=step.captured and by_kernels(step.captured))
 
     def torchs_step(self, kind: Pass, first: Tensor, second: Tensor) -> ConvStep:

@@ -14,8 +14,8 @@ IN_A_GRAPH = (
 OUTDATED_GRAPH = "the graph was compiled while the cache left it to PyTorch; call torch.compiler.reset()"
 TORCHS_OWN_CALL = "within a checkpoint, forward-mode differentiation is left to PyTorch"
 _LEFT_BY_THE_BACKEND = (
-    'backend="tconv" has not taken it: it lies outside every graph, as after a graph break in a loop, '
-    "or the backend has left its graph or its tensors to torch; tconv.convert reaches a layer there"
+    "tconv's compiler has not taken it: it lies outside every graph, as after a graph break in a loop, "
+    "or that compiler has left its graph or its tensors to torch; tconv.convert reaches a layer there"
 )
 _CAUSAL = "the model's own causal filter; tconv.causal.install() serves it"
 _FUNCTION = "a call of torch's function; tconv.enable() reaches it"

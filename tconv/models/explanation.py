@@ -16,6 +16,7 @@ from tconv.models.interception import observing
 from tconv.models.keeping import untouched
 from tconv.models.summary import Summary
 from tconv.models.tally import Decide, Tally
+from tconv.runtime import eligibility
 from tconv.runtime.bind import foresee
 from tconv.runtime.decision import Decision
 from tconv.runtime.observers import ObservedPass
@@ -89,7 +90,7 @@ def _planning(model: running.Runnable | None, info: DeviceInfo) -> Iterator[Summ
 
     def planned(observed: ObservedPass, _: torch.device) -> Decision:
         if options.backend == "torch":
-            return Decision(None, 'backend="torch"')
+            return Decision(None, eligibility.TURNED_OFF)
         return foresee(ops.op_of(observed.problem), observed.problem, info, options)
 
     with reporting(model, planned, "would save", info) as report, settings.options(backend="torch"):

@@ -1,26 +1,29 @@
 """Keeps a model as it was, through steps that are not the user's."""
 
+import collections
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 
 from tconv import dynamo_api, torch_api
 from tconv.errors import ArgumentError
 from tconv.launch.layout import VECTOR_BYTES, Layout
 from tconv.runtime.eligibility import PLAIN_TYPES
 
+_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque)
 _SHARDED = ("FSDPModule", "FullyShardedDataParallel")
 
 
 @contextlib.contextmanager
 def untouched(model: torch.nn.Module) -> Iterator[None]:
-    """The block gets stand-ins for the parameters, with no hooks or gradients, and copies of the buffers.
+    """The block gets stand-ins for the parameters, with no hooks or gradients, and copies of other tensors.
 
     Writing back to the real buffers would spoil a pending backward pass. The parameters' values wait in the
     host's memory, since the GPU may have no room for them twice.
@@ -30,43 +33,82 @@ def untouched(model: torch.nn.Module) -> Iterator[None]:
             "FSDP has sharded this model, and a step that is not your own would disturb it; put "
             "`with tconv.warm_up():` or `with tconv.explain() as report:` around your own step"
         )
-    # A lazy module cannot be put back. Attributes go with the buffers, since one may hold a buffer's length.
-    modules = [module for module in model.modules() if not isinstance(module, LazyModuleMixin)]
-    gpus = {
-        tensor.device
-        for tensor in (*model.parameters(), *model.buffers())
-        if _has_data(tensor) and tensor.is_cuda
-    }
-    made: dict[int, Tensor] = {}
+    tensors = (*model.parameters(), *model.buffers())
+    gpus = {tensor.device for tensor in tensors if _has_data(tensor) and tensor.is_cuda}
     with contextlib.ExitStack() as undo:
-
-        def stand_in(parameter: Tensor) -> Tensor:
-            if not _has_data(parameter):
-                return parameter
-            undo.callback(_restore, parameter, parameter.detach().to("cpu", copy=True))
-            with torch.inference_mode(parameter.is_inference()):
-                other = torch.nn.Parameter(parameter.data, parameter.requires_grad)
-            vars(other).update(vars(parameter))
-            return other
-
         undo.callback(random.setstate, random.getstate())
         undo.callback(numpy.random.set_state, numpy.random.get_state())
         undo.enter_context(torch.random.fork_rng(devices=gpus))
         undo.enter_context(dynamo_api.forgetting_sizes())
-        for module in modules:
-            undo.enter_context(_swapped(vars(module), None, made))
-            undo.enter_context(_swapped(torch_api.parameters_of(module), stand_in, made))
-            undo.enter_context(_swapped(torch_api.buffers_of(module), torch.clone, made))
+        keeper = _Keeper(undo)
+        for module in list(model.modules()):
+            if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+                # It cannot be made lazy again, but a norm can forget the batch.
+                undo.callback(_forget_the_batch, module)
+                continue
+            # TorchScript keeps the last two outside the first.
+            for members in (vars(module), torch_api.parameters_of(module), torch_api.buffers_of(module)):
+                keeper.keep(members)
             if isinstance(module, torch.nn.parallel.DistributedDataParallel):
                 vars(module)["forward"] = module.module  # Its own would wait for the other ranks.
         yield
 
 
+class _Keeper:
+    """Replaces the tensors in a module's attributes and containers, and puts all their members back."""
+
+    def __init__(self, undo: contextlib.ExitStack) -> None:
+        self._undo = undo
+        self._met: dict[int, tuple[object, Any]] = {}
+        """Each container and tensor, so that what modules share stays shared, with what takes its place."""
+
+    def keep(self, members: Any) -> None:
+        if id(members) in self._met:
+            return
+        self._met[id(members)] = members, members
+        is_mapping = hasattr(members, "items")
+        before = dict(members.items() if is_mapping else enumerate(members))
+        self._undo.callback(_put_back if is_mapping else _refill, members, before)
+        for place, value in before.items():
+            if type(value) in _CONTAINERS:
+                self.keep(value)
+            elif isinstance(value, Tensor) and not isinstance(members, set):
+                if id(value) not in self._met:
+                    self._met[id(value)] = value, self._in_place_of(value)
+                members[place] = self._met[id(value)][1]
+
+    def _in_place_of(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, torch.nn.Parameter):
+            return tensor if is_lazy(tensor) else tensor.clone()
+        if not _has_data(tensor):
+            return tensor
+        self._undo.callback(_restore, tensor, tensor.detach().to("cpu", copy=True))
+        with torch.inference_mode(tensor.is_inference()):
+            other = torch.nn.Parameter(tensor.data, tensor.requires_grad)
+        vars(other).update(vars(tensor))
+        return other
+
+
+def _put_back(members: Any, before: dict[object, object]) -> None:
+    for name in set(members.keys()) - set(before):
+        del members[name]
+    for name, value in before.items():
+        members[name] = value
+
+
+def _refill(members: Any, before: dict[int, object]) -> None:
+    members.clear()
+    (members.update if isinstance(members, set) else members.extend)(before.values())
+
+
+def _forget_the_batch(module: Any) -> None:
+    if hasattr(module, "reset_running_stats") and not any(map(is_lazy, module.buffers())):
+        module.reset_running_stats()
+
+
 def copied(tensor: Tensor) -> Tensor:
     """With no past in autograd, and with the strides and the alignment that decide which kernel takes it."""
-    is_plain = (
-        _has_data(tensor) and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    )
+    is_plain = _has_data(tensor) and not (tensor.is_nested or tensor.is_quantized)
     if not (is_plain and tensor.numel()):
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
     lead = min(tensor.data_ptr() % VECTOR_BYTES // tensor.itemsize, tensor.storage_offset())
@@ -78,26 +120,6 @@ def copied(tensor: Tensor) -> Tensor:
     return cells.as_strided(tensor.shape, tensor.stride(), lead).detach().requires_grad_(tensor.requires_grad)
 
 
-@contextlib.contextmanager
-def _swapped(
-    members: dict[str, Any], replace: Callable[[Tensor], Tensor] | None, made: dict[int, Tensor]
-) -> Iterator[None]:
-    """Puts a module's dictionary back afterwards. A tensor that modules share gets one replacement."""
-    before = dict(members.items())
-    try:
-        for name, tensor in before.items():
-            if replace and tensor is not None:
-                if id(tensor) not in made:
-                    made[id(tensor)] = replace(tensor)
-                members[name] = made[id(tensor)]
-        yield
-    finally:
-        for name in set(members.keys()) - set(before):
-            del members[name]
-        for name, value in before.items():
-            members[name] = value
-
-
 def _restore(parameter: Tensor, values: Tensor) -> None:
     """Some layers clip or renormalize their weights as they run."""
     if not torch.equal(parameter.detach().cpu(), values):
@@ -106,4 +128,4 @@ def _restore(parameter: Tensor, values: Tensor) -> None:
 
 
 def _has_data(tensor: Tensor) -> bool:
-    return type(tensor) in PLAIN_TYPES and not tensor.is_meta
+    return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_meta

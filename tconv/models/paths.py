@@ -2,6 +2,7 @@
 
 import collections
 import sys
+import weakref
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -10,8 +11,11 @@ from torch import Tensor
 
 from tconv import torch_api
 from tconv.models.report import paths_in
+from tconv.runtime.eligibility import PLAIN_TYPES
 from tconv.runtime.layer import Layer
-from tconv.runtime.observers import ObservedCall
+from tconv.runtime.observers import ObservedCall, Origin
+
+_MOST_AWAITING = 1024
 
 
 class Place(NamedTuple):
@@ -35,8 +39,11 @@ class Paths:
         self._known: dict[int, tuple[str, torch.nn.Module]] = {}
         self._turns: dict[tuple[object, ...], int] = {}
         self._latest: dict[tuple[object, ...], Place] = {}
-        self._awaiting: dict[tuple[object, ...], list[Place]] = collections.defaultdict(list)
+        self._awaiting: dict[tuple[object, ...], collections.deque[Place]] = collections.defaultdict(
+            lambda: collections.deque(maxlen=_MOST_AWAITING)
+        )
         """For each size and pass, the calls that may yet run that pass."""
+        self._origins = weakref.WeakKeyDictionary[Origin, Place]()
         if model is not None:
             self._add(model)
 
@@ -47,6 +54,8 @@ class Paths:
         place = self._of_stack(call)
         if place.module is None and torch_api.may_be_in_backward():  # A compiled checkpoint's second run.
             return self._of_forward(call)
+        if call.origin:
+            self._origins[call.origin] = place
         for layer in call.layers[:1]:
             self._latest[size := _size(layer)] = place
             for name in {name for each in (*call.layers, *call.related) for name in each.passes}:
@@ -57,10 +66,12 @@ class Paths:
         return place
 
     def name(self, module: torch.nn.Module) -> str:
-        return self._known[id(module)][0]
+        return self._known.get(id(module), ("",))[0]
 
     def _of_forward(self, call: ObservedCall) -> Place:
-        """A gradient runs outside its module. Those of layers of one size come in reverse order."""
+        """A gradient runs outside its module. In a compiled graph, those of one size come in reverse."""
+        if call.is_backward and call.origin and call.origin in self._origins:
+            return self._origins[call.origin]
         size = _size(call.layers[0]) if call.layers else ()
         places = [waiting.pop() for ran in call.passes if (waiting := self._awaiting[size, ran.name])]
         return places[0] if places else self._latest.get(size, Place(call))
@@ -74,11 +85,11 @@ class Paths:
         for module in reversed(modules):
             if id(module) not in self._known:
                 self._add(module)
-        kept = call._replace(weight=None, passes=())
+        kept = call._replace(weight=None, passes=(), origin=None)
         if not modules:
             return Place(kept)
         owner = self._owner(modules[0], call)
-        return Place(kept, self._known.get(id(owner), ("",))[0], owner, tuple(modules))
+        return Place(kept, self.name(owner), owner, tuple(modules))
 
     def _add(self, root: torch.nn.Module) -> None:
         # The parts of a model may be called one by one, and their names would then collide.
@@ -115,11 +126,27 @@ def _callers() -> list[torch.nn.Module]:
     found = {}
     frame: FrameType | None = sys._getframe()
     while frame:
-        module = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
-        if isinstance(module, torch.nn.Module) and not _is_a_traced_graph(module):
+        module = _self_of(frame) if "self" in frame.f_code.co_varnames else None
+        # One that is still in its constructor may have no members yet.
+        if (
+            isinstance(module, torch.nn.Module)
+            and hasattr(module, "training")
+            and not _is_a_traced_graph(module)
+        ):
             found[id(module)] = module
         frame = frame.f_back
     return list(found.values())
+
+
+def _self_of(frame: FrameType) -> Any:
+    names = frame.f_locals
+    found = names.get("self")
+    # Before Python 3.13 that is a copy, which would keep the frame's tensors alive until it returns. It is
+    # emptied unless another has it too, beside the frame, this name and the argument.
+    if isinstance(names, dict) and sys.getrefcount(names) == 3:
+        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars):
+            names.pop(name, None)
+    return found
 
 
 def _is_a_traced_graph(module: torch.nn.Module) -> bool:
@@ -135,8 +162,10 @@ def _shares(weight: Tensor, parameter: Tensor | None) -> bool:
     """Whether it is the parameter, or a view of it. A compiled graph's views name no base."""
     if parameter is None or weight is parameter or torch_api.base_of(weight) is parameter:
         return parameter is not None
-    are_plain = {type(weight), type(parameter)} <= {Tensor, torch.nn.Parameter}
-    return are_plain and not torch_api.is_symbolic(weight) and weight.data_ptr() == parameter.data_ptr()
+    have_addresses = all(
+        type(each) in PLAIN_TYPES and not torch_api.is_symbolic(each) for each in (weight, parameter)
+    )
+    return have_addresses and weight.data_ptr() == parameter.data_ptr()
 
 
 def _filter_of(layer: Any) -> tuple[object, ...]:

@@ -56,16 +56,15 @@ class Tally:
         self._lock, self._paths = threading.RLock(), Paths(model)
         self._calls: collections.Counter[_Key] = collections.Counter()
         self._passes: dict[_Key, dict[object, _Counted]] = collections.defaultdict(dict)
-        self._reached: set[int] = set()
+        self._ran: set[int] = set()
 
     def observe(self, call: ObservedCall) -> None:
         with self._lock:
             place = self._paths.place(call)
             if (self._is_planning and call.is_backward) or not self._is_wanted(place):
                 return
-            if (unreached := causes.why_unreached(place)) is None:
-                self._reached.add(id(place.module))
-            key, passes = self._key(place, unreached), call.passes
+            self._ran.add(id(place.module))
+            key, passes = self._key(place, causes.why_unreached(place)), call.passes
             if self._is_planning:
                 passes = [
                     ObservedPass(layer, name, layer.problem(name))
@@ -90,7 +89,7 @@ class Tally:
         return [
             Finding(Explanation(self._paths.name(module) or "(model)", None, None, reason=reason))
             for module in dict.fromkeys(module for root in self._paths.roots for module in root.modules())
-            if is_ours(module) and id(module) not in self._reached
+            if is_ours(module) and id(module) not in self._ran
         ]
 
     def _is_wanted(self, place: Place) -> bool:

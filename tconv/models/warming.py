@@ -85,7 +85,7 @@ def _prepare(outcomes: _Outcomes, pending: Sequence[Pending]) -> None:
             if found := lookup.op.pass_of(lookup.problem):
                 bar.update(line, description=f"{found[0].shape_name} {found[1]}", refresh=True)
             outcomes[lookup.problem, lookup.device] = settle()
-        bar.update(line, description=f"{len(pending)} passes are ready")
+        bar.update(line, description=f"passes that are ready: {len(pending)}")
 
 
 def _compile(lookups: Sequence[Lookup], info: DeviceInfo) -> None:

@@ -11,7 +11,7 @@ from tconv.runtime.decision import Decision
 from tconv.runtime.op import Op
 from tconv.settings import Options
 
-DEFERRED = Decision(None, "it was not ready", cacheable=False)
+DEFERRED = Decision(None, "warm_up has put it off until its block ends", cacheable=False)
 """PyTorch serves, and the caller goes the way that it would go with a kernel, to meet that way's lookups."""
 
 

@@ -17,6 +17,7 @@ from tconv.tracing import is_in_dual_level
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 KERNEL_DTYPES = frozenset(DTYPES.values())
 
+TURNED_OFF = 'the option backend="torch" is set'
 IN_A_MODE = (
     "a mode expects to see PyTorch's operators, as that of a selective checkpoint does; checkpoint it whole, "
     'or use torch.compile(backend="tconv")'
@@ -34,7 +35,7 @@ def why_not_at(device: torch.device, backend: str) -> str | None:
     if serves_at(device, backend):
         return None
     if backend == "torch":
-        return 'backend="torch"'
+        return TURNED_OFF
     if device.type == "cuda":
         return "Triton is not installed"
     return f'the tensors are on {device}, not a GPU; target="{DEFAULT_TARGET}" shows the plan for one'

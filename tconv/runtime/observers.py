@@ -5,9 +5,8 @@ as a gradient does, is one of its own. Nothing here changes what runs.
 """
 
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -23,6 +22,8 @@ from tconv.settings import Options
 from tconv.tracing import never_traced
 
 _Result = TypeVar("_Result")
+
+_ORIGIN = "tconv"
 
 
 class ObservedPass(NamedTuple):
@@ -56,6 +57,16 @@ class ObservedCall(NamedTuple):
     """What else `explain` should say of it."""
     related: Sequence[Layer] = ()
     """Its other forms that a deployed process may look up, as a compiler does before it picks a layout."""
+    origin: "Origin | None" = None
+    """The same for a call and for its gradients, where autograd's graph joins them."""
+
+
+class Origin:
+    """What a call leaves on the nodes that it has added to autograd's graph."""
+
+    call: ObservedCall
+    due: set[str]
+    """The gradients' passes, if PyTorch's own nodes are to run them."""
 
 
 Observer = Callable[[ObservedCall], None]
@@ -132,13 +143,14 @@ def watch(
     """
     if not is_outside():
         return run()
+    origin, first_node = Origin(), torch_api.next_node_number()
 
     def show(passes: Sequence[ObservedPass]) -> ObservedCall:
         with hidden(), torch_api.without_dispatch_modes():
             call = describe()
         if call.has_data and not (passes or call.obstacle) and torch_api.is_in_mode():
             call = call._replace(obstacle=eligibility.IN_A_MODE)
-        return _show(call._replace(passes=passes or _by_torch(call.layers, own.__contains__)))
+        return _show(call._replace(passes=passes or _by_torch(call.layers, own), origin=origin))
 
     try:
         with hidden() as passes:
@@ -148,9 +160,36 @@ def watch(
             show(passes)
         raise
     call = show(passes)
-    if not passes and call.layers and isinstance(result, Tensor) and result.grad_fn:
-        result.register_hook(functools.partial(_on_gradient, call._replace(weight=None), own))
+    origin.call = call._replace(weight=None, passes=(), origin=None)
+    origin.due = set() if passes else {name for layer in call.layers for name in layer.passes} - set(own)
+    if isinstance(result, Tensor):
+        for node in torch_api.nodes_since(first_node, result):
+            node.metadata.setdefault(_ORIGIN, origin)
     return result
+
+
+def running_origin() -> Origin | None:
+    """That of the node whose backward pass this thread is in."""
+    node = torch_api.running_node()
+    return None if node is None else node.metadata.get(_ORIGIN)
+
+
+def show_gradients(origin: Origin, gradient: Tensor | None, skipped: Collection[str] = ()) -> None:
+    """PyTorch's own node has differentiated a call, but for the `skipped` passes."""
+    call = origin.call
+    again = [layer.second_order() for layer in call.layers] if torch.is_grad_enabled() else []
+    layers, related = (
+        [layer if gradient is None else layer.with_gradient(gradient) for layer in each if layer]
+        for each in (call.layers, again)
+    )
+    names = [
+        name
+        for layer in layers
+        for name in origin.due
+        if {name, *layer.replaced_by(name)}.isdisjoint(skipped)
+    ]
+    if passes := _by_torch(layers, names):
+        _show(call._replace(layers=layers, passes=passes, is_backward=True, related=related, origin=origin))
 
 
 def watched(
@@ -164,7 +203,9 @@ def watched(
             return
         observed = ObservedPass(*found, problem, decision)
         if _thread.passes is None:
-            _show(where._replace(layers=found[:1], passes=[observed], is_backward=True))
+            _show(
+                where._replace(layers=found[:1], passes=[observed], is_backward=True, origin=running_origin())
+            )
         else:
             _thread.passes.append(observed)
 
@@ -180,25 +221,12 @@ def watched(
     return run and run_and_show
 
 
-def _on_gradient(call: ObservedCall, own: Sequence[str], gradient: Tensor | None) -> None:
-    """PyTorch's own graph is about to differentiate a call."""
-    if gradient is None:
-        return
-    if gradient.dim() < len(call.layers[0].input_shape):  # Of a call without a batch.
-        with torch_api.without_dispatch_modes():
-            gradient = gradient.unsqueeze(0)
-    layers = [layer.with_gradient(gradient) if "forward" in own else layer for layer in call.layers]
-    again = [layer.second_order() for layer in call.layers] if torch.is_grad_enabled() else []
-    related = [layer.with_gradient(gradient) for layer in again if layer]
-    passes = _by_torch(layers, lambda name: name not in own)
-    _show(call._replace(layers=layers, passes=passes, is_backward=True, related=related))
-
-
-def _by_torch(layers: Sequence[Layer], has_run: Callable[[str], bool]) -> list[ObservedPass]:
+def _by_torch(layers: Sequence[Layer], names: Collection[str]) -> list[ObservedPass]:
     return [
         ObservedPass(layer, name, layer.problem(name))
         for layer in layers
-        for name in filter(has_run, layer.passes)
+        for name in layer.passes
+        if name in names
     ]
 
 

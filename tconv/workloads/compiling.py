@@ -107,6 +107,6 @@ def compile_all(launches: Iterable[Launch], info: DeviceInfo) -> None:
     """On all cores, with a progress bar. A failure is left for `triton_api.compile_launch` to report."""
     distinct = list({triton_api.binaries([launch]): launch for launch in launches}.values())
     with terminal.progress_bar(shown=bool(distinct)) as bar:
-        task = bar.add_task(f"compiling {len(distinct)} kernels for {info.arch}", total=len(distinct))
+        task = bar.add_task(f"compiling kernels for {info.arch}: {len(distinct)}", total=len(distinct))
         for _ in triton_api.precompile(distinct, info):
             bar.advance(task)

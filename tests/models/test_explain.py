@@ -92,7 +92,6 @@ def test_layers_that_tconv_does_not_reach_come_with_the_remedy(triton_backend):
     assert rows() == [
         ("0", "torch", "not converted; tconv.convert takes it"),
         ("1.conv", "torch", "a call of torch's function; tconv.enable() reaches it"),
-        ("1.conv", None, "converted, but never ran"),
         ("1.spare", None, "converted, but never ran"),
     ]
     tconv.enable()

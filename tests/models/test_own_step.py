@@ -28,6 +28,30 @@ def test_weights_that_a_step_would_move_stay(tool):
     assert not hooked and [*map(id, model.parameters())] == [*map(id, parameters)]
 
 
+class Hoarder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.head = depthwise(), nn.LazyBatchNorm1d(), None
+        self.sparse = nn.Parameter(torch.eye(2).to_sparse())
+        self.memo, self.seen, self.steps = {}, [[]], torch.zeros(())
+
+    def forward(self, x):
+        self.seen[0].append(x)
+        self.steps += 1
+        self.head = self.head or nn.Linear(3, 1)
+        weight = self.memo.setdefault("weight", self.conv.weight)
+        return self.head(self.norm(torch.conv1d(x, weight * 2, groups=4)))
+
+
+@tools
+def test_what_a_model_keeps_outside_its_buffers_stays_too(tool):
+    tool(model := Hoarder(), x := torch.randn(2, 4, 5))
+    assert (model.memo, model.seen, model.steps, model.norm.num_batches_tracked) == ({}, [[]], 0, 0)
+    assert model.head is None and "head.weight" not in model.state_dict()
+    model(x).square().sum().backward()
+    assert model.conv.weight.grad is not None
+
+
 @dataclasses.dataclass
 class Batch:
     x: torch.Tensor
@@ -109,14 +133,16 @@ def test_a_plan_needs_no_data(reach, without_data, layout):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("backend", ["inductor", "tconv"])
-def test_a_compiled_model_on_the_meta_device_is_planned(backend):
+def test_a_compiled_model_on_the_meta_device_is_planned(backend, in_place):
     torch.compiler.reset()
     with torch.device("meta"):
         tconv.convert(model := nn.Sequential(nn.Conv2d(4, 4, 3, groups=4), nn.BatchNorm2d(4)))
-        rows = tconv.explain(
-            torch.compile(model, backend=backend), torch.randn(2, 4, 8, 8), target="sm_90"
-        ).rows
+        model = (
+            (model.compile(backend=backend) or model) if in_place else torch.compile(model, backend=backend)
+        )
+        rows = tconv.explain(model, torch.randn(2, 4, 8, 8), target="sm_90").rows
     assert next(row.pass_ for row in rows if row.is_ours) == (
         "fused_forward" if backend == "tconv" else "forward"
     )

@@ -1,7 +1,9 @@
 """`with tconv.explain()` and `with tconv.warm_up()`, around a step of the user's own."""
 
 import copy
+import io
 import json
+import weakref
 
 import pytest
 import torch
@@ -243,6 +245,69 @@ def test_a_cuda_graph_that_is_captured_while_warming_holds_the_kernel_and_its_re
     with tconv.explain() as report:
         graph.replay()
     assert str(report).startswith("The launches in the replay of a CUDA graph cannot be seen")
+
+
+@pytest.mark.parametrize("loser", ["fprop", "backward"])
+def test_the_forecast_holds_whichever_pass_of_an_activated_layer_loses(
+    loser, launched, monkeypatch, no_more_races
+):
+    plant_times(monkeypatch, lambda problem: 2000 if problem.kind == loser else 100)
+    model, x = STEPS["recomputed"]()
+    with tconv.warm_up() as report:
+        train(model, x)
+    first = x.grad.clone()
+    no_more_races()
+    launched.clear()
+    train(model, x)
+    assert kernels_of(report) == sorted(launched.kernels) != [] and loser not in launched.kinds
+    torch.testing.assert_close(x.grad, 2 * first)
+
+
+@pytest.mark.parametrize("reach", [id, tconv.convert])
+def test_only_the_gradients_that_ran_are_shown_and_under_their_own_layer(reach):
+    class Branches(nn.Sequential):
+        def forward(self, x):
+            return self[0](x), self[1](x)
+
+    reach(model := Branches(layer(), layer()).cuda())
+    with tconv.explain() as report:
+        torch.autograd.grad(model(x := images())[0].square().sum(), x)
+    assert [row[:2] for row in report.rows] == [("0", "forward"), ("0", "input_grad"), ("1", "forward")]
+
+
+def test_a_block_keeps_none_of_its_callers_tensors_alive():
+    class Trainer:
+        def fit(self, model):
+            alive = weakref.ref(spare := images())
+            with tconv.explain():
+                model(images())
+            del spare
+            return alive()
+
+    assert Trainer().fit(converted(layer())) is None
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_output_can_be_saved_and_a_module_may_probe_before_it_is_built():
+    class Probing(nn.Module):
+        def __init__(self):
+            torch.save(layer().cuda()(images()), io.BytesIO())
+            super().__init__()
+
+    with tconv.explain() as report:
+        Probing()
+    assert [row.pass_ for row in report.rows] == ["forward"]
+
+
+@pytest.mark.long
+def test_compiled_autograd_still_makes_one_graph():
+    model, x = nn.Sequential(layer()).cuda(), images()
+    compiler = torch.compile(backend="aot_eager", fullgraph=True)
+    with tconv.explain() as report:
+        loss = model(x).square().sum()
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            loss.backward()
+    assert [row[:2] for row in report.rows] == [("0", name) for name in ALL]
 
 
 @pytest.fixture

@@ -45,7 +45,7 @@ def test_after_it_a_step_compiles_checks_and_races_nothing(loss, compiled, launc
     tconv.convert(model)
     state, seed = copy.deepcopy(model.state_dict()), torch.cuda.get_rng_state()
     report = tconv.warm_up(model, x)
-    assert "\ntconv saves" in str(report) and "passes are ready" in capsys.readouterr().err
+    assert "\ntconv saves" in str(report) and "passes that are ready" in capsys.readouterr().err
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert torch.equal(torch.cuda.get_rng_state(), seed) and all(
         parameter.grad is None for parameter in model.parameters()

@@ -8,7 +8,6 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from tconv import torch_api
 from tconv.errors import ArgumentError
 from tconv.launch.layout import Layout, dense_strides
 from tconv.launch.sizes import Shape
@@ -71,12 +70,6 @@ class CausalLayer(Layer):
 
     def why_torch(self, backend: str) -> str | None:
         return problem.why_torch(self.problem("forward").taps, backend)
-
-    def with_gradient(self, gradient: Tensor) -> "CausalLayer":
-        if self.kind != CAUSAL or not torch_api.has_storage(gradient):
-            return self
-        dy = given_spec("dy", gradient.dtype, self.input_shape, Layout.of(gradient))
-        return self if dy == _usual_gradient(self.given[0]) else self.replace(given=(*self.given, dy))
 
     def with_gradient_of(self, other: Layer) -> "CausalLayer":
         gradients = [spec for spec in getattr(other, "given", ()) if spec.name in _OF_BACKWARD]

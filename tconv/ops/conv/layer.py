@@ -149,8 +149,8 @@ class ConvLayer(Layer):
         ]
 
     def with_gradient(self, gradient: Tensor) -> "ConvLayer":
-        """A fused activation passes on a new tensor instead."""
-        if self.spec.activation or not torch_api.has_storage(gradient):
+        """As `aten::convolution_backward` gets it. One of another shape has been padded or cut on its way."""
+        if gradient.shape != self.output_shape or not torch_api.has_storage(gradient):
             return self
         return self.with_gradient_in(Layout.of(gradient))
 

@@ -6,7 +6,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tconv.errors import ArgumentError
 from tconv.launch.tensors import TensorSpec
@@ -72,10 +71,6 @@ class ConvNormLayer(ConvLayer):
 
     def companions(self, pass_name: str) -> Sequence[Any]:
         return ()
-
-    def with_gradient(self, gradient: Tensor) -> "ConvNormLayer":
-        """The compiler lays its gradient out as its output."""
-        return self
 
     def second_order(self) -> None:
         return None
