@@ -17,7 +17,7 @@ _LEFT_BY_THE_BACKEND = (
     "tconv's compiler has not taken it: it lies outside every graph, as after a graph break in a loop, "
     "or that compiler has left its graph or its tensors to torch; tconv.convert reaches a layer there"
 )
-_CAUSAL = "the model's own causal filter; tconv.causal.install() serves it"
+_CAUSAL = "the model's own causal filter; tconv.causal.install() serves it, and tconv.enable() reaches it too"
 _FUNCTION = "a call of torch's function; tconv.enable() reaches it"
 
 

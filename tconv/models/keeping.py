@@ -108,6 +108,14 @@ def _forget_the_batch(module: Any) -> None:
 
 def copied(tensor: Tensor) -> Tensor:
     """With no past in autograd, and with the strides and the alignment that decide which kernel takes it."""
+    copy = _copied(tensor)
+    if type(copy) is not type(tensor) and type(tensor) not in PLAIN_TYPES:
+        return tensor  # The model must get the subclass, and this one's operators do not give one.
+    vars(copy).update({name: value for name, value in vars(tensor).items() if name not in vars(copy)})
+    return copy
+
+
+def _copied(tensor: Tensor) -> Tensor:
     is_plain = _has_data(tensor) and not (tensor.is_nested or tensor.is_quantized)
     if not (is_plain and tensor.numel()):
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)

@@ -106,8 +106,7 @@ def test_mambas_mixer_bypasses_its_layer_and_is_reached_by_enable(device, launch
     mixer = MambaMixer(MambaConfig(hidden_size=8, state_size=4, num_hidden_layers=1), layer_idx=0)
     report = assert_same_through(reach, mixer, torch.randn(2, 6, 8), device, launched, 1, SHORT_PASSES)
     assert {row.layer for row in report.rows} == {"conv1d"}
-    assert "tconv.enable()" in report.rows[0].reason
-    assert "never ran" in report.rows[-1].reason
+    assert all("tconv.enable()" in row.reason and "causal.install()" in row.reason for row in report.rows)
 
 
 def test_hifigan_with_its_weight_norm(device, launched):

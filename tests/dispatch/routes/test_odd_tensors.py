@@ -103,7 +103,7 @@ def test_explain_lists_a_layer_whose_input_is_a_subclass():
     layer = tconv.nn.Conv1d(4, 4, 3, groups=4)
     report = tconv.explain(layer, torch.ones(1, 4, 5).as_subclass(Packed))
     assert {row.kernel for row in report.rows} == {"torch"}
-    assert "no kernel takes this" in str(report)
+    assert "no kernel takes the tensor subclass Packed" in str(report)
 
 
 CASE = Case((2, 4, 11), (4, 1, 3), groups=4, layout="contiguous")
