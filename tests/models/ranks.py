@@ -74,8 +74,9 @@ def main(rank, folder):
     launched, run, results = [], Plan.__call__, {}
     Plan.__call__ = lambda plan, *operands: launched.append(plan) or run(plan, *operands)
     for stack in STACKS:
+        model = stack(rank)
         launched.clear()
-        results[stack.__name__] = trained(stack(rank), [rank]), len(launched)
+        results[stack.__name__] = trained(model, [rank]), len(launched)
     torch.save(results, folder / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

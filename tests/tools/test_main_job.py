@@ -74,7 +74,9 @@ def test_the_verdict_notices_each_fault(device, tmp_path, monkeypatch, capsys):
         assert "leave PyTorch's" in objection
 
     exported = json.loads(tuned.read_text())
-    del exported["entries"][0]
+    # In every layout, since one that differs in a single tensor's would stand in.
+    lost = exported["entries"][0]["problem"]
+    exported["entries"] = [entry for entry in exported["entries"] if entry["problem"] != lost]
     (fewer := tmp_path / "fewer.json").write_text(json.dumps(exported))
     monkeypatch.setattr(pipeline, "export_tuned", lambda *arguments: fewer)
     assert command.main([BLOCK]) == 1
