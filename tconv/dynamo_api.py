@@ -1,6 +1,7 @@
 """The private names of torch.compile's that the backend and the model tools use."""
 
 import contextlib
+import contextvars
 import copy
 import functools
 import importlib
@@ -16,6 +17,8 @@ from torch.fx import Node
 
 # The body of such an operator must be one graph.
 _CONTROL_FLOW = ("cond", "while_loop", "scan", "associative_scan", "map_impl", "invoke_subgraph")
+
+_has_left = contextvars.ContextVar("tconv.has_left_the_pool", default=False)
 
 
 def inductor_backend(mode: str | None, options: dict[str, Any]) -> Callable[..., Any]:
@@ -70,6 +73,25 @@ def _guards_of_all_graphs() -> dict[int, Any]:
     frames: Any = torch._C._dynamo.eval_frame
     entries = (entry for code in codes if code for entry in frames._debug_get_cache_entry_list(code))
     return {id(entry.guard_manager): entry.guard_manager for entry in entries}
+
+
+@contextlib.contextmanager
+def outside_the_graphs_pool(device: torch.device) -> Iterator[None]:
+    """Under `mode="reduce-overhead"` a first step allocates from the CUDA graphs' pool, which never shrinks."""
+    trees: Any = sys.modules.get("torch._inductor.cudagraph_trees")
+    native: Any = torch._C
+    manager = trees and device.type == "cuda" and trees.get_manager(device.index, create_if_none_exists=False)
+    if not (manager and manager.stream == torch.cuda.current_stream(device) and not _has_left.get()):
+        yield
+        return
+    pool, left = (device.index, manager.cuda_graphs_pool), _has_left.set(True)
+    native._cuda_endAllocateToPool(*pool)
+    try:
+        yield
+    finally:
+        native._cuda_beginAllocateCurrentThreadToPool(*pool)
+        native._cuda_releasePool(*pool)  # Beginning has counted one more user.
+        _has_left.reset(left)
 
 
 def is_compiled_by(module: torch.nn.Module, backend: Callable[..., object]) -> bool:

@@ -23,6 +23,7 @@ _Result = TypeVar("_Result")
 _CHECKPOINT = "torch.utils.checkpoint"
 _INDUCTOR_MODULES = {
     "ExternKernel": "ir",
+    "ir": "",
     **dict.fromkeys(
         ("add_needs_realized_inputs", "clone", "fallback_handler", "register_lowering"), "lowering"
     ),
@@ -65,6 +66,11 @@ _depthwise_switch = getattr(torch._C, "_get_cudnn_depthwise_kernel", str)  # tor
 def is_deterministic() -> bool:
     """Whether the caller has asked for runs that repeat, which a race's noise would spoil."""
     return torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
+
+
+def convolution_switches() -> tuple[object, ...]:
+    """All that a choice of plans depends on."""
+    return cudnn_switches(), convolutions_use_tf32(), is_deterministic()
 
 
 def set_cudnn_benchmark(is_on: bool) -> None:
@@ -364,7 +370,15 @@ def last_patterns(stage: str) -> Any:
 
 def inductor(name: str) -> Any:
     """Imports Inductor."""
+    if not _INDUCTOR_MODULES[name]:
+        return importlib.import_module(f"torch._inductor.{name}")
     return getattr(importlib.import_module(f"torch._inductor.{_INDUCTOR_MODULES[name]}"), name)
+
+
+def as_external_call(operator: Any, *arguments: object) -> tuple[Any, ...]:
+    """Within a lowering: examples of the results, the tensors, the other values, and what joins those two."""
+    found = inductor("ExternKernel").process_kernel(operator, *arguments)
+    return tuple(found if isinstance(found, tuple) else vars(found).values())[:4]  # A tuple in torch 2.11.
 
 
 def is_entry_of_compile(frame: types.FrameType) -> bool:

@@ -9,14 +9,12 @@ from torch import Tensor
 
 from tconv import engine, settings, torch_api, tracing
 from tconv.compiler import conv
-from tconv.compiler.library import OPTIONS, SchemaValue, library
+from tconv.compiler.library import GraphOptions, SchemaValue, for_a_graph, library
 from tconv.eager import causal
 from tconv.eager.autograd import Context
-from tconv.launch.layout import dense_strides
 from tconv.ops.causal import checks, reference
 from tconv.ops.causal.reference import Sequences
 from tconv.runtime.observers import is_only_for_observers
-from tconv.settings import Options
 
 MaybeTensor = Tensor | None
 
@@ -102,13 +100,14 @@ def _is_followed() -> bool:
     )
 
 
-def _operators_options(tensors: causal.Given) -> Options | None:
+def _operators_options(tensors: causal.Given) -> GraphOptions | None:
     """None if the reference is to be traced."""
     if not torch.compiler.is_dynamo_compiling() or tracing.is_exporting():
         return None
     options = settings.current_when_traced()
     is_wanted = causal.takes(tensors, options, traced=True)
-    return options if is_wanted or is_only_for_observers(cast(Tensor, tensors[0]).device, options) else None
+    is_wanted = is_wanted or is_only_for_observers(cast(Tensor, tensors[0]).device, options)
+    return for_a_graph(options) if is_wanted else None
 
 
 class CausalFilter(torch.autograd.Function):
@@ -117,7 +116,7 @@ class CausalFilter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, *inputs: Any) -> tuple[Tensor, MaybeTensor]:
         *tensors, activation, has_final, options = inputs
-        _save(ctx, (*tensors, activation, has_final, *options), None)
+        _save(ctx, inputs, None)
         y, final = causal.forward(Sequences(*tensors), activation, has_final, options)
         return y, None if final is None else final.detach()  # A view could not be changed in place.
 
@@ -131,7 +130,7 @@ _enter = torch_api.bare_apply(CausalFilter)
 
 def _save(ctx: Context, inputs: Sequence[SchemaValue], output: object) -> None:
     ctx.save_for_backward(*inputs[:6])
-    ctx.activation, ctx.has_final, ctx.options = inputs[6], inputs[7], Options(*inputs[8:])
+    ctx.activation, ctx.has_final, ctx.options = inputs[6], inputs[7], inputs[8:]
     ctx.set_materialize_grads(False)
 
 
@@ -151,94 +150,16 @@ def _backward(
 
 @tracing.never_traced
 def _backward_eagerly(ctx: Context, dy: MaybeTensor, dfinal: MaybeTensor) -> tuple[MaybeTensor, ...]:
-    return _backward(ctx, dy, dfinal, lambda *given, options: causal.backward(*given, None, options))  # type: ignore[call-arg,misc]
-
-
-# The operators. Each returns an empty tensor in place of a result that is absent.
+    return _backward(ctx, dy, dfinal, lambda *given, options: causal.backward(*given, None, *options))  # type: ignore[call-arg,misc]
 
 
 def _by_operator(
-    given: Sequences, activation: str | None, dy: Tensor, dfinal: MaybeTensor, options: Options
+    given: Sequences, activation: str | None, dy: Tensor, dfinal: MaybeTensor, options: Sequence[SchemaValue]
 ) -> Sequence[MaybeTensor]:
     dx, dw, dbias, dinitial = torch.ops.tconv.causal_backward(*given, activation, dy, dfinal, *options)
     return dx, dw, None if given.bias is None else dbias, None if given.initial is None else dinitial
 
 
-def _define(
-    name: str, arguments: str, results: int, run: Callable[..., object], fake: Callable[..., object]
-) -> None:
-    """Both functions take the arguments before the options. `run` takes those too, and its results are laid
-    out as `fake` says, also if the reference has served.
-    """
-    count = len(Options._fields)
-
-    def real(*values: SchemaValue) -> object:
-        given, like = values[:-count], values[0]
-        found = run(*given, Options(*values[-count:]))
-        if isinstance(found, Tensor):
-            return found
-        return tuple(like.new_empty(0) if tensor is None else tensor for tensor in found)  # type: ignore[attr-defined]
-
-    returned = f"({', '.join(['Tensor'] * results)})" if results > 1 else "Tensor"
-    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-    library.define(f"{name}({arguments}, {OPTIONS}) -> {returned}", tags=tags)
-    library.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tconv::{name}", lambda *values: fake(*values[:-count]), lib=library)
-
-
-def _room_for_states(like: Tensor, sequences: int, cells: int) -> Tensor:
-    shape = (sequences, like.shape[1], cells)
-    return like.new_empty_strided(shape, dense_strides(shape, channels_last=True))
-
-
-def _fake_forward(*values: SchemaValue) -> tuple[Tensor, Tensor]:
-    (x, weight, _, _, cu_seqlens, _), has_final = values[:6], values[7]
-    count = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    return torch.empty_like(x), _room_for_states(x, count, weight.shape[1] - 1) if has_final else x.new_empty(
-        0
-    )
-
-
-def _fake_backward(*values: SchemaValue) -> tuple[Tensor, ...]:
-    x, weight, bias, _, _, initial = values[:6]
-    dbias = x.new_empty(0) if bias is None else bias.new_empty(bias.shape)
-    dinitial = x.new_empty(0) if initial is None else _room_for_states(initial, *initial.shape[::2])
-    return torch.empty_like(x), weight.new_empty(weight.shape), dbias, dinitial
-
-
-_OPERANDS = (
-    "Tensor x, Tensor weight, Tensor? bias, Tensor? seq_idx, Tensor? cu_seqlens, Tensor? initial, "
-    "str? activation"
-)
-_define(
-    "causal",
-    f"{_OPERANDS}, bool has_final",
-    2,
-    lambda *values: causal.forward(Sequences(*values[:6]), *values[6:]),
-    _fake_forward,
-)
-_define(
-    "causal_backward",
-    f"{_OPERANDS}, Tensor dy, Tensor? dfinal",
-    4,
-    lambda *values: causal.backward(Sequences(*values[:6]), values[6], values[7], values[8], None, values[9]),
-    _fake_backward,
-)
-_define(
-    "causal_update",
-    "Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, Tensor? cache_seqlens, Tensor? state_indices, "
-    "str? activation",
-    1,
-    causal.update,
-    lambda x, *_: torch.empty_like(x),
-)
-_define(
-    "causal_states",
-    "Tensor x, Tensor cu_seqlens, SymInt count",
-    1,
-    causal.last_tokens,
-    lambda x, cu_seqlens, count: _room_for_states(x, cu_seqlens.shape[0] - 1, count),
-)
 torch.library.register_autograd(
     "tconv::causal",
     lambda ctx, dy, dfinal: _backward(ctx, dy, dfinal, _by_operator),

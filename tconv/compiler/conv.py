@@ -1,4 +1,4 @@
-"""Calls under torch.compile: what is traced, and what the operators of `library` run.
+"""Calls under torch.compile: what is traced, and the derivatives of the operators of `library`.
 
 An eager call avoids the operators, since they cost the host several times what the Function does.
 """
@@ -6,34 +6,27 @@ An eager call avoids the operators, since they cost the host several times what 
 import functools
 import importlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from tconv import memos, settings, torch_api, tracing
+from tconv import settings, torch_api, tracing
 from tconv.compiler import library, lookups
 from tconv.compiler.library import GraphCall, SchemaValue
-from tconv.eager import observing
 from tconv.eager.autograd import Context
-from tconv.eager.site import Site
 from tconv.launch.sizes import Shape
 from tconv.ops.causal.problem import can_recompute
 from tconv.ops.conv import activation as activations
 from tconv.ops.conv import reference
-from tconv.ops.conv.layer import ConvLayer
-from tconv.ops.conv.layout import with_layout
-from tconv.ops.conv.problem import ROLES, ConvSpec, Pass
+from tconv.ops.conv.problem import ConvSpec
 from tconv.ops.conv.schedule import BackwardPass, Name, NeedsGrad, gradients, schedule, sums_bias
 from tconv.ops.conv.torchs_layout import laid_out_as_torchs
-from tconv.runtime import deferral, eligibility, observers
-from tconv.runtime.observers import ObservedCall
+from tconv.runtime import eligibility, observers
 from tconv.settings import Options
 
 _RESULTS: tuple[Name, ...] = ("first", "second", "bias")
 """Whose gradients `tconv::gradients` returns."""
-
-_sites: dict[tuple[object, ...], Site] = memos.new()
 
 
 def convolve(
@@ -129,95 +122,6 @@ def teach_inductor() -> bool:
     return True
 
 
-def _site_of(call: Sequence[SchemaValue], like: Tensor, slope: Tensor | None = None) -> Site:
-    sizes, *others = call
-    key = (
-        *sizes,
-        *others,
-        like.dtype,
-        like.device,
-        slope is not None and slope.numel(),
-        torch_api.cudnn_switches(),
-    )
-    if (site := _sites.get(key)) is None:
-        graph_call = GraphCall(*call)
-        site = Site(
-            graph_call.spec(slope),
-            like.dtype,
-            like.device,
-            graph_call.options,
-            functools.partial(lookups.options_for, graph_call, like.device),
-        )
-        memos.remember(_sites, key, site)
-    return site
-
-
-def _run(
-    first: Tensor,
-    second: Tensor,
-    bias: Tensor | None,
-    slope: Tensor | None,
-    kind: Pass,
-    side: bool,
-    *call: SchemaValue,
-) -> tuple[Tensor, Tensor]:
-    site = _site_of(call, first, slope)
-    site.require_operands(kind, first, second)  # A saved tensor may have come back through a hook.
-    spec, sums_bias = site.spec, side and kind == "wgrad"
-    step = site.step(kind, first, second, sums_bias or bias is not None, spec.activation is not None)
-    results = step.run(first, second, bias, slope, save_preact=side)
-    if not step.fused_problem:
-        # The graph was promised a dense tensor of its own, and torch may return a view in any layout.
-        preact = with_layout(results[0], ROLES[kind][2] in spec.channels_last)
-        preact = preact.clone() if preact.storage_offset() else preact
-        results = activations.activate(preact, spec.activation, slope), results[1] if sums_bias else preact
-    return results[0], results[1] if side else first.new_empty(0)
-
-
-def _one_by_one(
-    one_pass: Callable[..., Sequence[Tensor]],
-    passes: Sequence[BackwardPass],
-    tensors: dict[Name, Tensor],
-    call: GraphCall,
-) -> dict[Name, Tensor]:
-    def run(backward: BackwardPass, first: Tensor, second: Tensor) -> Sequence[Tensor]:
-        return one_pass(first, second, None, None, backward.kind, backward.sums_bias, *call)
-
-    return gradients(passes, tensors, run)
-
-
-def _run_gradients(
-    first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *fields: SchemaValue
-) -> tuple[Tensor, ...]:
-    call = GraphCall(*fields).following(first, second)
-    tensors: dict[Name, Tensor] = {"first": first, "second": second, "gradient": gradient}
-    site, passes = _site_of(call, first), schedule(call.called, None, NeedsGrad(*wanted))
-    found = None
-    if site.one_pass and site.admits(call.called, first, second, gradient):
-        found = site.one_pass.in_place_of(passes, tensors)
-    return _in_order(found or _one_by_one(_run_plainly, passes, tensors, call), first)
-
-
-@deferral.with_a_fallback()
-def _run_recomputed(
-    first: Tensor, second: Tensor, bias: Tensor | None, gradient: Tensor, *fields: SchemaValue
-) -> tuple[Tensor, ...]:
-    call = GraphCall(*fields)
-    site, has_bias = _site_of(call.following(first, second), first), bias is not None
-    one_pass = site.one_pass if site.admits(call.called, first, second, gradient) else None
-    if one_pass and (found := one_pass.gradients(first, second, bias, gradient, has_bias, recomputes=True)):
-        return _in_order(found, first)
-    assert site.spec.activation
-    with observers.hidden():
-        _, preact = _run_plainly(first, second, bias, None, call.called, True, *call)
-    gradient, _ = activations.differentiate(site.spec.activation, gradient, preact, None, False)
-    return _run_gradients(first, second, gradient, (True, True, has_bias), *call._replace(activation=None))
-
-
-def _in_order(found: Mapping[Name, Tensor], like: Tensor) -> tuple[Tensor, ...]:
-    return tuple(found[name] if name in found else like.new_empty(0) for name in _RESULTS)
-
-
 def _save(ctx: Context, inputs: tuple[SchemaValue, ...], output: tuple[Tensor, Tensor]) -> None:
     first, second, bias, slope, ctx.kind, ctx.side, *ctx.call = inputs
     activation = GraphCall(*ctx.call).spec(slope).activation
@@ -227,6 +131,10 @@ def _save(ctx: Context, inputs: tuple[SchemaValue, ...], output: tuple[Tensor, T
     ctx.set_materialize_grads(False)
     if not (activation and ctx.side):
         ctx.mark_non_differentiable(output[1])
+
+
+def _with_graph(call: GraphCall, backward: BackwardPass, first: Tensor, second: Tensor) -> Sequence[Tensor]:
+    return torch.ops.tconv.one_pass(first, second, None, None, backward.kind, backward.sums_bias, *call)
 
 
 def _backward(ctx: Context, gradient: Tensor | None, of_preact: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -258,48 +166,12 @@ def _backward(ctx: Context, gradient: Tensor | None, of_preact: Tensor | None) -
             found = dict(itertools.compress(zip(_RESULTS, results, strict=True), mask))
         else:
             tensors: dict[Name, Tensor] = {"first": first, "second": second, "gradient": gradient}
-            found = _one_by_one(torch.ops.tconv.one_pass, passes, tensors, call)
+            found = gradients(passes, tensors, functools.partial(_with_graph, call))
         # Last, or Inductor would fix the gradient's layout for this sum, and copy it for the passes.
         if needs.bias and "bias" not in found:
             found["bias"] = reference.sum_per_channel(gradient)
     return *map(found.get, _RESULTS), of_slope, *unused
 
 
-def _run_plainly(first: Tensor, *rest: SchemaValue) -> tuple[Tensor, Tensor]:
-    """Autocast has done its work before the operator, and must not reach torch's passes within it."""
-    if not torch.is_autocast_enabled(first.device.type):
-        return _run(first, *rest)
-    with torch.autocast(first.device.type, enabled=False):
-        return _run(first, *rest)
-
-
-def _run_observably(
-    first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None, kind: Pass, *rest: SchemaValue
-) -> tuple[Tensor, Tensor]:
-    if not observers.observers or kind != (call := GraphCall(*rest[1:])).called:
-        return _run_plainly(first, second, bias, slope, kind, *rest)
-
-    def describe() -> ObservedCall:
-        found = observing.described(call.spec(slope), call.backend, (first, second, bias))
-        if first.is_cuda:
-            return found
-        # For a GPU, the compiler may pick the other layout.
-        layers = [layer for layer in found.layers if isinstance(layer, ConvLayer) and layer.spec.may_be_moved]
-        traced = [layer.laid_out(library.roles_in(call.traced)) for layer in layers]
-        return found._replace(related=[*traced, *(layer.moved() for layer in layers)])
-
-    return observers.watch(lambda: _run_plainly(first, second, bias, slope, kind, *rest), describe)
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    copy, cells = library.room_like(tensor), tuple(slice(None if step else 1) for step in tensor.stride())
-    copy[cells] = tensor[cells]  # Once along an expanded axis.
-    return copy
-
-
-library.library.impl("copy", _copy, "CompositeExplicitAutograd")
-library.library.impl("one_pass", _run_observably, "CompositeExplicitAutograd")
-library.library.impl("gradients", _run_gradients, "CompositeExplicitAutograd")
-library.library.impl("recomputed", _run_recomputed, "CompositeExplicitAutograd")
 torch.library.register_autograd("tconv::one_pass", _backward, setup_context=_save, lib=library.library)
 torch.library.register_autograd("tconv::copy", lambda ctx, gradient: gradient, lib=library.library)

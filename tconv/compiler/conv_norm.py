@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from tconv import memos
-from tconv.compiler import library
+from tconv.compiler import binding, library
+from tconv.compiler.binding import Bound, Buffers
 from tconv.compiler.library import GraphCall, SchemaValue
 from tconv.eager.autograd import Context
 from tconv.launch.layout import VECTOR_BYTES, Layout
@@ -107,13 +108,20 @@ def _dense(tensor: Tensor, call: GraphCall) -> Tensor:
     return with_layout(tensor, is_last)
 
 
+def _bind_forward(*arguments: SchemaValue) -> Bound:
+    fused = FusedCall.of(*arguments)
+    run, call = _plan(FUSED_FORWARD, fused), fused.call
+    return lambda into, x, *others: run(_dense(x, call), *others[:10], into=into)
+
+
 def _run_forward(*arguments: SchemaValue) -> tuple[Tensor, ...]:
     fused = FusedCall.of(*arguments)
     if observers.observers and observers.is_outside():
         return observers.watch(lambda: _run_forward(*arguments), lambda: _described(fused))
-    x, has_moments = _dense(fused.x, fused.call), fused.fusion.after == BATCH
-    y, *moments = _plan(FUSED_FORWARD, fused)(x, fused.weight, fused.bias, *fused.vectors)
-    return (y, *moments) if has_moments else (y, *(library.sums_for(x, 0) for _ in range(2)))
+    y, *moments = _bind_forward(*arguments)((), *arguments)
+    if fused.fusion.after != BATCH:
+        moments = [library.sums_for(fused.x, 0) for _ in range(2)]
+    return binding.filled((y, *moments), fused.x)
 
 
 def _described(fused: FusedCall) -> observers.ObservedCall:
@@ -122,14 +130,22 @@ def _described(fused: FusedCall) -> observers.ObservedCall:
     return observers.described(lambda: [found], fused.call.backend, fused.x, fused.weight)
 
 
-def _run_backward(x: Tensor, weight: Tensor, gradient: Tensor, *rest: SchemaValue) -> tuple[Tensor, ...]:
+def _bind_backward(x: Tensor, weight: Tensor, gradient: Tensor, *rest: SchemaValue) -> Bound:
     *vectors, eps, before = rest[:6]
     call = laid_like(GraphCall(*rest[6:]), x, weight)
     fused = FusedCall(x, weight, None, [*vectors, *[None] * 4], (eps, 0.0), Fusion(before), True, call)
     if (gradient.dtype, weight.dtype) != (x.dtype, x.dtype):
         raise TypeError(f"a saved tensor of a {gradient.dtype} layer has come back as {x.dtype}")
-    x, gradient = _dense(x, call), _dense(gradient, call)
-    return tuple(_plan(FUSED_BACKWARD, fused)(x, weight, gradient, *vectors))
+    run = _plan(FUSED_BACKWARD, fused)
+
+    def bound(into: Buffers, x: Tensor, weight: Tensor, gradient: Tensor, *rest: SchemaValue) -> Buffers:
+        return run(_dense(x, call), weight, _dense(gradient, call), *rest[:4], into=into)
+
+    return bound
+
+
+def _run_backward(*arguments: SchemaValue) -> tuple[Tensor, ...]:
+    return binding.filled(_bind_backward(*arguments)((), *arguments), arguments[0])
 
 
 def _save(ctx: Context, inputs: tuple[SchemaValue, ...], output: tuple[Tensor, ...]) -> None:
@@ -188,6 +204,7 @@ def _backward_shapes(x: Tensor, weight: Tensor, gradient: Tensor, *rest: SchemaV
 
 library.library.impl("fused", _run_forward, "CompositeExplicitAutograd")
 library.library.impl("fused_gradients", _run_backward, "CompositeExplicitAutograd")
+binding.binders.update(fused=_bind_forward, fused_gradients=_bind_backward)
 torch.library.register_fake("tconv::fused", _forward_shapes, lib=library.library)
 torch.library.register_fake("tconv::fused_gradients", _backward_shapes, lib=library.library)
 torch.library.register_autograd("tconv::fused", _differentiate, setup_context=_save, lib=library.library)

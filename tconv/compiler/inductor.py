@@ -8,8 +8,8 @@ torch has won in that layout, it keeps the reference instead.
 A backward graph decides nothing. It follows the layouts in which the forward graph saved its tensors.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from torch.fx import Node, map_arg
 from tconv import torch_api, tracing
 from tconv.compiler import lookups
 from tconv.compiler.conv_norm import FusedCall, laid_like
+from tconv.compiler.inductor_calls import Untyped, lowered
 from tconv.compiler.library import AS_TRACED, CHANNELS_LAST, GraphCall, SchemaValue
 from tconv.launch.sizes import Shape
 from tconv.ops.conv import reference
@@ -25,15 +26,12 @@ from tconv.ops.conv.activation import activate
 from tconv.ops.conv.geometry import Geometry
 from tconv.ops.conv.problem import ROLES, Pass
 
-Untyped = Any
-"""One of Inductor's own objects, such as a buffer."""
-
 V, ExternKernel = map(torch_api.inductor, ("V", "ExternKernel"))
 register_graph_pattern, CallFunctionVarArgs = map(
     torch_api.inductor, ("register_graph_pattern", "CallFunctionVarArgs")
 )
-register_lowering, fallback_handler, add_needs_realized_inputs = map(
-    torch_api.inductor, ("register_lowering", "fallback_handler", "add_needs_realized_inputs")
+register_lowering, add_needs_realized_inputs = map(
+    torch_api.inductor, ("register_lowering", "add_needs_realized_inputs")
 )
 
 _ONE_PASS = torch.ops.tconv.one_pass.default
@@ -138,7 +136,7 @@ def _lower_either(
     else:
         operands = _as_in_the_graph((first, second), fakes[2:4])
     vectors = _as_in_the_graph((bias, slope), fakes[4:6])
-    return fallback_handler(_ONE_PASS, add_to_fallback_set=False)(*operands, *vectors, kind, side, *call)
+    return lowered(_ONE_PASS, *operands, *vectors, kind, side, *call)
 
 
 def _moved_roles(first: Tensor, second: Tensor, call: GraphCall) -> set[str]:
@@ -179,7 +177,7 @@ def _lower_gradients(
         gradient = ExternKernel.require_channels_last(gradient)
     else:
         (gradient,) = _as_in_the_graph([gradient], fakes[2:3])
-    return fallback_handler(_GRADIENTS, add_to_fallback_set=False)(*operands, gradient, wanted, *call)
+    return lowered(_GRADIENTS, *operands, gradient, wanted, *call)
 
 
 @register_lowering(_FUSED, type_promotion_kind=None)
@@ -189,7 +187,7 @@ def _lower_fused(*arguments: Untyped) -> Untyped:
     weight, bias, *vectors = _as_in_the_graph([*fused[1:3], *fused.vectors], [*fakes[1:3], *fakes.vectors])
     call = fused.call._replace(channels_last="xwy") if V.graph.layout_opt else fused.call
     fused = fused._replace(x=_laid_out(fused.x, call), weight=weight, bias=bias, vectors=vectors, call=call)
-    return fallback_handler(_FUSED, add_to_fallback_set=False)(*fused.flat)
+    return lowered(_FUSED, *fused.flat)
 
 
 @register_lowering(_FUSED_GRADIENTS, type_promotion_kind=None)
@@ -197,8 +195,13 @@ def _lower_fused_gradients(x: Untyped, weight: Untyped, gradient: Untyped, *rest
     fakes = _fakes(V.graph.current_node)
     call = laid_like(GraphCall(*rest[6:]), *fakes[:2])
     x, weight, *vectors = _as_in_the_graph([x, weight, *rest[:4]], [*fakes[:2], *fakes[3:7]])
-    lower = fallback_handler(_FUSED_GRADIENTS, add_to_fallback_set=False)
-    return lower(x, weight, _laid_out(gradient, call), *vectors, *rest[4:])
+    return lowered(_FUSED_GRADIENTS, x, weight, _laid_out(gradient, call), *vectors, *rest[4:])
+
+
+# The tags of these have Inductor lay their tensors out as they were traced.
+for _name in ("one_pass", "recomputed", "causal", "causal_backward", "causal_update", "causal_states"):
+    _operator = getattr(torch.ops.tconv, _name).default
+    register_lowering(_operator, type_promotion_kind=None)(functools.partial(lowered, _operator))
 
 
 def _laid_out(buffer: Untyped, call: GraphCall) -> Untyped:

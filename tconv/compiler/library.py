@@ -1,7 +1,7 @@
 """The operators that torch.compile sees: their arguments, and the shapes and layouts of their results.
 
-Inductor keeps compiled graphs on disk, and they call an operator by name. So an operator takes a new name
-whenever its arguments or their meaning change.
+Inductor keeps compiled graphs on disk, and finds them by their operators' arguments. Those hold the version
+of tconv's code, so no graph outlives a change to it.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from tconv.compiler import identity
 from tconv.ops.conv.activation import Activation
 from tconv.ops.conv.geometry import Geometry
 from tconv.ops.conv.layout import is_channels_last
@@ -24,8 +25,33 @@ SchemaValue = Any
 """One of a `GraphCall`'s, as an operator gets it."""
 
 
+class GraphOptions(NamedTuple):
+    """The options, in values that a graph can hold: the last arguments of every operator."""
+
+    backend: str
+    on_miss: str | None
+    cache: int
+    strict: bool
+    version: str
+
+    @property
+    def options(self) -> Options:
+        cache = identity.cache_numbered(self.cache)
+        return when_compiled(Options(self.backend, self.on_miss, cache, strict=self.strict))
+
+
+def when_compiled(options: Options) -> Options:
+    """A compiled graph's call of a kernel costs the host no more than its call of PyTorch's convolution."""
+    return Options(options.backend, options.on_miss, options.cache, "device", options.strict)
+
+
+def for_a_graph(options: Options) -> GraphOptions:
+    cache = identity.number_of(options.cache)
+    return GraphOptions(options.backend, options.on_miss, cache, options.strict, identity.code_version())
+
+
 class GraphCall(NamedTuple):
-    """A layer and the options, in values that a graph can hold: the last arguments of every operator."""
+    """A layer and the options, in values that a graph can hold. It ends in a `GraphOptions`' fields."""
 
     sizes: Sequence[int]
     """The geometry's, in one row. They may be symbolic."""
@@ -43,13 +69,13 @@ class GraphCall(NamedTuple):
     """Leaky ReLU's slope."""
     backend: str
     on_miss: str | None
-    cache: str
-    objective: str
+    cache: int
     strict: bool
+    version: str
 
     @property
     def options(self) -> Options:
-        return Options(self.backend, self.on_miss, self.cache, self.objective, self.strict)
+        return GraphOptions._make(self[-len(GraphOptions._fields) :]).options
 
     def spec(self, slope: Tensor | None = None) -> ConvSpec:
         sizes, rank = self.sizes, (len(self.sizes) - 4) // 6
@@ -72,27 +98,14 @@ def call_of(spec: ConvSpec, options: Options, torch_won: str | None = None) -> G
     sizes = [*geometry[:4], *[size for axes in geometry[4:] for size in axes]]
     name, number = (activation.name, activation.slope) if activation else (None, 0.0)
     roles = "".join(channels_last)
-    return GraphCall(
-        sizes,
-        kind,
-        roles,
-        roles,
-        torch_won,
-        name,
-        number,
-        backend=options.backend,
-        on_miss=options.on_miss,
-        cache=options.cache,
-        objective=options.objective,
-        strict=options.strict,
-    )
+    return GraphCall(sizes, kind, roles, roles, torch_won, name, number, *for_a_graph(options))
 
 
 def roles_in(letters: str) -> tuple[Role, ...]:
     return cast(tuple[Role, ...], tuple(letters))
 
 
-OPTIONS = "str backend, str? on_miss, str cache, str objective, bool strict"
+OPTIONS = "str backend, str? on_miss, int cache, bool strict, str version"
 _CALL = (
     "SymInt[] sizes, str called, str channels_last, str traced, str? torch_won, str? activation, "
     f"float number, {OPTIONS}"

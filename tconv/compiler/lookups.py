@@ -149,7 +149,7 @@ def options_for(call: GraphCall, device: torch.device, problem: ConvProblem) -> 
     x, w, y = map(traced.result_layout, ROLES["fprop"])
     as_traced = select(CONV, problem._replace(x=x, w=w, y=y, spec=traced), info, options)
     if as_traced.candidate and as_traced.entry:
-        _warn_of_a_moved_layer(call.cache, problem)
+        _warn_of_a_moved_layer(options.cache, problem)
     return options._replace(on_miss="torch")
 
 
@@ -159,7 +159,7 @@ def warn_if_untuned(call: GraphCall, like: Tensor, bias: bool) -> None:
     first, second = (spec.result_layout(role) for role in ROLES[call.called][:2])
     problem = spec.problem(call.called, like.dtype, first, second, bias, fused=True)
     if select(CONV, problem, gpu.info_of(like.device), lenient(call.options)).entry is None:
-        _warn_of_a_moved_layer(call.cache, problem)
+        _warn_of_a_moved_layer(call.options.cache, problem)
 
 
 def _warn_of_a_moved_layer(cache: str, problem: ConvProblem) -> None:

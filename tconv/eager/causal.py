@@ -37,18 +37,24 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     """The output, and the final states if they are asked for."""
     given = with_rising_bounds(given)
-
-    def check() -> int | None:
-        checks.require_sequences(given, has_final)
-        return given.weight.shape[1] - 1 if has_final else None
-
     if observers and is_outside():
         call = functools.partial(forward, given, activation, has_final, options)
-        return _watch(call, CAUSAL, given, activation, check, options)
-    if run := _plan_for(CAUSAL, given, activation, has_final, options, check):
+        return _watch(call, CAUSAL, given, activation, lambda: _final_cells(given, has_final), options)
+    if run := forward_plan(given, activation, has_final, options):
         y, final = run(*given)
         return y, _no_states(given.x, given.cu_seqlens) if has_final and final is None else final
     return reference.forward(given, activation, has_final)
+
+
+def forward_plan(
+    given: Sequences, activation: str | None, has_final: bool, options: Options
+) -> Runner | None:
+    return _plan_for(CAUSAL, given, activation, has_final, options, lambda: _final_cells(given, has_final))
+
+
+def _final_cells(given: Sequences, has_final: bool) -> int | None:
+    checks.require_sequences(given, has_final)
+    return given.weight.shape[1] - 1 if has_final else None
 
 
 def backward(
@@ -62,17 +68,30 @@ def backward(
     """The gradients of x, the weight, the bias and the initial states. The first goes to `dx` if given."""
     given = with_rising_bounds(given)
     tensors = (*given, dy, dfinal) if dx is None else (*given, dy, dfinal, dx)
-    check = functools.partial(checks.require_gradients, given, dy, dfinal, dx)
     if observers and is_outside():
         call = functools.partial(backward, given, activation, dy, dfinal, dx, options)
+        check = functools.partial(checks.require_gradients, given, dy, dfinal, dx)
         return _watch(call, BACKWARD, tensors, activation, check, options)
-    if run := _plan_for(BACKWARD, tensors, activation, None, options, check):
+    if run := backward_plan(given, activation, dy, dfinal, dx, options):
         *others, dinitial = run(*tensors) if dx is None else (_changed(dx), *run(*tensors))
         if dinitial is None and given.initial is not None:
             dinitial = _no_states(given.initial, None)
         return *others, dinitial
     values, *rest = reference.backward(given, activation, dy, dfinal)
     return values if dx is None else dx.copy_(values), *rest
+
+
+def backward_plan(
+    given: Sequences,
+    activation: str | None,
+    dy: Tensor,
+    dfinal: Tensor | None,
+    dx: Tensor | None,
+    options: Options,
+) -> Runner | None:
+    tensors = (*given, dy, dfinal) if dx is None else (*given, dy, dfinal, dx)
+    check = functools.partial(checks.require_gradients, given, dy, dfinal, dx)
+    return _plan_for(BACKWARD, tensors, activation, None, options, check)
 
 
 def update(
@@ -89,11 +108,15 @@ def update(
     if observers and is_outside():
         call = functools.partial(update, *tensors, activation, options)
         return _watch(call, UPDATE, tensors, activation, lambda: None, options)
-    if run := _plan_for(UPDATE, tensors, activation, None, options, lambda: checks.require_step(*tensors)):
+    if run := update_plan(tensors, activation, options):
         _changed(state)
         return run(*tensors)[0]
     with torch.no_grad():
         return reference.update(*tensors, activation)
+
+
+def update_plan(tensors: Given, activation: str | None, options: Options) -> Runner | None:
+    return _plan_for(UPDATE, tensors, activation, None, options, lambda: checks.require_step(*tensors))  # type: ignore[arg-type]
 
 
 def last_tokens(x: Tensor, cu_seqlens: Tensor, count: int, options: Options) -> Tensor:

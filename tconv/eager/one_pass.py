@@ -33,14 +33,18 @@ class OnePassBackward:
         """Whether no pre-activation need be saved, if the gradient comes laid out as the output."""
         if not self._can_recompute:
             return False
-        step = self._step(x, w, None, has_bias, True)
+        step = self.step(x, w, None, has_bias, True)
         return step.run is not None or step.decision is DEFERRED
+
+    @staticmethod
+    def replaces(passes: Sequence[BackwardPass]) -> bool:
+        return [backward.kind for backward in passes] == ["dgrad", "wgrad"]
 
     def in_place_of(
         self, passes: Sequence[BackwardPass], tensors: Mapping[Name, Tensor]
     ) -> dict[Name, Tensor] | None:
         """The results of a backward step, if that is the pair of passes. None if they are to serve."""
-        if [backward.kind for backward in passes] != ["dgrad", "wgrad"]:
+        if not self.replaces(passes):
             return None
         x, w, dy = tensors["first"], tensors["second"], tensors["gradient"]
         return self.gradients(x, w, None, dy, passes[1].sums_bias, recomputes=False)
@@ -49,12 +53,12 @@ class OnePassBackward:
         self, x: Tensor, w: Tensor, bias: Tensor | None, dy: Tensor, sums_bias: bool, recomputes: bool
     ) -> dict[Name, Tensor] | None:
         """None if the pair is to serve. The site `admits` the tensors, and `bias` is only for recomputing."""
-        if (run := self._step(x, w, dy, sums_bias, recomputes).run) is None:
+        if (run := self.step(x, w, dy, sums_bias, recomputes).run) is None:
             return None
         dx, dw, dbias, _ = run(x, w, bias, None, None, None, dy, None)
         return {"first": dx, "second": dw, "bias": dbias} if sums_bias else {"first": dx, "second": dw}
 
-    def _step(self, x: Tensor, w: Tensor, dy: Tensor | None, bias: bool, recomputes: bool) -> Step:
+    def step(self, x: Tensor, w: Tensor, dy: Tensor | None, bias: bool, recomputes: bool) -> Step:
         key = (
             x.stride(),
             w.stride(),

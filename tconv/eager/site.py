@@ -46,6 +46,8 @@ class ConvStep(NamedTuple):
     """Its problem, if it applies the activation too."""
     captured: "ConvStep | None" = None
     """What serves in its place during graph capture: a kernel that is faster, but dearer for the host."""
+    has_kernels: bool = False
+    """Whether `run` is a plan's."""
 
     def activated(self, activation: Activation) -> "ConvStep":
         """A forward pass that ends in the activation, whoever serves it."""
@@ -130,7 +132,7 @@ class Site:
         kind, is_torch = problem.kind, step.decision.candidate is None
 
         def by_kernels(step: Step) -> ConvStep:
-            return ConvStep(self, kind, cast(Runner, step.run), problem if fused else None)
+            return ConvStep(self, kind, cast(Runner, step.run), problem if fused else None, has_kernels=True)
 
         # A second derivative repeats the call's own pass without the activation, and says nothing of it.
         if step.decision.cacheable and (fused or kind != self.spec.kind or not self.spec.activation):
@@ -152,7 +154,7 @@ class Site:
     def _step_without_samples(self, kind: Pass) -> ConvStep:
         shape, strides = self._shapes[kind][2], self.spec.result_layout(ROLES[kind][2]).strides
 
-        def run(*given: Tensor | None, save_preact: bool = True) -> Sequence[Tensor]:
+        def run(*given: Tensor | None, save_preact: bool = True, into: Any = ()) -> Sequence[Tensor]:
             dbias = torch.zeros(self.spec.geometry.y_channels, dtype=self.dtype, device=self.device)
             return dbias.new_empty_strided(shape, strides).zero_(), dbias
 

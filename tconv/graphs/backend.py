@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
 from tconv import dynamo_api, settings, torch_api
+from tconv.compiler.library import when_compiled
 from tconv.graphs import nodes
 from tconv.graphs.choosing import prepare, replacement
 from tconv.graphs.hints import Hint, with_hints
@@ -60,7 +61,7 @@ def compile_graph(
             _drop_if_void(node)
         hints = [replacement(match, settings.current())[2] for match in _taken(module, settings.current())]
         return with_hints(module.forward, hints)
-    has_fused = _rewrite(module, settings.current(), hints)
+    has_fused = _rewrite(module, when_compiled(settings.current()), hints)
     patches = {**(RECOMPUTING if has_fused else {}), **(options or {})}
     return with_hints(dynamo_api.inductor_backend(mode, patches)(module, inputs), hints)
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -91,16 +92,19 @@ class Plan:
         self._allocate: Callable[..., Tensor] = Tensor.new_empty_strided
         self._launchers = [self._launcher(launch, positions) for launch in self.launches]
 
-    def __call__(self, *given: Tensor | None, save_preact: bool = True, poison: bool = False) -> Tensors:
+    def __call__(
+        self, *given: Tensor | None, save_preact: bool = True, poison: bool = False, into: Tensors = ()
+    ) -> Tensors:
         """Takes the given tensors, laid out as the problem says, and returns those that it writes.
 
         Without `save_preact` it leaves out the results that have a stand-in. With `poison`, and always on
-        the CPU, whatever the kernels leave unwritten is NaN.
+        the CPU, whatever the kernels leave unwritten is NaN. It allocates the results for which `into` has
+        no tensor.
         """
         allocate, first = self._allocate, given[0]
         tensors: list[Tensor | None] = []
-        for room in self._rooms if save_preact else self._needed_rooms:
-            tensors.append(room and allocate(first, room[0], room[1], **room[2]))
+        for room, own in zip_longest(self._rooms if save_preact else self._needed_rooms, into):
+            tensors.append(room and (allocate(first, room[0], room[1], **room[2]) if own is None else own))
         results = tensors[: self._result_count]
         if poison or self._is_on_cpu:
             _poison(tensors)

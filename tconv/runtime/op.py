@@ -21,9 +21,12 @@ _Problem = TypeVar("_Problem")
 
 
 class Runner(Protocol):
-    """A `Plan`, or PyTorch in its place. It takes and returns a problem's `tensors`, None if absent."""
+    """A `Plan`, or PyTorch in its place. It takes and returns a problem's `tensors`, None if absent.
 
-    def __call__(self, *given: Any, save_preact: bool = True) -> Sequence[Tensor]: ...
+    Only a plan writes its results `into` the tensors that it is offered.
+    """
+
+    def __call__(self, *given: Any, save_preact: bool = True, into: Any = ()) -> Sequence[Tensor]: ...
 
 
 class Unfused(NamedTuple):

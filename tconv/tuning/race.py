@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from tconv import dynamo_api
 from tconv.cache.entry import Entry
 from tconv.errors import CrashError, KernelError, TransientError
 from tconv.hardware import gpu
@@ -99,8 +100,12 @@ class Race:
 
 @contextlib.contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """Keeps tuning out of the caller's autograd graph, and the caller's autocast out of tuning."""
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+    """Keeps tuning out of the caller's autograd graph and CUDA graphs, and the caller's autocast out of tuning."""
+    with (
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        dynamo_api.outside_the_graphs_pool(device),
+    ):
         yield
 
 

@@ -13,7 +13,7 @@ import tconv
 from tconv import memos
 from tconv.cache.entry import dump_export
 from tconv.cache.store import Store
-from tconv.compiler import conv
+from tconv.compiler import conv_passes
 from tconv.ops.conv.key import ConvKey
 from tests.dispatch.support import plant_times
 from tools.inductor_schedule import schedule
@@ -298,13 +298,13 @@ def program(device, cache, timed):
 @pytest.fixture
 def operated(monkeypatch):
     """The passes that tconv's operators have run, whoever served them."""
-    kinds, run = [], conv._run
+    kinds, run = [], conv_passes._bind_pass
 
     def recorded(*arguments):
-        kinds.append(arguments[4])
-        return run(*arguments)
+        bound = run(*arguments)
+        return lambda *given: (kinds.append(arguments[4]), bound(*given))[1]
 
-    monkeypatch.setattr(conv, "_run", recorded)
+    monkeypatch.setattr(conv_passes, "_bind_pass", recorded)
     return kinds
 
 

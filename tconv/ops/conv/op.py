@@ -46,7 +46,7 @@ class Conv(Op[ConvProblem | ActivationGradient]):
             problem.bias and problem.kind == "wgrad",
         )
 
-        def run(*given: Any, save_preact: bool = True) -> Sequence[Tensor]:
+        def run(*given: Any, save_preact: bool = True, into: Any = ()) -> Sequence[Tensor]:
             first, second, bias, *_ = (*given, None)
             # A Function's result cannot be changed in place if it is a view, as a crop or a new layout is.
             result = one_pass(first, second, bias).detach()

@@ -96,7 +96,9 @@ def _norm(vectors: Sequence[Any], eps: float) -> NormTerms | None:
     return None if vectors[0] is None else NormTerms._make([*vectors, eps])
 
 
-def _forward(problem: ConvNormProblem, *given: Any, save_preact: bool = True) -> Sequence[Any]:
+def _forward(
+    problem: ConvNormProblem, *given: Any, save_preact: bool = True, into: Any = ()
+) -> Sequence[Any]:
     x, weight, bias, *vectors = given
     first, second = _norm(vectors[:4], problem.eps[0]), _norm(vectors[4:], problem.eps[1])
     with torch.autocast(x.device.type, enabled=False):
@@ -104,7 +106,9 @@ def _forward(problem: ConvNormProblem, *given: Any, save_preact: bool = True) ->
     return y, *(reference.moments(y) if problem.fusion.after == BATCH else (None, None))
 
 
-def _backward(problem: ConvNormProblem, *given: Any, save_preact: bool = True) -> Sequence[Tensor]:
+def _backward(
+    problem: ConvNormProblem, *given: Any, save_preact: bool = True, into: Any = ()
+) -> Sequence[Tensor]:
     (x, weight, dy, *vectors), spec = given, problem.spec
     first, of_layer = NormTerms._make([*vectors, problem.eps[0]]), reference.torchs_gradients(spec)
     with torch.autocast(x.device.type, enabled=False):
