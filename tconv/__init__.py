@@ -17,6 +17,7 @@ from tconv.functional import (
 from tconv.models.conversion import convert, revert
 from tconv.models.explanation import explain
 from tconv.models.interception import disable, enable
+from tconv.models.lowering import lower
 from tconv.models.recording import record
 from tconv.models.warming import warm_up
 from tconv.ops.user_kernel import autotune
@@ -40,6 +41,7 @@ __all__ = [
     "enable",
     "explain",
     "grad",
+    "lower",
     "nn",
     "options",
     "output_shape",

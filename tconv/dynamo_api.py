@@ -8,7 +8,7 @@ import importlib
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,13 @@ _has_left = contextvars.ContextVar("tconv.has_left_the_pool", default=False)
 def inductor_backend(mode: str | None, options: dict[str, Any]) -> Callable[..., Any]:
     """What `torch.compile` would call for these, with its checks of them."""
     return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def marking_as_cacheable(functions: Sequence[Callable[..., Any]], options: dict[str, Any]) -> dict[str, Any]:
+    """The option of Inductor's under which a traced graph with these functions is kept on disk."""
+    option = "unsafe_marked_cacheable_functions"
+    marked = options.get(option, getattr(importlib.import_module("torch._inductor.config"), option))
+    return {option: marked | {f"{function.__module__}.{function.__name__}": "" for function in functions}}
 
 
 def guard_on(module: str, *attributes: str) -> None:
@@ -77,14 +84,14 @@ def _guards_of_all_graphs() -> dict[int, Any]:
 
 @contextlib.contextmanager
 def outside_the_graphs_pool(device: torch.device) -> Iterator[None]:
-    """Under `mode="reduce-overhead"` a first step allocates from the CUDA graphs' pool, which never shrinks."""
+    """Under `mode="reduce-overhead"` a first step allocates from the graphs' pool, which never shrinks."""
     trees: Any = sys.modules.get("torch._inductor.cudagraph_trees")
     native: Any = torch._C
     manager = trees and device.type == "cuda" and trees.get_manager(device.index, create_if_none_exists=False)
     if not (manager and manager.stream == torch.cuda.current_stream(device) and not _has_left.get()):
         yield
         return
-    pool, left = (device.index, manager.cuda_graphs_pool), _has_left.set(True)
+    pool, left = (device.index, manager.cuda_graphs_thread_pool), _has_left.set(True)
     native._cuda_endAllocateToPool(*pool)
     try:
         yield
@@ -132,6 +139,11 @@ def unversioned(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
 def pad_function() -> object:
     """What a graph has for `F.pad`."""
     return torch._C._nn.pad
+
+
+def frozen_norm_operator() -> object:
+    """What a decomposed program has for a batch norm with running statistics."""
+    return torch.ops.aten._native_batch_norm_legit_no_training
 
 
 def checkpointed_body(node: Node) -> str | None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from tconv import settings, torch_api, tracing
 from tconv.compiler import library, lookups
 from tconv.compiler.library import GraphCall, SchemaValue
+from tconv.compiler.lookups import Outlook
 from tconv.eager.autograd import Context
 from tconv.launch.sizes import Shape
 from tconv.ops.causal.problem import can_recompute
@@ -51,7 +52,8 @@ def convolve(
             and eligibility.accepts(tensors, *place, traced=True)
         ):
             laid = laid_out_as_torchs(spec, first.dtype, first.device) if untouched else spec
-            result = by_operator(laid, options, is_uneven(spec, after), *tensors)
+            outlook = lookups.outlook(laid, options, *tensors)
+            result = by_operator(laid, options, outlook, is_uneven(spec, after), *tensors)
             if result is not None:
                 return result
     return by_torch(spec, after, untouched, first, second, bias, slope)
@@ -72,6 +74,7 @@ def copied(tensor: Tensor) -> Tensor:
 def by_operator(
     spec: ConvSpec,
     options: Options,
+    outlook: Outlook,
     saves_a_copy: bool,
     first: Tensor,
     second: Tensor,
@@ -79,15 +82,7 @@ def by_operator(
     slope: Tensor | None,
 ) -> Tensor | None:
     """None if torch has won however the layer lies."""
-    tensors, has_bias = (first, second, bias, slope), bias is not None
-    wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in tensors]
-    one_pass = False
-    won: tuple[str, ...] = ()
-    if eligibility.serves_at(first.device, options.backend):
-        one_pass = (
-            wanted[0] and wanted[1] and lookups.foresees_one_pass(spec, options, first, second, has_bias)
-        )
-        won = () if one_pass else lookups.where_torch_has_won(spec, options, first, second, has_bias, wanted)
+    (one_pass, won), wanted = outlook, lookups.wanted(first, second, bias, slope)
     if len(won) == 2:
         return None
     teach_inductor()
@@ -117,8 +112,8 @@ def by_torch(
 
 @torch_api.runs_when_traced
 def teach_inductor() -> bool:
-    importlib.import_module("tconv.compiler.inductor")
-    importlib.import_module("tconv.compiler.inductor_copies")
+    for rules in ("inductor", "inductor_copies", "inductor_planned"):
+        importlib.import_module(f"tconv.compiler.{rules}")
     return True
 
 

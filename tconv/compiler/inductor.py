@@ -9,16 +9,15 @@ A backward graph decides nothing. It follows the layouts in which the forward gr
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
 
 from tconv import torch_api, tracing
 from tconv.compiler import lookups
 from tconv.compiler.conv_norm import FusedCall, laid_like
-from tconv.compiler.inductor_calls import Untyped, lowered
+from tconv.compiler.inductor_calls import Untyped, fakes_of, lowered, replaces
 from tconv.compiler.library import AS_TRACED, CHANNELS_LAST, GraphCall, SchemaValue
 from tconv.launch.sizes import Shape
 from tconv.ops.conv import reference
@@ -27,9 +26,6 @@ from tconv.ops.conv.geometry import Geometry
 from tconv.ops.conv.problem import ROLES, Pass
 
 V, ExternKernel = map(torch_api.inductor, ("V", "ExternKernel"))
-register_graph_pattern, CallFunctionVarArgs = map(
-    torch_api.inductor, ("register_graph_pattern", "CallFunctionVarArgs")
-)
 register_lowering, add_needs_realized_inputs = map(
     torch_api.inductor, ("register_lowering", "add_needs_realized_inputs")
 )
@@ -39,33 +35,6 @@ _GRADIENTS = torch.ops.tconv.gradients.default
 _EITHER = torch.ops.tconv.either.default
 _FUSED = torch.ops.tconv.fused.default
 _FUSED_GRADIENTS = torch.ops.tconv.fused_gradients.default
-
-
-def _replaces(operator: Untyped, when: Callable[..., bool]) -> Callable[[Callable[..., Untyped]], Untyped]:
-    """Registers a function to be traced in an operator's place. It and `when` take the node's arguments."""
-
-    def register(replacement: Callable[..., Untyped]) -> Untyped:
-        def replace(match: Untyped, *arguments: Untyped) -> None:
-            inputs = match.output_node().all_input_nodes
-
-            def traced(*values: Untyped) -> Untyped:
-                return replacement(*map_arg(arguments, dict(zip(inputs, values, strict=True)).__getitem__))
-
-            match.replace_by_example(traced, inputs)
-
-        def is_due(match: Untyped) -> bool:
-            return when(*_fakes(match.output_node()))
-
-        patterns = torch_api.last_patterns("post_grad")
-        register_graph_pattern(CallFunctionVarArgs(operator), is_due, pass_dict=patterns)(replace)
-        return replacement
-
-    return register
-
-
-def _fakes(node: Node) -> Untyped:
-    """A node's arguments, with each tensor as the graph has it."""
-    return map_arg(node.args, lambda arg: arg.meta["val"])
 
 
 def _is_a_layer(
@@ -81,7 +50,7 @@ def _is_a_layer(
     return kind == GraphCall(*call).called and kind != "wgrad"
 
 
-@_replaces(_ONE_PASS, when=_is_a_layer)
+@replaces(_ONE_PASS, when=_is_a_layer)
 def _with_torchs_layer(
     first: Tensor,
     second: Tensor,
@@ -124,7 +93,7 @@ def _lower_either(
     side: bool,
     *rest: SchemaValue,
 ) -> Untyped:
-    call, fakes = GraphCall(*rest), _fakes(V.graph.current_node)
+    call, fakes = GraphCall(*rest), fakes_of(V.graph.current_node)
     is_moved = V.graph.layout_opt and call.spec().may_be_moved
     if call.torch_won == (CHANNELS_LAST if is_moved else AS_TRACED):
         if is_moved:
@@ -152,7 +121,7 @@ def _has_torch_won(
     return call.torch_won == (CHANNELS_LAST if _moved_roles(first, second, call) else AS_TRACED)
 
 
-@_replaces(_GRADIENTS, when=_has_torch_won)
+@replaces(_GRADIENTS, when=_has_torch_won)
 def _torchs_gradients(
     first: Tensor, second: Tensor, gradient: Tensor, wanted: Sequence[bool], *call: SchemaValue
 ) -> Sequence[Tensor]:
@@ -170,7 +139,7 @@ add_needs_realized_inputs([_GRADIENTS, _FUSED, _FUSED_GRADIENTS])
 def _lower_gradients(
     first: Untyped, second: Untyped, gradient: Untyped, wanted: Sequence[bool], *rest: SchemaValue
 ) -> Untyped:
-    call, fakes = GraphCall(*rest), _fakes(V.graph.current_node)
+    call, fakes = GraphCall(*rest), fakes_of(V.graph.current_node)
     operands = _as_in_the_graph((first, second), fakes[:2])
     gradient.realize()
     if ROLES[call.called][0] in _moved_roles(fakes[0], fakes[1], call):
@@ -183,7 +152,7 @@ def _lower_gradients(
 @register_lowering(_FUSED, type_promotion_kind=None)
 def _lower_fused(*arguments: Untyped) -> Untyped:
     """It needs no reference: it has won in both layouts, and only follows the decision."""
-    fused, fakes = FusedCall.of(*arguments), FusedCall.of(*_fakes(V.graph.current_node))
+    fused, fakes = FusedCall.of(*arguments), FusedCall.of(*fakes_of(V.graph.current_node))
     weight, bias, *vectors = _as_in_the_graph([*fused[1:3], *fused.vectors], [*fakes[1:3], *fakes.vectors])
     call = fused.call._replace(channels_last="xwy") if V.graph.layout_opt else fused.call
     fused = fused._replace(x=_laid_out(fused.x, call), weight=weight, bias=bias, vectors=vectors, call=call)
@@ -192,7 +161,7 @@ def _lower_fused(*arguments: Untyped) -> Untyped:
 
 @register_lowering(_FUSED_GRADIENTS, type_promotion_kind=None)
 def _lower_fused_gradients(x: Untyped, weight: Untyped, gradient: Untyped, *rest: Untyped) -> Untyped:
-    fakes = _fakes(V.graph.current_node)
+    fakes = fakes_of(V.graph.current_node)
     call = laid_like(GraphCall(*rest[6:]), *fakes[:2])
     x, weight, *vectors = _as_in_the_graph([x, weight, *rest[:4]], [*fakes[:2], *fakes[3:7]])
     return lowered(_FUSED_GRADIENTS, x, weight, _laid_out(gradient, call), *vectors, *rest[4:])

@@ -12,10 +12,11 @@ It takes the results back under the buffers' names. So where PyTorch serves, not
 does not depend on who wins.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Node, map_arg
 
 from tconv import torch_api
 
@@ -23,35 +24,60 @@ Untyped = Any
 """One of Inductor's own objects, such as a buffer."""
 
 V, ir, fallback_handler = map(torch_api.inductor, ("V", "ir", "fallback_handler"))
+register_graph_pattern, CallFunctionVarArgs = map(
+    torch_api.inductor, ("register_graph_pattern", "CallFunctionVarArgs")
+)
 
 
 def lowered(operator: Untyped, *arguments: Untyped) -> Untyped:
     """The results of an operator that has a binder. Its tensors must already lie as it should get them."""
     if V.graph.cpp_wrapper or V.graph.fx_wrapper:  # There is no Python to write the call in.
         return fallback_handler(operator, add_to_fallback_set=False)(*arguments)
-    with V.graph.fake_mode:
-        examples, tensors, others, unflatten = torch_api.as_external_call(operator, *arguments)
-    is_alone = isinstance(examples, torch.Tensor)
-    layouts = [ir.FallbackKernel.tensor_to_layout(each) for each in ([examples] if is_alone else examples)]
-    results = tuple(map(ir.TensorBox.create, _Call(operator, layouts, tensors, others, unflatten).results))
-    return results[0] if is_alone else results
+    return Call.results_of(operator, *arguments)
 
 
-class _Result(ir.Buffer):  # type: ignore[name-defined]
-    """One after the first, which is the call itself."""
+def replaces(operator: Untyped, when: Callable[..., bool]) -> Callable[[Callable[..., Untyped]], Untyped]:
+    """Registers a function to be traced in an operator's place. It and `when` take the node's arguments."""
 
-    def __init__(self, layout: Untyped, call: "_Call") -> None:
-        super().__init__(name=None, layout=layout)
+    def register(replacement: Callable[..., Untyped]) -> Untyped:
+        def replace(match: Untyped, *arguments: Untyped) -> None:
+            inputs = match.output_node().all_input_nodes
+
+            def traced(*values: Untyped) -> Untyped:
+                return replacement(*map_arg(arguments, dict(zip(inputs, values, strict=True)).__getitem__))
+
+            match.replace_by_example(traced, inputs)
+
+        def is_due(match: Untyped) -> bool:
+            return when(*fakes_of(match.output_node()))
+
+        patterns = torch_api.last_patterns("post_grad")
+        register_graph_pattern(CallFunctionVarArgs(operator), is_due, pass_dict=patterns)(replace)
+        return replacement
+
+    return register
+
+
+def fakes_of(node: Node) -> Untyped:
+    """A node's arguments, with each tensor as the graph has it."""
+    return map_arg(node.args, lambda arg: arg.meta["val"])
+
+
+class _Result(ir.InputsKernel):  # type: ignore[name-defined]
+    """One after the first, which is the call itself. Inductor takes no plainer class for a stored tensor."""
+
+    def __init__(self, layout: Untyped, call: "Call") -> None:
+        super().__init__(name=None, layout=layout, inputs=[])
         self.call, self.name = call, V.graph.register_buffer(self)
 
-    def get_defining_op(self) -> "_Call":
+    def get_defining_op(self) -> "Call":
         return self.call
 
     def should_allocate(self) -> bool:
         return True
 
 
-class _Call(ir.ExternKernel):  # type: ignore[name-defined]
+class Call(ir.ExternKernel):  # type: ignore[name-defined]
     def __init__(
         self,
         operator: Untyped,
@@ -69,6 +95,17 @@ class _Call(ir.ExternKernel):  # type: ignore[name-defined]
             if declared.alias_info and declared.alias_info.is_write
         ]
         V.graph.register_operation(self)
+
+    @classmethod
+    def results_of(cls, operator: Untyped, *arguments: Untyped) -> Untyped:
+        with V.graph.fake_mode:
+            examples, tensors, others, unflatten = torch_api.as_external_call(operator, *arguments)
+        is_alone = isinstance(examples, torch.Tensor)
+        layouts = [
+            ir.FallbackKernel.tensor_to_layout(each) for each in ([examples] if is_alone else examples)
+        ]
+        results = tuple(map(ir.TensorBox.create, cls(operator, layouts, tensors, others, unflatten).results))
+        return results[0] if is_alone else results
 
     @property
     def arguments(self) -> Sequence[Untyped]:

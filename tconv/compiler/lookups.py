@@ -5,6 +5,7 @@ import itertools
 import logging
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ from tconv.ops.conv import names, reference
 from tconv.ops.conv.op import CONV
 from tconv.ops.conv.problem import ROLES, ConvProblem, ConvSpec
 from tconv.ops.conv.schedule import Name, NeedsGrad, schedule
-from tconv.runtime import fallback
+from tconv.runtime import eligibility, fallback
 from tconv.runtime.select import lenient, on_miss_of, select
 from tconv.settings import Options
 
@@ -31,8 +32,33 @@ log = logging.getLogger("tconv")
 _TYPICAL_BATCH, _TYPICAL_LENGTH = 8, 2048
 
 
-def foresees_one_pass(spec: ConvSpec, options: Options, first: Tensor, second: Tensor, bias: bool) -> bool:
-    """Whether the one-pass backward is likely to serve. For sizes that vary, a typical batch answers."""
+class Outlook(NamedTuple):
+    """All that the cache says about the shape of a layer's graph."""
+
+    one_pass: bool
+    """Whether the one-pass backward is likely to serve."""
+    torch_won: tuple[str, ...]
+    """Those of the two ways to lie in which the cache leaves every pass to torch."""
+
+
+def outlook(
+    spec: ConvSpec, options: Options, first: Tensor, second: Tensor, bias: Tensor | None, slope: Tensor | None
+) -> Outlook:
+    if not eligibility.serves_at(first.device, options.backend):
+        return Outlook(False, ())
+    needs, has_bias = wanted(first, second, bias, slope), bias is not None
+    if needs[0] and needs[1] and _foresees_one_pass(spec, options, first, second, has_bias):
+        return Outlook(True, ())
+    return Outlook(False, _where_torch_has_won(spec, options, first, second, has_bias, needs))
+
+
+def wanted(*tensors: Tensor | None) -> list[bool]:
+    """Whether each will get a gradient."""
+    return [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in tensors]
+
+
+def _foresees_one_pass(spec: ConvSpec, options: Options, first: Tensor, second: Tensor, bias: bool) -> bool:
+    """For sizes that vary, a typical batch answers."""
     if not has_one_pass_backward(spec):
         return False
     geometry, strides = spec.geometry, (first.stride(), second.stride())
@@ -61,13 +87,10 @@ def _is_one_pass_selected(
     return select(CAUSAL_OP, problem, gpu.info_of(device), options).candidate is not None
 
 
-def where_torch_has_won(
+def _where_torch_has_won(
     spec: ConvSpec, options: Options, first: Tensor, second: Tensor, bias: bool, wanted: list[bool]
 ) -> tuple[str, ...]:
-    """Those of the two ways to lie in which the cache leaves every pass to torch.
-
-    Sizes that vary have no one answer.
-    """
+    """Sizes that vary have no one answer."""
     call = library.call_of(spec, options)
     if options.backend == "triton" or not tracing.are_static(
         [*call.sizes, *first.stride(), *second.stride()]

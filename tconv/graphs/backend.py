@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule
 
 from tconv import dynamo_api, settings, torch_api
 from tconv.compiler.library import when_compiled
-from tconv.graphs import nodes
+from tconv.graphs import calls, nodes
 from tconv.graphs.choosing import prepare, replacement
 from tconv.graphs.hints import Hint, with_hints
-from tconv.graphs.matching import Chain, Match, matches
+from tconv.graphs.matching import Match, matches
 from tconv.graphs.nodes import value_of
 from tconv.ops.conv.op import CONV
 from tconv.runtime import eligibility, fallback
@@ -58,11 +58,12 @@ def compile_graph(
     hints: list[Hint] = []
     if any(isinstance(tensor, Tensor) and tensor.is_meta for tensor in inputs):  # Inductor cannot run those.
         for node in list(module.graph.nodes):
-            _drop_if_void(node)
-        hints = [replacement(match, settings.current())[2] for match in _taken(module, settings.current())]
+            nodes.drop_if_void(node)
+        hints = [replacement(match, settings.current()).hint for match in _taken(module, settings.current())]
         return with_hints(module.forward, hints)
     has_fused = _rewrite(module, when_compiled(settings.current()), hints)
     patches = {**(RECOMPUTING if has_fused else {}), **(options or {})}
+    patches |= dynamo_api.marking_as_cacheable([calls.plain, calls.fused], patches)
     return with_hints(dynamo_api.inductor_backend(mode, patches)(module, inputs), hints)
 
 
@@ -70,19 +71,18 @@ def _rewrite(module: GraphModule, options: Options, hints: list[Hint]) -> bool:
     """Returns whether a layer was fused with a norm. It adds a hint for each layer that it takes."""
     graph, has_fused = module.graph, False
     for node in graph.nodes:
-        if node.target in _RESHAPING_IN_PLACE or dynamo_api.is_transforming(node):
+        if nodes.method_of(node) in _RESHAPING_IN_PLACE or dynamo_api.is_transforming(node):
             log.info("a graph with %s is left to Inductor as it is", nodes.name_of(node))
             return False
     for node in list(graph.nodes):
         if name := dynamo_api.checkpointed_body(node):
             has_fused |= _rewrite(getattr(module, name), options, hints)
-        _drop_if_void(node)
-    replaced: dict[Node, Node] = {}
+        nodes.drop_if_void(node)
     taken = _taken(module, options)
     prepare(taken, options)
     for match in taken:
-        chain, function, hint = replacement(match, options)
-        _replace(chain, function, replaced)
+        chain, function, arguments, hint = replacement(match, options)
+        chain.replace_with(function, arguments)
         has_fused |= chain is match.fused
         hints.append(hint)
     module.recompile()
@@ -91,15 +91,6 @@ def _rewrite(module: GraphModule, options: Options, hints: list[Hint]) -> bool:
 
 def _taken(module: GraphModule, options: Options) -> list[Match]:
     return [match for match in matches(module.graph) if _is_for_kernels(match, options)]
-
-
-def _drop_if_void(node: Node) -> None:
-    """A converted layer that torch serves leaves these behind, between itself and its norm."""
-    source, result = nodes.source_of(node), value_of(node)
-    if source and node.target == "contiguous" and result is not None and result is value_of(source):
-        node.replace_all_uses_with(source)
-    if node.target in ("contiguous", "movedim") and not node.users:
-        node.graph.erase_node(node)
 
 
 def _is_for_kernels(match: Match, options: Options) -> bool:
@@ -115,16 +106,3 @@ def _is_for_kernels(match: Match, options: Options) -> bool:
         return not fallback.triton_obstacle(CONV, options)
     dynamo_api.guard_on(__name__, "circumstances", "is_observed")
     return is_only_for_observers(tensors[0].device, options)
-
-
-def _replace(chain: Chain, function: Callable[..., Tensor], replaced: dict[Node, Node]) -> None:
-    last, graph = chain.nodes[-1], chain.nodes[-1].graph
-    norms = [norm and (None, *norm[1:]) for norm in (chain.first, chain.second)]
-    arguments: Any = map_arg((*chain.layer[1:4], *norms), lambda node: replaced.get(node, node))
-    function.__name__ = function.__qualname__ = "tconv_layer"
-    with graph.inserting_after(last):
-        replaced[last] = node = graph.call_function(function, arguments)
-    node.meta = last.meta
-    last.replace_all_uses_with(node)
-    for replaced_node in reversed(chain.nodes):
-        graph.erase_node(replaced_node)

@@ -1,4 +1,8 @@
-"""What stands in a chain's place. Autograd's tracer runs these, and Inductor gets the operators they call."""
+"""What stands in a chain's place. Autograd's tracer runs these, and Inductor gets the operators they call.
+
+A traced graph is kept on disk, and found again by these functions' names and arguments. So the arguments are
+plain values, and hold all that the functions may know of the options and the cache.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +13,8 @@ from torch import Tensor
 from tconv import dynamo_api
 from tconv.compiler import conv, library
 from tconv.compiler.conv_norm import FusedCall
-from tconv.compiler.library import SchemaValue
+from tconv.compiler.library import GraphOptions, SchemaValue
+from tconv.compiler.lookups import Outlook
 from tconv.eager import checks
 from tconv.eager.autograd import Context
 from tconv.eager.requests import Forward, Transposed
@@ -29,14 +34,24 @@ from tconv.settings import Options
 class MatchedConv(NamedTuple):
     """What the pass knows of a layer, apart from its tensors."""
 
-    request: Forward | Transposed
+    is_transposed: bool
+    arguments: Sequence[Any]
+    """The fields of its request."""
     slope: float | None
     dtype: torch.dtype
     channels_last: bool
     """Of its result. The graph may rely on that."""
-    options: Options
     has_pad: bool
     """Whether it has taken one in."""
+    graph_options: Sequence[Any]
+
+    @property
+    def request(self) -> Forward | Transposed:
+        return Transposed(*self.arguments) if self.is_transposed else Forward(*self.arguments)
+
+    @property
+    def options(self) -> Options:
+        return GraphOptions(*self.graph_options).options
 
     def prepared(self, *operands: Tensor | None) -> tuple[ConvSpec, list[SchemaValue]]:
         """With the operands as autocast would have cast them."""
@@ -47,7 +62,7 @@ class MatchedConv(NamedTuple):
         return spec._replace(channels_last=tuple(last)), cast
 
     def padding_after(self, spec: ConvSpec) -> Shape | None:
-        if not isinstance(self.request, Forward):
+        if self.is_transposed:
             return None
         return geometries.padding_as_written(spec.geometry, self.request.padding, "floor")
 
@@ -56,9 +71,14 @@ class MatchedConv(NamedTuple):
         return self.has_pad or conv.is_uneven(spec, self.padding_after(spec))
 
 
-def plain(matched: MatchedConv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def plain(
+    layer: Sequence[Any], outlook: Sequence[Any], x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Takes the fields of a `MatchedConv` and of an `Outlook`."""
+    matched = MatchedConv(*layer)
     spec, (x, weight, bias) = matched.prepared(x, weight, bias)
-    result = conv.by_operator(spec, matched.options, matched.pads_a_copy(spec), x, weight, bias, None)
+    saves_a_copy = matched.pads_a_copy(spec)
+    result = conv.by_operator(spec, matched.options, Outlook(*outlook), saves_a_copy, x, weight, bias, None)
     if result is not None:
         return result
     if matched.has_pad and reference.is_native(spec.geometry) and wants_gradient(x, weight, bias):
@@ -67,16 +87,20 @@ def plain(matched: MatchedConv, x: Tensor, weight: Tensor, bias: Tensor | None) 
 
 
 def fused(
-    matched: MatchedConv,
-    fusion: Fusion,
+    layer: Sequence[Any],
+    norm_kinds: Sequence[str | None],
     fuses_backward: bool,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    first: NormCall | None,
-    second: NormCall | None,
+    *norm_calls: Sequence[Any] | None,
 ) -> Tensor:
-    """Only what touches every cell of x is in the operator. Inductor fuses the rest with its neighbours."""
+    """Takes the fields of a `MatchedConv`, of a `Fusion`, and of each side's `NormCall`.
+
+    Only what touches every cell of x is in the operator. Inductor fuses the rest with its neighbours.
+    """
+    matched, fusion = MatchedConv(*layer), Fusion(*norm_kinds)
+    first, second = (NormCall(*norm) if norm else None for norm in norm_calls)
     spec, (x, weight, bias) = matched.prepared(x, weight, bias)
     spec = spec._replace(channels_last=ROLES["fprop"] if matched.channels_last else ())
     if wants_gradient(x, weight, bias, *(first[3:5] if first else ())):

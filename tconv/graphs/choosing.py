@@ -4,11 +4,14 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import map_arg
 
+from tconv.compiler import library, lookups
+from tconv.eager.requests import Transposed
 from tconv.graphs import calls
 from tconv.graphs.calls import MatchedConv
 from tconv.graphs.hints import Hint
@@ -32,42 +35,62 @@ log = logging.getLogger("tconv")
 def prepare(matches: Sequence[Match], options: Options) -> None:
     """Under `warm_up`, races a graph's fused passes together. They shape the graph, and so cannot wait."""
     for deferral in deferrals[-1:]:
-        lookups = [
-            Lookup(CONV_NORM, _fused_layer(match, match.fused).problem(FUSED_FORWARD), device, options)
+        due = [
+            Lookup(CONV_NORM, fused_layer(match, match.fused).problem(FUSED_FORWARD), device, options)
             for match in matches
             if match.fused and (device := value_of(match.fused.nodes[-1]).device).type == "cuda"
             if eligibility.serves_at(device, options.backend)
         ]
-        deferral.prepare([Pending(lookup, functools.partial(foresee, *lookup[:4])) for lookup in lookups])
+        deferral.prepare([Pending(lookup, functools.partial(foresee, *lookup[:4])) for lookup in due])
 
 
-def replacement(match: Match, options: Options) -> tuple[Chain, Callable[..., Tensor], Hint]:
-    """The function takes x, the weight, the bias, and the arguments of each of the chain's norms."""
+class Replacement(NamedTuple):
+    chain: Chain
+    function: Callable[..., Tensor]
+    arguments: tuple[Any, ...]
+    hint: Hint
+
+
+def replacement(match: Match, options: Options) -> Replacement:
     plain, fused = match.plain, match.fused
-    is_last = ROLES[match.spec.kind][2] in match.spec.channels_last
-    dtype, has_pad = value_of(plain.nodes[-1]).dtype, bool(zeros_in(plain.nodes[0], plain.layer.request.rank))
-    matched = MatchedConv(plain.layer.request, plain.layer.slope, dtype, is_last, options, has_pad)
     serving, outcomes = _serving(match, fused, options) if fused else ([], [])
     remarks = "; ".join([*outcomes[len(serving) :], *match.obstacles])
-    hint = Hint(_plain_layer(match), fused and _fused_layer(match, fused), remarks)
+    hint = Hint(plain_layer(match), fused and fused_layer(match, fused), remarks)
     # Dynamo names a weight after its path in the model.
     label, reasons = plain.layer.weight.name, "; ".join([*outcomes, *match.obstacles])
     if fused is None or FUSED_FORWARD not in serving:
         log.info("%s: not fused; %s", label, reasons)
-        return plain, lambda *tensors: calls.plain(matched, *tensors[:3]), hint
+        matched = _matched(match, plain, options)
+        arguments = (tuple(matched), tuple(_outlook(matched, plain)), *plain.operands)
+        return Replacement(plain, calls.plain, arguments, hint)
     log.info("%s: fused as %s; %s", label, fused.fusion, reasons)
-    matched = matched._replace(request=fused.layer.request, slope=None)
+    norms = [norm and (None, *norm[1:]) for norm in (fused.first, fused.second)]
+    facts = (tuple(_matched(match, fused, options)), tuple(fused.fusion), FUSED_BACKWARD in serving)
+    return Replacement(fused, calls.fused, (*facts, *fused.operands, *norms), hint)
 
-    def run(x: Tensor, weight: Tensor, bias: Tensor | None, *norms: Sequence[Any] | None) -> Tensor:
-        first, second = (NormCall(*norm) if norm else None for norm in norms)
-        return calls.fused(matched, fused.fusion, FUSED_BACKWARD in serving, x, weight, bias, first, second)
 
-    return fused, run, hint
+def _matched(match: Match, chain: Chain, options: Options) -> MatchedConv:
+    request, plain = chain.layer.request, match.plain
+    return MatchedConv(
+        is_transposed=isinstance(request, Transposed),
+        arguments=tuple(request),
+        slope=chain.layer.slope,
+        dtype=value_of(plain.nodes[-1]).dtype,
+        channels_last=match.is_channels_last,
+        has_pad=bool(zeros_in(plain.nodes[0], request.rank)),
+        graph_options=tuple(library.for_a_graph(options)),
+    )
+
+
+def _outlook(matched: MatchedConv, chain: Chain) -> lookups.Outlook:
+    with torch.set_grad_enabled(value_of(chain.nodes[-1]).requires_grad):
+        spec, (x, weight, bias) = matched.prepared(*map_arg(chain.operands, value_of))
+        return lookups.outlook(spec, matched.options, x, weight, bias, None)
 
 
 def _serving(match: Match, chain: Chain, options: Options) -> tuple[list[str], list[str]]:
     """The fused passes that have won, and for the log what became of each."""
-    layer, device = _fused_layer(match, chain), value_of(chain.nodes[-1]).device
+    layer, device = fused_layer(match, chain), value_of(chain.nodes[-1]).device
     serving, outcomes = [], []
     for name in layer.passes if eligibility.serves_at(device, options.backend) else ():
         decision = foresee(CONV_NORM, problem := layer.problem(name), device, options)
@@ -79,7 +102,7 @@ def _serving(match: Match, chain: Chain, options: Options) -> tuple[list[str], l
     return serving, outcomes
 
 
-def _plain_layer(match: Match) -> ConvLayer:
+def plain_layer(match: Match) -> ConvLayer:
     """With a dense input, as it is when it is weighed against the fused one."""
     layer, result, spec = match.plain.layer, value_of(match.plain.nodes[-1]), match.spec
     wanted = [result.requires_grad and value_of(node).requires_grad for node in (layer.input, layer.weight)]
@@ -94,7 +117,7 @@ def _plain_layer(match: Match) -> ConvLayer:
     )
 
 
-def _fused_layer(match: Match, chain: Chain) -> ConvNormLayer:
+def fused_layer(match: Match, chain: Chain) -> ConvNormLayer:
     weight, result = value_of(chain.layer.weight), value_of(chain.nodes[-1])
     spec = match.spec._replace(
         activation=parse(chain.layer.request.activation),

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +32,18 @@ class Chain(NamedTuple):
     second: NormCall | None = None
 
     @property
+    def operands(self) -> tuple[Any, ...]:
+        """The nodes of x, the weight and the bias, which may be None."""
+        return self.layer.input, self.layer.weight, self.layer.bias
+
+    def replace_with(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        """The last node becomes the call, and so keeps its name and its readers."""
+        *others, last = self.nodes
+        last.op, last.target, last.args, last.kwargs = "call_function", function, arguments, {}
+        for node in reversed(others):
+            node.graph.erase_node(node)
+
+    @property
     def shared_bytes(self) -> int:
         """Those of the norms' passes that cost Inductor nothing, since it joins them to their neighbours."""
         source, result = self.layer.input, self.nodes[-1]
@@ -51,6 +63,11 @@ class Match(NamedTuple):
     shared_bytes: int
     """Those of the fused chain, counted while the graph was whole."""
 
+    @property
+    def is_channels_last(self) -> bool:
+        """Of its result. The graph may rely on that."""
+        return ROLES[self.spec.kind][2] in self.spec.channels_last
+
 
 def matches(graph: Graph) -> Iterator[Match]:
     """No node is in two of them."""
@@ -62,8 +79,7 @@ def matches(graph: Graph) -> Iterator[Match]:
 
 
 def _match(node: Node, layer: LayerCall, taken: Collection[Node]) -> Match | None:
-    is_converted = node.args[1:] == (0,)
-    chain = _with_padding(Chain([*node.all_input_nodes[:is_converted], node], layer), taken)
+    chain = _with_padding(Chain(nodes.with_its_call(node), layer), taken)
     if (spec := _spec(chain)) is None:
         return None
     plain, (fused, obstacles) = _with_activation(chain), _with_norms(chain, spec, taken)
@@ -156,7 +172,7 @@ def _with_first_norm(chain: Chain, taken: Collection[Node]) -> Chain | str:
         return "that norm has another dtype"
     layer = chain.layer._replace(input=norm.input)
     return _obstacle(source, longer[0], taken) or Chain(
-        [source, *longer], layer, norm, Fusion(activation.name)
+        [*nodes.with_its_call(source), *longer], layer, norm, Fusion(activation.name)
     )
 
 
@@ -165,12 +181,12 @@ def _with_second_norm(chain: Chain, taken: Collection[Node]) -> Chain | str:
         return reader
     if chain.layer.request.activation:
         return "an activation comes between"
-    if (norm := nodes.norm_in(reader)) is None:
+    if (norm := nodes.norm_in(result := nodes.first_result_of(reader))) is None:
         return _not_a_norm(reader)
-    if not norm.training and value_of(reader).requires_grad:
+    if not norm.training and value_of(result).requires_grad:
         return "the gradients of a frozen norm need the layer's own output"
     fusion = chain.fusion._replace(after=BATCH if norm.training else RUNNING)
-    return chain._replace(nodes=[*chain.nodes, reader], fusion=fusion, second=norm)
+    return chain._replace(nodes=[*chain.nodes, *nodes.with_its_call(result)], fusion=fusion, second=norm)
 
 
 def _reader(chain: Chain) -> Node | str:

@@ -1,4 +1,4 @@
-"""What a node of Dynamo's graph computes, as far as the pass can use it."""
+"""What a node computes, as far as the pass can use it. Its graph is Dynamo's, or an exported program's."""
 
 import operator
 from collections.abc import Mapping
@@ -20,13 +20,31 @@ _TRANSPOSED = {**_OPERANDS, "stride": 1, "padding": 0, "output_padding": 0, "gro
 _NORM = dict.fromkeys(("input", "running_mean", "running_var", "weight", "bias"))
 _NORM |= {"training": False, "momentum": 0.1, "eps": 1e-5}
 
-_CONVOLUTIONS = {F.conv1d: 1, F.conv2d: 2, F.conv3d: 3}
-_TRANSPOSES = {F.conv_transpose1d: 1, F.conv_transpose2d: 2, F.conv_transpose3d: 3}
-_ACTIVATIONS: dict[object, str] = {
-    **dict.fromkeys((F.relu, torch.relu, torch.relu_, "relu", "relu_"), "relu"),
-    F.relu6: "relu6",
-    F.silu: "silu",
-    F.hardswish: "hardswish",
+_EITHER_WAY = dict.fromkeys((*_OPERANDS, "stride", "padding", "dilation", "transposed", "extra", "groups"))
+_ATENS_NORM = ("input", "weight", "bias", "running_mean", "running_var")
+
+aten = torch.ops.aten
+
+
+def _forms(name: str) -> list[object]:
+    """A function of `torch.nn.functional`, and aten's operators with its name and arguments."""
+    return [getattr(F, name), *(getattr(aten, each) for each in (name, f"{name}_") if hasattr(aten, each))]
+
+
+_CONVOLUTIONS = {form: rank for rank in (1, 2, 3) for form in _forms(f"conv{rank}d")}
+_TRANSPOSES = {form: rank for rank in (1, 2, 3) for form in _forms(f"conv_transpose{rank}d")}
+_NORMS: dict[object, Mapping[str, Any]] = {
+    F.batch_norm: _NORM,
+    aten.batch_norm: dict.fromkeys((*_ATENS_NORM, "training", "momentum", "eps")),
+    dynamo_api.frozen_norm_operator(): dict.fromkeys((*_ATENS_NORM, "momentum", "eps")) | {"training": False},
+}
+_ACTIVATIONS = {
+    **dict.fromkeys((torch.relu, torch.relu_, "relu", "relu_"), "relu"),
+    **{
+        form: name
+        for name in ("relu", "relu6", "silu", "hardswish", "hardtanh", "gelu", "elu", "leaky_relu")
+        for form in _forms(name)
+    },
 }
 
 
@@ -54,12 +72,23 @@ class NormCall(NamedTuple):
 
 
 def value_of(node: Node) -> Any:
-    return node.meta.get("example_value")
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def _function_of(node: Node) -> Any:
+    """An operator stands for all its overloads."""
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def method_of(node: Node) -> str | None:
+    """The name of the tensor's method that it calls, or of aten's operator."""
+    is_atens = str(node.target).startswith("aten.")
+    return name_of(node) if is_atens or node.op == "call_method" else None
 
 
 def name_of(node: Node) -> str:
     """For people: its function."""
-    return getattr(node.target, "__name__", str(node.target))
+    return getattr(_function_of(node), "__name__", str(node.target))
 
 
 def source_of(node: Node) -> Node | None:
@@ -67,15 +96,37 @@ def source_of(node: Node) -> Node | None:
     return source if isinstance(source, Node) else None
 
 
+def with_its_call(node: Node) -> list[Node]:
+    """The node, after the call whose first result it picks, if nothing else reads that call."""
+    call = source_of(node) if node.target is operator.getitem and node.args[1] == 0 else None
+    return [call, node] if call and len(call.users) == 1 and isinstance(value_of(call), tuple) else [node]
+
+
+def first_result_of(call: Node) -> Node:
+    """The node that has it."""
+    return next((user for user in call.users if with_its_call(user)[0] is call), call)
+
+
+def is_convolution(node: Node) -> bool:
+    """Whether it is one of torch's, dense or not."""
+    return (function := _function_of(node)) in _CONVOLUTIONS | _TRANSPOSES or function is aten.convolution
+
+
 def layer_in(node: Node) -> LayerCall | None:
     """None also if an argument other than a tensor is computed by the graph."""
     request: Forward | Transposed
-    if node.target is operator.getitem and (source := source_of(node)) and is_our_operator(source):
-        return _converted_layer(source) if len(source.users) == 1 and node.args[1] == 0 else None
-    if rank := _CONVOLUTIONS.get(node.target):  # type: ignore[arg-type]
+    if (call := with_its_call(node)[0]) is not node:
+        return _converted_layer(call) if is_our_operator(call) else None
+    if (function := _function_of(node)) is aten.convolution:
+        *operands, stride, padding, dilation, is_transposed, extra, groups = _arguments(node, _EITHER_WAY)
+        rank = value_of(operands[1]).dim() - 2
+        request = Forward(rank, stride, padding, dilation, groups, "floor", None, False)
+        if is_transposed:
+            request = Transposed(rank, stride, padding, dilation, groups, extra, None, None, False)
+    elif rank := _CONVOLUTIONS.get(function):
         *operands, stride, padding, dilation, groups = _arguments(node, _FORWARD)
         request = Forward(rank, stride, padding, dilation, groups, "floor", None, False)
-    elif rank := _TRANSPOSES.get(node.target):  # type: ignore[arg-type]
+    elif rank := _TRANSPOSES.get(function):
         *operands, stride, padding, extra, groups, dilation = _arguments(node, _TRANSPOSED)
         request = Transposed(rank, stride, padding, dilation, groups, extra, None, None, False)
     else:
@@ -106,36 +157,43 @@ def _converted_layer(node: Node) -> LayerCall | None:
 
 
 def norm_in(node: Node) -> NormCall | None:
-    if node.target is not F.batch_norm:
+    maker = with_its_call(node)[0]
+    if (defaults := _NORMS.get(_function_of(maker))) is None or not isinstance(value_of(node), Tensor):
         return None
-    call = NormCall(*_arguments(node, _NORM))
+    call = NormCall(**dict(zip(defaults, _arguments(maker, defaults), strict=True)))
     has_statistics = call.training or call.running_mean is not None
     return call if has_statistics and _is_constant(tuple(call[5:])) and call.momentum is not None else None
 
 
 def activation_in(node: Node) -> Activation | None:
-    target = node.target
-    if not _is_constant([node.args[1:], list(node.kwargs.values())]):
-        return None
-    if target is F.hardtanh:
+    name = _ACTIVATIONS.get(_function_of(node))
+    if name == "hardtanh":
         limits = _arguments(node, {"input": None, "min_val": -1.0, "max_val": 1.0})[1:]
         return Activation("relu6") if limits == [0, 6] else None
-    if target is F.gelu:
+    if name == "gelu":
         return Activation("gelu_tanh" if node.kwargs.get("approximate") == "tanh" else "gelu")
-    if target is F.elu:
-        return Activation("elu") if _arguments(node, {"input": None, "alpha": 1.0})[1] == 1 else None
-    if target is F.leaky_relu:
-        return Activation("leaky_relu", float(_arguments(node, {"input": None, "negative_slope": 0.01})[1]))
-    return Activation(_ACTIVATIONS[target]) if target in _ACTIVATIONS else None
+    if name == "elu":
+        scales = {} if node.target is F.elu else {"scale": 1, "input_scale": 1}
+        factors = _arguments(node, {"input": None, "alpha": 1, **scales})[1:]
+        return Activation("elu") if all(factor == 1 for factor in factors) else None
+    if name == "leaky_relu":
+        slope = _arguments(node, {"input": None, "negative_slope": 0.01})[1]
+        return Activation("leaky_relu", float(slope)) if _is_constant(slope) else None
+    return Activation(name) if name else None
 
 
 def zeros_in(node: Node, rank: int) -> list[tuple[int, int]] | None:
     """If it only adds zeros to the spatial axes: how many, before and after each."""
     if node.target is torch.ops.tconv.copy:  # It stands for the pad of a converted layer.
         return [(0, 0)] * rank
-    if node.target not in (F.pad, dynamo_api.pad_function()):
+    if (function := _function_of(node)) is aten.constant_pad_nd:
+        _, cells, value, mode = _arguments(node, {"input": None, "pad": (), "value": 0, "mode": "constant"})
+    elif function in (F.pad, aten.pad, dynamo_api.pad_function()):
+        _, cells, mode, value = _arguments(
+            node, {"input": None, "pad": (), "mode": "constant", "value": None}
+        )
+    else:
         return None
-    _, cells, mode, value = _arguments(node, {"input": None, "pad": (), "mode": "constant", "value": None})
     if not _is_constant([cells, value]) or mode != "constant" or value or min(cells, default=0) < 0:
         return None
     if any(cells[2 * rank :]):
@@ -147,33 +205,50 @@ def zeros_in(node: Node, rank: int) -> list[tuple[int, int]] | None:
 def is_barrier(node: Node) -> bool:
     """Whether Inductor can join no elementwise work to it."""
     is_converted = node.target is operator.getitem and is_our_operator(node.all_input_nodes[0])
-    is_layer = node.target in _CONVOLUTIONS or node.target in _TRANSPOSES or is_our_operator(node)
+    is_layer = is_convolution(node) or is_our_operator(node)
     return is_layer or is_converted or node.op in ("placeholder", "output")
 
 
 def is_idle(node: Node) -> bool:
     """Whether work may move past it: it reads no running statistics, and changes at most a count of steps."""
     value = value_of(node)
-    if node.target == "add_":
+    if method_of(node) == "add_":
         return isinstance(value, Tensor) and (value.dtype, value.dim()) == (torch.int64, 0)
     is_number = isinstance(value, (int, torch.SymInt, torch.Size))
-    if node.target == "to":
+    if method_of(node) == "to":
         return not any(_holds_statistics(arg) for arg in node.all_input_nodes)
     return is_number or node.op in ("placeholder", "get_attr")
 
 
 def _holds_statistics(node: Node) -> bool:
     """Whether it shares its memory with the running mean or variance of any norm in the graph."""
-    norms = filter(None, map(norm_in, node.graph.find_nodes(op="call_function", target=F.batch_norm)))
+    norms = filter(None, map(norm_in, node.graph.nodes))
     value, buffers = value_of(node), [value_of(arg) for norm in norms for arg in norm[1:3] if arg is not None]
     return isinstance(value, Tensor) and any(
         buffer.untyped_storage() is value.untyped_storage() for buffer in buffers
     )
 
 
+def drop_if_void(node: Node) -> None:
+    """A converted layer that torch serves leaves these behind, between itself and its norm."""
+    source, result = source_of(node), value_of(node)
+    if source and node.target == "contiguous" and result is not None and result is value_of(source):
+        node.replace_all_uses_with(source)
+    if method_of(node) in ("contiguous", "movedim") and not node.users:
+        node.graph.erase_node(node)
+
+
 def _arguments(node: Node, defaults: Mapping[str, Any]) -> list[Any]:
     given = {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
-    return [given[name] for name in defaults]
+    return [_settled(given[name]) for name in defaults]
+
+
+def _settled(argument: Any) -> Any:
+    """Under `dynamic=True` a module's floats are inputs. Reading one ties the graph to its value, as torch's
+    own norms and activations would.
+    """
+    value = value_of(argument) if isinstance(argument, Node) else None
+    return float(value) if isinstance(value, torch.SymFloat) and value.node.has_hint() else argument
 
 
 def _is_constant(value: Any) -> bool:

@@ -5,6 +5,7 @@ import heapq
 import math
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from tconv.cache import crashes
 from tconv.cache.entry import Entry
@@ -34,9 +35,18 @@ def entry_for(task: Task, info: DeviceInfo, kind: str, candidate: Candidate | No
 
 def candidate_in(entry: Entry, task: Task, info: DeviceInfo) -> Candidate | None:
     """The entry's Triton config, upgraded if its family has been revised, if it is legal for this task."""
+    if entry.family is None or entry.revision is None or entry.config is None:
+        return None
+    return carried(entry.family, entry.revision, entry.config, task, info)
+
+
+def carried(
+    name: str, revision: int, stored: dict[str, Any], task: Task, info: DeviceInfo
+) -> Candidate | None:
+    """The same for a family's config that is stored elsewhere."""
     for family in task.families:
-        if family.name == entry.family and entry.config is not None and entry.revision is not None:
-            config = family.carried(entry.config, entry.revision)
+        if family.name == name:
+            config = family.carried(stored, revision)
             return None if config is None else task.legal_form(Candidate(family, config), info)
     return None
 

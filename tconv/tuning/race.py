@@ -100,7 +100,7 @@ class Race:
 
 @contextlib.contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """Keeps tuning out of the caller's autograd graph and CUDA graphs, and the caller's autocast out of tuning."""
+    """Keeps tuning out of the caller's autograd graph, CUDA graphs and autocast."""
     with (
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),

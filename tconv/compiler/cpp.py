@@ -1,0 +1,55 @@
+"""Writes a plan as C++, for AOTInductor. The source holds the very binaries that were checked."""
+
+import math
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+from tconv.hardware.device import DeviceInfo
+from tconv.launch import triton_api
+from tconv.launch.launch import Dynamic, Launch
+from tconv.launch.layout import VECTOR_BYTES
+from tconv.launch.plan import scratch_of
+from tconv.launch.tensors import Problem, TensorSpec
+
+# A number is passed as its bits, so that none is rounded on its way through text.
+_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "fp32": "f", "fp64": "d"}
+
+
+def definitions(name: str, problem: Problem, launches: Sequence[Launch], info: DeviceInfo) -> list[str]:
+    """The last is the function, which takes the tensors that the problem has, but those with a stand-in.
+
+    Other plans may have the others too.
+    """
+    taken = [spec.name for spec in problem.tensors if spec.is_present and not spec.stand_in]
+    found, first = [Path(__file__).with_name("launching.h").read_text()], f"tensor_{taken[0]}"
+    body = [
+        f"auto tensor_{spec.name} = tconv::scratch({first}, {_bytes_of(spec)});"
+        for spec in scratch_of(problem, launches)
+    ]
+    for launch in launches:
+        image = triton_api.image(launch, info)
+        kernel, binary = f"tconv_kernel_{image.hash}", "\\x" + image.binary.hex(" ").replace(" ", "\\x")
+        facts = f'"{image.name}", {image.threads}, {image.shared_bytes}'
+        found.append(
+            f'alignas(16) static const char {kernel}_binary[] = "{binary}";\n'
+            f"static tconv::Kernel {kernel}({kernel}_binary, {facts});"
+        )
+        arguments = [_argument(argument) for argument in triton_api.run_time_arguments(launch)]
+        arguments += ["nullptr"] * (image.parameters - len(arguments))
+        body.append(f"{kernel}.launch({first}, {launch.programs}, {', '.join(arguments)});")
+    parameters = ", ".join(f"AtenTensorHandle tensor_{tensor}" for tensor in taken)
+    return [*found, "\n    ".join([f"static void {name}({parameters}) {{", *body]) + "\n}"]
+
+
+def _bytes_of(spec: TensorSpec) -> int:
+    last = sum(map(math.prod, zip((size - 1 for size in spec.shape), spec.strides, strict=True)))
+    return (last + 1) * spec.dtype.itemsize
+
+
+def _argument(argument: TensorSpec | Dynamic) -> str:
+    if isinstance(argument, TensorSpec):
+        alignment = VECTOR_BYTES if argument.aligned else argument.dtype.itemsize
+        return f"tconv::address(tensor_{argument.stand_in or argument.name}, {alignment})"
+    packed = struct.pack(f"<{_FORMATS[argument.type]}", argument.value)
+    return f"uint{8 * len(packed)}_t{{{int.from_bytes(packed, 'little')}u}}"

@@ -1,0 +1,136 @@
+"""Puts the cache's winners into the graph of an exported program."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from tconv import tracing
+from tconv.compiler import planned
+from tconv.compiler.planned import Planned
+from tconv.graphs import nodes
+from tconv.graphs.choosing import fused_layer, plain_layer
+from tconv.graphs.matching import Chain, Match, matches
+from tconv.graphs.nodes import NormCall, value_of
+from tconv.hardware import gpu
+from tconv.hardware.device import DeviceInfo
+from tconv.ops import op_of
+from tconv.ops.conv.layer import ConvLayer
+from tconv.runtime import eligibility
+from tconv.runtime.decision import Decision
+from tconv.runtime.select import lenient, select
+from tconv.settings import Options
+
+
+class Choice(NamedTuple):
+    """What is to become of one layer."""
+
+    node: Node
+    decision: Decision
+    chain: Chain | None = None
+    plan: Planned | None = None
+    channels_last: bool = False
+    """Of its result in the program."""
+
+    def apply(self) -> None:
+        if not (self.chain and self.plan):
+            return
+        with self.node.graph.inserting_before(self.chain.nodes[-1]):
+            operands = [_cast(node, self.plan.layer.dtype) for node in self.chain.operands]
+            operands += [*_vectors_of(self.chain.first), *_vectors_of(self.chain.second)]
+        arguments = (*operands, self.plan.text, self.channels_last)
+        self.chain.replace_with(torch.ops.tconv.planned.default, arguments)
+
+
+def choices(graph: Graph, target: DeviceInfo | None, options: Options) -> Iterator[Choice]:
+    """One for each depthwise, grouped or transposed layer. With no `target`, each is for its own device."""
+    found = {node: match for match in matches(graph) for node in match.plain.nodes}
+    dense = (node for node in graph.nodes if nodes.is_convolution(node) and not nodes.layer_in(node))
+    # In inference Inductor runs a graph with dense 2D layers channels-last.
+    is_moved = any(value_of(node).dim() == 4 for node in dense)
+    for node in graph.nodes:
+        if node.target is torch.ops.tconv.planned.default:
+            yield Choice(node, Decision(None, "it is lowered already"), plan=planned.read(node.args[-2]))
+        elif nodes.layer_in(node):
+            reason = _obstacle(node, found.get(node), target, options)
+            yield (
+                Choice(node, Decision(None, reason))
+                if reason
+                else _choice(node, found[node], is_moved, target, options)
+            )
+
+
+def _obstacle(node: Node, match: Match | None, target: DeviceInfo | None, options: Options) -> str | None:
+    values = [value_of(each) for each in (node, *node.all_input_nodes)]
+    if not tracing.are_static([size for value in values for size in value.shape]):
+        return "its sizes vary; export the model without dynamic_shapes"
+    if match is None:
+        return "its input is empty or has no batch"
+    if values[0].dtype not in eligibility.KERNEL_DTYPES:
+        return f"no kernel takes {values[0].dtype}"
+    if reason := eligibility.why_not_at(
+        torch.device("cuda") if target else values[0].device, options.backend
+    ):
+        return reason
+    if (target or gpu.info_of(values[0].device)).is_amd:
+        return "a package can hold only kernels for NVIDIA's GPUs"
+    return match.spec.why_torch(options.backend)
+
+
+def _choice(node: Node, match: Match, is_moved: bool, target: DeviceInfo | None, options: Options) -> Choice:
+    """The longest chain that a kernel wins. One that the cache lacks gives way to a shorter one."""
+    device, left = value_of(node).device, list[Decision]()
+    info, never_racing = target or gpu.info_of(device), lenient(options)._replace(on_miss="torch")
+    for chain, layer in _forms(match):
+        for laid in dict.fromkeys([layer.moved(), layer] if is_moved else [layer]):
+            problem = laid.problem(laid.passes[0])
+            decision = select(op_of(problem), problem, info, never_racing)
+            if decision.candidate:
+                eps = [norm.eps if norm else 0.0 for norm in (chain.first, chain.second)]
+                plan = Planned.of(laid, eps, decision.candidate)
+                if target or (checked := planned.step_of(plan.text, device).decision).candidate:
+                    return Choice(node, decision, chain, plan, match.is_channels_last)
+                decision = checked
+            if chain is not match.fused:
+                left.append(decision)
+            if not decision.is_miss:
+                break
+        if left and not left[-1].is_miss:
+            return Choice(node, left[-1])
+    return Choice(node, left[0])
+
+
+def _forms(match: Match) -> Iterator[tuple[Chain, ConvLayer]]:
+    """With its norms, with its activation, and alone, as a converted model runs it."""
+    plain, fused = match.plain, match.fused
+    if fused and not any(norm and norm.training for norm in (fused.first, fused.second)):
+        yield fused, _forward_of(fused_layer(match, fused))
+    yield plain, (layer := _forward_of(plain_layer(match)))
+    if match.spec.activation:
+        yield plain._replace(nodes=plain.nodes[:-1]), layer.replace(spec=layer.spec._replace(activation=None))
+
+
+def _forward_of(layer: ConvLayer) -> ConvLayer:
+    return layer.replace(passes=layer.passes[:1], weight=layer.spec.result_layout("w"))
+
+
+def _cast(node: Node | None, dtype: torch.dtype) -> Node | None:
+    """As autocast would."""
+    return (
+        node if node is None or value_of(node).dtype == dtype else _call(torch.ops.aten.to.dtype, node, dtype)
+    )
+
+
+def _vectors_of(norm: NormCall | None) -> list[Node | None]:
+    if norm is None:
+        return [None] * 4
+    mean = norm.running_mean
+    gamma = norm.weight or _call(torch.ops.aten.ones_like.default, mean)
+    return [mean, norm.running_var, gamma, norm.bias or _call(torch.ops.aten.zeros_like.default, mean)]
+
+
+def _call(operator: Any, source: Node, *arguments: Any) -> Node:
+    node = source.graph.call_function(operator, (source, *arguments))
+    node.meta["val"] = operator(*map_arg(node.args, value_of))
+    return node
