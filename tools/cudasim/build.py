@@ -1,8 +1,10 @@
 """Compiles the native parts, and says what a machine lacks for that."""
 
+import contextlib
 import importlib.util
 import os
 import platform
+import zlib
 from importlib import metadata
 from pathlib import Path
 
@@ -41,6 +43,19 @@ def everything() -> Files:
     device = toolchain.library("libcuda.so.1", _DEVICE, [*as_driver, *includes], home(), context)
     aten = toolchain.library("aten.so", _ATEN, [*with_torch, *includes], home(), context)
     return Files(*map(str, (device, aten, require_core(), operators)))
+
+
+def cuda_home(driver: Path) -> Path:
+    """A folder that passes for CUDA's toolkit, as far as AOTInductor needs one. It has no nvcc."""
+    (headers,) = _runtime_headers()
+    folder = driver.with_name(f"toolkit-{zlib.crc32(bytes(headers)):x}")
+    links = {"include": headers, "lib64/libcuda.so": driver}
+    links["lib64/libcudart.so"] = headers.with_name("lib") / "libcudart.so.13"
+    (folder / "lib64").mkdir(parents=True, exist_ok=True)
+    for name, target in links.items():
+        with contextlib.suppress(FileExistsError):
+            (folder / name).symlink_to(target)
+    return folder
 
 
 def _runtime_headers() -> list[Path]:

@@ -27,6 +27,7 @@ def environment() -> dict[str, str]:
         # What simulated times have decided should not lie among a real GPU's results.
         "TCONV_CACHE": str(build.home() / "tconv"),
         "TORCHINDUCTOR_CACHE_DIR": str(build.home() / "inductor"),
+        "CUDA_HOME": str(build.cuda_home(Path(files.device))),
         # Inductor's tuner repeats a kernel for so many of the device's milliseconds, which here take minutes.
         "TORCHINDUCTOR_DEFAULT_AUTOTUNE_WARMUP": "1",
         "TORCHINDUCTOR_DEFAULT_AUTOTUNE_REP": "1",

@@ -21,7 +21,7 @@ _CORNERS = [(0, 30), (140, 60), (40, 300), (256, 340)]
 
 
 def mobilenet_v2() -> Task:
-    model, weights, images = _classifier()
+    model, weights, images = classifier()
     # A larger rate would let the last bit of a sum move so deep a model's loss by more than the tolerance.
     boost = 10 if weights == "pretrained" else 500
     return Task(model, images, torch.float32, 1e-5, boost=boost, classifies=True, weights=weights)
@@ -29,7 +29,7 @@ def mobilenet_v2() -> Task:
 
 def mobilenet_v2_tail() -> Task:
     """The last inverted residual and the head, on what the blocks before them make of the images."""
-    model, weights, images = _classifier()
+    model, weights, images = classifier()
     with torch.no_grad():
         features = model.blocks[:-1](model.bn1(model.conv_stem(images)))
     tail = nn.Sequential(model.blocks[-1], model.conv_head, model.bn2, model.global_pool, model.classifier)
@@ -67,7 +67,7 @@ def task_named(name: str) -> Task:
     return TASKS[name]()
 
 
-def _classifier() -> tuple[Any, str, Tensor]:
+def classifier() -> tuple[Any, str, Tensor]:
     """timm's MobileNetV2, what its weights are, and the photograph with a close-up of it, prepared for it."""
     try:
         model, weights = timm.create_model(PRETRAINED, pretrained=True), "pretrained"
