@@ -314,6 +314,11 @@ def forget_dispatch(operator: Any) -> None:
     operator._dispatch_cache.clear()
 
 
+def raw_stream_getter() -> Callable[[int], int]:
+    """It gives a GPU's current stream, as the driver knows it."""
+    return torch._C._cuda_getCurrentRawStream
+
+
 def idle_gpu(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 

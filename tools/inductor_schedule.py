@@ -1,7 +1,11 @@
-"""What Inductor would run on a GPU for one step, by its scheduler. Nothing is compiled or run."""
+"""What Inductor would run on a GPU for one step, by its scheduler. Nothing is compiled or run.
+
+With `cuda` tensors, as on the simulator, the schedule is the real one. With CPU tensors it is an imitation.
+"""
 
 import contextlib
 import types
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -56,24 +60,32 @@ def schedule(
         graph.cache_key, graph.cache_path, graph.cache_linemap = "", "", []
         return types.SimpleNamespace(call=lambda inputs: None)
 
-    def cudnns_layout(x: Tensor, weight: Tensor, backend: object) -> torch.memory_format:
-        formats = {suggest_memory_format(x), suggest_memory_format(weight)} - {torch.contiguous_format}
-        return formats.pop() if formats else torch.contiguous_format
-
     torch.compiler.reset()
     with (
-        config.patch(cpu_backend="triton", force_disable_caches=True, disable_padding_cpu=False),
-        config.patch(compile_threads=1),
+        contextlib.nullcontext() if x.is_cuda else _imitating_a_gpu(),
+        config.patch(force_disable_caches=True, compile_threads=1),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
-        # With oneDNN, Inductor runs every CPU model channels-last.
-        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         mock.patch.object(GraphLowering, "compile_to_module", instead_of_compiling),
-        mock.patch.object(torch._C, "_conv_determine_backend_memory_format", cudnns_layout),
-        mock.patch.object(ir, "is_cpu", lambda device: False),
-        mock.patch.object(decomposition, "is_gpu", lambda device: True),
         torch.set_grad_enabled(training),
         contextlib.suppress(_Scheduled),
     ):
         compiled = torch.compile(model.train(training), fullgraph=True, dynamic=dynamic, **named)
         compiled(x.detach().requires_grad_(training))
     return found
+
+
+@contextlib.contextmanager
+def _imitating_a_gpu() -> Iterator[None]:
+    def cudnns_layout(x: Tensor, weight: Tensor, backend: object) -> torch.memory_format:
+        formats = {suggest_memory_format(x), suggest_memory_format(weight)} - {torch.contiguous_format}
+        return formats.pop() if formats else torch.contiguous_format
+
+    with (
+        config.patch(cpu_backend="triton", disable_padding_cpu=False),
+        # With oneDNN, Inductor runs every CPU model channels-last.
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        mock.patch.object(torch._C, "_conv_determine_backend_memory_format", cudnns_layout),
+        mock.patch.object(ir, "is_cpu", lambda device: False),
+        mock.patch.object(decomposition, "is_gpu", lambda device: True),
+    ):
+        yield

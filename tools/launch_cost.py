@@ -1,6 +1,6 @@
 """Times what a warm call costs the host: `python -m tools.launch_cost`. Needs g++, and no GPU.
 
-Kernels go through Triton's real launcher to cudasim's driver, which is told to run nothing. Prints Markdown
+Kernels go to cudasim's driver, which is told to run nothing. Prints Markdown
 tables, and exits with status 1 if a goal is missed.
 """
 
@@ -18,11 +18,12 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch._inductor import test_operators  # noqa: F401 (it defines `realize`)
 
 import tconv
 from tconv.hardware import gpu
+from tconv.launch import driver, triton_api
 from tconv.launch.plan import Plan
-from tconv.launch.triton_api import compiler, loader
 from tconv.ops import task_of
 from tconv.ops.conv.problem import ConvProblem
 from tconv.runtime import eligibility, plan_cache
@@ -34,7 +35,8 @@ from tools import cudasim
 from tools.cudasim import command
 
 ROUNDS, CALLS = 150, 100
-MOST_LAUNCH_US, MOST_PUBLIC_LAUNCH_US = 10, 30
+SHALLOW, DEEP = 2, 12
+MOST_LAUNCH_US, MOST_PUBLIC_LAUNCH_US, MOST_COMPILED_US = 10, 30, 20
 WITH_SILU = "`tconv.conv2d` with SiLU"
 NUMBERS = (1, 8, 4, 4, 4, 4, 128, 1, 32, 8, 9, 3, 1, 128, 1, 32, 8, 3, 3)
 
@@ -89,12 +91,12 @@ def bare_function(launch: Callable[..., object]) -> Callable[[Tensor, Tensor, Te
     return Bare.apply
 
 
-def least_us(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+def least_us(calls: Mapping[str, Callable[[], object]], number: int = CALLS) -> dict[str, float]:
     best = dict.fromkeys(calls, float("inf"))
     with cudasim.dry_run():
         for _ in range(ROUNDS):
             for name, call in calls.items():
-                best[name] = min(best[name], timeit.timeit(call, number=CALLS) / CALLS * 1e6)
+                best[name] = min(best[name], timeit.timeit(call, number=number) / number * 1e6)
     return best
 
 
@@ -122,8 +124,7 @@ def tuned_launches() -> dict[str, float]:
 def depthwise_launch(problem: ConvProblem) -> Callable[[], object]:
     """The default kernel's launch, without the allocation of its result."""
     info = gpu.describe(device := torch.device("cuda", 0))
-    with mock.patch.dict(compiler._binaries, clear=True):  # A binary keeps its first launcher.
-        plan = Plan(problem, task_of(problem).default(info), info, device)
+    plan = Plan(problem, task_of(problem).default(info), info, device)
     present = [spec for spec in problem.tensors if spec.is_present]
     (launcher,) = plan._launchers
     room = torch.zeros(max(spec.elements for spec in present), dtype=problem.dtype, device=device)
@@ -131,14 +132,14 @@ def depthwise_launch(problem: ConvProblem) -> Callable[[], object]:
 
 
 def depthwise_launches() -> dict[str, float]:
-    """With this Triton, and as with one whose private launcher tconv does not know."""
+    """As on NVIDIA's GPUs, and as on AMD's."""
     calls = {}
     for side in (3, 7):
         sizes = {"input": [1, 32, 28, 28], "weight": [32, 1, side, side], "groups": 32, "bias": True}
         problem = parse_layer(sizes | {"layout": "channels_last"}).problem("forward")
         calls[f"{side}x{side}"] = depthwise_launch(problem)
-        with mock.patch.object(loader, "_KNOWN_VERSIONS", ()):
-            calls[f"{side}x{side}, by Triton's public launcher"] = depthwise_launch(problem)
+        with mock.patch.object(driver, "launcher", triton_api.launcher):
+            calls[f"{side}x{side}, by Triton's launcher"] = depthwise_launch(problem)
     for name, call in calls.items():
         require_launches(1, name, call)
     return least_us(calls)
@@ -192,6 +193,55 @@ def warm_calls() -> list[dict[str, float]]:
     return [least_us(calls), *map(least_us, steps)]
 
 
+def compiled_steps() -> dict[str, float]:
+    """A layer's share of a compiled step, and that of as many launches of Inductor's own kernels.
+
+    Each is the difference between a deep stack and a shallow one, which leaves out the step's own cost.
+    """
+    x = torch.randn(1, 8, 4, 4, device="cuda", dtype=torch.bfloat16).to(memory_format=torch.channels_last)
+    weights = [torch.randn(8, 1, 3, 3).to("cuda", torch.bfloat16).requires_grad_() for _ in range(DEEP)]
+    scales = [torch.randn_like(x).requires_grad_() for _ in range(DEEP)]
+
+    def layers(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        for weight in weights:
+            x = F.conv2d(x, weight, None, 1, 1, 1, 8)
+        return x
+
+    def products(x: Tensor, scales: Sequence[Tensor]) -> Tensor:
+        for scale in scales:
+            x = torch.ops._inductor_test.realize(x * scale)
+        return x
+
+    def step(stack: Callable[..., Tensor], leaves: Sequence[Tensor]) -> None:
+        torch.autograd.grad(stack(x, leaves), [x, *leaves], x.detach())
+
+    calls: dict[str, Callable[[], object]] = {}
+    launches = {}
+    x.requires_grad_()
+    for name, function, leaves in (("tconv", layers, weights), ("Inductor", products, scales)):
+        stack = torch.compile(function, backend="tconv", dynamic=False, options={"max_fusion_size": 1})
+        for depth in (SHALLOW, DEEP):
+            calls[f"{name} {depth}"] = call = functools.partial(step, stack, leaves[:depth])
+            call()
+            cudasim.launches.clear()
+            call()
+            assert all(
+                launch.kernel.startswith("triton_") == (name != "tconv") for launch in cudasim.launches
+            )
+            launches[f"{name} {depth}"] = len(cudasim.launches)
+    times = least_us(calls, CALLS // 10)
+    ours, theirs, our_launches, their_launches = (
+        (figures[f"{name} {DEEP}"] - figures[f"{name} {SHALLOW}"]) / (DEEP - SHALLOW)
+        for figures in (times, launches)
+        for name in ("tconv", "Inductor")
+    )
+    assert our_launches >= 3 and their_launches >= 1, launches
+    return {
+        f"a depthwise layer, {our_launches:g} launches": ours,
+        f"{our_launches:g} launches of Inductor's own kernels": theirs / their_launches * our_launches,
+    }
+
+
 def print_table(headings: Sequence[str], *columns: Mapping[str, float]) -> None:
     print(f"| {' | '.join(headings)} |\n|---|{'--:|' * len(columns)}")
     for name in columns[0]:
@@ -211,6 +261,8 @@ def measure() -> bool:
     print_table(headings, *(calls := warm_calls()))
     print_table(("Warm launch of that kernel", "µs"), tuned := tuned_launches())
     print_table(("Warm launch of a depthwise kernel", "µs"), depthwise)
+    print_table(("Compiled, forward and backward", "µs"), compiled := compiled_steps())
+    layer, inductors = compiled.values()
     bare, jit, ours, _, alone, fallback, *_ = calls[0].values()
     (_, tritons, tconvs), added = tuned.values(), fallback - alone
     launch, public = max(depthwise["3x3"], depthwise["7x7"]), max(depthwise.values())
@@ -234,8 +286,13 @@ def measure() -> bool:
         (launch <= MOST_LAUNCH_US, f"A depthwise launch costs {launch:.1f} µs", f"at most {MOST_LAUNCH_US}"),
         (
             public <= MOST_PUBLIC_LAUNCH_US,
-            f"By the public launcher, {public:.1f} µs",
+            f"By Triton's launcher, {public:.1f} µs",
             f"at most {MOST_PUBLIC_LAUNCH_US}",
+        ),
+        (
+            layer <= max(MOST_COMPILED_US, 2 * inductors),
+            f"A compiled layer's step costs {layer:.1f} µs, {layer / inductors:.2f} times Inductor's own",
+            f"at most {MOST_COMPILED_US} µs, or 2 times",
         ),
     ]
     for is_met, figure, goal in goals:

@@ -1,19 +1,15 @@
 """Writes a plan as C++, for AOTInductor. The source holds the very binaries that were checked."""
 
 import math
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 
 from tconv.hardware.device import DeviceInfo
 from tconv.launch import triton_api
-from tconv.launch.launch import Dynamic, Launch
+from tconv.launch.launch import Launch
 from tconv.launch.layout import VECTOR_BYTES
 from tconv.launch.plan import scratch_of
 from tconv.launch.tensors import Problem, TensorSpec
-
-# A number is passed as its bits, so that none is rounded on its way through text.
-_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "fp32": "f", "fp64": "d"}
 
 
 def definitions(name: str, problem: Problem, launches: Sequence[Launch], info: DeviceInfo) -> list[str]:
@@ -35,8 +31,7 @@ def definitions(name: str, problem: Problem, launches: Sequence[Launch], info: D
             f'alignas(16) static const char {kernel}_binary[] = "{binary}";\n'
             f"static tconv::Kernel {kernel}({kernel}_binary, {facts});"
         )
-        arguments = [_argument(argument) for argument in triton_api.run_time_arguments(launch)]
-        arguments += ["nullptr"] * (image.parameters - len(arguments))
+        arguments = map(_argument, image.arguments)
         body.append(f"{kernel}.launch({first}, {launch.programs}, {', '.join(arguments)});")
     parameters = ", ".join(f"AtenTensorHandle tensor_{tensor}" for tensor in taken)
     return [*found, "\n    ".join([f"static void {name}({parameters}) {{", *body]) + "\n}"]
@@ -47,9 +42,8 @@ def _bytes_of(spec: TensorSpec) -> int:
     return (last + 1) * spec.dtype.itemsize
 
 
-def _argument(argument: TensorSpec | Dynamic) -> str:
+def _argument(argument: TensorSpec | bytes) -> str:
     if isinstance(argument, TensorSpec):
         alignment = VECTOR_BYTES if argument.aligned else argument.dtype.itemsize
         return f"tconv::address(tensor_{argument.stand_in or argument.name}, {alignment})"
-    packed = struct.pack(f"<{_FORMATS[argument.type]}", argument.value)
-    return f"uint{8 * len(packed)}_t{{{int.from_bytes(packed, 'little')}u}}"
+    return f"uint{8 * len(argument)}_t{{{int.from_bytes(argument, 'little')}u}}"

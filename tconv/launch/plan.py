@@ -12,7 +12,7 @@ from torch import Tensor
 from tconv.errors import KernelError
 from tconv.hardware import gpu
 from tconv.hardware.device import DeviceInfo
-from tconv.launch import triton_api, waves
+from tconv.launch import driver, triton_api, waves
 from tconv.launch.family import Candidate, family_of
 from tconv.launch.guards import Guards
 from tconv.launch.launch import Launch
@@ -151,7 +151,9 @@ class Plan:
         if self._is_on_cpu:
             return lambda tensors: self._interpret(launch, positions, tensors)
         with gpu.selected(self.device):
-            return triton_api.launcher(launch, self.info, self._index, positions)
+            return (triton_api if self.info.is_amd else driver).launcher(
+                launch, self.info, self._index, positions
+            )
 
     def _interpret(self, launch: Launch, positions: Mapping[str, int], tensors: Tensors) -> None:
         named = {name: tensor for name, at in positions.items() if (tensor := tensors[at]) is not None}

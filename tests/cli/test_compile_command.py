@@ -37,7 +37,9 @@ def layers(tmp_path):
 @pytest.mark.cuda
 @pytest.mark.long
 @pytest.mark.oldest
-def test_a_new_process_loads_the_winners_even_beside_inductor(layers, simulator, tmp_path, monkeypatch):
+def test_a_new_process_loads_the_winners_with_no_compiler_even_beside_inductor(
+    layers, simulator, tmp_path, monkeypatch
+):
     def output_of(*arguments):
         return subprocess.check_output([sys.executable, *arguments], cwd=Path(__file__).parents[2], text=True)
 
@@ -57,9 +59,12 @@ def test_a_new_process_loads_the_winners_even_beside_inductor(layers, simulator,
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "inductor" / "triton" / "0"))
+    monkeypatch.setenv("PATH", str(tmp_path))  # No compiler.
+    monkeypatch.delenv("CC", raising=False)
     kernels = output_of("-c", "from tests.cli.test_compile_command import serve; serve()").split()
     assert {*(row["family"] for row in tuned), "activation_gradient"} <= set(kernels)
     assert set(tmp_path.rglob("*.cubin")) == binaries
+    assert not list(tmp_path.rglob("*.so"))
 
 
 def serve():

@@ -149,8 +149,9 @@ def test_old_libraries_and_a_missing_toolchain_are_problems(no_self_test, card, 
     )
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setenv("TRITON_CACHE_DIR", f"{__file__}/below")
-    names = [problem.split(":")[0] for problem in having("problem", rows("doctor", status=1))]
-    assert names == ["torch", "triton cache", "c compiler"]
+    findings = rows("doctor", status=1)
+    assert [problem.split(":")[0] for problem in having("problem", findings)] == ["torch", "triton cache"]
+    assert any("torch.compile and tconv.autotune need it" in note for note in having("note", findings))
 
 
 def test_a_check_that_breaks_or_warns_is_reported_and_the_rest_go_on(no_self_test, monkeypatch):

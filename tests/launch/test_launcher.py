@@ -1,21 +1,24 @@
-"""The path that only a GPU takes: a plan's arguments, through Triton's launcher, to the CUDA driver."""
+"""The path that only a GPU takes: a plan's arguments to the driver, for AMD by way of Triton's launcher."""
 
 import struct
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
 import triton
 
+from tconv.errors import KernelError
 from tconv.hardware import gpu
-from tconv.launch import triton_api
+from tconv.launch import driver, triton_api
 from tconv.launch.family import Candidate
 from tconv.launch.launch import Dynamic
 from tconv.launch.layout import Layout
 from tconv.launch.plan import Plan
 from tconv.launch.tensors import TensorSpec
-from tconv.launch.triton_api import compiler, loader
+from tconv.launch.triton_api import compiler, images, loader
+from tconv.ops import task_of
 from tconv.ops.conv.activation import Activation
 from tests.kernels.contract import CASES, family_named, sample_case
 from tests.kernels.test_compile import supported
@@ -28,15 +31,20 @@ pytestmark = [pytest.mark.cuda, pytest.mark.oldest, pytest.mark.usefixtures("sim
 
 @pytest.fixture
 def unloaded(monkeypatch):
-    """A binary keeps the launcher that it was first loaded with."""
+    monkeypatch.setattr(driver, "_functions", {})
     monkeypatch.setattr(compiler, "_binaries", {})
 
 
+@pytest.fixture
+def by_triton(monkeypatch):
+    monkeypatch.setattr(driver, "launcher", triton_api.launcher)
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("launcher", ["private", "public"])
+@pytest.mark.parametrize("launcher", ["unloaded", "by_triton"], ids=["driver", "triton"])
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
-def test_the_driver_receives_what_the_binary_declares(family, launcher, monkeypatch):
-    monkeypatch.setattr(loader, "_KNOWN_VERSIONS", (triton.__version__,) if launcher == "private" else ())
+def test_the_driver_receives_what_the_binary_declares(family, launcher, request):
+    request.getfixturevalue(launcher)
     problem = supported(family, sample_case(family.name))[0]
     check_launch(family, problem)
     check_launch(family, with_samples_far_apart(problem))
@@ -54,7 +62,7 @@ def test_a_tensor_on_another_gpu_is_launched_there(triton_backend):
     assert {launch[1:3] for launch in cudasim.launches} == {(1, stream.cuda_stream)}
 
 
-def test_a_binary_whose_load_failed_loads_the_next_time():
+def test_a_binary_that_triton_failed_to_load_loads_the_next_time(by_triton):
     family = family_named("depthwise_tile")
     problem = supported(family, sample_case(family.name))[0]
     no_memory = mock.patch.object(
@@ -65,16 +73,41 @@ def test_a_binary_whose_load_failed_loads_the_next_time():
     check_launch(family, problem)
 
 
-def test_the_public_launcher_serves_a_triton_whose_private_one_may_differ(monkeypatch):
-    monkeypatch.setattr(loader, "_KNOWN_VERSIONS", ())
-    for family in map(family_named, ("depthwise_tile", "depthwise_tile", "gemm_wgrad")):
-        with mock.patch.object(loader, "_public_launcher", wraps=loader._public_launcher) as public:
-            check_launch(family, supported(family, sample_case(family.name))[0])
-        assert public.called
+def test_a_binary_that_the_driver_failed_to_load_loads_the_next_time():
+    family = family_named("depthwise_tile")
+    problem = supported(family, sample_case(family.name))[0]
+    no_memory = mock.patch.object(driver._driver(), "cuModuleLoadData", return_value=2)
+    with no_memory, pytest.raises(RuntimeError, match="CUDA error 2: out of memory"):
+        check_launch(family, problem)
+    check_launch(family, problem)
 
 
-def test_the_public_launcher_walks_the_arguments_only_once(triton_backend, launched, monkeypatch):
-    monkeypatch.setattr(loader, "_KNOWN_VERSIONS", ())
+def test_a_binary_with_other_parameters_is_refused(monkeypatch):
+    family = family_named("depthwise_tile")
+    monkeypatch.setitem(images._FORMATS, "i32", "<q")
+    with pytest.raises(KernelError, match="parameters that tconv does not know"):
+        check_launch(family, supported(family, sample_case(family.name))[0])
+
+
+def test_threads_with_no_context_share_a_plan():
+    family, info = family_named("depthwise_tile"), gpu.describe(device := torch.device("cuda", 0))
+    problem = supported(family, sample_case(family.name))[0]
+    plan = Plan(problem, Candidate(family, family.default(problem, info)), info, device)
+    x, *others = task_of(problem).make_inputs(device)
+    inputs = [
+        torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device).fill_(n) for n in range(8)
+    ]
+    expected = [plan(each, *others)[0] for each in inputs]
+
+    def without_a_context(each):
+        assert driver._driver().cuCtxSetCurrent(None) == 0
+        return plan(each, *others)[0]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(without_a_context, inputs), expected))
+
+
+def test_tritons_launcher_walks_the_arguments_only_once(by_triton, triton_backend, launched, monkeypatch):
     check(CASES["depthwise_3x3"], "cuda")
     monkeypatch.setattr(loader, "map_leaves", None)
     check(CASES["depthwise_3x3"], "cuda")

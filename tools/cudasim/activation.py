@@ -48,7 +48,9 @@ def _hide_simulation_from_perf_counter(device: ctypes.CDLL) -> None:
 def _attach(torch: Any) -> None:
     importlib.import_module("tools.cudasim.operators")
     unchecked = " ".join(_unchecked_operators())
-    ctypes.CDLL(Files.inherited().aten).cudasim_replace_kernels(_KEPT.encode(), unchecked.encode())
+    # In the global scope too, for the sake of shims.cpp.
+    aten = ctypes.CDLL(Files.inherited().aten, ctypes.RTLD_GLOBAL)
+    aten.cudasim_replace_kernels(_KEPT.encode(), unchecked.encode())
     hide_from_dynamo(kernels.load)
     hide_from_dynamo(kernels.execute)
     # NVML would count the machine's real cards. With this answer torch asks the runtime.

@@ -1,7 +1,7 @@
 """Exports, lowers and packages MobileNetV2, and runs the package where tconv and Triton cannot be imported.
 
-`python -m tools.gpu_check.package` needs a GPU or the simulator, and timm. It fails if a kernel does, or if the
-logits are not those of the eager model.
+`python -m tools.gpu_check.package` needs a GPU or the simulator, and timm. It fails if a kernel does, or if
+the logits are not those of the eager model.
 """
 
 import argparse

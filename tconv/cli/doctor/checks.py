@@ -130,17 +130,19 @@ def toolchain() -> Iterator[Finding]:
     else:
         advice = "set TRITON_CACHE_DIR to a folder that you can write to"
         yield Finding("triton cache", "problem", f"{folder} cannot be written, so nothing compiles", advice)
-    if gpu.current() is None:
+    if (device := gpu.current()) is None:
         return
     names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    # On NVIDIA's GPUs, tconv launches its own kernels without Triton's launcher.
+    is_amd = gpu.describe(device).is_amd
+    status: Literal["note", "problem"] = "problem" if is_amd else "note"
+    who = "every kernel needs" if is_amd else "torch.compile and tconv.autotune need"
     if not (compiler := next(filter(None, map(shutil.which, names)), None)):
-        detail = f"{' or '.join(names)} is not found, and Triton builds its launcher with it"
-        yield Finding("c compiler", "problem", detail, "install gcc, or set CC to a C compiler")
+        detail = f"{' or '.join(names)} is not found, and {who} it"
+        yield Finding("c compiler", status, detail, "install gcc, or set CC to a C compiler")
     elif not Path(sysconfig.get_path("include"), "Python.h").exists():
-        detail = "Python.h is not found, and Triton builds its launcher with it"
-        yield Finding(
-            "c compiler", "problem", detail, "install Python's headers, such as Debian's python3-dev"
-        )
+        advice = "install Python's headers, such as Debian's python3-dev"
+        yield Finding("c compiler", status, f"Python.h is not found, and {who} it", advice)
     else:
         yield Finding("c compiler", "ok", compiler)
 

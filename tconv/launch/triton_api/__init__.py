@@ -5,16 +5,17 @@ from tconv.launch.triton_api.compiler import (
     cache_folder,
     compile_launch,
     disassemble,
-    image,
     precompile,
     registers,
     run_time_arguments,
     specialisation,
 )
+from tconv.launch.triton_api.images import Image, image
 from tconv.launch.triton_api.interpreter import interpret
 from tconv.launch.triton_api.loader import launcher
 
 __all__ = [
+    "Image",
     "binaries",
     "cache_folder",
     "compile_launch",

@@ -44,27 +44,6 @@ def compile_launch(launch: Launch, info: DeviceInfo, index: int | None = None) -
         return _compile(launch, info, index)
 
 
-class Image(NamedTuple):
-    """What CUDA's driver needs to run a launch."""
-
-    binary: bytes
-    hash: str
-    name: str
-    threads: int
-    shared_bytes: int
-    parameters: int
-    """After the launch's arguments come pointers of Triton's own, which tconv's kernels never read."""
-
-
-def image(launch: Launch, info: DeviceInfo) -> Image:
-    binary = compile_launch(launch, info)
-    facts: Any = binary.metadata
-    assert not (facts.global_scratch_size or facts.profile_scratch_size)
-    parameters = binary.asm["ptx"].partition(".entry")[2].partition(")")[0].count(".param")
-    threads = facts.num_warps * info.warp_size
-    return Image(binary.asm["cubin"], binary.hash[:16], facts.name, threads, facts.shared, parameters)
-
-
 def cache_folder() -> str:
     with language.compiling():
         return triton.knobs.cache.dir

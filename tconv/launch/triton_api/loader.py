@@ -1,7 +1,6 @@
-"""Loads a binary on a GPU, and launches it at the least cost to the host."""
+"""Loads and launches a binary through Triton's own launcher, as AMD's GPUs need."""
 
 import contextlib
-import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,51 +13,14 @@ from tconv.errors import KernelError
 from tconv.hardware.device import DeviceInfo
 from tconv.launch.launch import Dynamic, Launch
 from tconv.launch.tensors import TensorSpec
-from tconv.launch.triton_api.compiler import TYPES, compile_launch, evict, map_leaves, run_time_arguments
-from tconv.launch.triton_api.patches import replaced
+from tconv.launch.triton_api.compiler import compile_launch, evict, map_leaves
 
 Launcher = Callable[[Sequence[Tensor | None]], None]
 """Launches on the current stream."""
 
-# Arguments in another order would reach the kernel unnoticed, so only a launcher that was read is called.
-_KNOWN_VERSIONS = ("3.6.", "3.7.", "3.8.", "3.9.")
-
 
 def launcher(launch: Launch, info: DeviceInfo, index: int, positions: Mapping[str, int]) -> Launcher:
     """Loads the binary on the current GPU. `positions` says where among a call's tensors each name lies."""
-    if triton.__version__.startswith(_KNOWN_VERSIONS):
-        return _private_launcher(launch, info, index, positions)
-    return _public_launcher(launch, info, index, positions)
-
-
-def _private_launcher(launch: Launch, info: DeviceInfo, index: int, positions: Mapping[str, int]) -> Launcher:
-    # Triton's launcher walks every argument on every call, and a stencil holds hundreds of constants.
-    # So it is built for a flat signature of what the binary really takes.
-    arguments = run_time_arguments(launch)
-    kinds = ["*" + TYPES[arg.dtype] if isinstance(arg, TensorSpec) else arg.type for arg in arguments]
-    flat = types.SimpleNamespace(fn=launch.kernel, signature=dict(enumerate(kinds)), constants={})
-    # Before the compile, which a machine with no libcuda or no C compiler need not wait for.
-    stream = triton.runtime.driver.active.get_current_stream
-    with _loading(launch, info, index) as binary, replaced(binary, "src", flat):
-        run = binary.run.__call__  # Python calls a bound method sooner than an object.
-        # After the binary come its metadata and the hooks of Triton's own profiler, which are left out.
-        fixed = [launch.programs, 1, 1, None, binary.function, binary.packed_metadata, None, None, None]
-    places = enumerate(arguments, len(fixed))
-    pointers = [(at, positions[arg.name]) for at, arg in places if isinstance(arg, TensorSpec)]
-    fixed += [None if isinstance(arg, TensorSpec) else arg.value for arg in arguments]
-
-    def run_with(tensors: Sequence[Tensor | None]) -> None:
-        values = fixed.copy()
-        values[3] = stream(index)
-        for at, position in pointers:
-            values[at] = tensors[position].data_ptr()  # type: ignore[union-attr]
-        run(*values)
-
-    return run_with
-
-
-def _public_launcher(launch: Launch, info: DeviceInfo, index: int, positions: Mapping[str, int]) -> Launcher:
-    """Costs the host 10 to 25 microseconds more, since Triton walks the constants too at every call."""
     with _loading(launch, info, index) as binary:
         run = binary[launch.programs, 1, 1]
     stream = triton.runtime.driver.active.get_current_stream
