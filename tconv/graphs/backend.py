@@ -1,19 +1,22 @@
 """The backend: it replaces a graph's layers, and hands the graph to Inductor."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
 from tconv import dynamo_api, settings, torch_api
 from tconv.compiler.library import when_compiled
-from tconv.graphs import calls, nodes
+from tconv.graphs import calls, nodes, tailoring
 from tconv.graphs.choosing import prepare, replacement
 from tconv.graphs.hints import Hint, with_hints
 from tconv.graphs.matching import Match, matches
 from tconv.graphs.nodes import value_of
+from tconv.ops.conv.layer import ConvLayer
 from tconv.ops.conv.op import CONV
 from tconv.runtime import eligibility, fallback
 from tconv.runtime.observers import is_only_for_observers, observers
@@ -21,12 +24,6 @@ from tconv.settings import Options
 
 log = logging.getLogger("tconv")
 
-# Inductor counts a channel's vector as a read like any other, and would store a norm's gradient in float32.
-RECOMPUTING = {
-    "realize_reads_threshold": 16,
-    "realize_acc_reads_threshold": 24,
-    "realize_opcount_threshold": 100,
-}
 # After one of these, a node's example no longer shows what the node returned.
 _RESHAPING_IN_PLACE = ["t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"]
 _RESHAPING_IN_PLACE += ["as_strided_", "resize_", "set_", "detach_"]
@@ -55,38 +52,54 @@ def compile_graph(
 ) -> Callable[..., object]:
     """`mode` and `options` are those of `torch.compile`."""
     dynamo_api.guard_on(__name__, "circumstances", "text")
-    hints: list[Hint] = []
     if any(isinstance(tensor, Tensor) and tensor.is_meta for tensor in inputs):  # Inductor cannot run those.
         for node in list(module.graph.nodes):
             nodes.drop_if_void(node)
         hints = [replacement(match, settings.current()).hint for match in _taken(module, settings.current())]
         return with_hints(module.forward, hints)
-    has_fused = _rewrite(module, when_compiled(settings.current()), hints)
-    patches = {**(RECOMPUTING if has_fused else {}), **(options or {})}
+    ours, found = when_compiled(settings.current()), _Findings()
+    _rewrite(module, ours, found)
+    patches = tailoring.thresholds(found.fused_cells, found.norm_cells) | tailoring.layout(
+        found.pinning, ours
+    )
+    patches |= options or {}
     patches |= dynamo_api.marking_as_cacheable([calls.plain, calls.fused], patches)
-    return with_hints(dynamo_api.inductor_backend(mode, patches)(module, inputs), hints)
+    return with_hints(dynamo_api.inductor_backend(mode, patches)(module, inputs), found.hints)
 
 
-def _rewrite(module: GraphModule, options: Options, hints: list[Hint]) -> bool:
-    """Returns whether a layer was fused with a norm. It adds a hint for each layer that it takes."""
-    graph, has_fused = module.graph, False
+@dataclasses.dataclass
+class _Findings:
+    """Of a graph with its checkpointed blocks."""
+
+    hints: list[Hint] = dataclasses.field(default_factory=list)
+    """One for each layer that was taken."""
+    pinning: list[tuple[ConvLayer, torch.device]] = dataclasses.field(default_factory=list)
+    """Those for whose sake Inductor would leave the graph NCHW."""
+    norm_cells: int = 0
+    fused_cells: int = 0
+
+
+def _rewrite(module: GraphModule, options: Options, found: _Findings) -> None:
+    graph = module.graph
     for node in graph.nodes:
         if nodes.method_of(node) in _RESHAPING_IN_PLACE or dynamo_api.is_transforming(node):
             log.info("a graph with %s is left to Inductor as it is", nodes.name_of(node))
-            return False
+            return
     for node in list(graph.nodes):
         if name := dynamo_api.checkpointed_body(node):
-            has_fused |= _rewrite(getattr(module, name), options, hints)
+            _rewrite(getattr(module, name), options, found)
         nodes.drop_if_void(node)
     taken = _taken(module, options)
     prepare(taken, options)
+    found.norm_cells += tailoring.norm_cells(graph.nodes)
     for match in taken:
         chain, function, arguments, hint = replacement(match, options)
+        found.hints.append(hint)
+        found.fused_cells += tailoring.norm_cells(chain.nodes)
+        if hint.pins_the_layout:
+            found.pinning.append((hint.plain, value_of(chain.nodes[-1]).device))
         chain.replace_with(function, arguments)
-        has_fused |= chain is match.fused
-        hints.append(hint)
     module.recompile()
-    return has_fused
 
 
 def _taken(module: GraphModule, options: Options) -> list[Match]:

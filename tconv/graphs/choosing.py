@@ -3,7 +3,7 @@
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch.fx import map_arg
 
 from tconv.compiler import library, lookups
 from tconv.eager.requests import Transposed
-from tconv.graphs import calls
+from tconv.graphs import calls, tailoring
 from tconv.graphs.calls import MatchedConv
 from tconv.graphs.hints import Hint
 from tconv.graphs.matching import Chain, Match, hinted
@@ -33,15 +33,21 @@ log = logging.getLogger("tconv")
 
 
 def prepare(matches: Sequence[Match], options: Options) -> None:
-    """Under `warm_up`, races a graph's fused passes together. They shape the graph, and so cannot wait."""
+    """Under `warm_up`, races together the passes that shape a graph, and so cannot wait."""
     for deferral in deferrals[-1:]:
-        due = [
-            Lookup(CONV_NORM, fused_layer(match, match.fused).problem(FUSED_FORWARD), device, options)
-            for match in matches
-            if match.fused and (device := value_of(match.fused.nodes[-1]).device).type == "cuda"
-            if eligibility.serves_at(device, options.backend)
-        ]
+        due = [lookup for match in matches for lookup in _shaping(match, options)]
         deferral.prepare([Pending(lookup, functools.partial(foresee, *lookup[:4])) for lookup in due])
+
+
+def _shaping(match: Match, options: Options) -> Iterator[Lookup]:
+    device = value_of(match.plain.nodes[-1]).device
+    if device.type != "cuda" or not eligibility.serves_at(device, options.backend):
+        return
+    if match.fused:
+        yield Lookup(CONV_NORM, fused_layer(match, match.fused).problem(FUSED_FORWARD), device, options)
+    if tailoring.pins_the_layout(match):
+        for layer in (plain := plain_layer(match), plain.moved()):
+            yield from tailoring.layout_lookups(layer, device, options)
 
 
 class Replacement(NamedTuple):
@@ -55,7 +61,9 @@ def replacement(match: Match, options: Options) -> Replacement:
     plain, fused = match.plain, match.fused
     serving, outcomes = _serving(match, fused, options) if fused else ([], [])
     remarks = "; ".join([*outcomes[len(serving) :], *match.obstacles])
-    hint = Hint(plain_layer(match), fused and fused_layer(match, fused), remarks)
+    hint = Hint(
+        plain_layer(match), fused and fused_layer(match, fused), remarks, tailoring.pins_the_layout(match)
+    )
     # Dynamo names a weight after its path in the model.
     label, reasons = plain.layer.weight.name, "; ".join([*outcomes, *match.obstacles])
     if fused is None or FUSED_FORWARD not in serving:

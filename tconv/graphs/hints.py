@@ -16,9 +16,13 @@ class Hint(NamedTuple):
     fused: ConvNormLayer | None
     """What joins it if the kernels win."""
     remarks: str
+    pins_the_layout: bool
+    """Whether its entries in both layouts decide the graph's."""
 
     def amend(self, call: ObservedCall) -> ObservedCall:
         call, ran = call._replace(is_matched=True, remarks=self.remarks), call.layers[0]
+        if self.pins_the_layout:
+            return call._replace(related=[self.plain, self.plain.moved()])
         if self.fused is None or not isinstance(ran, ConvLayer):
             return call
         # The graph may run at other sizes than it was traced at. The choice to fuse rests on both layouts.
