@@ -18,7 +18,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch._inductor import test_operators  # noqa: F401 (it defines `realize`)
+from torch._inductor import test_operators
 
 import tconv
 from tconv.hardware import gpu
@@ -209,7 +209,7 @@ def compiled_steps() -> dict[str, float]:
 
     def products(x: Tensor, scales: Sequence[Tensor]) -> Tensor:
         for scale in scales:
-            x = torch.ops._inductor_test.realize(x * scale)
+            x = test_operators.realize(x * scale)
         return x
 
     def step(stack: Callable[..., Tensor], leaves: Sequence[Tensor]) -> None:

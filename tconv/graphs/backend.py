@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from tconv import dynamo_api, settings, torch_api
 from tconv.compiler.library import when_compiled
@@ -82,7 +82,7 @@ class _Findings:
 def _rewrite(module: GraphModule, options: Options, found: _Findings) -> None:
     graph = module.graph
     for node in graph.nodes:
-        if nodes.method_of(node) in _RESHAPING_IN_PLACE or dynamo_api.is_transforming(node):
+        if _reshapes_in_place(node) or dynamo_api.is_transforming(node):
             log.info("a graph with %s is left to Inductor as it is", nodes.name_of(node))
             return
     for node in list(graph.nodes):
@@ -100,6 +100,12 @@ def _rewrite(module: GraphModule, options: Options, found: _Findings) -> None:
             found.pinning.append((hint.plain, value_of(chain.nodes[-1]).device))
         chain.replace_with(function, arguments)
     module.recompile()
+
+
+def _reshapes_in_place(node: Node) -> bool:
+    """An exported program detaches each of its constants."""
+    is_constant = (source := nodes.source_of(node)) and nodes.method_of(source) == "lift_fresh_copy"
+    return nodes.method_of(node) in _RESHAPING_IN_PLACE and not is_constant
 
 
 def _taken(module: GraphModule, options: Options) -> list[Match]:

@@ -39,7 +39,7 @@ def lower(
     refuse_report(program)
     if not isinstance(program, torch.export.ExportedProgram):
         raise TypeError(f"program must be what torch.export.export returns, not {type(program).__name__}")
-    from tconv.graphs import exported
+    from tconv.graphs import exported, strides
 
     with settings.options(cache=cache, strict=strict, objective="device"):
         options = settings.current()
@@ -50,6 +50,7 @@ def lower(
         if fault := ops.triton_fault():
             raise UnsupportedError(f"lower needs the kernels, and {fault}")
         card = None if target is None else cards_of(devices.target(target), store)[0]
+        strides.refresh(program.graph_module)
         modules = [each for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
         choices = [choice for each in modules for choice in exported.choices(each.graph, card, options)]
     rows = [_row(choice) for choice in choices]

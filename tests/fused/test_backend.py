@@ -288,3 +288,23 @@ def test_transforms_and_empty_batches_are_left_to_torch(launched):
 def test_a_new_process_finds_the_backend(first):
     look_up = "import torch; torch.compile(lambda x: x, backend='tconv')"
     assert subprocess.run([sys.executable, "-c", f"{first}\n{look_up}"]).returncode == 0
+
+
+@pytest.mark.long
+@pytest.mark.oldest
+def test_a_relu6_block_is_fused_when_its_floats_are_inputs_of_the_graph(launched):
+    assert_as_float64(scrambled(block()).double(), [images(3, 4, 5, 6)], TRAIN, dynamic=True)
+    assert fusions(launched) == ["norm+relu6+conv+statistics"]
+
+
+@pytest.mark.parametrize("is_decomposed", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_the_module_of_an_exported_program_is_fused(is_decomposed, launched):
+    tail = [nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(4, 4, 2, groups=4), nn.ELU(), nn.ConvTranspose2d(4, 2, 2)]
+    model, x = scrambled(block().extend(tail)).double().eval(), images(2, 4, 5, 6, last=False)
+    program = torch.export.export(model, (x,))
+    module = (program.run_decompositions() if is_decomposed else program).module()
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(module, backend="tconv", fullgraph=True)(x), model(x))
+    assert launched.kinds == ["fused_forward", "fprop", "dgrad"]
+    assert fusions(launched) == ["norm+relu6+conv+norm"]
+    assert launched[1].problem.activation.name == "elu"

@@ -1,0 +1,50 @@
+"""Gives an exported graph's examples the strides that its tensors will have.
+
+`torch.export` traces with cuDNN off, so a channels-last model's examples turn contiguous at its first layer.
+"""
+
+import contextlib
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+
+from tconv import torch_api, tracing
+from tconv.graphs import nodes
+from tconv.graphs.nodes import value_of
+
+
+def refresh(module: GraphModule) -> None:
+    """A node whose sizes vary keeps its example."""
+    for node in module.graph.nodes:
+        if nodes.name_of(node) == "wrap_with_autocast":
+            with torch.autocast(*node.args[:4]):
+                _refresh_block(node, getattr(module, node.args[4].target), node.args[5:])
+        elif nodes.name_of(node) == "wrap_with_set_grad_enabled":
+            _refresh_block(node, getattr(module, node.args[1].target), node.args[2:])
+        elif _is_computable(node):
+            # Aliases, since an operator may change its operand's shape in place.
+            given: Any = torch_api.map_tensors(Tensor.detach, map_arg((node.args, node.kwargs), value_of))
+            with contextlib.suppress(RuntimeError, ValueError):  # A view may suit only the exported strides.
+                node.meta["val"] = node.target(*given[0], **given[1])
+
+
+def _refresh_block(call: Node, body: GraphModule, operands: Any) -> None:
+    for placeholder, operand in zip(body.graph.find_nodes(op="placeholder"), operands, strict=True):
+        placeholder.meta["val"] = map_arg(operand, value_of)
+    refresh(body)
+    call.meta["val"] = map_arg(body.graph.output_node().args[0], value_of)
+
+
+def _is_computable(node: Node) -> bool:
+    is_operator = nodes.method_of(node) or node.target in (operator.getitem, torch.ops.tconv.planned.default)
+    values = map(value_of, (node, *node.all_input_nodes))
+    return bool(is_operator and node.all_input_nodes) and all(map(_is_static, values))
+
+
+def _is_static(value: object) -> bool:
+    if isinstance(value, (tuple, list)):
+        return all(map(_is_static, value))
+    return isinstance(value, Tensor) and torch_api.is_fake(value) and tracing.are_static(list(value.shape))
