@@ -58,10 +58,10 @@ budgets: $(VENV)/.installed
 main-job:
 	$(FROM_CHECKOUT) tools.main_job
 
+# Each of these two runs one piece. Repeat it until it says that the folder is complete.
 gpu-check:
 	$(GPU_CHECK) "$(or $(OUT),$@)"
 
-# One piece of the run over all real layers. Repeat it until it says that the folder is complete.
 gpu-check-all:
 	$(GPU_CHECK) --all "$(or $(OUT),$@)"
 

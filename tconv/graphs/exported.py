@@ -102,13 +102,11 @@ def _choice(node: Node, match: Match, is_moved: bool, target: DeviceInfo | None,
 
 
 def _forms(match: Match) -> Iterator[tuple[Chain, ConvLayer]]:
-    """With its norms, with its activation, and alone, as a converted model runs it."""
+    """With its norms, and then without."""
     plain, fused = match.plain, match.fused
     if fused and not any(norm and norm.training for norm in (fused.first, fused.second)):
         yield fused, _forward_of(fused_layer(match, fused))
-    yield plain, (layer := _forward_of(plain_layer(match)))
-    if match.spec.activation:
-        yield plain._replace(nodes=plain.nodes[:-1]), layer.replace(spec=layer.spec._replace(activation=None))
+    yield plain, _forward_of(plain_layer(match))
 
 
 def _forward_of(layer: ConvLayer) -> ConvLayer:

@@ -73,4 +73,4 @@ def _row(choice: "Choice") -> LoweredLayer:
     paths = [path for path, _ in choice.node.meta.get("nn_module_stack", {}).values()]
     name = paths[-1] if paths and paths[-1] else choice.node.name
     remark = f"; {choice.plan.layer.remark}" if choice.plan and choice.plan.layer.remark else ""
-    return LoweredLayer(name, choice.plan.family if choice.plan else "torch", choice.decision.reason + remark)
+    return LoweredLayer(name, choice.plan.family if choice.plan else "torch", choice.decision.remark + remark)

@@ -172,11 +172,9 @@ def _of_a_graph(observed: ObservedPass, device: torch.device, options: Options) 
 
 def _decided(row: Explanation, observed: ObservedPass, decision: Decision) -> Finding:
     candidate, entry, timed_on = decision.candidate, decision.entry, None
-    row = row._replace(reason=decision.reason)
+    row = row._replace(reason=decision.remark)
     if candidate:
         row = row._replace(kernel=candidate.family.name, config=candidate.config)
-    elif entry and not entry.kernel_wins("device") and not decision.is_miss:
-        row = row._replace(reason=f"{row.reason}: torch won")
     if entry and not decision.is_borrowed:
         task = ops.task_of(observed.problem)
         row = row._replace(triton_us=entry.triton_us, torch_us=entry.torch_us, bound_us=entry.bound_us)

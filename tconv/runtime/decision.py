@@ -32,6 +32,12 @@ class Decision(NamedTuple):
         return self.candidate is None and self.miss_reason is not None
 
     @property
+    def remark(self) -> str:
+        """The reason, for a report."""
+        has_lost = self.entry and not (self.candidate or self.entry.kernel_wins("device") or self.is_miss)
+        return f"{self.reason}: torch won" if has_lost else self.reason
+
+    @property
     def times_us(self) -> tuple[float, float] | None:
         """The kernel's and PyTorch's, in proportion to the work."""
         if not ((entry := self.discounted) and entry.triton_us and entry.torch_us):

@@ -80,13 +80,13 @@ def test_a_layer_is_lowered_with_its_norms_and_nothing_is_raced(form, monkeypatc
     assert [row.served_by for row in tconv.lower(program).rows] == ["fused_forward"]
 
 
-def test_the_cache_of_an_eager_model_serves_its_layers_alone():
+def test_the_cache_of_an_eager_model_serves_its_layers_without_their_norms():
     model, x = deployed(depthwise(), nn.BatchNorm2d(4), depthwise(), nn.SiLU(True)), batch()
     tconv.convert(converted := copy.deepcopy(model))
     with torch.no_grad():
         converted(x)
     tconv.lower(program := torch.export.export(model, (x,)), strict=True)
-    assert operators_in(program) == ["planned", "batch_norm", "planned", "silu_"]
+    assert operators_in(program) == ["planned", "batch_norm", "planned"]
     assert_as_eager(program.module(), model, x, ["depthwise_tile"] * 2)
 
 
@@ -101,7 +101,7 @@ def test_each_layer_that_is_left_has_its_reason_and_strict_changes_nothing(torch
     assert operators_in(program) == before
     report = tconv.lower(program)
     assert servers(report) == {"0": "depthwise_tile", "1": "torch", "2": "torch"}
-    assert "PyTorch" in report.rows[1].reason and "no entry" in report.rows[2].reason
+    assert "torch won" in report.rows[1].reason and "no entry" in report.rows[2].reason
     assert_as_eager(program.module(), model, x, ["depthwise_tile"])
 
 

@@ -30,12 +30,14 @@ H100 = Machine("cuda", cores=16, gpu_bytes=78 * 2**30)
 STEPS = [
     "each family",
     "benchmark",
-    "the model's kernels",
-    "the model's step",
-    "a compiled block",
     "tuning",
     "estimates",
     "race and graph capture",
+    "the model's kernels",
+    "the model's step",
+    "the host's cost",
+    "a compiled block",
+    "a package",
     "other kernel tests",
     "64-bit offsets",
 ]
@@ -81,7 +83,7 @@ def small_run(simulator, inline_workers, monkeypatch, tmp_path):
 
 def test_every_step_ends_within_8_minutes_even_if_all_hang(tmp_path):
     for steps in (
-        gpu_steps.quick_steps(H100, tmp_path, tmp_path, gpu_steps.full_sizes()),
+        *gpu_steps.quick_phases(H100, tmp_path, tmp_path, gpu_steps.full_sizes()),
         *gpu_steps.full_phases(tmp_path),
     ):
         ends = [0, *(step.ends_by for step in steps)]
@@ -100,10 +102,10 @@ def test_a_benchmark_that_is_cut_short_has_each_class():
 
 @pytest.mark.parametrize(("gibibytes", "workers"), [(78, [14, 1, 14, 8]), (15, [7, 1, 7, 1]), (1, [1] * 4)])
 def test_the_test_workers_fit_the_gpus_memory(gibibytes, workers, tmp_path):
-    steps = gpu_steps.quick_steps(
+    phases = gpu_steps.quick_phases(
         H100._replace(gpu_bytes=gibibytes * 2**30), tmp_path, tmp_path, gpu_steps.full_sizes()
     )
-    lines = [step.arguments(60) for step in steps]
+    lines = [step.arguments(60) for steps in phases for step in steps]
     assert [line[line.index("-n") + 1] for line in lines if "pytest" in line] == workers
 
 
@@ -131,7 +133,9 @@ def test_the_full_run_stops_at_the_phase_that_lacks_a_package(small_run, monkeyp
 def test_the_steps_leave_a_folder_that_is_fit_for_results(small_run, tmp_path):
     (folder := tmp_path / "out").mkdir()
     (folder / "notes").touch()
-    assert gpu_check.main(folder) == 0
+    for phase in (1, 2, 3, 3):
+        assert gpu_check.main(folder) == 0
+        assert report_in(folder)["phase"] == phase
     steps = report_in(folder)["steps"]
     assert [step["name"] for step in steps] == STEPS
     names = sorted(path.name for path in folder.iterdir())
@@ -149,7 +153,7 @@ def test_the_steps_leave_a_folder_that_is_fit_for_results(small_run, tmp_path):
     assert "Missing" not in readme
     assert readme.count("| 3 | 100.00 | 1000.00 |") == 2
     with pytest.raises(SystemExit, match="Give another"):
-        gpu_check.main(folder)
+        gpu_check.main(folder, everything=True)
 
 
 @pytest.mark.cuda
@@ -185,7 +189,7 @@ def test_a_step_that_fails_or_hangs_does_not_stop_the_next(simulator, monkeypatc
         Step(name, lambda seconds, script=script: ["-c", script], 2 if name == "hangs" else 60)
         for name, script in scripts.items()
     ]
-    monkeypatch.setattr(gpu_steps, "quick_steps", lambda *arguments: steps)
+    monkeypatch.setattr(gpu_steps, "quick_phases", lambda *arguments: [steps])
     assert gpu_check.main(tmp_path) == 1
     found = [(step["status"], step["last_line"]) for step in report_in(tmp_path)["steps"]]
     assert found == [("timed out", "so far"), (3, ""), (0, "True")]

@@ -17,9 +17,12 @@ from tools.gpu_check import steps as gpu_steps
 from tools.gpu_check.steps import ROOT
 
 
-def steps_of(run, folder):
-    """Each step's record by its name."""
-    assert run.returncode == 0, run.stdout + run.stderr
+def steps_of(piece, folder):
+    """Runs every piece. Gives each step's record by its name."""
+    for _ in range(3):
+        run = piece()
+        assert run.returncode == 0, run.stdout + run.stderr
+    assert f"{folder} is complete." in run.stdout
     return {step["name"]: step for step in json.loads((folder / "run.json").read_text())["steps"]}
 
 
@@ -27,19 +30,22 @@ def steps_of(run, folder):
 @pytest.mark.long
 def test_every_step_passes_and_no_time_is_called_a_timing(simulator, tmp_path):
     command = [sys.executable, "-m", "tools.gpu_check", out := tmp_path / "out"]
-    steps = steps_of(subprocess.run(command, cwd=ROOT, text=True, capture_output=True), out)
+    steps = steps_of(lambda: subprocess.run(command, cwd=ROOT, text=True, capture_output=True), out)
     assert {name: step["status"] for name, step in steps.items()} == dict.fromkeys(STEPS, 0)
     for name in ("each family", "race and graph capture", "other kernel tests", "64-bit offsets"):
         assert re.match(r"\d+ passed(, \d+ warnings?)? in", steps[name]["last_line"]), name
     assert steps["the model's kernels"]["last_line"] == "compiled 30 of 30 passes"
+    assert "Kernels serve 17 of 17" in (out / "log.txt").read_text()
     assert [len(row["trials"]) for row in steps["estimates"]["estimates"]] == [2] * 3
 
     rows = [row for row in json.loads((out / "bench.json").read_text())["rows"] if row["speedup"]]
     assert len({row["class"] for row in rows}) == 10
     assert len({(row["layout"], row["pass"]) for row in rows}) == 6
     raced = [entry.key.kind for entry in Store(out / "tuned.json").entries()]
-    assert raced.count("fused_forward") == raced.count("fused_backward") == 1
-    assert len(raced) - 2 >= len(workload.read(gpu_steps.MODEL_LAYERS)) * len(PASSES)
+    assert raced.count("fused_backward") == 1
+    assert sum(not kind.startswith("fused") for kind in raced) >= len(
+        workload.read(gpu_steps.MODEL_LAYERS)
+    ) * len(PASSES)
 
     pages = [(out / name).read_text() for name in ("README.md", "bench.md")]
     assert re.search(r"^    mobilenet_v2 .* \d+\.\d\d$", pages[0], re.M)
@@ -51,13 +57,12 @@ def test_every_step_passes_and_no_time_is_called_a_timing(simulator, tmp_path):
 @pytest.mark.slow
 def test_the_check_runs_from_wheels_without_optuna_and_says_what_it_lacks(simulator, tmp_path):
     python, wheels = bare.python(tmp_path / "bare"), bare.wheels(tmp_path / "wheels", *bare.CARRIED)
-    run = bare.make(python, bare.checkout(tmp_path), "gpu-check", f"WHEELS={wheels}", f"OUT={tmp_path}/out")
-    steps = steps_of(run, tmp_path / "out")
+    arguments = (python, bare.checkout(tmp_path), "gpu-check", f"WHEELS={wheels}", f"OUT={tmp_path}/out")
+    steps = steps_of(lambda: bare.make(*arguments), tmp_path / "out")
     lacks = (
         "Missing packages: tuning needs optuna, colorlog; estimates needs optuna, colorlog; "
         "other kernel tests skips some without expecttest, optuna, colorlog."
     )
-    assert run.stdout.splitlines()[0] == lacks
     assert lacks in (tmp_path / "out/README.md").read_text()
     assert [name for name, step in steps.items() if step["status"] != 0] == ["tuning", "estimates"]
     assert re.match(r"\d+ passed, \d+ skipped", steps["other kernel tests"]["last_line"])
@@ -69,6 +74,9 @@ def test_the_steps_select_every_quick_kernel_test_once(tmp_path):
         output = subprocess.check_output([sys.executable, *map(str, arguments), "--co"], cwd=ROOT, text=True)
         return [line for line in output.splitlines() if re.match(r"tests/\S+::", line)]
 
-    steps = gpu_steps.quick_steps(gpu_steps.Machine("cpu", 1, 0), tmp_path, tmp_path, gpu_steps.full_sizes())
+    phases = gpu_steps.quick_phases(
+        gpu_steps.Machine("cpu", 1, 0), tmp_path, tmp_path, gpu_steps.full_sizes()
+    )
+    steps = [step for phase in phases for step in phase]
     found = [test for step in steps if "pytest" in step.needs for test in collected(*step.arguments(60))]
     assert sorted(found) == sorted(collected("-m", "pytest", "-q", "-m", "kernel and not (long or slow)"))

@@ -26,7 +26,9 @@ def stack(side: str, depth: int) -> tuple[Callable[[Tensor], Tensor], list[Tenso
     if side == "tconv":
         tconv.convert(model)
     backend = {"Inductor": "inductor", "tconv's backend": "tconv"}.get(side)
-    return torch.compile(model, backend=backend, dynamic=False) if backend else model, list(model.parameters())
+    return torch.compile(model, backend=backend, dynamic=False) if backend else model, list(
+        model.parameters()
+    )
 
 
 def step(model: Callable[[Tensor], Tensor], weights: list[Tensor], x: Tensor, trains: bool) -> None:

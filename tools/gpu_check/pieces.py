@@ -1,4 +1,4 @@
-"""Runs the quick check, or one piece of the full one, and saves it in a folder after each step.
+"""Runs one piece of the quick check or of the full one, and saves it in a folder after each step.
 
 The folder is fit for results/: a README.md, its source run.json, log.txt, the benchmark's files, and
 tuned.json, the exported cache. None of them names a folder of this machine. steps.py has the steps.
@@ -8,6 +8,7 @@ On a simulated GPU the check is a rehearsal, whose folder is no result.
 import contextlib
 import datetime
 import functools
+import itertools
 import json
 import math
 import os
@@ -140,7 +141,7 @@ def open_report(folder: Path, device: torch.device, command: str) -> Report:
     with contextlib.suppress(OSError, ValueError, AttributeError):
         report = json.loads((folder / "run.json").read_text())
         is_same = all(report.get(name) == fresh.get(name) for name in ("command", "device", "environment"))
-        if command.endswith("-all") and is_same:
+        if is_same:
             return report
     sys.exit(f"{folder} has a {held[0]} that this run cannot resume. Give another folder with OUT=folder.")
 
@@ -176,21 +177,19 @@ def main(folder: Path, everything: bool = False) -> int:
     folder = folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     report = open_report(folder, device, "make gpu-check-all" if everything else "make gpu-check")
-    phases = gpu_steps.full_phases(folder)
-    if report["phase"] == len(phases):
-        print(f"{folder} is complete.")
-        return 0
     if (folder / "tuned.json").exists():
         upkeep.merge(Store(folder / "tuned.json").entries(), Store(folder / "cache"))
     records, before = [], progress(folder)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        machine = gpu_steps.Machine.of(device)
         sizes = rehearsal.sizes(scratch) if is_rehearsal else gpu_steps.full_sizes()
-        steps = (
-            phases[report["phase"]] if everything else gpu_steps.quick_steps(machine, folder, scratch, sizes)
+        phases = (
+            gpu_steps.full_phases(folder)
+            if everything
+            else gpu_steps.quick_phases(gpu_steps.Machine.of(device), folder, scratch, sizes)
         )
-        report["lacks"] = gpu_steps.lacks(steps)
+        steps = phases[report["phase"]] if report["phase"] < len(phases) else []
+        report["lacks"] = gpu_steps.lacks(steps if everything else itertools.chain(*phases))
         save(report, folder)
         if report["lacks"]:
             if everything:  # The later phases rest on this one.
@@ -200,13 +199,14 @@ def main(folder: Path, everything: bool = False) -> int:
             seconds = max(step.ends_by - (time.monotonic() - began), 1)
             records.append(run_step(step, seconds, folder, scratch))
             report["steps"].append(records[-1])
-            if everything and len(records) == 1 and is_done(records[0], seconds, before, progress(folder)):
-                report["phase"] += 1
+            if everything:
+                report["phase"] += step is steps[0] and is_done(records[0], seconds, before, progress(folder))
+            else:
+                report["phase"] += step is steps[-1]
             save(report, folder)
-    left = len(phases) - report["phase"] if everything else 0
-    # tuned.json has the entries. The studies only spare a later piece some trials.
-    if not left:
+    left = len(phases) - report["phase"]
+    # tuned.json has the entries. The studies only spare a later piece of the full run some trials.
+    if not (left and everything):
         shutil.rmtree(folder / "cache", ignore_errors=True)
-    if everything:
-        print(f"{left} of {len(phases)} phases are left: run it again." if left else f"{folder} is complete.")
+    print(f"{left} of {len(phases)} phases are left: run it again." if left else f"{folder} is complete.")
     return int(any(record["status"] not in (0, "skipped") for record in records))

@@ -23,6 +23,8 @@ def sizes(scratch: Path) -> steps.Sizes:
     return steps.full_sizes()._replace(
         benchmark=list(map(_shrunken, diagonal)),
         model=[*steps.MODEL, "--batch", _BATCH, "--size", 32, "--steps", 1],
+        package=["--batch", 1, "--size", 32],
+        rounds=1,
         tuned_layers=tuned_layers,
         trials=2,
         some_tests=_SOME_TESTS,

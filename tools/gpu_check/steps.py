@@ -75,6 +75,9 @@ class Sizes(NamedTuple):
     benchmark: list[dict[str, object]]
     model: list[str | int]
     """The arguments of examples/time_models.py."""
+    package: list[str | int]
+    rounds: int
+    """Of the host's cost."""
     tuned_layers: Path
     trials: int
     some_tests: Mapping[str, str]
@@ -84,7 +87,7 @@ class Sizes(NamedTuple):
 
 
 def full_sizes() -> Sizes:
-    return Sizes(one_of_each_class(), MODEL, workload.BUILT_IN, QUICK_TRIALS, {}, 1)
+    return Sizes(one_of_each_class(), MODEL, [], 100, workload.BUILT_IN, QUICK_TRIALS, {}, 1)
 
 
 class Machine(NamedTuple):
@@ -145,8 +148,8 @@ def estimates_step(ends_by: float, layers: Path, cache: Path) -> Step:
     return module_step("estimates", ends_by, *arguments)._replace(needs=FOR_SEARCHES)
 
 
-def quick_steps(machine: Machine, folder: Path, scratch: Path, sizes: Sizes) -> list[Step]:
-    """In order of value."""
+def quick_phases(machine: Machine, folder: Path, scratch: Path, sizes: Sizes) -> list[list[Step]]:
+    """In order of value. Each is one piece. Python may need 20 seconds to start a step."""
     cache, layers = folder / "cache", scratch / "one_of_each_class.json"
     layers.write_text(json.dumps(sizes.benchmark))
     workers, far_workers = machine.workers(WORKER_BYTES), machine.workers(FAR_WORKER_BYTES)
@@ -166,22 +169,32 @@ def quick_steps(machine: Machine, folder: Path, scratch: Path, sizes: Sizes) -> 
     bench: list[Argument] = ["bench", layers, "--cache", cache, "--out", folder]
     tune: list[Argument] = ["tune", sizes.tuned_layers, "--trials", sizes.trials, "--cache", cache]
     others = f"not ({EACH_FAMILY} or {FAR_OFFSETS})"
-    steps = [
-        tests("each family", 70, workers, f"{CONTRACT}::{EACH_FAMILY}"),
-        tconv_step("benchmark", 180, *bench, "--timeout", 45 * sizes.patience),
-        module_step("the model's kernels", 210, "tools.gpu_check.precompile", MODEL_LAYERS),
-        model("the model's step", 255),
-        model("a compiled block", 315, "--compile", "--part", BLOCK),
-        tconv_step("tuning", 355, *tune, "--timeout", 30 * sizes.patience),
-        estimates_step(370, sizes.tuned_layers, cache),
-        # These tests time things, so they have the GPU to themselves.
-        tests("race and graph capture", 395, 1, GPU_ONLY),
-        tests("other kernel tests", 425, workers, *files_with_kernel_tests(), among=others)._replace(
-            wants=("expecttest", *FOR_SEARCHES)
-        ),
-        tests("64-bit offsets", SECONDS, far_workers, f"{CONTRACT}::{FAR_OFFSETS}"),
+    host = module_step("the host's cost", 310, "tools.gpu_check.host_cost", "--rounds", sizes.rounds)
+    package = module_step("a package", 220, "tools.gpu_check.package", *sizes.package)
+    phases = [
+        [
+            tests("each family", 90, workers, f"{CONTRACT}::{EACH_FAMILY}"),
+            tconv_step("benchmark", 290, *bench, "--timeout", 45 * sizes.patience),
+            tconv_step("tuning", 355, *tune, "--timeout", 30 * sizes.patience),
+            estimates_step(380, sizes.tuned_layers, cache),
+            # These tests time things, so they have the GPU to themselves.
+            tests("race and graph capture", SECONDS, 1, GPU_ONLY),
+        ],
+        [
+            module_step("the model's kernels", 50, "tools.gpu_check.precompile", MODEL_LAYERS),
+            model("the model's step", 200),
+            host._replace(is_quoted=True),
+            model("a compiled block", SECONDS, "--compile", "--part", BLOCK),
+        ],
+        [
+            package._replace(needs=("timm", "matplotlib"), variables=(("TCONV_CACHE", str(cache)),)),
+            tests("other kernel tests", 380, workers, *files_with_kernel_tests(), among=others)._replace(
+                wants=("expecttest", *FOR_SEARCHES)
+            ),
+            tests("64-bit offsets", SECONDS, far_workers, f"{CONTRACT}::{FAR_OFFSETS}"),
+        ],
     ]
-    return [step._replace(ends_by=step.ends_by * sizes.patience) for step in steps]
+    return [[step._replace(ends_by=step.ends_by * sizes.patience) for step in steps] for steps in phases]
 
 
 def full_phases(folder: Path) -> list[list[Step]]:
