@@ -33,6 +33,13 @@ def marking_as_cacheable(functions: Sequence[Callable[..., Any]], options: dict[
     return {option: marked | {f"{function.__module__}.{function.__name__}": "" for function in functions}}
 
 
+def key_stored_graphs_by(name: str, key: str) -> None:
+    """From now on, the process finds only those graphs on disk that were compiled under the same key."""
+    config: Any = importlib.import_module("torch._inductor.config")
+    # torch would miss a change in place.
+    config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | {name: key}
+
+
 def guard_on(module: str, *attributes: str) -> None:
     """Within a backend: has the code that is being compiled hold only while this value stays as it is."""
     from torch._dynamo.guards import GuardBuilder, install_guard

@@ -20,6 +20,11 @@ def definitions(name: str, problem: Problem, launches: Sequence[Launch], info: D
     taken = [spec.name for spec in problem.tensors if spec.is_present and not spec.stand_in]
     found, first = [Path(__file__).with_name("launching.h").read_text()], f"tensor_{taken[0]}"
     body = [
+        f"auto copy_of_{spec.name} = tconv::align(tensor_{spec.name}, {VECTOR_BYTES});"
+        for spec in problem.tensors
+        if spec.name in taken and spec.is_given and spec.aligned
+    ]
+    body += [
         f"auto tensor_{spec.name} = tconv::scratch({first}, {_bytes_of(spec)});"
         for spec in scratch_of(problem, launches)
     ]
@@ -44,6 +49,5 @@ def _bytes_of(spec: TensorSpec) -> int:
 
 def _argument(argument: TensorSpec | bytes) -> str:
     if isinstance(argument, TensorSpec):
-        alignment = VECTOR_BYTES if argument.aligned else argument.dtype.itemsize
-        return f"tconv::address(tensor_{argument.stand_in or argument.name}, {alignment})"
+        return f"tconv::address(tensor_{argument.stand_in or argument.name})"
     return f"uint{8 * len(argument)}_t{{{int.from_bytes(argument, 'little')}u}}"

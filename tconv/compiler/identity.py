@@ -19,7 +19,8 @@ def code_version() -> str:
 @functools.cache
 def _source_digest() -> str:
     """Installs from two commits may have one version."""
-    sources = (path.read_bytes() for path in sorted(Path(version.__file__).parent.rglob("*.py")))
+    paths = sorted(Path(version.__file__).parent.rglob("*"))
+    sources = (path.read_bytes() for path in paths if path.suffix in (".py", ".h"))
     return hashlib.sha256(b"".join(sources)).hexdigest()[:8]
 
 

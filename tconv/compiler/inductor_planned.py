@@ -5,22 +5,24 @@ from torch import Tensor
 
 from tconv import torch_api
 from tconv.compiler import cpp, planned
-from tconv.compiler.inductor_calls import Call, Untyped, replaces
+from tconv.compiler.inductor_calls import Call, Untyped, lowered, replaces
 from tconv.compiler.library import SchemaValue
 from tconv.compiler.planned import OPERANDS
 from tconv.hardware import gpu
-from tconv.launch.layout import VECTOR_BYTES
 from tconv.launch.plan import fitted_launches
 from tconv.launch.tensors import TensorSpec
 from tconv.ops.conv.layout import is_channels_last, with_layout
 
-V, ExternKernel, clone = map(torch_api.inductor, ("V", "ExternKernel", "clone"))
+V, ExternKernel = map(torch_api.inductor, ("V", "ExternKernel"))
 
 _PLANNED = torch.ops.tconv.planned.default
 
 
 def _has_no_kernel(*arguments: SchemaValue) -> bool:
-    return planned.step_of(arguments[OPERANDS], arguments[0].device).decision.candidate is None
+    """A graph of torch.compile's is kept on disk, so it leaves that question until it runs."""
+    if (device := arguments[0].device).type != "cuda":
+        return True
+    return V.aot_compilation is True and not planned.step_of(arguments[OPERANDS], device).decision.candidate
 
 
 @replaces(_PLANNED, when=_has_no_kernel)
@@ -34,23 +36,18 @@ def _lower(*arguments: Untyped) -> Untyped:
     """The result keeps the kernel's layout, as a convolution's does."""
     plan = planned.read(text := arguments[OPERANDS])
     operands = [*map(_as_the_kernel_takes, arguments, plan.given), *arguments[len(plan.given) : OPERANDS]]
-    return _PlannedCall.results_of(
-        _PLANNED, *operands, text, is_channels_last(plan.result.shape, plan.result.strides)
-    )
+    is_last = is_channels_last(plan.result.shape, plan.result.strides)
+    if V.graph.aot_mode:
+        return _PackagedCall.results_of(_PLANNED, *operands, text, is_last)
+    return lowered(_PLANNED, *operands, text.replace('"', "'"), is_last)
 
 
 def _as_the_kernel_takes(buffer: Untyped, spec: TensorSpec) -> Untyped:
-    if buffer is None:
-        return None
-    buffer = ExternKernel.require_exact_strides(buffer, spec.strides)
-    is_aligned = buffer.get_layout().offset * spec.dtype.itemsize % VECTOR_BYTES == 0
-    return buffer if is_aligned else ExternKernel.require_exact_strides(clone(buffer), spec.strides)
+    return None if buffer is None else ExternKernel.require_exact_strides(buffer, spec.strides)
 
 
-class _PlannedCall(Call):
+class _PackagedCall(Call):
     def codegen(self, wrapper: Untyped) -> None:
-        if not V.graph.cpp_wrapper:
-            return super().codegen(wrapper)
         text, device, name = self.arguments[OPERANDS], self.get_device(), f"tconv_{self.name}"
         problem, info = planned.read(text).problem, gpu.describe(device)
         candidate = planned.step_of(text, device).decision.candidate

@@ -29,14 +29,19 @@ int32_t device_of(AtenTensorHandle tensor) {
   return index;
 }
 
-// The binary was compiled for this alignment.
-void* address(AtenTensorHandle tensor, uintptr_t alignment) {
+void* address(AtenTensorHandle tensor) {
   void* data;
   AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr(tensor, &data));
-  if (reinterpret_cast<uintptr_t>(data) % alignment) {
-    throw std::runtime_error("a kernel of tconv's needs a tensor aligned to " + std::to_string(alignment) + " bytes");
-  }
   return data;
+}
+
+// An operand may be a view that lacks the binary's alignment. It then becomes a copy, which the result owns.
+RAIIAtenTensorHandle align(AtenTensorHandle& tensor, uintptr_t alignment) {
+  if (reinterpret_cast<uintptr_t>(address(tensor)) % alignment == 0) {
+    return RAIIAtenTensorHandle();
+  }
+  AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_clone_preserve_strides(tensor, &tensor));
+  return RAIIAtenTensorHandle(tensor);
 }
 
 RAIIAtenTensorHandle scratch(AtenTensorHandle like, int64_t bytes) {

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from tconv import memos, settings, torch_api
+from tconv import dynamo_api, memos, settings, torch_api
 from tconv.compiler import binding, conv, identity
 from tconv.compiler.binding import Bound, Buffers
 from tconv.compiler.library import SchemaValue, library, room_like
@@ -86,7 +86,8 @@ class Planned(NamedTuple):
 
 @functools.lru_cache(4096)
 def read(text: str) -> Planned:
-    found = json.loads(text)
+    """Its quotes may be single ones: Inductor's `cpp_wrapper` does not escape a string."""
+    found = json.loads(text.replace("'", '"'))
     if found["version"] != FORMAT_VERSION:
         raise ArgumentError(f"this program was lowered by tconv {found['tconv']}, and needs that release")
     layer: Any = CONV_NORM.layer(found["layer"]) or CONV.layer(found["layer"])
@@ -159,6 +160,8 @@ def _run(*arguments: SchemaValue) -> Tensor:
 
 def _fake(x: Tensor, *arguments: SchemaValue) -> Tensor:
     conv.teach_inductor()  # A program from a file gets to Inductor with no other call of tconv's.
+    # The plan names only the release that wrote it.
+    dynamo_api.key_stored_graphs_by("tconv::planned", identity.code_version())
     text, channels_last = arguments[-2:]
     shape = read(text).result.shape
     return x.new_empty_strided(shape, dense_strides(shape, channels_last))

@@ -17,6 +17,7 @@ from tconv.hardware import gpu
 from tconv.hardware.device import DeviceInfo
 from tconv.ops import op_of
 from tconv.ops.conv.layer import ConvLayer
+from tconv.ops.conv.layout import is_channels_last
 from tconv.runtime import eligibility
 from tconv.runtime.decision import Decision
 from tconv.runtime.select import lenient, select
@@ -30,8 +31,6 @@ class Choice(NamedTuple):
     decision: Decision
     chain: Chain | None = None
     plan: Planned | None = None
-    channels_last: bool = False
-    """Of its result in the program."""
 
     def apply(self) -> None:
         if not (self.chain and self.plan):
@@ -39,7 +38,8 @@ class Choice(NamedTuple):
         with self.node.graph.inserting_before(self.chain.nodes[-1]):
             operands = [_cast(node, self.plan.layer.dtype) for node in self.chain.operands]
             operands += [*_vectors_of(self.chain.first), *_vectors_of(self.chain.second)]
-        arguments = (*operands, self.plan.text, self.channels_last)
+        result = value_of(self.chain.nodes[-1])
+        arguments = (*operands, self.plan.text, is_channels_last(result.shape, result.stride()))
         self.chain.replace_with(torch.ops.tconv.planned.default, arguments)
 
 
@@ -47,35 +47,35 @@ def choices(graph: Graph, target: DeviceInfo | None, options: Options) -> Iterat
     """One for each depthwise, grouped or transposed layer. With no `target`, each is for its own device."""
     found = {node: match for match in matches(graph) for node in match.plain.nodes}
     dense = (node for node in graph.nodes if nodes.is_convolution(node) and not nodes.layer_in(node))
-    # In inference Inductor runs a graph with dense 2D layers channels-last.
+    # In inference Inductor runs a graph with dense 2D layers channels-last, and some others.
     is_moved = any(value_of(node).dim() == 4 for node in dense)
     for node in graph.nodes:
         if node.target is torch.ops.tconv.planned.default:
             yield Choice(node, Decision(None, "it is lowered already"), plan=planned.read(node.args[-2]))
         elif nodes.layer_in(node):
-            reason = _obstacle(node, found.get(node), target, options)
+            obstacle = _obstacle(node, found.get(node), target, options)
             yield (
-                Choice(node, Decision(None, reason))
-                if reason
-                else _choice(node, found[node], is_moved, target, options)
+                Choice(node, obstacle) if obstacle else _choice(node, found[node], is_moved, target, options)
             )
 
 
-def _obstacle(node: Node, match: Match | None, target: DeviceInfo | None, options: Options) -> str | None:
+def _obstacle(
+    node: Node, match: Match | None, target: DeviceInfo | None, options: Options
+) -> Decision | None:
+    """It `has_failed` if a kernel could serve the layer, but not in this program."""
     values = [value_of(each) for each in (node, *node.all_input_nodes)]
-    if not tracing.are_static([size for value in values for size in value.shape]):
-        return "its sizes vary; export the model without dynamic_shapes"
-    if match is None:
-        return "its input is empty or has no batch"
     if values[0].dtype not in eligibility.KERNEL_DTYPES:
-        return f"no kernel takes {values[0].dtype}"
-    if reason := eligibility.why_not_at(
-        torch.device("cuda") if target else values[0].device, options.backend
-    ):
-        return reason
-    if (target or gpu.info_of(values[0].device)).is_amd:
-        return "a package can hold only kernels for NVIDIA's GPUs"
-    return match.spec.why_torch(options.backend)
+        return Decision(None, f"no kernel takes {values[0].dtype}")
+    if not tracing.are_static([size for value in values for size in value.shape]):
+        return Decision(None, "its sizes vary; export the model without dynamic_shapes", has_failed=True)
+    if match is None:
+        return Decision(None, "its input is empty or has no batch")
+    device = torch.device("cuda") if target else values[0].device
+    if reason := eligibility.why_not_at(device, options.backend):
+        return Decision(None, reason, has_failed=options.backend != "torch")
+    if (target or gpu.info_of(device)).is_amd:
+        return Decision(None, "a package can hold only kernels for NVIDIA's GPUs", has_failed=True)
+    return Decision(None, reason) if (reason := match.spec.why_torch(options.backend)) else None
 
 
 def _choice(node: Node, match: Match, is_moved: bool, target: DeviceInfo | None, options: Options) -> Choice:
@@ -83,14 +83,14 @@ def _choice(node: Node, match: Match, is_moved: bool, target: DeviceInfo | None,
     device, left = value_of(node).device, list[Decision]()
     info, never_racing = target or gpu.info_of(device), lenient(options)._replace(on_miss="torch")
     for chain, layer in _forms(match):
-        for laid in dict.fromkeys([layer.moved(), layer] if is_moved else [layer]):
+        for laid in dict.fromkeys([layer.moved(), layer] if is_moved else [layer, layer.moved()]):
             problem = laid.problem(laid.passes[0])
             decision = select(op_of(problem), problem, info, never_racing)
             if decision.candidate:
                 eps = [norm.eps if norm else 0.0 for norm in (chain.first, chain.second)]
                 plan = Planned.of(laid, eps, decision.candidate)
                 if target or (checked := planned.step_of(plan.text, device).decision).candidate:
-                    return Choice(node, decision, chain, plan, match.is_channels_last)
+                    return Choice(node, decision, chain, plan)
                 decision = checked
             if chain is not match.fused:
                 left.append(decision)

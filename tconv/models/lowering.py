@@ -34,7 +34,7 @@ def lower(
 
     The program is then for inference at the sizes that it was exported with. Nothing is raced. With `target`,
     such as "sm_90", the entries of a GPU of that architecture decide, wherever the program's tensors lie.
-    `strict` raises if a layer has no entry or its kernel fails, and then nothing is changed.
+    `strict` raises if a kernel should serve a layer and cannot, and then nothing is changed.
     """
     refuse_report(program)
     if not isinstance(program, torch.export.ExportedProgram):
@@ -50,22 +50,24 @@ def lower(
         if fault := ops.triton_fault():
             raise UnsupportedError(f"lower needs the kernels, and {fault}")
         card = None if target is None else cards_of(devices.target(target), store)[0]
-        strides.refresh(program.graph_module)
         modules = [each for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
-        choices = [choice for each in modules for choice in exported.choices(each.graph, card, options)]
+        with strides.refreshed(program.graph_module):
+            choices = [choice for each in modules for choice in exported.choices(each.graph, card, options)]
+            left = [_row(each) for each in choices if each.decision.is_miss or each.decision.has_failed]
+            if left and options.strict:
+                names = some([row.layer for row in left])
+                raise CacheMissError(
+                    f"strict is set, and {store.path} cannot serve {names}: {left[0].reason}"
+                )
     rows = [_row(choice) for choice in choices]
-    missed = [row for row, choice in zip(rows, choices, strict=True) if choice.decision.is_miss]
-    if missed and options.strict:
-        names = some([row.layer for row in missed])
-        raise CacheMissError(f"strict is set, and {store.path} cannot serve {names}: {missed[0].reason}")
     for choice in choices:
         choice.apply()
     for module in modules:
         module.recompile()
     served = sum(row.served_by != "torch" for row in rows)
     notes = [f"Kernels serve {served} of {len(rows)} depthwise, grouped and transposed layers."]
-    if missed:
-        notes.append('To fill the cache, run the model in eval mode under torch.compile(backend="tconv").')
+    if any(choice.decision.is_miss for choice in choices):
+        notes.append('To fill the cache, run the model in eval mode, converted or with backend="tconv".')
     return InPlaceReport("lower", rows, notes)
 
 

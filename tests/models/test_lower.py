@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 
 import tconv
+from tconv.compiler import identity
 from tconv.errors import ArgumentError, CacheMissError, MismatchError, UnsupportedError
 from tconv.runtime import validation
 from tconv.tuning.race import Race
@@ -109,6 +111,8 @@ def test_sizes_that_vary_and_norms_that_train_are_left():
     model, x = deployed(depthwise(), nn.BatchNorm2d(4)), batch()
     tune(model.train(), x)
     varying = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    with pytest.raises(CacheMissError, match="its sizes vary"):
+        tconv.lower(varying, strict=True)
     assert "its sizes vary" in tconv.lower(varying).rows[0].reason
     tconv.lower(program := torch.export.export(model, (x,)))
     assert operators_in(program) == ["planned", "add_", "batch_norm"]
@@ -131,7 +135,8 @@ def test_a_program_of_cpu_tensors_is_lowered_for_a_target_and_runs_on_either(tmp
     tune(model := deployed(*block()), x := batch())
     commands.tconv("cache", "export", file := tmp_path / "tuned.json")
     program = torch.export.export(on_cpu := copy.deepcopy(model).cpu(), (x.cpu(),))
-    assert 'target="sm_90"' in tconv.lower(program, cache=file).rows[0].reason
+    with pytest.raises(CacheMissError, match='target="sm_90"'):
+        tconv.lower(program, cache=file, strict=True)
     assert servers(tconv.lower(program, cache=file, target="sm_90")) == {"2": "fused_forward"}
     torch.export.save(program, tmp_path / "program.pt2")
     tconv.configure(cache=tmp_path / "empty")
@@ -150,6 +155,66 @@ def test_a_layer_under_autocast_gets_its_casts():
     program = torch.export.export(model, (x,))
     assert servers(tconv.lower(program)) == {"0": "depthwise_tile"}
     torch.testing.assert_close(program.module()(x), model(x), rtol=0.02, atol=0.02)
+
+
+def test_an_export_under_autocast_must_be_lowered_under_it():
+    model, x = deployed(depthwise()), batch()
+    with torch.autocast("cuda", torch.bfloat16):
+        tune(model, x)
+        program = torch.export.export(model, (x,))
+    with pytest.raises(ArgumentError, match="under the same autocast"):
+        tconv.lower(program)
+    with torch.autocast("cuda", torch.bfloat16):
+        assert servers(tconv.lower(program)) == {"0": "depthwise_tile"}
+
+
+@pytest.mark.parametrize(
+    "read", [lambda y: y.view(2, -1), lambda y: y.as_strided((2, 120), (120, 1))], ids=["view", "as_strided"]
+)
+def test_a_graph_that_relies_on_the_exported_strides_keeps_them(read):
+    class Flattening(nn.Sequential):
+        def forward(self, x):
+            return read(super().forward(x).contiguous())
+
+    tune(model := Flattening(depthwise()).cuda(), x := batch())
+    tconv.lower(program := torch.export.export(model, (x,)), strict=True)
+    assert_as_eager(program.module(), model, x, ["depthwise_tile"])
+
+
+def test_an_nchw_layer_takes_the_entry_of_the_layout_that_inductor_gave_it():
+    tune(model := deployed(depthwise()), batch())
+    tconv.lower(program := torch.export.export(model, (x := batch(last=False),)), strict=True)
+    assert_as_eager(program.module(), model, x, ["depthwise_tile"])
+
+
+@pytest.mark.long
+def test_a_stored_graph_outlives_a_change_of_options_but_not_of_tconv(monkeypatch, tmp_path):
+    def hits():
+        torch.compiler.reset()
+        counters.clear()
+        (compiled := torch.compile(program.module()))(x)
+        return compiled, counters["aot_autograd"]["autograd_cache_hit"]
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    tune(model := deployed(depthwise()), x := batch())
+    tconv.lower(program := torch.export.export(model, (x,)))
+    with torch.no_grad():
+        with tconv.options(backend="torch"):
+            assert_as_eager(hits()[0], model, x, [])
+        compiled, found = hits()
+        assert found == 1
+        assert_as_eager(compiled, model, x, ["depthwise_tile"])
+        monkeypatch.setattr(identity, "_source_digest", lambda: "another")
+        assert hits()[1] == 0
+
+
+@pytest.mark.slow
+def test_a_lowered_program_compiles_with_the_cpp_wrapper():
+    tune(model := deployed(depthwise()), x := batch())
+    tconv.lower(program := torch.export.export(model, (x,)))
+    assert_as_eager(
+        torch.compile(program.module(), options={"cpp_wrapper": True}), model, x, ["depthwise_tile"]
+    )
 
 
 def test_misuse_is_named(tmp_path):
@@ -199,6 +264,7 @@ def test_a_package_of_an_nchw_model_runs_with_no_tconv_no_triton_and_no_compiler
     up = nn.ConvTranspose2d(4, 4, 2, 2, groups=4)
     model = deployed(nn.Conv2d(4, 4, 1), *block(), up, nn.LeakyReLU(0.3), nn.Flatten(), nn.Linear(480, 3))
     tune(model, x := batch(last=False))
+    up.weight.data = torch.randn(17, device="cuda")[1:].view_as(up.weight)  # Off its alignment.
     tconv.lower(program := torch.export.export(model, (x,)), strict=True)
     options = {"compile_threads": 1, "triton.autotune_pointwise": False}
     kernels = ["depthwise_slide", "depthwise_tile"]

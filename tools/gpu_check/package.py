@@ -43,7 +43,9 @@ def main() -> None:
         with tconv.warm_up():
             torch.compile(model, backend="tconv")(images)
         program = torch.export.export(model, (images,))
-        print(tconv.lower(program, strict=True), flush=True)
+        print(report := tconv.lower(program, strict=True), flush=True)
+        if all(row.served_by == "torch" for row in report.rows):
+            sys.exit("PyTorch has won every layer, so the package would hold no kernel.")
         torch._inductor.aoti_compile_and_package(program, package_path=f"{folder}/model.pt2")
         torch.save(images, Path(folder, "images.pt"))
         subprocess.run([sys.executable, "-c", DEPLOYED, folder], cwd=folder, check=True)

@@ -209,4 +209,8 @@ def main(folder: Path, everything: bool = False) -> int:
     if not (left and everything):
         shutil.rmtree(folder / "cache", ignore_errors=True)
     print(f"{left} of {len(phases)} phases are left: run it again." if left else f"{folder} is complete.")
-    return int(any(record["status"] not in (0, "skipped") for record in records))
+    # The full run repeats a step that has failed, and the quick one goes on.
+    counted = records if everything else report["steps"]
+    if failed := [record["name"] for record in counted if record["status"] not in (0, "skipped")]:
+        print(f"Failed or timed out: {', '.join(failed)}.")
+    return int(bool(failed))
