@@ -22,8 +22,10 @@ from tconv.tracing import guard_for
 Buffers = Sequence[Tensor | None]
 """One for each of an operator's results, or fewer. None where there is none, or the result is empty."""
 
-Bound = Callable[..., Buffers]
-"""Takes buffers and then the operator's arguments, and returns its results. Kernels write those into the
+Arguments = Sequence[SchemaValue]
+
+Bound = Callable[[Buffers, Arguments], Buffers]
+"""Takes buffers and the operator's arguments, and returns its results. Kernels write those into the
 buffers. PyTorch returns tensors of its own, which lie alike."""
 
 Binder = Callable[..., Bound | None]
@@ -35,7 +37,15 @@ binders: dict[str, Binder] = {}
 
 _MOST_GUARDS = 8
 
-_bound: dict[tuple[object, ...], list[tuple[Callable[..., bool], Bound]]] = memos.new()
+Memo = dict[tuple[object, ...], list[tuple[Callable[..., bool], Bound]]]
+"""Bound forms, each behind the guard on its tensors."""
+
+_memos: dict[tuple[object, ...], Memo] = memos.new()
+
+
+def current_memo() -> Memo:
+    """The one for torch's switches as they are. A graph asks once in each run. Observers get an empty one."""
+    return {} if observers else _memos.setdefault(torch_api.convolution_switches(), {})
 
 
 class DirectCall:
@@ -46,27 +56,20 @@ class DirectCall:
         self._operator, self._bind = getattr(torch.ops.tconv, name).default, binders[name]
         self._tensors_in = operator.itemgetter(*tensors)
 
-    def __call__(self, into: Buffers, sizes: tuple[int, ...], *arguments: SchemaValue) -> Buffers:
+    def __call__(self, memo: Memo, into: Buffers, sizes: tuple[int, ...], arguments: Arguments) -> Buffers:
         """`sizes` are those among the arguments that vary."""
         tensors = self._tensors_in(arguments)
-        key = (
-            self,
-            sizes,
-            tensors[0].shape,
-            torch_api.convolution_switches(),
-            *[tensor.data_ptr() % VECTOR_BYTES == 0 for tensor in tensors],
-        )
-        if not observers:
-            for fits, bound in _bound.get(key, ()):
-                if fits(*tensors):
-                    return bound(into, *arguments)
-        results = self._dispatched(into, *arguments)
+        key = (self, sizes, tensors[0].shape, *[tensor.data_ptr() % VECTOR_BYTES == 0 for tensor in tensors])
+        for fits, bound in memo.get(key, ()):
+            if fits(*tensors):
+                return bound(into, arguments)
+        results = self._dispatched(into, arguments)
         if _is_settled(tensors[0].device) and (guard := guard_for(tensors)):
             found = (guard, self._bind(*arguments) or self._dispatched)
-            memos.remember(_bound, key, [found, *_bound.get(key, ())][:_MOST_GUARDS])
+            memos.remember(memo, key, [found, *memo.get(key, ())][:_MOST_GUARDS])
         return results
 
-    def _dispatched(self, into: Buffers, *arguments: SchemaValue) -> Buffers:
+    def _dispatched(self, into: Buffers, arguments: Arguments) -> Buffers:
         """The way of a first call, and of one that is observed. It races and checks what is due."""
         found = self._operator(*arguments)
         results = [found] if isinstance(found, Tensor) else found

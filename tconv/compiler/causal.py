@@ -46,7 +46,7 @@ def _define(
 
 def _on_leading(count: int, run: Runner | None) -> Bound | None:
     """For a plan that takes an operator's first arguments."""
-    return run and (lambda into, *values: run(*values[:count], into=into))
+    return run and (lambda into, values: run(*values[:count], into=into))
 
 
 def _bind_forward(*values: SchemaValue) -> Bound | None:
@@ -59,7 +59,7 @@ def _bind_backward(*values: SchemaValue) -> Bound | None:
     if given.cu_seqlens is not None:
         return None
     run = causal.backward_plan(given, activation, dy, dfinal, None, options)
-    return run and (lambda into, *values: run(*values[:6], *values[7:9], into=into))
+    return run and (lambda into, values: run(*values[:6], *values[7:9], into=into))
 
 
 def _room_for_states(like: Tensor, sequences: int, cells: int) -> Tensor:

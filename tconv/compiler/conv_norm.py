@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tconv import memos
 from tconv.compiler import binding, library
-from tconv.compiler.binding import Bound, Buffers
+from tconv.compiler.binding import Arguments, Bound, Buffers
 from tconv.compiler.library import GraphCall, SchemaValue
 from tconv.eager.autograd import Context
 from tconv.launch.layout import VECTOR_BYTES, Layout
@@ -111,14 +111,14 @@ def _dense(tensor: Tensor, call: GraphCall) -> Tensor:
 def _bind_forward(*arguments: SchemaValue) -> Bound:
     fused = FusedCall.of(*arguments)
     run, call = _plan(FUSED_FORWARD, fused), fused.call
-    return lambda into, x, *others: run(_dense(x, call), *others[:10], into=into)
+    return lambda into, given: run(_dense(given[0], call), *given[1:11], into=into)
 
 
 def _run_forward(*arguments: SchemaValue) -> tuple[Tensor, ...]:
     fused = FusedCall.of(*arguments)
     if observers.observers and observers.is_outside():
         return observers.watch(lambda: _run_forward(*arguments), lambda: _described(fused))
-    y, *moments = _bind_forward(*arguments)((), *arguments)
+    y, *moments = _bind_forward(*arguments)((), arguments)
     if fused.fusion.after != BATCH:
         moments = [library.sums_for(fused.x, 0) for _ in range(2)]
     return binding.filled((y, *moments), fused.x)
@@ -138,14 +138,15 @@ def _bind_backward(x: Tensor, weight: Tensor, gradient: Tensor, *rest: SchemaVal
         raise TypeError(f"a saved tensor of a {gradient.dtype} layer has come back as {x.dtype}")
     run = _plan(FUSED_BACKWARD, fused)
 
-    def bound(into: Buffers, x: Tensor, weight: Tensor, gradient: Tensor, *rest: SchemaValue) -> Buffers:
-        return run(_dense(x, call), weight, _dense(gradient, call), *rest[:4], into=into)
+    def bound(into: Buffers, given: Arguments) -> Buffers:
+        x, weight, gradient, *vectors = given[:7]
+        return run(_dense(x, call), weight, _dense(gradient, call), *vectors, into=into)
 
     return bound
 
 
 def _run_backward(*arguments: SchemaValue) -> tuple[Tensor, ...]:
-    return binding.filled(_bind_backward(*arguments)((), *arguments), arguments[0])
+    return binding.filled(_bind_backward(*arguments)((), arguments), arguments[0])
 
 
 def _save(ctx: Context, inputs: tuple[SchemaValue, ...], output: tuple[Tensor, ...]) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tconv import memos, torch_api
 from tconv.compiler import binding, library, lookups
-from tconv.compiler.binding import Bound, Buffers
+from tconv.compiler.binding import Arguments, Bound, Buffers
 from tconv.compiler.library import GraphCall, SchemaValue
 from tconv.eager import observing
 from tconv.eager.site import Site
@@ -52,13 +52,13 @@ def _bind_pass(
     step = site.step(kind, first, second, sums_bias or bias is not None, spec.activation is not None)
     run = step.run
 
-    def by_kernels(into: Buffers, *given: SchemaValue) -> Buffers:
+    def by_kernels(into: Buffers, given: Arguments) -> Buffers:
         return run(*given[:4], save_preact=side, into=into)
 
-    def by_torch(into: Buffers, *given: SchemaValue) -> Buffers:
+    def by_torch(into: Buffers, given: Arguments) -> Buffers:
         if torch.is_autocast_enabled(device):  # It has done its work before the operator.
             with torch.autocast(device, enabled=False):
-                return by_torch(into, *given)
+                return by_torch(into, given)
         results = run(*given[:4], save_preact=side)
         if not step.fused_problem:
             # The graph was promised a dense tensor of its own, and torch may return a view in any layout.
@@ -79,18 +79,18 @@ def _bind_gradients(
     if site.one_pass and site.one_pass.replaces(passes) and site.admits(call.called, *tensors):
         step = site.one_pass.step(*tensors, passes[1].sums_bias, recomputes=False)
         if step.run:
-            return lambda into, x, w, dy, *_: _in_one_pass(step, into, x, w, None, dy)
+            return lambda into, given: _in_one_pass(step, into, given[0], given[1], None, given[2])
     bound = []
     for backward in passes:
         left, right, at = map(_OPERANDS.index, (backward.first, backward.second, backward.gives))
         run = _bind_pass(tensors[left], tensors[right], None, None, backward.kind, backward.sums_bias, *call)
         bound.append((run, left, right, at, backward.sums_bias))
 
-    def one_by_one(into: Buffers, *given: SchemaValue) -> Buffers:
+    def one_by_one(into: Buffers, given: Arguments) -> Buffers:
         results = list(into or [None] * 3)
         for run, left, right, at, sums_bias in bound:
             buffers = (results[at], results[2] if sums_bias else None)
-            results[at], dbias = run(buffers, given[left], given[right], None, None)
+            results[at], dbias = run(buffers, (given[left], given[right], None, None))
             if sums_bias:
                 results[2] = dbias
         return results
@@ -112,21 +112,21 @@ def _bind_recomputed(
     if not (site.one_pass and site.admits(call.called, first, second, gradient)):
         return None
     step = site.one_pass.step(first, second, gradient, bias is not None, recomputes=True)
-    return (lambda into, *given: _in_one_pass(step, into, *given[:4])) if step.run else None
+    return (lambda into, given: _in_one_pass(step, into, *given[:4])) if step.run else None
 
 
 def _run(*arguments: SchemaValue) -> tuple[Tensor, ...]:
-    return binding.filled(_bind_pass(*arguments)((), *arguments), arguments[0])
+    return binding.filled(_bind_pass(*arguments)((), arguments), arguments[0])
 
 
 def _run_gradients(*arguments: SchemaValue) -> tuple[Tensor, ...]:
-    return binding.filled(_bind_gradients(*arguments)((), *arguments), arguments[0])
+    return binding.filled(_bind_gradients(*arguments)((), arguments), arguments[0])
 
 
 @deferral.with_a_fallback()
 def _run_recomputed(*arguments: SchemaValue) -> tuple[Tensor, ...]:
     if bound := _bind_recomputed(*arguments):
-        return binding.filled(bound((), *arguments), arguments[0])
+        return binding.filled(bound((), arguments), arguments[0])
     (first, second, bias, gradient), call = arguments[:4], GraphCall(*arguments[4:])
     activation = call.spec().activation
     assert activation

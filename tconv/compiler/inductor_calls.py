@@ -6,7 +6,8 @@ For an operator with two results, the wrapper reads:
     ...
     buf0 = empty_strided_cuda(...)
     buf1 = empty_strided_cuda(...)
-    buf0, buf1, = tconv_buf0((buf0, buf1, ), (), x, weight, None, None, 'fprop', ...)
+    tconv_memo = current_memo()
+    buf0, buf1, = tconv_buf0(tconv_memo, (buf0, buf1, ), (), (x, weight, None, None, 'fprop', ...))
 
 It takes the results back under the buffers' names. So where PyTorch serves, nothing is copied, and the graph
 does not depend on who wins.
@@ -120,13 +121,20 @@ class Call(ir.ExternKernel):  # type: ignore[name-defined]
     def codegen(self, wrapper: Untyped) -> None:
         call, arguments = f"tconv_{self.name}", self.arguments
         tensors = [at for at, argument in enumerate(arguments) if isinstance(argument, ir.IRNode)]
-        wrapper.add_import_once("from tconv.compiler.binding import DirectCall")
+        wrapper.add_import_once("from tconv.compiler.binding import DirectCall, current_memo")
+        if not hasattr(wrapper, "tconv_memo"):  # Each function of the graph's has a wrapper of its own.
+            wrapper.tconv_memo = "tconv_memo"
+            wrapper.writeline(f"{wrapper.tconv_memo} = current_memo()")
         wrapper.header.writeline(f"{call} = DirectCall({self.op_overload._opname!r}, {tensors})")
         names = [result.name if _is_written(result) else None for result in self.results]
         sizes = [size for size in self.constant_args if getattr(size, "free_symbols", None)]
-        written = map(wrapper.val_to_arg_str, [tuple(dict.fromkeys(sizes)), *arguments])
+        # Python builds a tuple of constants once, and a list at every call.
+        values = [tuple(each) if isinstance(each, list) else each for each in arguments]
+        varying, *written = map(wrapper.val_to_arg_str, [tuple(dict.fromkeys(sizes)), *values])
         results, buffers = ("".join(f"{name or absent}, " for name in names) for absent in ("_", "None"))
-        wrapper.writeline(f"{results}= {call}(({buffers}), {', '.join(written)})")
+        wrapper.writeline(
+            f"{results}= {call}({wrapper.tconv_memo}, ({buffers}), {varying}, ({', '.join(written)}))"
+        )
 
 
 def _is_written(result: Untyped) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tconv import dynamo_api, memos, settings, torch_api
 from tconv.compiler import binding, conv, identity
-from tconv.compiler.binding import Bound, Buffers
+from tconv.compiler.binding import Arguments, Bound, Buffers
 from tconv.compiler.library import SchemaValue, library, room_like
 from tconv.eager.autograd import Context
 from tconv.errors import ArgumentError, UnsupportedError
@@ -131,14 +131,14 @@ def _bind(*arguments: SchemaValue) -> Bound:
             )
     misfits = [at for at, spec in enumerate(specs) if spec.is_present and not _fits(arguments[at], spec)]
 
-    def by_kernels(into: Buffers, *values: SchemaValue) -> Buffers:
+    def by_kernels(into: Buffers, values: Arguments) -> Buffers:
         operands = list(values[: len(specs)])
         for at in misfits:
             operands[at] = values[at].new_empty_strided(specs[at].shape, specs[at].strides).copy_(values[at])
         assert run
         return run(*operands, save_preact=False, into=into)[:1]
 
-    def by_torch(into: Buffers, *values: SchemaValue) -> Buffers:
+    def by_torch(into: Buffers, values: Arguments) -> Buffers:
         with torch.autocast(device.type, enabled=False):
             result = with_layout(planned.by_torch(*values[:OPERANDS]), channels_last)
         return [result.clone() if result.storage_offset() else result]
@@ -153,7 +153,7 @@ def _fits(tensor: Tensor, spec: TensorSpec) -> bool:
 
 
 def _run(*arguments: SchemaValue) -> Tensor:
-    (result,) = _bind(*arguments)((), *arguments)
+    (result,) = _bind(*arguments)((), arguments)
     assert result is not None
     return with_layout(result, arguments[-1])
 

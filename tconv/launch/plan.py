@@ -4,7 +4,6 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -75,14 +74,17 @@ class Plan:
         positions = {spec.name: at for at, spec in enumerate((*made, *self._given)) if spec.is_present}
         # Naming a dtype costs the host time, so only one that differs from the first tensor's is named.
         self._rooms = [
-            (spec.shape, spec.strides, {} if spec.dtype is self._given[0].dtype else {"dtype": spec.dtype})
+            (
+                at,
+                spec.shape,
+                spec.strides,
+                {} if spec.dtype is self._given[0].dtype else {"dtype": spec.dtype},
+            )
+            for at, spec in enumerate(made)
             if spec.is_present
-            else None
-            for spec in made
         ]
-        self._needed_rooms = [
-            None if spec.stand_in else room for spec, room in zip(made, self._rooms, strict=True)
-        ]
+        self._needed_rooms = [room for room in self._rooms if not made[room[0]].stand_in]
+        self._nothing: list[Tensor | None] = [None] * len(made)
         present = [spec for spec in problem.tensors if spec.is_present]
         self._stand_ins = [
             (positions[spec.name], positions[spec.stand_in]) for spec in present if spec.stand_in
@@ -99,22 +101,21 @@ class Plan:
 
         Without `save_preact` it leaves out the results that have a stand-in. With `poison`, and always on
         the CPU, whatever the kernels leave unwritten is NaN. It allocates the results for which `into` has
-        no tensor.
+        no tensor. Whoever gives `into` has made the plan's GPU the current one.
         """
-        allocate, first = self._allocate, given[0]
-        tensors: list[Tensor | None] = []
-        for room, own in zip_longest(self._rooms if save_preact else self._needed_rooms, into):
-            tensors.append(room and (allocate(first, room[0], room[1], **room[2]) if own is None else own))
+        tensors = [*into, *self._nothing[len(into) :], *given]
+        for at, shape, strides, named in self._rooms if save_preact else self._needed_rooms:
+            if tensors[at] is None:
+                tensors[at] = self._allocate(given[0], shape, strides, **named)
         results = tensors[: self._result_count]
         if poison or self._is_on_cpu:
-            _poison(tensors)
-        tensors += given
+            _poison(tensors[: len(self._nothing)])
         for at in self._loose:
             tensors[at] = tensors[at].contiguous()  # type: ignore[union-attr]
         if not save_preact:
             for at, other in self._stand_ins:
                 tensors[at] = tensors[other]
-        if self._is_on_cpu or torch.cuda.current_device() == self._index:
+        if self._is_on_cpu or into or torch.cuda.current_device() == self._index:
             for launcher in self._launchers:
                 launcher(tensors)
         else:
