@@ -52,14 +52,16 @@ def warm_step(compiled, plain, x):
 
 
 @pytest.mark.oldest
-def test_a_warm_step_needs_no_dispatcher_and_its_code_has_no_path(launched, cache):
+def test_a_warm_step_needs_no_dispatcher_and_its_code_has_no_path(cache):
     plain = nn.Sequential(scrambled(block(4)), layer()).cuda()
     compiled = torch.compile(copy.deepcopy(plain), backend="tconv")
     _, sources = run_and_get_code(step, compiled, batch())
     assert len(sources) == 2
     assert all("DirectCall(" in source and str(cache) not in source for source in sources)
-    warm_step(compiled, plain, batch())
-    assert launched.kinds[-5:] == ["fused_forward", "fprop", "dgrad", "wgrad", "fused_backward"]
+    assert warm_step(compiled, plain, batch()) == [
+        *("depthwise_slide", "merge_moments", "depthwise_tile"),
+        *("depthwise_tile", "depthwise_wgrad", "fused_backward", "reduce_splits"),
+    ]
 
 
 def test_where_torch_wins_after_the_graph_was_built_it_serves_in_the_same_call(torch_us):
