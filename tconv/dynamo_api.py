@@ -94,7 +94,9 @@ def outside_the_graphs_pool(device: torch.device) -> Iterator[None]:
     """Under `mode="reduce-overhead"` a first step allocates from the graphs' pool, which never shrinks."""
     trees: Any = sys.modules.get("torch._inductor.cudagraph_trees")
     native: Any = torch._C
-    manager = trees and device.type == "cuda" and trees.get_manager(device.index, create_if_none_exists=False)
+    # On a thread that has no trees, torch 2.11 fails when it is asked for one.
+    has_trees = trees and device.type == "cuda" and native._is_key_in_tls("tree_manager_containers")
+    manager = has_trees and trees.get_manager(device.index, create_if_none_exists=False)
     if not (manager and manager.stream == torch.cuda.current_stream(device) and not _has_left.get()):
         yield
         return
@@ -151,6 +153,16 @@ def pad_function() -> object:
 def frozen_norm_operator() -> object:
     """What a decomposed program has for a batch norm with running statistics."""
     return torch.ops.aten._native_batch_norm_legit_no_training
+
+
+def name_of(operator: Any) -> str:
+    """Without its library or its overload."""
+    return operator._opname
+
+
+def is_changed_by(operator: Any) -> list[bool]:
+    """For each of its arguments."""
+    return [bool(each.alias_info and each.alias_info.is_write) for each in operator._schema.arguments]
 
 
 def checkpointed_body(node: Node) -> str | None:

@@ -74,6 +74,7 @@ def test_a_wheel_holds_the_whole_package_and_nothing_else(wheel):
     metadata = {name for name in names if name.startswith(f"{METADATA}/")}
     assert names - metadata == modules | {
         "tconv/py.typed",
+        "tconv/compiler/launching.h",
         "tconv/workloads/builtin_workload.json",
         "tconv/ops/causal/layers.json",
     }

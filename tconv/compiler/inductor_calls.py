@@ -13,13 +13,14 @@ It takes the results back under the buffers' names. So where PyTorch serves, not
 does not depend on who wins.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
 
-from tconv import torch_api
+from tconv import dynamo_api, torch_api
 
 Untyped = Any
 """One of Inductor's own objects, such as a buffer."""
@@ -92,8 +93,7 @@ class Call(ir.ExternKernel):  # type: ignore[name-defined]
         self.results: list[Untyped] = [self, *(_Result(layout, self) for layout in layouts[1:])]
         self.mutation_outputs = [
             ir.MutationOutput(ir.NoneLayout(device=self.get_device()), argument, self)
-            for argument, declared in zip(self.arguments, operator._schema.arguments, strict=True)
-            if declared.alias_info and declared.alias_info.is_write
+            for argument in itertools.compress(self.arguments, dynamo_api.is_changed_by(operator))
         ]
         V.graph.register_operation(self)
 
@@ -125,7 +125,7 @@ class Call(ir.ExternKernel):  # type: ignore[name-defined]
         if not hasattr(wrapper, "tconv_memo"):  # Each function of the graph's has a wrapper of its own.
             wrapper.tconv_memo = "tconv_memo"
             wrapper.writeline(f"{wrapper.tconv_memo} = current_memo()")
-        wrapper.header.writeline(f"{call} = DirectCall({self.op_overload._opname!r}, {tensors})")
+        wrapper.header.writeline(f"{call} = DirectCall({dynamo_api.name_of(self.op_overload)!r}, {tensors})")
         names = [result.name if _is_written(result) else None for result in self.results]
         sizes = [size for size in self.constant_args if getattr(size, "free_symbols", None)]
         # Python builds a tuple of constants once, and a list at every call.

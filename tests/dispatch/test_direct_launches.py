@@ -1,6 +1,8 @@
 """A warm compiled graph launches kernels on Inductor's buffers, without torch's dispatcher."""
 
 import copy
+import importlib
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -123,3 +125,12 @@ def test_no_race_takes_memory_from_a_cuda_graphs_pool(torch_us, monkeypatch):
         step(compiled, batch())
     assert pools == {(0, 0)}
     assert len(warm_step(compiled, plain, batch())) >= 3
+
+
+@pytest.mark.oldest
+def test_a_thread_without_cuda_graphs_races_beside_one_that_has_them():
+    importlib.import_module("torch._inductor.cudagraph_trees")
+    tconv.convert(converted := layer())
+    with ThreadPoolExecutor() as pool:
+        pool.submit(converted, batch()).result()
+    assert ours_among_the_launches()[-1] == "depthwise_tile"
