@@ -168,9 +168,17 @@ print(*(f"{row.pass_}: {row.kernel.partition('_')[0]}, {row.reason}" for row in 
 
 
 @pytest.mark.cuda
-@pytest.mark.long
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("way", WAYS_IN)
+@pytest.mark.parametrize(
+    ("way", "layout"),
+    [
+        # Only in the long ones does the compiler change the layout.
+        pytest.param(
+            way, layout, marks=pytest.mark.long if way != "eager" and layout == "NCHW" else pytest.mark.slow
+        )
+        for way in WAYS_IN
+        for layout in LAYOUTS
+    ],
+)
 def test_the_readmes_recipe_ends_with_kernels_serving_from_the_file(way, layout, folder):
     _, code, recipe = blocks(README)
     assert "tconv.convert(model)" in code.text

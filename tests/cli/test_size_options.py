@@ -112,7 +112,7 @@ def test_compile_shows_sizes_and_says_what_is_not_tuned(save, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "served_from"),
     [
-        pytest.param(name, ("folder", "file")[at % 2], marks=pytest.mark.long if at < 2 else pytest.mark.slow)
+        pytest.param(name, ("folder", "file")[at % 2], marks=pytest.mark.slow if at else pytest.mark.long)
         for at, name in enumerate(varying_steps.KINDS)
     ],
 )
