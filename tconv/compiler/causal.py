@@ -58,7 +58,7 @@ def _bind_backward(*values: SchemaValue) -> Bound | None:
     given, (activation, dy, dfinal, options) = Sequences(*values[:6]), values[6:]
     if given.cu_seqlens is not None:
         return None
-    run = causal.backward_plan(given, activation, dy, dfinal, None, options)
+    run = causal.backward_plan((*given, dy, dfinal), activation, options)
     return run and (lambda into, values: run(*values[:6], *values[7:9], into=into))
 
 

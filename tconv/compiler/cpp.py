@@ -1,13 +1,12 @@
 """Writes a plan as C++, for AOTInductor. The source holds the very binaries that were checked."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
 from tconv.hardware.device import DeviceInfo
 from tconv.launch import triton_api
 from tconv.launch.launch import Launch
-from tconv.launch.layout import VECTOR_BYTES
+from tconv.launch.layout import VECTOR_BYTES, Layout
 from tconv.launch.plan import scratch_of
 from tconv.launch.tensors import Problem, TensorSpec
 
@@ -43,8 +42,7 @@ def definitions(name: str, problem: Problem, launches: Sequence[Launch], info: D
 
 
 def _bytes_of(spec: TensorSpec) -> int:
-    last = sum(map(math.prod, zip((size - 1 for size in spec.shape), spec.strides, strict=True)))
-    return (last + 1) * spec.dtype.itemsize
+    return Layout(spec.strides).span(spec.shape) * spec.dtype.itemsize
 
 
 def _argument(argument: TensorSpec | bytes) -> str:

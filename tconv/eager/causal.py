@@ -6,7 +6,7 @@ get a plan.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -70,9 +70,8 @@ def backward(
     tensors = (*given, dy, dfinal) if dx is None else (*given, dy, dfinal, dx)
     if observers and is_outside():
         call = functools.partial(backward, given, activation, dy, dfinal, dx, options)
-        check = functools.partial(checks.require_gradients, given, dy, dfinal, dx)
-        return _watch(call, BACKWARD, tensors, activation, check, options)
-    if run := backward_plan(given, activation, dy, dfinal, dx, options):
+        return _watch(call, BACKWARD, tensors, activation, lambda: _require_gradients(*tensors), options)
+    if run := backward_plan(tensors, activation, options):
         *others, dinitial = run(*tensors) if dx is None else (_changed(dx), *run(*tensors))
         if dinitial is None and given.initial is not None:
             dinitial = _no_states(given.initial, None)
@@ -81,17 +80,14 @@ def backward(
     return values if dx is None else dx.copy_(values), *rest
 
 
-def backward_plan(
-    given: Sequences,
-    activation: str | None,
-    dy: Tensor,
-    dfinal: Tensor | None,
-    dx: Tensor | None,
-    options: Options,
-) -> Runner | None:
-    tensors = (*given, dy, dfinal) if dx is None else (*given, dy, dfinal, dx)
-    check = functools.partial(checks.require_gradients, given, dy, dfinal, dx)
-    return _plan_for(BACKWARD, tensors, activation, None, options, check)
+def backward_plan(tensors: Given, activation: str | None, options: Options) -> Runner | None:
+    return _plan_for(BACKWARD, tensors, activation, None, options, lambda: _require_gradients(*tensors))
+
+
+def _require_gradients(*tensors: Any) -> None:
+    """Takes the sequences' tensors, dy, dfinal and, if it is given, dx."""
+    dy, dfinal, *dx = tensors[6:]
+    checks.require_gradients(Sequences(*tensors[:6]), dy, dfinal, dx[0] if dx else None)
 
 
 def update(

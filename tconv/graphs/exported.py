@@ -96,9 +96,7 @@ def _choice(node: Node, match: Match, is_moved: bool, target: DeviceInfo | None,
                 left.append(decision)
             if not decision.is_miss:
                 break
-        if left and not left[-1].is_miss:
-            return Choice(node, left[-1])
-    return Choice(node, left[0])
+    return Choice(node, left[0] if left[-1].is_miss else left[-1])
 
 
 def _forms(match: Match) -> Iterator[tuple[Chain, ConvLayer]]:

@@ -6,17 +6,13 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from tconv import memos, torch_api
 from tconv.hardware.device import DeviceInfo
 from tconv.launch import triton_api
 from tconv.launch.launch import Launch
 from tconv.launch.tensors import TensorSpec
 from tconv.launch.triton_api import Image
-
-Launcher = Callable[[Sequence[Tensor | None]], None]
-"""Launches on the current stream."""
+from tconv.launch.triton_api.loader import Launcher
 
 # As cuda.h numbers them.
 _INVALID_CONTEXT, _MAX_DYNAMIC_SHARED_SIZE_BYTES = 201, 8
