@@ -185,11 +185,15 @@ def test_the_kernels_multiply_in_the_callers_memory(
     got = compat.matmul(a, b, *transposes)
     assert launched.kernels in (["gemm_gather"], ["gemm_wgrad"])
     ((*read, written),) = seen
-    assert a.data_ptr() in read and written == got.data_ptr()
-    # No pass reads two such stacks and writes a row-major result.
-    assert b.data_ptr() in read or (all(batches) and all(transposes))
+    assert a.data_ptr() in read
     assert_same(got, product, (a, b))
     assert sorted(launched.kinds) == ["dgrad", "fprop", "wgrad"]
+    # No pass reads two such stacks and writes a row-major result.
+    assert b.data_ptr() in read or (all(batches) and all(transposes))
+    if device.type == "cuda":  # There a float64 convolution is never channels-last, so its result is copied.
+        got = compat.matmul(a.float(), b.float(), *transposes)
+        written = seen[-1][-1]
+    assert written == got.data_ptr()
 
 
 @pytest.mark.parametrize(

@@ -30,12 +30,18 @@ def with_activation(case, activation, **changes):
     return dataclasses.replace(case, activation=activation, **changes)
 
 
+def as_precise_as_torch(case, activation, device):
+    """On a GPU, torch's hardswish has only float32's sixth, also in float64."""
+    is_coarse = activation == "hardswish" and device.type == "cuda"
+    return with_activation(case, activation, dtype="float32" if is_coarse else case.dtype)
+
+
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 @pytest.mark.parametrize("case", [CONV, TRANSPOSED], ids=["conv", "transposed"])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_both_backends_give_torchs_values_and_gradients(activation, case, backend, device, launched):
     with tconv.options(backend=backend):
-        check(with_activation(case, activation), device)
+        check(as_precise_as_torch(case, activation, device), device)
     assert len(launched) == 3 * (backend == "triton")
 
 
@@ -185,14 +191,15 @@ def test_saved_sums_may_come_back_in_another_layout(device, differentiated, trit
     with torch.autograd.graph.saved_tensors_hooks(
         lambda tensor: tensor.detach().contiguous(), lambda tensor: tensor
     ):
-        check(with_activation(CONV, "prelu"), device)
+        # On a GPU a float64 result is contiguous already.
+        check(with_activation(CONV, "prelu", dtype="float32"), device)
     assert not differentiated
 
 
 @pytest.mark.parametrize("routes", [("triton", "torch"), ("torch", "triton")])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_a_checkpoint_recomputed_on_another_backend_is_right(activation, routes, device, launched):
-    case = with_activation(CONV, activation)
+    case = as_precise_as_torch(CONV, activation, device)
     tensors = case.tensors(device)
     with tconv.options(backend=routes[0]):
         loss = checkpoint(lambda: case.run(*tensors).sin().sum(), use_reentrant=False)
