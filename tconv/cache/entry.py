@@ -25,8 +25,8 @@ _MOST_NOTE_CHARACTERS = 10_000
 
 # A kernel must save more of the device's time than this, or the two count as tied.
 _LEAST_SAVED_US, _LEAST_SAVED_SHARE = 2.0, 0.05
-# Measured on a CPU: what the autograd.Function and the launch cost the host beyond torch's own operator.
-_HOST_US = 20.0
+# What the autograd.Function and the launches cost an H100's host beyond torch's own operator (results/h100).
+_HOST_US = 30.0
 
 Value = bool | int | float | str
 """One of a config's."""
