@@ -5,6 +5,7 @@ The names in `__all__`, and in those of `tconv.causal`, `tconv.compat`, `tconv.g
 """
 
 from tconv import causal, compat, grad, nn, tuning
+from tconv.adoption import adopt, release
 from tconv.functional import (
     conv1d,
     conv2d,
@@ -26,6 +27,7 @@ from tconv.version import __version__
 
 __all__ = [
     "__version__",
+    "adopt",
     "autotune",
     "causal",
     "compat",
@@ -46,6 +48,7 @@ __all__ = [
     "options",
     "output_shape",
     "record",
+    "release",
     "revert",
     "tuning",
     "warm_up",

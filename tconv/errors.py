@@ -39,5 +39,9 @@ class CrashError(TconvError):
         self.kernels = kernels
 
 
+class OutOfTimeError(TconvError):
+    """An offline search that its budget has ended. A later run resumes it."""
+
+
 class BusyError(TconvError):
     """A study that another process is running."""

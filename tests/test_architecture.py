@@ -38,7 +38,7 @@ NOT_TORCHS = re.compile(
 def test_private_names_of_other_libraries_have_their_places(file):
     name, modules = name_of(file), list(imported(file))
     assert not [module for module in modules if module.startswith("unittest")]
-    if name in ("torch_api", "dynamo_api") or name.startswith("launch.triton_api"):
+    if name in ("torch_api", "dynamo_api", "triton_tracing") or name.startswith("launch.triton_api"):
         return
     assert not [module for module in modules if module.startswith(("torch.", "triton.")) and "._" in module]
     own = {node.name for node in nodes(file) if isinstance(node, ast.FunctionDef)}

@@ -47,12 +47,18 @@ class Store:
         near = [entry for entry in near if key.distance(entry.key) < math.inf]
         return sorted(near, key=lambda entry: (key.distance(entry.key), entry.key.bucket))
 
-    def alike(self, key: Key) -> list[Entry]:
-        """Every device's entries that have the key's label."""
-        stored = [] if self.read_only else self._read_all(self.path, f"*/{_file_name(key.label)}-*/*.json")
+    def labelled(self, label: str) -> list[Entry]:
+        """Every device's entries whose keys have this label."""
+        stored = [] if self.read_only else self._read_all(self.path, f"*/{_file_name(label)}-*/*.json")
         groups = list(self._memory.values())
-        held = [entry for group in groups if group and group[0].key.label == key.label for entry in group]
-        return _distinct([entry for entry in stored if entry.key.label == key.label] + held)
+        held = [entry for group in groups if group and group[0].key.label == label for entry in group]
+        return _distinct([entry for entry in stored if entry.key.label == label] + held)
+
+    def of_kernels(self) -> list[Entry]:
+        """Those of users' kernels."""
+        stored = [] if self.read_only else self._read_all(self.path, "*/kernel-*/*.json")
+        held = [entry for group in list(self._memory.values()) for entry in group]
+        return _distinct(entry for entry in stored + held if entry.key.kind == "kernel")
 
     def exact(self, device: str, key: Key) -> Entry | None:
         """The best founded of the key's entries."""

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tconv.cli import bench, cache, compile, doctor, layers, tune
+from tconv.cli import bench, cache, compile, doctor, layers, run, tune
 from tconv.version import __version__
 
 app = typer.Typer(
@@ -31,6 +31,7 @@ def _options(
 
 
 app.command()(tune.tune)
+app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(compile.compile)
 app.command()(layers.inspect)
 app.command()(bench.bench)

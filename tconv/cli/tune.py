@@ -17,7 +17,7 @@ import typer
 from tconv import terminal
 from tconv.bench.report import can_plot
 from tconv.cache.store import Store
-from tconv.cli import layers, output, ranks, sizes
+from tconv.cli import kernels, layers, output, ranks, sizes
 from tconv.errors import ArgumentError, BusyError
 from tconv.hardware import cudnn, gpu
 from tconv.hardware.device import DEFAULT_TARGET, is_simulated, simulation_notes, target
@@ -31,7 +31,13 @@ _MOST_SECONDS = 2**21
 
 
 def tune(
-    paths: layers.WorkloadsArgument = None,
+    paths: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[WORKLOAD|FOLDER]...",
+            help="JSON lists of layers, or folders from `tconv run --record`. Default: built-in layers.",
+        ),
+    ] = None,
     trials: Annotated[
         int | None,
         typer.Option(
@@ -62,13 +68,25 @@ def tune(
         Path | None,
         typer.Option(metavar="DIR", help="Draw each pass's convergence here. Needs the plot extra."),
     ] = None,
+    wider: Annotated[
+        bool,
+        typer.Option("--wider", help="For recorded calls, also search num_warps, num_stages and maxnreg."),
+    ] = False,
 ) -> None:
-    """Find the best config for each layer and pass, and store it in the cache. Run it again to resume."""
+    """Find the best config for each layer or call, and store it in the cache. Run it again to resume."""
     with output.plain_errors():
         if trials is not None and trials < 1:
             raise ArgumentError(f"--trials must be at least 1, not {trials}")
         deadline = math.inf if budget is None else time.monotonic() + seconds_in("--budget", budget)
         seconds = seconds_in("--timeout", timeout)
+        if kernels.are_recorded(paths or []):
+            unfit: dict[str, object] = {"target": arch, "batch": batch, "length": length, "size": size}
+            unfit |= {"recorded-at": recorded_at, "only": only, "plot": plot}
+            if given := [name for name, value in unfit.items() if value]:
+                raise ArgumentError(f"--{given[0]} is for workloads, and not for recorded calls")
+            return _tune_calls(paths or [], output.store_at(cache), wider, trials, seconds, deadline, as_json)
+        if wider:
+            raise ArgumentError("--wider is for a folder from `tconv run --record`")
         if plot and not can_plot():
             raise ArgumentError("--plot needs matplotlib; install it, or tconv's plot extra")
         chosen = sizes.layers_over(paths, only, batch, length, size, recorded_at)
@@ -94,16 +112,12 @@ def tune(
         if plot:
             plot.mkdir(parents=True, exist_ok=True)
         layers.mention_untried(layer for layer, _ in passes)
-    label = f"rank {rank.number} of {rank.world}: " if rank.world > 1 else ""
+    label = rank.label
     with ranks.failing_last(rank.number, rank.world, deadline), output.plain_errors():
-        try:
-            if has_work:
-                # Nobody waits for an offline run, so the rival is cuDNN at its best.
-                with tuner, cudnn.benchmark(True), _progress(run, deadline, label) as report:
-                    run.work(*report)
-        except KeyboardInterrupt:
-            output.say("interrupted; the same command resumes from the last finished trial")
-            raise typer.Exit(130) from None
+        if has_work:
+            # Nobody waits for an offline run, so the rival is cuDNN at its best.
+            with _resumable(), tuner, cudnn.benchmark(True), _progress(run, deadline, label) as report:
+                run.work(*report)
         if plot:
             _draw(run, tuner, store, plot)
         rows, names = [], []
@@ -122,6 +136,40 @@ def tune(
             output.say(f"{job}: {job.error}")
         if failed:
             raise typer.Exit(1)
+
+
+def _tune_calls(
+    paths: list[Path],
+    store: Store,
+    wider: bool,
+    trials: int | None,
+    seconds: float,
+    deadline: float,
+    as_json: bool,
+) -> None:
+    from tconv.workloads.jobs import Rank  # Imports Triton.
+
+    rank = Rank.from_environment()
+    calls = kernels.share_of(paths, rank.number, rank.world)
+    if (device := _own_gpu(rank.local)) is None:
+        raise ArgumentError("recorded calls are tuned on a GPU, and torch sees none")
+    store.require_writable()
+    require_free_launches()
+    from tconv.adoption.replay import Search
+
+    search = Search(device, store, wider, trials, seconds, deadline)
+    with ranks.failing_last(rank.number, rank.world, deadline), gpu.selected(device), _resumable():
+        if not kernels.tune(calls, search, rank.label, as_json):
+            raise typer.Exit(1)
+
+
+@contextlib.contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        output.say("interrupted; the same command resumes from the last finished trial")
+        raise typer.Exit(130) from None
 
 
 def seconds_in(option: str, text: str) -> float:

@@ -43,7 +43,7 @@ class Neighbours:
     @functools.cached_property
     def alike(self) -> list[Entry]:
         """Every device's that have the key's label. This card's come first."""
-        return sorted(self.store.alike(self.key), key=self.remoteness)
+        return sorted(self.store.labelled(self.key.label), key=self.remoteness)
 
     @functools.cached_property
     def least_unlike(self) -> Entry | None:

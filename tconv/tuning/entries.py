@@ -93,7 +93,7 @@ def first_candidates(task: Task, info: DeviceInfo, store: Store) -> list[Candida
         return next(filter(None, (candidate_in(entry, task, info) for entry in entries)), None)
 
     estimated, measured = (first_in(store.neighbours(owner, task.key)) for owner in (info.arch, info.name))
-    alike = (entry for entry in store.alike(task.key) if entry.key.identity == task.key.identity)
+    alike = (entry for entry in store.labelled(task.key.label) if entry.key.identity == task.key.identity)
     candidates = [estimated, measured or first_in(_of_other_devices(task, info, alike))]
     families = task.contenders(info)
     worthy = [

@@ -38,6 +38,11 @@ class Rank(NamedTuple):
     world: int = 1
     local: int | None = None
 
+    @property
+    def label(self) -> str:
+        """What its lines start with."""
+        return f"rank {self.number} of {self.world}: " if self.world > 1 else ""
+
     @classmethod
     def from_environment(cls) -> "Rank":
         number, count, local = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+import triton.testing
 from triton.backends import backends
 from triton.runtime.jit import create_function_from_signature
 
@@ -24,3 +25,13 @@ def binder(function: Any, names: Collection[str] | None = None) -> Binder:
     ]
     backend = backends["amd" if torch.version.hip else "nvidia"].compiler
     return create_function_from_signature(inspect.Signature(optional), chosen, backend)
+
+
+TIMER_ATTRIBUTES = ("do_bench", "_do_bench")
+"""Where an `Autotuner` keeps a timer that was assigned to it, and the one that it was made with."""
+
+
+def own_timer(autotuner: Any) -> Callable[..., Any] | None:
+    """None if it has only Triton's default, which it notes at its first search."""
+    assigned, given = map(vars(autotuner).get, TIMER_ATTRIBUTES)
+    return given if assigned in (None, triton.testing.do_bench) else assigned

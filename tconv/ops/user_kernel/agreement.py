@@ -1,6 +1,7 @@
 """Finds the configs of a call that are right: by the reference, or else the largest group that agrees."""
 
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -9,9 +10,11 @@ import torch
 from triton import OutOfResources
 
 from tconv.cache.entry import Entry
-from tconv.cache.store import Store
-from tconv.errors import KernelError, TransientError
+from tconv.cache.store import Store, digest
+from tconv.errors import KernelError, OutOfTimeError, TransientError
+from tconv.hardware.device import DeviceInfo
 from tconv.launch.family import Candidate
+from tconv.ops.user_kernel.keys import KernelKey
 from tconv.ops.user_kernel.sensitivity import Extent
 from tconv.ops.user_kernel.space import OPTIONS
 from tconv.ops.user_kernel.task import KernelCall, KernelTask
@@ -19,6 +22,7 @@ from tconv.tuning import worker_calls
 from tconv.tuning.task import Task
 from tconv.tuning.tuner import Measuring, log
 from tconv.tuning.workers import Failure
+from tconv.version import library_versions
 
 if TYPE_CHECKING:
     from tconv.tuning.studies.study import Study
@@ -99,22 +103,41 @@ class KernelTuner(Measuring):
             self._regroup()
         return candidate if self._passes(self.task, candidate) else self.anchor
 
-    def searched(self, tuned: Sequence[Entry]) -> Entry:
+    def searched(self, tuned: Sequence[Entry], journal: Path | None, deadline: float) -> Entry:
+        """Raises OutOfTimeError at the deadline, since only a whole search shows which group is right."""
+
+        def goes_on(done: int) -> bool:
+            if time.monotonic() > deadline and len(self.progress.times) < self.trials:
+                raise OutOfTimeError(f"the budget has ended after {len(self.progress.times)} trials")
+            return True
+
         self.find_anchor()
-        entry = self._search(tuned)
-        return self._search(tuned) if self.kernel_call.reference is None and self._regroup() else entry
+        entry = self.search(tuned, journal, goes_on)
+        if self.kernel_call.reference is not None:
+            return entry
+        if len(self.times) < len(self.progress.times) and math.inf in self.progress.times:
+            for candidate in self._candidates(self.trials):  # A journal does not say which agree.
+                self._passes(self.task, candidate)
+        return self.search(tuned) if self._regroup() else entry
 
     def ask(self, question: Callable[[KernelTask], _Answer], task: KernelTask | None = None) -> _Answer:
         if isinstance(answer := self._run(worker_calls.answer, task or self.task, question), Failure):
             raise TransientError(answer.reason)
         return answer
 
-    def _search(self, tuned: Sequence[Entry]) -> Entry:
+    def search(
+        self,
+        tuned: Sequence[Entry],
+        journal: Path | None = None,
+        goes_on: Callable[[int], bool] = lambda done: True,
+    ) -> Entry:
+        """Among the configs that agree with the anchor."""
+
         def report(failure: Failure | None) -> None:
             log.info("%s: %s", self.task.key, self.progress)
 
         self.times = {}
-        return self.tune(self.task, tuned, max(self.trials, len(self.failures) + 1), report)
+        return self.tune(self.task, tuned, max(self.trials, len(self.failures) + 1), report, goes_on, journal)
 
     def _study(
         self,
@@ -187,6 +210,12 @@ class KernelTuner(Measuring):
         self.failures = {
             name: failure for name, failure in self.failures.items() if failure.cause != "mismatch"
         }
+
+
+def journal_of(key: KernelKey, info: DeviceInfo, store: Store) -> Path:
+    """Beside the entry, and named after the libraries that its times depend on."""
+    stem, libraries = store.stem(info.name, key), [library_versions()[name] for name in ("torch", "triton")]
+    return Path(f"{stem}.{digest(libraries)}.log")
 
 
 def _distance(first: Candidate, second: Candidate) -> float:

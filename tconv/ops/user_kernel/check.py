@@ -76,6 +76,17 @@ class Check:
         if all(blocks != str(sample.configs[number].kwargs) for _, blocks in self._partial_results):
             self._passed.add(number)
 
+    def require_steady(self, number: int, rounds: int) -> None:
+        """Checks a right config again and again, since a race may show in only one launch of many."""
+        outputs = dict(self._sample.effects(number).outputs)
+        outcome = first_outcome(self._sample, number, outputs)
+        for _ in range(rounds):
+            if self._may_vary(number):
+                self._passed.discard(number)
+                self.require_right(number)
+            else:
+                self._require_repeat(number, outputs, outcome)
+
     def findings(self) -> Findings:
         sample = self._sample
         if sample.obstacle:

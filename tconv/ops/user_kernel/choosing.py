@@ -15,7 +15,7 @@ from tconv.errors import CrashError, KernelError, TconvError, TransientError
 from tconv.hardware import gpu
 from tconv.launch.family import Candidate
 from tconv.ops.user_kernel import laps, pickling, reference, source
-from tconv.ops.user_kernel.agreement import KernelTuner
+from tconv.ops.user_kernel.agreement import KernelTuner, journal_of
 from tconv.ops.user_kernel.findings import Findings
 from tconv.ops.user_kernel.keys import KernelKey
 from tconv.ops.user_kernel.op import USER_KERNEL
@@ -43,6 +43,12 @@ class KernelDecision(NamedTuple):
     study: "optuna.Study | None" = None
     times: Mapping[str, float] | None = None
     """By candidate, in microseconds, after a search."""
+    entry: Entry | None = None
+    """That of the candidate, if it has won a search."""
+    mismatches: int = 0
+    """How many configs have just been found wrong."""
+    has_failed: bool = False
+    """Whether no config could be tried, so that the candidate is a guess."""
 
 
 @dataclasses.dataclass
@@ -61,6 +67,8 @@ class Chooser:
     """The key's winner in another binary."""
     afresh: bool = False
     """Whether to search although there is an entry."""
+    deadline: float | None = None
+    """For an offline search, which keeps a journal and raises OutOfTimeError after this `time.monotonic`."""
 
     def choose(self) -> KernelDecision:
         spec, candidates, task = (
@@ -83,7 +91,7 @@ class Chooser:
         self._may_search = may_race(self.options) and len(candidates) > 1
         entry, stored = self._own_entry()
         if stored and self._has_passed(entry, stored):
-            return KernelDecision(stored, "measured entry")
+            return KernelDecision(stored, "measured entry", entry=entry)
         self.untested = self.untested if self._may_search else None
         if (stored := stored or self.untested) is None:
             # `tconv.autotune` has no PyTorch to leave a call to, so `backend` does not apply.
@@ -102,6 +110,13 @@ class Chooser:
         # Threads that miss together would otherwise time each other.
         with memos.lock_for("races") if self._may_search else contextlib.nullcontext():
             return self._attempted(self.kernel_call, stored)
+
+    def stored(self) -> Candidate | None:
+        """The winner of the call's own entry. Nothing is launched."""
+        if (device := gpu.current()) is None:
+            return None
+        self._info, self._store = gpu.describe(device), open_store(self.options.cache)
+        return self._own_entry()[1]
 
     def _own_entry(self) -> tuple[Entry | None, Candidate | None]:
         """That of the call's key. A binary in which its winner has failed has an entry of its own."""
@@ -157,12 +172,7 @@ class Chooser:
                 sample, obstacle=NO_MEMORY if is_memory else f"the check fails with {reason}"
             )
             return self._attempted(KernelCall(kernel_call.key, sample), stored)
-        candidate = self._unchecked(self._own_entry()[1])
-        self.warn(
-            "untuned",
-            f"tconv cannot tune {kernel_call.key}, so {candidate} serves and nothing is stored: {reason}",
-        )
-        return KernelDecision(candidate, reason)
+        return KernelDecision(self._unchecked(self._own_entry()[1]), reason, has_failed=True)
 
     @contextlib.contextmanager
     def _trying(
@@ -192,14 +202,14 @@ class Chooser:
     def _tried(self, tuner: KernelTuner, stored: Candidate | None) -> KernelDecision:
         entry, tuned = self._own_entry()  # Another thread may have been at it.
         if tuned and self._has_passed(entry, tuned):
-            return KernelDecision(tuned, "measured entry")
+            return KernelDecision(tuned, "measured entry", entry=entry)
         key, stored = self.kernel_call.key, tuned or stored
         if tuned or self.untested or not self._may_search:
             candidate = tuner.confirmed(stored)
             findings = tuner.ask(KernelTask.findings)
             if entry and candidate == tuned:
                 self._note_binary(entry, tuned, findings, tuner)
-                return KernelDecision(tuned, "measured entry, checked again", findings=findings)
+                return KernelDecision(tuned, "measured entry, checked again", findings=findings, entry=entry)
             if not self._may_search:
                 return self._untimed(tuner, stored, candidate)._replace(findings=findings)
             if candidate == self.untested and findings.is_vacuous:
@@ -224,7 +234,11 @@ class Chooser:
         return KernelDecision(candidate, "the first config that is right, since nothing may be timed")
 
     def _searched(self, tuner: KernelTuner, key: KernelKey, replaces: bool) -> KernelDecision:
-        entry, findings = tuner.searched(self._store.entries()), tuner.ask(KernelTask.findings)
+        journal = None if self.deadline is None else journal_of(key, self._info, self._store)
+        entry = tuner.searched(self._store.entries(), journal, self.deadline or math.inf)
+        findings = tuner.ask(KernelTask.findings)
+        if journal:  # Its verdicts hold only for this call's data.
+            journal.unlink(missing_ok=True)
         candidate = entries.candidate_in(entry, tuner.task, self._info) or tuner.anchor
         doubts = [failure.reason for failure in tuner.failures.values() if failure.cause == "machine"]
         doubts += [str(entry.note)] * (entry.family is None) + [BUSY] * (not tuner.ask(KernelTask.is_steady))
@@ -242,7 +256,7 @@ class Chooser:
             else:
                 self._store.put(entry, entry.covers if replaces else None)
         return KernelDecision(
-            candidate, f"just measured: {tuner.progress}", True, findings, tuner.study, tuner.times
+            candidate, f"just measured: {tuner.progress}", True, findings, tuner.study, tuner.times, entry
         )
 
     def _note_binary(
@@ -280,4 +294,4 @@ class Chooser:
                 f"reference is the first config that runs, {tuner.anchor}. If that is the wrong one, or both "
                 "are right, pass a `reference`",
             )
-        return decision
+        return decision._replace(mismatches=len(mismatches))

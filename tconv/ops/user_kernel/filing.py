@@ -53,7 +53,7 @@ def key_of(spec: AutotuneSpec, named: Mapping[str, object], search: str) -> Kern
     return KernelKey(identity, KernelBucket(sizes, search))
 
 
-def tritons_key(spec: AutotuneSpec, keys: Sequence[str], named: Mapping[str, Any]) -> tuple[object, ...]:
+def tritons_key(spec: AutotuneSpec, named: Mapping[str, Any]) -> tuple[object, ...]:
     """But that a bucket is rounded, and that no tensor is kept alive."""
 
     def value_of(name: str) -> object:
@@ -63,7 +63,7 @@ def tritons_key(spec: AutotuneSpec, keys: Sequence[str], named: Mapping[str, Any
         return named[name] if is_fit else source.text_of(named[name])
 
     given = [value for name, value in named.items() if name in spec.function.arg_names]
-    values = [value_of(name) for name in keys if name in named and name in spec.function.arg_names]
+    values = [value_of(name) for name in spec.keys if name in named]
     return (*values, *(str(value.dtype) for value in given if hasattr(value, "dtype")))
 
 

@@ -42,7 +42,7 @@ class KernelKey(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"kernel-{self.identity.name}"
+        return label_of(self.identity.name)
 
     @property
     def layer_name(self) -> str:
@@ -93,6 +93,10 @@ class KernelKey(NamedTuple):
 
 
 register("kernel", KernelKey, dict[str, Value])
+
+
+def label_of(name: str) -> str:
+    return f"kernel-{name}"
 
 
 def _doublings(first: int, second: int) -> float:

@@ -1,30 +1,27 @@
 """Takes a call to a worker process, for `isolate`.
 
-Jitted functions and lambdas do not pickle. So the worker imports the module that holds the kernel, and
-finds them there by their paths. The rest, tensors included, goes through a file.
+The worker imports the module that holds the kernel, and finds its functions there. The rest, tensors
+included, goes through a file.
 """
 
 import contextlib
 import dataclasses
 import functools
-import importlib
 import pickle
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from tconv.errors import UnsupportedError
 from tconv.files import naming
-from tconv.ops.user_kernel import source
+from tconv.ops.user_kernel import locators, source
+from tconv.ops.user_kernel.locators import Locator
 from tconv.ops.user_kernel.task import KernelCall
-
-Locator = tuple[str | int, ...]
-"""A module's name, then attributes and indexes."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,7 +53,7 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: Any, home: str) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._locators: dict[int, Locator] = {}
-        self._scanned: set[str] = {"__main__", "__mp_main__"}
+        self._scanned: set[str] = set()
         self._scan(home)
 
     def persistent_id(self, value: object) -> Locator | None:
@@ -66,12 +63,10 @@ class _Pickler(pickle.Pickler):
             self._scan(function.__module__)
         if locator := self._locators.get(id(value)):
             return locator
-        if is_jitted or (
-            callable(value) and getattr(value, "__module__", None) in ("__main__", "__mp_main__")
-        ):
+        if is_jitted or (callable(value) and getattr(value, "__module__", None) in locators.SCRIPTS):
+            name = getattr(function, "__name__", function)
             raise pickle.PicklingError(
-                f"{getattr(function, '__name__', function)} is defined in __main__ or inside a function, "
-                "where no other process can import it; move it to the top level of a module"
+                f"{name} {locators.OUT_OF_REACH}; move it to the top level of a module"
             )
         return None
 
@@ -83,38 +78,23 @@ class _Pickler(pickle.Pickler):
         return _from_bytes, (cells.view(torch.uint8), value.dtype, tuple(value.shape))
 
     def _scan(self, module: str) -> None:
-        """Notes the paths to a module's kernels, and to the hooks of those that are decorated."""
-        if module in self._scanned or module not in sys.modules:
-            return
-        self._scanned.add(module)
-        for name, value in list(vars(sys.modules[module]).items()):
-            for depth, layer in enumerate(source.layers_of(value) if source.is_jitted(value) else ()):
-                path = (module, name, *["fn"] * depth)
-                parts: list[Locator] = [()]
-                if hasattr(layer, "spec"):
-                    parts += [("pre_hook",), ("post_hook",), ("spec", "do_bench")]
-                    parts += [("configs", at, "pre_hook") for at in range(len(layer.configs))]
-                for part in parts:
-                    if (found := _follow(layer, part)) is not None:
-                        self._locators.setdefault(id(found), (*path, *part))
+        if module not in self._scanned:
+            self._scanned.add(module)
+            self._locators = locators.locators_in(module) | self._locators
 
 
 class _Unpickler(pickle.Unpickler):
     def persistent_load(self, locator: Locator) -> object:
-        return _follow(importlib.import_module(str(locator[0])), locator[1:])
+        return locators.resolve(locator)
 
 
 def _from_bytes(memory: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     return memory.view(dtype).view(shape)
 
 
-def _follow(value: Any, steps: Locator) -> object:
-    for step in steps:
-        value = value[step] if isinstance(step, int) else getattr(value, step)
-    return value
-
-
 @functools.lru_cache(1)
 def _load(path: str) -> KernelCall:
+    # For descriptors. A program often sets one just before its launch, which does not run here.
+    triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
     with Path(path).open("rb") as file:
         return _Unpickler(file).load()

@@ -36,6 +36,11 @@ def function_of(jitted: Jitted) -> types.FunctionType:
     return [*layers_of(jitted)][-1]
 
 
+def jit_of(jitted: Jitted) -> Any:
+    """The `triton.jit` function beneath the wrappers."""
+    return [*layers_of(jitted)][-2]
+
+
 def is_interpreted(jitted: Jitted) -> bool:
     return not any(isinstance(layer, triton.JITFunction) for layer in layers_of(jitted))
 

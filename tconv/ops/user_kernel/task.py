@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tconv.errors import MismatchError
 from tconv.hardware.device import DeviceInfo
 from tconv.launch.family import Candidate, FamilyId
 from tconv.ops.user_kernel.check import Check
@@ -83,6 +84,13 @@ class KernelTask(Task["ConfigRun"]):
 
     def findings(self) -> Findings:
         return self.check.findings()
+
+    def why_unsteady(self, number: int, rounds: int) -> str | None:
+        try:
+            self.check.require_steady(number, rounds)
+        except MismatchError as error:
+            return str(error)
+        return None
 
     def extent(self) -> Extent:
         return self.check.extent()

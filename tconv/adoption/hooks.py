@@ -1,0 +1,222 @@
+"""Puts tconv into Triton's classes, so that it reaches every kernel, whenever that was imported.
+
+An autotuner comes by `Autotuner.run`. A plain kernel comes by `kernel[grid]`, which no autotuner calls.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import triton
+from torch.compiler import is_dynamo_compiling
+from triton import JITFunction, KernelInterface
+from triton.runtime import Autotuner, Heuristics
+
+from tconv import dynamo_api, memos, settings
+from tconv.adoption import kernels, report, run_settings
+from tconv.adoption.kernels import Adopted, Plain
+from tconv.adoption.recorder import Observer
+from tconv.adoption.scope import Scope
+from tconv.hardware import gpu
+from tconv.ops.user_kernel import source, traced
+from tconv.ops.user_kernel.kernel import Autotuned
+from tconv.ops.user_kernel.sample import LaunchGrid, reason_of
+from tconv.ops.user_kernel.selection import Choice, Selection
+from tconv.ops.user_kernel.widening import AXES
+
+_NO_CHOICE = "it has one config; `tconv tune --wider` searches more for a recording"
+
+
+class _Adoption:
+    """Another library may have wrapped its hooks since. After `close` they pass every call on."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope, self._is_open = scope, True
+        # By `id`. Each holds its kernel, so no other can take that.
+        self._kernels: dict[int, tuple[object, Adopted | None]] = {}
+        self._plain: dict[tuple[object, ...], Plain] = {}
+        self._run: Callable[..., object] = Autotuner.run
+        self._is_run_tritons = getattr(self._run, "__globals__", None) is vars(inspect.getmodule(Autotuner))
+        self._hooks = {
+            (Autotuner, "run"): self._hook_of_autotuners(),
+            (JITFunction, "__getitem__"): self._hook_of_plain_kernels(JITFunction.__getitem__),
+            (Heuristics, "__getitem__"): self._hook_of_plain_kernels(Heuristics.__getitem__),
+        }
+        self._replaced = {(owner, name): vars(owner).get(name) for owner, name in self._hooks}
+        for (owner, name), hook in self._hooks.items():
+            setattr(owner, name, hook)
+
+    def forget(self) -> None:
+        for _, adopted in list(self._kernels.values()):
+            if adopted:
+                adopted.withdraw()
+        self._kernels.clear()
+        self._plain.clear()
+
+    def close(self) -> None:
+        self._is_open = False
+        self.forget()
+        for (owner, name), hook in self._hooks.items():
+            if vars(owner).get(name) is hook:
+                if (before := self._replaced[owner, name]) is None:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, before)
+
+    def selection_of(self, kernel: Any, keywords: Mapping[str, object]) -> Adopted | None:
+        _, adopted = self._kernels.get(id(kernel)) or self._meet(kernel)
+        if not (keywords and isinstance(adopted, Plain)):
+            return adopted
+        key = (adopted, *map(keywords.get, AXES))
+        return self._plain.get(key) or memos.remember(
+            self._plain, key, Plain(kernel, keywords, self.scope.bucket_of(kernel.fn))
+        )
+
+    def _meet(self, kernel: Any) -> tuple[object, Adopted | None]:
+        adopted, function = None, source.function_of(kernel)
+        if self._is_open and not isinstance(kernel, Autotuned):
+            if reason := self.scope.why_not(function) or kernels.why_not(kernel):
+                report.left(kernel, reason)
+            else:
+                bucket = self.scope.bucket_of(function)
+                adopted = (
+                    Adopted(kernel, bucket) if isinstance(kernel, Autotuner) else Plain(kernel, {}, bucket)
+                )
+                if not _attempt(adopted, adopted.has_choice):
+                    report.left(kernel, _NO_CHOICE)
+        with memos.lock_for(_Adoption):  # Two threads must not each take the other's winners for the user's.
+            return self._kernels.get(id(kernel)) or memos.remember(
+                self._kernels, id(kernel), (kernel, adopted)
+            )
+
+    def _hook_of_autotuners(self) -> Callable[..., object]:
+        previous, known = self._run, self._kernels
+
+        @functools.wraps(previous)
+        def run(autotuner: Any, /, *arguments: object, **keywords: Any) -> object:
+            if is_dynamo_compiling() or keywords.get("warmup", True) or "grid" not in keywords:
+                return previous(autotuner, *arguments, **keywords)
+            if adopted := (known.get(id(autotuner)) or self._meet(autotuner))[1]:
+                own = keywords.copy()
+                grid, _ = own.pop("grid"), own.pop("warmup")
+                if not self._is_run_tritons:
+                    return _beneath_a_wrapper(adopted, previous, grid, arguments, own)
+                if choice := _attempt(adopted, adopted.choice, grid, arguments, own):
+                    return adopted.launch(choice, grid, arguments, own)
+            return previous(autotuner, *arguments, **keywords)
+
+        dynamo_api.never_compile(run)
+        return run
+
+    def _hook_of_plain_kernels(self, previous: Callable[..., object]) -> Callable[..., object]:
+        known = self._kernels
+
+        def with_grid(kernel: Any, grid: LaunchGrid) -> object:
+            if not is_dynamo_compiling():
+                inner = kernel
+                while type(inner) is Heuristics:
+                    inner = inner.fn
+                if isinstance(inner, JITFunction):
+                    adopted = (known.get(id(inner)) or self._meet(inner))[1]
+                    if adopted and _attempt(adopted, adopted.has_choice):
+                        return functools.partial(self._launch_plain, kernel, grid)
+            return previous(kernel, grid)
+
+        dynamo_api.never_compile(with_grid)
+        return with_grid
+
+    def _launch_plain(
+        self, kernel: Any, grid: LaunchGrid, /, *arguments: object, **keywords: object
+    ) -> object:
+        """Heuristics count as the caller's own work, since torch.compile sees only the kernel beneath."""
+        while type(kernel) is Heuristics:
+            for name, heuristic in kernel.values.items():
+                keywords[name] = heuristic(dict(zip(kernel.arg_names, arguments, strict=False), **keywords))
+            kernel = kernel.fn
+        if plain := self.selection_of(kernel, keywords):
+            own = plain.own_keywords(keywords)
+            if choice := _attempt(plain, plain.choice, grid, arguments, own):
+                return plain.launch(choice, grid, arguments, own)
+        return kernel.run(*arguments, grid=grid, warmup=False, **keywords)
+
+
+dynamo_api.never_compile(_Adoption._launch_plain)
+
+
+def _attempt(adopted: Adopted, step: Callable[..., Any], *arguments: object) -> Any:
+    """None if tconv fails, so that Triton does what it would have done. The user may ask for errors."""
+    try:
+        return step(*arguments)
+    except Exception as error:
+        if gpu.is_crash(error) or _wants_errors():
+            raise
+        report.left(adopted.autotuner, reason := reason_of(error))
+        adopted.warn("left", f"tconv leaves {adopted.autotuner.base_fn.__name__} to Triton: {reason}")
+        return None
+
+
+def _wants_errors() -> bool:
+    return (options := settings.current()).strict or options.on_miss == "error"
+
+
+def _beneath_a_wrapper(
+    adopted: Adopted,
+    wrapper: Callable[..., object],
+    grid: LaunchGrid,
+    arguments: Sequence[object],
+    keywords: dict[str, object],
+) -> object:
+    """Another library has replaced `run`, and has the last word. tconv answers where Triton would search."""
+    autotuner = adopted.autotuner
+    run = functools.partial(wrapper, autotuner, *arguments, grid=grid, warmup=False, **keywords)
+    choose: Callable[[], Choice | None] = functools.partial(
+        _attempt, adopted, adopted.choice, grid, arguments, keywords
+    )
+
+    def prune(given: dict[str, object]) -> list[triton.Config]:
+        del autotuner.prune_configs
+        return [choice[1]] if (choice := choose()) else autotuner.prune_configs(given)
+
+    with memos.lock_for(Selection):
+        key = adopted.tritons_key(dict(zip(autotuner.arg_names, arguments, strict=False), **keywords))
+        if key in autotuner.cache:
+            if (choice := choose()) and choice[0]:  # Each of a key's binaries may have a winner of its own.
+                autotuner.cache[key] = choice[0].slot.config = choice[1]
+            return run()
+        autotuner.prune_configs = prune
+        try:
+            return run()
+        finally:
+            vars(autotuner).pop("prune_configs", None)
+
+
+_current: list[_Adoption] = []
+
+
+def install(scope: Scope) -> None:
+    settings.current()  # A bad option is reported here, and not by a library's launch.
+    Selection.observer = Observer()
+    traced.take_over(_selection_of)
+    if _current:
+        _current[0].scope = scope
+        _current[0].forget()
+    else:
+        _current.append(_Adoption(scope))
+
+
+def install_for_run() -> None:
+    """In a process of `tconv run`, unless the program has adopted by itself."""
+    if not _current and (run := run_settings.current()):
+        install(run.scope)
+
+
+def remove() -> None:
+    Selection.observer = None
+    if _current:
+        _current.pop().close()
+
+
+def _selection_of(kernel: KernelInterface, keywords: Mapping[str, object]) -> Selection | None:
+    is_known = _current and isinstance(kernel, (Autotuner, JITFunction))
+    return _current[0].selection_of(kernel, keywords) if is_known else None
