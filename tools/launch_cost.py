@@ -121,6 +121,27 @@ def tuned_launches() -> dict[str, float]:
     return least_us(calls)
 
 
+def adopted_launches() -> list[dict[str, float]]:
+    """A warm launch before `tconv.adopt` and after. They take turns, as in `least_us`."""
+    configs = [triton.Config({"B": size}) for size in (3, 4)]
+    tuned = triton.autotune(configs, ["n", "c", "h"], do_bench=lambda call, quantiles: [1.0] * 3)(plain)
+    x, y = torch.ones(8, device="cuda"), torch.empty(8, device="cuda")
+    calls: dict[str, Callable[[], object]] = {
+        "under `triton.autotune`": lambda: tuned[1,](x, x, x, y, *NUMBERS[:-1]),
+        "with no autotuner": lambda: plain[1,](x, x, x, y, *NUMBERS),
+    }
+    rounds = []
+    for switch in (tconv.release, tconv.adopt) * 2:
+        tuned.cache.clear()  # Or Triton's winner would count as the user's.
+        switch()
+        for name, call in calls.items():
+            call()
+            require_launches(1, name, call)
+        rounds.append(least_us(calls))
+    tconv.release()
+    return [{name: min(own[name] for own in rounds[side::2]) for name in calls} for side in (0, 1)]
+
+
 def depthwise_launch(problem: ConvProblem) -> Callable[[], object]:
     """The default kernel's launch, without the allocation of its result."""
     info = gpu.describe(device := torch.device("cuda", 0))
@@ -260,6 +281,9 @@ def measure() -> bool:
     headings = ("Warm call, with gradients", "Forward µs", "With `backward` µs", "With `grad` µs")
     print_table(headings, *(calls := warm_calls()))
     print_table(("Warm launch of that kernel", "µs"), tuned := tuned_launches())
+    before, after = adopted_launches()
+    print_table(("Warm launch of that kernel", "Before `adopt` µs", "After µs"), before, after)
+    adoption = max(after[name] / before[name] for name in before)
     print_table(("Warm launch of a depthwise kernel", "µs"), depthwise)
     print_table(("Compiled, forward and backward", "µs"), compiled := compiled_steps())
     layer, inductors = compiled.values()
@@ -283,6 +307,7 @@ def measure() -> bool:
             f"`tconv.autotune` costs {tconvs / tritons:.2f} times `triton.autotune`",
             "at most 1",
         ),
+        (adoption <= 1.1, f"An adopted kernel costs up to {adoption:.2f} times what it did", "at most 1.1"),
         (launch <= MOST_LAUNCH_US, f"A depthwise launch costs {launch:.1f} µs", f"at most {MOST_LAUNCH_US}"),
         (
             public <= MOST_PUBLIC_LAUNCH_US,

@@ -40,6 +40,7 @@ STEPS = [
     "a package",
     "other kernel tests",
     "64-bit offsets",
+    "adopted kernels",
 ]
 
 

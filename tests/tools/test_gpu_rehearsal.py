@@ -19,7 +19,7 @@ from tools.gpu_check.steps import ROOT
 
 def steps_of(piece, folder):
     """Runs every piece. Gives each step's record by its name."""
-    for _ in range(3):
+    for _ in range(4):
         run = piece()
         assert run.returncode == 0, run.stdout + run.stderr
     assert f"{folder} is complete." in run.stdout
@@ -49,6 +49,7 @@ def test_every_step_passes_and_no_time_is_called_a_timing(simulator, tmp_path):
 
     pages = [(out / name).read_text() for name in ("README.md", "bench.md")]
     assert re.search(r"^    mobilenet_v2 .* \d+\.\d\d$", pages[0], re.M)
+    assert "| tconv run, from an export after --wider |" in pages[0]
     assert all(SIMULATION_NOTE in page for page in pages)
     assert not re.search("GPU timing|Measured", "".join([*pages, (out / "log.txt").read_text()]))
 
@@ -61,10 +62,15 @@ def test_the_check_runs_from_wheels_without_optuna_and_says_what_it_lacks(simula
     steps = steps_of(lambda: bare.make(*arguments), tmp_path / "out")
     lacks = (
         "Missing packages: tuning needs optuna, colorlog; estimates needs optuna, colorlog; "
-        "other kernel tests skips some without expecttest, optuna, colorlog."
+        "other kernel tests skips some without expecttest, optuna, colorlog; "
+        "adopted kernels needs optuna, colorlog."
     )
     assert lacks in (tmp_path / "out/README.md").read_text()
-    assert [name for name, step in steps.items() if step["status"] != 0] == ["tuning", "estimates"]
+    assert [name for name, step in steps.items() if step["status"] != 0] == [
+        "tuning",
+        "estimates",
+        "adopted kernels",
+    ]
     assert re.match(r"\d+ passed, \d+ skipped", steps["other kernel tests"]["last_line"])
 
 

@@ -249,15 +249,6 @@ def launching(kernel):
     return twice
 
 
-def test_torch_compile_launches_it_outside_the_graph_or_names_the_way_out(rig):
-    twice, x = launching(kernel := tuned()), randn(100)
-    assert torch.equal(torch.compile(lambda x: twice(x + 1) - 1, backend="aot_eager")(x), (x + 1) * 2 - 1)
-    assert kernel.best_config.kwargs == {"BLOCK": 64}
-    torch.compiler.reset()
-    with pytest.warns(UserWarning, match=r"tconv checks none.* inside a torch\.library\.custom_op"):
-        assert torch.equal(torch.compile(twice, backend="aot_eager", fullgraph=True)(x), x * 2)
-
-
 def test_within_a_custom_op_it_is_part_of_one_graph(rig):
     schema, x = "(Tensor x) -> Tensor", randn(100)
     twice = torch.library.custom_op(

@@ -28,6 +28,7 @@ def sizes(scratch: Path) -> steps.Sizes:
         tuned_layers=tuned_layers,
         trials=2,
         some_tests=_SOME_TESTS,
+        adoption=["one_kernel", "--tokens", 4, "--heads", 1, "--steps", 1, "--trials", 2],
         patience=20,
     )
 

@@ -82,12 +82,15 @@ class Sizes(NamedTuple):
     trials: int
     some_tests: Mapping[str, str]
     """For a step that runs only some of its tests, pytest's -k."""
+    adoption: list[str | int]
+    """The arguments of tools.gpu_check.adoption."""
     patience: int
     """The factor on every time limit."""
 
 
 def full_sizes() -> Sizes:
-    return Sizes(one_of_each_class(), MODEL, [], 100, workload.BUILT_IN, QUICK_TRIALS, {}, 1)
+    layer = "one_kernel" if absent(["fla", "einops"]) else "gated_delta_rule"
+    return Sizes(one_of_each_class(), MODEL, [], 100, workload.BUILT_IN, QUICK_TRIALS, {}, [layer], 1)
 
 
 class Machine(NamedTuple):
@@ -166,11 +169,14 @@ def quick_phases(machine: Machine, folder: Path, scratch: Path, sizes: Sizes) ->
         )
         return step._replace(needs=("torchvision",), variables=(("TCONV_CACHE", str(cache)),), is_quoted=True)
 
+    def adoption(seconds: float) -> list[Argument]:
+        return ["-m", "tools.gpu_check.adoption", *sizes.adoption, "--seconds", round(seconds)]
+
     bench: list[Argument] = ["bench", layers, "--cache", cache, "--out", folder]
     tune: list[Argument] = ["tune", sizes.tuned_layers, "--trials", sizes.trials, "--cache", cache]
     others = f"not ({EACH_FAMILY} or {FAR_OFFSETS})"
-    host = module_step("the host's cost", 310, "tools.gpu_check.host_cost", "--rounds", sizes.rounds)
-    package = module_step("a package", 220, "tools.gpu_check.package", *sizes.package)
+    host = module_step("the host's cost", 180, "tools.gpu_check.host_cost", "--rounds", sizes.rounds)
+    package = module_step("a package", SECONDS, "tools.gpu_check.package", *sizes.package)
     phases = [
         [
             tests("each family", 90, workers, f"{CONTRACT}::{EACH_FAMILY}"),
@@ -182,17 +188,18 @@ def quick_phases(machine: Machine, folder: Path, scratch: Path, sizes: Sizes) ->
         ],
         [
             module_step("the model's kernels", 50, "tools.gpu_check.precompile", MODEL_LAYERS),
-            model("the model's step", 200),
+            model("the model's step", 130),
             host._replace(is_quoted=True),
-            model("a compiled block", SECONDS, "--compile", "--part", BLOCK),
+            model("a compiled block", 240, "--compile", "--part", BLOCK),
+            package._replace(needs=("timm", "matplotlib"), variables=(("TCONV_CACHE", str(cache)),)),
         ],
         [
-            package._replace(needs=("timm", "matplotlib"), variables=(("TCONV_CACHE", str(cache)),)),
             tests("other kernel tests", 380, workers, *files_with_kernel_tests(), among=others)._replace(
                 wants=("expecttest", *FOR_SEARCHES)
             ),
             tests("64-bit offsets", SECONDS, far_workers, f"{CONTRACT}::{FAR_OFFSETS}"),
         ],
+        [Step("adopted kernels", adoption, SECONDS, FOR_SEARCHES, is_quoted=True)],
     ]
     return [[step._replace(ends_by=step.ends_by * sizes.patience) for step in steps] for steps in phases]
 

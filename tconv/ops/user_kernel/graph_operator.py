@@ -5,6 +5,7 @@ So the check, the search, the cache and `best_config` work in a graph as they do
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -88,7 +89,7 @@ class Site:
         # A graph on disk is found by its operators' arguments, and must not meet another launch's site.
         layout = digest([self.written, self.read, self.symbols, *map(source.text_of, self.blocks)])
         _sites[name := f"{source.function_of(self.kernel).__name__}-{len(_sites)}-{layout}"] = self
-        return launch.as_operator(torch.ops.tconv.launch_kernel.default, written, read, numbers, name)
+        return launch.as_operator(_operator_writing(len(written)), *written, read, numbers, name)
 
     def launch(self, written: Sequence[Tensor], read: Sequence[Tensor], numbers: Sequence[int]) -> None:
         names = (*self.written, *self.read, *self.symbols)
@@ -136,17 +137,23 @@ def _outputs_of(
     return outputs
 
 
-def _launch(written: list[Tensor], read: list[Tensor], numbers: list[int], site: str) -> None:
+def _launch(*arguments: Any) -> None:
+    *written, read, numbers, site = arguments
     if site not in _sites:
         raise UnsupportedError(f"this graph launches {site}, and runs only in the process that has traced it")
     _sites[site].launch(written, read, numbers)
 
 
 _library = torch.library.Library("tconv", "FRAGMENT")
-_library.define(
-    "launch_kernel(Tensor(a!)[] written, Tensor[] read, SymInt[] numbers, str site) -> ()",
-    tags=(torch.Tag.needs_exact_strides,),
-)
-_library.impl("launch_kernel", _launch, "CompositeExplicitAutograd")
-_library.impl("launch_kernel", torch.library.fallthrough_kernel, "Autograd")  # It sees no launch.
-torch.library.register_fake("tconv::launch_kernel", lambda *arguments: None, lib=_library)
+
+
+@functools.cache
+def _operator_writing(count: int) -> object:
+    """One for each number of written tensors, since `torch.cond` fails on a list of them."""
+    name, written = f"launch_kernel_{count}", "".join(f"Tensor(a{at}!) written{at}, " for at in range(count))
+    schema = f"{name}({written}Tensor[] read, SymInt[] numbers, str site) -> ()"
+    _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    _library.impl(name, _launch, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # Autograd sees no launch.
+    torch.library.register_fake(f"tconv::{name}", lambda *arguments: None, lib=_library)
+    return getattr(torch.ops.tconv, name).default
