@@ -380,3 +380,21 @@ def test_an_index_that_is_masked_out_or_a_bound_is_none(function, numbers, spy):
     kernel = spy.tuned(function, and_a_fault(16, 32))
     kernel[grid_for(128)](randn(128), torch.tensor(numbers).cuda(), zeros(128))
     require_only_the_fault_rejected(kernel)
+
+
+@triton.jit
+def inner_products(a, b, out, WIDTH: tl.constexpr, FAULT: tl.constexpr):
+    """Triton adds bfloat16 in bfloat16."""
+    columns = tl.arange(0, WIDTH)
+    at = tl.program_id(0) * WIDTH + columns
+    terms = tl.load(a + at, columns >= FAULT * WIDTH // 16, 0) * tl.load(b + at)
+    tl.store(out + tl.program_id(0), tl.sum(terms).to(tl.float32))
+
+
+def test_a_long_sum_in_16_bits_may_differ_with_the_warps(spy):
+    rows = [(2, False), (4, False), (4, True)]
+    kernel = spy.tuned(inner_products, [triton.Config({"FAULT": fault}, warps) for warps, fault in rows])
+    a, b = (randn(32, 8192, dtype=torch.bfloat16) for _ in range(2))
+    with said():
+        kernel[32,](a, b, zeros(32), 8192)
+    require_only_the_fault_rejected(kernel)

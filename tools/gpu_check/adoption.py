@@ -53,7 +53,7 @@ def compare(layer: list[Argument], trials: int, deadline: float, folder: Path) -
     print("| Process | First step, s | Later steps, ms | First step's peak, MiB | Difference |")
     print("|---|--:|--:|--:|--:|")
     row("Triton, which also compiles every config", TRITON_CACHE_AUTOTUNING="1")
-    row("Triton, searching", TRITON_CACHE_AUTOTUNING="0")
+    row("Triton, searching", TRITON_CACHE_AUTOTUNING="0", FLA_CACHE_RESULTS="0")
     row("Triton, from TRITON_CACHE_AUTOTUNING", TRITON_CACHE_AUTOTUNING="1")
     row("tconv run, searching", *_TCONV, "run")
     row("tconv run, from its cache", *_TCONV, "run")
@@ -69,7 +69,8 @@ def compare(layer: list[Argument], trials: int, deadline: float, folder: Path) -
         sys.exit("the process that serves from the export has imported Optuna")
     print(f"\n| Kernel | Gain of --wider, in {trials} trials | Outcome |\n|---|--:|---|")
     for own in tuned:
-        print(f"| {own['kernel']} | {own['wider_gain'] or 1:.2f} | {own['note']} |")
+        gain = f"{own['wider_gain']:.2f}" if own["wider_gain"] else ""
+        print(f"| {own['kernel']} | {gain} | {own['note']} |")
 
 
 def main() -> None:

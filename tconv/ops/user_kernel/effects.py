@@ -1,6 +1,7 @@
 """What one binary does to its tensors, as its Triton IR says."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -57,6 +58,8 @@ class Output(NamedTuple):
     """Whether floats are rounded to whole numbers on the way."""
     is_packed: bool = False
     """Whether bits are shifted on the way."""
+    reductions: frozenset[tuple[str, int]] = frozenset()
+    """The float type and the number of terms of each `tl.sum` or `tl.cumsum` on the way."""
 
 
 class Effects(NamedTuple):
@@ -242,6 +245,7 @@ class _Reader:
             ),
             is_quantized=not names.isdisjoint(_STEPS) or any(map(_leaves_floats, operations)),
             is_packed=not names.isdisjoint(("arith.shli", *_FOREIGN)),
+            reductions=frozenset(pair for op in operations for pair in _sums_in(op)),
         )
 
     def _folds(self, stored: Iterable[IrValue]) -> frozenset[str]:
@@ -260,6 +264,15 @@ class _Reader:
             elif name in (*_DOTS, "tt.histogram", "scf.for", "scf.while"):
                 folds.add("sum")
         return frozenset(folds)
+
+
+def _sums_in(operation: IrOperation) -> Iterator[tuple[str, int]]:
+    if operation.name in ("tt.reduce", "tt.scan") and any(op.name == "arith.addf" for op in operation.walk()):
+        shape, kept = (
+            [*map(int, re.findall(r"(\d+)x", own[0].type))] for own in (operation.operands, operation.results)
+        )
+        terms = max(shape) if operation.name == "tt.scan" else math.prod(shape) // math.prod(kept)
+        yield from ((value.element, terms) for value in operation.results)
 
 
 def _is_coarse_dot(operation: IrOperation) -> bool:

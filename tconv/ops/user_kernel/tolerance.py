@@ -20,7 +20,9 @@ _FILL_RATIO = 256
 # Room for an update that is added in several steps, in units of its last place.
 _UPDATE_ROUNDINGS = 8
 # A sum that is kept in 16 bits is rounded at each step. This is room for 64 steps, as in a split-K.
-_RUNNING_SUM = 4
+_RUNNING_SUM, _RUNNING_STEPS = 4, 64
+# With one warp, a thread adds up this part of a reduction's terms one after another.
+_WARP = 32
 _NEAR = 2**-5
 # The share of quantized values that may round the other way, and the coarsest levels, those of 4 bits.
 _FEW, _MANY, _LEVELS = 0.01, 0.25, 7
@@ -55,8 +57,10 @@ class Limits(NamedTuple):
 def share_of(output: Output, dtypes: Iterable[torch.dtype]) -> float:
     """That of the least precise of these types and of the steps on the way to an output."""
     shares = [*map(_share, dtypes), *(_share(cells.FLOATS.get(element)) for element in output.roundings)]
-    sums = (cells.FLOATS.get(element) for element in output.running_sums)
-    shares += [_RUNNING_SUM * _share(dtype) for dtype in sums if dtype and dtype.itemsize == 2]
+    sums = [(element, _RUNNING_STEPS) for element in output.running_sums]
+    for element, steps in sums + [(element, terms // _WARP) for element, terms in output.reductions]:
+        if (dtype := cells.FLOATS.get(element)) and dtype.itemsize == 2:  # Its errors add up at random.
+            shares.append(_RUNNING_SUM * math.sqrt(steps / _RUNNING_STEPS) * _share(dtype))
     return max(shares, default=0.0)
 
 
