@@ -26,6 +26,7 @@ from tconv.launch import driver, triton_api
 from tconv.launch.plan import Plan
 from tconv.ops import task_of
 from tconv.ops.conv.problem import ConvProblem
+from tconv.ops.user_kernel import widening
 from tconv.runtime import eligibility, plan_cache
 from tconv.runtime.decision import Decision
 from tconv.tuning import waiting
@@ -126,16 +127,19 @@ def adopted_launches() -> list[dict[str, float]]:
     configs = [triton.Config({"B": size}) for size in (3, 4)]
     tuned = triton.autotune(configs, ["n", "c", "h"], do_bench=lambda call, quantiles: [1.0] * 3)(plain)
     x, y = torch.ones(8, device="cuda"), torch.empty(8, device="cuda")
+    widened = triton.jit(plain.fn)
     calls: dict[str, Callable[[], object]] = {
         "under `triton.autotune`": lambda: tuned[1,](x, x, x, y, *NUMBERS[:-1]),
         "with no autotuner": lambda: plain[1,](x, x, x, y, *NUMBERS),
+        "with no autotuner, but entries from `--wider`": lambda: widened[1,](x, x, x, y, *NUMBERS),
     }
     rounds = []
     for switch in (tconv.release, tconv.adopt) * 2:
         tuned.cache.clear()  # Or Triton's winner would count as the user's.
         switch()
         for name, call in calls.items():
-            call()
+            with mock.patch.object(widening, "has_winners", return_value="--wider" in name):
+                call()
             require_launches(1, name, call)
         rounds.append(least_us(calls))
     tconv.release()

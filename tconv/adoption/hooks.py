@@ -19,6 +19,7 @@ from tconv.adoption.kernels import Adopted, Plain
 from tconv.adoption.recorder import Observer
 from tconv.adoption.scope import Scope
 from tconv.hardware import gpu
+from tconv.launch.triton_api import binding
 from tconv.ops.user_kernel import source, traced
 from tconv.ops.user_kernel.kernel import Autotuned
 from tconv.ops.user_kernel.sample import LaunchGrid, reason_of
@@ -36,6 +37,7 @@ class _Adoption:
         # By `id`. Each holds its kernel, so no other can take that.
         self._kernels: dict[int, tuple[object, Adopted | None]] = {}
         self._plain: dict[tuple[object, ...], Plain] = {}
+        self._binaries: dict[tuple[object, ...], Any] = {}
         self._run: Callable[..., object] = Autotuner.run
         self._is_run_tritons = getattr(self._run, "__globals__", None) is vars(inspect.getmodule(Autotuner))
         self._hooks = {
@@ -53,6 +55,7 @@ class _Adoption:
                 adopted.withdraw()
         self._kernels.clear()
         self._plain.clear()
+        self._binaries.clear()
 
     def close(self) -> None:
         self._is_open = False
@@ -134,11 +137,24 @@ class _Adoption:
             for name, heuristic in kernel.values.items():
                 keywords[name] = heuristic(dict(zip(kernel.arg_names, arguments, strict=False), **keywords))
             kernel = kernel.fn
-        if plain := self.selection_of(kernel, keywords):
-            own = plain.own_keywords(keywords)
-            if choice := _attempt(plain, plain.choice, grid, arguments, own):
-                return plain.launch(choice, grid, arguments, own)
-        return kernel.run(*arguments, grid=grid, warmup=False, **keywords)
+        if (first := self.selection_of(kernel, {})) is None:
+            return kernel.run(*arguments, grid=grid, warmup=False, **keywords)
+        assert isinstance(first, Plain)
+        # Triton's `run` would bind the arguments a second time, which is half of what a launch costs.
+        named, specialization, options = first.bind(*arguments, **keywords)
+        kind = (first, settings.current(), binding.launch_state(), *specialization, str(options))
+        if (binary := self._binaries.get(kind)) is not None and not kernel.pre_run_hooks:
+            binary[(*(grid(named) if callable(grid) else grid), 1, 1)](*named.values())
+            return binary
+        plain, own = self.selection_of(kernel, keywords), first.own_keywords(keywords)
+        if not (plain and (choice := _attempt(plain, plain.choice, grid, arguments, own))):
+            return kernel.run(*arguments, grid=grid, warmup=False, **keywords)
+        binary, winner = plain.launch(choice, grid, arguments, own), choice[0]
+        return (
+            memos.remember(self._binaries, kind, binary)
+            if winner and winner.config and not winner.doubt
+            else binary
+        )
 
 
 dynamo_api.never_compile(_Adoption._launch_plain)

@@ -10,7 +10,7 @@ import triton
 
 from tconv.adoption import report
 from tconv.errors import TransientError
-from tconv.launch.triton_api.binding import own_timer
+from tconv.launch.triton_api.binding import Binder, binder, own_timer
 from tconv.ops.user_kernel import filing, source
 from tconv.ops.user_kernel.choosing import KernelDecision
 from tconv.ops.user_kernel.selection import Call, Selection
@@ -55,6 +55,10 @@ class Plain(Adopted):
     @property
     def kernel(self) -> source.Jitted:
         return self.autotuner.fn
+
+    @functools.cached_property
+    def bind(self) -> Binder:
+        return binder(self.kernel)
 
     def own_keywords(self, keywords: dict[str, object]) -> dict[str, object]:
         return {name: value for name, value in keywords.items() if name not in AXES}

@@ -82,6 +82,10 @@ def test_a_plain_kernel_gets_launch_options(calls, library, as_run, monkeypatch)
     torch.compiler.reset()
     torch.compile(lambda x: library.doubled(wrapped, x, num_warps=2), backend="aot_eager")(library.randn(100))
     assert library.WARPS[-1] == 8
+    monkeypatch.setattr(library.plain, "pre_run_hooks", [])  # So that a repeated launch takes its short way.
+    for n, warps in ((100, 8), (96, 2), (100, 8), (96, 2)):
+        binary = wrapped[library.over(n)](x := library.randn(n), out := torch.zeros_like(x), n, num_warps=2)
+        assert (out.equal(2 * x), binary.metadata.num_warps) == (True, warps)
 
 
 def test_a_wider_winner_that_does_not_repeat_is_dropped(recorded, monkeypatch):

@@ -52,6 +52,11 @@ def gated_delta_rule(tokens: int, heads: int) -> Step:
 LAYERS = {"one_kernel": one_kernel, "gated_delta_rule": gated_delta_rule}
 
 
+def once(launch: Callable[[], object], quantiles: object) -> list[float]:
+    launch()
+    return [1.0] * 3
+
+
 def seconds_of(step: Step, count: int) -> float:
     torch.cuda.synchronize()
     began = time.perf_counter()
@@ -69,6 +74,8 @@ def main() -> None:
     parser.add_argument("results", help="the file for the step's tensors")
     given = parser.parse_args()
     torch.manual_seed(0)
+    if given.steps == 1:  # A rehearsal. Triton's timer would launch each config thousands of times.
+        scaled.do_bench = once
     step = LAYERS[given.layer](given.tokens, given.heads)
     first = seconds_of(step, 1)
     peak = torch.cuda.max_memory_allocated()

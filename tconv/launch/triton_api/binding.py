@@ -27,6 +27,12 @@ def binder(function: Any, names: Collection[str] | None = None) -> Binder:
     return create_function_from_signature(inspect.Signature(optional), chosen, backend)
 
 
+def launch_state() -> tuple[object, ...]:
+    """What else decides which binary a launch gets."""
+    device = triton.runtime.driver.active.get_current_device()
+    return device, triton.knobs.runtime.debug, triton.knobs.compilation.instrumentation_mode
+
+
 TIMER_ATTRIBUTES = ("do_bench", "_do_bench")
 """Where an `Autotuner` keeps a timer that was assigned to it, and the one that it was made with."""
 
