@@ -24,6 +24,10 @@ PAGES_WITH_DIAGRAMS = ("architecture.md", "kernels.md")
 
 # The `layers.json` of a reference page, whose reader has recorded one.
 LAYER = {"input": [2, 8, 8, 8], "weight": [8, 1, 3, 3], "padding": 1, "groups": 8, "passes": ["forward"]}
+# The `finetune.py` of a reader who uses a library of kernels.
+FINETUNE = "from tests.adoption import library; library.served(library.twice)"
+# Only a GPU races and searches. The README has three of the commands of adopt.md.
+MARKS = {"README.md": [pytest.mark.cuda], "adopt.md": [pytest.mark.cuda, pytest.mark.slow]}
 
 
 class Block(NamedTuple):
@@ -127,8 +131,7 @@ def test_python_runs_by_itself(code, folder):
 @pytest.mark.parametrize(
     "page",
     [
-        # The README ships what a race has stored, and only a GPU races.
-        pytest.param(page, id=page.name, marks=[pytest.mark.cuda] * (page == README))
+        pytest.param(page, id=page.name, marks=MARKS.get(page.name, ()))
         for page in PAGES
         if any(not is_for_the_checkout(line) for block in blocks(page) for line, _ in commands(block))
     ],
@@ -136,6 +139,7 @@ def test_python_runs_by_itself(code, folder):
 def test_a_pages_steps_work_in_order_and_print_what_it_shows(page, folder, capsys):
     if page not in (README, TUTORIAL):  # The reader of those two has nothing else at hand.
         (folder / "layers.json").write_text(json.dumps(LAYER))
+    (folder / "finetune.py").write_text(FINETUNE)
     names, printed = {}, ""
     for block in blocks(page):
         if block.kind == "python":
@@ -180,7 +184,7 @@ print(*(f"{row.pass_}: {row.kernel.partition('_')[0]}, {row.reason}" for row in 
     ],
 )
 def test_the_readmes_recipe_ends_with_kernels_serving_from_the_file(way, layout, folder):
-    _, code, recipe = blocks(README)
+    _, code, recipe, _ = blocks(README)
     assert "tconv.convert(model)" in code.text
     # Layers this wide have Inductor run an NCHW model channels-last.
     text = code.text.replace("nn.Conv2d(3, 16, 1)", "nn.Conv2d(3, 72, 1), nn.Conv2d(72, 16, 1)")

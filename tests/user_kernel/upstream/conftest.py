@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import triton
 
+import tconv
 from tests.user_kernel.upstream.swap import DECORATORS, Swap
 
 
@@ -22,7 +23,10 @@ def swap(decorator, cache, monkeypatch):
         warnings.filterwarnings("ignore", "tl.make_block_ptr is deprecated")
         warnings.filterwarnings("ignore", ".* so that key is ignored")  # Some of fla's name no parameter.
         monkeypatch.setattr(triton, "autotune", (swap := Swap(decorator, caught)).autotune)
+        if decorator == "adoption":
+            tconv.adopt()
         yield swap
+    tconv.release()
 
 
 @pytest.fixture

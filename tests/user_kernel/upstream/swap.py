@@ -8,8 +8,9 @@ import torch
 import triton
 
 import tconv
+from tconv.ops.user_kernel import traced
 
-DECORATORS = {"triton": triton.autotune, "tconv": tconv.autotune}
+DECORATORS = {"triton": triton.autotune, "tconv": tconv.autotune, "adoption": triton.autotune}
 SKIPPED_BY_TRITON = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
 
 
@@ -54,23 +55,18 @@ class Swap:
         return decorate
 
     def _searches(self):
-        mark = "configs_timings" if self.is_baseline else "study"
-        return [(name, kernel) for name, kernel in self.kernels if getattr(kernel, mark, None) is not None]
+        return [(name, kernel) for name, kernel in self.kernels if hasattr(kernel, "configs_timings")]
 
     def searched(self):
         """The names of the kernels that have tried two configs or more."""
-        return {
-            name
-            for name, kernel in self._searches()
-            if len(kernel.configs_timings if self.is_baseline else kernel.study.trials) > 1
-        }
+        return {name for name, kernel in self._searches() if len(kernel.configs_timings) > 1}
 
     def rejected(self):
         """The kernel, the config and the reason of each failed trial that Triton would not have skipped."""
         return [
             (name, trial.params, reason)
             for name, kernel in self._searches()
-            for trial in ([] if self.is_baseline else kernel.study.trials)
+            for trial in ([] if self.is_baseline else traced._selection_of(kernel, {}).study.trials)
             if (reason := trial.user_attrs.get("reason")) and not reason.startswith(SKIPPED_BY_TRITON)
         ]
 
