@@ -18,6 +18,7 @@ from tconv.adoption import kernels, report, run_settings
 from tconv.adoption.kernels import Adopted, Plain
 from tconv.adoption.recorder import Observer
 from tconv.adoption.scope import Scope
+from tconv.cache.store import open_store
 from tconv.hardware import gpu
 from tconv.launch.triton_api import binding
 from tconv.ops.user_kernel import source, traced
@@ -211,7 +212,7 @@ _current: list[_Adoption] = []
 
 
 def install(scope: Scope) -> None:
-    settings.current()  # A bad option is reported here, and not by a library's launch.
+    open_store(settings.current().cache)  # A bad option is reported here, and not by a library's launch.
     Selection.observer = Observer()
     traced.take_over(_selection_of)
     if _current:

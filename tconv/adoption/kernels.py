@@ -32,7 +32,8 @@ class Adopted(Selection):
         return filing.tritons_key(dataclasses.replace(self.spec(), bucket=()), named)
 
     def pinned(self) -> None:
-        report.left(self.autotuner, "its config was in the autotuner's cache already")
+        if "left" not in self._said:  # Or else Triton has just put it there.
+            report.left(self.autotuner, "its config was in the autotuner's cache already")
 
     def untuned(self, call: Call, decision: KernelDecision) -> None:
         raise TransientError(decision.reason)

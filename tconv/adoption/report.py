@@ -75,7 +75,8 @@ def read(path: Path) -> list[Row]:
     rows: dict[tuple[object, ...], Row] = {}
     for row in _rows_in(path.read_bytes().splitlines()):
         place = (row.kernel, row.key, str(row.config or row.note))
-        if place not in rows or (row.tried or 0) > (rows[place].tried or 0) or "record" in (row.note or ""):
+        is_news = place not in rows or str(row.note).startswith("recorded")  # It may replace one of zeros.
+        if is_news or (row.tried or 0) > (rows[place].tried or 0):
             rows[place] = row
     return sorted(rows.values(), key=lambda row: row.kernel)
 

@@ -23,7 +23,8 @@ first = collections.Counter(launch.kernel for launch in cudasim.launches)
 cudasim.launches.clear()
 step()
 second = collections.Counter(launch.kernel for launch in cudasim.launches)
-print(json.dumps({"has_trials": first != second, "kernels": list(second), "has_optuna": "optuna" in sys.modules}))
+has_optuna = "optuna" in sys.modules
+print(json.dumps({"has_trials": first != second, "kernels": list(second), "has_optuna": has_optuna}))
 """
 
 
