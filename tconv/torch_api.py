@@ -9,7 +9,7 @@ import importlib
 import os
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -359,6 +359,15 @@ def swap_jit_trace(state: object) -> object:
     before = torch._C._get_tracing_state()
     torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
     return before
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Keeps work that is not the caller's from dispatch modes and from `torch.jit.trace`."""
+    with without_dispatch_modes(), contextlib.ExitStack() as after:
+        if torch.jit.is_tracing():  # Within an operator, torch refuses even to end no trace.
+            after.callback(swap_jit_trace, swap_jit_trace(None))
+        yield
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:

@@ -40,6 +40,12 @@ class TracedLaunch:
             return value.kernel
         raise TypeError(f"a graph's operator cannot take a {value.python_type_name()}")
 
+    def result_of(self, function: Callable[..., object], values: Mapping[str, object]) -> Any:
+        """An example of `function(values)`. Dynamo traces it, and so guards on all that it reads."""
+        return self.example_of(
+            self._hopifier.call_user_defined_fn(function, [dict(values)], {}, self._tracer, self._variable)
+        )
+
     def in_graph(self, value: Any) -> object:
         return value.as_proxy()
 
@@ -118,6 +124,11 @@ def _watch_results(variable_class: Any) -> None:
         return stock(self, tx, name)
 
     setattr(variable_class, name, attribute)
+
+
+def is_dynamos_own(error: BaseException) -> bool:
+    """Such an error asks for a graph break or a new trace, so it must reach Dynamo."""
+    return type(error).__module__ == "torch._dynamo.exc"
 
 
 def guarded(value: Any) -> Any:

@@ -4,7 +4,7 @@ An autotuner comes by `Autotuner.run`. A plain kernel comes by `kernel[grid]`, w
 """
 
 import functools
-import inspect
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,11 +19,10 @@ from tconv.adoption.kernels import Adopted, Plain
 from tconv.adoption.recorder import Observer
 from tconv.adoption.scope import Scope
 from tconv.cache.store import open_store
-from tconv.hardware import gpu
 from tconv.launch.triton_api import binding
 from tconv.ops.user_kernel import source, traced
 from tconv.ops.user_kernel.kernel import Autotuned
-from tconv.ops.user_kernel.sample import LaunchGrid, reason_of
+from tconv.ops.user_kernel.sample import LaunchGrid
 from tconv.ops.user_kernel.selection import Choice, Selection
 from tconv.ops.user_kernel.widening import AXES
 
@@ -40,7 +39,7 @@ class _Adoption:
         self._plain: dict[tuple[object, ...], Plain] = {}
         self._binaries: dict[tuple[object, ...], Any] = {}
         self._run: Callable[..., object] = Autotuner.run
-        self._is_run_tritons = getattr(self._run, "__globals__", None) is vars(inspect.getmodule(Autotuner))
+        self._is_run_tritons = binding.is_tritons_run(self._run)
         self._hooks = {
             (Autotuner, "run"): self._hook_of_autotuners(),
             (JITFunction, "__getitem__"): self._hook_of_plain_kernels(JITFunction.__getitem__),
@@ -87,7 +86,7 @@ class _Adoption:
                 adopted = (
                     Adopted(kernel, bucket) if isinstance(kernel, Autotuner) else Plain(kernel, {}, bucket)
                 )
-                if not _attempt(adopted, adopted.has_choice):
+                if not adopted.attempt(adopted.has_choice):
                     report.left(kernel, _NO_CHOICE)
         with memos.lock_for(_Adoption):  # Two threads must not each take the other's winners for the user's.
             return self._kernels.get(id(kernel)) or memos.remember(
@@ -106,8 +105,10 @@ class _Adoption:
                 grid, _ = own.pop("grid"), own.pop("warmup")
                 if not self._is_run_tritons:
                     return _beneath_a_wrapper(adopted, previous, grid, arguments, own)
-                if choice := _attempt(adopted, adopted.choice, grid, arguments, own):
-                    return adopted.launch(choice, grid, arguments, own)
+                autotuner.nargs = dict(zip(autotuner.arg_names, arguments))  # noqa: B905 (the keyword is slow)
+                if choice := adopted.attempt(adopted.choice, grid, arguments, own):
+                    binary, autotuner.nargs = adopted.launch(choice, grid, arguments, own), None
+                    return binary
             return previous(autotuner, *arguments, **keywords)
 
         dynamo_api.never_compile(run)
@@ -123,7 +124,7 @@ class _Adoption:
                     inner = inner.fn
                 if isinstance(inner, JITFunction):
                     adopted = (known.get(id(inner)) or self._meet(inner))[1]
-                    if adopted and _attempt(adopted, adopted.has_choice):
+                    if adopted and adopted.attempt(adopted.has_choice):
                         return functools.partial(self._launch_plain, kernel, grid)
             return previous(kernel, grid)
 
@@ -144,11 +145,11 @@ class _Adoption:
         # Triton's `run` would bind the arguments a second time, which is half of what a launch costs.
         named, specialization, options = first.bind(*arguments, **keywords)
         kind = (first, settings.current(), binding.launch_state(), *specialization, str(options))
-        if (binary := self._binaries.get(kind)) is not None and not kernel.pre_run_hooks:
+        if (binary := self._binaries.get(kind)) is not None and binding.only_launches(kernel):
             binary[(*(grid(named) if callable(grid) else grid), 1, 1)](*named.values())
             return binary
         plain, own = self.selection_of(kernel, keywords), first.own_keywords(keywords)
-        if not (plain and (choice := _attempt(plain, plain.choice, grid, arguments, own))):
+        if not (plain and (choice := plain.attempt(plain.choice, grid, arguments, own))):
             return kernel.run(*arguments, grid=grid, warmup=False, **keywords)
         binary, winner = plain.launch(choice, grid, arguments, own), choice[0]
         return (
@@ -159,22 +160,6 @@ class _Adoption:
 
 
 dynamo_api.never_compile(_Adoption._launch_plain)
-
-
-def _attempt(adopted: Adopted, step: Callable[..., Any], *arguments: object) -> Any:
-    """None if tconv fails, so that Triton does what it would have done. The user may ask for errors."""
-    try:
-        return step(*arguments)
-    except Exception as error:
-        if gpu.is_crash(error) or _wants_errors():
-            raise
-        report.left(adopted.autotuner, reason := reason_of(error))
-        adopted.warn("left", f"tconv leaves {adopted.autotuner.base_fn.__name__} to Triton: {reason}")
-        return None
-
-
-def _wants_errors() -> bool:
-    return (options := settings.current()).strict or options.on_miss == "error"
 
 
 def _beneath_a_wrapper(
@@ -188,7 +173,7 @@ def _beneath_a_wrapper(
     autotuner = adopted.autotuner
     run = functools.partial(wrapper, autotuner, *arguments, grid=grid, warmup=False, **keywords)
     choose: Callable[[], Choice | None] = functools.partial(
-        _attempt, adopted, adopted.choice, grid, arguments, keywords
+        adopted.attempt, adopted.choice, grid, arguments, keywords
     )
 
     def prune(given: dict[str, object]) -> list[triton.Config]:
@@ -209,6 +194,7 @@ def _beneath_a_wrapper(
 
 
 _current: list[_Adoption] = []
+_is_released = threading.Event()
 
 
 def install(scope: Scope) -> None:
@@ -223,13 +209,14 @@ def install(scope: Scope) -> None:
 
 
 def install_for_run() -> None:
-    """In a process of `tconv run`, unless the program has adopted by itself."""
-    if not _current and (run := run_settings.current()):
+    """In a process of `tconv run`, unless the program has adopted or released by itself."""
+    if not (_current or _is_released.is_set()) and (run := run_settings.current()):
         install(run.scope)
 
 
 def remove() -> None:
     Selection.observer = None
+    _is_released.set()
     if _current:
         _current.pop().close()
 

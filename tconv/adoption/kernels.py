@@ -3,22 +3,27 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
 
 import triton
 
+from tconv import settings
 from tconv.adoption import report
 from tconv.errors import TransientError
-from tconv.launch.triton_api.binding import Binder, binder, own_timer
+from tconv.hardware import gpu
+from tconv.launch.triton_api.binding import Binder, binder, has_own_bench, own_timer
 from tconv.ops.user_kernel import filing, source
 from tconv.ops.user_kernel.choosing import KernelDecision
+from tconv.ops.user_kernel.sample import reason_of
 from tconv.ops.user_kernel.selection import Call, Selection
 from tconv.ops.user_kernel.spec import AutotuneSpec
 from tconv.ops.user_kernel.widening import AXES
 from tconv.tuning.tuner import TIMEOUT_SECONDS
 
 log = logging.getLogger("tconv")
+
+_Result = TypeVar("_Result")
 
 
 class Adopted(Selection):
@@ -30,6 +35,17 @@ class Adopted(Selection):
     def tritons_key(self, named: Mapping[str, object]) -> tuple[object, ...]:
         """Never rounded, since the library or Triton may fill the cache too."""
         return filing.tritons_key(dataclasses.replace(self.spec(), bucket=()), named)
+
+    def attempt(self, step: Callable[..., _Result], *arguments: object) -> _Result | None:
+        """Triton then does what it would have done, unless the user has asked for errors."""
+        try:
+            return step(*arguments)
+        except Exception as error:
+            if gpu.is_crash(error) or (options := settings.current()).strict or options.on_miss == "error":
+                raise
+            report.left(self.autotuner, reason := reason_of(error))
+            self.warn("left", f"tconv leaves {self.autotuner.base_fn.__name__} to Triton: {reason}")
+            return None
 
     def pinned(self) -> None:
         if "left" not in self._said:  # Or else Triton has just put it there.
@@ -74,6 +90,8 @@ def why_not(kernel: Any) -> str | None:
         inner := source.beneath_heuristics(kernel if is_plain else kernel.fn), triton.JITFunction
     ):
         return f"a {type(inner).__name__} stands between its autotuner and triton.jit"
+    if not is_plain and has_own_bench(kernel):
+        return f"its {type(kernel).__name__} judges configs in its own way"
     if is_plain and (taken := [name for name in AXES if name in kernel.arg_names]):
         return f"it has no autotuner, and takes {taken[0]} as a parameter"
     return None

@@ -1,10 +1,13 @@
 """Runs a program so that each of its Python processes adopts, and stands in for it meanwhile."""
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -13,7 +16,15 @@ from tconv.adoption.run_settings import VARIABLE, RunSettings
 
 _STARTUP = Path(__file__).with_name("startup")
 _PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-_FROM_KEYS = ("SIGINT", "SIGQUIT")
+_ECHO_SECONDS = 0.1
+
+# It notes when each signal comes, and ends with its standard input.
+_WITNESS = """
+import os, signal, sys, threading, time
+threading.Thread(target=lambda: (os.read(0, 1), os._exit(0))).start()
+while True:
+    os.write(1, b"%d %f\\n" % (signal.sigwait(map(int, sys.argv[1:])), time.monotonic()))
+"""
 
 
 def run(command: Sequence[str], settings: RunSettings, cache: str) -> int:
@@ -24,20 +35,40 @@ def run(command: Sequence[str], settings: RunSettings, cache: str) -> int:
         VARIABLE: msgspec.json.encode(settings).decode(),
         "TCONV_CACHE": cache,
     }
-    process = subprocess.Popen(command, env=os.environ | variables, close_fds=False)
+    numbers = [number for number in signal.Signals if number.name in _PASSED_ON]
+    with _witness_of(numbers) as has_reached_all, contextlib.ExitStack() as after:
+        process = subprocess.Popen(command, env=os.environ | variables, close_fds=False)
 
-    def pass_on(number: int, frame: object) -> None:
-        # The terminal has sent it to the program too, and a second Ctrl-C would cut its clean-up short.
-        if not (signal.Signals(number).name in _FROM_KEYS and _is_in_foreground()):
-            process.send_signal(number)
+        def pass_on(number: int, frame: object) -> None:
+            if not has_reached_all(number):
+                process.send_signal(number)
 
-    with contextlib.ExitStack() as after:
-        for number in (number for number in signal.Signals if number.name in _PASSED_ON):
+        for number in numbers:
             after.callback(signal.signal, number, signal.signal(number, pass_on))
         return process.wait()
 
 
-def _is_in_foreground() -> bool:
-    with contextlib.suppress(OSError), Path("/dev/tty").open("rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+@contextlib.contextmanager
+def _witness_of(numbers: Sequence[int]) -> Iterator[Callable[[int], bool]]:
+    """A terminal or a scheduler signals every process of a job, and the program must not hear it twice.
+
+    Nothing in a signal says so. But an idle process beside the program then gets it too.
+    """
+    latest: dict[int, float] = {}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # The witness inherits that.
+    command = [sys.executable, "-I", "-S", "-c", _WITNESS, *(str(int(number)) for number in numbers)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as witness:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        notes = witness.stdout
+        assert notes
+        os.set_blocking(notes.fileno(), False)
+
+        def has_reached_all(number: int) -> bool:
+            arrival = time.monotonic()
+            time.sleep(_ECHO_SECONDS)
+            latest.update(
+                (int(own), float(when)) for own, when in map(bytes.split, (notes.read() or b"").splitlines())
+            )
+            return latest.get(number, -math.inf) > arrival - _ECHO_SECONDS
+
+        yield has_reached_all

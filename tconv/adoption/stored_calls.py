@@ -116,7 +116,7 @@ def rebuilt(
     call = selection.call((1,), positional, dict(pairs[header.positional :]), configs)
     if digest([call.key]) != header.key:
         raise ArgumentError(
-            "the kernel, its hooks or Python have changed since the recording; record it again"
+            "the kernel, its hooks or Python have changed; delete this file, and record it again"
         )
     return (
         selection,
@@ -159,7 +159,9 @@ def _resolved(kernel: recording.Kernel) -> Any:
     except AttributeError:
         found = None
     if not isinstance(found, triton.KernelInterface):
-        raise ArgumentError(f"{kernel.module} has no kernel {kernel.name} now; record it again")
+        raise ArgumentError(
+            f"{kernel.module} has no kernel {kernel.name} now; delete this file, and record it again"
+        )
     return found
 
 

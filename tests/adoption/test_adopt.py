@@ -166,6 +166,47 @@ def test_a_warm_up_and_a_lone_config_are_tritons(library, as_run, cache):
     )
 
 
+def test_a_config_that_is_edited_launches_as_best_config_shows_it(library):
+    tconv.adopt()
+    library.served(kernel := library.tuned())
+    kernel.best_config.kwargs["BLOCK"] = 8
+    assert library.served(kernel) == (13, 4)
+
+
+def test_tritons_attributes_are_there_also_without_a_search(library):
+    def hook(given):
+        lengths.append(kernel.nargs["n"])
+
+    tconv.adopt()
+    for _ in range(2):
+        configs, lengths = library.blocks(16, 32, 64, pre_hook=hook), []
+        library.served(kernel := triton.autotune(configs, ["n"], do_bench=library.timer)(library.plain))
+    assert (lengths, kernel.configs_timings, kernel.bench_time) == ([100], {configs[1]: [4.0] * 3}, 0)
+
+
+def test_a_subclass_that_judges_configs_by_itself_is_left_alone(library):
+    class Own(Autotuner):
+        def _bench(self, *arguments, config, **keywords):
+            return [config.kwargs["BLOCK"]] * 3
+
+    tconv.adopt()
+    assert library.served(
+        Own(library.plain, library.plain.arg_names, library.blocks(32, 16), ["n"], None, None)
+    ) == (7, 4)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_search_stays_out_of_a_jit_trace(library):
+    def twice(x):
+        kernel[library.over(100)](x, out := torch.empty_like(x), 100)
+        return out
+
+    tconv.adopt()
+    kernel = library.tuned()
+    traced = torch.jit.trace(twice, library.randn(100), check_trace=False)
+    assert (str(traced.graph).count("aten::"), kernel.best_config.kwargs) == (1, {"BLOCK": 32})
+
+
 def test_a_winner_outlives_the_memos(library):
     tconv.adopt()
     library.served(kernel := library.tuned())

@@ -80,6 +80,39 @@ def test_heuristics_on_either_side_and_an_update_in_place_make_no_break(tuned, l
     assert "launch_kernel_3" in graph.code
 
 
+WIDTH = [8]
+
+
+@pytest.mark.parametrize(
+    "heuristic",
+    [
+        lambda given: WIDTH[0],
+        lambda given: given["num_warps"] * 4,
+        lambda given: 16 if given["x"].requires_grad else 64,
+    ],
+    ids=["a global", "the warps", "requires_grad"],
+)
+def test_a_heuristic_and_its_grid_stay_in_step(heuristic, tuned, library):
+    configs = [triton.Config({}, num_warps=warps) for warps in (2, 8)]
+    kernel = tuned(triton.heuristics({"BLOCK": heuristic})(library.plain), configs)
+    step, graphs = compiled(lambda x: library.doubled(kernel, x * 1), fullgraph=True)
+    for WIDTH[0] in (32, 8):
+        assert step(x := library.randn(100).requires_grad_()).equal(2 * x)
+    assert (kernel.best_config.num_warps, "launch_kernel" in graphs[0].code) == (8, True)
+
+
+def test_a_graph_outlives_a_change_of_the_configs_and_a_release(tuned, library):
+    kernel = tuned()
+    step, graphs = compiled(lambda x: library.doubled(kernel, x))
+    for change in (lambda: None, lambda: setattr(kernel, "configs", library.blocks(8)), tconv.release):
+        change()
+        assert (step(x := library.randn(100)).equal(2 * x), kernel.best_config.kwargs) == (
+            True,
+            {"BLOCK": 32},
+        )
+    assert len(graphs) == 1
+
+
 @pytest.mark.parametrize("is_whole", [False, True])
 def test_a_configs_hook_runs_outside_the_graph_if_it_can(is_whole, tuned, library):
     hooked = []

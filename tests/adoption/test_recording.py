@@ -88,6 +88,17 @@ def test_a_plain_kernel_gets_launch_options(calls, library, as_run, monkeypatch)
         assert (out.equal(2 * x), binary.metadata.num_warps) == (True, warps)
 
 
+def test_a_plain_kernels_own_run_sees_every_launch(calls, library, as_run):
+    class Counting(triton.JITFunction):
+        def run(self, *arguments, warmup, **keywords):
+            launches.append(not warmup)
+            return super().run(*arguments, warmup=warmup, **keywords)
+
+    launches, kernel = [], Counting(library.plain.fn)
+    as_run(calls)
+    assert ([library.served(kernel, BLOCK=32)[0] for _ in range(3)], sum(launches)) == ([4] * 3, 3)
+
+
 def test_a_wider_winner_that_does_not_repeat_is_dropped(recorded, monkeypatch):
     def race(*arguments):
         raise MismatchError("it has a race")

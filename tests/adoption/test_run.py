@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -39,12 +40,19 @@ def test_the_program_keeps_its_arguments_streams_status_and_sitecustomize(tmp_pa
 
 
 @pytest.mark.long
-def test_a_signal_reaches_the_program_and_ends_the_command_alike(tmp_path):
-    (script := tmp_path / "job.py").write_text("import time; print(flush=True); time.sleep(60)")
-    with subprocess.Popen([*TCONV, "run", script], cwd=ROOT, stdout=subprocess.PIPE) as process:
+def test_a_signal_reaches_the_program_once_and_ends_the_command_alike(tmp_path):
+    (script := tmp_path / "job.py").write_text(
+        "import os, signal, time\n"
+        "signal.signal(signal.SIGUSR1, lambda *given: os.write(1, b'heard'))\n"
+        "time.sleep(0.5); print(flush=True); time.sleep(60)"
+    )
+    command = [*TCONV, "run", script]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, start_new_session=True) as process:
         process.stdout.readline()
+        os.killpg(process.pid, signal.SIGUSR1)
+        time.sleep(1)
         process.terminate()
-        assert (process.stdout.read(), process.wait()) == (b"", -signal.SIGTERM)
+        assert (process.stdout.read(), process.wait()) == (b"heard", -signal.SIGTERM)
 
 
 @pytest.mark.parametrize(

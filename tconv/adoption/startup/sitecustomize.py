@@ -61,5 +61,9 @@ def _import_the_hidden_one() -> None:
 
 
 if __name__ == "sitecustomize":
+    # A warning at an import then names the importer: Python passes over frames with these two words.
+    _watching_import.__code__ = _watching_import.__code__.replace(
+        co_filename="<tconv's importlib _bootstrap>"
+    )
     builtins.__import__ = _watching_import
     _import_the_hidden_one()

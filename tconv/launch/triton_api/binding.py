@@ -41,3 +41,21 @@ def own_timer(autotuner: Any) -> Callable[..., Any] | None:
     """None if it has only Triton's default, which it notes at its first search."""
     assigned, given = map(vars(autotuner).get, TIMER_ATTRIBUTES)
     return given if assigned in (None, triton.testing.do_bench) else assigned
+
+
+def is_tritons_run(run: object) -> bool:
+    """Whether no one has replaced this method of an autotuner or a kernel. A wrapper may copy its name."""
+    return getattr(run, "__globals__", {}).get("__name__") in (
+        "triton.runtime.jit",
+        "triton.runtime.autotuner",
+    )
+
+
+def only_launches(function: Any) -> bool:
+    """Whether a warm `run` of a `JITFunction` calls no one else's code."""
+    return not function.pre_run_hooks and is_tritons_run(function.run)
+
+
+def has_own_bench(autotuner: Any) -> bool:
+    """A subclass may so veto configs."""
+    return type(autotuner)._bench is not triton.runtime.Autotuner._bench

@@ -39,7 +39,7 @@ class Doubt:
         if is_vacuous and (is_overdue or (not void_inputs and _numbers(named) != self.numbers)):
             return True
         tensors = tensors_in(named)
-        with torch_api.without_dispatch_modes():
+        with torch_api.unobserved():
             return not all(cells.is_void(tensors[name]) for name in void_inputs)
 
 

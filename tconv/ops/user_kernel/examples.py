@@ -17,7 +17,7 @@ class Examples:
     """Only a whole number that is no `tl.constexpr` stays a symbol, as in torch's own trace of a kernel."""
 
     def __init__(self, launch: TracedLaunch) -> None:
-        self.kernel = launch.kernel
+        self.kernel, self._launch = launch.kernel, launch
         constants = {param.name for param in source.jit_of(launch.kernel).params if param.is_constexpr}
 
         def example(name: str, value: object) -> Any:
@@ -28,6 +28,8 @@ class Examples:
         self.arguments = [example(*pair) for pair in zip(names, launch.arguments, strict=True)]
         self.keywords = {name: example(name, value) for name, value in launch.keywords.items()}
         self.named = dict(zip(names, self.arguments, strict=True)) | self.keywords
+        self.traced = dict(zip(names, launch.arguments, strict=True)) | launch.keywords
+        """The same, as the tracer holds them."""
 
     @functools.cached_property
     def is_dynamic(self) -> bool:
@@ -41,7 +43,7 @@ class Examples:
         """The kernel's other arguments: defaults, the config's and the heuristics'."""
         values = config.all_kwargs()
         for name, heuristic in source.heuristics_of(self.kernel):
-            values[name] = guarded(heuristic(self.named | values))
+            values[name] = guarded(self._launch.result_of(heuristic, self.traced | values))
             if isinstance(values[name], Tensor):
                 raise TypeError(f"a heuristic gives a tensor for {name}")
         parameters = inspect.signature(source.function_of(self.kernel)).parameters.values()

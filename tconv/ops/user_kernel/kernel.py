@@ -64,7 +64,8 @@ class Autotuned(triton.runtime.Autotuner):
         self, /, *arguments: object, grid: LaunchGrid, warmup: bool = False, **keywords: object
     ) -> object:
         if is_dynamo_compiling():  # It reads this only where it has no GPU to take a kernel for.
-            torch_api.break_graph(f"{self.spec.name} is launched outside the graph, since there is no GPU")
+            way_out = "for one graph, launch it inside a torch.library.custom_op"
+            torch_api.break_graph(f"without a GPU, {self.spec.name} is launched outside the graph; {way_out}")
             return _run_eagerly(self, *arguments, grid=grid, warmup=warmup, **keywords)
         if warmup:
             return self._compiled(grid, arguments, keywords)

@@ -2,10 +2,11 @@
 
 import functools
 import logging
+import math
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import triton
 
@@ -30,8 +31,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("tconv")
 
-Choice = tuple[Winner | None, triton.Config, dict[str, object], dict[str, object] | None]
-"""A call's winner, its config, that one's values, and those of the heuristics if they are at hand."""
+_Result = TypeVar("_Result")
+
+Choice = tuple[Winner | None, triton.Config, dict[str, object] | None]
+"""A call's winner, its config, and the values of the heuristics if they are at hand."""
 
 
 class Call(NamedTuple):
@@ -143,7 +146,7 @@ class Selection:
     def choice(self, grid: LaunchGrid, arguments: Sequence[object], keywords: dict[str, object]) -> Choice:
         autotuner = self.autotuner
         if (count := len(autotuner.configs)) == 1 and not self.has_choice():
-            return None, autotuner.configs[0], autotuner.configs[0].all_kwargs(), None
+            return None, autotuner.configs[0], None
         describer, call = self.calls, None
         specialization, device, keys = describer.describe(arguments, keywords)
         kind = (describer, settings.current(), count, specialization, device)
@@ -151,33 +154,34 @@ class Selection:
         if winner is None or autotuner.cache.get(winner.slot.key) is not winner.slot.config:
             slot = self._slots.at(self.tritons_key(describer.named(arguments, keywords)), autotuner.cache)
             if slot.is_pinned:
-                winner = Winner(slot, slot.config, slot.config.all_kwargs())
+                winner = Winner(slot, slot.config)
                 self.pinned()
             else:
                 place = (kind, slot, (call := self.call(grid, arguments, keywords)).key)
                 winner = _winners_by_key.get(place) or memos.remember(_winners_by_key, place, Winner(slot))
             memos.remember(_winners, (kind, keys), winner)
-        config, chosen, values = winner.config, winner.keywords, None
+        config, values = winner.config, None
         while config and describer.heuristics and not winner.slot.is_pinned:
             if values is None:
-                values, computed = describer.computed(describer.named(arguments, keywords), chosen)
+                values, computed = describer.computed(
+                    describer.named(arguments, keywords), config.all_kwargs()
+                )
             if computed == winner.computed:
                 break
             winner = winner.others.get(computed) or winner.others.setdefault(computed, Winner(winner.slot))
             values = values if winner.config is config else None
-            config, chosen = winner.config, winner.keywords
+            config = winner.config
         if config is None or (winner.doubt and winner.doubt.is_due(describer.named(arguments, keywords))):
             call = call or self.call(grid, arguments, keywords)
-            with torch_api.without_dispatch_modes():
-                config = self._choose(winner, call)
-            return winner, config, config.all_kwargs(), None
-        return winner, config, chosen, values
+            with torch_api.unobserved():
+                return winner, self._choose(winner, call), None
+        return winner, config, values
 
     def launch(
         self, choice: Choice, grid: LaunchGrid, arguments: Sequence[object], keywords: dict[str, object]
     ) -> object:
-        winner, config, chosen, values = choice
-        self.autotuner.best_config = config
+        winner, config, values = choice
+        self.autotuner.best_config, chosen = config, config.all_kwargs()  # A pruner may edit it at any time.
         if config.pre_hook:
             config.pre_hook(self.calls.named(arguments, keywords | chosen))
         try:
@@ -249,6 +253,10 @@ class Selection:
             winner.take(config, call.computed(config), doubt, self.autotuner.cache)
         if decision.times:
             self._report(decision, kernel_call, winner.slot, time.time() - began)
+        else:  # A program may read these, also in a run that has had no search.
+            milliseconds = ((decision.entry and decision.entry.triton_us) or math.nan) / 1e3
+            if config not in getattr(self.autotuner, "configs_timings", ()):
+                self.autotuner.configs_timings, self.autotuner.bench_time = {config: [milliseconds] * 3}, 0.0
         return config
 
     def _decided(
@@ -266,6 +274,10 @@ class Selection:
         if decision.has_failed:
             self.untuned(call, decision)
         return call.configs[kernel_call.candidates.index(decision.candidate)], decision
+
+    def attempt(self, step: Callable[..., _Result], *arguments: object) -> _Result | None:
+        """None if the step has failed, and the launch is to go on without it."""
+        return step(*arguments)
 
     def pinned(self) -> None:
         """A config that tconv has not put into the cache is about to serve."""

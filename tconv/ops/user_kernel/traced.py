@@ -6,8 +6,7 @@ torch.compile gets an operator that launches the kernel as eager code does. An e
 
 import functools
 import traceback
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import triton
 
@@ -15,12 +14,10 @@ from tconv import dynamo_api, settings, torch_api, triton_tracing
 from tconv.cache.store import digest, open_store
 from tconv.ops.user_kernel import graph_operator, widening
 from tconv.ops.user_kernel.examples import Examples
+from tconv.ops.user_kernel.graph_site import Finder, Site
 from tconv.ops.user_kernel.sample import reason_of
 from tconv.ops.user_kernel.selection import Selection
 from tconv.triton_tracing import TracedLaunch
-
-Finder = Callable[[Any, Mapping[str, object]], Selection | None]
-"""Gives the selection for a kernel and a launch's keywords, if it knows the kernel."""
 
 _finders: list[Finder] = []
 
@@ -50,15 +47,17 @@ def _trace(launch: TracedLaunch) -> object:
     site = None
     try:
         examples = Examples(launch)
-        selection = _selection_of(launch.kernel, examples.keywords) or selection
         if is_compiled:
-            site = graph_operator.Site.of(selection, examples, is_careful=bool(may_break))
+            site = Site.of(_selection_of, examples, is_careful=bool(may_break))
         else:
+            selection = _selection_of(launch.kernel, examples.keywords) or selection
             config = _stored_winner(selection, examples)
     except Exception as error:  # Pruners and heuristics are the user's, and may need real tensors.
+        if triton_tracing.is_dynamos_own(error):
+            raise
         obstacle = reason_of(error)
     if site:
-        return site.add_to(launch)
+        return graph_operator.add(site, launch, examples)
     if may_break and not (len(selection.autotuner.configs) == 1 and selection.is_adopted):
         launch.break_graph(f"{selection.spec().name} is launched outside the graph: {obstacle}")
     if config is None and len(selection.autotuner.configs) > 1:

@@ -32,7 +32,6 @@ class Winner:
     slot: Slot
     config: Any = None
     """None until one is chosen."""
-    keywords: dict[str, object] = dataclasses.field(default_factory=dict)
     computed: Specialization = ()
     """What the heuristics beneath the decorator gave when the config was checked."""
     others: "dict[Specialization, Winner]" = dataclasses.field(default_factory=dict)
@@ -41,8 +40,8 @@ class Winner:
 
     def take(self, config: Any, computed: Specialization, doubt: Doubt | None, cache: Cache) -> None:
         with memos.lock_for(Slot):
-            self.config = None  # Another thread must not take the last one with the new keywords.
-            self.keywords, self.computed, self.others, self.doubt = config.all_kwargs(), computed, {}, doubt
+            self.config = None  # Another thread must not take the last one with the new values.
+            self.computed, self.others, self.doubt = computed, {}, doubt
             self.config = config
             if self.slot.config is not _GIVEN_UP:
                 cache[self.slot.key] = self.slot.config = config
