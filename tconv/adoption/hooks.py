@@ -26,6 +26,7 @@ from tconv.ops.user_kernel.sample import LaunchGrid
 from tconv.ops.user_kernel.selection import Choice, Selection
 from tconv.ops.user_kernel.widening import AXES
 
+_UNSEEN = (None, None)
 _NO_CHOICE = "it has one config; `tconv tune --wider` searches more for a recording"
 
 
@@ -38,6 +39,8 @@ class _Adoption:
         self._kernels: dict[int, tuple[object, Adopted | None]] = {}
         self._plain: dict[tuple[object, ...], Plain] = {}
         self._binaries: dict[tuple[object, ...], Any] = {}
+        self._passed_on: dict[int, tuple[object, object]] = {}
+        """The kernels that have no choice of launch options, with tconv's options under which that holds."""
         self._run: Callable[..., object] = Autotuner.run
         self._is_run_tritons = binding.is_tritons_run(self._run)
         self._hooks = {
@@ -56,6 +59,7 @@ class _Adoption:
         self._kernels.clear()
         self._plain.clear()
         self._binaries.clear()
+        self._passed_on.clear()
 
     def close(self) -> None:
         self._is_open = False
@@ -115,17 +119,16 @@ class _Adoption:
         return run
 
     def _hook_of_plain_kernels(self, previous: Callable[..., object]) -> Callable[..., object]:
-        known = self._kernels
+        passed_on, current = self._passed_on, settings.current
 
         def with_grid(kernel: Any, grid: LaunchGrid) -> object:
-            if not is_dynamo_compiling():
-                inner = kernel
-                while type(inner) is Heuristics:
-                    inner = inner.fn
-                if isinstance(inner, JITFunction):
-                    adopted = (known.get(id(inner)) or self._meet(inner))[1]
-                    if adopted and adopted.attempt(adopted.has_choice):
-                        return functools.partial(self._launch_plain, kernel, grid)
+            if is_dynamo_compiling() or passed_on.get(id(kernel), _UNSEEN)[0] is current():
+                return previous(kernel, grid)
+            inner = source.beneath_heuristics(kernel) if type(kernel) is Heuristics else kernel
+            adopted = self.selection_of(inner, {}) if isinstance(inner, JITFunction) else None
+            if adopted and adopted.attempt(adopted.has_choice):
+                return functools.partial(self._launch_plain, kernel, grid)
+            memos.remember(passed_on, id(kernel), (current(), kernel))
             return previous(kernel, grid)
 
         dynamo_api.never_compile(with_grid)

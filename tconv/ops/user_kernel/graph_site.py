@@ -59,6 +59,8 @@ class Site:
     """The latest to have served comes first."""
     grids: dict[Blocks, dict[str, object]]
     """The constants for each grid that the operator gets."""
+    listed: list[triton.Config] | None
+    """The autotuner's configs at the trace. None once no config could be chosen, which is not tried again."""
 
     @classmethod
     def of(cls, finder: Finder, examples: Examples, is_careful: bool) -> "Site":
@@ -102,6 +104,7 @@ class Site:
             names,
             traced,
             {own.blocks: own.constants for own in traced},
+            list(autotuner.configs),
         )
 
     def launch(self, written: Sequence[Tensor], read: Sequence[Tensor], numbers: Sequence[int]) -> None:
@@ -125,10 +128,11 @@ class Site:
         pairs = [*named.items()]
         arguments, keywords = [value for _, value in pairs[: self.positional]], dict(pairs[self.positional :])
         selection = self.finder(self.kernel, keywords)
-        choice = selection and selection.attempt(
-            selection.choice, grid, arguments, selection.own_keywords(keywords)
-        )
+        if selection is None or self.listed is None or list(selection.autotuner.configs) != self.listed:
+            return self.configs
+        choice = selection.attempt(selection.choice, grid, arguments, selection.own_keywords(keywords))
         if not choice:
+            self.listed = None
             return self.configs
         winner = choice[1]
         alike = [own for own in self.configs if own.config.kwargs == winner.kwargs]
