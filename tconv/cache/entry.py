@@ -25,8 +25,8 @@ _MOST_NOTE_CHARACTERS = 10_000
 
 # A kernel must save more of the device's time than this, or the two count as tied.
 _LEAST_SAVED_US, _LEAST_SAVED_SHARE = 2.0, 0.05
-# What the autograd.Function and the launches cost an H100's host beyond torch's own operator (results/h100).
-_HOST_US = 30.0
+# For one pass. An H100's host pays 3 more than for torch's forward pass, and 30 more for all three.
+_HOST_US = 20.0
 
 Value = bool | int | float | str
 """One of a config's."""
