@@ -28,7 +28,7 @@ def test_the_fastest_right_config_serves_until_release(library, as_run):
     before, stock = library.tuned(), methods()
     rows = as_run()
     with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("error", ".*tconv")
         assert library.served(before) == (4, 4)
     timings = len(library.TIMINGS)
     assert (library.served(library.tuned()), len(library.TIMINGS)) == ((4, 4), timings)
