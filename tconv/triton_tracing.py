@@ -1,9 +1,10 @@
 """The private names by which torch.compile and torch.export take a Triton kernel into a graph."""
 
+import contextlib
 import contextvars
 import importlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -65,13 +66,10 @@ class TracedLaunch:
 
     def as_torchs(self, kernel: object, keywords: Mapping[str, object]) -> object:
         """Leaves the launch to torch, with this kernel and these keywords."""
-        was_torchs = _is_torchs.set(True)
-        try:
+        with _left_to_torch():
             variable = type(self._variable)(kernel=kernel, kernel_idx=None, grid=self.grid)
             variable.kernel_source = getattr(self._variable, "kernel_source", None)
             return self._hopifier.call_triton_kernel(variable, self.arguments, dict(keywords), self._tracer)
-        finally:
-            _is_torchs.reset(was_torchs)
 
     def break_graph(self, reason: str) -> None:
         self._hopifier.raise_unsupported(reason)
@@ -97,13 +95,20 @@ def intercept(is_ours: Callable[[Any], bool], handler: Callable[[TracedLaunch], 
             return handler(launch)
         if variable.kernel_idx is None:  # It has been released since.
             return launch.as_torchs(variable.kernel, kwargs)
-        was_torchs = _is_torchs.set(True)  # torch makes autotuners of its own on the way.
-        try:
+        with _left_to_torch():
             return call_triton_kernel(self, variable, args, kwargs, tx)
-        finally:
-            _is_torchs.reset(was_torchs)
 
     hopifier.init_variable, hopifier.call_triton_kernel = init, call
+
+
+@contextlib.contextmanager
+def _left_to_torch() -> Iterator[None]:
+    """torch makes autotuners of its own on the way, which must not be intercepted in their turn."""
+    was_torchs = _is_torchs.set(True)
+    try:
+        yield
+    finally:
+        _is_torchs.reset(was_torchs)
 
 
 def _launched_in(tracer: Any) -> set[int]:

@@ -41,10 +41,8 @@ class _Adoption:
         self._binaries: dict[tuple[object, ...], Any] = {}
         self._passed_on: dict[int, tuple[object, object]] = {}
         """The kernels that have no choice of launch options, with tconv's options under which that holds."""
-        self._run: Callable[..., object] = Autotuner.run
-        self._is_run_tritons = binding.is_tritons_run(self._run)
         self._hooks = {
-            (Autotuner, "run"): self._hook_of_autotuners(),
+            (Autotuner, "run"): self._hook_of_autotuners(Autotuner.run),
             (JITFunction, "__getitem__"): self._hook_of_plain_kernels(JITFunction.__getitem__),
             (Heuristics, "__getitem__"): self._hook_of_plain_kernels(Heuristics.__getitem__),
         }
@@ -97,8 +95,8 @@ class _Adoption:
                 self._kernels, id(kernel), (kernel, adopted)
             )
 
-    def _hook_of_autotuners(self) -> Callable[..., object]:
-        previous, known = self._run, self._kernels
+    def _hook_of_autotuners(self, previous: Callable[..., object]) -> Callable[..., object]:
+        known, is_tritons = self._kernels, binding.is_tritons_run(previous)
 
         @functools.wraps(previous)
         def run(autotuner: Any, /, *arguments: object, **keywords: Any) -> object:
@@ -107,7 +105,7 @@ class _Adoption:
             if adopted := (known.get(id(autotuner)) or self._meet(autotuner))[1]:
                 own = keywords.copy()
                 grid, _ = own.pop("grid"), own.pop("warmup")
-                if not self._is_run_tritons:
+                if not is_tritons:
                     return _beneath_a_wrapper(adopted, previous, grid, arguments, own)
                 autotuner.nargs = dict(zip(autotuner.arg_names, arguments))  # noqa: B905 (the keyword is slow)
                 if choice := adopted.attempt(adopted.choice, grid, arguments, own):

@@ -1,6 +1,5 @@
 """Hears of each new call: for the table of `tconv run`, and for its recording."""
 
-import logging
 import os
 from pathlib import Path
 
@@ -15,8 +14,6 @@ from tconv.ops.user_kernel.choosing import KernelDecision
 from tconv.ops.user_kernel.findings import Findings
 from tconv.ops.user_kernel.sample import reason_of
 from tconv.ops.user_kernel.selection import Call, Selection
-
-log = logging.getLogger("tconv")
 
 
 class Observer:

@@ -29,8 +29,9 @@ class Search(NamedTuple):
 def tune(path: Path, header: recording.Header, search: Search) -> Row:
     """Raises OutOfTimeError if the deadline comes before the kernel's own configs are all tried."""
     selection, call, grids = stored_calls.rebuilt(header, recording.contents_of(path, header), search.device)
-    spec = dataclasses.replace(call.spec, isolate=True, timeout=search.timeout, home=header.kernel.module)
-    call = call._replace(spec=dataclasses.replace(spec, trials=search.trials or spec.trials))
+    trials, home = search.trials or call.spec.trials, header.kernel.module
+    spec = dataclasses.replace(call.spec, trials=trials, isolate=True, timeout=search.timeout, home=home)
+    call = call._replace(spec=spec)
     options = settings.current()._replace(cache=str(search.store.path), on_miss="tune", strict=False)
     kernel_call = call.for_trials(grids)
     decision = selection.chooser(call, kernel_call, options, deadline=search.deadline).choose()

@@ -300,9 +300,8 @@ class Selection:
         if triton.knobs.autotuning.print:
             print(f"tconv.autotune, {kernel_call.key}: {decision.candidate} ({decision.reason})")
         if listener := getattr(triton.knobs.autotuning, "listener", None):
-            *_, jitted, _ = source.layers_of(self.autotuner.fn)
             more = {"configs_timings": timings, "duration": seconds, "cache_hit": False}
-            listener(fn=jitted, key=slot.key, best_config=slot.config, **more)
+            listener(fn=source.jit_of(self.autotuner.fn), key=slot.key, best_config=slot.config, **more)
 
     def warn(self, topic: str, message: str) -> None:
         """Once for each topic."""

@@ -1,6 +1,6 @@
 """A kernel's launch in a trace, where Inductor would choose a config by itself and check none.
 
-torch.compile gets an operator that launches the kernel as eager code does. An exported program and a
+torch.compile gets an operator that picks the config as eager code does. An exported program and a
 `triton_op` must hold the kernel itself, so they get the stored winner as its only config.
 """
 
