@@ -122,6 +122,18 @@ def test_a_configs_hook_runs_outside_the_graph_if_it_can(is_whole, tuned, librar
     assert (hooked[-1], "launch_kernel" in graphs[0].code) == (32, is_whole)
 
 
+def test_a_whole_graph_keeps_what_a_hook_writes_and_refuses_a_resize(tuned, library):
+    def compiled_with(hook):
+        torch.compiler.reset()
+        kernel = tuned(configs=library.blocks(16, 32, pre_hook=hook))
+        return compiled(lambda x: library.doubled(kernel, own := x + 1) + own, fullgraph=True)
+
+    step, graphs = compiled_with(lambda given: given["x"].fill_(3))
+    assert (step(library.randn(100)).tolist(), "launch_kernel_2" in graphs[0].code) == ([9] * 100, True)
+    with pytest.raises(RuntimeError, match="resizes a tensor"):
+        compiled_with(lambda given: given["out"].resize_(200))[0](library.randn(100))
+
+
 def test_host_code_that_reads_best_config_gets_this_launchs(tuned, library):
     def by_length(call, quantiles):
         """The smaller block wins for the shorter input."""

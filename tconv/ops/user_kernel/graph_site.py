@@ -18,6 +18,7 @@ from tconv import torch_api
 from tconv.errors import UnsupportedError
 from tconv.launch.triton_api import ttir
 from tconv.ops.user_kernel import source
+from tconv.ops.user_kernel.arguments import tensors_in
 from tconv.ops.user_kernel.effects import Effects
 from tconv.ops.user_kernel.examples import Examples
 from tconv.ops.user_kernel.selection import Selection
@@ -70,7 +71,8 @@ class Site:
         autotuner = selection.autotuner
         every = [*examples.configs_of(selection), *autotuner.configs, *autotuner.cache.values()]
         configs = list({source.text_of((*own.all_kwargs().items(),)): own for own in every}.values())
-        if is_careful and any(config.pre_hook for config in configs):
+        has_hooks = any(config.pre_hook for config in configs)
+        if is_careful and has_hooks:
             raise UnsupportedError("a config's pre_hook may change any of its tensors")
         if len(configs) > _MOST_CONFIGS:
             raise UnsupportedError(f"it has more than {_MOST_CONFIGS} configs")
@@ -86,6 +88,8 @@ class Site:
         ]
         tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
         outputs = _outputs_of(examples, traced, list(tensors), is_careful)
+        if has_hooks:  # The graph must keep whatever one of them writes.
+            outputs |= {name for name, tensor in tensors.items() if not tensor.requires_grad}
         memories = {id(tensors[name].untyped_storage()) for name in outputs}
         written = [name for name, tensor in tensors.items() if id(tensor.untyped_storage()) in memories]
         differentiable = [name for name, tensor in tensors.items() if tensor.requires_grad]
@@ -154,10 +158,17 @@ class Site:
         if isinstance(self.kernel, triton.runtime.Autotuner):
             self.kernel.best_config = traced.config
         if traced.config.pre_hook:
+            before = _places_of(named)
             traced.config.pre_hook(arguments)
+            if _places_of(named) != before:
+                raise UnsupportedError("a config's pre_hook resizes a tensor; compile without fullgraph=True")
         source.jit_of(self.kernel).run(grid=grid(traced.constants), warmup=False, **arguments)
         if self.configs[0].constants is not traced.constants:
             self.configs = sorted(self.configs, key=lambda own: own.constants is not traced.constants)
+
+
+def _places_of(named: Mapping[str, object]) -> list[object]:
+    return [(tensor.data_ptr(), tensor.shape) for tensor in tensors_in(named).values()]
 
 
 def _copied(config: triton.Config) -> triton.Config:
