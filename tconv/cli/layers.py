@@ -80,16 +80,19 @@ def inspect(
         "registers": "regs",
         "spill_bytes": "spills",
         "shared_bytes": "shared",
-    }
-    columns |= {
         "instructions_per_element": "instr",
+        "round_trips": "waits",
+        "bytes_in_flight": "flight",
         "floor_us": "floor_us",
         "bound_us": "bound_us",
         "config": "config",
     }
     cells = ([layer.label, *map(row.get, columns)] for (layer, _), row in zip(passes, rows, strict=True))
-    note = "spills and shared are bytes, and instr is instructions for each element. "
-    title, spare = f"Default configs, estimated for {info.arch}", ("config", "shared", "kernel")
+    note = (
+        "spills and shared are bytes, and instr is instructions for each element. waits is the round trips "
+    )
+    note += "to memory in one trip of the kernel's loop, and flight the bytes that an SM loads in each. "
+    title, spare = f"Default configs, estimated for {info.arch}", ("config", "shared", "kernel", "regs")
     output.print_table(title, ["name", *columns.values()], cells, [note + BOUND_NOTE], spare)
 
 

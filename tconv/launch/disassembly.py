@@ -3,6 +3,14 @@
 import re
 from typing import NamedTuple
 
+from tconv.launch.latency import RoundTrips, Scoreboards, round_trips
+
+_NO_SCOREBOARD = 7
+# An address, a guard, a name and operands, and then the two words of the machine code.
+_SASS_ROW = re.compile(
+    r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);\s*/\* 0x\w+ \*/\s*/\* 0x(\w+) \*/"
+)
+
 
 class Instruction(NamedTuple):
     name: str
@@ -10,6 +18,7 @@ class Instruction(NamedTuple):
     """For a branch, the position of the instruction that it goes to."""
     l1_bytes: int = 0
     is_global_load: bool = False
+    scoreboards: Scoreboards = Scoreboards()
 
 
 class Counts(NamedTuple):
@@ -20,6 +29,18 @@ class Counts(NamedTuple):
     l1_bytes: float
     """Moved by one thread's loads, stores and shuffles, in global, shared and local memory."""
     uses_tensor_cores: bool
+    round_trips: RoundTrips
+    """To memory, in series. None are seen in AMD's code."""
+
+
+class _Loop(NamedTuple):
+    """A kernel's code, in the parts that run."""
+
+    before: list[Instruction]
+    body: list[Instruction] = []  # noqa: RUF012
+    after: list[Instruction] = []  # noqa: RUF012
+    copies: int = 1
+    """The source's trips in one run of the body."""
 
 
 def count(listing: str, ptx: str | None, trips: float, guarded: bool = False) -> Counts:
@@ -36,13 +57,16 @@ def count(listing: str, ptx: str | None, trips: float, guarded: bool = False) ->
     if guarded:
         code = _without_guard(code)
     # A loop of dots is too long for ptxas to unroll.
-    weights = _executions(code, trips, _loads_per_trip(ptx) if ptx and not guarded else None)
+    before, body, after, copies = _loop_in(code, _loads_per_trip(ptx) if ptx and not guarded else None)
+    once, runs = before + after, trips / copies
+    waits = round_trips(runs, *([step.scoreboards for step in part] for part in (before, body, after)))
     return Counts(
         registers,
         spill_bytes,
-        sum(weights),
-        sum(weight * instruction.l1_bytes for weight, instruction in zip(weights, code, strict=True)),
+        len(once) + runs * len(body),
+        sum(step.l1_bytes for step in once) + runs * sum(step.l1_bytes for step in body),
         any(map(_is_dot, code)),
+        waits._replace(each_trip=waits.each_trip / copies),
     )
 
 
@@ -67,9 +91,8 @@ def _without_guard(code: list[Instruction]) -> list[Instruction]:
     return code[: next(bypasses, guard) + 1]
 
 
-def _executions(code: list[Instruction], trips: float, loads_per_trip: int | None) -> list[float]:
-    """How often each instruction runs. A loop that loads nothing only waits, and runs once."""
-    weights = [1.0] * len(code)
+def _loop_in(code: list[Instruction], loads_per_trip: int | None) -> _Loop:
+    """A loop that loads nothing only waits, and runs once."""
     branches = [
         (at, instruction.target) for at, instruction in enumerate(code) if instruction.target is not None
     ]
@@ -80,15 +103,15 @@ def _executions(code: list[Instruction], trips: float, loads_per_trip: int | Non
 
     main = max(loops, key=lambda loop: (loads(loop), loop[1] - loop[0]), default=None)
     if main is None or not loads(main):
-        return weights  # There is no loop, or it was unrolled in full.
+        return _Loop(code)  # There is no loop, or it was unrolled in full.
     first, last = main
     copies = max(round(loads(main) / loads_per_trip), 1) if loads_per_trip else 1
+    start, end = first, last + 1
     if copies > 1:
         # ptxas unrolled it, and put shorter copies for the remainder behind the same entry test.
-        start, end = next(((at, target) for at, target in branches if at < first and target > last), main)
-        weights[start + 1 : end] = [0.0] * (end - start - 1)
-    weights[first : last + 1] = [trips / copies] * (last + 1 - first)
-    return weights
+        skips = ((at + 1, target) for at, target in branches if at < first and target > last)
+        start, end = next(skips, (start, end))
+    return _Loop(code[:start], code[first : last + 1], code[end:], copies)
 
 
 def _loads_per_trip(ptx: str) -> int:
@@ -102,10 +125,8 @@ def _loads_per_trip(ptx: str) -> int:
 
 def _read_sass(listing: str) -> tuple[list[Instruction], int, int]:
     rows = [
-        (int(address, 16), name, operands, guard)
-        for address, guard, name, operands in re.findall(
-            r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);", listing
-        )
+        (int(address, 16), name, operands, guard, int(control, 16))
+        for address, guard, name, operands, control in _SASS_ROW.findall(listing)
         if name != "NOP" and guard.strip() != "@!PT"
     ]
     # Behind the last exit lie only the paths that wait or trap, and if it is conditional the end of a loop.
@@ -113,13 +134,32 @@ def _read_sass(listing: str) -> tuple[list[Instruction], int, int]:
     last = next(at for at in range(last, len(rows)) if rows[at][1] in ("EXIT", "BRA") and not rows[at][3])
     rows = rows[: last + 1]
     code = []
-    for _, name, operands, _ in rows:
+    for _, name, operands, _, control in rows:
         opcode, target = name.split(".")[0], None
         if opcode == "BRA" and (address := re.search(r"0x([0-9a-f]+)\s*$", operands)):
             target = sum(row[0] < int(address[1], 16) for row in rows)
-        code.append(Instruction(name, target, _sass_l1_bytes(name), opcode in ("LDG", "LDGSTS")))
+        scoreboards = _scoreboards(name, operands, control)
+        code.append(
+            Instruction(name, target, _sass_l1_bytes(name), scoreboards.loaded_bytes > 0, scoreboards)
+        )
     registers, stack = (_number(rf"\b{label}:(\d+)", listing) for label in ("REG", "STACK"))
     return code, registers, stack
+
+
+def _scoreboards(name: str, operands: str, control: int) -> Scoreboards:
+    """In an instruction's second word, bits 46 to 48 name the one that it sets, 52 to 57 those awaited."""
+    opcode, *modifiers = name.split(".")
+    loaded_bytes = 0
+    if opcode in ("LDG", "LDGSTS"):
+        bits = next((int(each.lstrip("US")) for each in modifiers if each.lstrip("US").isdecimal()), 32)
+        loaded_bytes = bits // 8
+    awaits = [(at, 0) for at in range(6) if control >> 52 + at & 1]
+    if opcode == "DEPBAR" and (counted := re.search(r"SB(\d), 0x(\w+)", operands)):
+        awaits.append((int(counted[1]), int(counted[2], 16)))
+    sets = control >> 46 & 7
+    return Scoreboards(
+        loaded_bytes, None if sets == _NO_SCOREBOARD else sets, opcode == "LDGDEPBAR", (*awaits,)
+    )
 
 
 def _sass_l1_bytes(name: str) -> int:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from tconv.files import write_whole
 from tconv.hardware.device import DeviceInfo, rates
-from tconv.launch import disassembly, triton_api
+from tconv.launch import disassembly, triton_api, waves
 from tconv.launch.family import Candidate
 from tconv.launch.figures import Estimate
+from tconv.launch.latency import LATENCY_CLOCKS
 from tconv.launch.launch import Launch
 from tconv.launch.plan import fitted_launches, launches_for
 from tconv.launch.tensors import Problem
@@ -31,8 +32,11 @@ def estimate(problem: Problem, candidate: Candidate, info: DeviceInfo, save_prea
     kernels = [
         estimate_launch(launch, info, save_preact) for launch in fitted_launches(problem, candidate, info)
     ]
-    registers, spill_bytes, shared_bytes, *counts = zip(*kernels, strict=True)
-    return Estimate(max(registers), max(spill_bytes), max(shared_bytes), *map(sum, counts))
+    registers, spill_bytes, shared_bytes, *work, _, _ = zip(*kernels, strict=True)
+    longest = max(kernels, key=lambda kernel: kernel.bound_us)
+    return Estimate(max(registers), max(spill_bytes), max(shared_bytes), *map(sum, work))._replace(
+        round_trips=longest.round_trips, bytes_in_flight=longest.bytes_in_flight
+    )
 
 
 def estimate_launch(launch: Launch, info: DeviceInfo, save_preact: bool = True) -> Estimate:
@@ -57,11 +61,21 @@ def estimate_launch(launch: Launch, info: DeviceInfo, save_preact: bool = True) 
     bound_us = max(memory_us, on_sms_us / share)
     wavefronts, l2_bytes = launch.traffic() if launch.traffic else Traffic()
     clocks = peak.l1_bytes / LINE_BYTES
-    busy = (on_sms_us / share, wavefronts / clocks / share, l2_bytes / L2_BYTES / clocks)
+    on_an_sm = max(launch.programs / info.sms, 1)
+    resident = on_an_sm if info.is_amd else min(waves.resident_programs(launch, info), on_an_sm)
+    latency_us = on_an_sm / resident * counts.round_trips.total * LATENCY_CLOCKS / (info.ghz * 1e3)
+    busy = (on_sms_us / share, wavefronts / clocks / share, l2_bytes / L2_BYTES / clocks, latency_us)
     strain_us = max(bound_us, *busy) - bound_us + _UNHIDDEN * sum(busy)
-    shared_bytes = binary.metadata.shared
     return Estimate(
-        counts.registers, counts.spill_bytes, shared_bytes, counts.instructions * threads, bound_us, strain_us
+        counts.registers,
+        counts.spill_bytes,
+        binary.metadata.shared,
+        counts.instructions * threads,
+        bound_us,
+        strain_us,
+        latency_us,
+        counts.round_trips.each_trip,
+        counts.round_trips.bytes_each * resident * launch.warps * info.warp_size,
     )
 
 

@@ -13,7 +13,13 @@ class Estimate(NamedTuple):
     """Thread instructions."""
     bound_us: float
     strain_us: float = 0
-    """No bound: what the lines that L1 looks up and the bytes that L2 moves may add to it."""
+    """No bound: what L1's lookups, L2's bytes and the waits for memory may add to it."""
+    latency_us: float = 0
+    """No bound either: the round trips to memory that follow one another, at an assumed latency."""
+    round_trips: float = 0
+    """In one trip of the longest kernel's loop, or in the whole of it if it has none."""
+    bytes_in_flight: float = 0
+    """What that kernel's threads on one SM load in each of those."""
 
     @property
     def score(self) -> float:

@@ -42,4 +42,7 @@ def inspect_pass(
         "instructions_per_element": figures.instructions / layer.elements(pass_name),
         "floor_us": floor_us(problem, info),
         "bound_us": figures.bound_us,
+        "round_trips": None if info.is_amd else figures.round_trips,
+        "bytes_in_flight": None if info.is_amd else round(figures.bytes_in_flight),
+        "latency_us": None if info.is_amd else figures.latency_us,
     }

@@ -11,6 +11,7 @@ from tconv.hardware.device import target
 from tconv.launch import disassembly, triton_api
 from tconv.launch.estimate import Estimate, estimate, estimate_launch
 from tconv.launch.floor import floor_us
+from tconv.launch.latency import LATENCY_CLOCKS
 from tconv.launch.launch import Dynamic, Launch
 from tconv.launch.tensors import TensorSpec
 from tconv.ops.conv.kernels.common.epilogue import has_nan
@@ -146,10 +147,58 @@ def test_a_spill_is_seen_and_costs_score():
     assert Estimate(255, 8, 0, 0, 10.0).score > Estimate(128, 0, 0, 0, 14.0).score == 14.0
 
 
+def listing_of(*code):
+    """Each instruction is its text, or that with the scoreboard that it sets and those that it awaits."""
+    lines = ["REG:8 STACK:0"]
+    for at, step in enumerate(code):
+        text, sets, *awaits = (step, 7) if isinstance(step, str) else step
+        control = sets << 46 | sum(1 << 52 + each for each in awaits)
+        lines += [f"/*{16 * at:04x}*/ {text} ; /* 0x0 */", f"/* {control:#018x} */"]
+    return "\n".join(lines)
+
+
 def test_a_loop_that_ends_behind_the_last_exit_counts_by_its_trips():
     code = ["MOV R0, RZ", "LDG.E R1, [R2]", "@P0 EXIT", "STG.E [R2], R1", "BRA 0x10", "BRA 0x50", "NOP"]
-    listing = "REG:8 STACK:0\n" + "".join(f"/*{16 * at:04x}*/ {line} ;\n" for at, line in enumerate(code))
-    assert disassembly.count(listing, "", trips=10).instructions == 1 + 4 * 10
+    assert disassembly.count(listing_of(*code), "", trips=10).instructions == 1 + 4 * 10
+
+
+FIRST, SECOND, COPY = ("LDG.E.64 R0, [R8]", 0), ("LDG.E.U16 R2, [R8]", 1), "LDGSTS.E.BYPASS.128 [R1], [R8]"
+USE_FIRST, USE_SECOND, COMMIT = ("FADD R4, R0, R4", 7, 0), ("FADD R4, R2, R4", 7, 1), ("LDGDEPBAR", 0)
+
+
+@pytest.mark.parametrize(
+    ("loop", "each_trip", "bytes_each"),
+    [
+        ([FIRST, SECOND, USE_FIRST, USE_SECOND], 1, 10),
+        ([FIRST, USE_FIRST, SECOND, USE_SECOND], 2, 5),
+        ([USE_FIRST, FIRST, USE_SECOND, SECOND], 1, 10),
+        ([FIRST, USE_FIRST, ("LDS R2, [R1]", 1), USE_SECOND], 1, 8),
+        (["DEPBAR.LE SB0, 0x0", COPY, COMMIT], 1, 16),
+        (["DEPBAR.LE SB0, 0x2", COPY, COMMIT], 1 / 3, 48),
+    ],
+)
+def test_only_a_wait_for_a_newer_load_starts_a_round_trip(loop, each_trip, bytes_each):
+    found = disassembly.count(listing_of(*loop, "@P0 BRA 0x0", "EXIT"), "", trips=30).round_trips
+    assert found == pytest.approx((each_trip, 30 * each_trip, bytes_each))
+
+
+@triton.jit
+def chase(source, result, trips, LINKS: tl.constexpr, THREADS: tl.constexpr):
+    """Each load's address comes from the one before."""
+    at = tl.arange(0, THREADS)
+    for _trip in range(trips):
+        for _ in tl.static_range(LINKS):
+            at = tl.load(source + at).to(tl.int32)
+    tl.store(result + tl.arange(0, THREADS), at)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
+def test_loads_that_depend_on_each_other_cost_their_latency(arch):
+    device = target(arch)
+    found = estimate_launch(chain_launch(100, 3, 2 * device.sms)._replace(kernel=chase), device)
+    assert (found.round_trips, found.bytes_in_flight) == (3, 2 * 128 * 4)
+    assert found.latency_us == pytest.approx(300 * LATENCY_CLOCKS / device.ghz / 1e3, rel=0.01)
+    assert found.score > found.latency_us > 10 * found.bound_us
 
 
 @pytest.mark.slow
