@@ -112,7 +112,7 @@ def by_torch(
 
 @torch_api.runs_when_traced
 def teach_inductor() -> bool:
-    for rules in ("inductor", "inductor_copies", "inductor_planned"):
+    for rules in ("inductor", "inductor_copies", "inductor_fused", "inductor_planned"):
         importlib.import_module(f"tconv.compiler.{rules}")
     return True
 

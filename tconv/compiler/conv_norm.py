@@ -15,197 +15,281 @@ from tconv.compiler.binding import Arguments, Bound, Buffers
 from tconv.compiler.library import GraphCall, SchemaValue
 from tconv.eager.autograd import Context
 from tconv.launch.layout import VECTOR_BYTES, Layout
+from tconv.ops import op_of
 from tconv.ops.conv import reference
 from tconv.ops.conv.layout import is_channels_last, with_layout
-from tconv.ops.conv.problem import ROLES
-from tconv.ops.conv_norm import layer
+from tconv.ops.conv.problem import ROLES, allows_tf32
 from tconv.ops.conv_norm import reference as fused_reference
-from tconv.ops.conv_norm.op import CONV_NORM
 from tconv.ops.conv_norm.problem import (
     BATCH,
     FUSED_BACKWARD,
-    FUSED_FORWARD,
-    FUSED_PASSES,
+    POOLING_FORWARD,
+    STATISTICS_BACKWARD,
     ConvNormProblem,
     Fusion,
 )
-from tconv.ops.conv_norm.reference import NormTerms
+from tconv.ops.conv_norm.reference import NormTerms, Prologue, wide
+from tconv.ops.pointwise.problem import PointwiseProblem
 from tconv.runtime import observers
 from tconv.runtime.bind import Step
 from tconv.runtime.op import Runner
 from tconv.runtime.plan_cache import PlanCache
 
+# The last arguments of `torch.convolution`, for a 1x1 layer.
+_ONE_TAP = ((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
+
 _plans = memos.owned(PlanCache[Step]())
 
 
-class FusedCall(NamedTuple):
-    """The arguments of `tconv::fused`, in groups."""
+class FusedArguments(NamedTuple):
+    """Those of `tconv::fused`, in groups."""
 
     x: Tensor
     weight: Tensor
     bias: Tensor | None
     vectors: Sequence[Any]
     """The four of each norm, or None for each."""
+    gate: Tensor | None
     eps: Sequence[float]
     fusion: Fusion
-    fuses_backward: bool
+    forward: str
+    backward: str | None
+    """None if the plain passes give the gradients."""
     call: GraphCall
 
     @classmethod
-    def of(cls, x: SchemaValue, weight: SchemaValue, bias: SchemaValue, *rest: SchemaValue) -> "FusedCall":
-        eps, before, after, fuses_backward, *call = rest[8:]
-        return cls(x, weight, bias, rest[:8], eps, Fusion(before, after), fuses_backward, GraphCall(*call))
+    def of(
+        cls, x: SchemaValue, weight: SchemaValue, bias: SchemaValue, *rest: SchemaValue
+    ) -> "FusedArguments":
+        gate, eps, before, after, forward, backward, *call = rest[8:]
+        fusion = Fusion(before, after, gate is not None)
+        return cls(x, weight, bias, rest[:8], gate, eps, fusion, forward, backward, GraphCall(*call))
+
+    @classmethod
+    def of_gradients(cls, x: SchemaValue, weight: SchemaValue, *rest: SchemaValue) -> "FusedArguments":
+        """Those of the call that `tconv::fused_gradients` differentiates, as far as it knows them."""
+        _, *vectors, gate, y = rest[:7]
+        eps, before, *call = rest[10:]
+        after, backward = (None, FUSED_BACKWARD) if y is None else (BATCH, STATISTICS_BACKWARD)
+        fusion, laid = Fusion(before, after, gate is not None), laid_like(GraphCall(*call), x, weight)
+        return cls(x, weight, None, [*vectors, *[None] * 4], gate, (eps, 0.0), fusion, "", backward, laid)
 
     @property
     def flat(self) -> tuple[SchemaValue, ...]:
-        return *self[:3], *self.vectors, self.eps, *self.fusion, self.fuses_backward, *self.call
+        return *self[:3], *self.vectors, self.gate, self.eps, *self.fusion[:2], *self[7:9], *self.call
 
-    def norm(self, position: int) -> NormTerms | None:
-        vectors = self.vectors[4 * position :][:4]
-        return None if vectors[0] is None else NormTerms._make([*vectors, self.eps[position]])
+    @property
+    def is_pointwise(self) -> bool:
+        return _is_pointwise(self.weight)
+
+    @property
+    def prologue(self) -> Prologue:
+        norm = NormTerms._make([*self.vectors[:4], self.eps[0]]) if self.fusion.before else None
+        return Prologue(norm, self.fusion.before, self.gate)
 
 
 def laid_like(call: GraphCall, x: Tensor, weight: Tensor) -> GraphCall:
-    """The call in which y and the gradients lie as these do."""
+    """The call in which y and the gradients lie as these do. Those of a 1x1 layer are channels-last."""
     roles = zip(ROLES["fprop"], (x, weight, x), strict=True)
     last = [role for role, tensor in roles if is_channels_last(tensor.shape, tensor.stride())]
-    return call._replace(channels_last="".join(last))
+    return call._replace(channels_last="xwy" if _is_pointwise(weight) else "".join(last))
 
 
-def _problem(kind: str, fused: FusedCall) -> ConvNormProblem:
+def _is_pointwise(weight: Tensor) -> bool:
+    """A fused depthwise layer has several taps."""
+    return weight.shape[-1] == 1
+
+
+def _problem(kind: str, fused: FusedArguments) -> ConvNormProblem:
     layout, has_bias = Layout.of(fused.weight), fused.bias is not None
-    problem = ConvNormProblem.of(kind, fused.call.spec(), fused.fusion, fused.x.dtype, layout, has_bias)
+    problem_type = PointwiseProblem if fused.is_pointwise else ConvNormProblem
+    call = fused.call._replace(channels_last="xwy") if fused.is_pointwise else fused.call
+    problem = problem_type.of(kind, call.spec(), fused.fusion, fused.x.dtype, layout, has_bias)
     dtypes = [None if vector is None else vector.dtype for vector in fused.vectors]
     return problem.with_dtypes(dtypes)._replace(eps=(fused.eps[0], fused.eps[1]))
 
 
-def _plan(kind: str, fused: FusedCall) -> Runner:
-    x, layout, has_bias = fused.x, Layout.of(fused.weight), fused.bias is not None
+def _plan(kind: str, fused: FusedArguments) -> Runner:
+    x, call = fused.x, fused.call
     dtypes = tuple(None if vector is None else vector.dtype for vector in fused.vectors)
-    key = (
-        kind,
-        *fused.call.sizes,
-        *fused.call[1:],
-        *fused.eps,
-        fused.fusion,
+    tensors = (
         x.dtype,
         x.device,
-        layout,
-        has_bias,
+        allows_tf32(x.dtype),
+        Layout.of(fused.weight),
+        fused.bias is not None,
         dtypes,
     )
-    if (step := _plans.get(key)) is None:
+    if (
+        step := _plans.get(key := (kind, *call.sizes, *call[1:], *fused.eps, fused.fusion, *tensors))
+    ) is None:
         # It has won before the graph was built round it.
-        step = _plans.miss(key, CONV_NORM, _problem(kind, fused), x.device, fused.call.options, compete=False)
+        problem = _problem(kind, fused)
+        step = _plans.miss(key, op_of(problem), problem, x.device, call.options, compete=False)
     return cast(Runner, step.run)
 
 
-def _dense(tensor: Tensor, call: GraphCall) -> Tensor:
+def _dense(tensor: Tensor | None, is_last: bool) -> Tensor | None:
     """As the kernels take it, which is how a compiled graph has it unless a hook has stepped in."""
-    is_last = "x" in call.channels_last
+    if tensor is None:
+        return None
     if tensor.is_contiguous(memory_format=torch.channels_last if is_last else torch.contiguous_format):
         return tensor.clone() if tensor.data_ptr() % VECTOR_BYTES else tensor
     return with_layout(tensor, is_last)
 
 
 def _bind_forward(*arguments: SchemaValue) -> Bound:
-    fused = FusedCall.of(*arguments)
-    run, call = _plan(FUSED_FORWARD, fused), fused.call
-    return lambda into, given: run(_dense(given[0], call), *given[1:11], into=into)
+    fused = FusedArguments.of(*arguments)
+    run, is_last = _plan(fused.forward, fused), "x" in fused.call.channels_last
+    is_moved = fused.is_pointwise and not is_last  # Never under Inductor, which has a better way.
+
+    def bound(into: Buffers, given: Arguments) -> Buffers:
+        operands = (_dense(given[0], is_last or is_moved), *given[1:11], _dense(given[11], False))
+        if not is_moved:
+            return run(*operands, into=into)
+        y, *moments = run(*operands)
+        return y.contiguous(), *moments
+
+    return bound
 
 
 def _run_forward(*arguments: SchemaValue) -> tuple[Tensor, ...]:
-    fused = FusedCall.of(*arguments)
+    fused = FusedArguments.of(*arguments)
     if observers.observers and observers.is_outside():
         return observers.watch(lambda: _run_forward(*arguments), lambda: _described(fused))
-    y, *moments = _bind_forward(*arguments)((), arguments)
-    if fused.fusion.after != BATCH:
-        moments = [library.sums_for(fused.x, 0) for _ in range(2)]
-    return binding.filled((y, *moments), fused.x)
+    return _filled(_bind_forward(*arguments)((), arguments), fused.x)
 
 
-def _described(fused: FusedCall) -> observers.ObservedCall:
-    found = layer.of_problem(_problem(FUSED_FORWARD, fused))
-    found = found.replace(passes=FUSED_PASSES) if fused.fuses_backward else found
-    return observers.described(lambda: [found], fused.call.backend, fused.x, fused.weight)
+def _filled(results: Buffers, x: Tensor) -> tuple[Tensor, ...]:
+    return tuple(library.sums_for(x, 0) if result is None else result for result in results)
 
 
-def _bind_backward(x: Tensor, weight: Tensor, gradient: Tensor, *rest: SchemaValue) -> Bound:
-    *vectors, eps, before = rest[:6]
-    call = laid_like(GraphCall(*rest[6:]), x, weight)
-    fused = FusedCall(x, weight, None, [*vectors, *[None] * 4], (eps, 0.0), Fusion(before), True, call)
-    if (gradient.dtype, weight.dtype) != (x.dtype, x.dtype):
-        raise TypeError(f"a saved tensor of a {gradient.dtype} layer has come back as {x.dtype}")
-    run = _plan(FUSED_BACKWARD, fused)
+def _described(fused: FusedArguments) -> observers.ObservedCall:
+    problem = _problem(fused.forward, fused)
+    found = op_of(problem).pass_of(problem)
+    assert found
+    layer = found[0].replace(passes=tuple(filter(None, (fused.forward, fused.backward))))
+    return observers.described(lambda: [layer], fused.call.backend, fused.x, fused.weight)
+
+
+def _bind_backward(*arguments: SchemaValue) -> Bound:
+    fused, gradient = FusedArguments.of_gradients(*arguments), arguments[2]
+    for saved in (fused.x, fused.weight, *arguments[7:9]):
+        if saved is not None and saved.dtype != gradient.dtype:
+            raise TypeError(f"a saved tensor of a {gradient.dtype} layer has come back as {saved.dtype}")
+    run, is_last = _plan(str(fused.backward), fused), "x" in fused.call.channels_last
 
     def bound(into: Buffers, given: Arguments) -> Buffers:
-        x, weight, gradient, *vectors = given[:7]
-        return run(_dense(x, call), weight, _dense(gradient, call), *vectors, into=into)
+        x, gradient, y = _dense(given[0], is_last), _dense(given[2], is_last), _dense(given[8], is_last)
+        return run(x, given[1], gradient, *given[3:7], _dense(given[7], False), y, *given[9:12], into=into)
 
     return bound
 
 
 def _run_backward(*arguments: SchemaValue) -> tuple[Tensor, ...]:
-    return binding.filled(_bind_backward(*arguments)((), arguments), arguments[0])
+    return _filled(_bind_backward(*arguments)((), arguments), arguments[0])
 
 
 def _save(ctx: Context, inputs: tuple[SchemaValue, ...], output: tuple[Tensor, ...]) -> None:
-    fused = FusedCall.of(*inputs)
-    assert fused.norm(1) is None and fused.call.activation is None, "those are fused only without gradients"
-    ctx.fields = fused[4:]
-    ctx.save_for_backward(
-        fused.x, fused.weight, *fused.vectors[:4], *output[: 2 * (fused.fusion.after == BATCH)]
-    )
+    fused = FusedArguments.of(*inputs)
+    only_infers = fused.vectors[4] is not None or fused.call.activation or fused.forward == POOLING_FORWARD
+    assert not only_infers, "those are fused only without gradients"
+    ctx.fields = fused[5:]
+    statistics = output[: 2 * (fused.fusion.after == BATCH)]
+    ctx.save_for_backward(fused.x, fused.weight, *fused.vectors[:4], fused.gate, *statistics)
 
 
 def _differentiate(ctx: Context, gradient: Tensor, *of_moments: Tensor) -> tuple[Tensor | None, ...]:
     """All but the layer's own passes is in torch's operators, which Inductor fuses with their neighbours."""
-    (x, weight, *vectors), saved = ctx.saved_tensors[:6], ctx.saved_tensors[6:]
-    fused = FusedCall(x, weight, None, vectors, *ctx.fields)
-    if saved:
-        gradient = (gradient + fused_reference.through_moments(*saved, *of_moments)).to(x.dtype)
+    (x, weight, *vectors, gate), saved = ctx.saved_tensors[:7], ctx.saved_tensors[7:]
+    fused = FusedArguments(x, weight, None, vectors, gate, *ctx.fields)
     wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-    first, of_vectors = fused.norm(0), [None] * 8
-    wanted = [wants_x or any(ctx.needs_input_grad[3:7]), wants_weight, wants_weight and wants_bias]
-    dbias = None
+    wanted = [wants_x or any(ctx.needs_input_grad[3:12]), wants_weight, wants_weight and wants_bias]
+    prologue, dbias, dgate = fused.prologue, None, None
+    statistics: Sequence[Tensor | None] = [None] * 4
+    if fused.backward == STATISTICS_BACKWARD:
+        statistics = [*saved, *of_moments]
+        # Summed over a channel, the variance's part is 0.
+        dbias = (wide(gradient).sum((0, 2, 3)) + of_moments[0]).to(x.dtype) if wants_bias else None
+    elif saved:
+        gradient = (gradient + fused_reference.through_moments(*saved, *of_moments)).to(x.dtype)
 
     def of_layer(source: Tensor, weight: Tensor, gradient: Tensor) -> Sequence[Tensor]:
         nonlocal dbias
-        dx, dw, sums = torch.ops.tconv.gradients(source, weight, gradient, wanted, *fused.call)
+        dx, dw, sums = _plain_gradients(source, weight, gradient, wanted, fused.call)
         dbias = sums if wanted[2] else None
         return dx if wanted[0] else torch.zeros_like(source), dw
 
-    if first is None:
-        dx, dw = of_layer(x, weight, gradient)
+    if fused.backward:
+        facts = (fused.eps[0], fused.fusion.before, *fused.call)
+        dx, dw, sums = torch.ops.tconv.fused_gradients(
+            x, weight, gradient, *vectors, gate, *statistics, *facts
+        )
     else:
-        before = fused.fusion.before
-        if fused.fuses_backward:
-            dx, dw, sums = torch.ops.tconv.fused_gradients(x, weight, gradient, *first, before, *fused.call)
-        else:
-            dx, dw, sums = fused_reference.backward(x, weight, gradient, first, before, of_layer)
-        of_vectors[:4] = first.gradients(sums)  # type: ignore[assignment]
+        dx, dw, sums = fused_reference.backward(x, weight, gradient, prologue, of_layer)
+    if gate is not None:
+        dgate, (dx, sums) = prologue.gate_gradient(x, dx), prologue.backward(x, dx)
     if wants_bias and dbias is None:
         dbias = reference.sum_per_channel(gradient)
-    found = (dx, dw, dbias, *of_vectors)
+    of_first = prologue.norm.gradients(sums) if prologue.norm else [None] * 4
+    found = (dx, dw, dbias, *of_first, *[None] * 4, dgate)
     return tuple(found[at] if is_wanted else None for at, is_wanted in enumerate(ctx.needs_input_grad))
 
 
-def _forward_shapes(*arguments: SchemaValue) -> tuple[Tensor, ...]:
-    fused = FusedCall.of(*arguments)
-    channels = len(fused.weight) if fused.fusion.after == BATCH else 0
-    return library.room(fused.x, fused.call.spec(), "y"), *(
-        library.sums_for(fused.x, channels) for _ in range(2)
+def by_torch(*arguments: SchemaValue) -> tuple[Tensor, ...]:
+    """The results of `tconv::fused` for a 1x1 layer, in operators that Inductor can compile."""
+    fused = FusedArguments.of(*arguments)
+    y = torch.convolution(
+        fused.prologue.apply(fused.x).to(fused.x.dtype), fused.weight, fused.bias, *_ONE_TAP
+    )
+    return _filled((y, *(fused_reference.moments(y) if fused.fusion.after == BATCH else (None, None))), y)
+
+
+def gradients_by_torch(*arguments: SchemaValue) -> tuple[Tensor, ...]:
+    """The same for `tconv::fused_gradients`."""
+    fused, gradient = FusedArguments.of_gradients(*arguments), arguments[2]
+    if fused.backward == STATISTICS_BACKWARD:
+        gradient = (gradient + fused_reference.through_moments(*arguments[8:12])).to(gradient.dtype)
+
+    def of_layer(source: Tensor, weight: Tensor, gradient: Tensor) -> Sequence[Tensor]:
+        return _plain_gradients(source, weight, gradient, (True, True, False), fused.call)[:2]
+
+    return _filled(
+        fused_reference.backward(fused.x, fused.weight, gradient, fused.prologue, of_layer), gradient
     )
 
 
-def _backward_shapes(x: Tensor, weight: Tensor, gradient: Tensor, *rest: SchemaValue) -> tuple[Tensor, ...]:
-    spec = laid_like(GraphCall(*rest[6:]), x, weight).spec()
-    return library.room(x, spec, "x"), library.room(x, spec, "w"), library.sums_for(x, 2, len(weight))
+def _plain_gradients(
+    x: Tensor, weight: Tensor, gradient: Tensor, wanted: Sequence[bool], call: GraphCall
+) -> Sequence[Tensor]:
+    if not _is_pointwise(weight):
+        return torch.ops.tconv.gradients(x, weight, gradient, wanted, *call)
+    return torch.ops.aten.convolution_backward(gradient, x, weight, [len(weight)], *_ONE_TAP, wanted)
+
+
+def _forward_shapes(*arguments: SchemaValue) -> tuple[Tensor, ...]:
+    fused = FusedArguments.of(*arguments)
+    y, channels = (
+        library.room(fused.x, fused.call.spec(), "y"),
+        len(fused.weight) * (fused.fusion.after == BATCH),
+    )
+    mean = y.new_empty(y.shape[:2]) if fused.forward == POOLING_FORWARD else library.sums_for(y, channels)
+    return y, mean, library.sums_for(y, channels)
+
+
+def _backward_shapes(*arguments: SchemaValue) -> tuple[Tensor, ...]:
+    fused = FusedArguments.of_gradients(*arguments)
+    x, spec = fused.x, fused.call.spec()
+    sums = (2, x.shape[1]) if fused.fusion.before and not fused.fusion.gate else (0,)
+    return library.room(x, spec, "x"), library.room(x, spec, "w"), library.sums_for(x, *sums)
 
 
 library.library.impl("fused", _run_forward, "CompositeExplicitAutograd")
 library.library.impl("fused_gradients", _run_backward, "CompositeExplicitAutograd")
 binding.binders.update(fused=_bind_forward, fused_gradients=_bind_backward)
 torch.library.register_fake("tconv::fused", _forward_shapes, lib=library.library)
+torch.library.register_fake(
+    "tconv::either_fused", lambda *given: _forward_shapes(*given[3:]), lib=library.library
+)
 torch.library.register_fake("tconv::fused_gradients", _backward_shapes, lib=library.library)
 torch.library.register_autograd("tconv::fused", _differentiate, setup_context=_save, lib=library.library)

@@ -16,8 +16,7 @@ from torch import Tensor
 
 from tconv import torch_api, tracing
 from tconv.compiler import lookups
-from tconv.compiler.conv_norm import FusedCall, laid_like
-from tconv.compiler.inductor_calls import Untyped, fakes_of, lowered, replaces
+from tconv.compiler.inductor_calls import Untyped, as_in_the_graph, fakes_of, lowered, replaces
 from tconv.compiler.library import AS_TRACED, CHANNELS_LAST, GraphCall, SchemaValue
 from tconv.launch.sizes import Shape
 from tconv.ops.conv import reference
@@ -33,8 +32,6 @@ register_lowering, add_needs_realized_inputs = map(
 _ONE_PASS = torch.ops.tconv.one_pass.default
 _GRADIENTS = torch.ops.tconv.gradients.default
 _EITHER = torch.ops.tconv.either.default
-_FUSED = torch.ops.tconv.fused.default
-_FUSED_GRADIENTS = torch.ops.tconv.fused_gradients.default
 
 
 def _is_a_layer(
@@ -103,8 +100,8 @@ def _lower_either(
         operands = [ExternKernel.require_channels_last(arg) for arg in (first, second)]
         call = call._replace(channels_last="".join(ROLES[kind]))
     else:
-        operands = _as_in_the_graph((first, second), fakes[2:4])
-    vectors = _as_in_the_graph((bias, slope), fakes[4:6])
+        operands = as_in_the_graph((first, second), fakes[2:4])
+    vectors = as_in_the_graph((bias, slope), fakes[4:6])
     return lowered(_ONE_PASS, *operands, *vectors, kind, side, *call)
 
 
@@ -132,7 +129,7 @@ def _torchs_gradients(
 
 
 # Otherwise another reader of the gradient, such as the bias's sum, would compute it again from its sources.
-add_needs_realized_inputs([_GRADIENTS, _FUSED, _FUSED_GRADIENTS])
+add_needs_realized_inputs([_GRADIENTS])
 
 
 @register_lowering(_GRADIENTS, type_promotion_kind=None)
@@ -140,51 +137,16 @@ def _lower_gradients(
     first: Untyped, second: Untyped, gradient: Untyped, wanted: Sequence[bool], *rest: SchemaValue
 ) -> Untyped:
     call, fakes = GraphCall(*rest), fakes_of(V.graph.current_node)
-    operands = _as_in_the_graph((first, second), fakes[:2])
+    operands = as_in_the_graph((first, second), fakes[:2])
     gradient.realize()
     if ROLES[call.called][0] in _moved_roles(fakes[0], fakes[1], call):
         gradient = ExternKernel.require_channels_last(gradient)
     else:
-        (gradient,) = _as_in_the_graph([gradient], fakes[2:3])
+        (gradient,) = as_in_the_graph([gradient], fakes[2:3])
     return lowered(_GRADIENTS, *operands, gradient, wanted, *call)
-
-
-@register_lowering(_FUSED, type_promotion_kind=None)
-def _lower_fused(*arguments: Untyped) -> Untyped:
-    """It needs no reference: it has won in both layouts, and only follows the decision."""
-    fused, fakes = FusedCall.of(*arguments), FusedCall.of(*fakes_of(V.graph.current_node))
-    weight, bias, *vectors = _as_in_the_graph([*fused[1:3], *fused.vectors], [*fakes[1:3], *fakes.vectors])
-    call = fused.call._replace(channels_last="xwy") if V.graph.layout_opt else fused.call
-    fused = fused._replace(x=_laid_out(fused.x, call), weight=weight, bias=bias, vectors=vectors, call=call)
-    return lowered(_FUSED, *fused.flat)
-
-
-@register_lowering(_FUSED_GRADIENTS, type_promotion_kind=None)
-def _lower_fused_gradients(x: Untyped, weight: Untyped, gradient: Untyped, *rest: Untyped) -> Untyped:
-    fakes = fakes_of(V.graph.current_node)
-    call = laid_like(GraphCall(*rest[6:]), *fakes[:2])
-    x, weight, *vectors = _as_in_the_graph([x, weight, *rest[:4]], [*fakes[:2], *fakes[3:7]])
-    return lowered(_FUSED_GRADIENTS, x, weight, _laid_out(gradient, call), *vectors, *rest[4:])
 
 
 # The tags of these have Inductor lay their tensors out as they were traced.
 for _name in ("one_pass", "recomputed", "causal", "causal_backward", "causal_update", "causal_states"):
     _operator = getattr(torch.ops.tconv, _name).default
     register_lowering(_operator, type_promotion_kind=None)(functools.partial(lowered, _operator))
-
-
-def _laid_out(buffer: Untyped, call: GraphCall) -> Untyped:
-    """Dense, in the layout of a fused layer's x and y."""
-    buffer.realize()
-    require = (
-        ExternKernel.require_channels_last if "x" in call.channels_last else ExternKernel.require_contiguous
-    )
-    return require(buffer)
-
-
-def _as_in_the_graph(buffers: Sequence[Untyped], fakes: Sequence[Untyped]) -> list[Untyped]:
-    """Each with its exact strides: padded rows would make it another problem than the eager call's."""
-    pairs = zip(buffers, fakes, strict=True)
-    return [
-        None if arg is None else ExternKernel.require_exact_strides(arg, fake.stride()) for arg, fake in pairs
-    ]

@@ -65,6 +65,15 @@ def fakes_of(node: Node) -> Untyped:
     return map_arg(node.args, lambda arg: arg.meta["val"])
 
 
+def as_in_the_graph(buffers: Sequence[Untyped], fakes: Sequence[Untyped]) -> list[Untyped]:
+    """Each with its exact strides: padded rows would make it another problem than the eager call's."""
+    pairs = zip(buffers, fakes, strict=True)
+    return [
+        None if arg is None else ir.ExternKernel.require_exact_strides(arg, fake.stride())
+        for arg, fake in pairs
+    ]
+
+
 class _Result(ir.InputsKernel):  # type: ignore[name-defined]
     """One after the first, which is the call itself. Inductor takes no plainer class for a stored tensor."""
 

@@ -134,17 +134,19 @@ library.define(
 )
 _FIRST_NORM = "Tensor? mean, Tensor? variance, Tensor? gamma, Tensor? beta"
 _SECOND_NORM = "Tensor? mean2, Tensor? variance2, Tensor? gamma2, Tensor? beta2"
-# A depthwise layer with the norms that `before` and `after` name, as in a `Fusion`. It returns y,
-# and y's mean and variance, which are empty unless a norm in training follows.
-library.define(
-    f"fused(Tensor x, Tensor weight, Tensor? bias, {_FIRST_NORM}, {_SECOND_NORM}, float[] eps, str? before, "
-    f"str? after, bool fuses_backward, {_CALL}) -> (Tensor, Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
+_FUSED = (
+    f"Tensor x, Tensor weight, Tensor? bias, {_FIRST_NORM}, {_SECOND_NORM}, Tensor? gate, float[] eps, "
+    f"str? before, str? after, str forward, str? backward, {_CALL}"
 )
-# Its dx, its dw, and the two sums for the first norm's gradients. They lie as x and the weight do.
+_STATISTICS = "Tensor? y, Tensor? y_mean, Tensor? of_mean, Tensor? of_variance"
+# A depthwise or 1x1 layer with the norms that `before` and `after` name, as in a `Fusion`. `forward` and
+# `backward` name its passes. It returns y, and y's mean and variance if a norm in training follows. Otherwise
+# those are empty, or the mean is each plane's.
+library.define(f"fused({_FUSED}) -> (Tensor, Tensor, Tensor)", tags=(torch.Tag.pt2_compliant_tag,))
+# Its dx, its dw, and any sums for the first norm's gradients. They lie as x and the weight do.
 library.define(
-    f"fused_gradients(Tensor x, Tensor weight, Tensor gradient, {_FIRST_NORM}, float eps, str before, "
-    f"{_CALL}) -> (Tensor, Tensor, Tensor)",
+    f"fused_gradients(Tensor x, Tensor weight, Tensor gradient, {_FIRST_NORM}, Tensor? gate, {_STATISTICS}, "
+    f"float eps, str? before, {_CALL}) -> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 # A copy with the same strides, for an operator to save where torch would not save the tensor itself. The
@@ -153,6 +155,10 @@ library.define("copy(Tensor tensor) -> Tensor", tags=(torch.Tag.pt2_compliant_ta
 # `one_pass`, beside the pre-activation (`sums`) and the result of torch's own layer.
 # It exists only within Inductor.
 library.define(f"either(Tensor sums, Tensor result, {_PASS}) -> (Tensor, Tensor)")
+# The same for `fused`, beside its three results from torch's own operators.
+library.define(
+    f"either_fused(Tensor y, Tensor y_mean, Tensor y_variance, {_FUSED}) -> (Tensor, Tensor, Tensor)"
+)
 
 
 def room(like: Tensor, spec: ConvSpec, role: Role) -> Tensor:

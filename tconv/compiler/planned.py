@@ -72,7 +72,7 @@ class Planned(NamedTuple):
     @property
     def given(self) -> list[TensorSpec]:
         """For the operator's first arguments, as far as the pass takes them."""
-        return [spec for spec in self.problem.tensors if spec.is_given]
+        return [spec for spec in self.problem.tensors if spec.is_given][:OPERANDS]
 
     @property
     def result(self) -> TensorSpec:

@@ -49,7 +49,7 @@ def of_operator(by_torch: Callable[..., Tensor], *arguments: Any) -> Tensor:
             observers.show_gradients(origin, None)
             origin.due = set()  # The node may take many operators for one pass.
         return by_torch(*arguments)
-    if _is_dense(*arguments[3:]):
+    if _is_dense(*arguments[3:]) and not observers.wants_dense(arguments[1]):
         return by_torch(*arguments)
     return observers.watch(lambda: by_torch(*arguments), lambda: _described(arguments[:3], arguments[3:]))
 

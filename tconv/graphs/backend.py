@@ -14,8 +14,9 @@ from tconv.compiler.library import when_compiled
 from tconv.graphs import calls, nodes, tailoring
 from tconv.graphs.choosing import prepare, replacement
 from tconv.graphs.hints import Hint, with_hints
-from tconv.graphs.matching import Match, matches
+from tconv.graphs.matching import Match, linked, matches, pointwise_matches
 from tconv.graphs.nodes import value_of
+from tconv.graphs.rewriting import FusedCall
 from tconv.ops.conv.layer import ConvLayer
 from tconv.ops.conv.op import CONV
 from tconv.runtime import eligibility, fallback
@@ -63,7 +64,9 @@ def compile_graph(
         found.pinning, ours
     )
     patches |= options or {}
-    patches |= dynamo_api.marking_as_cacheable([calls.plain, calls.fused], patches)
+    patches |= dynamo_api.marking_as_cacheable(
+        [calls.plain, calls.fused, calls.normalized, calls.pooled], patches
+    )
     return with_hints(dynamo_api.inductor_backend(mode, patches)(module, inputs), found.hints)
 
 
@@ -92,13 +95,16 @@ def _rewrite(module: GraphModule, options: Options, found: _Findings) -> None:
     taken = _taken(module, options)
     prepare(taken, options)
     found.norm_cells += tailoring.norm_cells(graph.nodes)
-    for match in taken:
-        chain, function, arguments, hint = replacement(match, options)
+    # All is decided while the graph is whole.
+    chosen = [replacement(match, options) for match in taken]
+    fused = [call.chain for call, _ in chosen if isinstance(call, FusedCall)]
+    found.fused_cells += tailoring.norm_cells({node for chain in fused for node in chain.norm_nodes})
+    for match, (call, hint) in zip(taken, chosen, strict=True):
         found.hints.append(hint)
-        found.fused_cells += tailoring.norm_cells(chain.nodes)
         if hint.pins_the_layout:
-            found.pinning.append((hint.plain, value_of(chain.nodes[-1]).device))
-        chain.replace_with(function, arguments)
+            found.pinning.append((hint.plain, value_of(match.plain.nodes[-1]).device))
+        if call:
+            call.insert()
     module.recompile()
 
 
@@ -109,7 +115,16 @@ def _reshapes_in_place(node: Node) -> bool:
 
 
 def _taken(module: GraphModule, options: Options) -> list[Match]:
-    return [match for match in matches(module.graph) if _is_for_kernels(match, options)]
+    """In the graph's order."""
+    found = [match for match in matches(module.graph) if _is_for_kernels(match, options)]
+    if any(match.fused for match in found):
+        may_move = tailoring.may_move(module.graph, found)
+        found += [
+            match
+            for match in pointwise_matches(module.graph, found, may_move)
+            if _is_for_kernels(match, options)
+        ]
+    return sorted(linked(found), key=lambda match: match.plain.nodes[-1])
 
 
 def _is_for_kernels(match: Match, options: Options) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tconv import dynamo_api
 from tconv.compiler import conv, library
-from tconv.compiler.conv_norm import FusedCall
+from tconv.compiler.conv_norm import FusedArguments
 from tconv.compiler.library import GraphOptions, SchemaValue
 from tconv.compiler.lookups import Outlook
 from tconv.eager import checks
@@ -26,7 +26,7 @@ from tconv.ops.conv import reference
 from tconv.ops.conv.layout import with_layout
 from tconv.ops.conv.problem import ROLES, ConvSpec
 from tconv.ops.conv_norm import reference as fused_reference
-from tconv.ops.conv_norm.problem import BATCH, RUNNING, Fusion
+from tconv.ops.conv_norm.problem import BACKWARD_PASSES, FORWARD_PASSES, Fusion
 from tconv.ops.conv_norm.reference import NormTerms, wide
 from tconv.settings import Options
 
@@ -88,14 +88,16 @@ def plain(
 
 def fused(
     layer: Sequence[Any],
-    norm_kinds: Sequence[str | None],
-    fuses_backward: bool,
+    norm_kinds: Sequence[Any],
+    passes: Sequence[str],
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    gate: Tensor | None,
     *norm_calls: Sequence[Any] | None,
-) -> Tensor:
-    """Takes the fields of a `MatchedConv`, of a `Fusion`, and of each side's `NormCall`.
+) -> Sequence[Tensor]:
+    """Takes the fields of a `MatchedConv`, of a `Fusion`, and of the `NormCall` on each side that it applies.
+    Returns the results of `tconv::fused`. A norm's `input` is such results too, if they have its statistics.
 
     Only what touches every cell of x is in the operator. Inductor fuses the rest with its neighbours.
     """
@@ -103,34 +105,45 @@ def fused(
     first, second = (NormCall(*norm) if norm else None for norm in norm_calls)
     spec, (x, weight, bias) = matched.prepared(x, weight, bias)
     spec = spec._replace(channels_last=ROLES["fprop"] if matched.channels_last else ())
-    if wants_gradient(x, weight, bias, *(first[3:5] if first else ())):
-        # A norm saves its input only if a gradient goes through it.
-        torch_saves_x = (
-            wants_gradient(x, first.weight, first.bias) if first else not matched.pads_a_copy(spec)
-        )
+    gate, sources = None if gate is None else gate.flatten(1), (x, *(first[3:5] if first else ()))
+    if wants_gradient(weight, bias, gate, *sources):
+        # A norm saves its input only if a gradient goes through it. A product saves a factor for the other.
+        if first or gate is not None:
+            torch_saves_x = wants_gradient(*sources) if first else wants_gradient(gate)
+        else:
+            torch_saves_x = not matched.pads_a_copy(spec)
+        if gate is not None and not wants_gradient(*sources):
+            gate = conv.copied(gate)
         if not torch_saves_x:
             x = conv.copied(x)
         if first and not first.training:  # A training step may change them before the backward pass.
             mean, variance = map(conv.copied, (first.running_mean, first.running_var))
             first = first._replace(running_mean=mean, running_var=variance)
-    norms = [
-        first and _terms(first, x, _Moments.apply(x) if first.training else None),
-        _terms(second, x, None) if second and fusion.after == RUNNING else None,
-    ]
+    norms = [norm and _terms(norm, x) for norm in (first, second)]
     vectors = [vector for norm in norms for vector in (norm[:4] if norm else [None] * 4)]
     eps = [norm.eps if norm else 0.0 for norm in norms]
-    fused_call = FusedCall(
-        x, weight, bias, vectors, eps, fusion, fuses_backward, library.call_of(spec, matched.options)
-    )
+    forward = [name for name in passes if name in FORWARD_PASSES][-1]
+    backward = passes[-1] if passes[-1] in BACKWARD_PASSES else None
+    call = library.call_of(spec, matched.options)
     conv.teach_inductor()
-    y, *moments = torch.ops.tconv.fused(*fused_call.flat)
-    if second and fusion.after == BATCH:
-        return with_layout(_terms(second, y, moments).apply(y).to(y.dtype), matched.channels_last)
-    return y
+    return torch.ops.tconv.fused(
+        *FusedArguments(x, weight, bias, vectors, gate, eps, fusion, forward, backward, call).flat
+    )
 
 
-def _terms(norm: NormCall, x: Tensor, moments: Sequence[Tensor] | None) -> NormTerms:
-    """Given x's moments, it applies those, and updates its running statistics."""
+def normalized(x: Tensor, norm: Sequence[Any], channels_last: bool) -> Tensor:
+    """A norm in training, whose statistics a fused layer gives."""
+    return with_layout(_terms(NormCall(*norm), x).apply(x).to(x.dtype), channels_last)
+
+
+def pooled(results: Sequence[Tensor], axes: int) -> Tensor:
+    """Each plane's mean, from those of `pooling_forward`."""
+    return results[1][..., None, None] if axes == 4 else results[1]
+
+
+def _terms(norm: NormCall, x: Tensor) -> NormTerms:
+    """In training it applies x's moments, and updates its running statistics."""
+    moments = (norm.input[1:] if norm.input else _Moments.apply(x)) if norm.training else None
     mean, variance = moments or (norm.running_mean, norm.running_var)
     if moments and norm.running_mean is not None:
         count = x.numel() // len(mean)

@@ -1,29 +1,37 @@
-"""Picks the chain that a layer replaces, and the function that takes its place."""
+"""Picks the chain that a layer replaces, and the call that takes its place."""
 
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from torch.fx import map_arg
 
 from tconv.compiler import library, lookups
 from tconv.eager.requests import Transposed
-from tconv.graphs import calls, tailoring
+from tconv.graphs import tailoring
 from tconv.graphs.calls import MatchedConv
+from tconv.graphs.chains import Chain, hinted
 from tconv.graphs.hints import Hint
-from tconv.graphs.matching import Chain, Match, hinted
+from tconv.graphs.matching import Match
 from tconv.graphs.nodes import NormCall, value_of, zeros_in
+from tconv.graphs.rewriting import FusedCall, PlainCall
 from tconv.launch.layout import Layout
+from tconv.ops import op_of
 from tconv.ops.conv.activation import parse
 from tconv.ops.conv.layer import PASSES, ConvLayer
 from tconv.ops.conv.problem import ROLES, allows_tf32
 from tconv.ops.conv_norm.layer import ConvNormLayer
-from tconv.ops.conv_norm.op import CONV_NORM
-from tconv.ops.conv_norm.problem import FUSED_BACKWARD, FUSED_FORWARD, FUSED_PASSES
+from tconv.ops.conv_norm.problem import (
+    FUSED_BACKWARD,
+    FUSED_FORWARD,
+    POOLING_FORWARD,
+    STATISTICS_BACKWARD,
+    Requirement,
+)
+from tconv.ops.pointwise.layer import PointwiseLayer
 from tconv.runtime import eligibility, fallback
 from tconv.runtime.bind import foresee
 from tconv.runtime.deferral import Lookup, Pending, deferrals
@@ -44,16 +52,16 @@ def _shaping(match: Match, options: Options) -> Iterator[Lookup]:
     if device.type != "cuda" or not eligibility.serves_at(device, options.backend):
         return
     if match.fused:
-        yield Lookup(CONV_NORM, fused_layer(match, match.fused).problem(FUSED_FORWARD), device, options)
+        problem = fused_layer(match, match.fused).problem(FUSED_FORWARD)
+        yield Lookup(op_of(problem), problem, device, options)
     if tailoring.pins_the_layout(match):
         for layer in (plain := plain_layer(match), plain.moved()):
             yield from tailoring.layout_lookups(layer, device, options)
 
 
 class Replacement(NamedTuple):
-    chain: Chain
-    function: Callable[..., Tensor]
-    arguments: tuple[Any, ...]
+    call: PlainCall | FusedCall | None
+    """None for a 1x1 layer that stays as it is."""
     hint: Hint
 
 
@@ -66,15 +74,16 @@ def replacement(match: Match, options: Options) -> Replacement:
     )
     # Dynamo names a weight after its path in the model.
     label, reasons = plain.layer.weight.name, "; ".join([*outcomes, *match.obstacles])
-    if fused is None or FUSED_FORWARD not in serving:
+    if fused and serving:
+        log.info("%s: fused as %s; %s", label, fused.fusion, reasons)
+        mean = match.mean if POOLING_FORWARD in serving else None
+        return Replacement(FusedCall(fused, _matched(match, fused, options), tuple(serving), mean), hint)
+    if reasons:
         log.info("%s: not fused; %s", label, reasons)
-        matched = _matched(match, plain, options)
-        arguments = (tuple(matched), tuple(_outlook(matched, plain)), *plain.operands)
-        return Replacement(plain, calls.plain, arguments, hint)
-    log.info("%s: fused as %s; %s", label, fused.fusion, reasons)
-    norms = [norm and (None, *norm[1:]) for norm in (fused.first, fused.second)]
-    facts = (tuple(_matched(match, fused, options)), tuple(fused.fusion), FUSED_BACKWARD in serving)
-    return Replacement(fused, calls.fused, (*facts, *fused.operands, *norms), hint)
+    if match.is_pointwise:
+        return Replacement(None, hint)
+    matched = _matched(match, plain, options)
+    return Replacement(PlainCall(plain, matched, _outlook(matched, plain)), hint)
 
 
 def _matched(match: Match, chain: Chain, options: Options) -> MatchedConv:
@@ -101,8 +110,9 @@ def _serving(match: Match, chain: Chain, options: Options) -> tuple[list[str], l
     layer, device = fused_layer(match, chain), value_of(chain.nodes[-1]).device
     serving, outcomes = [], []
     for name in layer.passes if eligibility.serves_at(device, options.backend) else ():
-        decision = foresee(CONV_NORM, problem := layer.problem(name), device, options)
-        fallback.warn_of_miss(decision, CONV_NORM, problem, options)
+        op = op_of(problem := layer.problem(name))
+        decision = foresee(op, problem, device, options)
+        fallback.warn_of_miss(decision, op, problem, options)
         outcomes.append(f"{decision.candidate or f'no {name}'} ({decision.reason})")
         if decision.candidate is None:
             break
@@ -129,20 +139,43 @@ def fused_layer(match: Match, chain: Chain) -> ConvNormLayer:
     weight, result = value_of(chain.layer.weight), value_of(chain.nodes[-1])
     spec = match.spec._replace(
         activation=parse(chain.layer.request.activation),
-        channels_last=ROLES["fprop"] if "y" in match.spec.channels_last else (),
+        channels_last=ROLES["fprop"] if match.is_channels_last or match.is_pointwise else (),
     )
-    trains = result.requires_grad and weight.requires_grad and chain.first
-    return ConvNormLayer(
+    passes = [FUSED_FORWARD, *[POOLING_FORWARD] * bool(match.mean)]
+    passes += chain.fusion.backward_passes() if result.requires_grad and weight.requires_grad else ()
+    requirements = [
+        _requirement(FUSED_FORWARD, "the depthwise layer beside it", _layer_of(other), FUSED_FORWARD)
+        for other in match.neighbours
+    ]
+    if STATISTICS_BACKWARD in passes:
+        # Inductor adds that gradient for nothing, in any kernel of its own that computes dy.
+        if match.reader and FUSED_BACKWARD in (reader := _layer_of(match.reader)).passes:
+            requirements.append(_requirement(STATISTICS_BACKWARD, "the next layer", reader, FUSED_BACKWARD))
+        else:
+            passes.remove(STATISTICS_BACKWARD)
+    return (PointwiseLayer if match.is_pointwise else ConvNormLayer)(
         spec=spec,
         dtype=result.dtype,
         input=spec.result_layout("x"),
         weight=Layout(hinted(weight.stride())),
         bias=chain.layer.bias is not None,
-        passes=FUSED_PASSES if trains else (FUSED_FORWARD,),
+        tf32=plain_layer(match).tf32 if match.is_pointwise else None,
+        passes=tuple(passes),
         fusion=chain.fusion,
         vector_dtypes=(*_dtypes_of(chain.first), *_dtypes_of(chain.second)),
         shared_bytes=match.shared_bytes,
+        requirements=tuple(requirements),
     )
+
+
+def _layer_of(match: Match) -> ConvNormLayer:
+    assert match.fused
+    return fused_layer(match, match.fused)
+
+
+def _requirement(own: str, lack: str, other: ConvNormLayer, name: str) -> Requirement:
+    problem = other.problem(name)
+    return Requirement(own, lack, op_of(problem), problem)
 
 
 def _dtypes_of(norm: NormCall | None) -> list[torch.dtype | None]:

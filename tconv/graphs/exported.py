@@ -10,8 +10,9 @@ from tconv import tracing
 from tconv.compiler import planned
 from tconv.compiler.planned import Planned
 from tconv.graphs import nodes
+from tconv.graphs.chains import Chain
 from tconv.graphs.choosing import fused_layer, plain_layer
-from tconv.graphs.matching import Chain, Match, matches
+from tconv.graphs.matching import Match, matches
 from tconv.graphs.nodes import NormCall, value_of
 from tconv.hardware import gpu
 from tconv.hardware.device import DeviceInfo

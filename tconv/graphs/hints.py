@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from tconv.ops.conv.layer import ConvLayer
 from tconv.ops.conv_norm.layer import ConvNormLayer
-from tconv.runtime.observers import ObservedCall, amending, observers
+from tconv.ops.conv_norm.problem import FUSED_FORWARD
+from tconv.runtime.observers import ObservedCall, ObservedPass, amending, observers
 
 
 class Hint(NamedTuple):
@@ -19,8 +20,11 @@ class Hint(NamedTuple):
     pins_the_layout: bool
     """Whether its entries in both layouts decide the graph's."""
 
-    def amend(self, call: ObservedCall) -> ObservedCall:
+    def amend(self, call: ObservedCall) -> ObservedCall | None:
+        """None for a lone dense layer, which is of no concern to an observer."""
         call, ran = call._replace(is_matched=True, remarks=self.remarks), call.layers[0]
+        if self.plain.spec.is_dense and isinstance(ran, ConvLayer):
+            return self._of_a_dense_layer(call, ran)
         if self.pins_the_layout:
             return call._replace(related=[self.plain, self.plain.moved()])
         if self.fused is None or not isinstance(ran, ConvLayer):
@@ -31,21 +35,36 @@ class Hint(NamedTuple):
         layers = call.layers if isinstance(ran, ConvNormLayer) else [traced[1], *call.layers]
         return call._replace(layers=layers, related=related)
 
+    def _of_a_dense_layer(self, call: ObservedCall, ran: ConvLayer) -> ObservedCall | None:
+        """Only its fused form is ever tuned."""
+        if self.fused is None:
+            return (
+                call._replace(layers=(), passes=(), obstacle=f"not fused: {self.remarks}")
+                if self.remarks
+                else None
+            )
+        fused = self.fused.resized(ran.spec.geometry)
+        if isinstance(ran, ConvNormLayer):
+            return call._replace(related=[fused])
+        by_torch = ObservedPass(fused, FUSED_FORWARD, fused.problem(FUSED_FORWARD))
+        return call._replace(layers=[fused], passes=[by_torch], related=[fused], remarks="")
+
 
 def with_hints(compiled: Callable[..., Any], hints: Sequence[Hint]) -> Callable[..., Any]:
     """Of layers with equal weights and strides, the calls are taken to come in the graph's order."""
+    dense = {hint.plain.spec.geometry.w_shape for hint in hints if hint.plain.spec.is_dense}
 
     @functools.wraps(compiled)
     def run(*inputs: object) -> Any:
         if not observers:
             return compiled(*inputs)
-        with amending(functools.partial(_amend, list(hints))):
+        with amending(functools.partial(_amend, list(hints)), dense):
             return compiled(*inputs)
 
     return run
 
 
-def _amend(left: list[Hint], call: ObservedCall) -> ObservedCall:
+def _amend(left: list[Hint], call: ObservedCall) -> ObservedCall | None:
     for at, hint in enumerate(left):
         if call.layers and hint.plain.filter == call.layers[0].filter:
             return left.pop(at).amend(call)

@@ -1,13 +1,15 @@
 """What a node computes, as far as the pass can use it. Its graph is Dynamo's, or an exported program's."""
 
+import itertools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tconv import dynamo_api
 from tconv.compiler.library import GraphCall
@@ -49,7 +51,7 @@ _ACTIVATIONS = {
 
 
 class LayerCall(NamedTuple):
-    """A depthwise, grouped or transposed convolution."""
+    """A convolution."""
 
     request: Forward | Transposed
     input: Node
@@ -113,10 +115,23 @@ def is_convolution(node: Node) -> bool:
 
 
 def layer_in(node: Node) -> LayerCall | None:
-    """None also if an argument other than a tensor is computed by the graph."""
-    request: Forward | Transposed
+    """A depthwise, grouped or transposed one."""
     if (call := with_its_call(node)[0]) is not node:
         return _converted_layer(call) if is_our_operator(call) else None
+    return layer if (layer := _torchs_layer(node)) and not _is_dense(layer) else None
+
+
+def dense_layer_in(node: Node) -> LayerCall | None:
+    return layer if (layer := _torchs_layer(node)) and _is_dense(layer) else None
+
+
+def _is_dense(layer: LayerCall) -> bool:
+    return isinstance(layer.request, Forward) and layer.request.groups == 1
+
+
+def _torchs_layer(node: Node) -> LayerCall | None:
+    """None also if an argument other than a tensor is computed by the graph."""
+    request: Forward | Transposed
     if (function := _function_of(node)) is aten.convolution:
         *operands, stride, padding, dilation, is_transposed, extra, groups = _arguments(node, _EITHER_WAY)
         rank = value_of(operands[1]).dim() - 2
@@ -131,8 +146,7 @@ def layer_in(node: Node) -> LayerCall | None:
         request = Transposed(rank, stride, padding, dilation, groups, extra, None, None, False)
     else:
         return None
-    is_dense = isinstance(request, Forward) and groups == 1
-    return LayerCall(request, *operands) if _is_constant(tuple(request)) and not is_dense else None
+    return LayerCall(request, *operands) if _is_constant(tuple(request)) else None
 
 
 def is_our_operator(node: Node) -> bool:
@@ -182,6 +196,43 @@ def activation_in(node: Node) -> Activation | None:
     return Activation(name) if name else None
 
 
+def gate_in(node: Node) -> tuple[Node, Node] | None:
+    """If it multiplies each plane of a tensor by a factor: that tensor, and the factors."""
+    if _function_of(node) not in (operator.mul, torch.mul, aten.mul, "mul") or node.kwargs:
+        return None
+    for source, gate in itertools.permutations(node.all_input_nodes, 2):
+        values = [value_of(each) for each in (node, source, gate)]
+        if all(
+            isinstance(value, Tensor) and (value.dtype, value.dim()) == (values[0].dtype, 4)
+            for value in values
+        ):
+            sizes = zip(
+                (*values[0].shape, *values[0].shape[:2], 1, 1),
+                (*values[1].shape, *values[2].shape),
+                strict=True,
+            )
+            if all(statically_known_true(wanted == size) for wanted, size in sizes):
+                return source, gate
+    return None
+
+
+def is_plane_mean(node: Node) -> bool:
+    """Whether it averages each plane of a batch of images, in their dtype."""
+    function, source = _function_of(node), source_of(node)
+    if function in _forms("adaptive_avg_pool2d"):
+        is_whole = _arguments(node, {"input": None, "output_size": None})[1] in (1, (1, 1), [1, 1])
+    elif function in (torch.mean, aten.mean, "mean"):
+        axes = _arguments(node, {"input": None, "dim": None})[1]
+        is_whole = (
+            isinstance(axes, (list, tuple)) and _is_constant(axes) and {axis % 4 for axis in axes} == {2, 3}
+        )
+    else:
+        return False
+    if not is_whole or source is None or "out" in node.kwargs:
+        return False
+    return (value_of(source).dim(), value_of(source).dtype) == (4, value_of(node).dtype)
+
+
 def zeros_in(node: Node, rank: int) -> list[tuple[int, int]] | None:
     """If it only adds zeros to the spatial axes: how many, before and after each."""
     if node.target is torch.ops.tconv.copy:  # It stands for the pad of a converted layer.
@@ -216,17 +267,22 @@ def is_idle(node: Node) -> bool:
         return isinstance(value, Tensor) and (value.dtype, value.dim()) == (torch.int64, 0)
     is_number = isinstance(value, (int, torch.SymInt, torch.Size))
     if method_of(node) == "to":
-        return not any(_holds_statistics(arg) for arg in node.all_input_nodes)
+        norms = filter(None, map(norm_in, node.graph.nodes))
+        return not touch([node], [arg for norm in norms for arg in norm[1:3]])
     return is_number or node.op in ("placeholder", "get_attr")
 
 
-def _holds_statistics(node: Node) -> bool:
-    """Whether it shares its memory with the running mean or variance of any norm in the graph."""
-    norms = filter(None, map(norm_in, node.graph.nodes))
-    value, buffers = value_of(node), [value_of(arg) for norm in norms for arg in norm[1:3] if arg is not None]
-    return isinstance(value, Tensor) and any(
-        buffer.untyped_storage() is value.untyped_storage() for buffer in buffers
+def touch(some: Iterable[Node], tensors: Iterable[Node | None]) -> bool:
+    """Whether any of these nodes takes a tensor that shares its memory with one of those."""
+    storages = [value_of(tensor).untyped_storage() for tensor in tensors if tensor is not None]
+    given = (value_of(arg) for node in some for arg in node.all_input_nodes)
+    return any(
+        value.untyped_storage() is own for value in given if isinstance(value, Tensor) for own in storages
     )
+
+
+def become(node: Node, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    node.op, node.target, node.args, node.kwargs = "call_function", function, arguments, {}
 
 
 def drop_if_void(node: Node) -> None:

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from tconv import tracing
 from tconv.graphs import nodes
-from tconv.graphs.matching import Match, hinted
+from tconv.graphs.chains import hinted
+from tconv.graphs.matching import Match
 from tconv.graphs.nodes import value_of
 from tconv.ops.conv.layer import ConvLayer
 from tconv.ops.conv.op import CONV
@@ -44,6 +45,12 @@ def pins_the_layout(match: Match) -> bool:
     is_grouped = spec.geometry.groups > 1 and spec.geometry.w_shape[1] > 1
     is_open = spec.may_be_moved and not match.is_channels_last and tracing.are_static(list(result.shape))
     return is_grouped and is_open and result.requires_grad
+
+
+def may_move(graph: Graph, layers: Sequence[Match]) -> bool:
+    """Whether Inductor is likely to run it channels-last. It does not if its sizes vary."""
+    sizes = [size for node in graph.nodes if nodes.is_convolution(node) for size in value_of(node).shape]
+    return tracing.are_static(sizes) and not any(map(pins_the_layout, layers))
 
 
 def layout_lookups(layer: ConvLayer, device: torch.device, options: Options) -> list[Lookup]:

@@ -118,7 +118,7 @@ class Tally:
             row = Explanation(key.name, "forward", "torch", reason=key.why_torch or "")
             yield Finding(row, calls=self._calls[key])
             return
-        findings, notes, replaced, lost = [], [key.remarks], set[str](), set[Layer]()
+        findings, notes, replaced, lost = list[tuple[int, Finding]](), [key.remarks], set[str](), set[Layer]()
         counted = self._passes[key].values()
         for each in sorted(counted, key=lambda each: not each.observed.layer.replaced_by(each.observed.name)):
             layer, name, problem, met = each.observed
@@ -135,10 +135,11 @@ class Tally:
                     )
                     continue
                 replaced.update((name, *parts))
+                findings = [pair for pair in findings if not (is_forecast and pair[1].row.pass_ in parts)]
             floor = floor_us(problem, devices.target(devices.DEFAULT_TARGET))
-            finding = _noted(finding, [layer.remark])._replace(
-                shape=key.layers, calls=each.count, floor_us=floor
-            )
+            finding = _noted(
+                finding, [layer.remark] if met or finding.row.kernel != "torch" else []
+            )._replace(shape=key.layers, calls=each.count, floor_us=floor)
             findings.append((ops.pass_names().index((*parts, name)[0]), finding))
         yield from (_noted(finding, notes) for _, finding in sorted(findings, key=lambda pair: pair[0]))
 

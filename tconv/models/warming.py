@@ -105,5 +105,5 @@ def _launches(lookup: Lookup, info: DeviceInfo) -> Iterator[Launch]:
     for candidate in decision.to_race or filter(None, [decision.candidate]):
         yield from launches_for(problem, candidate, info)
     if compete and decision.to_race and (unfused := op.unfused(problem)):
-        for part_op, part in (*unfused.parts, *((op, other) for other in unfused.requires.values())):
+        for part_op, part in (*unfused.parts, *(required[1:] for required in unfused.requires)):
             yield from _launches(lookup._replace(op=part_op, problem=part), info)

@@ -5,6 +5,7 @@ from typing import Any
 from tconv.ops.causal.op import CAUSAL_OP
 from tconv.ops.conv.op import CONV
 from tconv.ops.conv_norm.op import CONV_NORM
+from tconv.ops.pointwise.op import POINTWISE
 from tconv.ops.user_kernel.op import USER_KERNEL
 from tconv.runtime import fallback
 from tconv.runtime.op import Op
@@ -14,13 +15,14 @@ OPS: list[Op] = [
     CONV,
     CAUSAL_OP,
     CONV_NORM,
+    POINTWISE,
     USER_KERNEL,
 ]
 """A later one may build on an earlier one, and is asked first whether a workload's layer is its own."""
 
 
 def op_of(problem: Any) -> Op:
-    return next(op for op in OPS if isinstance(problem, op.problem_types))
+    return next(op for op in reversed(OPS) if isinstance(problem, op.problem_types))
 
 
 def task_of(problem: Any) -> OfflineTask:

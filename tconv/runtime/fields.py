@@ -71,7 +71,9 @@ def require_only(record: Record, allowed: Collection[str], kind: str) -> None:
 
 def passes(record: Record, allowed: Sequence[str], kind: str) -> tuple[str, ...]:
     if odd := [name for name in record.get("passes", ()) if name not in allowed]:
-        raise ArgumentError(f"{kind} the passes are {' and '.join(allowed)}, not {odd[0]}")
+        raise ArgumentError(
+            f"{kind} the passes are {', '.join([*allowed[:-2], ' and '.join(allowed[-2:])])}, not {odd[0]}"
+        )
     return tuple(record.get("passes", allowed))
 
 

@@ -70,7 +70,8 @@ class Origin:
 
 
 Observer = Callable[[ObservedCall], None]
-Amendment = Callable[[ObservedCall], ObservedCall]
+Amendment = Callable[[ObservedCall], ObservedCall | None]
+"""None hides the call."""
 
 observers: list[Observer] = []
 
@@ -79,6 +80,7 @@ class _Thread(threading.local):
     passes: list[ObservedPass] | None = None
     """Those so far of the call that is running."""
     amend: Amendment | None = None
+    dense_weights: Collection[tuple[int, ...]] = ()
 
 
 _thread = _Thread()
@@ -110,13 +112,23 @@ def hidden() -> Iterator[list[ObservedPass]]:
 
 
 @contextlib.contextmanager
-def amending(amend: Amendment) -> Iterator[None]:
-    """For a caller that knows more of this thread's calls in a block than their operator does."""
-    outer, _thread.amend = _thread.amend, amend
+def amending(amend: Amendment, dense_weights: Collection[tuple[int, ...]]) -> Iterator[None]:
+    """For a caller that knows more of this thread's calls in a block than their operator does.
+
+    It also gets PyTorch's dense layers whose weights have these shapes.
+    """
+    outer, (_thread.amend, _thread.dense_weights) = (
+        (_thread.amend, _thread.dense_weights),
+        (amend, dense_weights),
+    )
     try:
         yield
     finally:
-        _thread.amend = outer
+        _thread.amend, _thread.dense_weights = outer
+
+
+def wants_dense(weight: Tensor) -> bool:
+    return tuple(weight.shape) in _thread.dense_weights
 
 
 def described(
@@ -234,7 +246,9 @@ def _by_torch(layers: Sequence[Layer], names: Collection[str]) -> list[ObservedP
 def _show(call: ObservedCall) -> ObservedCall:
     with hidden(), torch_api.without_dispatch_modes():
         if _thread.amend and not call.is_backward:
-            call = _thread.amend(call)
+            if (amended := _thread.amend(call)) is None:
+                return call._replace(layers=())
+            call = amended
         for observer in tuple(observers):
             observer(call)
     return call

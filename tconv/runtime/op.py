@@ -35,10 +35,12 @@ class Unfused(NamedTuple):
     parts: Sequence[tuple["Op", Any]]
     time_us: Callable[[Decision, Sequence[Decision], DeviceInfo], float | None]
     """Theirs, from the fused pass's own decision and the parts'. None if it is unknown."""
-    requires: Mapping[str, Any] = {}
-    """Other problems of the operator that kernels must serve too, each under its name in a reason."""
+    requires: Sequence[tuple[str, "Op", Any]] = ()
+    """Other problems that kernels must serve too, each with its name in a reason."""
     is_optional: bool = False
     """Whether a cache that has the parts lacks nothing. The fused pass is then never a miss."""
+    is_raced_in_a_step: bool = False
+    """Whether an optional pass's race would hold up a running step. It has none if its parts have entries."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -52,7 +52,7 @@ def select(op: Op, problem: Any, device: AnyDevice, options: Options, *, compete
             if on_miss_of(options) == "error" or any(map(_has_own_entry, parts)):
                 decision = Decision(None, "it has no entry, so the unfused passes serve")
     elif unfused:
-        decision = _against(unfused, op, task, device, options)
+        decision = _against(unfused, task, device, options)
     else:
         decision = _against_torch(task, device, options)
     if not isinstance(device, DeviceInfo):
@@ -217,22 +217,34 @@ def _case(task: Task, device: AnyDevice, options: Options) -> tuple[object, ...]
     return task.key, families, device, options._replace(objective="device"), Switches.current()
 
 
-def _against(unfused: Unfused, op: Op, task: Task, device: AnyDevice, options: Options) -> Decision:
+def _against(unfused: Unfused, task: Task, device: AnyDevice, options: Options) -> Decision:
     """A fused pass must also beat the passes that it replaces, which only set the mark here."""
-    if unfused.is_optional:
-        options, parts = lenient(options), [part_op.task(part) for part_op, part in unfused.parts]
-        if all(serving.settled(part, _near(part, device, options)) for part in parts):
-            options = options._replace(on_miss="torch")
+    options = lenient(options) if unfused.is_optional else options
+    decision = _refusal(unfused, device, options) or _against_parts(unfused, task, device, options)
+    if decision.candidate is None and unfused.is_optional:
+        return decision._replace(miss_reason=None, has_failed=False)
+    return decision
+
+
+def _refusal(unfused: Unfused, device: AnyDevice, options: Options) -> Decision | None:
+    """That of the first problem that a fused pass requires, and that no kernel serves."""
+    for name, op, problem in unfused.requires:
+        if (other := select(op, problem, device, options)).candidate is None:
+            return other._replace(reason=f"{name}: {other.reason}")
+    return None
+
+
+def _against_parts(unfused: Unfused, task: Task, device: AnyDevice, options: Options) -> Decision:
+    parts = (op.task(part) for op, part in unfused.parts)
+    if unfused.is_raced_in_a_step and all(
+        serving.settled(part, _near(part, device, options)) for part in parts
+    ):
+        options = options._replace(on_miss="torch")
     decision = _against_torch(task, device, options)
-    if decision.candidate is None:
-        return decision._replace(miss_reason=None, has_failed=False) if unfused.is_optional else decision
-    if times := decision.times_us:
+    if decision.candidate and (times := decision.times_us):
         found = [select(*part, device, lenient(options)) for part in unfused.parts]
         time_us = unfused.time_us(decision, found, _near(task, device, options).info)
         if time_us is not None and time_us < times[0]:
             reason = f"{decision.reason}: the unfused route is faster"
             return decision._replace(candidate=None, reason=reason, miss_reason=None)
-    for name, problem in unfused.requires.items():
-        if (other := select(op, problem, device, options)).candidate is None:
-            return other._replace(reason=f"{name}: {other.reason}")
     return decision

@@ -81,7 +81,7 @@ def _within(
 def _in_a_built_graph(layer: Layer, pass_name: str, info: DeviceInfo, options: Options) -> list[Launch]:
     """A graph that was built round a fused pass at one size runs it at every other, whoever wins there."""
     op = ops.op_of(problem := layer.problem(pass_name))
-    if (unfused := op.unfused(problem)) is None or unfused.is_optional:
+    if (unfused := op.unfused(problem)) is None or unfused.is_raced_in_a_step:
         return []
     candidate = select(op, problem, info, lenient(options), compete=False).candidate
     return launches_of(layer, pass_name, [*filter(None, [candidate])], info)

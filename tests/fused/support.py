@@ -1,12 +1,14 @@
 """Blocks with norms round a depthwise layer, and their comparison with eager torch in float64."""
 
 import copy
+import random
 from unittest import mock
 
 import torch
 from torch import nn
 
 from tconv import dynamo_api
+from tconv.hardware import gpu
 from tconv.workloads.workload import parse_layer
 
 NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm)
@@ -19,10 +21,45 @@ def fused_layer(input=(2, 8, 9, 10), taps=3, stride=1, **fields):
     return parse_layer(record | usual | fields)
 
 
+def pointwise_layer(input=(3, 24, 9, 10), outputs=40, **fields):
+    return parse_layer(
+        {"input": input, "weight": [outputs, input[1], 1, 1], "layout": "channels_last"} | fields
+    )
+
+
 def block(channels=4, activation=nn.ReLU6, taps=3, stride=1, bias=False, **norm):
     layer = nn.Conv2d(channels, channels, taps, stride, taps // 2, groups=channels, bias=bias)
     first, second = (nn.BatchNorm2d(channels, **norm) for _ in range(2))
     return nn.Sequential(first, activation(), layer, second, activation())
+
+
+class Excite(nn.Module):
+    """Squeeze-excite."""
+
+    def __init__(self, channels, squeeze=lambda x: x.mean((2, 3), keepdim=True)):
+        super().__init__()
+        self.layer, self.squeeze = nn.Conv2d(channels, channels, 1), squeeze
+
+    def forward(self, x):
+        return x * self.layer(self.squeeze(x)).sigmoid()
+
+
+def inverted_residual(outer=3, inner=6, excite=False, bias=False, **layer):
+    expanding, projecting = (nn.Conv2d(*pair, 1, bias=bias) for pair in ((outer, inner), (inner, outer)))
+    between = Excite(inner) if excite else nn.Identity()
+    return nn.Sequential(
+        expanding, *block(inner, bias=bias, **layer), between, projecting, nn.BatchNorm2d(outer)
+    )
+
+
+def run_task(task, device, seed=None, change=lambda given: None):
+    """The task's inputs, its plan, and the results by name."""
+    card, inputs = gpu.info_of(device), task.make_inputs(device)
+    change(task.by_name(inputs))
+    candidate = task.default(card) if seed is None else random.Random(seed).choice(task.candidates(card))
+    assert candidate in task.candidates(card)
+    plan = task.bind(candidate, card, device)
+    return inputs, plan, plan.trial(inputs)
 
 
 def scrambled(model):

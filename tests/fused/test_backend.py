@@ -240,7 +240,7 @@ def test_autocast(launched):
     with torch.autocast("cpu", torch.bfloat16):
         y = torch.compile(model, backend="tconv", fullgraph=True)(x)
     y.float().square().sum().backward()
-    assert y.dtype is torch.bfloat16 and launched.kinds == FUSED
+    assert y.dtype is torch.bfloat16 and launched.kinds == ["fused_forward", *FUSED, "statistics_backward"]
     torch.testing.assert_close(y.float(), exact, rtol=0, atol=0.02 * exact.abs().max().item())
     torch.testing.assert_close(
         model[3].weight.grad, expected, rtol=0, atol=0.05 * expected.abs().max().item()

@@ -1,21 +1,19 @@
 """The contract of the two fused families, run as --device says, and as PTX."""
 
 import math
-import random
 
 import pytest
 import torch
 
 from tconv.errors import KernelError
-from tconv.hardware import gpu
 from tconv.hardware.device import target
 from tconv.ops import task_of
 from tconv.ops.conv.kernels.common import indexing
 from tconv.ops.conv_norm import reference
-from tconv.ops.conv_norm.problem import FUSED_ACTIVATIONS
+from tconv.ops.conv_norm.problem import BACKWARD_PASSES, FORWARD_PASSES, FUSED_ACTIVATIONS
 from tconv.tuning import check
 from tconv.workloads import inspection
-from tests.fused.support import fused_layer
+from tests.fused.support import fused_layer, run_task
 
 pytestmark = pytest.mark.kernel
 
@@ -42,24 +40,14 @@ CASES = {
     "unaligned weight": {"weight_offset": 1, "weight_strides": (1, 1, 8, 24)},
 }
 QUICK = list(CASES)[:4]
-KERNELS = {"fused_forward": "depthwise_slide", "fused_backward": "fused_backward"}
-
-
-def run(task, device, seed=None, change=lambda given: None):
-    """The task's inputs, its plan, and the results by name."""
-    card, inputs = gpu.info_of(device), task.make_inputs(device)
-    change({spec.name: tensor for spec, tensor in zip(task.problem.tensors, inputs, strict=False)})
-    candidate = task.default(card) if seed is None else random.Random(seed).choice(task.candidates(card))
-    assert candidate in task.candidates(card)
-    plan = task.bind(candidate, card, device)
-    return inputs, plan, plan.trial(inputs)
+KERNELS = dict.fromkeys(FORWARD_PASSES, "depthwise_slide") | dict.fromkeys(BACKWARD_PASSES, "fused_backward")
 
 
 def assert_right(layer, device, launched, seed=None):
-    for name in layer.passes:
-        inputs, plan, results = run(task := task_of(layer.problem(name)), device, seed)
+    for name in layer.possible_passes:
+        inputs, plan, results = run_task(task := task_of(layer.problem(name)), device, seed)
         check.require_right(task, plan, inputs, results)
-    assert launched.kernels == [KERNELS[name] for name in layer.passes]
+    assert launched.kernels == [KERNELS[name] for name in layer.possible_passes]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -113,8 +101,8 @@ def test_indices_of_64_bits(device, launched, monkeypatch):
 
 def test_the_variance_survives_a_bias_of_300_deviations(device, launched):
     task = task_of(fused_layer((4, 4, 20, 20), dtype="float32", bias=True).problem("fused_forward"))
-    deviation = run(task, device)[2]["variance"].sqrt()
-    _, _, results = run(task, device, change=lambda given: given["bias"].copy_(300 * deviation))
+    deviation = run_task(task, device)[2]["variance"].sqrt()
+    _, _, results = run_task(task, device, change=lambda given: given["bias"].copy_(300 * deviation))
     mean, variance = reference.moments(results["y"].double())
     assert (mean > 290 * deviation).all() and launched.kernels == ["depthwise_slide"] * 2
     torch.testing.assert_close(results["variance"].double(), variance, rtol=2e-5, atol=0)
@@ -123,17 +111,18 @@ def test_the_variance_survives_a_bias_of_300_deviations(device, launched):
 
 def test_the_statistics_are_those_of_the_rounded_output(device, launched):
     task = task_of(fused_layer(bias=True).problem("fused_forward"))
-    _, _, results = run(task, device, change=lambda given: given["bias"].fill_(1000))
+    _, _, results = run_task(task, device, change=lambda given: given["bias"].fill_(1000))
     assert launched.kernels == ["depthwise_slide"]
     torch.testing.assert_close(results["variance"], reference.moments(results["y"])[1], rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize(
-    ("name", "operand", "result"), [("fused_forward", "x", "y"), ("fused_backward", "dy", "dx")]
+    ("name", "operand", "result"),
+    [("fused_forward", "x", "y"), ("fused_backward", "dy", "dx"), ("statistics_backward", "y", "dx")],
 )
 def test_a_nan_reaches_only_its_window_and_its_channels_sums(name, operand, result, device, launched):
     task = task_of(fused_layer(norm_before="silu").problem(name))
-    _, _, results = run(task, device, change=lambda given: given[operand][-1, 1, -1, -1].fill_(math.nan))
+    _, _, results = run_task(task, device, change=lambda given: given[operand][-1, 1, -1, -1].fill_(math.nan))
     window = torch.zeros_like(results[result], dtype=torch.bool)
     window[-1, 1, -2:, -2:] = True
     assert torch.equal(results.pop(result).isnan(), window)
@@ -145,7 +134,8 @@ def test_a_nan_reaches_only_its_window_and_its_channels_sums(name, operand, resu
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_same_config_gives_the_same_bits_and_the_check_sees_each_result(name, device, launched):
-    inputs, plan, results = run(task := task_of(fused_layer().problem(name)), device)
+    layer = fused_layer(norm_after=None if name == "pooling_forward" else "batch")
+    inputs, plan, results = run_task(task := task_of(layer.problem(name)), device)
     assert all(map(torch.equal, results.values(), plan.trial(inputs).values()))
     assert launched.kernels == [KERNELS[name]] * 2
     for key in results:

@@ -49,7 +49,7 @@ def serving(layer, **times):
     for problem in problems:
         if problem.kind in FUSED:
             unfused = op_of(problem).unfused(problem)
-            related = [*(part for _, part in unfused.parts), *unfused.requires.values()]
+            related = [*(part for _, part in unfused.parts), *(required[2] for required in unfused.requires)]
             problems += [other for other in related if other not in problems]
         task = task_of(problem)
         entry = entry_for(task, CARD, "measured", task.default(CARD), trials=1)
@@ -268,8 +268,11 @@ def test_a_fused_layer_is_tuned_without_a_gpu_too(tmp_path):
         ({"norm_after": "bacth"}, "did you mean 'batch'"),
         ({"activation": "relu"}, "relu cannot follow"),
         ({"offset": 1}, "its input is a view"),
-        ({"passes": "forward"}, "the passes are fused_forward and fused_backward, not forward"),
-        ({"norm_after": "running", "passes": "fused_backward"}, "the passes are fused_forward, not"),
+        (
+            {"passes": "forward"},
+            "the passes are fused_forward, fused_backward and statistics_backward, not forward",
+        ),
+        ({"norm_after": "running", "passes": "fused_backward"}, "are fused_forward and pooling_forward, not"),
         ({"norm_before": None, "norm_after": None, "passes": "fused_forward"}, "needs norm_before or"),
     ],
 )

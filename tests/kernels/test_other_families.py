@@ -7,14 +7,12 @@ from tconv import causal
 from tconv.hardware.device import target
 from tconv.launch.estimate import estimate
 from tconv.launch.family import Candidate
-from tconv.ops.causal.problem import CausalProblem
-from tconv.ops.causal.task import CausalTask
-from tconv.ops.conv_norm.task import ConvNormTask
-from tests.fused.support import fused_layer
+from tconv.ops import task_of
+from tests.fused.support import fused_layer, pointwise_layer
 from tests.kernels.test_compile import OTHER_ARCHS
 from tests.launch.test_launcher import check_launch
 
-NAMES = ["fused_forward", "fused_backward", "fused_forward"]
+NAMES = ["fused_forward", "fused_backward", "fused_forward", "pointwise_product", "pointwise_backward"]
 NAMES += ["causal_forward", "depthwise_backward", "last_tokens", "causal_update"]
 
 
@@ -28,13 +26,13 @@ def passes(triton_backend, launched):
     with torch.no_grad():
         states = causal.causal_conv1d_varlen_states(x[0].mT, bounds, 3)
         causal.causal_conv1d_update(x[0, :, :2].mT, states, weight, activation="silu")
-    fused = [layer.problem(name) for layer in (fused_layer(), infers) for name in layer.passes]
+    layers = (fused_layer(), infers, pointwise_layer(norm_before="relu"))
+    fused = [layer.problem(name) for layer in layers for name in layer.passes]
     return [*fused, *(plan.problem for plan in launched)]
 
 
 def family_of(problem):
-    tasks = CausalTask if isinstance(problem, CausalProblem) else ConvNormTask
-    return tasks(problem).families[0]
+    return task_of(problem).families[0]
 
 
 @pytest.mark.parametrize("arch", OTHER_ARCHS)

@@ -8,7 +8,7 @@ import pytest
 
 from tconv.hardware.device import target
 from tconv.workloads.workload import parse_layer
-from tests.fused.support import fused_layer
+from tests.fused.support import fused_layer, pointwise_layer
 from tests.kernels.contract import CASES, layer_of, works
 from tests.tasks import ALL_FAMILIES, FAMILIES
 
@@ -20,6 +20,7 @@ PROBLEMS = [problem for case in CASES.values() for problem in works(case)]
 CAUSAL = {"op": "causal", "input": [2, 8, 16], "weight": [8, 4]}
 OTHERS = (fused_layer(), parse_layer(CAUSAL), parse_layer(CAUSAL | {"op": "causal_update"}))
 OTHERS += (parse_layer({"op": "causal_states", "input": [1, 8, 16], "state_length": 3}),)
+OTHERS += (pointwise_layer(norm_before="relu"),)
 PROBLEMS += [layer.problem(name) for layer in OTHERS for name in layer.passes]
 PROBLEMS += layer_of(CASES["depthwise_3x3"], activation="silu").companions("forward")
 

@@ -18,10 +18,9 @@ from tconv import settings
 from tconv.cache.store import open_store
 from tconv.hardware import gpu
 from tconv.launch.plan import Plan
-from tconv.ops.conv.key import ConvKey
+from tconv.ops import op_of
 from tconv.ops.conv.problem import ConvProblem
-from tconv.ops.conv_norm.problem import FUSED_BACKWARD, ConvNormProblem
-from tconv.ops.conv_norm.task import ConvNormTask
+from tconv.ops.conv_norm.problem import BACKWARD_PASSES, ConvNormProblem
 from tools import cudasim
 from tools.main_job import training
 
@@ -61,7 +60,7 @@ def run(task: training.Task, route: str) -> Outcome:
         with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as trace:
             record = training.run(task, route)
     fused = [plan for plan in plans if isinstance(plan.problem, ConvNormProblem)]
-    fused += [plan for plan in fused if plan.problem.kind == FUSED_BACKWARD]
+    fused += [plan for plan in fused if plan.problem.kind in BACKWARD_PASSES]
     passes = [plan for plan in plans if isinstance(plan.problem, ConvProblem)] + fused
     executed = sum(not launch.kernel.startswith("triton_") for launch in cudasim.launches)
     return Outcome(
@@ -78,7 +77,7 @@ def run(task: training.Task, route: str) -> Outcome:
 def _tuned(plans: Sequence[Plan]) -> int:
     def is_tuned(plan: Plan) -> bool:
         problem: Any = plan.problem
-        key = ConvNormTask(problem).key if isinstance(problem, ConvNormProblem) else ConvKey.of(problem)
+        key = op_of(problem).key(problem)
         entry = open_store(settings.current().cache).exact(gpu.describe(plan.device).name, key)
         return entry is not None and (entry.family, entry.config) == (
             plan.candidate.family.name,

@@ -2,7 +2,7 @@
 
 import math
 import random
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -18,7 +18,6 @@ from tconv.ops.causal.task import CausalTask
 from tconv.ops.conv.problem import ActivationGradient, ConvProblem
 from tconv.ops.conv.task import ActivationGradientTask, ConvTask
 from tconv.ops.conv_norm.problem import ConvNormProblem
-from tconv.ops.conv_norm.task import ConvNormTask
 from tconv.tuning.check import require_right
 from tconv.tuning.family_task import FamilyTask
 from tconv.tuning.task import Task
@@ -84,7 +83,7 @@ def _small_tasks(
     if isinstance(problem, CausalProblem):
         return [(list(CausalTask(problem).smaller())[-1], candidate)]
     if isinstance(problem, ConvNormProblem):
-        return [(list(ConvNormTask(problem).smaller())[-1], candidate)]
+        return [(cast(FamilyTask, list(task_of(problem).smaller())[-1]), candidate)]
     small, family = shrunken(problem, most_multiply_adds), family_of(candidate.family)
     if not family.supports(small) or candidate.config not in family.space(small, info):
         small = _resized(problem, small.geometry.batch, [0] * problem.geometry.rank)

@@ -60,7 +60,9 @@ class Causal(Op[CausalProblem]):
             activation_us = bool(problem.activation) * moved / rates(info).memory_bytes
             return sum(times) + activation_us if len(times) == len(pair) else None
 
-        return Unfused([(CONV, part) for part in problem.pair], time_us, is_optional=True)
+        return Unfused(
+            [(CONV, part) for part in problem.pair], time_us, is_optional=True, is_raced_in_a_step=True
+        )
 
     def operations(self, record: Record) -> Vocabulary:
         return dict.fromkeys(OPERATIONS.values(), ())

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from tconv.hardware.device import DeviceInfo
+from tconv.launch.family import Family
 from tconv.launch.floor import floor_us
 from tconv.launch.tensors import TensorSpec
 from tconv.ops.conv import blocks, names, reference
@@ -17,8 +18,8 @@ from tconv.ops.conv.key import ConvKey
 from tconv.ops.conv.problem import ConvSpec
 from tconv.ops.conv_norm import kernels
 from tconv.ops.conv_norm import reference as fused_reference
-from tconv.ops.conv_norm.problem import BATCH, FUSED_FORWARD, NORM_VECTORS, RUNNING, ConvNormProblem
-from tconv.ops.conv_norm.reference import NormTerms
+from tconv.ops.conv_norm.problem import BATCH, NORM_VECTORS, POOLING_FORWARD, RUNNING, ConvNormProblem
+from tconv.ops.conv_norm.reference import NormTerms, Prologue
 from tconv.tuning.check import TOLERANCES
 from tconv.tuning.family_task import ByName, FamilyTask
 from tconv.tuning.task import Expected, Inputs
@@ -30,7 +31,7 @@ _CHANNELS, _SIDE = 16, 16
 
 @dataclasses.dataclass(frozen=True)
 class ConvNormTask(FamilyTask[ConvNormProblem]):
-    FAMILIES = kernels.FAMILIES
+    FAMILIES: ClassVar[Sequence[Family]] = kernels.FAMILIES
 
     @functools.cached_property
     def key(self) -> ConvKey:
@@ -56,60 +57,109 @@ class ConvNormTask(FamilyTask[ConvNormProblem]):
 
     def scale_of(self, spec: TensorSpec) -> float:
         """Keeps the sums near 1, and dw within float16."""
-        return {"w": self.problem.geometry.taps**-0.5, "dy": self.cells**-0.25}.get(spec.name, 1.0)
+        of_statistics = dict.fromkeys(("of_mean", "of_variance"), self._y_cells * self.cells**-0.5 / 4)
+        scales = {"w": math.prod(spec.shape[1:]) ** -0.5, "dy": self.cells**-0.25, **of_statistics}
+        return scales.get(spec.name, 1.0)
 
     def draw(self, spec: TensorSpec, generator: torch.Generator) -> Tensor:
         """A norm's scale is near 2 in size, so that its results reach every kink."""
         values = super().draw(spec, generator)
-        if spec.name.endswith("_variance"):
+        if spec.name in ("first_variance", "second_variance"):
             return values.tanh_().div_(2).add_(1)
         if spec.name.endswith("_weight"):
             return values.tanh_().add_(torch.full_like(values, 1.5).copysign(values))
-        return values
+        # Means of y that are all near 0 would be held to less than their rounding.
+        return values.add_(0.5) if spec.name in ("x", "gate") and self.problem.is_forward else values
 
     def make_inputs(self, device: torch.device) -> Inputs:
         """No cell lies so near a kink that rounding would decide its gradient."""
         inputs = super().make_inputs(device)
-        if self.problem.kind != FUSED_FORWARD:
+        if not self.problem.is_forward and (kinks := _KINKS.get(str(self.problem.fusion.before))):
             given = self.by_name(inputs)
-            for some in blocks.channel_slices(self.problem.geometry.groups, self.cells):
-                x, norm = given["x"][:, some], self._norm(_channels_of(given, some, vectors_only=True), 0)
-                for kink in _KINKS.get(str(self.problem.fusion.before), ()):
-                    x += (cast(NormTerms, norm).apply(x) - kink).abs().lt(1e-3).to(x.dtype) / 4
+            for some in blocks.channel_slices(self.problem.geometry.x_channels, self.cells):
+                vectors = [given[spec.name][some].double() for spec in self.problem.norm(0)]
+                x, norm = given["x"][:, some], NormTerms._make([*vectors, self.problem.eps[0]])
+                for kink in kinks:
+                    x += (norm.apply(x) - kink).abs().lt(1e-3).to(x.dtype) / 4
         return inputs
 
     def expected(self, inputs: Inputs) -> Iterable[Expected]:
         """In float64, a few channels at a time. A channel's sums are judged beside all the others'."""
         given, problem = self.by_name(inputs), self.problem
         parts: list[ByName] = []
-        for some in blocks.channel_slices(self.problem.geometry.groups, self.cells):
-            parts.append(self._expected(_channels_of(given, some)))
-            name = "y" if problem.kind == FUSED_FORWARD else "dx"
+        for some in blocks.channel_slices(problem.geometry.groups, self.cells):
+            part = {name: _channels_of(name, tensor, some).double() for name, tensor in given.items()}
+            parts.append(self.results_of(_with_channels(problem.spec, len(part["w"])), part))
+            name = "y" if problem.is_forward else "dx"
             yield Expected(name, parts[-1].pop(name), (slice(None), some))
-        # The statistics are of rounded values, of which a few may have been rounded the other way.
-        count = math.prod(problem.geometry.y_shape) / problem.geometry.groups
-        share = TOLERANCES[problem.layer.accumulator] + 8 * TOLERANCES[problem.layer.dtype] / count
         for name in parts[0]:
-            values = torch.cat([part[name] for part in parts], 1 if name == "sums" else 0)
-            yield Expected(name, values, share=share if name in NORM_VECTORS else None)
+            values = torch.cat([part[name] for part in parts], 1 if name in ("sums", "pooled") else 0)
+            yield Expected(name, values, share=self.moments_share if name in NORM_VECTORS else None)
+
+    @property
+    def moments_share(self) -> float:
+        """Their tolerance. They are of rounded values, of which a few may have been rounded the other way."""
+        layer = self.problem.layer
+        return TOLERANCES[layer.accumulator] + 8 * TOLERANCES[layer.dtype] / self._y_cells
+
+    def results_of(self, spec: ConvSpec, given: ByName) -> ByName:
+        """Those of a part of the problem, which has this spec, from its tensors in float64."""
+        problem, x, w = self.problem, given["x"], given["w"]
+        prologue = Prologue(self._norm(given, 0), problem.fusion.before, given.get("gate"))
+        if problem.is_forward:
+            source = self.as_operand(prologue.apply(x))
+            y = fused_reference.forward(spec, source, w, given.get("bias"), self._norm(given, 1))
+            rounded = y.to(problem.layer.dtype).double()
+            moments = fused_reference.moments(rounded) if problem.fusion.after == BATCH else ()
+            pooled = {"pooled": fused_reference.pooled(y)} if problem.kind == POOLING_FORWARD else {}
+            return {"y": y, **dict(zip(NORM_VECTORS, moments, strict=False)), **pooled}
+        dy, gradients = given["dy"], fused_reference.torchs_gradients(spec)
+        if problem.fusion.after == BATCH:
+            share = dy.numel() / problem.tensor("dy").elements * problem.geometry.y_channels / dy.shape[1]
+            of_moments = (given[name] * share for name in ("of_mean", "of_variance"))
+            dy = dy + fused_reference.through_moments(given["y"], given["mean"], *of_moments)
+        results = fused_reference.backward(
+            x,
+            w,
+            self.as_operand(dy),
+            prologue,
+            lambda source, *rest: gradients(self.as_operand(source), *rest),
+        )
+        named = zip(("dx", "dw", "sums"), results, strict=True)
+        return {name: values for name, values in named if values is not None}
+
+    def as_operand(self, values: Tensor) -> Tensor:
+        """As the kernel multiplies them."""
+        return values
 
     def baseline(self, inputs: Inputs) -> Callable[[], object]:
         """The unfused route at its best: torch's passes, and a bare copy for each elementwise one."""
-        given, (before, after) = self.by_name(inputs), self.problem.fusion
-        x, w, spec = given["x"], given["w"], self.problem.plain[0].call
-        if self.problem.kind != FUSED_FORWARD:
-            # The norm's sums read two tensors, which is as much as a copy moves.
-            gradients = fused_reference.torchs_gradients(spec)
-            return lambda: (gradients(x, w, given["dy"]), x.clone())
-        layer = reference.layer(spec)
+        given, problem, fusion = self.by_name(inputs), self.problem, self.problem.fusion
+        x, layer = given["x"], self.torchs_layer(given)
+        if not problem.is_forward:
+            # The norm's sums read two tensors, which is as much as a copy moves. A gate leaves them unfused.
+            has_sums, dy = problem.tensor("sums").is_present, given["dy"]
+            return lambda: (
+                layer(x, dy + given["y"] if fusion.after else dy),
+                x.clone() if has_sums else None,
+            )
 
         def run() -> object:
-            y = layer(x.clone() if before else x, w, given.get("bias"), None)
-            if after == BATCH:  # Statistics only read.
+            y = layer(x.clone() if fusion.before or fusion.gate else x, None)
+            y = y.clone() if fusion.after == RUNNING else y
+            if fusion.after == BATCH or problem.kind == POOLING_FORWARD:  # Those only read.
                 return y.as_strided([y.numel() // 2], [1]).clone()
-            return y.clone() if after == RUNNING else y
+            return y
 
         return run
+
+    def torchs_layer(self, given: ByName) -> Callable[[Tensor, Any], Any]:
+        """It takes the layer's own input, and in a backward pass dy."""
+        w, spec = given["w"], self.problem.plain[0].call
+        layer, gradients = reference.layer(spec), fused_reference.torchs_gradients(spec)
+        if self.problem.is_forward:
+            return lambda x, _: layer(x, w, given.get("bias"), None)
+        return lambda x, dy: gradients(x, w, dy)
 
     def smaller(self) -> Iterator["ConvNormTask"]:
         geometry = self.problem.geometry
@@ -121,9 +171,16 @@ class ConvNormTask(FamilyTask[ConvNormProblem]):
             ),
             y_size=tuple(a - b for a, b in zip(geometry.y_size, dropped, strict=True)),
         )
-        for channels in (min(geometry.groups, _CHANNELS + geometry.groups % _CHANNELS), geometry.groups):
-            spec = _with_channels(self.problem.spec._replace(geometry=small), channels)
-            yield ConvNormTask(self.problem.of_spec(spec))
+        spec = self.problem.spec._replace(geometry=small)
+        if geometry.groups > 2 * _CHANNELS:
+            yield type(self)(
+                self.problem.of_spec(_with_channels(spec, _CHANNELS + geometry.groups % _CHANNELS))
+            )
+        yield type(self)(self.problem.of_spec(spec))
+
+    @property
+    def _y_cells(self) -> int:
+        return self.problem.geometry.batch * math.prod(self.problem.geometry.y_size)
 
     def _norm(self, given: ByName, position: int) -> NormTerms | None:
         specs = self.problem.norm(position)
@@ -131,23 +188,9 @@ class ConvNormTask(FamilyTask[ConvNormProblem]):
             return None
         return NormTerms._make([*(given[spec.name] for spec in specs), self.problem.eps[position]])
 
-    def _expected(self, given: ByName) -> ByName:
-        problem, x, w, first = self.problem, given["x"], given["w"], self._norm(given, 0)
-        spec, (between, after) = _with_channels(problem.spec, len(w)), problem.fusion
-        if problem.kind != FUSED_FORWARD:
-            assert first
-            results = fused_reference.backward(
-                x, w, given["dy"], first, between, fused_reference.torchs_gradients(spec)
-            )
-            return dict(zip(("dx", "dw", "sums"), results, strict=True))
-        y = fused_reference.forward(spec, x, w, given.get("bias"), first, between, self._norm(given, 1))
-        moments = fused_reference.moments(y.to(problem.layer.dtype).double()) if after == BATCH else ()
-        return {"y": y, **dict(zip(NORM_VECTORS, moments, strict=False))}
 
-
-def _channels_of(given: ByName, some: slice, vectors_only: bool = False) -> ByName:
-    parts = {name: tensor[:, some] if name in ("x", "dy") else tensor[some] for name, tensor in given.items()}
-    return {name: tensor.double() for name, tensor in parts.items() if tensor.dim() == 1 or not vectors_only}
+def _channels_of(name: str, tensor: Tensor, some: slice) -> Tensor:
+    return tensor[:, some] if name in ("x", "y", "dy") else tensor[some]
 
 
 def _with_channels(spec: ConvSpec, channels: int) -> ConvSpec:

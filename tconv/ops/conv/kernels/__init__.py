@@ -12,8 +12,8 @@ Triton's interpreter and its compiler accept different programs, so test with `-
 - Convert bfloat16 to float32 before any arithmetic, which the interpreter otherwise refuses.
 - The compiler loads vectors only where it can prove alignment. Declare that with a `Dynamic`'s
   `multiple_of`, or with `in_runs`. The interpreter checks both, even in masked lanes.
-- In a loop, a loaded tile that feeds a dot of 64 rows or more must feed only dots. Any other use is a data
-  race on sm_90, which the interpreter cannot show.
+- In a loop, a loaded tile that feeds a dot of 64 rows or more must feed nothing else, unless the loop
+  reads that dot's result. Any other use is a data race on sm_90, which the interpreter cannot show.
 - Never divide by a value that may be 0, even in a loop that would then not run. Pipelining moves the
   division before the loop, and the compiler then drops the code that made the value 0.
 - Compile time grows with a kernel's accesses times its length, so keep heavily unrolled configs out.

@@ -17,14 +17,18 @@ import triton.language as tl
 from tconv.hardware.device import DeviceInfo
 from tconv.launch.launch import Launch
 from tconv.launch.layout import dense_strides
-from tconv.launch.sizes import ceil_div
+from tconv.launch.sizes import ceil_div, next_power_of_2
 from tconv.launch.tensors import TensorSpec, if_present
 from tconv.ops.conv.kernels.common.indexing import Indexer, View, program_index, zero_sums
 from tconv.ops.conv.problem import ConvProblem
 
 WORKSPACE_BYTES = 32_000_000
 _WARPS = 4
-_TILE = 512
+# A thread has four vectors in flight.
+_TILE = 2048
+# About the splits times the elements, when the first stage fills a GPU.
+_SUMS = 2**21
+_FEWEST_SPLITS, _MOST_SPLITS = 4, 128
 
 
 @triton.jit
@@ -35,29 +39,30 @@ def reduce_splits(
     splits: tl.tensor,
     shape: tl.tuple,
     strides: tl.tuple,
-    WEIGHTS: tl.constexpr,
-    ELEMENTS: tl.constexpr,
+    weights: tl.tensor,
+    elements: tl.tensor,
     BLOCK_SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     element = program_index(WIDE) * BLOCK + tl.arange(0, BLOCK)
-    is_element = element < ELEMENTS
+    is_element = element < elements
     sums = zero_sums((BLOCK_SPLITS, BLOCK), partials)
     for start in range(0, splits, BLOCK_SPLITS):
         split = (start + tl.arange(0, BLOCK_SPLITS)).to(element.dtype)[:, None]
         sums += tl.load(
-            partials + split * ELEMENTS + element[None, :], (split < splits) & is_element[None, :], 0.0
+            partials + split * elements + element[None, :], (split < splits) & is_element[None, :], 0.0
         )
     total = tl.sum(sums, 0)
     offset, rest = element * 0, element
-    for axis in tl.static_range(len(shape) - 1, -1, -1):
+    for axis in tl.static_range(len(shape) - 1, 0, -1):
         offset += rest % shape[axis] * strides[axis]
         rest = rest // shape[axis]
-    tl.store(result + offset, total.to(result.dtype.element_ty), element < WEIGHTS)
+    offset += rest * strides[0]
+    tl.store(result + offset, total.to(result.dtype.element_ty), element < weights)
     if bias is not None:
         tl.store(
-            bias + (element - WEIGHTS), total.to(bias.dtype.element_ty), is_element & (element >= WEIGHTS)
+            bias + (element - weights), total.to(bias.dtype.element_ty), is_element & (element >= weights)
         )
 
 
@@ -127,11 +132,19 @@ def column_sums(
     bias: TensorSpec | None,
     splits: int,
     axes: Sequence[tuple[int, int]],
+    samples: int | None = None,
 ) -> Launch:
-    """Adds up the `splits` rows of `partials`: into `result` along `axes`, and the rest into `bias`."""
+    """Adds up the `splits` rows of `partials`: into `result` along `axes`, and the rest into `bias`.
+
+    If the result is flat and has a row for each of some `samples`, their number is not compiled in.
+    """
     elements = partials.elements // splits
-    # Few elements mean many splits: the threads then spread over those.
-    block_splits = 32 if elements < 2**12 else 8 if elements < 2**14 else 1
+    # Few elements mean many splits. The threads spread over those, by a rule that no batch size changes.
+    block_splits = min(max(_SUMS // next_power_of_2(elements), _FEWEST_SPLITS), _MOST_SPLITS)
+    sizes: dict[str, object] = {"weights": math.prod(size for size, _ in axes), "elements": elements}
+    if samples:
+        block_splits, axes = _FEWEST_SPLITS, []
+        sizes = dict.fromkeys(sizes, indexer.number(elements, math.gcd(elements // samples, 4)))
     block = _TILE // block_splits
     shape, strides = zip(*([(size, stride) for size, stride in axes if size > 1] or [(1, 1)]), strict=True)
     return Launch(
@@ -144,8 +157,7 @@ def column_sums(
             splits=indexer.number(splits),
             shape=shape,
             strides=strides,
-            WEIGHTS=math.prod(shape),
-            ELEMENTS=elements,
+            **sizes,
             BLOCK_SPLITS=block_splits,
             BLOCK=block,
             WIDE=indexer.wide,

@@ -38,6 +38,7 @@ from tconv.ops.conv.kernels.stencil.stencil import roles_of
 from tconv.ops.conv.problem import ConvProblem, Role
 
 _MOST_TAPS = 32
+_ROW_BLOCK = 1024
 
 
 class LineTile(NamedTuple):
@@ -149,7 +150,9 @@ def _suits(problem: ConvProblem) -> bool:
         return False
     if _is_token_major(problem, "x") or _is_token_major(problem, "y"):
         return _is_token_major(problem, "x") != _is_token_major(problem, "y")
-    return any(size % 4 for size in problem.geometry.x_size + problem.geometry.y_size)
+    # Each row is padded to whole blocks.
+    sizes = problem.geometry.x_size + problem.geometry.y_size
+    return any(size % 4 for size in sizes) and min(sizes) > _ROW_BLOCK * 3 // 2
 
 
 def _space(problem: ConvProblem, info: DeviceInfo) -> list[Config]:
@@ -170,7 +173,7 @@ def _space(problem: ConvProblem, info: DeviceInfo) -> list[Config]:
 
 def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
     if not (_is_token_major(problem, "x") or _is_token_major(problem, "y")):
-        wanted = {"block_c": 1, "block_l": 1024, "warps": 2}
+        wanted = {"block_c": 1, "block_l": _ROW_BLOCK, "warps": 2}
     elif problem.kind == "wgrad":
         wanted = {"block_c": 32, "block_l": 64, "warps": 4}
     elif _is_token_major(problem, problem.roles[0]):

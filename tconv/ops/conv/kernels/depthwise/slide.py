@@ -14,6 +14,7 @@ The rows are cut into enough bands to give each SM `warps_per_sm` warps. A band 
 fill its sums.
 
 `fused_forward` gives the kernel a norm `before` the layer, and one `after` it or that one's `moments`.
+With a `pool`, it also sums each plane of the result.
 """
 
 import math
@@ -29,18 +30,11 @@ from tconv.launch.traffic import Traffic, total
 from tconv.ops.conv.kernels.common.arguments import DATA_PASSES, tensors_of
 from tconv.ops.conv.kernels.common.epilogue import Epilogue
 from tconv.ops.conv.kernels.common.indexing import Indexer, View, divide, program_index, zero_sums
+from tconv.ops.conv.kernels.common.moments import Moments, add_moments, finish_moments, store_moments
+from tconv.ops.conv.kernels.common.norms import NO_NORM, Norm, activate_cells, normalize, scale_cells
+from tconv.ops.conv.kernels.common.pooling import Pool, add_outputs, store_pooled
 from tconv.ops.conv.kernels.depthwise import layouts, tiling
-from tconv.ops.conv.kernels.depthwise.norms import (
-    NO_NORM,
-    Moments,
-    Norm,
-    activate_cells,
-    add_moments,
-    load_norm,
-    normalize,
-    scale_cells,
-    store_moments,
-)
+from tconv.ops.conv.kernels.depthwise.norms import load_norm
 from tconv.ops.conv.kernels.depthwise.tile_costs import cheapest, filter_traffic, traffic_of
 from tconv.ops.conv.kernels.depthwise.tiling import Style
 from tconv.ops.conv.kernels.stencil.registers import (
@@ -87,6 +81,7 @@ def depthwise_slide(
     before: Norm,
     after: Norm,
     moments: Moments,
+    pool: Pool,
     WIDE: tl.constexpr,
 ) -> None:
     # The sums of one result channel: a step of the walk for each trip that is still in progress.
@@ -104,18 +99,18 @@ def depthwise_slide(
     zeros = zero_sums((threads.size, threads.vector), source)
     empty = zeros
     if before.mean is not None:
-        norm_terms = load_norm(before, group, threads.vector)
+        before_terms = load_norm(before, group, threads.vector)
     if after.mean is not None:
         scale, empty, _ = load_norm(after, group, threads.vector)
         taps, terms = scale_cells(taps, scale), ((terms[0][0] * scale, terms[0][1]),)
     carried = repeated(empty, (LANE_SUMS - STEP_SUMS) * stencil.tile.lanes)
-    running = (zeros, zeros, zeros)
+    running, pooled = (zeros, zeros, zeros), zeros
     for _trip in range(trips):
         window = unpack_runs(loaded, stencil.window.runs)
         loaded = load_block(source, source_view, stencil.window, sample, groups, (step + 1,) + tile, live)
         if before.mean is not None:
             is_read = masks_of_cells(stencil.window, (step,) + tile, source_view.size, live)
-            window = activate_cells(normalize(window, is_read, norm_terms), before.activation)
+            window = activate_cells(normalize(window, is_read, before_terms), before.activation)
         sums = add_products(
             with_new_step(carried, empty, LANE_SUMS, STEP_SUMS, stencil.tile.lanes),
             window,
@@ -136,14 +131,26 @@ def depthwise_slide(
             epilogue,
             terms,
         )
-        if moments is not None:
+        if moments is not None or pool is not None:
             is_stored = masks_of_cells(stencil.tile, (step,) + tile, result_view.size, is_ours)
+        if moments is not None:
             running = add_moments(running, finished, epilogue, terms[0][0], is_stored, step == begin, result)
+        if pool is not None:
+            pooled = add_outputs(pooled, finished, epilogue, terms[0], is_stored)
         step += 1
+    if moments is not None or pool is not None:
+        number = divide(program_index(WIDE), walk.band_programs) * counts[0].value + tile[0]
     if moments is not None:
-        row = (divide(program_index(WIDE), walk.band_programs) * batch + sample) * counts[0].value + tile[0]
         in_row = masks_of_cells(stencil.tile, (begin,) + tile, result_view.size, live)
-        store_moments(moments, running, in_row, step - begin, row, group, threads.groups)
+        cells = in_row[0].to(zeros.dtype)
+        for i in tl.static_range(1, len(in_row)):
+            cells += in_row[i].to(zeros.dtype)
+        part = finish_moments(running, cells * (step - begin))
+        store_moments(
+            moments, part, number * batch + sample, group, tl.arange(0, threads.vector)[None, :], live
+        )
+    if pool is not None:
+        store_pooled(pool, pooled, number, sample * threads.groups + groups, live)
 
 
 def _fits(problem: ConvProblem) -> bool:
@@ -177,7 +184,7 @@ def default(problem: ConvProblem, info: DeviceInfo, style: Style = _STYLE) -> Co
 
 
 def launch_of(problem: ConvProblem, config: Config, info: DeviceInfo) -> tuple[Launch, int]:
-    """The launch, and the number of walks that each channel takes."""
+    """The launch, and the number of walks that each plane takes."""
     indexer, batch = Indexer(problem), problem.geometry.batch
     stencil = tiling.stencil_for(problem, config, _STYLE)
     threads = tiling.threads_for(problem, config, info.warp_size)
@@ -206,13 +213,14 @@ def launch_of(problem: ConvProblem, config: Config, info: DeviceInfo) -> tuple[L
             before=NO_NORM,
             after=NO_NORM,
             moments=None,
+            pool=None,
             WIDE=indexer.wide,
         ),
         config["warps"],
         trips=trips,
         traffic=traffic,
     )
-    return launch, bands * batch * math.prod(counts)
+    return launch, bands * math.prod(counts)
 
 
 def _launches(problem: ConvProblem, config: Config, info: DeviceInfo) -> list[Launch]:
