@@ -2,7 +2,8 @@
 
 On a GPU the first steps race each pass against torch, unless the cache holds it; they are not timed. On a
 CPU torch serves both sides, so the figures show tconv's own overhead and say nothing about its kernels.
-`--compile` adds `torch.compile`, with Inductor and with tconv's backend. A whole model compiles for minutes.
+`--compile` adds `torch.compile`, with Inductor and with tconv's backend. Inductor's time is the better of
+two: with its defaults, and with the thresholds that the backend may raise. A model compiles for minutes.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,16 +19,17 @@ import torchvision
 from torch import Tensor, nn
 
 import tconv
+from tconv.graphs.tailoring import RECOMPUTING
 
 MODELS = ["mobilenet_v2", "convnext_tiny", "resnext50_32x4d"]
 WARM_STEPS = 3
 
 
-def timed_step(model: nn.Module, images: Tensor, backend: str | None = None) -> Callable[[], float]:
+def timed_step(model: nn.Module, images: Tensor, **compiling: Any) -> Callable[[], float]:
     """A function that takes one step, and returns its wall time in milliseconds."""
     optimizer, on_gpu = torch.optim.SGD(model.parameters(), lr=0.0, momentum=0.9), images.is_cuda
     labels = torch.zeros(len(images), dtype=torch.long, device=images.device)
-    run = torch.compile(model, backend=backend) if backend else model
+    run = torch.compile(model, **compiling) if compiling else model
 
     def step() -> float:
         began = time.perf_counter()
@@ -47,13 +50,22 @@ def timed_step(model: nn.Module, images: Tensor, backend: str | None = None) -> 
     return step
 
 
-def compare(model: nn.Module, images: Tensor, steps: int, backends: list[str]) -> list[tuple[float, ...]]:
-    """The times before, after, and with each backend. They take turns, so that a drifting clock slows all."""
+def compare(model: nn.Module, images: Tensor, steps: int, compiles: bool) -> list[tuple[float, ...]]:
+    """The times before, after and compiled. They take turns, so that a drifting clock slows all."""
     tconv.convert(converted := copy.deepcopy(model))
     sides = [timed_step(model, images), timed_step(converted, images)]
-    sides += [timed_step(copy.deepcopy(model), images, backend) for backend in backends]
+    if compiles:
+        ways: list[dict[str, Any]] = [
+            {"backend": "inductor"},
+            {"backend": "inductor", "options": RECOMPUTING},
+            {"backend": "tconv"},
+        ]
+        sides += [timed_step(copy.deepcopy(model), images, **way) for way in ways]
+        with tconv.warm_up():  # It compiles the kernels on all cores.
+            sides[-1]()
     rounds = [[side() for side in sides] for _ in range(WARM_STEPS + steps)][WARM_STEPS:]
-    return list(zip(*rounds, strict=True))
+    times = list(zip(*rounds, strict=True))
+    return [*times[:2], min(times[2:4], key=statistics.median), times[4]] if compiles else times
 
 
 def part_of(model: nn.Module, path: str, images: Tensor) -> tuple[nn.Module, Tensor]:
@@ -94,7 +106,6 @@ def main(arguments: list[str] | None = None) -> None:
         print("CPU timing, float32: torch serves both sides, so this says nothing about tconv's kernels")
     print(f"torch {torch.__version__}, batch {batch}, {given.size} pixels, {given.layout}")
     print(f"Milliseconds a step: the median of {given.steps}, then the least and the most")
-    backends = ["inductor", "tconv"] if given.compile else []
     headings = [("before", "after"), ("inductor", "backend")][: 1 + given.compile]
     print(f"{'model':20}", *(f"{a:>28}{b:>28}{f'{a} / {b}':>20}" for a, b in headings), sep="")
     layout = torch.channels_last if given.layout == "channels_last" else torch.contiguous_format
@@ -104,7 +115,7 @@ def main(arguments: list[str] | None = None) -> None:
         if given.part and given.part not in dict(model.named_modules()):
             parser.error(f"{name} has no submodule {given.part}")
         model, input = part_of(model, given.part, images) if given.part else (model, images)
-        times, row = compare(model, input, given.steps, backends), f"{name:20}"
+        times, row = compare(model, input, given.steps, given.compile), f"{name:20}"
         for pair in zip(times[::2], times[1::2], strict=True):
             cells = [
                 f"{statistics.median(times):.1f} ({min(times):.1f} to {max(times):.1f})" for times in pair

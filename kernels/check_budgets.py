@@ -28,12 +28,13 @@ from tools.ptxrun import traffic  # noqa: E402
 REAL_LAYERS = HERE.parent / "tuning" / "real_layers.json"
 SAMPLED_BLOCKS = 64
 MOST_STORE_WASTE = 1 / 0.15
+LEAST_BYTES_IN_FLIGHT = 8000
 
 Record = dict[str, Any]
 
 
 class Goal(NamedTuple):
-    """For a ratio to `floor_us`: its geometric mean, its worst, or that of each pass."""
+    """For a figure of some `passes`: its geometric mean, its worst, or that of each."""
 
     figure: str
     most: float
@@ -82,8 +83,25 @@ SUITES = {
         lambda record: record["name"].startswith("replknet31b_c128"),
         CHANNELS_LAST,
     ),
-    "cliffs": Suite(HERE / "cliffs.json", [Goal("least", 3, "each")]),
+    "cliffs": Suite(
+        HERE / "cliffs.json", [Goal("least", 3, "each"), Goal("bound", 1.2, "each", "short_rows_1d")]
+    ),
+    "fused": Suite(
+        HERE / "mobilenet_v2_fused.json",
+        [
+            Goal("rough", 1.5, passes="pointwise"),
+            Goal("round_trips", 1, "worst", "fused_backward"),
+            Goal("merge_us", 4, "worst"),
+        ],
+    ),
 }
+
+BUDGETS = {
+    "instructions": ("instructions_per_element", "instruction_budgets"),
+    "rough": ("rough", "traffic_budgets"),
+    "round trips": ("round_trips", "latency_budgets"),
+}
+"""For each ceiling of a reference pass: the figure's key, and the file that has it."""
 
 EPILOGUE_LAYERS = ("dw3_cl", "g4_cl", "dw1d_token_major")
 EPILOGUE_BUDGETS = {"relu": 4, "silu": 15}
@@ -94,21 +112,25 @@ def inspect(layer_pass: tuple[Record, str]) -> Record:
     row, problem = inspection.inspect_pass(layer, layer_pass[1], info), layer.problem(layer_pass[1])
     candidate, geometry = task_of(problem).default(info), problem.geometry
     profiles = traffic.profile(problem, candidate, info, SAMPLED_BLOCKS)
-    launch, counts = next(
-        (launch, profile.run.counts)
-        for launch, profile in zip(fitted_launches(problem, candidate, info), profiles, strict=True)
-        if launch.kernel.__name__ == candidate.family.name
-    )
+    launches = fitted_launches(problem, candidate, info)
+    kernels = {
+        each.kernel.__name__: (each, profile) for each, profile in zip(launches, profiles, strict=True)
+    }
+    launch, main = kernels.get(candidate.family.name, (launches[0], profiles[0]))
     is_narrow = geometry.groups > 1 and max(geometry.x_width, geometry.y_width) <= 16
+    width = (
+        "pointwise" if candidate.family.name.startswith("pointwise") else "narrow" if is_narrow else "wide"
+    )
     floor = floor_us(problem, info)
     return row | {
-        "width": "narrow" if is_narrow else "wide",
+        "width": width,
         "bound": sum(profile.bound_us for profile in profiles) / floor,
         "least": sum(profile.least_us for profile in profiles) / floor,
         "rough": sum(profile.rough_us for profile in profiles) / floor,
         "waves": launch.programs / info.sms / waves.resident_programs(launch, info),
         "conflicts": sum(profile.run.counts.shared_conflicts for profile in profiles),
-        "store_waste": 32 * counts.store_sectors / counts.store_bytes,
+        "store_waste": 32 * main.run.counts.store_sectors / main.run.counts.store_bytes,
+        "merge_us": kernels["merge_moments"][1].rough_us if "merge_moments" in kernels else 0,
     }
 
 
@@ -125,10 +147,11 @@ Figure = tuple[str, float, float]
 
 def headlines(name: str, rows: list[Record]) -> Iterator[Figure]:
     for figure, most, kind, passes in SUITES[name].goals:
-        ratios = [row[figure] for row in rows if passes in ("all", row["width"])]
+        meant = [row for row in rows if passes in ("all", row["width"], row["family"], row["name"])]
+        ratios = [row[figure] for row in meant]
         label = " ".join(word for word in (name, passes, kind, figure) if word != "all")
         if kind == "each":
-            yield from ((f"{name} {row['name']} {row['pass']} {figure}", row[figure], most) for row in rows)
+            yield from ((f"{name} {row['name']} {row['pass']} {figure}", row[figure], most) for row in meant)
         elif ratios:
             mean = statistics.geometric_mean(max(ratio, 1) for ratio in ratios)
             yield label, mean if kind == "mean" else max(ratios), most
@@ -142,7 +165,8 @@ def details(name: str, rows: list[Record], budgets: Record) -> Iterator[Figure]:
         if row["family"] == "gemm_gather":
             yield f"{label} store waste", row["store_waste"], MOST_STORE_WASTE
         if name == "reference":
-            for figure, key in (("instructions", "instructions_per_element"), ("rough", "rough")):
+            yield f"{label} bytes missing in flight", LEAST_BYTES_IN_FLIGHT - row["bytes_in_flight"], 0
+            for figure, (key, _) in BUDGETS.items():
                 yield f"{label} {figure}", row[key], budgets[figure][row["name"]][row["pass"]]
 
 
@@ -155,19 +179,22 @@ def failures(name: str, rows: list[Record], budgets: Record, misses: Record) -> 
 
 
 def report(suites: dict[str, list[Record]]) -> Iterator[str]:
-    yield "\n## Goals\n\n| Figure, over floor_us | Reached | Goal |\n|---|--:|--:|"
+    yield "\n## Goals\n\n| Figure | Reached | Goal |\n|---|--:|--:|"
     for name, rows in suites.items():
         for label, value, goal in headlines(name, rows):
             yield f"| {label} | {value:.2f} | {goal}{', missed' if value > goal else ''} |"
     yield "\n## Passes\n"
-    yield "| Suite | Layer | Pass | Family | Registers | Instr. | Waves | floor_us | bound | least | rough |"
-    yield "|---|---|---|---|--:|--:|--:|--:|--:|--:|--:|"
+    headings = (
+        "Registers | Instr. | Waves | Round trips | KB in flight | floor_us | bound | least | rough | latency"
+    )
+    yield f"| Suite | Layer | Pass | Family | {headings} |\n|---|---|---|---|{'--:|' * 10}"
     for name, rows in suites.items():
         for row in rows:
             yield (
                 f"| {name} | {row['name']} | {row['pass']} | {row['family']} | {row['registers']} "
-                f"| {row['instructions_per_element']:.1f} | {row['waves']:.1f} | {row['floor_us']:.1f} "
-                f"| {row['bound']:.2f} | {row['least']:.2f} | {row['rough']:.2f} |"
+                f"| {row['instructions_per_element']:.1f} | {row['waves']:.1f} | {row['round_trips']:.1f} "
+                f"| {row['bytes_in_flight'] / 1e3:.0f} | {row['floor_us']:.1f} | {row['bound']:.2f} "
+                f"| {row['least']:.2f} | {row['rough']:.2f} | {row['latency_us'] / row['floor_us']:.2f} |"
             )
 
 
@@ -208,31 +235,30 @@ HEADING = """\
 **Nothing here is a timing.** These are the default configs for sm_90, from `python kernels/check_budgets.py`
 with {versions}.
 
-`bound`, `least` and `rough` are ratios to `floor_us`. The [manual](../docs/tuning.md#estimates) defines
-the floor and the bound, and [ptxrun](../tools/ptxrun/README.md#profile) the other two, from {blocks} blocks
+`bound`, `least`, `rough` and `latency` are ratios to `floor_us`. The [manual](../docs/tuning.md#estimates)
+defines the floor, the bound, the latency, the round trips and the bytes in flight.
+[ptxrun](../tools/ptxrun/README.md#profile) defines `least` and `rough`, which come from {blocks} blocks
 of each launch. They assume an H100's 3.0 TB/s of memory and 5.5 TB/s of L2, and that L1 serves one line a
 clock for `rough` or up to four for `least`. A good GEMM scores a `rough` of 2.15.
 
 Means are geometric, and in them a ratio under 1 counts as 1. `narrow` is groups of up to 16 channels, and
 `wide` the rest. Instr. is thread instructions for each element. Waves is the main kernel's programs over
-those that the GPU holds at once. [known_misses.json](../kernels/known_misses.json) explains each miss."""
+those that the GPU holds at once. `merge_us` is the `rough_us` of `merge_moments` alone.
+[known_misses.json](../kernels/known_misses.json) explains each miss."""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", action="append", choices=SUITES, help="only this suite; may be repeated")
     names = parser.parse_args().suite or list(SUITES)
-    instructions, rough, misses = (
-        json.loads((HERE / f"{name}.json").read_text())
-        for name in ("instruction_budgets", "traffic_budgets", "known_misses")
-    )
+    budgets = {name: json.loads((HERE / f"{file}.json").read_text()) for name, (_, file) in BUDGETS.items()}
+    misses = json.loads((HERE / "known_misses.json").read_text())
     with multiprocessing.get_context("spawn").Pool() as pool:
         suites = {name: pool.map(inspect, passes_of(SUITES[name]), chunksize=1) for name in names}
         fused = epilogue_rows(pool) if "reference" in names else []
     versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
     heading = HEADING.format(versions=versions, blocks=SAMPLED_BLOCKS)
     print(heading, *report(suites), *(epilogue_report(fused) if fused else ()), sep="\n")
-    budgets = {"instructions": instructions, "rough": rough}
     failed = [line for name, rows in suites.items() for line in failures(name, rows, budgets, misses)]
     sys.exit("\n".join(failed + epilogue_failures(fused)) or 0)
 

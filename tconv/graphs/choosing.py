@@ -52,8 +52,8 @@ def _shaping(match: Match, options: Options) -> Iterator[Lookup]:
     if device.type != "cuda" or not eligibility.serves_at(device, options.backend):
         return
     if match.fused:
-        problem = fused_layer(match, match.fused).problem(FUSED_FORWARD)
-        yield Lookup(op_of(problem), problem, device, options)
+        problems = map((fused := fused_layer(match, match.fused)).problem, fused.passes)
+        yield from (Lookup(op_of(problem), problem, device, options) for problem in problems)
     if tailoring.pins_the_layout(match):
         for layer in (plain := plain_layer(match), plain.moved()):
             yield from tailoring.layout_lookups(layer, device, options)

@@ -200,7 +200,7 @@ def test_a_lone_dense_layer_is_neither_taken_nor_shown(triton_backend, launched)
 
 @SLOW
 @pytest.mark.parametrize("excite", [False, True])
-def test_a_checkpointed_block_of_varying_batches(excite, triton_backend, launched):
+def test_a_checkpointed_block_updates_its_statistics_once(excite, triton_backend, launched):
     class Checkpointed(nn.Sequential):
         def forward(self, x):
             return (
@@ -208,9 +208,17 @@ def test_a_checkpointed_block_of_varying_batches(excite, triton_backend, launche
             )
 
     model = Checkpointed(scrambled(inverted_residual(excite=excite))).double()
-    with torch._dynamo.config.patch(recompile_limit=1):
-        assert_as_float64(model, [images(batch, 3, 5, 7) for batch in (2, 4)], TRAIN * 2, dynamic=True)
+    assert_as_float64(model, [images(2, 3, 5, 7)], TRAIN * 2)
     assert launched.kernels.count("pointwise_backward") == 4
+
+
+@SLOW
+@pytest.mark.parametrize(("last", "passes"), [(True, 4), (False, 0)])
+def test_where_batch_sizes_vary_a_1x1_layer_must_be_channels_last(last, passes, triton_backend, launched):
+    model, batches = inverted_residual(excite=True), [images(size, 3, 5, 7, last=last) for size in (2, 4)]
+    with torch._dynamo.config.patch(recompile_limit=1):
+        assert_as_float64(scrambled(model).double(), batches, TRAIN * 2, dynamic=True)
+    assert launched.kernels.count("pointwise_backward") == passes
 
 
 def on_a_gpu(excite=False):

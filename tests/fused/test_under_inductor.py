@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from tconv.graphs import choosing
-from tests.fused.support import assert_as_float64, block, images, scrambled
+from tconv.workloads import workload
+from tests.fused.support import assert_as_float64, block, images, inverted_residual, scrambled
 from tools.inductor_schedule import schedule
 
 pytestmark = pytest.mark.usefixtures("triton_backend")
@@ -42,7 +43,9 @@ def test_an_nchw_model_runs_the_operators_channels_last_with_no_copies_round_the
 @SLOW
 @pytest.mark.parametrize("has_first_norm", [False, True])
 def test_the_plain_backward_passes_of_a_fused_layer_follow_it_to_channels_last(has_first_norm, monkeypatch):
-    monkeypatch.setattr(choosing, "_serving", lambda *_: (["fused_forward"], []))
+    monkeypatch.setattr(
+        choosing, "_serving", lambda match, *_: (["fused_forward"] * (not match.is_pointwise), [])
+    )
     model, x = bottleneck().bfloat16(), images(8, 16, 28, 28, last=False, dtype=torch.bfloat16)
     model[1] = model[1] if has_first_norm else nn.Identity()
     rows = schedule(model, x, True, backend="tconv")
@@ -51,19 +54,56 @@ def test_the_plain_backward_passes_of_a_fused_layer_follow_it_to_channels_last(h
     assert rows.bytes - last.bytes <= 8.1 * x.nbytes
 
 
+@SLOW
+@pytest.mark.parametrize(
+    ("excite", "training", "most"), [(False, True, 12), (True, True, 17), (False, False, 4), (True, False, 4)]
+)
+def test_the_wide_tensors_that_an_inverted_residual_moves(excite, training, most):
+    model, x = inverted_residual(8, 192, excite).bfloat16(), images(8, 8, 56, 56, dtype=torch.bfloat16)
+    assert schedule(model, x, training, backend="tconv").bytes <= (most + 1) * 24 * x.nbytes
+
+
+@SLOW
+def test_the_count_of_a_block_is_what_its_ptx_moves():
+    """Its loads from L2 are more: neighbouring programs read halos and narrow tensors again."""
+    count_bytes = pytest.importorskip("tools.count_bytes")
+    for layer in (
+        layer for layer in workload.read(count_bytes.FUSED_LAYERS) if layer.name in count_bytes.BLOCK
+    ):
+        for problem in map(layer.problem, count_bytes.running_passes(layer)):
+            (reads, writes), (loads, stores) = (
+                count_bytes.launched_bytes(problem),
+                count_bytes.executed_bytes(problem),
+            )
+            assert stores == pytest.approx(writes, rel=0.01) and 0.99 * reads <= loads
+            assert loads + stores <= 1.6 * (reads + writes)
+
+
+PLAIN = ["fused_forward", "fused_backward"]
+WHOLE = ["fused_forward"] * 3 + ["fused_backward", "statistics_backward", "statistics_backward"]
+
+
 @pytest.mark.kernel
 @pytest.mark.parametrize(
-    ("build", "last"),
+    ("build", "last", "kinds"),
     [
-        pytest.param(lambda: bottleneck(8), False, marks=[LONG, pytest.mark.oldest], id="moved"),
-        pytest.param(lambda: block(16), False, marks=SLOW, id="rows"),
-        pytest.param(lambda: block(16, nn.SiLU, 5, 2), True, marks=SLOW, id="channels-last"),
+        pytest.param(lambda: bottleneck(8), False, WHOLE, marks=[LONG, pytest.mark.oldest], id="moved"),
+        pytest.param(lambda: block(16), False, PLAIN, marks=SLOW, id="rows"),
+        pytest.param(lambda: block(16, nn.SiLU, 5, 2), True, PLAIN, marks=SLOW, id="channels-last"),
     ],
 )
-def test_values(build, last, device, launched):
+def test_values(build, last, kinds, device, launched):
     model = scrambled(build()).to(device, torch.float64)
     assert_as_float64(model, [images(2, 16, 6, 7, last=last, device=device)], options={"compile_threads": 1})
-    assert launched.kinds == [*["fused_forward", "fused_backward"] * 2, "fused_forward"]
+    assert launched.kinds == [*kinds * 2, "fused_forward"]
+
+
+@SLOW
+@pytest.mark.parametrize("excite", [False, True])
+def test_1x1_layers_go_back_to_torch_if_inductor_leaves_the_graph_nchw(excite, launched):
+    model, x = scrambled(inverted_residual(excite=excite, bias=True)).double(), images(2, 3, 6, 7, last=False)
+    assert_as_float64(model, [x], options={"compile_threads": 1, "layout_optimization": False})
+    assert set(launched.kernels) == {"depthwise_slide", "fused_backward"}
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,14 @@ def test_a_part_is_timed_with_both_compilers(capsys, monkeypatch, launched, trit
     time_models.main(["mobilenet_v2", "--size", "8", "--steps", "1", "--compile", "--part", "features.2"])
     *_, headings, row = capsys.readouterr().out.splitlines()
     assert headings.endswith("inductor / backend") and row.count(" to ") == 4
-    assert launched.kinds == ["fprop", "dgrad", "wgrad", "fused_forward", "fused_backward"]
+    assert launched.kinds[-9:] == [
+        "fprop",
+        "dgrad",
+        "wgrad",
+        *["fused_forward"] * 3,
+        "fused_backward",
+        *["statistics_backward"] * 2,
+    ]
 
 
 @pytest.mark.parametrize(

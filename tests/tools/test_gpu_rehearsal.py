@@ -19,7 +19,7 @@ from tools.gpu_check.steps import ROOT
 
 def steps_of(piece, folder):
     """Runs every piece. Gives each step's record by its name."""
-    for _ in range(4):
+    for _ in range(6):
         run = piece()
         assert run.returncode == 0, run.stdout + run.stderr
     assert f"{folder} is complete." in run.stdout
@@ -42,13 +42,14 @@ def test_every_step_passes_and_no_time_is_called_a_timing(simulator, tmp_path):
     assert len({row["class"] for row in rows}) == 10
     assert len({(row["layout"], row["pass"]) for row in rows}) == 6
     raced = [entry.key.kind for entry in Store(out / "tuned.json").entries()]
-    assert raced.count("fused_backward") == 1
-    assert sum(not kind.startswith("fused") for kind in raced) >= len(
+    assert (raced.count("fused_forward"), raced.count("fused_backward")) == (3, 2)
+    assert sum(kind in ("fprop", "dgrad", "wgrad") for kind in raced) >= len(
         workload.read(gpu_steps.MODEL_LAYERS)
     ) * len(PASSES)
 
     pages = [(out / name).read_text() for name in ("README.md", "bench.md")]
     assert re.search(r"^    mobilenet_v2 .* \d+\.\d\d$", pages[0], re.M)
+    assert re.search(r"^    efficientnet_b0 (.* to .*){4} \d+\.\d\d$", pages[0], re.M)
     assert "| tconv run, from an export after --wider |" in pages[0]
     assert all(SIMULATION_NOTE in page for page in pages)
     assert not re.search("GPU timing|Measured", "".join([*pages, (out / "log.txt").read_text()]))

@@ -8,6 +8,8 @@ from tconv.workloads import workload
 from tools.gpu_check import steps
 
 _BATCH, _MOST_CELLS = 2, 8
+# An inverted residual, and a stem: whole models are too slow on the simulator.
+_PARTS = ("features.3", "features.0")
 _SOME_TESTS = {
     "other kernel tests": "test_inference_mode or test_error_samples_are_refused or test_a_block_trains",
     "64-bit offsets": "depthwise_tile",
@@ -22,7 +24,8 @@ def sizes(scratch: Path) -> steps.Sizes:
     (tuned_layers := scratch / "tuned_layers.json").write_text(json.dumps(tuned[:1]))
     return steps.full_sizes()._replace(
         benchmark=list(map(_shrunken, diagonal)),
-        model=[*steps.MODEL, "--batch", _BATCH, "--size", 32, "--steps", 1],
+        model=[*steps.STEP, "--batch", _BATCH, "--size", 32, "--steps", 1],
+        compiled={name: ["--part", part] for name, part in zip(steps.COMPILED_MODELS, _PARTS, strict=True)},
         package=["--batch", 1, "--size", 32],
         rounds=1,
         tuned_layers=tuned_layers,

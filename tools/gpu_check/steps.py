@@ -29,11 +29,10 @@ BEST_KNOWN = (
 )
 """One layer of each class."""
 
-MODEL: list[str | int] = ["mobilenet_v2", "--batch", 128, "--size", 224, "--layout", "channels_last"]
-BLOCK = "features.3"
-"""A part of it: compiling the whole model twice would take the check's whole time."""
+MODEL, COMPILED_MODELS = "mobilenet_v2", ("mobilenet_v2", "efficientnet_b0")
+STEP: list[str | int] = ["--batch", 128, "--size", 224, "--layout", "channels_last"]
 MODEL_LAYERS = ROOT / "tuning" / "workloads" / "mobilenet_v2.json"
-"""What a step of that model runs."""
+"""What a step of MODEL runs."""
 
 SECONDS = 450
 """When the last step is told to stop. Its grace and the check's start bring that to under 8 minutes."""
@@ -74,7 +73,9 @@ class Sizes(NamedTuple):
 
     benchmark: list[dict[str, object]]
     model: list[str | int]
-    """The arguments of examples/time_models.py."""
+    """The arguments of examples/time_models.py, after a model's name."""
+    compiled: Mapping[str, list[str]]
+    """The models that it also compiles, each with further arguments."""
     package: list[str | int]
     rounds: int
     """Of the host's cost."""
@@ -90,7 +91,8 @@ class Sizes(NamedTuple):
 
 def full_sizes() -> Sizes:
     layer = "one_kernel" if absent(["fla", "einops"]) else "gated_delta_rule"
-    return Sizes(one_of_each_class(), MODEL, [], 100, workload.BUILT_IN, QUICK_TRIALS, {}, [layer], 1)
+    whole: dict[str, list[str]] = {name: [] for name in COMPILED_MODELS}
+    return Sizes(one_of_each_class(), STEP, whole, [], 100, workload.BUILT_IN, QUICK_TRIALS, {}, [layer], 1)
 
 
 class Machine(NamedTuple):
@@ -163,9 +165,9 @@ def quick_phases(machine: Machine, folder: Path, scratch: Path, sizes: Sizes) ->
         )
         return pytest_step(name, ends_by, machine, workers, "-k", conditions, *paths)
 
-    def model(name: str, ends_by: float, *more: Argument) -> Step:
+    def model(name: str, ends_by: float, which: str, *more: Argument) -> Step:
         step = module_step(
-            name, ends_by, "examples.time_models", *sizes.model, "--device", machine.device, *more
+            name, ends_by, "examples.time_models", which, *sizes.model, "--device", machine.device, *more
         )
         return step._replace(needs=("torchvision",), variables=(("TCONV_CACHE", str(cache)),), is_quoted=True)
 
@@ -188,11 +190,14 @@ def quick_phases(machine: Machine, folder: Path, scratch: Path, sizes: Sizes) ->
         ],
         [
             module_step("the model's kernels", 50, "tools.gpu_check.precompile", MODEL_LAYERS),
-            model("the model's step", 130),
+            model("the model's step", 130, MODEL),
             host._replace(is_quoted=True),
-            model("a compiled block", 240, "--compile", "--part", BLOCK),
             package._replace(needs=("timm", "matplotlib"), variables=(("TCONV_CACHE", str(cache)),)),
         ],
+        *(
+            [model(f"{name}, compiled", SECONDS, name, "--compile", *more)]
+            for name, more in sizes.compiled.items()
+        ),
         [
             tests("other kernel tests", 380, workers, *files_with_kernel_tests(), among=others)._replace(
                 wants=("expecttest", *FOR_SEARCHES)

@@ -23,11 +23,11 @@ CHANGES = ("{}.mul_(-2)", "{}.add_(0.5)", "{}[:, 1].zero_()", "{}.transpose(0, 1
 
 
 class Drawn(nn.Module):
-    def __init__(self, draw, rank):
+    def __init__(self, draw, rank, is_inverted=False):
         super().__init__()
         self.parts, self.lines, self.rank = nn.ModuleList(), [], rank
         for _ in range(draw.choice((1, 1, 2))):
-            self._add_block(draw)
+            (self._add_inverted_residual if is_inverted else self._add_block)(draw)
         self.lines.append(draw.choice(("return x", "return x", "return x.flatten(2)", "return x.sigmoid()")))
         self.source = "\n    ".join(["def forward(self, x):", *self.lines])
         exec(self.source, names := {"torch": torch, "F": F, "__name__": __name__})
@@ -63,6 +63,40 @@ class Drawn(nn.Module):
             maybe(0.4, "before += x; x = before", "x += before", "x = x + before")
         maybe(0.15, *[change.format("before") for change in CHANGES])
 
+    def _add_inverted_residual(self, draw):
+        """Most are as MobileNetV2's or EfficientNet's, and a few have something in between."""
+        inner, taps, stride = draw.choice((3, 6, 8)), draw.choice((3, 3, 5)), draw.choice((1, 1, 2))
+        is_training, activation = draw.random() < 0.8, draw.choice((nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish))
+        changes = [change.format("x") for change in CHANGES]
+        odd = [
+            *(f"x = {view}" for view in VIEWS),
+            *changes,
+            "torch._dynamo.graph_break()",
+            "x = x + x.mean()",
+        ]
+
+        def add(*parts):
+            for part in parts:
+                self._call(part)
+                self.lines += [draw.choice(odd)] * (draw.random() < 0.05)
+
+        def layer(*sizes, **named):
+            return nn.Conv2d(*sizes, bias=draw.random() < 0.3, **named)
+
+        def norm(channels):
+            return self._norm(draw, channels).train(is_training)
+
+        self.lines.append("before = x")
+        add(layer(CHANNELS, inner, 1), norm(inner), activation(inplace=draw.random() < 0.5))
+        add(layer(inner, inner, taps, stride, taps // 2, groups=inner), norm(inner), activation())
+        if draw.random() < 0.5:
+            mean = draw.choice(("x.mean((2, 3), keepdim=True)", "F.adaptive_avg_pool2d(x, 1)"))
+            self.lines.append(f"planes = x; x = {mean}")
+            self._call(layer(inner, inner, 1))
+            self.lines.append(draw.choice(("x = planes * x.sigmoid()", "x = F.hardsigmoid(x).mul(planes)")))
+        add(layer(inner, CHANNELS, 1), norm(CHANNELS))
+        self.lines += [draw.choice(("x += before", "x = x + before", "pass"))] * (stride == 1)
+
     def _add_layer(self, draw):
         """Returns whether it keeps the size."""
         rank, taps, stride = self.rank, draw.choice((2, 3, 3, 4)), draw.choice((1, 1, 1, 2))
@@ -82,8 +116,8 @@ class Drawn(nn.Module):
         self._call(getattr(nn, f"Conv{rank}d")(CHANNELS, CHANNELS, taps, stride, **shared))
         return stride == 1
 
-    def _norm(self, draw):
-        norm = getattr(nn, f"BatchNorm{self.rank}d")(CHANNELS).train(draw.random() < 0.6)
+    def _norm(self, draw, channels=CHANNELS):
+        norm = getattr(nn, f"BatchNorm{self.rank}d")(channels).train(draw.random() < 0.6)
         nn.init.uniform_(norm.weight, 0.5, 2)
         nn.init.uniform_(norm.bias, -1, 1)
         return norm
@@ -123,13 +157,14 @@ def _strides(tensor):
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
-def drawn_step(seed, device):
+def drawn_step(seed, device, is_inverted=False):
     """One that plain PyTorch can run."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
     while True:
         rank, dtype = draw.choice((1, 1, 2, 2, 2, 2, 3)), draw.choice((torch.float32,) * 3 + (torch.float64,))
-        model = Drawn(draw, rank).to(device, dtype)
+        rank = 2 if is_inverted else rank
+        model = Drawn(draw, rank, is_inverted).to(device, dtype)
         batch = torch.randn(2, CHANNELS, *{1: (9,), 2: (6, 7), 3: (4, 4, 5)}[rank]).to(device, dtype)
         if draw.random() < 0.5:
             batch = batch.movedim(1, -1).contiguous().movedim(-1, 1)

@@ -67,3 +67,19 @@ def test_values_gradients_buffers_and_strides_are_torchs(seed, device, simulator
         assert (fault := judged(step, route)) is None, f"{fault}\n{step}"
         ours = [own for own in simulator.launches if not own.kernel.startswith("triton_")]
         assert ours or torch_wins, f"no kernel ran: {route}\n{step}"
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(own, marks=pytest.mark.slow if own else pytest.mark.long) for own in range(40)]
+)
+def test_so_are_those_of_an_inverted_residual(seed, device, simulator, monkeypatch):
+    """Odd seeds race, and the others have every kernel serve."""
+    step = drawn_step(seed, device, is_inverted=True)
+    monkeypatch.setenv("CUDASIM_TORCH_CONV_US", "500")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with tconv.options(backend="auto" if seed % 2 else "triton"):
+        assert (fault := judged(step, "converted, tconv" if seed % 3 == 2 else "tconv")) is None, (
+            f"{fault}\n{step}"
+        )
+    kernels = {own.kernel for own in simulator.launches if not own.kernel.startswith("triton_")}
+    assert "pointwise_backward" in kernels if seed == 0 else kernels, f"{kernels}\n{step}"

@@ -83,7 +83,8 @@ def gemm_wgrad(
     else:
         tap, depth = column // DEPTH, column % DEPTH
     x_columns = (block * DEPTH + depth) * x_view.channel
-    slab_columns = depth % shape.x_width * slab_view.channel
+    # After a second remainder the compiler no longer sees vectors.
+    slab_columns = (depth % shape.x_width if shape.pack > 1 else depth) * slab_view.channel
     is_tap = is_column
     shift: tl.tuple = ()
     for a in tl.static_range(RANK - 1, -1, -1):
