@@ -96,7 +96,8 @@ def assert_as_float64(model, batches, modes=("train", "train", "infer"), toleran
             if y.requires_grad:
                 y.backward(torch.arange(y.numel(), device=y.device).sin().half().view(y.shape).to(y.dtype))
             found.append([y, given.grad, *(parameter.grad for parameter in own.parameters()), *own.buffers()])
-        assert found[0][0].is_contiguous() == found[1][0].is_contiguous()
+        if not x.is_cuda or x.dtype is torch.float64:  # On a GPU, float64 has layouts of its own.
+            assert found[0][0].is_contiguous() == found[1][0].is_contiguous()
         for at, (ours, theirs) in enumerate(zip(*found, strict=True)):
             assert (ours is None) == (theirs is None)
             if ours is not None:

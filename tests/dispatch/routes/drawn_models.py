@@ -65,7 +65,8 @@ class Drawn(nn.Module):
 
     def _add_inverted_residual(self, draw):
         """Most are as MobileNetV2's or EfficientNet's, and a few have something in between."""
-        inner, taps, stride = draw.choice((3, 6, 8)), draw.choice((3, 3, 5)), draw.choice((1, 1, 2))
+        # Inductor moves an NCHW graph only if it has over 64 channels.
+        inner, taps, stride = draw.choice((3, 72, 72)), draw.choice((3, 3, 5)), draw.choice((1, 1, 2))
         is_training, activation = draw.random() < 0.8, draw.choice((nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish))
         changes = [change.format("x") for change in CHANGES]
         odd = [
