@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tconv.hardware.device import target
+from tconv.launch.estimate import estimate
+from tconv.launch.floor import floor_us
+from tconv.ops import task_of
 from tconv.version import library_versions
-from tconv.workloads import inspection, workload
+from tconv.workloads import workload
 
 PUBLISHED = Path(__file__).with_name("published_timings.json")
 
@@ -29,14 +32,13 @@ compiled for the card's architecture. The [manual](../docs/tuning.md#estimates) 
 
 def rows(published: list[dict[str, Any]]) -> Iterator[str]:
     for each in published:
-        counts = inspection.inspect_pass(
-            workload.parse_layer(each["layer"]), each["pass"], target(each["target"])
-        )
+        problem, info = workload.parse_layer(each["layer"]).problem(each["pass"]), target(each["target"])
+        counts = estimate(problem, default := task_of(problem).default(info), info, save_preact=False)
         others = dict(each["published_us"])
         cells = [each["name"], each["pass"], each["card"], others.pop("torch", "")]
         cells.append(", ".join(f"{name} {time}" for name, time in others.items()))
-        cells += [f"{counts[name]:.1f}" for name in ("floor_us", "bound_us", "latency_us")]
-        yield f"| {' | '.join(map(str, cells))} | {counts['family']} |"
+        cells += [f"{time:.1f}" for time in (floor_us(problem, info), counts.bound_us, counts.latency_us)]
+        yield f"| {' | '.join(map(str, cells))} | {default.family.name} |"
 
 
 def sources(published: list[dict[str, Any]]) -> Iterator[str]:

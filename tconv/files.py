@@ -4,10 +4,13 @@ import contextlib
 import fnmatch
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+
+from tconv.errors import ArgumentError
 
 # A parsed value takes some 60 bytes of memory. In tconv's own files each takes 12 bytes or more.
 _LEAST_BYTES_A_VALUE = 8
@@ -56,6 +59,15 @@ def naming(path: str | Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+
+
+def require_writable(folder: Path, what: str, mode: int = 0o777) -> None:
+    """Makes it if need be. A command should fail before its work, and not after."""
+    try:
+        folder.mkdir(mode, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ArgumentError(f"cannot write to the {what} {folder}: {error.strerror}") from None
 
 
 def plain_file(path: Path) -> Path:

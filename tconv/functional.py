@@ -92,7 +92,7 @@ def conv_transpose1d(
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose1d`.
 
-    `padding` crops the output, and also takes a `(before, after)` pair for each axis, "valid", and
+    `padding` crops the output, and also takes a `(before, after)` pair for each axis, "valid", "causal", and
     "same", which gives `input * stride`. `output_size` picks the size in place of `output_padding`.
     `activation`, `slope` and `keep_layout` are those of `conv1d`.
     """

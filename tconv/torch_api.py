@@ -1,4 +1,4 @@
-"""Every private name of torch's that tconv uses, but for the backend's in `dynamo_api`.
+"""Every private name of torch's that tconv uses, but for those in `dynamo_api` and `triton_tracing`.
 
 `make test-oldest` and `make test` check them on the oldest and the newest torch that tconv supports.
 """
@@ -189,10 +189,10 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
-    """Whether every module has a forward hook. Those of torch's own tools and of tconv's only look on."""
+    """Whether every module has a forward hook. Those of torch's own tools only look on."""
     for kind in ("_global_forward_hooks", "_global_forward_pre_hooks"):
         for hook in getattr(torch.nn.modules.module, kind).values():
-            if not str(getattr(hook, "__module__", "")).startswith(("torch.", "tconv.")):
+            if not str(getattr(hook, "__module__", "")).startswith("torch."):
                 return True
     return False
 

@@ -17,6 +17,7 @@ from tconv.adoption.recording import Header, Value, View
 from tconv.cache.store import digest
 from tconv.errors import ArgumentError, UnsupportedError
 from tconv.launch.layout import Layout
+from tconv.launch.tensors import dtype_name
 from tconv.ops.user_kernel import locators, source
 from tconv.ops.user_kernel.arguments import Placement
 from tconv.ops.user_kernel.kernel import Autotuned
@@ -44,7 +45,7 @@ def stored(
 
     def view_of(place: Placement) -> View:
         offset = max(place.offset - spans[place.memory].start // place.dtype.itemsize, 0)
-        dtype = str(place.dtype).removeprefix("torch.")
+        dtype = dtype_name(place.dtype)
         return View(place.memory, dtype, offset, list(place.shape), list(place.strides))
 
     def config_of(config: triton.Config, grid: LaunchGrid | str) -> recording.Config:

@@ -67,7 +67,7 @@ class Entry(NamedTuple):
     bound_us: Figure | None = None
     """An estimate from compiled code, never a timing."""
     note: str | None = None
-    """Why no config passed."""
+    """Why no config passed. For a user's kernel it may also be a remark on the winner."""
     clock: str = "device"
     """What the times are of. Format 1 has "slower": the longer of the device's time and the host's."""
     noise_us: Figure | None = None

@@ -37,12 +37,12 @@ class Key(Protocol):
         """What a message says after those two."""
 
     @property
-    def label(self) -> str:
-        """A few words for the name of the identity's folder. Only entries of one label can be borrowed."""
-
-    @property
     def brief(self) -> str:
         """The same for one line of a table."""
+
+    @property
+    def label(self) -> str:
+        """A few words for the name of the identity's folder. Only entries of one label can be borrowed."""
 
     @property
     def sizes(self) -> tuple[int, ...]:

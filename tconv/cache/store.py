@@ -6,7 +6,6 @@ import json
 import math
 import os
 import re
-import tempfile
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -16,7 +15,7 @@ from tconv import memos
 from tconv.cache.entry import Entry, FormatError, read_entry, read_export, write_entry
 from tconv.cache.key import Key, subject_of
 from tconv.errors import ArgumentError
-from tconv.files import locked, matching
+from tconv.files import locked, matching, require_writable
 from tconv.version import is_installed
 
 _ENTRIES = "*/*/*.json"
@@ -108,11 +107,7 @@ class Store:
         """For a command, which should fail before its work and not after."""
         if self.read_only:
             raise ArgumentError(f"the exported cache {self.path} is read-only; give --cache a folder")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.path).close()
-        except OSError as error:
-            raise ArgumentError(f"cannot write to the cache {self.path}: {error.strerror}") from None
+        require_writable(self.path, "cache")
 
     def require_readable(self) -> None:
         """For a command whose result would be wrong without some of the entries."""

@@ -5,7 +5,6 @@ import math
 import re
 import shlex
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Annotated
@@ -22,6 +21,7 @@ from tconv.bench.run import Benchmark
 from tconv.cli import layers, output
 from tconv.cli.tune import require_free_launches, seconds_in
 from tconv.errors import ArgumentError, UnsupportedError
+from tconv.files import require_writable
 from tconv.hardware import gpu
 from tconv.workloads import workload
 
@@ -107,12 +107,7 @@ def _device(name: str) -> torch.device:
 
 
 def _writable(folder: Path) -> Path:
-    """A command should fail before its work, and not after."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise ArgumentError(f"cannot write to the folder {folder}: {error.strerror}") from None
+    require_writable(folder, "folder")
     return folder
 
 

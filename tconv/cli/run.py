@@ -17,6 +17,7 @@ from tconv.adoption.run_settings import RunSettings
 from tconv.adoption.scope import Scope
 from tconv.cli import kernels, output
 from tconv.errors import ArgumentError
+from tconv.files import require_writable
 
 CONTEXT = {"allow_interspersed_args": False}
 """The words after the program's name are its own."""
@@ -58,8 +59,7 @@ def run(
         settings = RunSettings(Scope.of(include or None, exclude, _buckets(bucket or [])), rows.name)
         command, store = _command(words, is_module), output.store_at(cache)
         if record:
-            record.mkdir(mode=0o700, parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=record).close()
+            require_writable(record, "folder", mode=0o700)
             settings.recording, settings.most_bytes = str(record.absolute()), int(record_limit * 1e9)
         status = program.run(command, settings, str(store.path))
         with contextlib.suppress(OSError):  # The status is the program's, also if no one reads the table.

@@ -1,1 +1,1 @@
-"""`torch.compile(model, backend="tconv")`: a pass over Dynamo's graph, before autograd and Inductor."""
+"""The rewriting of a graph's layers: Dynamo's for `backend="tconv"`, and an exported one's for `lower`."""

@@ -51,6 +51,10 @@ class Rates(NamedTuple):
     tensor_multiply_adds: float
     """Dense, on 16-bit operands."""
 
+    def tensor_rate(self, itemsize: int) -> float:
+        """TF32 runs at half that rate, and float64 at a sixteenth or less."""
+        return self.tensor_multiply_adds / {2: 1, 4: 2, 8: 16}[itemsize]
+
 
 class _Target(NamedTuple):
     card: DeviceInfo

@@ -49,12 +49,10 @@ def estimate_launch(launch: Launch, info: DeviceInfo, save_preact: bool = True) 
     threads = launch.programs * launch.warps * info.warp_size
     tensors = [spec for spec in launch.tensors if save_preact or not spec.stand_in]
     tensor_work = launch.programs * launch.trips * launch.dot_multiply_adds if counts.uses_tensor_cores else 0
-    # On tensor cores TF32 runs at half the 16-bit rate, and float64 at a sixteenth or less.
-    tensor_rate = peak.tensor_multiply_adds / {2: 1, 4: 2, 8: 16}[tensors[0].dtype.itemsize]
     on_sms_us = max(
         counts.instructions * threads / peak.instructions,
         counts.l1_bytes * threads / peak.l1_bytes,
-        tensor_work / tensor_rate,
+        tensor_work / peak.tensor_rate(tensors[0].dtype.itemsize),
     )
     memory_us = sum(spec.elements * spec.dtype.itemsize for spec in tensors) / peak.memory_bytes
     share = min(launch.programs / info.sms, 1)

@@ -1,1 +1,1 @@
-"""Tools for whole models: `convert`, `enable`, `warm_up`, `record` and `explain`."""
+"""Tools for whole models: `convert`, `enable`, `warm_up`, `record`, `explain` and `lower`."""

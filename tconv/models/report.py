@@ -23,7 +23,7 @@ class Report(Generic[_Row]):
     def __repr__(self) -> str:
         width, lines, reasons = terminal.width_of(sys.stdout), list[str](), dict[object, list[str]]()
         if self.rows:
-            headings = [field.rstrip("_") for field in self.rows[0]._fields]  # type: ignore[attr-defined]
+            headings = list(self.rows[0]._fields)  # type: ignore[attr-defined]
             lines, dropped = terminal.table(headings, self.rows, headings[-1:], width)
             for name, *_, reason in self.rows if dropped else ():
                 reasons.setdefault(reason, []).append(str(name))

@@ -99,7 +99,7 @@ def by_own_entries(task: Task, near: Neighbours) -> Decision | None:
 
 def by_any_entry(task: Task, near: Neighbours) -> Decision:
     """By the nearest entry whose result holds for the task. If there is none, it is a miss."""
-    return _by_nearest(task, near) or Decision(None, reason := why_missed(task, near), miss_reason=reason)
+    return _by_nearest(task, near) or Decision(None, reason := why_missed(near), miss_reason=reason)
 
 
 def _by_nearest(task: Task, near: Neighbours) -> Decision | None:
@@ -163,7 +163,7 @@ def _by_entry(entry: Entry, task: Task, near: Neighbours, is_borrowed: bool) -> 
         doubt = "saving" if is_borrowed and not discounted.kernel_wins("auto") else None
     elif growth > _MOST_GROWTH_OF_A_LOSS and not is_near:
         doubt = "loss"
-    miss_reason = doubt and f"{why_missed(task, near, entry)}, so its {doubt} may not hold"
+    miss_reason = doubt and f"{why_missed(near, entry)}, so its {doubt} may not hold"
     if miss_reason and not candidate:
         reason = miss_reason
     elif is_borrowed:
@@ -206,7 +206,7 @@ def _borrowed_from(entry: Entry, near: Neighbours) -> str:
     return f"borrowed from an entry with {_differences(entry, near)}"
 
 
-def why_missed(task: Task, near: Neighbours, nearest: Entry | None = None) -> str:
+def why_missed(near: Neighbours, nearest: Entry | None = None) -> str:
     card = f"this GPU, {near.info.name} ({near.info.arch})"
     if (nearest := nearest or near.least_unlike) is None:
         return f"no entry for {card}, and nothing may be timed"

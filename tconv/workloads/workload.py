@@ -63,13 +63,13 @@ def read(path: Path = BUILT_IN, only: str | None = None) -> list[Layer]:
     return read_all([path], [] if only is None else [only])
 
 
-def read_all(paths: Sequence[Path], only: Sequence[str] = (), batches: Sequence[int] = ()) -> list[Layer]:
-    """The layers of these files that any glob of `only` names, at each of `batches` if there are any."""
-    return [source.layer for source in sources_in(paths, only, batches) if source.is_chosen]
+def read_all(paths: Sequence[Path], only: Sequence[str] = ()) -> list[Layer]:
+    """The layers of these files that any glob of `only` names."""
+    return [source.layer for source in sources_in(paths, only) if source.is_chosen]
 
 
 def sources_in(paths: Sequence[Path], only: Sequence[str] = (), batches: Sequence[int] = ()) -> list[Source]:
-    """The same, with the layers too that `only` leaves out."""
+    """The same, with the layers too that `only` leaves out, and at each of `batches` if there are any."""
     if bad := [batch for batch in batches if not 1 <= batch < fields.MOST_ELEMENTS]:
         raise ArgumentError(f"--batch must be at least 1, and fit in memory, not {bad[0]!r:.40}")
     sources = [source for path in paths for source in _sources_of(path, list(dict.fromkeys(batches)))]
@@ -99,8 +99,8 @@ def _sources_of(path: Path, batches: Sequence[int]) -> list[Source]:
     return [source._replace(path=path) for source in sources]
 
 
-def parse_layer(record: object, default_name: str = "layer", batch: int | None = None) -> Layer:
-    return _parse(record, default_name, batch).layer
+def parse_layer(record: object) -> Layer:
+    return _parse(record, "layer", None).layer
 
 
 def _parse(record: object, default_name: str, batch: int | None) -> Source:

@@ -106,7 +106,7 @@ def test_a_call_through_a_wrapping_module_is_named_after_the_layer_whose_weight_
 def test_another_batch_leaves_packed_sequences_alone(tmp_path):
     records = [CAUSAL, CAUSAL | {"op": "causal_update"}, CAUSAL | {"input": [1, 8, 16], "sequences": 3}]
     (path := tmp_path / "layers.json").write_text(json.dumps(records))
-    assert [layer.input_shape[0] for layer in workload.read_all([path], batches=[5])] == [5, 5, 1]
+    assert [each.layer.input_shape[0] for each in workload.sources_in([path], batches=[5])] == [5, 5, 1]
 
 
 def test_a_norms_dtypes_reach_both_passes_and_are_written_back():

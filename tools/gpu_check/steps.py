@@ -102,8 +102,7 @@ class Machine(NamedTuple):
 
     @classmethod
     def of(cls, device: torch.device) -> "Machine":
-        gpu_bytes = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 2**40
-        return cls(device.type, len(os.sched_getaffinity(0)), gpu_bytes)
+        return cls(device.type, len(os.sched_getaffinity(0)), torch.cuda.mem_get_info(device)[0])
 
     def workers(self, bytes_each: int) -> int:
         return max(min(self.cores, MOST_WORKERS, self.gpu_bytes // bytes_each), 1)

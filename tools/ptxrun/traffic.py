@@ -89,12 +89,11 @@ def _derive(launch: Launch, info: DeviceInfo, run: Run) -> Profile:
     share = min(launch.programs / info.sms, 1)
     clocks = peak.l1_bytes / 128
     l2_bytes = (counts.l2_load_sectors + counts.store_sectors) * SECTOR_BYTES
-    slowness = {2: 1, 4: 2, 8: 16}[launch.tensors[0].dtype.itemsize]
     bounds = Bounds(
         issue=executed.instructions / peak.instructions / share,
         l1=counts.least_wavefronts / clocks / share,
         dram=sum(spec.elements * spec.dtype.itemsize for spec in launch.tensors) / peak.memory_bytes,
-        tensor=counts.multiply_adds * slowness / peak.tensor_multiply_adds / share,
+        tensor=counts.multiply_adds / peak.tensor_rate(launch.tensors[0].dtype.itemsize) / share,
     )
     strains = Strains(
         counts.wavefronts / clocks / share, l2_bytes / L2_BYTES_A_MICROSECOND * _H100_CLOCKS / clocks

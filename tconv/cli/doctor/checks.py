@@ -189,7 +189,7 @@ def _entries(entries: list[Entry]) -> Iterator[Finding]:
         others = ", ".join(sorted({entry.device for entry in entries}))
         detail = f"no entry was measured on {name}" + (f"; it has some for {others}" if others else "")
         yield Finding("cache", "note", detail, "run `tconv tune WORKLOAD` on this GPU")
-    if failed := [entry for entry in matching if entry.note]:
+    if failed := [entry for entry in matching if entry.family is None]:
         detail = f"no kernel worked for {len(failed)} passes, which PyTorch serves: {failed[0].note}"
         yield Finding("cache", "note", detail, "once the cause is mended, `tconv tune WORKLOAD` tries again")
 

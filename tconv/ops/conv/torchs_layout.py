@@ -12,7 +12,7 @@ def laid_out_as_torchs(spec: ConvSpec, dtype: torch.dtype, device: torch.device)
     geometry, result = spec.geometry, ROLES[spec.kind][2]
     if device.type != "cuda" or result not in spec.channels_last or dtype not in eligibility.KERNEL_DTYPES:
         return spec
-    transposed = spec.kind == "dgrad" and not spec.is_gradient
+    transposed = spec.is_transposed
     kind_of_layer = (
         max(geometry.rank, 2),
         2 if geometry.groups > 1 else 1,

@@ -221,11 +221,11 @@ class Chooser:
             return self._searched(tuner, key, replaces=bool(tuned) or self.afresh)
 
     def _untimed(self, tuner: KernelTuner, stored: Candidate | None, candidate: Candidate) -> KernelDecision:
-        task, key = KernelTask(self.kernel_call), self.kernel_call.key
+        key = self.kernel_call.key
         if candidate == stored:
             return KernelDecision(candidate, "nearest measured entry")
         if self.options.strict and len(self.kernel_call.candidates) > 1:
-            lack = serving.why_missed(task, serving.Neighbours(self._store, key, self._info))
+            lack = serving.why_missed(serving.Neighbours(self._store, key, self._info))
             lack = f"its cached {stored} fails the check" if stored else lack
             raise KernelError(f"strict is set, and no tuned config can serve {key}: {lack}")
         if stored:

@@ -33,7 +33,7 @@ from tconv.ops.conv.kernels.common.reduce import column_sums
 from tconv.ops.conv.kernels.depthwise import tiling
 from tconv.ops.conv.kernels.depthwise.norms import load_moments_gradient, load_norm
 from tconv.ops.conv.kernels.depthwise.threads import ThreadLayout, add_up, place_threads, thread_layout_for
-from tconv.ops.conv.kernels.depthwise.tile_costs import cheapest, traffic_of
+from tconv.ops.conv.kernels.depthwise.tile_costs import cheapest, traffic_of, within
 from tconv.ops.conv.kernels.depthwise.tiling import Style
 from tconv.ops.conv.kernels.stencil.registers import (
     Filter,
@@ -188,9 +188,7 @@ def _default(problem: ConvNormProblem, info: DeviceInfo) -> Config:
     is_last, tiles = tiling.has_adjacent_channels(problem.layer), _tiles(problem)
     prefetch = {"prefetch": 1} if is_last and problem.geometry.taps == 9 else {}
     if prefetch or problem.fusion.after == BATCH:
-        registers = [_registers(problem, tile | prefetch) for tile in tiles]
-        most = max(min(registers), _MOST_REGISTERS)
-        tiles = [tile for tile, count in zip(tiles, registers, strict=True) if count <= most]
+        tiles = within(_MOST_REGISTERS, tiles, lambda tile: _registers(problem, tile | prefetch))
     return (
         cheapest(_dgrad(problem), _STYLE, tiles)
         | {"warps": 4 if is_last else 1, "warps_per_sm": 8}

@@ -148,6 +148,7 @@ def backward_cost(problem: PointwiseProblem, config: Config, info: DeviceInfo) -
         + m * rows * (3.3 * sums or 1.5 * x_is_changed * xs + dx)
         + m * y * (1.75 if y_is_changed else 0.25)
     )
+    held += x * y * dx * (size > 2)  # Only 16-bit weights stay in shared memory.
     return Cost(
         splits * x_blocks * y_blocks,
         warps,

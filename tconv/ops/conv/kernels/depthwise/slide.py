@@ -62,6 +62,7 @@ from tconv.ops.conv.kernels.stencil.walk import (
 from tconv.ops.conv.problem import ConvProblem
 
 _STYLE = Style(sliding=True)
+_MANY_TAPS = 121
 
 
 @triton.jit
@@ -180,7 +181,10 @@ def space(problem: ConvProblem, info: DeviceInfo, style: Style = _STYLE) -> list
 
 
 def default(problem: ConvProblem, info: DeviceInfo, style: Style = _STYLE) -> Config:
-    return {**cheapest(problem, style), "warps": 2, "warps_per_sm": 8}
+    tiles = list(tiling.tile_space(problem, style))
+    # Along the channels every cell of a window has a load and a mask of its own.
+    is_crowded = tiling.has_adjacent_channels(problem) and tiling.group_taps(problem) > _MANY_TAPS
+    return {**cheapest(problem, style, tiles[:1] if is_crowded else tiles), "warps": 2, "warps_per_sm": 8}
 
 
 def launch_of(problem: ConvProblem, config: Config, info: DeviceInfo) -> tuple[Launch, int]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -20,6 +20,13 @@ _LINE = 2**20
 
 def cheapest(problem: ConvProblem, style: Style, tiles: Sequence[Config] = ()) -> Config:
     return min(tiles or tiling.tile_space(problem, style), key=lambda config: _cost(problem, config, style))
+
+
+def within(most: float, tiles: Iterable[Config], registers_of: Callable[[Config], float]) -> list[Config]:
+    """The tiles that need no more registers, or else those that need the fewest."""
+    counted = [(registers_of(tile), tile) for tile in tiles]
+    most = max(most, min(count for count, _ in counted))
+    return [tile for count, tile in counted if count <= most]
 
 
 def traffic_of(problem: ConvProblem, config: Config, style: Style) -> Traffic:

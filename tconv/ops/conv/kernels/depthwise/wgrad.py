@@ -25,7 +25,7 @@ from tconv.ops.conv.kernels.common.indexing import Indexer, View, program_index,
 from tconv.ops.conv.kernels.common.reduce import Slab, Totals, destination
 from tconv.ops.conv.kernels.depthwise import layouts, tiling
 from tconv.ops.conv.kernels.depthwise.threads import ThreadLayout, add_up, place_threads, thread_layout_for
-from tconv.ops.conv.kernels.depthwise.tile_costs import cheapest, traffic_of
+from tconv.ops.conv.kernels.depthwise.tile_costs import cheapest, traffic_of, within
 from tconv.ops.conv.kernels.depthwise.tiling import Style
 from tconv.ops.conv.kernels.stencil.registers import Threads, add_products, repeated, unpack_runs
 from tconv.ops.conv.kernels.stencil.slices import Slices, by_rows, locate_slice, of_at_most
@@ -34,6 +34,7 @@ from tconv.ops.conv.kernels.stencil.sweep import Sweep, load_gradients, load_win
 from tconv.ops.conv.problem import ConvProblem
 
 _MOST_UNCUT_TAPS, _SLICE_TAPS = 100, 40
+_MOST_REGISTERS = 260
 _FEW_WALKERS = (4, 8, 16)
 
 
@@ -161,7 +162,11 @@ def _space(problem: ConvProblem, info: DeviceInfo) -> list[Config]:
 
 def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
     slices, part, style = _cut(problem, form := _forms(problem)[0])
-    tile = cheapest(part, style)
+    tile = cheapest(
+        part,
+        style,
+        within(_MOST_REGISTERS, tiling.tile_space(part, style), lambda tile: _registers(part, tile, style)),
+    )
     warps_per_sm = 8 if tiling.group_taps(part) * tile["vector"] > 40 else 16
     # Joining a program's sums costs instructions for each of its threads, and more across warps.
     if tiling.has_adjacent_channels(problem):
@@ -171,6 +176,13 @@ def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
     share = info.sms * warps_per_sm * info.warp_size / (problem.geometry.groups * slices.number)
     walkers = max(next_power_of_2(int(share) + 1) // 2, _FEW_WALKERS[0])
     return config | ({"walkers": walkers} if walkers in _FEW_WALKERS else {})
+
+
+def _registers(problem: ConvProblem, config: Config, style: Style) -> float:
+    """If all of a trip's loads were in flight at once. The compiler holds some back."""
+    vector, (window, tile, _) = config["vector"], tiling.stencil_for(problem, config, style)
+    sums = tiling.group_taps(problem) * vector * problem.accumulator.itemsize / 4
+    return sums + sum(tiling.loaded_registers(problem, block, vector) for block in (window, tile))
 
 
 def _launches(problem: ConvProblem, config: Config, info: DeviceInfo) -> list[Launch]:

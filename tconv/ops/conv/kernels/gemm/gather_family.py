@@ -218,6 +218,8 @@ def _best_tile(given: ConvProblem, info: DeviceInfo, form: Config) -> tuple[floa
             return (
                 tiles.UNUSABLE
             )  # Triton would give the source's tile the result's layout, and scatter its loads.
+        if config["block_m"] > 128 and not _suits_tall_tiles(problem, cost):
+            return tiles.UNUSABLE
         clocks = tiles.clocks(problem, info, config, cost, _registers(problem, gemm.shape, cost.result))
         # L2 has to merge each part of a sector that is stored with the rest of it.
         return clocks * (
@@ -228,14 +230,23 @@ def _best_tile(given: ConvProblem, info: DeviceInfo, form: Config) -> tuple[floa
     return clocks(best) + tiles.copy_clocks(problem, info), best
 
 
+def _suits_tall_tiles(problem: ConvProblem, cost: tiles.Cost) -> bool:
+    """Otherwise a thread holds an address for each of too many pixels, or its operand too, and spills."""
+    accesses = zip(problem.roles[::2], (cost.left, cost.result), strict=True)
+    runs = [access.run for role, access in accesses if problem.is_pixel_major(role)]
+    return problem.dtype.itemsize == 2 and all(2 * run == VECTOR_BYTES for run in runs)
+
+
 def _registers(problem: ConvProblem, shape: GatherShape, result: Access) -> int:
     """Those left for a tile's sums and accesses, beside a guard's second loop or an epilogue."""
     if shape.guarded:
         return 60
     # Along the channels, a thread has a bias for each of its columns, and without vectors an address too.
-    if problem.is_pixel_major(problem.roles[2]) and (problem.bias or result.run == 1):
+    is_short = result.run * result.itemsize < VECTOR_BYTES
+    if problem.is_pixel_major(problem.roles[2]) and (problem.bias or is_short):
         return 140 if result.run > 1 else 100
-    return 140 if problem.activation else 200
+    # A folded result of four bytes a cell takes twice the addresses.
+    return 140 if problem.activation or (shape.folded_phases > 1 and result.itemsize > 2) else 200
 
 
 def _cost_of(problem: ConvProblem, gemm: _Gemm, tile: GatherTile, config: Config) -> tiles.Cost:
