@@ -172,7 +172,12 @@ def with_gate(chain: Chain, taken: Collection[Node]) -> Chain | None:
         return chain
     if len(norm.input.users) > 1 or nodes.touch(_between(source, product), [norm.input, *norm[1:5]]):
         return chain
-    return as_if_adjacent._replace(nodes=chain.nodes)
+    # They differ if the norm ran under `no_grad`, which the layer would not know of.
+    passes_gradients = any(
+        value_of(node).requires_grad for node in (norm.input, *norm[3:5]) if node is not None
+    )
+    is_alike = passes_gradients == value_of(source).requires_grad
+    return as_if_adjacent._replace(nodes=chain.nodes) if is_alike else chain
 
 
 def plane_mean_of(chain: Chain) -> Node | None:

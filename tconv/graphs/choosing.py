@@ -69,9 +69,8 @@ def replacement(match: Match, options: Options) -> Replacement:
     plain, fused = match.plain, match.fused
     serving, outcomes = _serving(match, fused, options) if fused else ([], [])
     remarks = "; ".join([*outcomes[len(serving) :], *match.obstacles])
-    hint = Hint(
-        plain_layer(match), fused and fused_layer(match, fused), remarks, tailoring.pins_the_layout(match)
-    )
+    layers = plain_layer(match), fused and fused_layer(match, fused)
+    hint = Hint(*layers, remarks, tailoring.pins_the_layout(match), bool(serving))
     # Dynamo names a weight after its path in the model.
     label, reasons = plain.layer.weight.name, "; ".join([*outcomes, *match.obstacles])
     if fused and serving:

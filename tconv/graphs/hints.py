@@ -9,6 +9,8 @@ from tconv.ops.conv_norm.layer import ConvNormLayer
 from tconv.ops.conv_norm.problem import FUSED_FORWARD
 from tconv.runtime.observers import ObservedCall, ObservedPass, amending, observers
 
+_STAYED = "Inductor has left the graph NCHW; make the model and its batches channels-last"
+
 
 class Hint(NamedTuple):
     """A layer that the backend has taken, at the sizes and in the layout that were traced."""
@@ -19,6 +21,8 @@ class Hint(NamedTuple):
     remarks: str
     pins_the_layout: bool
     """Whether its entries in both layouts decide the graph's."""
+    has_won: bool
+    """Whether a fused call has taken its place."""
 
     def amend(self, call: ObservedCall) -> ObservedCall | None:
         """None for a lone dense layer, which is of no concern to an observer."""
@@ -47,6 +51,7 @@ class Hint(NamedTuple):
         if isinstance(ran, ConvNormLayer):
             return call._replace(related=[fused])
         by_torch = ObservedPass(fused, FUSED_FORWARD, fused.problem(FUSED_FORWARD))
+        call = call._replace(obstacle=_STAYED) if self.has_won else call
         return call._replace(layers=[fused], passes=[by_torch], related=[fused], remarks="")
 
 

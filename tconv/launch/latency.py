@@ -72,4 +72,4 @@ def round_trips(
     outside += replay.run(after)
     each = in_loop if loop else outside
     loaded = sum(step.loaded_bytes for step in loop or [*before, *after])
-    return RoundTrips(each, outside + in_loop * runs, loaded / each if each else 0)
+    return RoundTrips(each, outside + max(in_loop * runs, in_loop > 0), loaded / each if each else 0)

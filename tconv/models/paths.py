@@ -58,7 +58,7 @@ class Paths:
             self._origins[call.origin] = place
         for layer in call.layers[:1]:
             self._latest[size := _size(layer)] = place
-            for name in {name for each in (*call.layers, *call.related) for name in each.passes}:
+            for name in _passes_to_come(call):
                 waiting = self._awaiting[size, name]
                 # A checkpoint's second run stands for its first.
                 if not (torch_api.may_be_in_backward() and any(p.module is place.module for p in waiting)):
@@ -119,6 +119,13 @@ class Paths:
         # Several layers may also share one weight.
         turn = self._turns[id(caller), filter] = self._turns.get((id(caller), filter), -1) + 1
         return candidates[turn % len(candidates)]
+
+
+def _passes_to_come(call: ObservedCall) -> set[str]:
+    """Those of all its forms, but for any that the form which ran has no need of."""
+    ran = call.layers[-1]
+    needless = {other for name in ran.passes for other in ran.replaced_by(name)} - set(ran.passes)
+    return {name for layer in (*call.layers, *call.related) for name in layer.passes} - needless
 
 
 def _callers() -> list[torch.nn.Module]:

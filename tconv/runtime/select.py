@@ -48,7 +48,8 @@ def select(op: Op, problem: Any, device: AnyDevice, options: Options, *, compete
     elif options.backend == "triton":
         decision = _untimed(task, device, options, is_required=not (unfused and unfused.is_optional))
         if unfused and unfused.is_optional and not _has_own_entry(decision):
-            parts = (select(*part, device, lenient(options)) for part in unfused.parts)
+            related = [*unfused.parts, *(required[1:] for required in unfused.requires)]
+            parts = (select(*part, device, lenient(options)) for part in related)
             if on_miss_of(options) == "error" or any(map(_has_own_entry, parts)):
                 decision = Decision(None, "it has no entry, so the unfused passes serve")
     elif unfused:

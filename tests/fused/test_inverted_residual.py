@@ -181,6 +181,27 @@ def test_a_norm_that_changes_before_the_gate_stays_where_it_is(triton_backend, l
     assert GATED not in [fusion for _, _, fusion in ran(launched)]
 
 
+def _without_gradients(x, parts):
+    x = parts[:4](x)
+    with torch.no_grad():
+        x = parts[4:6](x)
+    return parts[6:](x)
+
+
+def _with_a_frozen_trunk(x, parts):
+    with torch.no_grad():
+        x = parts[:6](x)
+    return parts[6:](x)
+
+
+@pytest.mark.parametrize(
+    "run", [pytest.param(_with_a_frozen_trunk, marks=LONG), pytest.param(_without_gradients, marks=SLOW)]
+)
+def test_no_gradient_reaches_a_norm_that_ran_under_no_grad(run, triton_backend, launched):
+    assert_as_float64(Wired(run).double(), [images(2, 3, 5, 6)], TRAIN)
+    assert launched.kernels == ["pointwise_product", "depthwise_slide"]
+
+
 def test_a_lone_dense_layer_is_neither_taken_nor_shown(triton_backend, launched):
     model = nn.Sequential(
         nn.Conv2d(3, 6, 1), nn.BatchNorm2d(6), nn.ReLU(), nn.Conv2d(6, 3, 1), inverted_residual()
@@ -310,3 +331,6 @@ def test_a_recorded_block_is_deployed_and_so_is_a_file_without_the_new_passes(
         configs = [entry.config for entry in open_store(str(file)).entries()]
         assert len(launched) == count and all(plan.candidate.config in configs for plan in launched)
     assert timed == []
+    with tconv.options(cache=older, backend="triton"):
+        rows = tconv.explain(torch.compile(model, backend="tconv"), x).rows
+    assert [row.pass_ for row in rows if row.kernel != "torch"] == ["fused_forward", "fused_backward"]

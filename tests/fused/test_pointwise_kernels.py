@@ -179,10 +179,15 @@ def test_the_same_config_gives_the_same_bits_and_the_check_sees_each_result(name
         ({"gate": True, "stride": 2}, "no stride and no padding"),
         ({"norm_after": "running"}, "only the batch's statistics"),
         ({"gate": "yes"}, "gate must be true or false"),
-        ({"gate": True, "weight": [24, 1, 3, 3], "groups": 24}, "only a 1x1 layer takes a gate"),
+        ({"gate": True, "weight": [24, 1, 3, 3], "groups": 24}, "only a dense 1x1 layer takes a gate"),
+        ({"gate": True, "tensors": {}}, "applies no norm"),
         ({"norm_after": "batch", "passes": "fused_backward"}, "fused_forward and statistics_backward, not"),
     ],
 )
 def test_a_workload_names_what_cannot_be_fused(fields, cause):
     with pytest.raises(ArgumentError, match=cause):
         pointwise_layer(**fields)
+
+
+def test_a_record_with_no_gate_is_a_plain_layer():
+    assert pointwise_layer(gate=False) == pointwise_layer()

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import tconv
 from tconv.graphs import choosing
 from tconv.workloads import workload
 from tests.fused.support import assert_as_float64, block, images, inverted_residual, scrambled
@@ -102,8 +103,20 @@ def test_values(build, last, kinds, device, launched):
 @pytest.mark.parametrize("excite", [False, True])
 def test_1x1_layers_go_back_to_torch_if_inductor_leaves_the_graph_nchw(excite, launched):
     model, x = scrambled(inverted_residual(excite=excite, bias=True)).double(), images(2, 3, 6, 7, last=False)
-    assert_as_float64(model, [x], options={"compile_threads": 1, "layout_optimization": False})
+    options = {"compile_threads": 1, "layout_optimization": False}
+    assert_as_float64(model, [x], options=options)
     assert set(launched.kernels) == {"depthwise_slide", "fused_backward"}
+    rows = tconv.explain(torch.compile(model, backend="tconv", options=options), x).rows
+    assert [row.layer for row in rows if "Inductor has left the graph NCHW" in row.reason] == ["0", "7"]
+
+
+@SLOW
+def test_explain_tells_apart_the_backward_passes_of_equal_layers():
+    model = nn.Sequential(inverted_residual(excite=True), inverted_residual())
+    compiled = torch.compile(model, backend="tconv", options={"compile_threads": 1})
+    rows = tconv.explain(compiled, images(2, 3, 5, 6).float()).rows
+    backward = [(row.layer, row.pass_) for row in rows if row.kernel == "fused_backward"]
+    assert backward == [("0.3", "fused_backward"), ("1.3", "statistics_backward")]
 
 
 @pytest.mark.parametrize(

@@ -182,6 +182,11 @@ def test_only_a_wait_for_a_newer_load_starts_a_round_trip(loop, each_trip, bytes
     assert found == pytest.approx((each_trip, 30 * each_trip, bytes_each))
 
 
+def test_a_pipeline_waits_once_however_short_it_is():
+    listing = listing_of(COPY, COMMIT, "DEPBAR.LE SB0, 0x2", "@P0 BRA 0x0", "EXIT")
+    assert disassembly.count(listing, "", trips=1).round_trips.total == 1
+
+
 @triton.jit
 def chase(source, result, trips, LINKS: tl.constexpr, THREADS: tl.constexpr):
     """Each load's address comes from the one before."""

@@ -11,6 +11,7 @@ from tconv.errors import ArgumentError
 from tconv.launch.tensors import TensorSpec
 from tconv.ops.conv import names, records
 from tconv.ops.conv.layer import PAIR, ConvLayer
+from tconv.ops.conv.op import CONV
 from tconv.ops.conv.problem import ROLES, ConvSpec
 from tconv.ops.conv_norm.problem import (
     BATCH,
@@ -53,12 +54,12 @@ class ConvNormLayer(ConvLayer):
     @classmethod
     def why_unfusable(cls, spec: ConvSpec, fusion: Fusion) -> str | None:
         geometry = spec.geometry
+        if fusion.gate:
+            return "only a dense 1x1 layer takes a gate"
         if spec.kind != "fprop" or geometry.rank != 2 or geometry.x_width * geometry.y_width != 1:
             return "it is not a depthwise 2D layer with one filter for each channel"
         if geometry.kernel not in ((3, 3), (5, 5)) or geometry.dilation != (1, 1):
             return "its filter is not an undilated 3x3 or 5x5"
-        if fusion.gate:
-            return "only a 1x1 layer takes a gate"
         return None if geometry.stride in ((1, 1), (2, 2)) else "its stride is not 1 or 2"
 
     @property
@@ -132,12 +133,12 @@ def of_problem(cls: type[ConvNormLayer], problem: ConvNormProblem) -> ConvNormLa
     )
 
 
-def read(cls: type[ConvNormLayer], record: Record) -> ConvNormLayer | None:
-    """None for a convolution without norms."""
+def read(cls: type[ConvNormLayer], record: Record) -> ConvLayer | None:
+    """A plain layer if nothing joins it."""
     if record.keys().isdisjoint(_NORMS) and not fields.flag(record, "gate"):
         if odd := [name for name in record.get("passes", ()) if name in FUSED_PASSES]:
             raise ArgumentError(f'the pass "{odd[0]}" needs norm_before or norm_after')
-        return None
+        return CONV.layer({name: value for name, value in record.items() if name != "gate"})
     fields.require_only(record, (*records.FIELDS, *FIELDS), "a convolution")
     members = records.read(record)
     before, after = (
@@ -151,13 +152,15 @@ def read(cls: type[ConvNormLayer], record: Record) -> ConvNormLayer | None:
     if spec.activation and (fusion.after == BATCH or spec.activation.name not in FUSED_ACTIVATIONS):
         reason = reason or f"{spec.activation.name} cannot follow there"
     if reason:
-        raise ArgumentError(f"no norm can join this layer: {reason}")
+        raise ArgumentError(f"this layer cannot be fused so: {reason}")
     layer = cls(**members, passes=(), fusion=fusion)
     passes = fields.passes(
-        {"passes": layer.usual_passes, **record}, layer.possible_passes, "with these norms"
+        {"passes": layer.usual_passes, **record}, layer.possible_passes, "for this fused layer"
     )
     layer = layer.replace(passes=passes)
     present = [vector for vector in layer.vectors if vector.is_present]
+    if "tensors" in record and not present:
+        raise ArgumentError("tensors names a norm's vectors, and this layer applies no norm")
     changed = {
         new.name: new.dtype for new in fields.with_tensors(record, present, ["dtype"]) if new not in present
     }

@@ -43,7 +43,7 @@ class Pointwise(ConvNorm):
 
     def layer(self, record: Record) -> Layer | None:
         has_one_tap = records.is_convolution(record) and set(fields.shape(record, "weight")[2:]) == {1}
-        return super().layer(record) if has_one_tap else None
+        return super().layer(record) if has_one_tap and record.get("groups", 1) == 1 else None
 
 
 POINTWISE = Pointwise()
