@@ -102,7 +102,7 @@ def _launches(lookup: Lookup, info: DeviceInfo) -> Iterator[Launch]:
 
     op, problem, _, options, compete = lookup
     decision = select(op, problem, info, lenient(options)._replace(objective="device"), compete=compete)
-    for candidate in decision.to_race or filter(None, [decision.candidate]):
+    for candidate in decision.to_compile:
         yield from launches_for(problem, candidate, info)
     if compete and decision.to_race and (unfused := op.unfused(problem)):
         for part_op, part in (*unfused.parts, *(required[1:] for required in unfused.requires)):

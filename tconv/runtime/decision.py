@@ -32,6 +32,11 @@ class Decision(NamedTuple):
         return self.candidate is None and self.miss_reason is not None
 
     @property
+    def to_compile(self) -> Sequence[Candidate]:
+        """In a dry run, what a first call compiles: the entrants of its race, or else the winner."""
+        return self.to_race or [*filter(None, [self.candidate])]
+
+    @property
     def remark(self) -> str:
         """The reason, for a report."""
         has_lost = self.entry and not (self.candidate or self.entry.kernel_wins("device") or self.is_miss)

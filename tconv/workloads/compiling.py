@@ -19,13 +19,6 @@ from tconv.workloads.sampling import Cell, LayerAt
 from tconv.workloads.varying import Varying
 
 
-def due_candidates(layer: Layer, pass_name: str, info: DeviceInfo, options: Options) -> Sequence[Candidate]:
-    """Those that a first call compiles: the entrants of its race, or else the winner on the device."""
-    problem = layer.problem(pass_name)
-    decision = select(ops.op_of(problem), problem, info, lenient(options)._replace(objective="device"))
-    return decision.to_race or list(filter(None, [decision.candidate]))
-
-
 def launches_of(
     layer: Layer, pass_name: str, candidates: Sequence[Candidate], info: DeviceInfo
 ) -> list[Launch]:
@@ -90,12 +83,14 @@ def _in_a_built_graph(layer: Layer, pass_name: str, info: DeviceInfo, options: O
 def _prepare(layer: Layer, pass_name: str, info: DeviceInfo, options: Options) -> Prepared | None:
     """None if the layer's other passes serve in this one's place."""
     layer = layer.with_alternatives()
-    problem = layer.problem(pass_name)
+    op, on_the_device = (
+        ops.op_of(problem := layer.problem(pass_name)),
+        lenient(options)._replace(objective="device"),
+    )
     # A pass with no entry gets the config that a race would start with.
-    planning = lenient(options)._replace(on_miss="race", objective="device")
-    planned = select(ops.op_of(problem), problem, info, planning)
+    planned = select(op, problem, info, on_the_device._replace(on_miss="race"))
     winner = [*filter(None, [planned.candidate])]
-    due = due_candidates(layer, pass_name, info, options) if planned.to_race else winner
+    due = select(op, problem, info, on_the_device).to_compile if planned.to_race else winner
     if not due and set(layer.replaced_by(pass_name)) & set(layer.passes):
         return None
     candidate = due[0] if due and planned.candidate not in due else planned.candidate

@@ -131,6 +131,10 @@ class ConvNormProblem(NamedTuple):
         return self.kind in FORWARD_PASSES
 
     @property
+    def has_sums(self) -> bool:
+        return not self.is_forward and self.fusion.before is not None and not self.fusion.gate
+
+    @property
     def key(self) -> ConvKey:
         identity, bucket = ConvKey.of(self.layer)
         steps = [str(self.fusion), *[identity.epilogue] * (identity.epilogue != "none")]
@@ -178,9 +182,7 @@ class ConvNormProblem(NamedTuple):
             y._replace(access="read", is_present=fusion.after == BATCH),
         )
         statistics = (spec._replace(layout=None) for spec in of_y("read", "mean", "of_mean", "of_variance"))
-        sums = _dense(
-            "sums", "write", layer.accumulator, (2, x.shape[1]), bool(fusion.before and not fusion.gate)
-        )
+        sums = _dense("sums", "write", layer.accumulator, (2, x.shape[1]), self.has_sums)
         return x, w, dy, *self.norm(0), gate, y, *statistics, dx, dw, sums
 
     def tensor(self, name: str) -> TensorSpec:

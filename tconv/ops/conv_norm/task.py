@@ -138,10 +138,10 @@ class ConvNormTask(FamilyTask[ConvNormProblem]):
         x, layer = given["x"], self.torchs_layer(given)
         if not problem.is_forward:
             # The norm's sums read two tensors, which is as much as a copy moves. A gate leaves them unfused.
-            has_sums, dy = problem.tensor("sums").is_present, given["dy"]
+            dy = given["dy"]
             return lambda: (
                 layer(x, dy + given["y"] if fusion.after else dy),
-                x.clone() if has_sums else None,
+                x.clone() if problem.has_sums else None,
             )
 
         def run() -> object:

@@ -26,7 +26,7 @@ from tconv.ops.conv.kernels.common.reduce import column_sums
 from tconv.ops.conv.kernels.gemm.tiles import multiply_add, precision
 from tconv.ops.conv_norm.kernels.norms import moments_gradient_of, norm_of
 from tconv.ops.conv_norm.problem import BACKWARD_PASSES
-from tconv.ops.pointwise.kernels import product, tiling
+from tconv.ops.pointwise.kernels import costs, product, tiling
 from tconv.ops.pointwise.kernels.operands import (
     Pixels,
     Weight,
@@ -157,8 +157,8 @@ def pointwise_backward(
 
 
 def _launches(problem: PointwiseProblem, config: Config, info: DeviceInfo) -> list[Launch]:
-    dw, pieces = problem.tensor("dw"), tiling.pieces_of(problem, config)
-    gives_dx, cost = tiling.gives_dx(problem, config), tiling.backward_cost(problem, config, info)
+    dw, pieces = problem.tensor("dw"), costs.pieces_of(problem, config)
+    gives_dx, cost = costs.gives_dx(problem, config), costs.backward_cost(problem, config, info)
     sums = if_present(problem.tensor("sums")) if gives_dx else None
     splits = cost.splits
     partials = TensorSpec.scratch(
@@ -173,7 +173,7 @@ def _launches(problem: PointwiseProblem, config: Config, info: DeviceInfo) -> li
         dx=problem.tensor("dx") if gives_dx else None,
         partials=partials,
         tile=BackwardTile._make(
-            [*sizes, tiling.is_turned(problem, config), config["stages"], precision(problem.layer, info)]
+            [*sizes, costs.is_turned(problem, config), config["stages"], precision(problem.layer, info)]
         ),
         HAS_SUMS=int(sums is not None),
         **shared_arguments(problem, splits),
@@ -185,7 +185,7 @@ def _launches(problem: PointwiseProblem, config: Config, info: DeviceInfo) -> li
         config["warps"],
         config["stages"],
         trips=cost.trips,
-        dot_multiply_adds=cost.multiply_adds,
+        dot_multiply_adds=costs.backward_needs(problem, config, info).multiply_adds,
         traffic=lambda: cost.traffic,
     )
     axes = list(zip(dw.shape, dw.strides, strict=True))

@@ -31,7 +31,7 @@ from tconv.ops.conv.kernels.common.reduce import column_sums
 from tconv.ops.conv.kernels.gemm.tiles import multiply_add, precision
 from tconv.ops.conv_norm.kernels.norms import moments_gradient_of, moments_of, norm_of
 from tconv.ops.conv_norm.problem import FUSED_FORWARD
-from tconv.ops.pointwise.kernels import tiling
+from tconv.ops.pointwise.kernels import costs, tiling
 from tconv.ops.pointwise.kernels.operands import (
     Pixels,
     Weight,
@@ -161,9 +161,9 @@ def pointwise_product(
 def launches(problem: PointwiseProblem, config: Config, info: DeviceInfo) -> list[Launch]:
     """Those that give y and its moments, or in a backward pass dx and the norm's sums."""
     is_forward, sums = problem.is_forward, None if problem.is_forward else if_present(problem.tensor("sums"))
-    depth, columns = tiling.product_sizes(problem)
+    depth, columns = costs.product_sizes(problem)
     m, n, k = config["block_m"], config["block_n"], config["block_k"]
-    splits = (cost := tiling.product_cost(problem, config, info)).splits
+    splits = (cost := costs.product_cost(problem, config, info)).splits
     moments, second_stage = moments_of(problem, splits) if is_forward else (None, [])
     partials = sums and TensorSpec.scratch("norm_partials", sums.dtype, splits * sums.elements)
     if sums and partials:
@@ -189,7 +189,7 @@ def launches(problem: PointwiseProblem, config: Config, info: DeviceInfo) -> lis
         config["warps"],
         config["stages"],
         trips=cost.trips,
-        dot_multiply_adds=cost.multiply_adds,
+        dot_multiply_adds=costs.product_needs(problem, config, info).multiply_adds,
         traffic=lambda: cost.traffic,
     )
     return [launch, *second_stage]
