@@ -182,8 +182,12 @@ def space(problem: ConvProblem, info: DeviceInfo, style: Style = _STYLE) -> list
 
 def default(problem: ConvProblem, info: DeviceInfo, style: Style = _STYLE) -> Config:
     tiles = list(tiling.tile_space(problem, style))
-    # Along the channels every cell of a window has a load and a mask of its own.
-    is_crowded = tiling.has_adjacent_channels(problem) and tiling.group_taps(problem) > _MANY_TAPS
+    # A 16-bit cell that is loaded alone takes a register before it is widened, and one after.
+    is_crowded = (
+        problem.dtype.itemsize == 2
+        and tiling.has_adjacent_channels(problem)
+        and tiling.group_taps(problem) > _MANY_TAPS
+    )
     return {**cheapest(problem, style, tiles[:1] if is_crowded else tiles), "warps": 2, "warps_per_sm": 8}
 
 

@@ -149,6 +149,8 @@ def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
     if not problem.x.strides[1] == problem.y.strides[1] == 1:
         # Triton lays out all tiles of one shape alike. Beside a square one with vectors, these would scatter.
         space = [row for row in space if row["positions"] > 16 and "columns" not in row] or space
+    elif packing_for(problem).x.used % 4:  # Short accesses need so many addresses that larger tiles spill.
+        space = [row for row in space if row["rows"] * row.get("columns", 1) <= 4]
     return min(space, key=cost)
 
 
