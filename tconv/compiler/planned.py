@@ -90,7 +90,7 @@ def read(text: str) -> Planned:
     found = json.loads(text.replace("'", '"'))
     if found["version"] != FORMAT_VERSION:
         raise ArgumentError(f"this program was lowered by tconv {found['tconv']}, and needs that release")
-    layer: Any = CONV_NORM.layer(found["layer"])
+    layer: Any = CONV_NORM.layer(found["layer"]) or CONV.layer(found["layer"])
     return Planned(layer, tuple(found["eps"]), found["family"], found["revision"], found["config"])
 
 

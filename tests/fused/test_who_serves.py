@@ -131,13 +131,13 @@ def test_explain_says_what_is_fused_and_why_not():
     compiled = torch.compile(network(), backend="tconv")
     rows = tconv.explain(compiled, torch.randn(2, 3, 8, 8), target="sm_90").rows
     assert [(row.layer, row.pass_) for row in rows] == [
+        *(("0", "fused_forward"), ("0", "statistics_backward")),
         *(("3", name) for name in FUSED),
         *(("6", name) for name in PASSES),
     ]
-    assert [row.kernel for row in rows[:2]] == FUSED and "fused as norm+relu6+conv+statistics" in rows[
-        0
-    ].reason
-    assert "not an undilated 3x3 or 5x5" in rows[2].reason
+    assert [row.kernel for row in rows[2:4]] == FUSED
+    assert "fused as norm+relu6+conv+statistics" in rows[2].reason
+    assert "not an undilated 3x3 or 5x5" in rows[4].reason
     plain = tconv.explain(torch.compile(network()), torch.randn(2, 3, 8, 8), target="sm_90").rows
     assert [row.pass_ for row in plain] == [*PASSES] * 2
 

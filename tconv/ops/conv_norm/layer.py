@@ -134,11 +134,12 @@ def of_problem(cls: type[ConvNormLayer], problem: ConvNormProblem) -> ConvNormLa
 
 
 def read(cls: type[ConvNormLayer], record: Record) -> ConvLayer | None:
-    """A plain layer if nothing joins it."""
+    """None for a convolution that has none of these fields."""
     if record.keys().isdisjoint(_NORMS) and not fields.flag(record, "gate"):
         if odd := [name for name in record.get("passes", ()) if name in FUSED_PASSES]:
             raise ArgumentError(f'the pass "{odd[0]}" needs norm_before or norm_after')
-        return CONV.layer({name: value for name, value in record.items() if name != "gate"})
+        plain = {name: value for name, value in record.items() if name != "gate"}
+        return CONV.layer(plain) if "gate" in record else None
     fields.require_only(record, (*records.FIELDS, *FIELDS), "a convolution")
     members = records.read(record)
     before, after = (
