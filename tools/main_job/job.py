@@ -59,7 +59,8 @@ def run(task: training.Task, route: str) -> Outcome:
         cudasim.launches.clear()
         with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as trace:
             record = training.run(task, route)
-    fused = [plan for plan in plans if isinstance(plan.problem, ConvNormProblem)]
+    # A fused 1x1 layer is no pass that tconv owes the model.
+    fused = [plan for plan in plans if type(plan.problem) is ConvNormProblem]
     fused += [plan for plan in fused if plan.problem.kind in BACKWARD_PASSES]
     passes = [plan for plan in plans if isinstance(plan.problem, ConvProblem)] + fused
     executed = sum(not launch.kernel.startswith("triton_") for launch in cudasim.launches)
