@@ -123,11 +123,10 @@ def test_it_tells_of_torn_stale_foreign_and_failed_entries(no_self_test, card, c
     assert "1 entries were made with another torch" in stale
     assert "no entry was measured on Simulated H100; it has some for Old GPU" in foreign
     assert torn.read_text() == "{"
-    Store(cache).write(entry._replace(note="wider launch options"))
+    winner = entry_for(task := task_of(PROBLEM), card, "measured", task.default(card), 1)
+    Store(cache).write(winner._replace(note="wider launch options"))
     assert not any("no kernel worked" in note for note in having("note", rows("doctor", status=1)))
-    Store(cache).write(
-        entry._replace(family=None, revision=None, config=None, winner="torch", note="no compiler")
-    )
+    Store(cache).write(entry._replace(versions={"torch": "1.1"}, note="no compiler"))
     assert "no kernel worked for 1 passes" in having("note", rows("doctor", status=1))[-1]
 
 

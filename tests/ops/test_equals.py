@@ -46,9 +46,9 @@ def converted(layer):
     return model
 
 
-def fused():
+def fused(*more):
     layers = nn.BatchNorm2d(8), nn.ReLU6(), nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.BatchNorm2d(8)
-    model = nn.Sequential(*layers).to("cuda", torch.bfloat16, memory_format=torch.channels_last)
+    model = nn.Sequential(*layers, *more).to("cuda", torch.bfloat16, memory_format=torch.channels_last)
     return torch.compile(model, backend="tconv")
 
 
@@ -70,6 +70,10 @@ MODELS = {
     "fused": (
         lambda: (fused(), randn(2, 8, 8, 8, dtype=torch.bfloat16).permute(0, 3, 1, 2)),
         ["fused_forward", "fused_backward"],
+    ),
+    "pointwise": (
+        lambda: (fused(nn.Conv2d(8, 8, 1)), randn(2, 8, 8, 8, dtype=torch.bfloat16).permute(0, 3, 1, 2)),
+        ["fused_forward", "statistics_backward", "fused_forward", "fused_backward"],
     ),
 }
 
@@ -126,7 +130,8 @@ def test_the_reported_config_is_launched_and_was_compiled(name, card, launched, 
         step(model, x)
     reported = [(row.kernel, row.config) for row in rows]
     assert [row.pass_ for row in rows] == MODELS[name][1]
-    assert [(plan.candidate.family.name, plan.candidate.config) for plan in launched] == reported
+    by_layer = sorted(launched, key=lambda plan: plan.candidate.family.name.startswith("pointwise"))
+    assert [(plan.candidate.family.name, plan.candidate.config) for plan in by_layer] == reported
     assert all(config in tuned and config in listed for config in reported)
     assert {key[-1] for key in compiler._binaries} <= compiled
 

@@ -135,7 +135,7 @@ def test_the_full_run_stops_at_the_phase_that_lacks_a_package(small_run, monkeyp
 def test_the_steps_leave_a_folder_that_is_fit_for_results(small_run, tmp_path):
     (folder := tmp_path / "out").mkdir()
     (folder / "notes").touch()
-    for phase in (1, 2, 3, 4, 4):
+    for phase in (1, 2, 3, 4, 5, 6, 6):
         assert gpu_check.main(folder) == 0
         assert report_in(folder)["phase"] == phase
     steps = report_in(folder)["steps"]
