@@ -90,8 +90,8 @@ def inspect(
     cells = ([layer.label, *map(row.get, columns)] for (layer, _), row in zip(passes, rows, strict=True))
     note = (
         "spills and shared are bytes, and instr is instructions for each element. waits is the round trips "
+        "to memory in one trip of the kernel's loop, and flight the bytes that an SM loads in each. "
     )
-    note += "to memory in one trip of the kernel's loop, and flight the bytes that an SM loads in each. "
     title, spare = f"Default configs, estimated for {info.arch}", ("config", "shared", "kernel", "regs")
     output.print_table(title, ["name", *columns.values()], cells, [note + BOUND_NOTE], spare)
 

@@ -65,18 +65,10 @@ class FusedArguments(NamedTuple):
         fusion = Fusion(before, after, gate is not None)
         return cls(x, weight, bias, rest[:8], gate, eps, fusion, forward, backward, GraphCall(*call))
 
-    @classmethod
-    def of_gradients(cls, x: SchemaValue, weight: SchemaValue, *rest: SchemaValue) -> "FusedArguments":
-        """Those of the call that `tconv::fused_gradients` differentiates, as far as it knows them."""
-        _, *vectors, gate, y = rest[:7]
-        eps, before, *call = rest[10:]
-        after, backward = (None, FUSED_BACKWARD) if y is None else (BATCH, STATISTICS_BACKWARD)
-        fusion, laid = Fusion(before, after, gate is not None), laid_like(GraphCall(*call), x, weight)
-        return cls(x, weight, None, [*vectors, *[None] * 4], gate, (eps, 0.0), fusion, "", backward, laid)
-
     @property
     def flat(self) -> tuple[SchemaValue, ...]:
-        return *self[:3], *self.vectors, self.gate, self.eps, *self.fusion[:2], *self[7:9], *self.call
+        tensors, fusion = (self.x, self.weight, self.bias, *self.vectors, self.gate), self.fusion
+        return *tensors, self.eps, fusion.before, fusion.after, self.forward, self.backward, *self.call
 
     @property
     def is_pointwise(self) -> bool:
@@ -84,15 +76,55 @@ class FusedArguments(NamedTuple):
 
     @property
     def prologue(self) -> Prologue:
-        norm = NormTerms._make([*self.vectors[:4], self.eps[0]]) if self.fusion.before else None
-        return Prologue(norm, self.fusion.before, self.gate)
+        return Prologue(NormTerms.of(self.vectors[:4], self.eps[0]), self.fusion.before, self.gate)
 
 
-def laid_like(call: GraphCall, x: Tensor, weight: Tensor) -> GraphCall:
+class GradientArguments(NamedTuple):
+    """Those of `tconv::fused_gradients`, in groups."""
+
+    x: Tensor
+    weight: Tensor
+    gradient: Tensor
+    vectors: Sequence[Any]
+    """The four of the first norm, or None for each."""
+    gate: Tensor | None
+    y: Tensor | None
+    statistics: Sequence[Any]
+    """y's mean, and the gradients of its mean and its variance. They and y are for `statistics_backward`."""
+    eps: float
+    before: str | None
+    call: GraphCall
+
+    @classmethod
+    def of(
+        cls, x: SchemaValue, weight: SchemaValue, gradient: SchemaValue, *rest: SchemaValue
+    ) -> "GradientArguments":
+        gate, y, *statistics, eps, before = rest[4:11]
+        return cls(x, weight, gradient, rest[:4], gate, y, statistics, eps, before, GraphCall(*rest[11:]))
+
+    @property
+    def flat(self) -> tuple[SchemaValue, ...]:
+        tensors = (self.x, self.weight, self.gradient, *self.vectors, self.gate, self.y, *self.statistics)
+        return *tensors, self.eps, self.before, *self.call
+
+    @property
+    def fused(self) -> FusedArguments:
+        """Those of the call that it differentiates, as far as it knows them."""
+        after, backward = (None, FUSED_BACKWARD) if self.y is None else (BATCH, STATISTICS_BACKWARD)
+        fusion, vectors = Fusion(self.before, after, self.gate is not None), [*self.vectors, *[None] * 4]
+        call = _laid_like(self.call, self.x, self.weight)
+        return FusedArguments(
+            self.x, self.weight, None, vectors, self.gate, (self.eps, 0.0), fusion, "", backward, call
+        )
+
+
+def _laid_like(call: GraphCall, x: Tensor, weight: Tensor) -> GraphCall:
     """The call in which y and the gradients lie as these do. Those of a 1x1 layer are channels-last."""
+    if _is_pointwise(weight):
+        return call._replace(channels_last="xwy")
     roles = zip(ROLES["fprop"], (x, weight, x), strict=True)
     last = [role for role, tensor in roles if is_channels_last(tensor.shape, tensor.stride())]
-    return call._replace(channels_last="xwy" if _is_pointwise(weight) else "".join(last))
+    return call._replace(channels_last="".join(last))
 
 
 def _is_pointwise(weight: Tensor) -> bool:
@@ -112,17 +144,9 @@ def _problem(kind: str, fused: FusedArguments) -> ConvNormProblem:
 def _plan(kind: str, fused: FusedArguments) -> Runner:
     x, call = fused.x, fused.call
     dtypes = tuple(None if vector is None else vector.dtype for vector in fused.vectors)
-    tensors = (
-        x.dtype,
-        x.device,
-        allows_tf32(x.dtype),
-        Layout.of(fused.weight),
-        fused.bias is not None,
-        dtypes,
-    )
-    if (
-        step := _plans.get(key := (kind, *call.sizes, *call[1:], *fused.eps, fused.fusion, *tensors))
-    ) is None:
+    tensors = (x.dtype, x.device, Layout.of(fused.weight), fused.bias is not None, dtypes)
+    key = (kind, *call.sizes, *call[1:], *fused.eps, fused.fusion, allows_tf32(x.dtype), *tensors)
+    if (step := _plans.get(key)) is None:
         # It has won before the graph was built round it.
         problem = _problem(kind, fused)
         step = _plans.miss(key, op_of(problem), problem, x.device, call.options, compete=False)
@@ -173,15 +197,17 @@ def _described(fused: FusedArguments) -> observers.ObservedCall:
 
 
 def _bind_backward(*arguments: SchemaValue) -> Bound:
-    fused, gradient = FusedArguments.of_gradients(*arguments), arguments[2]
-    for saved in (fused.x, fused.weight, *arguments[7:9]):
-        if saved is not None and saved.dtype != gradient.dtype:
-            raise TypeError(f"a saved tensor of a {gradient.dtype} layer has come back as {saved.dtype}")
+    first = GradientArguments.of(*arguments)
+    fused, dtype = first.fused, first.gradient.dtype
+    for saved in (first.x, first.weight, first.gate, first.y):
+        if saved is not None and saved.dtype != dtype:
+            raise TypeError(f"a saved tensor of a {dtype} layer has come back as {saved.dtype}")
     run, is_last = _plan(str(fused.backward), fused), "x" in fused.call.channels_last
 
     def bound(into: Buffers, given: Arguments) -> Buffers:
-        x, gradient, y = _dense(given[0], is_last), _dense(given[2], is_last), _dense(given[8], is_last)
-        return run(x, given[1], gradient, *given[3:7], _dense(given[7], False), y, *given[9:12], into=into)
+        x, weight, gradient, *vectors, gate, y = given[:9]
+        operands = (_dense(x, is_last), weight, _dense(gradient, is_last), *vectors, _dense(gate, False))
+        return run(*operands, _dense(y, is_last), *given[9:12], into=into)
 
     return bound
 
@@ -206,13 +232,12 @@ def _differentiate(ctx: Context, gradient: Tensor, *of_moments: Tensor) -> tuple
     wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
     wanted = [wants_x or any(ctx.needs_input_grad[3:12]), wants_weight, wants_weight and wants_bias]
     prologue, dbias, dgate = fused.prologue, None, None
-    statistics: Sequence[Tensor | None] = [None] * 4
-    if fused.backward == STATISTICS_BACKWARD:
-        statistics = [*saved, *of_moments]
+    y, *statistics = (*saved, *of_moments) if fused.backward == STATISTICS_BACKWARD else [None] * 4
+    if y is not None:
         # Summed over a channel, the variance's part is 0.
         dbias = (wide(gradient).sum((0, 2, 3)) + of_moments[0]).to(x.dtype) if wants_bias else None
     elif saved:
-        gradient = (gradient + fused_reference.through_moments(*saved, *of_moments)).to(x.dtype)
+        gradient = fused_reference.with_moments_gradient(gradient, *saved, *of_moments)
 
     def of_layer(source: Tensor, weight: Tensor, gradient: Tensor) -> Sequence[Tensor]:
         nonlocal dbias
@@ -221,10 +246,10 @@ def _differentiate(ctx: Context, gradient: Tensor, *of_moments: Tensor) -> tuple
         return dx if wanted[0] else torch.zeros_like(source), dw
 
     if fused.backward:
-        facts = (fused.eps[0], fused.fusion.before, *fused.call)
-        dx, dw, sums = torch.ops.tconv.fused_gradients(
-            x, weight, gradient, *vectors, gate, *statistics, *facts
+        given = GradientArguments(
+            x, weight, gradient, vectors, gate, y, statistics, fused.eps[0], fused.fusion.before, fused.call
         )
+        dx, dw, sums = torch.ops.tconv.fused_gradients(*given.flat)
     else:
         dx, dw, sums = fused_reference.backward(x, weight, gradient, prologue, of_layer)
     if gate is not None:
@@ -247,9 +272,10 @@ def by_torch(*arguments: SchemaValue) -> tuple[Tensor, ...]:
 
 def gradients_by_torch(*arguments: SchemaValue) -> tuple[Tensor, ...]:
     """The same for `tconv::fused_gradients`."""
-    fused, gradient = FusedArguments.of_gradients(*arguments), arguments[2]
-    if fused.backward == STATISTICS_BACKWARD:
-        gradient = (gradient + fused_reference.through_moments(*arguments[8:12])).to(gradient.dtype)
+    given = GradientArguments.of(*arguments)
+    fused, gradient = given.fused, given.gradient
+    if given.y is not None:
+        gradient = fused_reference.with_moments_gradient(gradient, given.y, *given.statistics)
 
     def of_layer(source: Tensor, weight: Tensor, gradient: Tensor) -> Sequence[Tensor]:
         return _plain_gradients(source, weight, gradient, (True, True, False), fused.call)[:2]
@@ -269,18 +295,16 @@ def _plain_gradients(
 
 def _forward_shapes(*arguments: SchemaValue) -> tuple[Tensor, ...]:
     fused = FusedArguments.of(*arguments)
-    y, channels = (
-        library.room(fused.x, fused.call.spec(), "y"),
-        len(fused.weight) * (fused.fusion.after == BATCH),
-    )
+    y = library.room(fused.x, fused.call.spec(), "y")
+    channels = len(fused.weight) if fused.fusion.after == BATCH else 0
     mean = y.new_empty(y.shape[:2]) if fused.forward == POOLING_FORWARD else library.sums_for(y, channels)
     return y, mean, library.sums_for(y, channels)
 
 
 def _backward_shapes(*arguments: SchemaValue) -> tuple[Tensor, ...]:
-    fused = FusedArguments.of_gradients(*arguments)
+    fused = GradientArguments.of(*arguments).fused
     x, spec = fused.x, fused.call.spec()
-    sums = (2, x.shape[1]) if fused.fusion.before and not fused.fusion.gate else (0,)
+    sums = (2, x.shape[1]) if fused.fusion.has_sums else (0,)
     return library.room(x, spec, "x"), library.room(x, spec, "w"), library.sums_for(x, *sums)
 
 

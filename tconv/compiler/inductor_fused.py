@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tconv import torch_api
 from tconv.compiler import conv_norm
-from tconv.compiler.conv_norm import FusedArguments
+from tconv.compiler.conv_norm import FusedArguments, GradientArguments
 from tconv.compiler.inductor_calls import Untyped, as_in_the_graph, fakes_of, lowered, replaces
 from tconv.compiler.library import SchemaValue
 
@@ -61,22 +61,26 @@ def _lowered_forward(arguments: Sequence[Untyped], examples: Sequence[Untyped]) 
 
 def _has_stayed(*arguments: SchemaValue) -> bool:
     """Whether the forward graph has left a 1x1 layer NCHW. Its input alone may have been saved so."""
-    saved = (tensor for tensor in (arguments[0], arguments[8]) if tensor is not None)
+    given = GradientArguments.of(*arguments)
+    saved = (tensor for tensor in (given.x, given.y) if tensor is not None)
     is_last = any(tensor.is_contiguous(memory_format=torch.channels_last) for tensor in saved)
-    return FusedArguments.of_gradients(*arguments).is_pointwise and not is_last
+    return given.fused.is_pointwise and not is_last
 
 
 replaces(_GRADIENTS, when=_has_stayed)(conv_norm.gradients_by_torch)
 
 
 @register_lowering(_GRADIENTS, type_promotion_kind=None)
-def _lower_gradients(x: Untyped, weight: Untyped, gradient: Untyped, *rest: Untyped) -> Untyped:
-    fakes = fakes_of(V.graph.current_node)
-    is_last = "x" in FusedArguments.of_gradients(*fakes).call.channels_last
-    weight, *vectors = as_in_the_graph([weight, *rest[:4]], [fakes[1], *fakes[3:7]])
-    x, gradient, y = (_laid_out(buffer, is_last) for buffer in (x, gradient, rest[5]))
-    gate, *statistics = (_laid_out(buffer, False) for buffer in (rest[4], *rest[6:9]))
-    return lowered(_GRADIENTS, x, weight, gradient, *vectors, gate, y, *statistics, *rest[9:])
+def _lower_gradients(*arguments: Untyped) -> Untyped:
+    given, fakes = GradientArguments.of(*arguments), GradientArguments.of(*fakes_of(V.graph.current_node))
+    is_last = "x" in fakes.fused.call.channels_last
+    weight, *vectors = as_in_the_graph([given.weight, *given.vectors], [fakes.weight, *fakes.vectors])
+    x, gradient, y = (_laid_out(buffer, is_last) for buffer in (given.x, given.gradient, given.y))
+    gate, *statistics = (_laid_out(buffer, False) for buffer in (given.gate, *given.statistics))
+    laid = GradientArguments(
+        x, weight, gradient, vectors, gate, y, statistics, given.eps, given.before, given.call
+    )
+    return lowered(_GRADIENTS, *laid.flat)
 
 
 def _laid_out(buffer: Untyped, is_last: bool) -> Untyped:

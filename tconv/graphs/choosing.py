@@ -52,7 +52,7 @@ def _shaping(match: Match, options: Options) -> Iterator[Lookup]:
     if device.type != "cuda" or not eligibility.serves_at(device, options.backend):
         return
     if match.fused:
-        problems = map((fused := fused_layer(match, match.fused)).problem, fused.passes)
+        problems = map((fused := fused_layer(match)).problem, fused.passes)
         yield from (Lookup(op_of(problem), problem, device, options) for problem in problems)
     if tailoring.pins_the_layout(match):
         for layer in (plain := plain_layer(match), plain.moved()):
@@ -67,10 +67,10 @@ class Replacement(NamedTuple):
 
 def replacement(match: Match, options: Options) -> Replacement:
     plain, fused = match.plain, match.fused
-    serving, outcomes = _serving(match, fused, options) if fused else ([], [])
+    layer, device = fused_layer(match) if fused else None, value_of(plain.nodes[-1]).device
+    serving, outcomes = _serving(layer, device, options) if layer else ([], [])
     remarks = "; ".join([*outcomes[len(serving) :], *match.obstacles])
-    layers = plain_layer(match), fused and fused_layer(match, fused)
-    hint = Hint(*layers, remarks, tailoring.pins_the_layout(match), bool(serving))
+    hint = Hint(plain_layer(match), layer, remarks, tailoring.pins_the_layout(match), bool(serving))
     # Dynamo names a weight after its path in the model.
     label, reasons = plain.layer.weight.name, "; ".join([*outcomes, *match.obstacles])
     if fused and serving:
@@ -104,9 +104,8 @@ def _outlook(matched: MatchedConv, chain: Chain) -> lookups.Outlook:
         return lookups.outlook(spec, matched.options, x, weight, bias, None)
 
 
-def _serving(match: Match, chain: Chain, options: Options) -> tuple[list[str], list[str]]:
+def _serving(layer: ConvNormLayer, device: torch.device, options: Options) -> tuple[list[str], list[str]]:
     """The fused passes that have won, and for the log what became of each."""
-    layer, device = fused_layer(match, chain), value_of(chain.nodes[-1]).device
     serving, outcomes = [], []
     for name in layer.passes if eligibility.serves_at(device, options.backend) else ():
         op = op_of(problem := layer.problem(name))
@@ -134,7 +133,9 @@ def plain_layer(match: Match) -> ConvLayer:
     )
 
 
-def fused_layer(match: Match, chain: Chain) -> ConvNormLayer:
+def fused_layer(match: Match) -> ConvNormLayer:
+    chain = match.fused
+    assert chain
     weight, result = value_of(chain.layer.weight), value_of(chain.nodes[-1])
     spec = match.spec._replace(
         activation=parse(chain.layer.request.activation),
@@ -143,12 +144,12 @@ def fused_layer(match: Match, chain: Chain) -> ConvNormLayer:
     passes = [FUSED_FORWARD, *[POOLING_FORWARD] * bool(match.mean)]
     passes += chain.fusion.backward_passes() if result.requires_grad and weight.requires_grad else ()
     requirements = [
-        _requirement(FUSED_FORWARD, "the depthwise layer beside it", _layer_of(other), FUSED_FORWARD)
+        _requirement(FUSED_FORWARD, "the depthwise layer beside it", fused_layer(other), FUSED_FORWARD)
         for other in match.neighbours
     ]
     if STATISTICS_BACKWARD in passes:
         # Inductor adds that gradient for nothing, in any kernel of its own that computes dy.
-        if match.reader and FUSED_BACKWARD in (reader := _layer_of(match.reader)).passes:
+        if match.reader and FUSED_BACKWARD in (reader := fused_layer(match.reader)).passes:
             requirements.append(_requirement(STATISTICS_BACKWARD, "the next layer", reader, FUSED_BACKWARD))
         else:
             passes.remove(STATISTICS_BACKWARD)
@@ -165,11 +166,6 @@ def fused_layer(match: Match, chain: Chain) -> ConvNormLayer:
         shared_bytes=match.shared_bytes,
         requirements=tuple(requirements),
     )
-
-
-def _layer_of(match: Match) -> ConvNormLayer:
-    assert match.fused
-    return fused_layer(match, match.fused)
 
 
 def _requirement(own: str, lack: str, other: ConvNormLayer, name: str) -> Requirement:

@@ -104,7 +104,7 @@ def _forms(match: Match) -> Iterator[tuple[Chain, ConvLayer]]:
     """With its norms, and then without."""
     plain, fused = match.plain, match.fused
     if fused and not any(norm and norm.training for norm in (fused.first, fused.second)):
-        yield fused, _forward_of(fused_layer(match, fused))
+        yield fused, _forward_of(fused_layer(match))
     yield plain, _forward_of(plain_layer(match))
 
 

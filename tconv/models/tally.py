@@ -137,9 +137,8 @@ class Tally:
                 replaced.update((name, *parts))
                 findings = [pair for pair in findings if not (is_forecast and pair[1].row.pass_ in parts)]
             floor = floor_us(problem, devices.target(devices.DEFAULT_TARGET))
-            finding = _noted(
-                finding, [layer.remark] if met or finding.row.kernel != "torch" else []
-            )._replace(shape=key.layers, calls=each.count, floor_us=floor)
+            remarks = [layer.remark] if met or finding.row.kernel != "torch" else []
+            finding = _noted(finding, remarks)._replace(shape=key.layers, calls=each.count, floor_us=floor)
             findings.append((ops.pass_names().index((*parts, name)[0]), finding))
         yield from (_noted(finding, notes) for _, finding in sorted(findings, key=lambda pair: pair[0]))
 

@@ -117,10 +117,8 @@ def amending(amend: Amendment, dense_weights: Collection[tuple[int, ...]]) -> It
 
     It also gets PyTorch's dense layers whose weights have these shapes.
     """
-    outer, (_thread.amend, _thread.dense_weights) = (
-        (_thread.amend, _thread.dense_weights),
-        (amend, dense_weights),
-    )
+    outer = _thread.amend, _thread.dense_weights
+    _thread.amend, _thread.dense_weights = amend, dense_weights
     try:
         yield
     finally:

@@ -83,10 +83,8 @@ def _in_a_built_graph(layer: Layer, pass_name: str, info: DeviceInfo, options: O
 def _prepare(layer: Layer, pass_name: str, info: DeviceInfo, options: Options) -> Prepared | None:
     """None if the layer's other passes serve in this one's place."""
     layer = layer.with_alternatives()
-    op, on_the_device = (
-        ops.op_of(problem := layer.problem(pass_name)),
-        lenient(options)._replace(objective="device"),
-    )
+    op = ops.op_of(problem := layer.problem(pass_name))
+    on_the_device = lenient(options)._replace(objective="device")
     # A pass with no entry gets the config that a race would start with.
     planned = select(op, problem, info, on_the_device._replace(on_miss="race"))
     winner = [*filter(None, [planned.candidate])]

@@ -9,6 +9,10 @@ from torch import nn
 
 from tconv import dynamo_api
 from tconv.hardware import gpu
+from tconv.ops import task_of
+from tconv.ops.conv_norm.problem import FORWARD_PASSES
+from tconv.ops.pointwise.layer import PointwiseLayer
+from tconv.tuning import check
 from tconv.workloads.workload import parse_layer
 
 NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm)
@@ -60,6 +64,20 @@ def run_task(task, device, seed=None, change=lambda given: None):
     assert candidate in task.candidates(card)
     plan = task.bind(candidate, card, device)
     return inputs, plan, plan.trial(inputs)
+
+
+def kernel_of(layer, name):
+    if isinstance(layer, PointwiseLayer):
+        return "pointwise_product" if name in FORWARD_PASSES else "pointwise_backward"
+    return "depthwise_slide" if name in FORWARD_PASSES else "fused_backward"
+
+
+def assert_right(layer, device, launched, seed=None):
+    """Each pass that it can have."""
+    for name in layer.possible_passes:
+        inputs, plan, results = run_task(task := task_of(layer.problem(name)), device, seed)
+        check.require_right(task, plan, inputs, results)
+    assert launched.kernels == [kernel_of(layer, name) for name in layer.possible_passes]
 
 
 def scrambled(model):

@@ -10,10 +10,10 @@ from tconv.hardware.device import target
 from tconv.ops import task_of
 from tconv.ops.conv.kernels.common import indexing
 from tconv.ops.conv_norm import reference
-from tconv.ops.conv_norm.problem import BACKWARD_PASSES, FORWARD_PASSES, FUSED_ACTIVATIONS
+from tconv.ops.conv_norm.problem import FUSED_ACTIVATIONS, FUSED_PASSES
 from tconv.tuning import check
 from tconv.workloads import inspection
-from tests.fused.support import fused_layer, run_task
+from tests.fused.support import assert_right, fused_layer, kernel_of, run_task
 
 pytestmark = pytest.mark.kernel
 
@@ -40,14 +40,6 @@ CASES = {
     "unaligned weight": {"weight_offset": 1, "weight_strides": (1, 1, 8, 24)},
 }
 QUICK = list(CASES)[:4]
-KERNELS = dict.fromkeys(FORWARD_PASSES, "depthwise_slide") | dict.fromkeys(BACKWARD_PASSES, "fused_backward")
-
-
-def assert_right(layer, device, launched, seed=None):
-    for name in layer.possible_passes:
-        inputs, plan, results = run_task(task := task_of(layer.problem(name)), device, seed)
-        check.require_right(task, plan, inputs, results)
-    assert launched.kernels == [KERNELS[name] for name in layer.possible_passes]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -121,7 +113,7 @@ def test_the_statistics_are_those_of_the_rounded_output(device, launched):
     [("fused_forward", "x", "y"), ("fused_backward", "dy", "dx"), ("statistics_backward", "y", "dx")],
 )
 def test_a_nan_reaches_only_its_window_and_its_channels_sums(name, operand, result, device, launched):
-    task = task_of(fused_layer(norm_before="silu").problem(name))
+    task = task_of((layer := fused_layer(norm_before="silu")).problem(name))
     _, _, results = run_task(task, device, change=lambda given: given[operand][-1, 1, -1, -1].fill_(math.nan))
     window = torch.zeros_like(results[result], dtype=torch.bool)
     window[-1, 1, -2:, -2:] = True
@@ -129,15 +121,15 @@ def test_a_nan_reaches_only_its_window_and_its_channels_sums(name, operand, resu
     for key, sums in results.items():
         by_channel = (sums.T if key == "sums" else sums).reshape(8, -1)
         assert by_channel.isnan().any(1).tolist() == [channel == 1 for channel in range(8)]
-    assert launched.kernels == [KERNELS[name]]
+    assert launched.kernels == [kernel_of(layer, name)]
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", FUSED_PASSES)
 def test_the_same_config_gives_the_same_bits_and_the_check_sees_each_result(name, device, launched):
     layer = fused_layer(norm_after=None if name == "pooling_forward" else "batch")
     inputs, plan, results = run_task(task := task_of(layer.problem(name)), device)
     assert all(map(torch.equal, results.values(), plan.trial(inputs).values()))
-    assert launched.kernels == [KERNELS[name]] * 2
+    assert launched.kernels == [kernel_of(layer, name)] * 2
     for key in results:
         with pytest.raises(KernelError, match=f"in {key},"):
             check.require_right(task, plan, inputs, results | {key: results[key] * 1.03})

@@ -15,7 +15,7 @@ from tconv.ops.conv import blocks
 from tconv.ops.conv.kernels.common import indexing
 from tconv.ops.conv_norm import reference
 from tconv.tuning import check
-from tests.fused.support import pointwise_layer, run_task
+from tests.fused.support import assert_right, kernel_of, pointwise_layer, run_task
 
 pytestmark = pytest.mark.kernel
 SLOW = pytest.mark.slow
@@ -34,17 +34,6 @@ CASES = {
     "unaligned weight": {"weight_offset": 1, "weight_strides": (1, 40, 1, 1), **BOTH},
 }
 QUICK = list(CASES)[:3]
-
-
-def kernel_of(name):
-    return "pointwise_product" if name == "fused_forward" else "pointwise_backward"
-
-
-def assert_right(layer, device, launched, seed=None):
-    for name in layer.passes:
-        inputs, plan, results = run_task(task := task_of(layer.problem(name)), device, seed)
-        check.require_right(task, plan, inputs, results)
-    assert launched.kernels == [kernel_of(name) for name in layer.passes]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -76,7 +65,7 @@ def assert_right_on_one_sm(layer, name, choose, launched):
     task, card, cpu = task_of(layer.problem(name)), target("sm_90")._replace(sms=1), torch.device("cpu")
     plan, inputs = task.bind(choose(task.candidates(card)), card, cpu), task.make_inputs(cpu)
     check.require_right(task, plan, inputs, plan.trial(inputs))
-    assert launched.kernels[-1] == kernel_of(name)
+    assert launched.kernels[-1] == kernel_of(layer, name)
 
 
 @pytest.mark.ptx
@@ -164,9 +153,10 @@ def test_a_nan_reaches_only_its_pixel_and_its_channels_weights(device, launched)
 
 @pytest.mark.parametrize("name", ["fused_forward", "statistics_backward"])
 def test_the_same_config_gives_the_same_bits_and_the_check_sees_each_result(name, device, launched):
-    inputs, plan, results = run_task(task := task_of(pointwise_layer(**BOTH).problem(name)), device)
+    layer = pointwise_layer(**BOTH)
+    inputs, plan, results = run_task(task := task_of(layer.problem(name)), device)
     assert all(map(torch.equal, results.values(), plan.trial(inputs).values()))
-    assert launched.kernels == [kernel_of(name)] * 2 and len(results) == 3
+    assert launched.kernels == [kernel_of(layer, name)] * 2 and len(results) == 3
     for key in results:
         with pytest.raises(KernelError, match=f"in {key},"):
             check.require_right(task, plan, inputs, results | {key: results[key] * 1.03})

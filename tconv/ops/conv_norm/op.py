@@ -107,18 +107,14 @@ class ConvNorm(Op[ConvNormProblem]):
 CONV_NORM = ConvNorm()
 
 
-def _norm(vectors: Sequence[Any], eps: float) -> NormTerms | None:
-    return None if vectors[0] is None else NormTerms._make([*vectors, eps])
-
-
 def _forward(
     problem: ConvNormProblem, *given: Any, save_preact: bool = True, into: Any = ()
 ) -> Sequence[Any]:
     x, weight, bias, *vectors = given
-    prologue = Prologue(_norm(vectors[:4], problem.eps[0]), problem.fusion.before, *vectors[8:])
+    prologue = Prologue(NormTerms.of(vectors[:4], problem.eps[0]), problem.fusion.before, *vectors[8:])
     with torch.autocast(x.device.type, enabled=False):
         y = reference.forward(
-            problem.spec, prologue.apply(x), weight, bias, _norm(vectors[4:8], problem.eps[1])
+            problem.spec, prologue.apply(x), weight, bias, NormTerms.of(vectors[4:8], problem.eps[1])
         )
     if problem.kind == POOLING_FORWARD:
         return y, reference.pooled(y), None
@@ -129,9 +125,9 @@ def _backward(
     problem: ConvNormProblem, *given: Any, save_preact: bool = True, into: Any = ()
 ) -> Sequence[Any]:
     (x, weight, dy, *vectors, gate), statistics, spec = given[:8], given[8:], problem.spec
-    prologue = Prologue(_norm(vectors, problem.eps[0]), problem.fusion.before, gate)
+    prologue = Prologue(NormTerms.of(vectors, problem.eps[0]), problem.fusion.before, gate)
     if problem.fusion.after == BATCH:
-        dy = (dy + reference.through_moments(*statistics)).to(x.dtype)
+        dy = reference.with_moments_gradient(dy, *statistics)
     with torch.autocast(x.device.type, enabled=False):
         dx, dw, sums = reference.backward(x, weight, dy, prologue, reference.torchs_gradients(spec))
     return with_layout(dx, "x" in spec.channels_last), with_layout(dw, "w" in spec.channels_last), sums

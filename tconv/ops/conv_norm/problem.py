@@ -45,6 +45,11 @@ class Fusion(NamedTuple):
         after = {None: [], BATCH: ["statistics"], RUNNING: ["norm"]}[self.after]
         return "+".join([*before, *["gate"] * self.gate, "conv", *after])
 
+    @property
+    def has_sums(self) -> bool:
+        """Whether a backward pass gives the sums for the first norm's gradients."""
+        return self.before is not None and not self.gate
+
     def backward_passes(self) -> tuple[str, ...]:
         """Those that have anything to fuse."""
         has_prologue = bool(self.before or self.gate)
@@ -132,7 +137,7 @@ class ConvNormProblem(NamedTuple):
 
     @property
     def has_sums(self) -> bool:
-        return not self.is_forward and self.fusion.before is not None and not self.fusion.gate
+        return not self.is_forward and self.fusion.has_sums
 
     @property
     def key(self) -> ConvKey:

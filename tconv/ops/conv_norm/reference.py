@@ -1,7 +1,7 @@
 """What the fused kernels compute, in torch's operators. Values stay widened unless a function says not."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,11 @@ class NormTerms(NamedTuple):
     weight: Tensor
     bias: Tensor
     eps: float
+
+    @classmethod
+    def of(cls, vectors: Sequence[Any], eps: float) -> "NormTerms | None":
+        """From an operator's four arguments, which are None where there is no norm."""
+        return None if vectors[0] is None else cls._make([*vectors, eps])
 
     @property
     def inverse_deviation(self) -> Tensor:
@@ -93,6 +98,11 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor]:
 def through_moments(x: Tensor, mean: Tensor, of_mean: Tensor, of_variance: Tensor) -> Tensor:
     """The gradient of x, from those of its `moments`."""
     return (_each(of_mean) + (wide(x) - _each(mean)) * _each(2 * of_variance)) / (x.numel() // len(mean))
+
+
+def with_moments_gradient(dy: Tensor, *statistics: Tensor) -> Tensor:
+    """All of y's gradient, in dy's dtype. It takes the arguments of `through_moments` after dy."""
+    return (dy + through_moments(*statistics)).to(dy.dtype)
 
 
 def pooled(y: Tensor) -> Tensor:

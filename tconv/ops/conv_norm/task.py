@@ -117,7 +117,7 @@ class ConvNormTask(FamilyTask[ConvNormProblem]):
         if problem.fusion.after == BATCH:
             share = dy.numel() / problem.tensor("dy").elements * problem.geometry.y_channels / dy.shape[1]
             of_moments = (given[name] * share for name in ("of_mean", "of_variance"))
-            dy = dy + fused_reference.through_moments(given["y"], given["mean"], *of_moments)
+            dy = fused_reference.with_moments_gradient(dy, given["y"], given["mean"], *of_moments)
         results = fused_reference.backward(
             x,
             w,
@@ -183,10 +183,8 @@ class ConvNormTask(FamilyTask[ConvNormProblem]):
         return self.problem.geometry.batch * math.prod(self.problem.geometry.y_size)
 
     def _norm(self, given: ByName, position: int) -> NormTerms | None:
-        specs = self.problem.norm(position)
-        if not specs[0].is_present:
-            return None
-        return NormTerms._make([*(given[spec.name] for spec in specs), self.problem.eps[position]])
+        vectors = [given.get(spec.name) for spec in self.problem.norm(position)]
+        return NormTerms.of(vectors, self.problem.eps[position])
 
 
 def _channels_of(name: str, tensor: Tensor, some: slice) -> Tensor:

@@ -151,11 +151,8 @@ def _held_rows(config: Config, has_sums: bool) -> int:
 
 def backward_needs(problem: PointwiseProblem, config: Config, info: DeviceInfo) -> Needs:
     m, x, y = config["block_m"], config["block_x"], sum(pieces := pieces_of(problem, config))
-    (source, gradient), dx, size = (
-        _Operand.pair(problem),
-        gives_dx(problem, config),
-        problem.layer.dtype.itemsize,
-    )
+    source, gradient = _Operand.pair(problem)
+    dx, size = gives_dx(problem, config), problem.layer.dtype.itemsize
     sums = dx and problem.has_sums
     # Only 16-bit weights stay in shared memory.
     held = x * y * (1 + (dx and size > 2)) + m * y * (1.75 if gradient.has_prologue else 0.25)
@@ -168,11 +165,8 @@ def backward_needs(problem: PointwiseProblem, config: Config, info: DeviceInfo) 
 
 def backward_cost(problem: PointwiseProblem, config: Config, info: DeviceInfo) -> Cost:
     m, x, y = config["block_m"], config["block_x"], sum(pieces := pieces_of(problem, config))
-    (source, gradient), dx, size = (
-        _Operand.pair(problem),
-        gives_dx(problem, config),
-        problem.layer.dtype.itemsize,
-    )
+    source, gradient = _Operand.pair(problem)
+    dx, size = gives_dx(problem, config), problem.layer.dtype.itemsize
     (y_channels, x_channels), sums = product_sizes(problem), dx and problem.has_sums
     x_blocks, y_blocks, tiles = ceil_div(x_channels, x), ceil_div(y_channels, y), ceil_div(problem.pixels, m)
     splits, _ = split_steps(problem.layer, info, tiles, x_blocks * y_blocks, config["programs_per_sm"])
