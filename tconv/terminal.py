@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 if TYPE_CHECKING:
@@ -96,9 +96,14 @@ def progress_bar(shown: bool = True, animated: bool = True) -> "Progress":
     )
 
 
+def config_text(config: Mapping[str, object] | None, family: str | None = None) -> str:
+    """As in "depthwise_tile block=64 warps=4"."""
+    return " ".join([*filter(None, [family]), *(f"{name}={value}" for name, value in (config or {}).items())])
+
+
 def _cell(value: object) -> str:
     if isinstance(value, dict):
-        return printable(" ".join(f"{name}={item}" for name, item in value.items()))
+        return printable(config_text(value))
     if isinstance(value, float):
         return f"{value:.2f}x" if isinstance(value, Ratio) else f"{value:.1f}"
     return "-" if value is None else printable(str(value))

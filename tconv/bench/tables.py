@@ -8,6 +8,7 @@ from tconv import ops
 from tconv.bench.cases import FORWARD_BACKWARD
 from tconv.bench.results import OURS, Quartiles, Results, Row, peers
 from tconv.hardware.device import is_simulated, simulation_notes
+from tconv.terminal import config_text
 
 _RIVALS = {
     f"{name}{suffix}": f"{label}{library}"
@@ -142,8 +143,7 @@ def by_contender(results: Results) -> Table:
             line = [row.shown, row.pass_name, name, _time(figures.device_us), _time(figures.eager_us)]
             line += [f"{figures.host_us:.1f}", str(figures.rounds), _memory(row, name)]
             kernel = row.kernels.get(name, {}).get(row.pass_name)
-            settings = [f"{key}={value}" for key, value in kernel.config.items()] if kernel else []
-            lines.append([*line, kernel and " ".join([kernel.family, *settings])])
+            lines.append([*line, kernel and config_text(kernel.config, kernel.family)])
     shown = range(len(headings)) if results.kind == "gpu" else (0, 1, 2, 3, 6)
     return Table(
         "Every contender", [headings[at] for at in shown], [[line[at] for at in shown] for line in lines], []

@@ -17,6 +17,7 @@ from tconv.errors import ArgumentError, UnsupportedError
 from tconv.files import plain_file
 from tconv.hardware.cudnn import Switches
 from tconv.hardware.device import simulation_notes
+from tconv.terminal import config_text
 from tconv.version import __version__, is_installed, is_older, library_versions
 
 _LEGEND = (
@@ -243,8 +244,7 @@ def _row(entry: Entry) -> dict[str, object]:
 
 def _config_of(entry: Entry) -> str:
     """Where torch has won, the entry still holds the best kernel's."""
-    settings = (f"{name}={value}" for name, value in (entry.config or {}).items())
-    kernel = " ".join([entry.family, *settings]) if entry.family else "no kernel works"
+    kernel = config_text(entry.config, entry.family) if entry.family else "no kernel works"
     return f"torch ({kernel})" if _row(entry)["family"] == "torch" else kernel
 
 

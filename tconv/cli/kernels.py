@@ -13,6 +13,7 @@ from tconv.adoption.report import Row
 from tconv.cli import output
 from tconv.errors import ArgumentError, OutOfTimeError, TconvError
 from tconv.hardware.device import simulation_notes
+from tconv.terminal import config_text
 from tconv.tuning import waiting
 
 if TYPE_CHECKING:
@@ -77,12 +78,8 @@ def print_table(title: str, rows: Sequence[Row], notes: Sequence[str]) -> None:
         [f"{row.kernel} {row.key}".strip(), row.tried, row.disagreed, row.gain, row.wider_gain]
         for row in rows
     ]
-    details = [[line for line in (_config_of(row), row.note) if line] for row in rows]
+    details = [[line for line in (config_text(row.config), row.note) if line] for row in rows]
     cards = dict.fromkeys(row.device for row in rows if row.device)
     more = [_GAIN_NOTE] * any(row.gain for row in rows) + [_WIDER_NOTE] * any(row.wider_gain for row in rows)
     more += [note for card in cards for note in simulation_notes(card)]
     output.print_table(title, headings, cells, [*more, *notes], details=details)
-
-
-def _config_of(row: Row) -> str:
-    return " ".join(f"{name}={value}" for name, value in (row.config or {}).items())

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from tconv.hardware.device import DeviceInfo
 from tconv.launch.launch import Launch
 from tconv.launch.tensors import Problem
+from tconv.terminal import config_text
 
 _Problem = TypeVar("_Problem", bound=Problem)
 
@@ -78,7 +79,7 @@ class Candidate(NamedTuple):
     """A family's is a `Config`. That of a user's kernel may hold any value that an entry can."""
 
     def __str__(self) -> str:
-        return " ".join([self.family.name, *(f"{name}={value}" for name, value in self.config.items())])
+        return config_text(self.config, self.family.name)
 
 
 def family_of(kernel: FamilyId) -> Family[Problem]:

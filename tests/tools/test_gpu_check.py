@@ -1,4 +1,3 @@
-import contextlib
 import itertools
 import json
 import shutil
@@ -8,13 +7,12 @@ from pathlib import Path
 import pytest
 
 from tconv.cache.store import Store
-from tconv.errors import KernelError
 from tconv.hardware import gpu
 from tconv.ops.conv.layer import PASSES
 from tconv.workloads import workload
 from tests import commands
 from tests.rigged import plant_estimates, plant_kernel_times
-from tools.gpu_check import estimates, precompile
+from tools.gpu_check import estimates
 from tools.gpu_check import pieces as gpu_check
 from tools.gpu_check import steps as gpu_steps
 from tools.gpu_check.steps import Machine, Step
@@ -73,9 +71,6 @@ def small_run(simulator, inline_workers, monkeypatch, tmp_path):
             log.write(result.stderr)
         elif module == "tools.gpu_check.estimates":
             output.write(json.dumps(list(estimates.rows(*rest))))
-        elif module == "tools.gpu_check.precompile":
-            with contextlib.redirect_stdout(output):
-                return precompile.main(*rest)
         else:
             output.write(f"{gpu_check.ROOT}/tests/a.py and {sys.prefix}/b.py\n3 passed\n")
         return 0
@@ -109,17 +104,6 @@ def test_the_test_workers_fit_the_gpus_memory(gibibytes, workers, tmp_path):
     )
     lines = [step.arguments(60) for steps in phases for step in steps]
     assert [line[line.index("-n") + 1] for line in lines if "pytest" in line] == workers
-
-
-@pytest.mark.cuda
-def test_a_kernel_that_does_not_compile_ahead_is_named(small_run, monkeypatch, capsys):
-    def refuse(problem, candidate):
-        raise KernelError("no room")
-
-    plant_estimates(monkeypatch, refuse)
-    assert precompile.main(gpu_steps.MODEL_LAYERS) == 1
-    lines = capsys.readouterr().out.splitlines()
-    assert lines == ["a forward: no room", "a input_grad: no room", "compiled 0 of 2 passes"]
 
 
 @pytest.mark.cuda

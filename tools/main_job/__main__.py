@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from tconv import terminal
 from tconv.hardware import gpu
 from tconv.launch.tensors import dtype_name
 from tools import cudasim
@@ -41,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             sys.exit("the simulator shows no card: check CUDA_VISIBLE_DEVICES and CUDASIM_DEVICES")
         command.restart()
 
-    rows, objections = [["model", "route", "weights", "dtype", *_FIGURES, "verdict"]], []
+    rows, objections = [], []
     with tempfile.TemporaryDirectory() as scratch:
         folder = (given.out or Path(scratch)).resolve()
         try:
@@ -53,10 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 rows.append([name, *cells, "FAILED" if found else "ok"])
                 objections += [f"{name}, {cells[0]}: {objection}" for objection in found]
     print(f"{STEPS} training steps, with the tuned kernels on the {gpu.describe(device).name}")
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
-    print(_NOTE, *objections, sep="\n")
+    lines, _ = terminal.table(["model", "route", "weights", "dtype", *_FIGURES, "verdict"], rows)
+    print(*lines, _NOTE, *objections, sep="\n")
     return int(bool(objections))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from tconv.cache.store import digest
 from tconv.errors import ArgumentError
 from tconv.launch.sizes import next_power_of_2
+from tconv.launch.tensors import dtype_name
 from tconv.ops.user_kernel import source
 from tconv.ops.user_kernel.arguments import tensors_in
 from tconv.ops.user_kernel.keys import KernelBucket, KernelIdentity, KernelKey
@@ -43,10 +44,7 @@ def key_of(spec: AutotuneSpec, named: Mapping[str, object], search: str) -> Kern
         spec.name,
         digest(source.code_of(spec.function)),
         tuple(f"{name}={source.text_of(named.get(name))}" for name in exact),
-        tuple(
-            f"{name}={str(tensor.dtype).removeprefix('torch.')}"
-            for name, tensor in tensors_in(parameters).items()
-        ),
+        tuple(f"{name}={dtype_name(tensor.dtype)}" for name, tensor in tensors_in(parameters).items()),
         tuple(spec.bucket),
     )
     sizes = tuple(_rounded(name, named.get(name)) for name in spec.bucket)
