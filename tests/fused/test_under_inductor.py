@@ -45,7 +45,7 @@ def test_an_nchw_model_runs_the_operators_channels_last_with_no_copies_round_the
 @pytest.mark.parametrize("has_first_norm", [False, True])
 def test_the_plain_backward_passes_of_a_fused_layer_follow_it_to_channels_last(has_first_norm, monkeypatch):
     monkeypatch.setattr(
-        choosing, "_serving", lambda match, *_: (["fused_forward"] * (not match.is_pointwise), [])
+        choosing, "_serving", lambda layer, *_: (["fused_forward"] * (not layer.spec.is_dense), [])
     )
     model, x = bottleneck().bfloat16(), images(8, 16, 28, 28, last=False, dtype=torch.bfloat16)
     model[1] = model[1] if has_first_norm else nn.Identity()
