@@ -29,7 +29,12 @@ def main(rank, folder):
     )
     tconv.configure(backend="triton")
     launched, run = [], Plan.__call__
-    Plan.__call__ = lambda plan, *operands: launched.append(plan.problem.kind) or run(plan, *operands)
+
+    def noted(plan, *operands, **named):
+        launched.append(plan.problem.kind)
+        return run(plan, *operands, **named)
+
+    Plan.__call__ = noted
     torch.manual_seed(0)
     # The middle layers fill a bucket, so Dynamo cuts the graph in two.
     model = scrambled(
@@ -43,7 +48,8 @@ def main(rank, folder):
             own(x).square().sum().backward()
     torch.testing.assert_close(*([own.grad for own in side.parameters()] for side in (ours, theirs)))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-    assert launched == [*["fused_forward"] * 2, *["fused_backward"] * 2] * 2, launched
+    backward = ["fused_backward", "fused_backward", "statistics_backward"]
+    assert launched == [*["fused_forward"] * 3, *backward] * 2, launched
     dist.barrier()
     dist.destroy_process_group()
 

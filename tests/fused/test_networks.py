@@ -79,7 +79,7 @@ def test_a_pretrained_block_matches_float64_under_inductor(
 @SLOW
 @pytest.mark.parametrize(
     ("name", "layers", "first_norms", "pointwise"),
-    [(MOBILENET, 17, 17, 33), (EFFICIENTNET, 16, 16, 31), ("efficientnet_b0", 16, 16, 31), (V4, 30, 14, 30)],
+    [(MOBILENET, 17, 17, 33), (EFFICIENTNET, 16, 16, 31), ("efficientnet_b0", 16, 16, 31), (V4, 30, 14, 31)],
 )
 def test_every_depthwise_layer_is_fused_with_its_norms_and_its_1x1_layers(
     name, layers, first_norms, pointwise

@@ -57,9 +57,12 @@ def test_the_plain_backward_passes_of_a_fused_layer_follow_it_to_channels_last(h
 
 @SLOW
 @pytest.mark.parametrize(
-    ("excite", "training", "most"), [(False, True, 12), (True, True, 17), (False, False, 4), (True, False, 4)]
+    ("excite", "training", "most"), [(False, True, 12), (True, True, 18), (False, False, 4), (True, False, 4)]
 )
 def test_the_wide_tensors_that_an_inverted_residual_moves(excite, training, most):
+    """In training a gate adds 6: a read for its mean, one for that mean's gradient, two for its own, and two
+    more for dy, which Inductor then forms and stores.
+    """
     model, x = inverted_residual(8, 192, excite).bfloat16(), images(8, 8, 56, 56, dtype=torch.bfloat16)
     assert schedule(model, x, training, backend="tconv").bytes <= (most + 1) * 24 * x.nbytes
 
@@ -106,7 +109,7 @@ def test_1x1_layers_go_back_to_torch_if_inductor_leaves_the_graph_nchw(excite, l
     options = {"compile_threads": 1, "layout_optimization": False}
     assert_as_float64(model, [x], options=options)
     assert set(launched.kernels) == {"depthwise_slide", "fused_backward"}
-    rows = tconv.explain(torch.compile(model, backend="tconv", options=options), x).rows
+    rows = tconv.explain(torch.compile(model.train(), backend="tconv", options=options), x).rows
     assert [row.layer for row in rows if "Inductor has left the graph NCHW" in row.reason] == ["0", "7"]
 
 
