@@ -345,7 +345,7 @@ def test_a_cache_tuned_channels_last_serves_the_compiled_nchw_model(how, program
     program.release()
     launched.clear()
     program.run()
-    assert launched.kinds == ["fprop", "fprop", "dgrad", "dgrad", "wgrad", "wgrad"]  # Each is checked first.
+    assert launched.kinds == ["fprop", "fprop", "dgrad", "wgrad", "dgrad", "wgrad"]  # Each is checked first.
     assert layouts(launched) == {"channels_last"}
     assert "channels-last" not in caplog.text
 

@@ -1,5 +1,6 @@
 """Puts the simulated device into a process, before torch is imported."""
 
+import atexit
 import ctypes
 import importlib.abc
 import importlib.machinery
@@ -46,6 +47,9 @@ def _hide_simulation_from_perf_counter(device: ctypes.CDLL) -> None:
 
 
 def _attach(torch: Any) -> None:
+    # Autograd's device thread frees Python objects for some milliseconds after `backward` has returned. If
+    # Python ends by then, the process aborts (pytorch/pytorch#38228).
+    atexit.register(time.sleep, 0.1)
     importlib.import_module("tools.cudasim.operators")
     unchecked = " ".join(_unchecked_operators())
     # In the global scope too, for the sake of shims.cpp.
