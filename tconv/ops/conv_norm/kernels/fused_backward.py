@@ -11,6 +11,7 @@ So many registers leave room for too few warps to hide memory's latency. With `p
 next tile a trip ahead, and so waits once in each trip.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -53,7 +54,8 @@ from tconv.ops.conv_norm.kernels.norms import moments_gradient_of, norm_of
 from tconv.ops.conv_norm.problem import BACKWARD_PASSES, BATCH, ConvNormProblem
 
 _STYLE = Style(both_gradients=True)
-_MOST_REGISTERS = 200
+# By `_registers`. With float16 the compiler needs a few more than that counts.
+_MOST_REGISTERS, _MOST_FLOAT16_REGISTERS = 200, 190
 
 
 @triton.jit
@@ -188,7 +190,8 @@ def _default(problem: ConvNormProblem, info: DeviceInfo) -> Config:
     is_last, tiles = tiling.has_adjacent_channels(problem.layer), _tiles(problem)
     prefetch = {"prefetch": 1} if is_last and problem.geometry.taps == 9 else {}
     if prefetch or problem.fusion.after == BATCH:
-        tiles = within(_MOST_REGISTERS, tiles, lambda tile: _registers(problem, tile | prefetch))
+        most = _MOST_FLOAT16_REGISTERS if problem.layer.dtype is torch.float16 else _MOST_REGISTERS
+        tiles = within(most, tiles, lambda tile: _registers(problem, tile | prefetch))
     return (
         cheapest(_dgrad(problem), _STYLE, tiles)
         | {"warps": 4 if is_last else 1, "warps_per_sm": 8}

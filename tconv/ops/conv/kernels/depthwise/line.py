@@ -179,7 +179,7 @@ def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
     elif _is_token_major(problem, problem.roles[0]):
         wanted = {"block_c": 32, "block_l": 128, "warps": 4}
     else:
-        wanted = {"block_c": 16, "block_l": 256, "warps": 4}
+        wanted = {"block_c": 16, "block_l": 256 if problem.dtype.itemsize == 2 else 128, "warps": 4}
     return nearest_config(
         _space(problem, info), **wanted, **({"warps_per_sm": 16} if problem.kind == "wgrad" else {})
     )

@@ -30,7 +30,7 @@ from tconv.ops.conv.kernels.common.arguments import DATA_PASSES, tensors_of
 from tconv.ops.conv.kernels.common.epilogue import Epilogue
 from tconv.ops.conv.kernels.common.indexing import Indexer, View, program_index, zero_sums
 from tconv.ops.conv.kernels.depthwise import layouts, tiling
-from tconv.ops.conv.kernels.depthwise.tile_costs import cheapest, traffic_of
+from tconv.ops.conv.kernels.depthwise.tile_costs import cheapest, traffic_of, within
 from tconv.ops.conv.kernels.depthwise.tiling import Style
 from tconv.ops.conv.kernels.stencil.registers import (
     Filter,
@@ -46,6 +46,9 @@ from tconv.ops.conv.kernels.stencil.registers import (
 )
 from tconv.ops.conv.kernels.stencil.stencil import Stencil, tile_counts
 from tconv.ops.conv.problem import ConvProblem
+
+# A strided dgrad stores a tile for each phase. With more, the compiler spills some.
+_MOST_RESULT_REGISTERS = 192
 
 
 @triton.jit
@@ -84,7 +87,12 @@ def _space(problem: ConvProblem, info: DeviceInfo) -> list[Config]:
 
 
 def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
-    return {**cheapest(problem, Style()), "warps": 4}
+    def result_registers(tile: Config) -> float:
+        stencil = tiling.stencil_for(problem, tile, Style())
+        return tiling.loaded_registers(problem, stencil.tile, tile["vector"])
+
+    tiles = within(_MOST_RESULT_REGISTERS, tiling.tile_space(problem, Style()), result_registers)
+    return {**cheapest(problem, Style(), tiles), "warps": 4}
 
 
 def _launches(problem: ConvProblem, config: Config, info: DeviceInfo) -> list[Launch]:

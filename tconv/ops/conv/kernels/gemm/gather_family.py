@@ -245,8 +245,11 @@ def _registers(problem: ConvProblem, shape: GatherShape, result: Access) -> int:
     is_short = result.run * result.itemsize < VECTOR_BYTES
     if problem.is_pixel_major(problem.roles[2]) and (problem.bias or is_short):
         return 140 if result.run > 1 else 100
-    # A folded result of four bytes a cell takes twice the addresses.
-    return 140 if problem.activation or (shape.folded_phases > 1 and result.itemsize > 2) else 200
+    # With four bytes a cell there is no room for a folded result's addresses, or for phases of unequal taps.
+    taps_and_strides = zip(problem.geometry.kernel, problem.geometry.stride, strict=True)
+    is_uneven = shape.grid_phases > 1 and any(taps % stride for taps, stride in taps_and_strides)
+    is_crowded = result.itemsize > 2 and (shape.folded_phases > 1 or is_uneven)
+    return 140 if problem.activation or is_crowded else 200
 
 
 def _cost_of(problem: ConvProblem, gemm: _Gemm, tile: GatherTile, config: Config) -> tiles.Cost:

@@ -146,7 +146,10 @@ def _default(problem: ConvProblem, info: DeviceInfo) -> Config:
         return (max(wavefronts, l2_bytes / L2_BYTES) + 20) * tiles * (1 + cells / 2000)
 
     space = [row for row in _space(problem, info) if (row["stages"], row["warps_per_sm"]) == (2, 8)]
-    if not problem.x.strides[1] == problem.y.strides[1] == 1:
+    if problem.x.strides[1] == 1 != problem.y.strides[1] and packing_for(problem).x.used % 2:
+        # Each cell of x is loaded alone, from an address of its own, so larger tiles spill.
+        space = [row for row in space if row["positions"] == 16 and row["rows"] <= 2 and "columns" not in row]
+    elif not problem.x.strides[1] == problem.y.strides[1] == 1:
         # Triton lays out all tiles of one shape alike. Beside a square one with vectors, these would scatter.
         space = [row for row in space if row["positions"] > 16 and "columns" not in row] or space
     elif packing_for(problem).x.used % 4:  # Short accesses need so many addresses that larger tiles spill.
