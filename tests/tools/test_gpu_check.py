@@ -135,7 +135,7 @@ def test_the_steps_leave_a_folder_that_is_fit_for_results(small_run, tmp_path):
     assert "Simulated H100" in readme.splitlines()[0]
     assert "| a | input_grad | 3 | 100.00 | 100.00 | 100.00 | 1.00 |" in readme
     assert "| 3 passed |" in readme
-    assert "| compiled 2 of 2 passes |" in readme
+    assert steps[STEPS.index("the model's kernels")]["rows"] == 2
     assert "Missing" not in readme
     assert readme.count("| 3 | 100.00 | 1000.00 |") == 2
     with pytest.raises(SystemExit, match="Give another"):
