@@ -1,10 +1,12 @@
 import contextlib
+import uuid
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import tconv
+from tconv.compiler import identity
 from tconv.launch.plan import Plan
 from tconv.ops.conv.problem import ActivationGradient
 from tconv.runtime.observers import observers
@@ -30,6 +32,13 @@ def cache(tmp_path, monkeypatch):
     torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(0)
     return tmp_path / "xdg" / "tconv"
+
+
+@pytest.fixture(autouse=True)
+def own_graphs(monkeypatch):
+    """A graph from disk skips tconv's lowerings, so a test finds only its own. Kernels are shared."""
+    digest = uuid.uuid4().hex
+    monkeypatch.setattr(identity, "_source_digest", lambda: digest)
 
 
 class Launched(list):
