@@ -158,11 +158,8 @@ def backward_needs(problem: PointwiseProblem, config: Config, info: DeviceInfo) 
     held = x * y * (1 + (dx and size > 2)) + m * y * (1.75 if gradient.has_prologue else 0.25)
     # SiLU's derivative keeps the sigmoid too, which shows in a tall tile.
     through_norm = 3.7 if problem.fusion.before == "silu" and m > 32 else 3.3
-    held += (
-        m
-        * _held_rows(config, sums)
-        * (through_norm if sums else 1.5 * source.has_prologue * source.loads + dx)
-    )
+    for_each_cell = through_norm if sums else 1.5 * source.has_prologue * source.loads + dx
+    held += m * _held_rows(config, sums) * for_each_cell
     terms = 16 * (source.has_prologue + len(pieces) * gradient.has_prologue)
     shared = config["stages"] * m * (x * source.loads + y * gradient.loads)
     shared += x * y * dx + m * (2 * x + y * gradient.has_prologue)
