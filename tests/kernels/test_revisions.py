@@ -1,21 +1,23 @@
-"""A family's config keys change only with its revision, since users' caches and journals hold them."""
+"""A family loses configs or changes their keys only with its revision, since users' caches hold them."""
 
+import collections
 import dataclasses
 import json
+import runpy
 from pathlib import Path
 
 import pytest
 
 from tconv.hardware.device import target
+from tconv.ops import task_of
 from tconv.workloads.workload import parse_layer
 from tests.fused.support import fused_layer, pointwise_layer
 from tests.kernels.contract import CASES, layer_of, works
 from tests.tasks import ALL_FAMILIES, FAMILIES
 
-FILE = "tests/data/config_keys.json"
-RECORDED = {
-    (row["name"], row["revision"]): row for row in json.loads((Path(__file__).parents[2] / FILE).read_text())
-}
+ROOT = Path(__file__).parents[2]
+FILE, SIZES = "tests/data/config_keys.json", "tests/data/space_sizes.json"
+RECORDED = {(row["name"], row["revision"]): row for row in json.loads((ROOT / FILE).read_text())}
 PROBLEMS = [problem for case in CASES.values() for problem in works(case)]
 CAUSAL = {"op": "causal", "input": [2, 8, 16], "weight": [8, 4]}
 OTHERS = (fused_layer(), parse_layer(CAUSAL), parse_layer(CAUSAL | {"op": "causal_update"}))
@@ -64,6 +66,20 @@ def complaint(family, recorded):
 def test_config_keys_are_those_of_the_revision(family):
     found = complaint(family, RECORDED)
     assert found is None, found
+
+
+@pytest.mark.long
+def test_no_space_shrinks_within_a_revision():
+    """A rule that picks a default may also bound the space, so a change to it can drop stored configs."""
+    drawn_layer = runpy.run_path(str(ROOT / "kernels" / "check_defaults.py"))["drawn_layer"]
+    sizes, recorded = collections.Counter(), json.loads((ROOT / SIZES).read_text())
+    for layer in (parse_layer(drawn_layer(seed) | {"tf32": True}) for seed in range(100)):
+        for problem in map(layer.problem, layer.passes):
+            for family in task_of(problem).families:
+                sizes[f"{family.name} {family.revision}"] += len(family.space(problem, target("sm_90")))
+    shrunk = [name for name, size in sizes.items() if size < recorded.get(name, 0)]
+    assert not shrunk, "Give these their configs back, or raise the revision and write its `upgrade`."
+    assert dict(sizes) == recorded, f"If no config is lost, write this to {SIZES}:\n{json.dumps(sizes)}"
 
 
 def planted(change, revision=1):

@@ -22,7 +22,7 @@ _PROLOGUE, _THROUGH_NORM = 8, 14
 
 
 class Needs(NamedTuple):
-    """Those of one program. No batch or spatial size changes them."""
+    """Those of one program. They bound the space, so no batch or spatial size changes them."""
 
     multiply_adds: int
     """In one trip."""
@@ -149,16 +149,17 @@ def _held_rows(config: Config, has_sums: bool) -> int:
     return max(x, 16 * config["warps"]) if has_sums and x >= _DOT_ROWS else x
 
 
-def backward_needs(problem: PointwiseProblem, config: Config, info: DeviceInfo) -> Needs:
+def backward_needs(
+    problem: PointwiseProblem, config: Config, info: DeviceInfo, with_sums: float = 3.3
+) -> Needs:
+    """`with_sums` is the registers for each cell of x where the kernel sums for the norm before it."""
     m, x, y = config["block_m"], config["block_x"], sum(pieces := pieces_of(problem, config))
     source, gradient = _Operand.pair(problem)
     dx, size = gives_dx(problem, config), problem.layer.dtype.itemsize
     sums = dx and problem.has_sums
     # Only 16-bit weights stay in shared memory.
     held = x * y * (1 + (dx and size > 2)) + m * y * (1.75 if gradient.has_prologue else 0.25)
-    # SiLU's derivative keeps the sigmoid too, which shows in a tall tile.
-    through_norm = 3.7 if problem.fusion.before == "silu" and m > 32 else 3.3
-    for_each_cell = through_norm if sums else 1.5 * source.has_prologue * source.loads + dx
+    for_each_cell = with_sums if sums else 1.5 * source.has_prologue * source.loads + dx
     held += m * _held_rows(config, sums) * for_each_cell
     terms = 16 * (source.has_prologue + len(pieces) * gradient.has_prologue)
     shared = config["stages"] * m * (x * source.loads + y * gradient.loads)

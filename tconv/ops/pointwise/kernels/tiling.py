@@ -87,6 +87,13 @@ def product_default(problem: PointwiseProblem, info: DeviceInfo) -> Config:
     return min(safest, key=lambda config: _product_clocks(problem, config, info))
 
 
+def _cautious_backward_needs(problem: PointwiseProblem, config: Config, info: DeviceInfo) -> Needs:
+    """SiLU in a tall tile needs more registers. The space must not shrink, so only the default heeds that."""
+    if problem.fusion.before == "silu" and config["block_m"] > 32:
+        return costs.backward_needs(problem, config, info, with_sums=3.7)
+    return costs.backward_needs(problem, config, info)
+
+
 def backward_default(problem: PointwiseProblem, info: DeviceInfo) -> Config:
     dx_clocks = _product_clocks(problem, product_default(problem, info), info)
 
@@ -95,4 +102,4 @@ def backward_default(problem: PointwiseProblem, info: DeviceInfo) -> Config:
         return own if costs.gives_dx(problem, config) else own + dx_clocks
 
     filling = list(filter(_fills_an_sm, backward_space(problem, info)))
-    return min(_safest(problem, info, costs.backward_needs, filling), key=clocks)
+    return min(_safest(problem, info, _cautious_backward_needs, filling), key=clocks)
