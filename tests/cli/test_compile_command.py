@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -81,6 +82,17 @@ def serve():
         tconv.conv1d(x, w, bias, groups=8, activation="prelu", slope=slope).square().sum().backward()
     assert dict(os.environ) == before
     print(*(launch.kernel for launch in cudasim.launches))
+
+
+def test_a_kernel_that_does_not_compile_is_named(layers, monkeypatch):
+    def refuse(*arguments):
+        raise RuntimeError("no room")
+
+    monkeypatch.setattr("triton.compile", refuse)
+    monkeypatch.setattr("tconv.launch.triton_api.compiler._binaries", {})
+    result = commands.tconv("compile", layers, "--target", "sm_90", status=1)
+    assert re.search(r"tconv: depthwise_\w+ does not compile for sm_90: no room", result.stderr)
+    assert not result.stdout
 
 
 def test_without_entries_it_takes_the_defaults_and_where_torch_has_won_nothing(layers, cache, monkeypatch):

@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -88,6 +89,12 @@ def test_every_step_ends_within_8_minutes_even_if_all_hang(tmp_path):
         assert ends[-1] + gpu_check.GRACE_SECONDS <= 8 * 60 - 15
 
 
+def test_no_command_reads_the_callers_cache(tmp_path):
+    phases = gpu_steps.quick_phases(H100, tmp_path, tmp_path, gpu_steps.full_sizes())
+    lines = [step.arguments(60) for steps in (*phases, *gpu_steps.full_phases(tmp_path)) for step in steps]
+    assert {line[line.index("--cache") + 1] for line in lines if line[1] == "tconv"} == {tmp_path / "cache"}
+
+
 def test_a_benchmark_that_is_cut_short_has_each_class():
     layers = [workload.parse_layer(record) for record in gpu_steps.one_of_each_class()]
     classes = {layer.category for layer in workload.read(gpu_steps.REAL_LAYERS)}
@@ -135,7 +142,9 @@ def test_the_steps_leave_a_folder_that_is_fit_for_results(small_run, tmp_path):
     assert "Simulated H100" in readme.splitlines()[0]
     assert "| a | input_grad | 3 | 100.00 | 100.00 | 100.00 | 1.00 |" in readme
     assert "| 3 passed |" in readme
-    assert steps[STEPS.index("the model's kernels")]["rows"] == 2
+    assert re.match(
+        r"The [1-9]\d* kernels of 2 passes", steps[STEPS.index("the model's kernels")]["last_line"]
+    )
     assert "Missing" not in readme
     assert readme.count("| 3 | 100.00 | 1000.00 |") == 2
     with pytest.raises(SystemExit, match="Give another"):

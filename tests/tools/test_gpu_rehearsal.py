@@ -34,7 +34,7 @@ def test_every_step_passes_and_no_time_is_called_a_timing(simulator, tmp_path):
     assert {name: step["status"] for name, step in steps.items()} == dict.fromkeys(STEPS, 0)
     for name in ("each family", "race and graph capture", "other kernel tests", "64-bit offsets"):
         assert re.match(r"\d+ passed(, \d+ warnings?)? in", steps[name]["last_line"]), name
-    assert steps["the model's kernels"]["rows"] == 30
+    assert re.match(r"The [1-9]\d kernels of 30 passes", steps["the model's kernels"]["last_line"])
     assert "Kernels serve 17 of 17" in (out / "log.txt").read_text()
     assert [len(row["trials"]) for row in steps["estimates"]["estimates"]] == [2] * 3
 

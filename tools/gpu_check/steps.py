@@ -188,7 +188,7 @@ def quick_phases(machine: Machine, folder: Path, scratch: Path, sizes: Sizes) ->
             tests("race and graph capture", SECONDS, 1, GPU_ONLY),
         ],
         [
-            module_step("the model's kernels", 70, "tconv", "compile", MODEL_LAYERS, "--json"),
+            module_step("the model's kernels", 70, "tconv", "compile", MODEL_LAYERS, "--cache", cache),
             model("the model's step", 130, MODEL),
             host._replace(is_quoted=True),
             package._replace(needs=("timm", "matplotlib"), variables=(("TCONV_CACHE", str(cache)),)),
