@@ -36,7 +36,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def own_graphs(monkeypatch):
-    """A graph from disk skips tconv's lowerings, so a test finds only its own. Kernels are shared."""
+    """A graph from disk skips tconv's lowerings, so a test's process finds only that test's."""
     digest = uuid.uuid4().hex
     monkeypatch.setattr(identity, "_source_digest", lambda: digest)
 
