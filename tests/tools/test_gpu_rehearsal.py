@@ -27,7 +27,7 @@ def steps_of(piece, folder):
 
 
 @pytest.mark.cuda
-@pytest.mark.long
+@pytest.mark.slow
 def test_every_step_passes_and_no_time_is_called_a_timing(simulator, tmp_path):
     command = [sys.executable, "-m", "tools.gpu_check", out := tmp_path / "out"]
     steps = steps_of(lambda: subprocess.run(command, cwd=ROOT, text=True, capture_output=True), out)
